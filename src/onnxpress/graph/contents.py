@@ -1,0 +1,91 @@
+"""What a node that does arithmetic on shapes computes, in terms of the inputs' lengths."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from onnxpress.graph import dims
+from onnxpress.graph.dims import Dim, Shape
+from onnxpress.graph.edit import attribute, kind, operands
+
+Content = tuple[Dim, ...]
+
+_UNCHANGED = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
+_ELEMENT_BY_ELEMENT = ("Add", "Sub", "Mul", "Div", "Equal", "Where", "Abs", "Max")
+
+
+def content_of(
+    node: ir.Node,
+    shape_of: Callable[[ir.Value | None], Shape | None],
+    known: Callable[[ir.Value | None], Content | None],
+    fresh: Callable[[], Dim],
+) -> Content | None:
+    operator = kind(node)
+    if operator == "Shape":
+        shape = shape_of(node.inputs[0])
+        return None if shape is None else shape[attribute(node, "start", 0) : attribute(node, "end")]
+    if not node.outputs or node.outputs[0].dtype not in (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL):
+        return None
+    inputs = [content for value in operands(node) if (content := known(value)) is not None]
+    if not inputs or len(inputs) < len(operands(node)):
+        return None
+    if operator in _UNCHANGED or (operator == "Cast" and attribute(node, "to") != ir.DataType.BOOL):
+        return inputs[0]
+    if any(len(shape_of(value) or ()) > 1 for value in node.inputs):
+        return None
+    if operator == "Concat":
+        return tuple(item for content in inputs for item in content)
+    if operator in ("Gather", "Slice"):
+        return _picked(operator, inputs)
+    if operator not in _ELEMENT_BY_ELEMENT:
+        return None
+    length = max(map(len, inputs))
+    if any(len(content) not in (1, length) for content in inputs):
+        return None
+    rows = zip(*(content * (length // max(len(content), 1)) for content in inputs), strict=True)
+    results = [_element(operator, row) for row in rows]
+    if operator == "Equal" and None in results:
+        return None
+    return tuple(fresh() if result is None else result for result in results)
+
+
+def _picked(operator: str, inputs: list[Content]) -> Content | None:
+    source, *rest = inputs
+    numbers = [[item for item in content if isinstance(item, int)] for content in rest]
+    if list(map(len, numbers)) != list(map(len, rest)):
+        return None
+    if operator == "Gather":
+        inside = all(-len(source) <= index < len(source) for index in numbers[0])
+        return tuple(source[index] for index in numbers[0]) if inside else None
+    return source[numbers[0][0] : numbers[1][0] : numbers[3][0] if len(numbers) > 3 else 1]
+
+
+def _is_length(dim: Dim) -> bool:
+    """Whether `dim` cannot be negative: a product of the inputs' own lengths is not, a difference may be."""
+    return dim >= 0 if isinstance(dim, int) else dim.factor > 0 and not any(name[0] in "(?" for name in dim.names)
+
+
+def _element(operator: str, row: tuple[Dim, ...]) -> Dim | None:
+    first, last = row[0], row[-1]
+    if operator == "Add":
+        return dims.total(first, last)
+    if operator == "Sub":
+        return dims.total(first, dims.product([-1, last]))
+    if operator == "Mul":
+        return dims.product(row)
+    if operator == "Div":
+        if isinstance(first, int) and isinstance(last, int) and first >= 0 and last > 0:
+            return first // last
+        return dims.quotient(first, last)
+    if operator == "Abs":
+        return abs(first) if isinstance(first, int) else first if _is_length(first) else None
+    if operator == "Where":
+        return row[1] if first else last
+    if operator == "Max":
+        return first if len(set(row)) == 1 else None
+    if first == last or (isinstance(first, int) and isinstance(last, int)):
+        return int(first == last)
+    # Exporters compare a shape with -1 to learn which lengths to keep.
+    return 0 if -1 in row and any(map(_is_length, row)) else None

@@ -1,0 +1,81 @@
+"""Lengths that are not known until the model runs: named, and closed under multiplication."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Symbolic:
+    """`factor` times the product of the named lengths."""
+
+    names: tuple[str, ...]
+    factor: int = 1
+
+    def __str__(self) -> str:
+        return "*".join([str(self.factor)] * (self.factor != 1) + list(self.names))
+
+
+Dim = int | Symbolic
+Shape = tuple[Dim, ...]
+
+
+def named(name: str) -> Symbolic:
+    return Symbolic((name,))
+
+
+def _parts(dim: Dim) -> tuple[int, tuple[str, ...]]:
+    return (dim, ()) if isinstance(dim, int) else (dim.factor, dim.names)
+
+
+def _dim(factor: int, names: Iterable[str]) -> Dim:
+    names = tuple(sorted(names))
+    return Symbolic(names, factor) if names and factor else factor
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    factor, names = 1, []
+    for dim_factor, dim_names in map(_parts, dims):
+        factor *= dim_factor
+        names += dim_names
+    return _dim(factor, names)
+
+
+def quotient(whole: Dim, part: Dim) -> Dim | None:
+    """`whole / part`, if that is a whole number whatever the names stand for."""
+    (top, top_names), (bottom, bottom_names) = _parts(whole), _parts(part)
+    if bottom == 0 or top % bottom or Counter(bottom_names) - Counter(top_names):
+        return None
+    return _dim(top // bottom, (Counter(top_names) - Counter(bottom_names)).elements())
+
+
+def total(left: Dim, right: Dim) -> Dim:
+    (a, a_names), (b, b_names) = _parts(left), _parts(right)
+    if a_names == b_names or not a or not b:
+        return _dim(a + b, a_names or b_names)
+    return named(f"({'+'.join(sorted([str(left), str(right)]))})")  # equal sums get equal names
+
+
+def broadcast(shapes: Iterable[Shape]) -> Shape:
+    shapes = list(shapes)
+    rank = max(map(len, shapes), default=0)
+    result: list[Dim] = []
+    for dims in zip(*[(1,) * (rank - len(shape)) + shape for shape in shapes], strict=True):
+        distinct = set(dims) - {1}
+        fixed = [dim for dim in distinct if isinstance(dim, int)]
+        if len(distinct) > 1 and not fixed:
+            result.append(named(f"max({','.join(sorted(map(str, distinct)))})"))
+        else:
+            result.append(fixed[0] if fixed else next(iter(distinct), 1))
+    return tuple(result)
+
+
+def reshape_target(source: Shape | None, wanted: Shape) -> list[int] | None:
+    """A constant with which Reshape turns `source` into `wanted`: 0 copies a length, and -1 takes what is left."""
+    target = [
+        dim if isinstance(dim, int) else 0 if source and axis < len(source) and source[axis] == dim else -1
+        for axis, dim in enumerate(wanted)
+    ]
+    return target if target.count(-1) <= 1 and 0 not in wanted else None

@@ -1,0 +1,103 @@
+"""The element type of every value, from the operators' signatures alone: it needs no shapes, so little stops it."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import onnx
+import onnx_ir as ir
+
+from onnxpress.graph.edit import FLOATS, MICROSOFT, attribute, kind, operands, opset, subgraphs
+
+# Operators without a signature in `onnx` whose float inputs and first output all share one type.
+ONE_FLOAT_TYPE = frozenset(
+    {"SimplifiedLayerNormalization", "LayerNormalization"}
+    | {
+        f"{MICROSOFT}.{name}"
+        for name in (
+            *("Attention", "MultiHeadAttention", "GroupQueryAttention", "RotaryEmbedding"),
+            *("BiasGelu", "FastGelu", "Gelu", "QuickGelu", "FusedMatMul", "MatMulNBits"),
+            *("EmbedLayerNormalization", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization"),
+        )
+    }
+)
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The type variable, or the fixed type, of each input and output. The last of each repeats."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    allowed: dict[str, frozenset[str]]
+
+    def of_input(self, index: int) -> str:
+        return self.inputs[min(index, len(self.inputs) - 1)] if self.inputs else ""
+
+    def of_output(self, index: int) -> str:
+        return self.outputs[min(index, len(self.outputs) - 1)]
+
+
+@functools.cache
+def signature(operator: str, version: int) -> Signature | None:
+    try:
+        schema = onnx.defs.get_schema(operator, version)
+    except onnx.defs.SchemaError:
+        return None
+    parameters = (*schema.inputs, *schema.outputs)
+    return Signature(
+        tuple(item.type_str for item in schema.inputs),
+        tuple(item.type_str for item in schema.outputs),
+        {item.type_str: frozenset(item.types) for item in parameters},
+    )
+
+
+def fill_dtypes(model: ir.Model) -> None:
+    """Set the type of each value that lacks one, wherever it can be told."""
+    for value in model.graph.initializers.values():
+        if value.const_value is not None:
+            value.dtype = value.const_value.dtype
+    _fill_graph(model.graph, opset(model))
+
+
+def _fill_graph(graph: ir.Graph, version: int) -> None:
+    for node in graph:
+        for inner in subgraphs(node):
+            _fill_graph(inner, version)
+        for value, dtype in zip(node.outputs, _output_types(node, version), strict=False):
+            if value.type is None and dtype is not None:
+                value.dtype = dtype
+
+
+def _output_types(node: ir.Node, version: int) -> list[ir.DataType | None]:
+    operator = kind(node)
+    if operator == "Cast":
+        return [ir.DataType(attribute(node, "to"))]
+    if operator in ("ConstantOfShape", "Constant"):
+        value = attribute(node, "value")
+        return [value.dtype if value is not None else ir.DataType.FLOAT if operator != "Constant" else None]
+    if operator in ("If", "Loop", "Scan"):
+        results = next(subgraphs(node)).outputs[operator == "Loop" :]
+        return [_tensor_type(value) for value in results]
+    if "dtype" in node.attributes and operator.startswith(("Random", "EyeLike", "Bernoulli", "Multinomial")):
+        return [ir.DataType(attribute(node, "dtype"))]
+    if operator in ONE_FLOAT_TYPE or node.domain == "onnxpress":
+        return [next((value.dtype for value in operands(node) if value.dtype in FLOATS), None)]
+    found = signature(operator, version)
+    if found is None:
+        return []
+    bound = {found.of_input(index): _tensor_type(value) for index, value in enumerate(node.inputs) if _tensor_type(value)}
+    variables = [found.of_output(index) for index in range(len(node.outputs))]
+    return [bound.get(variable) or _only_type(found.allowed[variable]) for variable in variables]
+
+
+def _tensor_type(value: ir.Value | None) -> ir.DataType | None:
+    return value.dtype if value is not None and isinstance(value.type, ir.TensorType) else None
+
+
+def _only_type(allowed: frozenset[str]) -> ir.DataType | None:
+    name = next(iter(allowed))
+    if len(allowed) != 1 or not name.startswith("tensor("):
+        return None
+    return ir.DataType[name.removeprefix("tensor(").removesuffix(")").upper()]

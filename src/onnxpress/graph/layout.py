@@ -1,0 +1,116 @@
+"""Where every byte of an ONNX file will go, worked out before any weight is read."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import onnx
+import onnx_ir as ir
+
+from onnxpress.graph import wire
+from onnxpress.graph.streaming import Placed
+from onnxpress.graph.tensors import Computed, Deferred, Reinterpreted
+
+PROTOBUF_LIMIT = 2**31 - 1
+# Windows maps files at multiples of 64 KiB, and other systems at multiples of 4 KiB.
+_PAGE, _WINDOWS_PAGE, _WINDOWS_PAGE_FROM = 1 << 12, 1 << 16, 1 << 23
+
+
+@dataclass(frozen=True)
+class FileLayout:
+    size: int
+    fixed: list[tuple[int, bytes]]  # offsets, and the bytes known now
+    placed: list[Placed]
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A model as protobuf, less its large initializers, which are listed apart."""
+
+    proto: onnx.ModelProto
+    large: list[tuple[onnx.TensorProto, ir.TensorProtocol]]  # a name, type and shape; and the values
+
+
+def outline(model: ir.Model) -> Outline:
+    tensors = {
+        value: value.const_value
+        for value in model.graph.initializers.values()
+        if value.const_value is not None and _is_streamed(value.const_value)
+    }
+    try:
+        for value in tensors:
+            value.const_value = ir.ExternalTensor("", 0, 0, tensors[value].dtype, shape=_shape(tensors[value]), name="")
+        proto = ir.serde.serialize_model(model)
+    finally:
+        for value, tensor in tensors.items():
+            value.const_value = tensor
+    names = {value.name for value in tensors}
+    small = [tensor for tensor in proto.graph.initializer if tensor.name not in names]
+    del proto.graph.initializer[:]
+    proto.graph.initializer.extend(small)
+    heads = [
+        (onnx.TensorProto(name=value.name, data_type=tensor.dtype, dims=_shape(tensor).numpy()), tensor)
+        for value, tensor in tensors.items()
+    ]
+    return Outline(proto, heads)
+
+
+def is_large(tensor: ir.TensorProtocol) -> bool:
+    return tensor.dtype != ir.DataType.STRING and tensor.nbytes >= wire.LARGE_BYTES
+
+
+def _is_streamed(tensor: ir.TensorProtocol) -> bool:
+    return is_large(tensor) or isinstance(tensor, Computed | Deferred | Reinterpreted)
+
+
+def _shape(tensor: ir.TensorProtocol) -> ir.Shape:
+    return ir.Shape(tensor.shape.numpy())
+
+
+def one_file(model: Outline) -> FileLayout:
+    """The model with its weights inline. They are the graph's last fields, so they can be written into gaps."""
+    rest = onnx.ModelProto()
+    rest.CopyFrom(model.proto)
+    rest.ClearField("graph")
+    graph = model.proto.graph.SerializeToString(deterministic=True)
+    heads = []
+    for head, tensor in model.large:
+        fields = head.SerializeToString() + wire.header(wire.TENSOR_RAW, tensor.nbytes)
+        heads.append(wire.header(wire.GRAPH_INITIALIZER, len(fields) + tensor.nbytes) + fields)
+    graph_size = len(graph) + sum(map(len, heads)) + sum(tensor.nbytes for _, tensor in model.large)
+    start = rest.SerializeToString(deterministic=True) + wire.header(wire.MODEL_GRAPH, graph_size) + graph
+    fixed, placed, offset = [(0, start)], [], len(start)
+    for fields, (_, tensor) in zip(heads, model.large, strict=True):
+        fixed.append((offset, fields))
+        placed.append(Placed(tensor, offset + len(fields)))
+        offset += len(fields) + tensor.nbytes
+    return FileLayout(offset, fixed, placed)
+
+
+def data_file(model: Outline) -> FileLayout:
+    placed, offset = [], 0
+    for _, tensor in model.large:
+        offset += -offset % (_WINDOWS_PAGE if tensor.nbytes >= _WINDOWS_PAGE_FROM else _PAGE)
+        placed.append(Placed(tensor, offset))
+        offset += tensor.nbytes
+    return FileLayout(offset, [], placed)
+
+
+def graph_file(model: Outline, data: FileLayout, location: str) -> FileLayout:
+    """The graph alone, with its weights at their places in the data file called `location`."""
+    proto = onnx.ModelProto()
+    proto.CopyFrom(model.proto)
+    for (head, tensor), item in zip(model.large, data.placed, strict=True):
+        reference = proto.graph.initializer.add()
+        reference.CopyFrom(head)
+        reference.data_location = onnx.TensorProto.EXTERNAL
+        for key, value in (("location", location), ("offset", item.offset), ("length", tensor.nbytes)):
+            reference.external_data.add(key=key, value=str(value))
+    content = proto.SerializeToString(deterministic=True)
+    return FileLayout(len(content), [(0, content)], [])
+
+
+def to_bytes(model: ir.Model) -> bytes:
+    """A small model, whole."""
+    content: bytes = ir.serde.serialize_model(model).SerializeToString()
+    return content

@@ -1,0 +1,47 @@
+"""Finding a model's data files without letting the model point anywhere else."""
+
+from __future__ import annotations
+
+from pathlib import Path, PureWindowsPath
+
+from onnxpress.errors import OnnxpressError
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise OnnxpressError(f"{path} is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`.")
+
+
+def data_file(model: Path, location: str) -> Path:
+    """The real file behind `location`, as the model at `model` names it."""
+    # A model that is itself a link may keep its data beside the link or beside the real file.
+    folders = list(dict.fromkeys([model.absolute().parent.resolve(), model.resolve().parent]))
+    if not location or "\0" in location:
+        raise OnnxpressError(f"{model} has external weights but names no file for them. Export it again.")
+    # Files written on Windows part folders with backslashes.
+    spellings = (location, PureWindowsPath(location).as_posix())
+    named = [folder / spelling for folder in folders for spelling in spellings]
+    path = next((path for path in named if path.exists()), named[0]).resolve()
+    if not any(path.is_relative_to(folder) for folder in folders) and not _in_hub_cache(folders[0], location, path):
+        raise OnnxpressError(
+            f"{model} keeps weights in {location}, which leads outside its folder. "
+            "For safety that is not followed: copy the data next to the model, under a plain relative name."
+        )
+    if not path.is_file():
+        raise OnnxpressError(f"{model} keeps weights in {location}, which is missing. Put that file next to the model.")
+    refuse_lfs_pointer(path)
+    return path
+
+
+def _in_hub_cache(folder: Path, location: str, path: Path) -> bool:
+    """Snapshots in the Hub's cache are links into `blobs`: the repository's own, or the one that all of them share."""
+    if ".." in Path(location).parts or Path(location).is_absolute():
+        return False
+    for parent in folder.parents:
+        if parent.name == "snapshots" and "--" in parent.parent.name:
+            stores = (parent.parent / "blobs", parent.parent.parent / "blobs")
+            return any(path.is_relative_to(store) for store in stores)
+    return False

@@ -1,0 +1,107 @@
+"""Bring any model to the one form that everything else expects, and to the form it is written in."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass, NameFixPass
+
+from onnxpress.errors import OnnxpressError, first_line
+from onnxpress.graph.edit import Builder, attribute, kind, opset, replace, tidy
+from onnxpress.graph.layout import is_large
+from onnxpress.graph.reading import MAX_NODES
+from onnxpress.graph.stored import FileTensor
+from onnxpress.graph.wire import MAX_SUBGRAPH_DEPTH
+
+# The oldest IR version that can hold each opset, newest first.
+_IR_VERSIONS = ((28, 14), (25, 13), (24, 12), (23, 11), (21, 10), (19, 9), (15, 8), (1, 7))
+_CONSTANT_TYPES = {"value_int": np.int64, "value_ints": np.int64, "value_float": np.float32, "value_floats": np.float32}
+
+
+def normalize(model: ir.Model) -> None:
+    """Inline the functions, and make every constant an initializer of the main graph under a name of its own."""
+    if "ai.onnx" in model.opset_imports:
+        model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+    try:
+        if model.functions:
+            _refuse_runaway_functions(model)
+            InlinePass()(model)
+        NameFixPass()(model)
+        tidy(model)
+    except (ir.passes.PassError, ValueError) as error:
+        raise OnnxpressError(f"The graph is not valid ONNX ({first_line(error)}). Export it again.") from error
+    _refuse_loose_ends(model)
+    # Old exporters list every weight as an input too. A small one may be meant as a default, and stays.
+    for value in list(model.graph.inputs):
+        if value.const_value is not None and (model.ir_version < 4 or is_large(value.const_value)):
+            model.graph.inputs.remove(value)
+    _gather_constants(model)
+    tidy(model)
+
+
+def finish(model: ir.Model) -> None:
+    """Make `model` ready to write: in order, with unique names, and with the versions and domains that it uses."""
+    tidy(model)
+    NameFixPass()(model)
+    used = {"", *(node.domain for node in model.graph.all_nodes())}
+    for domain in set(model.opset_imports) - used:
+        del model.opset_imports[domain]
+    needed = next(version for first, version in _IR_VERSIONS if opset(model) >= first)
+    # A newer IR version than the opset needs only shuts out older runtimes.
+    model.ir_version = max(needed, min(model.ir_version, 10))
+
+
+def _gather_constants(model: ir.Model) -> None:
+    build = Builder(model)
+    for graph in list(model.graph.subgraphs()):
+        for name, value in list(graph.initializers.items()):
+            if not value.is_graph_input() and value.const_value is not None:
+                del graph.initializers[name]
+                replace(value, build.weight(name, value.const_value))
+    for node in list(model.graph.all_nodes()):
+        if kind(node) != "Constant" or node.outputs[0].is_graph_output():
+            continue
+        output, name = node.outputs[0], next(iter(node.attributes), "")
+        if name == "value" or name in _CONSTANT_TYPES:
+            content = attribute(node, name)
+            weight = build.weight("const", content if name == "value" else np.array(content, _CONSTANT_TYPES[name]))
+            replace(output, weight)
+            if output.name not in model.graph.initializers:
+                weight.name, output.name = output.name, build.name("unused")
+    # Two names for the same bytes on disk are one tied weight.
+    first: dict[object, ir.Value] = {}
+    for value in list(model.graph.initializers.values()):
+        tensor = value.const_value
+        if isinstance(tensor, FileTensor) and not value.is_graph_output():
+            original = first.setdefault((tensor.path, tensor.offset, tensor.dtype, tensor.dims), value)
+            if original is not value:
+                replace(value, original)
+
+
+def _refuse_loose_ends(model: ir.Model) -> None:
+    read = [value for node in model.graph.all_nodes() for value in node.inputs if value is not None]
+    for value in (*read, *model.graph.outputs):
+        if value.producer() is None and not value.is_graph_input() and not value.is_initializer():
+            raise OnnxpressError(f"The graph is not valid ONNX: nothing produces {value.name!r}. Export it again.")
+
+
+def _refuse_runaway_functions(model: ir.Model) -> None:
+    """A few functions that call each other can stand for billions of nodes, or for no end of them."""
+    sizes: dict[ir.OperatorIdentifier, int] = {}
+
+    def size(graph: ir.Graph, depth: int) -> int:
+        if depth > MAX_SUBGRAPH_DEPTH:
+            raise OnnxpressError(
+                f"The model is past a limit: its functions nest more than {MAX_SUBGRAPH_DEPTH} deep, or call "
+                "themselves. Export it without functions."
+            )
+        calls = [node.op_identifier() for node in graph.all_nodes()]
+        for call in calls:
+            if call in model.functions and call not in sizes:
+                sizes[call] = size(model.functions[call].graph, depth + 1)
+        return sum(sizes.get(call, 1) for call in calls)
+
+    if size(model.graph, 0) > MAX_NODES:
+        raise OnnxpressError(
+            f"The model is past a limit: its functions expand to more than {MAX_NODES:,} nodes. Split or simplify it."
+        )

@@ -1,0 +1,43 @@
+"""Move a model to a newer opset without reading its weights."""
+
+from __future__ import annotations
+
+import onnx
+import onnx.version_converter
+import onnx_ir as ir
+
+from onnxpress.errors import OnnxpressError, first_line
+from onnxpress.graph.edit import opset
+from onnxpress.graph.layout import outline
+from onnxpress.graph.normalize import normalize
+
+
+def with_opset(model: ir.Model, needed: int, purpose: str) -> ir.Model:
+    """`model` if its opset is at least `needed`, else a converted copy that shares its weights."""
+    if opset(model) >= needed:
+        return model
+    light = outline(model)
+    light.proto.ir_version = max(light.proto.ir_version, 4)
+    light.proto.graph.input.extend(
+        onnx.helper.make_tensor_value_info(head.name, head.data_type, head.dims) for head, _ in light.large
+    )
+    try:
+        converted = ir.serde.deserialize_model(onnx.version_converter.convert_version(light.proto, needed))
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+        raise OnnxpressError(
+            f"{purpose} needs opset {needed}, and this model's opset {opset(model)} cannot be converted "
+            f"({first_line(error)}). Export it again with opset {needed} or later."
+        ) from error
+    weights = {head.name: tensor for head, tensor in light.large}
+    for value in list(converted.graph.inputs):
+        if value.name in weights:
+            converted.graph.inputs.remove(value)
+            value.const_value = weights[value.name]
+            converted.graph.register_initializer(value)
+    # The converter infers shapes as it goes, and would rename or fill in the ones that callers see.
+    for old, new in zip(model.graph.outputs, converted.graph.outputs, strict=True):
+        new.shape, new.doc_string = old.shape, old.doc_string
+    converted.metadata_props.update(model.metadata_props)
+    converted.graph.metadata_props.update(model.graph.metadata_props)
+    normalize(converted)
+    return converted

@@ -1,0 +1,72 @@
+"""Turn a product's input into eight bits, in a way that lets no token affect another."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpress.graph.edit import MICROSOFT, Builder, kind
+from onnxpress.graph.shapes import Shapes
+from onnxpress.quantization.plan import Activations
+
+# GELU and its kin dip only a little below zero, so most codes can go to the positive side.
+_ZERO_POINTS = {"Relu": 0, "Sigmoid": 0, "Softmax": 0} | dict.fromkeys(
+    ("Gelu", "onnxpress.Gelu", *(f"{MICROSOFT}.{name}" for name in ("Gelu", "BiasGelu", "FastGelu", "QuickGelu"))), 24
+)
+
+
+@dataclass(frozen=True)
+class Codes:
+    codes: ir.Value
+    zero_point: np.uint8
+    scale: ir.Value | float  # one for each token, or one for all
+
+
+def usual_activations(value: ir.Value) -> Activations:
+    """The best guess without data."""
+    return Activations(_ZERO_POINTS.get(kind(value.producer()), 128))
+
+
+class ActivationCoder:
+    """Quantizes each value once, however many products read it."""
+
+    def __init__(self, shapes: Shapes | None) -> None:
+        self._shapes = shapes
+        self._codes: dict[tuple[ir.Graph, ir.Value, Activations], Codes] = {}
+        self._zero_points: dict[object, ir.Value] = {}
+
+    def quantize(self, build: Builder, value: ir.Value, how: Activations) -> Codes:
+        key = (build.graph, value, how)
+        if key not in self._codes:
+            self._codes[key] = self._quantize(build, value, how)
+        return self._codes[key]
+
+    def _quantize(self, build: Builder, value: ir.Value, how: Activations) -> Codes:
+        zero = np.uint8(how.zero_point)
+        if how.fixed_scale is not None:
+            return Codes(build.op("QuantizeLinear", value, how.fixed_scale, zero), zero, how.fixed_scale)
+        # A token of zeros gets the scale 0 and arbitrary codes; its product is multiplied by that 0 again.
+        scale = _token_scale(build, value, how.zero_point)
+        shape = self._shapes.of(value) if self._shapes else None
+        if build.opset < 21 or shape is None or len(shape) < 2 or not isinstance(shape[-1], int):
+            unit = build.op("Mul", value, build.op("Reciprocal", scale))
+            return Codes(build.op("QuantizeLinear", unit, 1.0, zero), zero, scale)
+        # With each token as one block, QuantizeLinear divides as it goes. It wants a zero point for each.
+        key = (build.graph, shape[:-1], how.zero_point)
+        if key not in self._zero_points:
+            fill = ir.Tensor(np.array([zero]))
+            self._zero_points[key] = build.op("ConstantOfShape", build.op("Shape", scale), value=fill)
+        codes = build.op("QuantizeLinear", value, scale, self._zero_points[key], axis=-1, block_size=shape[-1])
+        return Codes(codes, zero, scale)
+
+
+def _token_scale(build: Builder, value: ir.Value, zero_point: int) -> ir.Value:
+    """The smallest step with which each token's extremes still have a code."""
+    if zero_point == 128:
+        return build.op("Mul", build.reduce("ReduceMax", build.op("Abs", value), -1), 1 / 127)
+    above = build.op("Mul", build.reduce("ReduceMax", value, -1), 1 / (255 - zero_point))
+    if zero_point == 0:
+        return above
+    return build.op("Max", above, build.op("Mul", build.reduce("ReduceMin", value, -1), -1 / zero_point))

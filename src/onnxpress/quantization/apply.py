@@ -1,0 +1,107 @@
+"""Carry out a plan: point every reader of each chosen weight at its quantized form."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.graph.dtypes import fill_dtypes
+from onnxpress.graph.edit import Builder, attribute, constant, kind, operand, optional, replace, tidy
+from onnxpress.graph.opsets import with_opset
+from onnxpress.graph.products import following_bias
+from onnxpress.graph.shapes import Shapes
+from onnxpress.quantization.activations import ActivationCoder
+from onnxpress.quantization.decoding import as_type, decode_rows, decode_whole
+from onnxpress.quantization.plan import Plan
+from onnxpress.quantization.schemes import find_scheme
+from onnxpress.quantization.schemes.blockwise import BLOCKED_DEQUANTIZE_OPSET
+from onnxpress.quantization.schemes.scheme import Multiplication, Scheme
+from onnxpress.quantization.settings import Settings
+from onnxpress.quantization.sites import Role, Site, find_weights
+from onnxpress.quantization.store import Store
+
+_PER_CHANNEL_OPSET = 13
+
+
+def check_settings(settings: Settings) -> None:
+    precision, asked = settings.precision, settings.asked_granularity
+    if precision.scheme is None:
+        if asked or not settings.symmetric:
+            raise OnnxpressError(f"{precision.name} has no scales, so granularity and symmetry do not apply to it.")
+        return
+    offered = find_scheme(precision.scheme).granularities
+    if asked not in (None, *offered):
+        raise OnnxpressError(
+            f"{precision.name} has no kernel for scales by {asked}, only by {' or '.join(offered)}. "
+            "int8-weights takes any granularity."
+        )
+
+
+def needed_opset(settings: Settings) -> int:
+    if settings.precision.scheme is None:
+        return 1
+    blocks = settings.precision.scheme == "int4" or settings.asked_granularity == "block"
+    return BLOCKED_DEQUANTIZE_OPSET if blocks and not settings.target.runtime_operators else _PER_CHANNEL_OPSET
+
+
+def ready_for(model: ir.Model, settings: Settings) -> ir.Model:
+    """`model`, or a copy in a newer opset if `settings` need one, with its types filled in."""
+    model = with_opset(model, needed_opset(settings), f"{settings.precision.name} for {settings.target.name}")
+    fill_dtypes(model)
+    return model
+
+
+def apply_plan(model: ir.Model, plan: Plan, settings: Settings, shapes: Shapes | None = None) -> None:
+    """Known `shapes` allow a faster form of activation scales; the answers are the same without them."""
+    build, coder = Builder(model), ActivationCoder(shapes)
+    replaced: list[tuple[ir.Value, ir.Value]] = []
+    for weight in find_weights(model):
+        choice = plan[weight.name]
+        if choice.scheme is None:
+            continue
+        scheme = find_scheme(choice.scheme)
+        store = Store(build, weight, choice, scheme.format(weight, settings))
+        for site in weight.sites:
+            local = build.within(site.node.graph)
+            if site.role is Role.PRODUCT:
+                replaced.append(_product(local, settings, scheme, store, site, coder))
+            elif site.role is Role.LOOKUP:
+                rows = decode_rows(local, store, site.channel_axis, operand(site.node, 1))
+                replaced.append((site.node.outputs[0], as_type(local, rows, ir.DataType.FLOAT, site.dtype)))
+            else:
+                values = decode_whole(local, store, site.channel_axis, at_load=settings.target.runtime_operators)
+                values = local.op("Transpose", values, perm=[1, 0]) if site.transposed else values
+                site.node.replace_input_with(site.index, as_type(local, values, ir.DataType.FLOAT, site.dtype))
+    # Only now, so that every site above saw the values that `shapes` and the plan know.
+    for old, new in replaced:
+        new.dtype = new.dtype or old.dtype or ir.DataType.FLOAT
+        replace(old, new)
+    tidy(model)
+
+
+def _product(
+    build: Builder, settings: Settings, scheme: Scheme, store: Store, site: Site, coder: ActivationCoder
+) -> tuple[ir.Value, ir.Value]:
+    """The value that a MatMul or Gemm ends in, and its replacement."""
+    node, x = site.node, operand(site.node, 0)
+
+    def multiply(x: ir.Value, bias: ir.Value | None) -> ir.Value:
+        shift = store.choice.bias_shift
+        if shift is not None:
+            base = constant(bias)
+            corrected = (shift if base is None else base + shift).astype(site.dtype.numpy())
+            bias = build.weight(f"{store.weight.name}.bias", corrected)
+        return scheme.multiply(Multiplication(build, settings.target, store, site, x, bias, coder))
+
+    def times(value: ir.Value, factor: float) -> ir.Value:
+        return value if factor == 1 else build.op("Mul", value, np.array(factor, site.dtype.numpy()))
+
+    if kind(node) == "MatMul":
+        bias, output = following_bias(node.outputs[0], store.channels(site.channel_axis))
+        return output, multiply(x, bias)
+    x = build.op("Transpose", x, perm=[1, 0]) if attribute(node, "transA", 0) else x
+    result = times(multiply(x, None), attribute(node, "alpha", 1.0))
+    if (addend := optional(node, 2)) is not None and attribute(node, "beta", 1.0):
+        result = build.op("Add", result, times(addend, attribute(node, "beta", 1.0)))
+    return node.outputs[0], result

@@ -1,0 +1,144 @@
+"""Four or eight bits a value, with one scale for each short block of a channel, laid out as MatMulNBits reads it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.graph.tensors import BAND_VALUES, Array, Chunked, Computation, Computed, InMemory, spans
+from onnxpress.quantization.grid import SMALLEST_SCALE, Encoded, Grid, Rounded, floats, require_finite
+
+# At four bits it pays to clip a block's extreme a little, or to leave it room. These are the stretches tried.
+_SYMMETRIC_STRETCHES = (1.0, 0.87, 0.94, 1.05, 1.11, 1.19, -0.87, -0.94)
+_ASYMMETRIC_STRETCHES = (1.0, 0.96, 1.04, 1.08, 1.13, 1.2)
+
+
+@dataclass(frozen=True)
+class BlockFormat:
+    bits: int
+    size: int
+    symmetric: bool = True  # the zero point is the middle code, and is not stored
+    scale_dtype: ir.DataType = ir.DataType.FLOAT
+    blocks_multiple: int = 1  # pad each channel to a multiple of this many blocks
+    signed: bool = False  # symmetric codes are in two's complement, not offset by the middle code
+
+    @property
+    def middle(self) -> int:
+        return 1 << self.bits - 1
+
+    @property
+    def top(self) -> int:
+        return (1 << self.bits) - 1
+
+    def block_count(self, width: int) -> int:
+        return -(-width // (self.size * self.blocks_multiple)) * self.blocks_multiple
+
+    def round(self, values: Array, name: str) -> Rounded:
+        """Round a band with one channel a row. The steps are padded to whole blocks."""
+        height, count = len(values), self.block_count(values.shape[1])
+        # With a block down each column, NumPy reduces many blocks at a time instead of a few values.
+        if count * self.size != values.shape[1]:
+            values = np.pad(values, ((0, 0), (0, count * self.size - values.shape[1])))
+        columns = np.ascontiguousarray(values.reshape(height, count, self.size).transpose(2, 0, 1))
+        columns = columns.reshape(self.size, -1)
+        scale, zero = self._search(columns, name)
+        steps = self._steps(columns, scale, zero, np.empty_like(columns)).astype(np.int16)
+        grid = Grid(scale.reshape(height, count), None if zero is None else zero.reshape(height, count))
+        return Rounded(steps.T.reshape(height, -1), grid)
+
+    def pack(self, rounded: Rounded) -> list[Array]:
+        """The stored codes, scales and (if any) zero points of a band."""
+        scale, zero = rounded.grid.scale, rounded.grid.zero
+        offset = self.middle if zero is None else zero.astype(np.int16)[..., None]
+        codes = (rounded.steps.reshape(*scale.shape, self.size) + offset).astype(np.uint8)
+        if self.signed:
+            codes ^= self.middle
+        stored = [self._squeeze(codes), scale.astype(self.scale_dtype.numpy())]
+        return stored if zero is None else [*stored, self._squeeze(zero.astype(np.uint8))]
+
+    def encode(self, matrix: Chunked, name: str) -> Encoded:
+        """`matrix`, which has one channel a row, in this format. Nothing is read until the result is."""
+
+        def compute(rows: slice) -> Sequence[Array]:
+            values = floats(matrix, rows)
+            parts = spans(0, len(values), max(1, BAND_VALUES // 4 // matrix.width))  # the search stays in cache
+            packed = [self.pack(self.round(values[part], name)) for part in parts]
+            return [np.concatenate(arrays) for arrays in zip(*packed, strict=True)]
+
+        work, count = Computation(matrix, compute), self.block_count(matrix.width)
+        zero_shape = (matrix.height, -(-count * self.bits // 8))
+        return Encoded(
+            Computed(work, 0, ir.DataType.UINT8, (matrix.height, count, self.size * self.bits // 8)),
+            Computed(work, 1, self.scale_dtype, (matrix.height, count)),
+            None if self.symmetric else Computed(work, 2, ir.DataType.UINT8, zero_shape),
+        )
+
+    def adopt(self, rounded: Rounded) -> Encoded:
+        codes, scale, *zero = map(InMemory, self.pack(rounded))
+        return Encoded(codes, scale, zero[0] if zero else None)
+
+    def _squeeze(self, codes: Array) -> Array:
+        """Two four-bit codes to a byte, the first in the low bits."""
+        if self.bits == 8:
+            return codes
+        if codes.shape[-1] % 2:
+            codes = np.pad(codes, ((0, 0), (0, 1)))
+        packed: Array = codes[..., ::2] | (codes[..., 1::2] << 4)
+        return packed
+
+    def _search(self, columns: Array, name: str) -> tuple[Array, Array | None]:
+        """For each block, the grid with the least squared error among a few."""
+        low, high = columns.min(0, initial=0), columns.max(0, initial=0)
+        require_finite(high / 2 - low / 2, name)
+        candidates = self._candidates(low, high)
+        best_scale, best_zero = next(self._candidates(low, high))
+        best_fit, steps = np.zeros_like(low), np.empty_like(columns)
+        for scale, zero in candidates if self.bits == 4 else ():
+            self._steps(columns, scale, zero, steps)
+            # For given steps the best scale is x.q / q.q, and it takes (x.q)^2 / q.q off the squared error.
+            overlap = np.einsum("ij,ij->j", columns, steps)
+            energy = np.maximum(np.einsum("ij,ij->j", steps, steps), 1)
+            fit = np.abs(overlap) / np.sqrt(energy)
+            better = fit > best_fit
+            best_fit, best_scale = np.maximum(fit, best_fit), np.where(better, overlap / energy, best_scale)
+            if zero is not None and best_zero is not None:
+                best_zero = np.where(better, zero, best_zero)
+        return self._storable(best_scale, name), best_zero
+
+    def _candidates(self, low: Array, high: Array) -> Iterator[tuple[Array, Array | None]]:
+        if self.symmetric:
+            # There is one more negative step than positive, so the scale's sign gives it to the larger extreme.
+            scale = np.where(high > -low, high, low) / np.float32(-self.middle if self.bits == 4 else self.middle - 1)
+            for stretch in _SYMMETRIC_STRETCHES:
+                yield _nonzero(scale / np.float32(stretch)), None
+        else:
+            scale = _nonzero(high / np.float32(self.top) - low / np.float32(self.top))
+            for stretch in _ASYMMETRIC_STRETCHES:
+                zero = np.rint(self.top / 2 - (high + low) / scale * np.float32(stretch / 2))
+                yield scale / np.float32(stretch), np.clip(zero, 0, self.top)
+
+    def _steps(self, columns: Array, scale: Array, zero: Array | None, out: Array) -> Array:
+        np.multiply(columns, np.float32(1) / scale, out=out)
+        np.rint(out, out=out)
+        if zero is None:
+            np.clip(out, np.float32(-self.middle), np.float32(self.middle - 1), out=out)
+        else:
+            np.minimum(np.maximum(out, -zero, out=out), self.top - zero, out=out)
+        return out
+
+    def _storable(self, scale: Array, name: str) -> Array:
+        """The scale as it will be stored, so that the codes are chosen for that and not for something near it."""
+        if self.scale_dtype != ir.DataType.FLOAT16:
+            return _nonzero(scale)
+        if np.abs(scale).max() * self.top > np.finfo(np.float16).max:
+            raise OnnxpressError(f"The weight {name!r} is too large for fp16. Use int4, or --exclude that weight.")
+        stored = scale.astype(np.float16)
+        return np.where(stored == 0, np.finfo(np.float16).smallest_subnormal, stored).astype(np.float32)
+
+
+def _nonzero(scale: Array) -> Array:
+    return np.where(np.abs(scale) < SMALLEST_SCALE, SMALLEST_SCALE, scale)

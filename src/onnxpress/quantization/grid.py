@@ -1,0 +1,48 @@
+"""What the number formats share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.graph.tensors import Array, Chunked
+
+# No scale is zero, or so near it that its reciprocal overflows.
+SMALLEST_SCALE = np.float32(1e-30)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The values that a channel or block can hold: `(code - zero) * scale`."""
+
+    scale: Array
+    zero: Array | None  # None where the format fixes it
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """A whole weight that calibration has rounded already: one channel a row, each code less its zero point."""
+
+    steps: Array
+    grid: Grid
+
+
+@dataclass(frozen=True)
+class Encoded:
+    codes: Chunked
+    scale: Chunked
+    zero: Chunked | None
+
+
+def floats(tensor: Chunked, rows: slice) -> Array:
+    return tensor.read(rows).astype(np.float32, copy=False)
+
+
+def require_finite(extremes: Array, name: str) -> None:
+    if not np.isfinite(extremes).all():
+        raise OnnxpressError(
+            f"The weight {name!r} holds NaN or infinite values, so the model is probably damaged. "
+            "Export it again, or leave that weight as it is with --exclude."
+        )

@@ -1,0 +1,69 @@
+"""Carry out a plan for fp16. The model's inputs and outputs keep their types."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpress.graph.edit import Builder, attribute, kind, made_by, operand, replace, stored_tensor, tidy
+from onnxpress.graph.tensors import Converted, chunked
+from onnxpress.quantization.half_plan import MASKED, HalfPlan
+
+HALF, FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
+
+
+def apply_half(model: ir.Model, plan: HalfPlan) -> None:
+    # Wrap each chosen node in casts, then let the casts between two of them cancel.
+    build = Builder(model)
+    for mask in plan.masks:
+        assert mask.const_value is not None
+        mask.const_value = ir.Tensor(np.asarray(np.maximum(mask.const_value.numpy(), np.float32(MASKED))))
+    narrowed: dict[tuple[ir.Graph | None, ir.Value], ir.Value] = {}
+    for node, (inputs, outputs) in plan.nodes.items():
+        local = build.within(node.graph)
+        for index in inputs:
+            key = (node.graph, operand(node, index))
+            if key not in narrowed:
+                narrowed[key] = local.cast(key[1], HALF)
+            node.replace_input_with(index, narrowed[key])
+        for index in outputs:
+            _widen_for_readers(local, node.outputs[index])
+    tidy(model)
+    for node in list(model.graph.all_nodes()):
+        if kind(node) == "Cast" and attribute(node, "to") == HALF and not node.outputs[0].is_graph_output():
+            _cancel(node)
+    tidy(model)
+    for value in list(model.graph.initializers.values()):
+        _store_in_half(value)
+    tidy(model)
+
+
+def _widen_for_readers(build: Builder, value: ir.Value) -> None:
+    wide = build.cast(value, FLOAT)
+    cast = wide.producer()
+    assert cast is not None
+    replace(value, wide)
+    cast.replace_input_with(0, value)
+    value.type = ir.TensorType(HALF)
+
+
+def _cancel(narrowing: ir.Node) -> None:
+    widening = made_by(operand(narrowing, 0), "Cast")
+    if widening is None or attribute(widening, "to") != FLOAT:
+        return
+    source = operand(widening, 0)
+    if source.dtype == HALF:
+        replace(narrowing.outputs[0], source)
+    elif source.dtype == ir.DataType.BFLOAT16 and stored_tensor(source) is not None:
+        narrowing.replace_input_with(0, source)
+
+
+def _store_in_half(value: ir.Value) -> None:
+    """A constant that is only ever narrowed is stored narrow."""
+    tensor, readers = stored_tensor(value), value.consumers()
+    if tensor is None or not tensor.dtype.is_floating_point() or value.is_graph_output():
+        return
+    if all(kind(node) == "Cast" and attribute(node, "to") == HALF for node in readers):
+        value.const_value, value.type = Converted(chunked(tensor), HALF), ir.TensorType(HALF)
+        for node in readers:
+            replace(node.outputs[0], value)

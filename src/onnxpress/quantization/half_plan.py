@@ -1,0 +1,149 @@
+"""Decide what can compute in fp16.
+
+Half precision starts where the weights are, at products, convolutions and tables, and flows on through operators
+that cannot blow a value up. Anything else (sums, powers, exponentials, ranges, rounding) stays in fp32, and so does
+all that follows it as far as the next weight. That keeps a norm's statistics in fp32 however they are spelled.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpress.graph.dtypes import ONE_FLOAT_TYPE, signature
+from onnxpress.graph.edit import MICROSOFT, constant, kind, made_by, operand, opset, stored_tensor
+from onnxpress.graph.tensors import chunked
+from onnxpress.quantization.grid import floats, require_finite
+from onnxpress.quantization.settings import Filter
+from onnxpress.quantization.sites import MIN_VALUES
+
+# Masks are clamped to this: it hides a key as well as -3e38 does, and a second mask can be added to it in fp16.
+MASKED = -30000.0
+_LARGEST, _SMALLEST = float(np.finfo(np.float16).max), float(np.finfo(np.float16).smallest_normal)
+
+_ATTENTION = frozenset(f"{MICROSOFT}.{name}" for name in ("Attention", "MultiHeadAttention", "GroupQueryAttention"))
+_HEAVY = _ATTENTION | {"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "LSTM", "GRU", "RNN", "Attention"}
+_HEAVY |= {f"{MICROSOFT}.FusedMatMul"}
+_MOVING = frozenset(
+    {"Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Expand", "Tile", "Concat", "Split"}
+    | {"Slice", "Gather", "GatherND", "GatherElements", "ScatterND", "Pad", "Where", "Trilu", "DepthToSpace"}
+    | {"SpaceToDepth", "Dropout"}
+)
+_ARITHMETIC = frozenset({"Add", "Sum", "Sub", "Mul", "Div", "Neg", "Abs", "Min", "Max", "Clip"})
+_BOUNDED = ONE_FLOAT_TYPE | (
+    {"Relu", "LeakyRelu", "PRelu", "Gelu", "Erf", "Tanh", "Sigmoid", "HardSigmoid", "HardSwish", "Softmax"}
+    | {"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "ReduceMax", "ReduceMin", "Resize"}
+    | {"RMSNormalization", "RotaryEmbedding"}
+)
+_SAFE = _HEAVY | _MOVING | _ARITHMETIC | _BOUNDED
+
+
+@dataclass
+class HalfPlan:
+    nodes: dict[ir.Node, tuple[list[int], list[int]]] = field(default_factory=dict)  # which inputs and outputs turn
+    masks: set[ir.Value] = field(default_factory=set)  # constants to clamp
+    reasons: dict[str, str] = field(default_factory=dict)  # why a weight stays in fp32
+
+
+def plan_half(model: ir.Model, filter: Filter, overflowing: Iterable[str] = ()) -> HalfPlan:
+    """`overflowing` names values that were seen to be too large for fp16."""
+    plan, too_large = HalfPlan(masks=set(_mask_constants(model))), set(overflowing)
+    half: set[ir.Value] = set()
+    harmless = _reach(plan.masks, _MOVING | _ARITHMETIC)  # in fp32 or fp16, it makes no odds
+
+    @functools.cache
+    def misfit(value: ir.Value) -> str | None:
+        return None if value in plan.masks else _misfit(value)
+
+    for node in model.graph.all_nodes():
+        if kind(node) == "Cast" and operand(node, 0).dtype == ir.DataType.FLOAT16:
+            half.add(node.outputs[0])
+        slots = _float_slots(node, opset(model))
+        if slots is None:
+            continue
+        inputs, outputs = [operand(node, index) for index in slots[0]], [node.outputs[index] for index in slots[1]]
+        sources = {value: _constant_behind(value) for value in inputs}
+        constants = [source for source in sources.values() if source is not None]
+        changing = [value for value, source in sources.items() if source is None]
+        weights = [value for value in constants if (tensor := stored_tensor(value)) and tensor.size >= MIN_VALUES]
+        starts = kind(node) in _HEAVY or (bool(weights) and kind(node) in _MOVING | ONE_FLOAT_TYPE)
+        flows = any(value in half for value in changing) and all(v in half or v in harmless for v in changing)
+        if not starts and not flows:
+            continue
+        reason = filter.objection([node.name or "", node.op_type, *(value.name or "" for value in constants)])
+        if any(value.name in too_large for value in (*inputs, *outputs)):
+            reason = reason or "its activations overflow fp16"
+        if kind(node) == "Mul" and inputs[0] is inputs[1]:
+            reason = reason or "a square overflows fp16"
+        reason = reason or next((why for why in map(misfit, constants) if why), None)
+        if reason:
+            plan.reasons.update({value.name or "": reason for value in weights})
+        else:
+            plan.nodes[node] = slots
+            half.update(outputs)
+    return plan
+
+
+def _float_slots(node: ir.Node, version: int) -> tuple[list[int], list[int]] | None:
+    """The inputs and outputs that would turn to fp16 together, if this is an fp32 node that may."""
+    if kind(node) not in _SAFE or not node.outputs or node.outputs[0].dtype != ir.DataType.FLOAT:
+        return None
+    present = [(index, value) for index, value in enumerate(node.inputs) if value is not None]
+    found = signature(kind(node), version)
+    if found is None:
+        if any(value.dtype is None for _, value in present) or any(value.uses() for value in node.outputs[1:]):
+            return None
+        return [index for index, value in present if value.dtype == ir.DataType.FLOAT], [0]
+    variables = {found.of_output(0)}
+    if kind(node) in ("Attention", "RMSNormalization"):  # these name one type twice
+        variables |= {found.of_input(index) for index, value in present if value.dtype == ir.DataType.FLOAT}
+    if not all("tensor(float16)" in found.allowed[variable] for variable in variables):
+        return None
+    inputs = [index for index, _ in present if found.of_input(index) in variables]
+    return inputs, [index for index in range(len(node.outputs)) if found.of_output(index) in variables]
+
+
+def _constant_behind(value: ir.Value) -> ir.Value | None:
+    while (node := made_by(value, "Cast")) is not None:
+        value = operand(node, 0)
+    tensor = stored_tensor(value)
+    return value if tensor is not None and tensor.dtype.is_floating_point() else None
+
+
+def _misfit(value: ir.Value) -> str | None:
+    stored = stored_tensor(value)
+    assert stored is not None
+    tensor, largest = chunked(stored), 0.0
+    for rows in tensor.bands() if tensor.size else ():
+        band = floats(tensor, rows)
+        extreme = np.maximum(band.max(), -band.min())
+        if tensor.size >= MIN_VALUES and np.isnan(extreme):
+            require_finite(extreme, value.name or "")
+        largest = max(largest, float(extreme))
+    if largest > _LARGEST:
+        return f"it or its bias reaches {largest:.3g}, past the range of fp16"
+    return f"it or its bias is no larger than {largest:.3g}, too small for fp16" if 0 < largest < _SMALLEST else None
+
+
+def _mask_constants(model: ir.Model) -> Iterable[ir.Value]:
+    """Hugely negative constants that end in a softmax."""
+    for value in model.graph.initializers.values():
+        values = constant(value) if value.dtype == ir.DataType.FLOAT else None
+        if values is not None and values.size and values.min() < -_LARGEST and values.max() <= 1:
+            readers = {kind(node) for end in _reach([value], _MOVING | _ARITHMETIC) for node in end.consumers()}
+            if readers & {"Softmax", "Attention", *_ATTENTION}:
+                yield value
+
+
+def _reach(starts: Iterable[ir.Value], through: frozenset[str]) -> set[ir.Value]:
+    seen, pending = set(starts), list(starts)
+    while pending:
+        for node in pending.pop().consumers():
+            if kind(node) in through or kind(node) == "Cast":
+                pending += [value for value in node.outputs if value not in seen]
+                seen.update(node.outputs)
+    return seen

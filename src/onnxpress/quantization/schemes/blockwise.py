@@ -1,0 +1,75 @@
+"""Multiplying by a weight that is stored in blocks, at four bits or eight."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxpress.graph.edit import MICROSOFT
+from onnxpress.graph.tensors import Chunked, Reinterpreted
+from onnxpress.quantization.blocks import BlockFormat
+from onnxpress.quantization.decoding import as_type, decode_rows
+from onnxpress.quantization.grid import Encoded
+from onnxpress.quantization.schemes.scheme import Multiplication
+from onnxpress.quantization.settings import DEFAULT_BLOCK_SIZE, Settings
+from onnxpress.quantization.sites import Role, Weight
+
+BLOCKED_DEQUANTIZE_OPSET = 21
+_INT8_ACTIVATIONS = 4  # MatMulNBits' fastest level, and the only one that older runtimes have for eight bits
+
+
+def block_format(bits: int, weight: Weight, settings: Settings) -> BlockFormat:
+    half = settings.precision.half or all(site.dtype == ir.DataType.FLOAT16 for site in weight.sites)
+    # DequantizeLinear has no implied zero point but 0, so its symmetric codes are signed.
+    standard = not settings.target.runtime_operators and not weight.has(Role.LOOKUP)
+    # ONNX packs four-bit zero points without a break between rows, so each row needs an even number of them.
+    whole_bytes = bits == 4 and standard and not settings.symmetric
+    return BlockFormat(
+        bits,
+        settings.block_size or DEFAULT_BLOCK_SIZE,
+        settings.symmetric,
+        ir.DataType.FLOAT16 if half else ir.DataType.FLOAT,
+        blocks_multiple=2 if whole_bytes else 1,
+        signed=standard and settings.symmetric,
+    )
+
+
+def multiply_blocks(job: Multiplication, format: BlockFormat) -> ir.Value:
+    build, axis, dtype = job.build, job.site.channel_axis, format.scale_dtype
+    x = as_type(build, job.input, job.site.dtype, dtype)
+    if job.target.runtime_operators:
+        weight = job.store.stored(axis)
+        result = build.op(
+            f"{MICROSOFT}.MatMulNBits",
+            *(x, weight.codes, weight.scale, weight.zero),
+            K=job.store.depth(axis),
+            N=job.store.channels(axis),
+            bits=format.bits,
+            block_size=format.size,
+            accuracy_level=_INT8_ACTIVATIONS,
+        )
+    elif job.store.weight.has(Role.LOOKUP):  # Gather cannot read four-bit types, so a tied table stays in bytes
+        values = build.op("Transpose", decode_rows(build, job.store, axis, None), perm=[1, 0])
+        result = build.op("MatMul", x, as_type(build, values, ir.DataType.FLOAT, dtype))
+    else:
+        result = _standard_product(job, format, x)
+    return job.plus_bias(as_type(build, result, dtype, job.site.dtype))
+
+
+def _standard_product(job: Multiplication, format: BlockFormat, x: ir.Value) -> ir.Value:
+    """Blocked DequantizeLinear and MatMul, with the codes in ONNX's own narrow types."""
+    build, axis = job.build, job.site.channel_axis
+    channels, count = job.store.channels(axis), format.block_count(job.store.depth(axis))
+    code_type = ir.DataType[f"{'' if format.signed else 'U'}INT{format.bits}"]
+
+    def typed(packed: Chunked, width: int) -> Chunked:
+        return Reinterpreted(packed, code_type, (channels, width))
+
+    if not job.store.holds(axis):
+        encoded = job.store.encoded(axis)
+        zero = None if encoded.zero is None else typed(encoded.zero, count)
+        job.store.keep(axis, Encoded(typed(encoded.codes, count * format.size), encoded.scale, zero))
+    weight = job.store.stored(axis)
+    parts = [build.op("Transpose", part, perm=[1, 0]) for part in (weight.codes, weight.scale, weight.zero) if part]
+    if padding := count * format.size - job.store.depth(axis):
+        x = build.op("Pad", x, [0, padding], None, [-1])
+    return build.op("MatMul", x, build.op("DequantizeLinear", *parts, axis=0, block_size=format.size))

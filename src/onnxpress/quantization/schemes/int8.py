@@ -1,0 +1,49 @@
+"""int8: weights and activations in eight bits, multiplied as integers."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxpress.graph.edit import MICROSOFT
+from onnxpress.quantization.activations import usual_activations
+from onnxpress.quantization.channels import ChannelFormat
+from onnxpress.quantization.decoding import as_type
+from onnxpress.quantization.schemes.scheme import Multiplication, Scheme
+from onnxpress.quantization.settings import Settings
+from onnxpress.quantization.sites import Role, Weight
+
+FLOAT = ir.DataType.FLOAT
+
+
+def _format(weight: Weight, settings: Settings) -> ChannelFormat:
+    return ChannelFormat(settings.symmetric, settings.granularity == "tensor", bounded_pairs=weight.has(Role.PRODUCT))
+
+
+def _multiply(job: Multiplication) -> ir.Value:
+    build, dtype, weight = job.build, job.site.dtype, job.store.stored(job.site.channel_axis)
+    how = job.store.choice.activations or usual_activations(job.input)
+    x = job.coder.quantize(build, as_type(build, job.input, dtype, FLOAT), how)
+    # A weight keeps the orientation it came in, so that a tied table is the same bytes. Runtimes fold this at load.
+    codes = weight.codes if job.site.channel_axis else build.op("Transpose", weight.codes, perm=[1, 0])
+
+    if not job.target.runtime_operators:
+        sums = build.cast(build.op("MatMulInteger", x.codes, codes, x.zero_point, weight.zero), FLOAT)
+        result = build.op("Mul", build.op("Mul", sums, weight.scale), x.scale)
+        return job.plus_bias(as_type(build, result, FLOAT, dtype))
+
+    def kernel(scale: float, bias: ir.Value | None) -> ir.Value:
+        operator = f"{MICROSOFT}.MatMulIntegerToFloat"
+        result = build.op(operator, x.codes, codes, scale, weight.scale, x.zero_point, weight.zero, bias)
+        result.dtype = FLOAT
+        return result
+
+    if not isinstance(x.scale, float):
+        result = build.op("Mul", kernel(1.0, None), x.scale)
+    elif dtype == FLOAT:
+        return kernel(x.scale, job.bias)
+    else:
+        result = kernel(x.scale, None)
+    return job.plus_bias(as_type(build, result, FLOAT, dtype))
+
+
+SCHEME = Scheme("int8", ("channel", "tensor"), _format, _multiply)

@@ -1,0 +1,39 @@
+"""What a scheme provides, and what it is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxpress.graph.edit import Builder
+from onnxpress.quantization.activations import ActivationCoder
+from onnxpress.quantization.settings import Settings
+from onnxpress.quantization.sites import Site, Weight
+from onnxpress.quantization.store import Format, Store
+from onnxpress.targets import Target
+
+
+@dataclass(frozen=True)
+class Multiplication:
+    """One `input @ weight + bias` to build. The input, the bias and the result have the site's type."""
+
+    build: Builder
+    target: Target
+    store: Store
+    site: Site
+    input: ir.Value
+    bias: ir.Value | None
+    coder: ActivationCoder
+
+    def plus_bias(self, value: ir.Value) -> ir.Value:
+        return value if self.bias is None else self.build.op("Add", value, self.bias)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    name: str
+    granularities: tuple[str, ...]
+    format: Callable[[Weight, Settings], Format]
+    multiply: Callable[[Multiplication], ir.Value]

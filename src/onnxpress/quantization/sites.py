@@ -1,0 +1,122 @@
+"""Find a model's weights and the places that read them."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxpress.graph.edit import FLOATS, MICROSOFT, attribute, kind, operand, stored_tensor, weight_of
+from onnxpress.graph.tensors import Chunked, Reshaped
+
+MIN_VALUES = 1024  # anything smaller is a bias, a norm or a constant
+_CONVOLUTIONS = ("Conv", "ConvTranspose", f"{MICROSOFT}.FusedConv")
+# Other inputs that hold a weight, and whether its output channels run along its last axis.
+_OTHER_WEIGHTS = {
+    **{(name, index): False for name in ("LSTM", "GRU", "RNN") for index in (1, 2)},
+    **{(f"{MICROSOFT}.EmbedLayerNormalization", index): False for index in (2, 3, 4)},
+    ("MatMul", 0): False,
+    ("Gemm", 0): False,
+    ("MatMul", 1): True,
+    (f"{MICROSOFT}.Attention", 1): True,
+    (f"{MICROSOFT}.FusedGemm", 1): True,
+    (f"{MICROSOFT}.FusedMatMul", 1): True,
+}
+
+
+class Role(enum.Enum):
+    PRODUCT = enum.auto()  # activations @ matrix
+    LOOKUP = enum.auto()  # rows of a table
+    DECODED = enum.auto()  # no quantized kernel: the graph turns the whole weight back into floats
+
+
+@dataclass(frozen=True)
+class Site:
+    node: ir.Node
+    index: int
+    role: Role
+    channel_axis: int  # in the weight as stored and read as a matrix: 0 if each row is a channel, 1 if each column
+    transposed: bool = False  # Transpose nodes stand between the stored weight and this node
+
+    @property
+    def dtype(self) -> ir.DataType:
+        """The type that the node computes in."""
+        return operand(self.node, self.index).dtype or ir.DataType.FLOAT
+
+
+@dataclass(frozen=True)
+class Weight:
+    value: ir.Value
+    sites: tuple[Site, ...]
+    other_readers: tuple[str, ...]  # operators that need it as it is
+
+    @property
+    def name(self) -> str:
+        return self.value.name or ""
+
+    @property
+    def tensor(self) -> Chunked:
+        return weight_of(self.value)
+
+    @property
+    def matrix(self) -> Chunked:
+        """The weight with its channels as rows or columns."""
+        tensor = self.tensor
+        if len(tensor.dims) == 2 or all(kind(site.node) in (*_CONVOLUTIONS, "Gather") for site in self.sites):
+            return tensor
+        return Reshaped(tensor, (tensor.size // tensor.dims[-1], tensor.dims[-1]))
+
+    @property
+    def names(self) -> list[str]:
+        """All that a user's pattern may call it."""
+        return [self.name, *(name for site in self.sites for name in (site.node.name or "", site.node.op_type))]
+
+    def has(self, role: Role) -> bool:
+        return any(site.role is role for site in self.sites)
+
+
+def find_weights(model: ir.Model) -> list[Weight]:
+    """Every constant with two axes or more and enough values to matter. Types must have been filled in."""
+    weights = []
+    for value in model.graph.initializers.values():
+        tensor = stored_tensor(value)
+        if tensor is not None and len(tensor.shape) >= 2 and tensor.size >= MIN_VALUES:
+            readers = list(_readers(value, len(tensor.shape), transposed=False))
+            sites = tuple(reader for reader in readers if isinstance(reader, Site))
+            weights.append(Weight(value, sites, tuple(sorted({r for r in readers if isinstance(r, str)}))))
+    return weights
+
+
+def _readers(value: ir.Value, rank: int, transposed: bool) -> Iterator[Site | str]:
+    if value.is_graph_output():
+        yield "the graph's outputs"
+    for node, index in value.uses():
+        operator = kind(node)
+        if operator == "Identity" or (operator == "Cast" and attribute(node, "to") in FLOATS):
+            yield from _readers(node.outputs[0], rank, transposed)
+        elif operator == "Transpose" and rank == 2:
+            swaps = tuple(attribute(node, "perm", (1, 0))) == (1, 0)
+            yield from _readers(node.outputs[0], rank, transposed != swaps)
+        else:
+            yield _site(node, index, rank, transposed) or node.op_type
+
+
+def _site(node: ir.Node, index: int, rank: int, transposed: bool) -> Site | None:
+    operator = kind(node)
+    if operator in ("MatMul", "Gemm") and index == 1 and rank == 2:
+        role, by_columns = Role.PRODUCT, not attribute(node, "transB", 0)
+    elif operator == "Gather" and index == 0:
+        first_axis = attribute(node, "axis", 0) % rank == 0
+        if not first_axis and rank != 2:
+            return None
+        role, by_columns = Role.LOOKUP if first_axis and rank == 2 else Role.DECODED, not first_axis
+    elif operator in _CONVOLUTIONS and index == 1:
+        role, by_columns = Role.DECODED, False
+    elif (operator, index) in _OTHER_WEIGHTS:
+        flipped = bool(attribute(node, "transB" if index else "transA", 0))
+        role, by_columns = Role.DECODED, _OTHER_WEIGHTS[operator, index] != flipped
+    else:
+        return None
+    return Site(node, index, role, int(by_columns != transposed), transposed)

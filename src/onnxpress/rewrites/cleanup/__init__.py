@@ -1,0 +1,28 @@
+"""Constant folding and simplification, repeated until the graph stops changing."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxpress.rewrites.cleanup.constants import fold_constants
+from onnxpress.rewrites.cleanup.lengths import settle_lengths
+from onnxpress.rewrites.cleanup.no_ops import drop_no_ops, merge_twins
+from onnxpress.rewrites.cleanup.plain_products import plain_products
+from onnxpress.rewrites.cleanup.views import merge_views
+from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
+
+_MAX_ROUNDS = 12
+
+
+def clean(model: ir.Model, context: Context) -> Outcome:
+    before = len(model.graph)
+    for _ in range(_MAX_ROUNDS):
+        changes = fold_constants(model, context.evaluate) + drop_no_ops(model) + settle_lengths(model)
+        changes += plain_products(model) + merge_views(model)
+        merge_twins(model)
+        if not changes:
+            break
+    return Outcome(max(before - len(model.graph), 0))
+
+
+REWRITE = Rewrite("needless nodes", clean)

@@ -1,0 +1,109 @@
+"""Shorten chains of reshapes and transposes to one node or none."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxpress.graph import dims
+from onnxpress.graph.dims import Dim, Shape
+from onnxpress.graph.edit import Builder, attribute, kind, made_by, operand, replace, tidy
+from onnxpress.graph.operators import RESHAPES
+from onnxpress.graph.shapes import Shapes
+
+_VIEWS = (*RESHAPES, "Transpose")
+_LONGEST_CHAIN = 10
+
+# A factor of one of the source's axes: (2,) is all of axis 2, and (2, 0) and (2, 1) are its outer and inner parts.
+Factor = tuple[tuple[int, ...], Dim]
+Axes = list[list[Factor]]
+
+
+def merge_views(model: ir.Model) -> int:
+    shapes, build, count = Shapes(model), Builder(model), 0
+    for node in reversed(list(model.graph)):
+        if kind(node) not in _VIEWS or not _is_read(node):
+            continue
+        chain = [node]
+        while len(chain) < _LONGEST_CHAIN and (previous := made_by(chain[0].inputs[0], *_VIEWS)):
+            chain.insert(0, previous)
+        for start in range(len(chain) - 1):
+            if shortcut := _shortcut(build, shapes, chain[start:]):
+                replace(node.outputs[0], shortcut)
+                node.replace_input_with(0, None)
+                count += 1
+                break
+    tidy(model)
+    return count
+
+
+def _is_read(node: ir.Node) -> bool:
+    """False for the inner links of a chain that has just been bypassed."""
+    output = node.outputs[0]
+    return output.is_graph_output() or any(kind(n) not in _VIEWS or _is_read(n) for n in output.consumers())
+
+
+def _shortcut(build: Builder, shapes: Shapes, chain: list[ir.Node]) -> ir.Value | None:
+    source = operand(chain[0], 0)
+    before, after = shapes.of(source), shapes.of(chain[-1].outputs[0])
+    if before is None or after is None:
+        return None
+    in_order = all(kind(node) != "Transpose" for node in chain)
+    axes = None if in_order else _follow(before, chain, shapes)
+    if axes is not None:
+        order = [place for axis in axes for place, _ in axis]
+        in_order = order == sorted(order)
+    if in_order:
+        target = dims.reshape_target(before, after)
+        return source if before == after else None if target is None else build.op("Reshape", source, target)
+    perm = _permutation(before, axes) if axes else None
+    return None if perm is None else build.op("Transpose", source, perm=perm)
+
+
+def _follow(shape: Shape, chain: list[ir.Node], shapes: Shapes) -> Axes | None:
+    """Which factors of the source make up each axis at the chain's end."""
+    axes: Axes | None = [[] if dim == 1 else [((axis,), dim)] for axis, dim in enumerate(shape)]
+    for node in chain:
+        result = shapes.of(node.outputs[0])
+        if axes is None or result is None:
+            return None
+        if kind(node) == "Transpose":
+            axes = [axes[axis] for axis in attribute(node, "perm", reversed(range(len(axes))))]
+        else:
+            axes = _regroup([factor for axis in axes for factor in axis], result)
+    return axes
+
+
+def _regroup(factors: list[Factor], shape: Shape) -> Axes | None:
+    axes: Axes = []
+    for missing in shape:
+        axes.append([])
+        while missing != 1:
+            if not factors:
+                return None
+            place, size = factors.pop(0)
+            if (rest := dims.quotient(missing, size)) is not None:
+                axes[-1].append((place, size))
+                missing = rest
+            elif (rest := dims.quotient(size, missing)) is not None:
+                axes[-1].append(((*place, 0), missing))
+                factors.insert(0, ((*place, 1), rest))
+                missing = 1
+            else:
+                return None
+    return None if factors else axes
+
+
+def _permutation(source: Shape, axes: Axes) -> list[int] | None:
+    """The order of the source's axes, if the chain keeps each of them whole."""
+    if len(axes) != len(source):
+        return None
+    ones, perm = [axis for axis, dim in enumerate(source) if dim == 1], []
+    for factors in axes:
+        places = [place for place, _ in factors]
+        origin = places[0][0] if places else ones.pop(0) if ones else None
+        if origin is None or places != sorted(places) or any(place[0] != origin for place in places):
+            return None
+        if dims.product(size for _, size in factors) != source[origin]:
+            return None
+        perm.append(origin)
+    return perm

@@ -1,0 +1,112 @@
+"""Attention over packed tokens, one sequence at a time: no padding is computed, and no mask is needed."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxpress.graph.edit import MICROSOFT, Builder
+from onnxpress.graph.shapes import Shapes
+from onnxpress.rewrites.attention_node import Attention, Packing
+from onnxpress.rewrites.lowering.projections import Columns, projections
+
+INT64 = ir.DataType.INT64
+
+
+@dataclass(frozen=True)
+class _Bounds:
+    """Where each sequence lies among the packed tokens, as [batch, 1] each."""
+
+    batch: ir.Value  # a scalar
+    starts: ir.Value
+    key_starts: ir.Value
+    stops: ir.Value
+
+
+class LoopedAttention:
+    """What depends only on the packing is built once, and shared by all layers."""
+
+    def __init__(self, build: Builder, shapes: Shapes) -> None:
+        self._build, self._shapes = build, shapes
+        self._bounds = functools.cache(self._find_bounds)
+        self._corners = functools.cache(self._with_column)
+        self._biases = functools.cache(self._biases_by_sequence)
+
+    def lower(self, attention: Attention) -> ir.Value:
+        assert attention.packing is not None and attention.real is not None
+        bounds = self._bounds(attention.packing, attention.real)
+        (query, key, value), projection_bias = projections(self._build, attention)
+        biases = attention.bias and self._biases(attention.bias, attention.packing, bounds, attention.packed_queries)
+
+        def attend(body: Builder, row: ir.Value) -> ir.Value:
+            def tokens(part: Columns, starts: ir.Value) -> ir.Value:
+                first = body.op("Gather", self._corners(starts, part.start), row)
+                last = body.op("Gather", self._corners(bounds.stops, part.stop), row)
+                return body.op("Slice", part.source, first, last, [1, 2])
+
+            if attention.packed_queries:
+                queries = tokens(query, bounds.starts)
+            else:
+                whole = self._build.op("Slice", query.source, [query.start], [query.stop], [2])
+                queries = body.op("Gather", self._build.op("Unsqueeze", whole, [1]), row)
+            keys, values = tokens(key, bounds.key_starts), tokens(value, bounds.key_starts)
+            bias = body.op("SequenceAt", biases, row) if biases else None
+            if bias and not attention.packed_queries:
+                bias = _for_every_query(body, bias, body.op("Gather", body.op("Shape", queries), [1]))
+            return body.op(
+                f"{MICROSOFT}.MultiHeadAttention",
+                *(queries, keys, values, projection_bias, None, bias),
+                num_heads=attention.heads,
+                scale=attention.scale,
+            )
+
+        results = self._for_each_row(bounds.batch, attend)
+        return self._build.op("ConcatFromSequence", results, axis=int(attention.packed_queries))
+
+    def _find_bounds(self, packing: Packing, keys: ir.Value) -> _Bounds:
+        build = self._build
+        lengths = build.reduce("ReduceSum", build.cast(packing.kept, INT64), 1)
+        stops = build.op("CumSum", lengths, 0)
+        starts = key_starts = build.op("Sub", stops, lengths)
+        if keys is not packing.kept:
+            key_starts = build.op("Sub", stops, build.reduce("ReduceSum", build.cast(keys, INT64), 1))
+        return _Bounds(build.size(keys, 0), starts, key_starts, stops)
+
+    def _with_column(self, tokens: ir.Value, column: int) -> ir.Value:
+        return self._build.op("Pad", tokens, [0, 0, 0, 1], column)
+
+    def _biases_by_sequence(self, bias: ir.Value, packing: Packing, bounds: _Bounds, packed_queries: bool) -> ir.Value:
+        shape = self._shapes.of(bias) or (0,) * 4
+        positions = self._build.op("Reshape", self._build.op("Gather", packing.places, 1, axis=2), [-1])
+
+        def cut(body: Builder, row: ir.Value) -> ir.Value:
+            result = bias if shape[0] == 1 else body.op("Gather", bias, body.op("Unsqueeze", row, [0]))
+            stop = body.op("Gather", bounds.stops, row)
+            for axis, starts in [(2, bounds.starts), (3, bounds.key_starts)][not packed_queries :]:
+                own = body.op("Slice", positions, body.op("Gather", starts, row), stop)
+                # MultiHeadAttention does not broadcast over these axes, so one of length 1 is repeated.
+                result = body.op("Gather", result, body.op("Mul", own, 0) if shape[axis] == 1 else own, axis=axis)
+            return result
+
+        return self._for_each_row(bounds.batch, cut)
+
+    def _for_each_row(self, batch: ir.Value, compute: Callable[[Builder, ir.Value], ir.Value]) -> ir.Value:
+        """The sequence of what `compute` gives for each row's number."""
+        build, tensors = self._build, ir.SequenceType(ir.TensorType(ir.DataType.FLOAT))
+        row = ir.Value(name=build.name("row"), type=ir.TensorType(INT64), shape=ir.Shape([]))
+        going = ir.Value(name=build.name("going"), type=ir.TensorType(ir.DataType.BOOL), shape=ir.Shape([]))
+        before = ir.Value(name=build.name("before"), type=tensors)
+        graph = ir.Graph([row, going, before], [], nodes=[], name=build.name("each_row"))
+        body = build.within(graph)
+        after = body.op("SequenceInsert", before, compute(body, row))
+        still_going = body.op("Identity", going)
+        after.type, still_going.type, still_going.shape = tensors, going.type, going.shape
+        graph.outputs.extend([still_going, after])
+        return build.op("Loop", batch, None, build.op("SequenceEmpty"), body=graph)
+
+
+def _for_every_query(build: Builder, bias: ir.Value, count: ir.Value) -> ir.Value:
+    return build.op("Expand", bias, build.op("Concat", count, [1], axis=0))

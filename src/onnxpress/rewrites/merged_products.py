@@ -1,0 +1,70 @@
+"""Compute queries, keys and values with one product."""
+
+from __future__ import annotations
+
+import os
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpress.graph.edit import Builder, kind, replace, sole_reader, tidy, weight_of
+from onnxpress.graph.operators import ATTENTION
+from onnxpress.graph.products import Product, add_product, product_at
+from onnxpress.graph.tensors import Joined
+from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
+
+_MAX_STEPS = 12  # room for a norm and a rotation between the product and attention
+
+
+def merge_products(model: ir.Model, context: Context) -> Outcome:
+    # [x @ A, x @ B] == split(x @ [A B])
+    groups: dict[tuple[ir.Value, ir.Node], list[tuple[int, Product]]] = {}
+    for node in model.graph:
+        product = product_at(node)
+        # A weight that layers share stays apart, or it would be stored more than once.
+        if product and sole_reader(product.weight) and (use := _attention_use(product.output, _MAX_STEPS)):
+            groups.setdefault((product.input, use[0]), []).append((use[1], product))
+    build, count = Builder(model), 0
+    for group in groups.values():
+        if len(group) > 1:
+            _merge(build, [product for _, product in sorted(group, key=lambda item: item[0])])
+            count += 1
+    tidy(model)
+    return Outcome(count)
+
+
+def _attention_use(value: ir.Value, steps: int) -> tuple[ir.Node, int] | None:
+    for node, index in value.uses():
+        if kind(node) == ATTENTION:
+            return node, index
+        if steps and kind(node) != "MatMul" and (use := _attention_use(node.outputs[0], steps - 1)):
+            return use
+    return None
+
+
+def _merge(build: Builder, products: list[Product]) -> None:
+    weights = [weight_of(product.weight) for product in products]
+    weight = build.weight(_joint_name([product.weight.name or "" for product in products]), Joined(weights))
+    bias = None
+    if any(product.bias for product in products):
+        parts = [
+            weight_of(product.bias).numpy() if product.bias else np.zeros(part.width, part.dtype.numpy())
+            for product, part in zip(products, weights, strict=True)
+        ]
+        bias = build.weight(_joint_name([p.bias.name or "" for p in products if p.bias]), np.concatenate(parts))
+    merged = add_product(build, products[0].input, weight, bias)
+    results = build.node("Split", merged, [part.width for part in weights], outputs=len(products), axis=-1)
+    for product, result in zip(products, results, strict=True):
+        replace(product.output, result)
+
+
+def _joint_name(names: list[str]) -> str:
+    """a.query.weight and a.key.weight become a.query+key.weight."""
+    paths = [name.split(".") for name in names]
+    head = len(os.path.commonprefix(paths))
+    tail = len(os.path.commonprefix([path[head:][::-1] for path in paths]))
+    middle = "+".join(".".join(path[head : len(path) - tail]) for path in paths)
+    return ".".join([*paths[0][:head], middle, *paths[0][len(paths[0]) - tail :]])
+
+
+REWRITE = Rewrite("Q, K and V as one product", merge_products)

@@ -1,0 +1,94 @@
+"""Layer norm and RMS norm, where an exporter spelled them out."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpress.graph.edit import (
+    Builder,
+    attribute,
+    integers,
+    kind,
+    made_by,
+    operand,
+    other_operand,
+    replace,
+    scalar,
+    sole_reader,
+    stored_tensor,
+    tidy,
+)
+from onnxpress.graph.operators import RMS_NORM
+from onnxpress.graph.shapes import Shapes
+from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
+
+LAYER_NORM_OPSET = 17
+
+
+def raise_norms(model: ir.Model, context: Context) -> Outcome:
+    shapes, build = Shapes(model), Builder(model)
+    count = sum(_raise(build, shapes, node) for node in list(model.graph))
+    tidy(model)
+    return Outcome(count)
+
+
+def _raise(build: Builder, shapes: Shapes, mean: ir.Node) -> bool:
+    # rms(x) = x / sqrt(mean(x * x) + epsilon) * gain;  layer_norm(x) = rms(x - mean(x)) + bias
+    x = _squared(operand(mean, 0)) if _is_last_axis_mean(mean, shapes) else None
+    add = sole_reader(mean.outputs[0], "Add") if x else None
+    if x is None or add is None or x.dtype != ir.DataType.FLOAT:
+        return False
+    epsilon, result = scalar(other_operand(add, mean.outputs[0])), _divided_by_root(x, add.outputs[0])
+    width = (shapes.of(x) or (None,))[-1]
+    if epsilon is None or result is None or not isinstance(width, int):
+        return False
+    gain, result = _vector_step(result, "Mul", width)
+    gain = gain or build.constant(np.ones(width, np.float32))
+    centring = made_by(x, "Sub")
+    centre = made_by(centring.inputs[1], "ReduceMean") if centring else None
+    centred = centring and centre and _is_last_axis_mean(centre, shapes) and centre.inputs[0] is centring.inputs[0]
+    if centring and centred and build.opset >= LAYER_NORM_OPSET:
+        bias, result = _vector_step(result, "Add", width)
+        replace(result, build.op("LayerNormalization", centring.inputs[0], gain, bias, axis=-1, epsilon=epsilon))
+    else:
+        replace(result, build.op(RMS_NORM, x, gain, epsilon=epsilon))
+    return True
+
+
+def _is_last_axis_mean(node: ir.Node, shapes: Shapes) -> bool:
+    if kind(node) != "ReduceMean" or not attribute(node, "keepdims", 1):
+        return False
+    return integers(node, 1, "axes") in ([-1], [(shapes.rank(node.inputs[0]) or 0) - 1])
+
+
+def _squared(value: ir.Value) -> ir.Value | None:
+    node = made_by(value, "Pow", "Mul")
+    if node is None:
+        return None
+    is_square = scalar(node.inputs[1]) == 2 if kind(node) == "Pow" else node.inputs[0] is node.inputs[1]
+    return node.inputs[0] if is_square else None
+
+
+def _divided_by_root(x: ir.Value, variance: ir.Value) -> ir.Value | None:
+    root = sole_reader(variance, "Sqrt")
+    step = sole_reader(root.outputs[0], "Div", "Reciprocal") if root else None
+    if step is None:
+        return None
+    if kind(step) == "Div" and step.inputs[0] is x:
+        return step.outputs[0]
+    inverts = kind(step) == "Reciprocal" or scalar(step.inputs[0]) == 1
+    multiply = sole_reader(step.outputs[0], "Mul") if inverts else None
+    return multiply.outputs[0] if multiply and other_operand(multiply, step.outputs[0]) is x else None
+
+
+def _vector_step(value: ir.Value, operator: str, width: int) -> tuple[ir.Value | None, ir.Value]:
+    """The constant vector that `operator` applies next, if any, and the value after that."""
+    node = sole_reader(value, operator)
+    tensor = stored_tensor(other_operand(node, value)) if node else None
+    if node is None or tensor is None or tensor.shape.numpy() != (width,):
+        return None, value
+    return other_operand(node, value), node.outputs[0]
+
+
+REWRITE = Rewrite("spelled-out norms", raise_norms)

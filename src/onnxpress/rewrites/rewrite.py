@@ -1,0 +1,34 @@
+"""What a rewrite is given, and what it reports."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxpress.graph.tensors import Array
+
+# Runs a small model on some inputs. Raises OnnxpressError if it cannot.
+Evaluate = Callable[[ir.Model, Mapping[str, Array]], list[Array]]
+
+
+@dataclass(frozen=True)
+class Context:
+    evaluate: Evaluate
+    keep_padding: bool = False
+
+
+@dataclass(frozen=True)
+class Outcome:
+    count: int
+    candidates: int | None = None  # how many places looked as if they might match, where that can be told
+    reason: str = ""  # why some did not
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """`apply` edits the main graph in place and leaves it tidy. It changes no answer."""
+
+    name: str
+    apply: Callable[[ir.Model, Context], Outcome]

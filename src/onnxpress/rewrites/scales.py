@@ -1,0 +1,89 @@
+"""Fold a constant factor for each channel into the weights that made the value."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpress.graph.edit import (
+    Builder,
+    attribute,
+    constant,
+    integers,
+    kind,
+    operand,
+    optional,
+    other_operand,
+    replace,
+    sole_reader,
+    tidy,
+    weight_of,
+)
+from onnxpress.graph.operators import ATTENTION, RMS_NORM
+from onnxpress.graph.products import product_behind
+from onnxpress.graph.shapes import Shapes
+from onnxpress.graph.tensors import Array, Scaled
+from onnxpress.rewrites.attention_node import VALUE
+from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
+
+
+def fold_scales(model: ir.Model, context: Context) -> Outcome:
+    shapes, build, count = Shapes(model), Builder(model), 0
+    for node in list(model.graph):
+        for value in (operand(node, 0), operand(node, 1)) if kind(node) == "Mul" else ():
+            factors, shape = constant(other_operand(node, value)), shapes.of(value)
+            if factors is None or not shape or shape != shapes.of(node.outputs[0]) or not isinstance(shape[-1], int):
+                continue
+            along_channels = factors.size == 1 or factors.size == factors.shape[-1]
+            if along_channels and absorb(build, value, np.broadcast_to(factors.reshape(-1), shape[-1])):
+                replace(node.outputs[0], value)
+                node.resize_inputs(0)
+                count += 1
+                break
+    tidy(model)
+    return Outcome(count)
+
+
+def absorb(build: Builder, value: ir.Value, factors: Array) -> bool:
+    """Multiply `value`, which has one reader, along its last axis at no cost. False, with nothing changed, if not."""
+    node = value.producer()
+    if node is None or sole_reader(value) is None or value.dtype != ir.DataType.FLOAT:
+        return False
+    if product := product_behind(value):  # (x @ W + b) * s == x @ (W * s) + b * s
+        if sole_reader(product.weight) is None:
+            return False
+        product.weight.const_value = Scaled(weight_of(product.weight), factors, axis=1)
+        if product.bias is not None:
+            _scale_input(build, node, node.inputs.index(product.bias), factors)
+        return True
+    if kind(node) in ("LayerNormalization", RMS_NORM):
+        indices = [index for index in (1, 2) if optional(node, index) is not None]
+        if any(np.shape(np.asarray(constant(node.inputs[index]))) != factors.shape for index in indices):
+            return False
+        for index in indices:
+            _scale_input(build, node, index, factors)
+        return True
+    if kind(node) == ATTENTION:  # each of its channels is a weighted mean of that channel of the values
+        return absorb(build, operand(node, VALUE), factors)
+    if kind(node) == "Split" and attribute(node, "axis") == -1 and (sizes := integers(node, 1, "split")):
+        parts = [factors if part is value else np.ones(size) for part, size in zip(node.outputs, sizes, strict=True)]
+        return absorb(build, operand(node, 0), np.concatenate(parts))
+    if kind(node) == "Relu" and (factors > 0).all():
+        return absorb(build, operand(node, 0), factors)
+    if kind(node) == "Mul" and node.inputs[0] is not node.inputs[1]:  # a gate
+        gated = [source for index in (0, 1) if (found := product_behind(source := operand(node, index)))
+                 and weight_of(found.weight).width == len(factors)]  # fmt: skip
+        return any(absorb(build, source, factors) for source in gated)
+    return False
+
+
+def _scale_input(build: Builder, node: ir.Node, index: int, factors: Array) -> None:
+    old = operand(node, index)
+    scaled = (weight_of(old).numpy() * factors).astype(np.float32)
+    if len(old.uses()) == 1:
+        old.const_value = ir.Tensor(scaled)
+    else:
+        node.replace_input_with(index, build.weight(old.name or "", scaled))
+
+
+REWRITE = Rewrite("scales folded into weights", fold_scales)

@@ -1,0 +1,46 @@
+"""One example that a model can be run on, and a set of them with its origin."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy.typing as npt
+from PIL.Image import Image
+
+
+class Kind(enum.Enum):
+    """What a task needs of each sample."""
+
+    TEXT = "text"  # `text`, and `text_pair` where the data has one
+    PAIR = "pair"  # `text` and `text_pair`: a query and a document, or a question and its context
+    IMAGE = "image"
+    FEED = "feed"  # the graph's inputs themselves
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    text: str | None = None
+    text_pair: str | None = None
+    image: Path | Image | None = None
+    feed: Mapping[str, npt.NDArray[Any]] | None = None  # with a batch axis
+    # The right answer, where the data has one:
+    label: str | None = None  # a class's name or number, or a document's relevance
+    score: float | None = None  # how alike the two texts are
+    tokens: tuple[str, ...] | None = None  # the words of `text`
+    tags: tuple[str, ...] | None = None  # one for each word
+
+
+@dataclass(frozen=True)
+class SampleSet:
+    samples: tuple[Sample, ...]
+    origin: str  # "built-in", the file's name without its folder, or "given in Python"
+    available: int  # how many there were to choose from
+    notes: tuple[str, ...] = ()  # what was skipped or assumed, in sentences for the user
+
+    @property
+    def built_in(self) -> bool:
+        return self.origin == "built-in"
