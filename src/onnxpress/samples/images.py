@@ -1,0 +1,55 @@
+"""Any image that Pillow reads, as the RGB picture that a viewer would show."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from onnxpress.errors import OnnxpressError, first_line
+
+MAX_PIXELS = 89_000_000  # just under where Pillow starts to suspect a decompression bomb
+
+
+def open_image(image: Path | str | Image.Image) -> Image.Image:
+    """A new RGB image, upright, with white behind its transparent parts."""
+    name = "given in Python" if isinstance(image, Image.Image) else str(image)
+    try:
+        if isinstance(image, Image.Image):
+            return _as_shown(image)
+        with Image.open(image) as opened:
+            return _as_shown(opened)
+    except (FileNotFoundError, NotADirectoryError):
+        raise OnnxpressError(f"The image {name} does not exist. Check its path.") from None
+    except (UnidentifiedImageError, IsADirectoryError):
+        raise OnnxpressError(f"{name} is not an image that can be read. Save it as JPEG or PNG.") from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise OnnxpressError(f"The image {name} has more than {MAX_PIXELS:,} pixels. Scale it down.") from None
+    except Exception as error:  # Pillow's decoders raise many types for a damaged file.
+        raise OnnxpressError(
+            f"The image {name} is damaged or cannot be read ({first_line(error)}). Replace it or leave it out."
+        ) from error
+
+
+def _as_shown(image: Image.Image) -> Image.Image:
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):
+        image = _eight_bit(image)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
+    pixels = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
+    brightest = float(pixels.max(initial=0))
+    if image.mode.startswith("I;16"):
+        white = 65535.0
+    else:  # These modes do not say what their range is.
+        ranges = (1.0, 255.0, 65535.0) if image.mode == "F" else (255.0, 65535.0)
+        white = next((top for top in ranges if brightest <= top), brightest)
+    return Image.fromarray(np.rint(np.clip(pixels / white, 0, 1) * 255).astype(np.uint8))
