@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +11,24 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from onnxpress.errors import OnnxpressError, first_line
 
 MAX_PIXELS = 89_000_000  # just under where Pillow starts to suspect a decompression bomb
+_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
 
 
 def open_image(image: Path | str | Image.Image) -> Image.Image:
     """A new RGB image, upright, with white behind its transparent parts."""
-    name = "given in Python" if isinstance(image, Image.Image) else str(image)
+    return _open(image, "given in Python" if isinstance(image, Image.Image) else str(image))
+
+
+def decode_image(content: bytes, name: str) -> Image.Image:
+    """Like `open_image`, for an image file that is stored inside a data file."""
+    return _open(io.BytesIO(content), name)
+
+
+def has_image_suffix(path: Path) -> bool:
+    return path.suffix.lower() in _SUFFIXES
+
+
+def _open(image: Path | str | io.BytesIO | Image.Image, name: str) -> Image.Image:
     try:
         if isinstance(image, Image.Image):
             return _as_shown(image)
@@ -23,7 +37,7 @@ def open_image(image: Path | str | Image.Image) -> Image.Image:
     except (FileNotFoundError, NotADirectoryError):
         raise OnnxpressError(f"The image {name} does not exist. Check its path.") from None
     except (UnidentifiedImageError, IsADirectoryError):
-        raise OnnxpressError(f"{name} is not an image that can be read. Save it as JPEG or PNG.") from None
+        raise OnnxpressError(f"The image {name} is in no format that can be read. Save it as JPEG or PNG.") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise OnnxpressError(f"The image {name} has more than {MAX_PIXELS:,} pixels. Scale it down.") from None
     except Exception as error:  # Pillow's decoders raise many types for a damaged file.

@@ -1,0 +1,87 @@
+"""Which format a path holds, with advice for the files that people pass by mistake."""
+
+from __future__ import annotations
+
+import enum
+from pathlib import Path
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.samples.images import has_image_suffix
+from onnxpress.samples.sample import Kind
+
+
+class Format(enum.Enum):
+    JSON = enum.auto()
+    TABLE = enum.auto()
+    PLAIN = enum.auto()
+    PARQUET = enum.auto()
+    NPZ = enum.auto()
+    IMAGE = enum.auto()
+    FOLDER = enum.auto()
+
+
+_BY_SUFFIX = {
+    ".jsonl": Format.JSON,
+    ".ndjson": Format.JSON,
+    ".json": Format.JSON,
+    ".csv": Format.TABLE,
+    ".tsv": Format.TABLE,
+    ".tab": Format.TABLE,
+    ".txt": Format.PLAIN,
+    ".parquet": Format.PARQUET,
+    ".pq": Format.PARQUET,
+    ".npz": Format.NPZ,
+}
+_SPREADSHEET = "is a spreadsheet, such as Excel saves. Save it as CSV UTF-8."
+_COMPRESSED = "is compressed. Unpack it first."
+_ZIP = b"PK\x03\x04"
+_ADVICE_BY_START = {
+    b"version https://git-lfs": "is a Git LFS pointer, not the data. Fetch the data with `git lfs pull`.",
+    b"\xd0\xcf\x11\xe0": _SPREADSHEET,
+    b"\x1f\x8b": _COMPRESSED,
+    b"\x28\xb5\x2f\xfd": _COMPRESSED,
+    b"\xfd7zXZ": _COMPRESSED,
+    b"\x93NUMPY": "holds one array with no name. Save it with numpy.savez(path, INPUT_NAME=array).",
+    b"{\\rtf": "is rich text. Save it as plain text.",
+    b"<!DOCTYPE html": "is a web page, not the data. Download the raw file.",
+}
+
+
+def format_of(path: Path, kind: Kind) -> Format:
+    if not path.exists():
+        raise OnnxpressError(f"The data {str(path)[:300]} does not exist. Give the path of a local file or folder.")
+    found = Format.FOLDER if path.is_dir() else _file_format(path)
+    if kind is Kind.FEED and found is not Format.NPZ:
+        raise OnnxpressError(
+            f"This model takes arrays, and {path} is not an .npz file. "
+            "Save them with numpy.savez(path, INPUT_NAME=array), with the batch as the first axis."
+        )
+    if kind is not Kind.FEED and found is Format.NPZ:
+        wanted = "a folder of images" if kind is Kind.IMAGE else "a JSON Lines, CSV or text file"
+        raise OnnxpressError(f"{path} holds arrays, which this task does not take. Pass {wanted}.")
+    if kind is not Kind.IMAGE and found in (Format.FOLDER, Format.IMAGE):
+        what = "a folder" if found is Format.FOLDER else "an image"
+        raise OnnxpressError(f"{path} is {what}, but this model takes text. Pass a JSON Lines, CSV or text file.")
+    return found
+
+
+def _file_format(path: Path) -> Format:
+    if not path.is_file():
+        raise OnnxpressError(f"{path} is a pipe or a device. Save the data to a file first.")
+    with path.open("rb") as file:
+        start = file.read(64)
+    if not start:
+        raise OnnxpressError(f"{path} is empty. Give a file with at least one sample.")
+    for signature, advice in _ADVICE_BY_START.items():
+        if start.startswith(signature):
+            raise OnnxpressError(f"{path} {advice}")
+    suffix = path.suffix.lower()
+    if suffix in (".xlsx", ".xlsm", ".xls", ".ods", ".numbers"):
+        raise OnnxpressError(f"{path} {_SPREADSHEET}")
+    if start.startswith(_ZIP) and suffix != ".npz":
+        raise OnnxpressError(f"{path} is a ZIP archive or an Excel workbook. Unpack it, or save it as CSV UTF-8.")
+    if has_image_suffix(path):
+        return Format.IMAGE
+    if suffix not in _BY_SUFFIX:
+        raise OnnxpressError(f"The name of {path} does not tell its format. End it in one of: {', '.join(_BY_SUFFIX)}.")
+    return _BY_SUFFIX[suffix]

@@ -1,0 +1,92 @@
+"""The user's data, in whichever form, as a set of samples."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from numbers import Integral
+from pathlib import Path
+
+from onnxpress.errors import OnnxpressError, first_line
+from onnxpress.samples.columns import given_columns, known_keys
+from onnxpress.samples.formats.feeds import choose_given_feeds, choose_npz_feeds
+from onnxpress.samples.formats.folders import folder_rows
+from onnxpress.samples.formats.json_files import json_rows
+from onnxpress.samples.formats.lines import plain_rows
+from onnxpress.samples.formats.objects import object_rows
+from onnxpress.samples.formats.parquet import parquet_rows
+from onnxpress.samples.formats.recognition import Format, format_of
+from onnxpress.samples.formats.tables import is_table, table_rows
+from onnxpress.samples.records import RecordReader
+from onnxpress.samples.row import Row, shown
+from onnxpress.samples.sample import Kind, Sample, SampleSet
+
+Data = str | os.PathLike[str] | Iterable[object]
+
+
+def read_samples(data: Data, kind: Kind, columns: Mapping[str, str], limit: int) -> SampleSet:
+    """At most `limit` samples from a file, a folder or an iterable: the same ones each time, in the data's order."""
+    if isinstance(limit, bool) or not isinstance(limit, Integral) or limit < 1:
+        raise OnnxpressError(f"The number of samples (--samples) must be a whole number from 1 up, not {limit!r}.")
+    given = given_columns(columns)
+    if kind is Kind.FEED and given:
+        raise OnnxpressError("Arrays are matched to the graph's inputs by their names. Leave out --column.")
+    notes: list[str] = []
+    if isinstance(data, str | os.PathLike):
+        path = _path(data)
+        origin = Path(os.path.abspath(path)).name  # noqa: PTH100 (names "." and "..", and keeps a link's own name)
+        try:
+            samples, available = _from_path(path, kind, given, limit, notes)
+        except OSError as error:
+            cause = error.strerror or first_line(error)
+            raise OnnxpressError(f"Cannot read {error.filename or path}: {cause}. Check the path.") from None
+    else:
+        origin = "given in Python"
+        samples, available = _from_objects(data, kind, given, limit, notes)
+    # A file that happens to have this name must not pass for the built-in samples.
+    origin = "./built-in" if origin == "built-in" else origin
+    return SampleSet(tuple(samples), origin, available, tuple(dict.fromkeys(notes)))
+
+
+def _path(data: str | os.PathLike[str]) -> Path:
+    spelled = os.fsdecode(data)
+    if not spelled.strip() or "\0" in spelled:
+        raise OnnxpressError(f"{shown(spelled)} is not a path. Give the path of a data file or a folder of images.")
+    return Path(os.path.expanduser(spelled))  # noqa: PTH111 (Path.expanduser raises for a name like "~$draft.csv")
+
+
+def _from_objects(
+    data: Iterable[object], kind: Kind, given: Mapping[str, str], limit: int, notes: list[str]
+) -> tuple[list[Sample], int]:
+    iterable = isinstance(data, Iterable) or hasattr(data, "__getitem__")  # PyTorch data sets have only the latter
+    if not iterable or isinstance(data, bytes | bytearray) or getattr(data, "ndim", 1) == 0:
+        raise OnnxpressError(f"The data must be a path or a list of samples, not {type(data).__name__}.")
+    if kind is Kind.FEED:
+        return choose_given_feeds(data, limit)
+    return RecordReader(kind, given, "the data", Path(), notes).read(object_rows(data), limit)
+
+
+def _from_path(
+    path: Path, kind: Kind, given: Mapping[str, str], limit: int, notes: list[str]
+) -> tuple[list[Sample], int]:
+    found = format_of(path, kind)
+    if found is Format.NPZ:
+        return choose_npz_feeds(path, limit)
+    rows = _rows(path, found, known_keys(given), notes)
+    image_folder = path if found is Format.FOLDER else path.parent
+    return RecordReader(kind, given, path.name or str(path), image_folder, notes).read(rows, limit)
+
+
+def _rows(path: Path, found: Format, known: frozenset[str], notes: list[str]) -> Iterable[Row]:
+    match found:
+        case Format.FOLDER:
+            return folder_rows(path, notes)
+        case Format.IMAGE:
+            return [Row(path.name, None, (Path(path.name),))]
+        case Format.JSON:
+            return json_rows(path, notes)
+        case Format.PARQUET:
+            return parquet_rows(path, known)
+        case Format.PLAIN if not is_table(path, known):
+            return plain_rows(path, notes)
+    return table_rows(path, known, notes)

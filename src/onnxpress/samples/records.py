@@ -1,0 +1,145 @@
+"""From rows to samples: give the columns their roles, skip what is empty, and choose."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from PIL.Image import Image
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.samples import values
+from onnxpress.samples.columns import REQUIRED_ROLES, find_columns, name_key, position_of
+from onnxpress.samples.images import decode_image, open_image
+from onnxpress.samples.reservoir import choose
+from onnxpress.samples.row import Row, shown
+from onnxpress.samples.sample import Kind, Sample
+
+ROWS_THAT_NAME_COLUMNS = 200  # JSON records may leave out their empty fields, so the first is not enough
+
+
+class _Usable(NamedTuple):
+    where: str
+    fields: dict[str, Any]  # by role
+
+
+@dataclasses.dataclass
+class RecordReader:
+    kind: Kind
+    given: Mapping[str, str]
+    origin: str  # for messages
+    image_folder: Path  # where relative paths start
+    notes: list[str]
+
+    def read(self, rows: Iterable[Row], limit: int) -> tuple[list[Sample], int]:
+        """The chosen samples, and the number of usable rows."""
+        chosen, available = choose(self._usable(iter(rows)), limit)
+        return [_sample(usable) for usable in chosen], available
+
+    def _usable(self, rows: Iterator[Row]) -> Iterator[_Usable]:
+        first_rows = list(itertools.islice(rows, ROWS_THAT_NAME_COLUMNS))
+        if not first_rows:
+            raise OnnxpressError(f"There are no rows in {self.origin}. Give data with at least one sample.")
+        columns = self._columns(first_rows)
+        required = REQUIRED_ROLES[self.kind]
+
+        @functools.lru_cache(maxsize=64)
+        def positions(names: tuple[str, ...] | None) -> dict[str, int]:
+            if names is None:
+                return {"image": 0} if self.kind is Kind.IMAGE else {"text": 0, "text_pair": 1}
+            found = columns or find_columns(names, self.kind, self.given, self.origin, [])
+            places = {role: position_of(name, names, self.origin) for role, name in found.items()}
+            return {role: place for role, place in places.items() if place is not None}
+
+        total, skipped, first_skipped = 0, 0, ""
+        for row in itertools.chain(first_rows, rows):
+            total += 1
+            fields = self._fields(row, positions(row.names))
+            if all(fields.get(role) is not None for role in required):
+                yield _Usable(row.where, fields)
+            else:
+                skipped, first_skipped = skipped + 1, first_skipped or row.where
+        needed = " or ".join(required)
+        if skipped == total:
+            example = ", ".join(f'"{role}": "..."' for role in required)
+            raise OnnxpressError(
+                f"Every row of {self.origin} has an empty {needed}. "
+                f"Give records such as {{{example}}}, or choose other columns with --column ROLE=NAME."
+            )
+        if skipped:
+            self.notes.append(f"Skipped {skipped:,} of {total:,} rows with an empty {needed} (first: {first_skipped}).")
+
+    def _columns(self, rows: Sequence[Row]) -> dict[str, str]:
+        headers = dict.fromkeys(row.names for row in rows if row.names is not None)
+        if not headers:
+            if any(self.given.values()):
+                raise OnnxpressError(f"There are no named columns in {self.origin}. Leave out --column.")
+            return {}
+        names: list[str] = []
+        seen: set[str] = set()
+        for header in headers:  # A name that a later row spells another way is the same column.
+            names += [name for name in header if name_key(name) not in seen]
+            seen.update(map(name_key, header))
+        return find_columns(names, self.kind, self.given, self.origin, self.notes)
+
+    def _fields(self, row: Row, positions: Mapping[str, int]) -> dict[str, Any]:
+        fields = {role: self._value(row, role, place) for role, place in positions.items() if place < len(row.values)}
+        tokens, tags = fields.get("tokens"), fields.get("tags")
+        if tokens and tags and len(tokens) != len(tags):
+            raise OnnxpressError(
+                f"{row.where}: there are {len(tokens)} tokens but {len(tags)} tags. Give one tag for each token."
+            )
+        if not tokens:
+            fields.pop("tags", None)
+        elif not fields.get("text"):
+            fields["text"] = " ".join(tokens) if any(map(str.strip, tokens)) else None
+        return fields
+
+    def _value(self, row: Row, role: str, place: int) -> Any:
+        value = row.values[place]
+        try:
+            return self._converter(role, row.separator)(value)
+        except ValueError as error:
+            way_out = "Correct it"
+            if row.names is not None:
+                way_out += f", or choose another column than {row.names[place]!r} with --column {role}=NAME"
+                way_out += "" if role in REQUIRED_ROLES[self.kind] else f" (--column {role}= for none)"
+            raise OnnxpressError(f"{row.where}: the {role} value {shown(value)} {error}. {way_out}.") from None
+
+    def _converter(self, role: str, separator: str) -> Callable[[object], object]:
+        match role:
+            case "label":
+                return lambda value: values.as_label(value, separator)
+            case "score":
+                return lambda value: values.as_score(value, separator)
+            case "image":
+                return lambda value: values.as_image(value, self.image_folder)
+            case "tokens" | "tags":
+                return values.as_words
+        return values.as_text
+
+
+def _sample(usable: _Usable) -> Sample:
+    if "image" not in usable.fields:
+        return Sample(**usable.fields)
+    try:
+        return Sample(image=_checked(usable.fields["image"]), label=usable.fields.get("label"))
+    except OnnxpressError as error:
+        raise OnnxpressError(f"{usable.where}: {error}") from None
+
+
+def _checked(image: Path | Image | bytes) -> Path | Image:
+    """Opened now, so that a bad image stops the run before the slow steps do. A file stays a path, to save memory."""
+    if isinstance(image, bytes):
+        return decode_image(image, "stored there")
+    if isinstance(image, Image):
+        return open_image(image)
+    if not os.path.exists(image):  # noqa: PTH110 (Path.exists raises for a name that is too long)
+        image = Path(str(image).replace("\\", "/"))  # The list may have been made on Windows.
+    open_image(image)
+    return image.absolute()

@@ -1,0 +1,226 @@
+import csv
+import io
+import json
+import sys
+import tracemalloc
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.samples.formats import json_files
+from onnxpress.samples.reading import read_samples
+from onnxpress.samples.sample import Kind
+
+RECORDS = [{"text": "Café, €5", "label": 1}, {"text": 'a "b"; c', "label": 0}]
+EXPECTED = [("Café, €5", "1"), ('a "b"; c', "0")]
+SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=60)
+
+
+def table(records, separator=",", **options):
+    out = io.StringIO()
+    writer = csv.DictWriter(out, records[0], delimiter=separator, lineterminator="\n", **options)
+    writer.writeheader()
+    writer.writerows(records)
+    return out.getvalue()
+
+
+def json_lines(records):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def columns_of(records):
+    return {name: [record[name] for record in records] for name in records[0]}
+
+
+def in_every_format(records):
+    return [
+        ("a.csv", table(records)),
+        ("a.CSV", table(records, ";")),
+        ("a.csv", table(records, "|", quoting=csv.QUOTE_ALL)),
+        ("a.tsv", table(records, "\t")),
+        ("a.txt", table(records, "\t")),
+        ("a.jsonl", json_lines(records)),
+        ("a.jsonl", json.dumps(records, indent=1)),
+        ("a.json", json_lines(records)),
+        ("a.json", json.dumps(records)),
+        ("a.json", json.dumps({"version": [1], "data": records})),
+        ("a.json", json.dumps(columns_of(records))),
+        ("a.json", json.dumps({name: dict(enumerate(items)) for name, items in columns_of(records).items()})),
+        ("a.json", json.dumps({"columns": list(records[0]), "data": [list(one.values()) for one in records]})),
+    ]
+
+
+def labelled(found):
+    return [(sample.text, sample.label) for sample in found.samples]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r", "\n\n"])
+def test_encodings_and_line_ends_change_nothing(read_file, encoding, line_end):
+    for name, content in in_every_format(RECORDS):
+        assert labelled(read_file(name, content.replace("\n", line_end).encode(encoding))) == EXPECTED
+    found = read_file("a.txt", f"é one{line_end} two ".encode(encoding))
+    assert labelled(found) == [("é one", None), ("two", None)]
+    assert bool(found.notes) == (encoding == "cp1252")
+
+
+def test_markdown_fences_change_nothing(read_file):
+    for name, content in in_every_format(RECORDS):
+        assert labelled(read_file(name, f"```data\n{content}\n```\n")) == EXPECTED
+
+
+@SEEDED
+@given(st.lists(st.text("ab é\"',;|\n\\\u2028😀", min_size=1).map(str.strip).filter(bool), min_size=1, max_size=12))
+def test_every_format_gives_the_same_choice(read_file, texts):
+    records = [{"text": text, "label": str(number)} for number, text in enumerate(texts)]
+    expected = labelled(read_samples(records, Kind.TEXT, {}, 5))
+    assert expected == [(texts[number], str(number)) for number in sorted({int(label) for _, label in expected})]
+    assert len(expected) == min(5, len(texts))
+    for name, content in in_every_format(records):
+        found = read_file(name, content, limit=5)
+        assert (labelled(found), found.available, found.origin) == (expected, len(texts), name)
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "sep={s}\n{table}",
+        "My reviews{s}\n{s}\n{table}",
+        "Review\n{table}",
+        "# text, exported\nDate{s}2024\n\n{table}",
+        "{table}{s}\n \n",
+        "{table}Total{s}1\n\n",
+        "{table}text{s}label\n",
+    ],
+)
+def test_what_surrounds_a_table_is_skipped(read_file, separator, layout):
+    assert labelled(read_file("a.csv", layout.format(s=separator, table=table(RECORDS, separator)))) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "texts"),
+    [
+        ("a.csv", 'text\none, two\n"three, four"\nquestion, anyone\n', ["one, two", "three, four", "question, anyone"]),
+        ("a.csv", "Review\ntext,id\na,1\nb,2\n", ["a", "b"]),
+        ("a.csv", 'id, text,\n1, "a, b",\n', ["a, b"]),
+        ("a.csv", "text,label\nTotal,1\nb,0\n", ["Total", "b"]),
+        ("a.csv", "text,label\n" + "x" * 200_000 + ",1\n", ["x" * 200_000]),
+        ("a.tsv", 'text\tlabel\n"Hi," he said\t1\n', ['"Hi," he said']),
+        ("a.tsv", 'text\tlabel\n" open\t1\nclose "\t0\n', ['" open', 'close "']),
+        ("a.json", '["a", "", "b"]', ["a", "b"]),
+        ("a.json", '{"x": {"text": "a"}, "y": {"text": "b"}}', ["a", "b"]),
+        ("a.json", '{"tokens": ["a", "b"], "tags": ["O", "O"]}', ["a b"]),
+        ("a.jsonl", '{"text": 42}\n{"Text ": "half \\ud83d"}', ["42", "half \ufffd"]),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_unusual_but_clear_files(read_file, name, content, texts):
+    usual_limit = csv.field_size_limit()
+    assert [sample.text for sample in read_file(name, content).samples] == texts
+    assert csv.field_size_limit() == usual_limit
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "", "is empty"),
+        ("a.csv", "\n \n", "no rows"),
+        ("a.csv", "text,label\n", "no rows"),
+        ("a.csv", "good,1\nwhy,question\nbad,0\n", "header row"),
+        ("a.csv", "text,label\na,1\nb, c,0\n", "line 3: there are 3 fields"),
+        ("a.csv", "text,label,,\nb, c,0,\n", "line 2: there are 4 fields"),
+        ("a.csv", 'text,label\n"a\nb",1\n"c,0\nd,1\n', "line 4: a quoted value"),
+        ("a.csv", 'text,label\n"' + "a\n" * 600_000, "line 2: .* 1,000,000 characters"),
+        ("a.csv", "text,text\na,b\n", "More than one column"),
+        ("a.csv", b"PK\x03\x04abc", "Excel"),
+        ("a.XLSX", b"PK\x03\x04abc", "CSV UTF-8"),
+        ("a.csv.gz", b"\x1f\x8b\x08", "Unpack"),
+        ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("a.yaml", "a: b", r"\.jsonl"),
+        ("a.txt", bytes(range(256)), "binary"),
+        ("a.txt", b"ok\n" + "жизнь".encode("cp1251"), "line 2: .* UTF-8"),
+        ("a.txt", "é".encode() + b"\xe9 ", "line 1: .* UTF-8"),
+        ("a.txt", "abc".encode("utf-16")[:-1], "damaged"),
+        ("a.txt", "x" * 1_000_001, "1,000,000 characters"),
+        ("a.jsonl", '{"text": "a"}\n\n{"text": \n', "line 3, column"),
+        ("a.json", '[\n{"text": "a"},\n]', "line [23], column"),
+        ("a.json", "[" * 100_000, "nested too deeply"),
+        ("a.jsonl", '{"text": ' + "9" * 5000 + "}", "digits"),
+        ("a.jsonl", '{"text": ["a"]}', "line 1: .* is not text"),
+        ("a.json", "3", "holds only 3"),
+        ("a.json", '[["a", 1]]', "item 1: .* not a pair"),
+        ("a.json", '{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "several lists"),
+        ("a.json", '{"text": ["a", "b"], "label": [1]}', "different lengths"),
+    ],
+    ids=lambda value: ascii(value)[:20],
+)
+def test_a_bad_file_gets_its_cause(read_file, name, content, message):
+    with pytest.raises(OnnxpressError, match=message):
+        read_file(name, content)
+
+
+@pytest.mark.parametrize("path", ["nowhere.csv", "", "a\0b", "~$a.csv", "a long text " * 500], ids=range(5))
+def test_a_bad_path_is_refused(path):
+    with pytest.raises(OnnxpressError, match="path"):
+        read_samples(path, Kind.TEXT, {}, 1)
+
+
+JSON_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text("a1,['\" ", max_size=5),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(
+            st.sampled_from(["text", "label", "score", "tokens", "tags", "image", "columns", "data"]), inner
+        )
+    ),
+    max_leaves=8,
+)
+PIECES = st.sampled_from([b"text", b"label", b"tokens", b"sep=", *(bytes([byte]) for byte in b',;\t"\n\r []{}1\xff\0')])
+
+
+@settings(SEEDED, max_examples=200)
+@given(JSON_VALUES.map(json.dumps) | st.lists(PIECES).map(b"".join), st.sampled_from(Kind))
+def test_any_content_gives_samples_or_our_error(read_file, content, kind):
+    for suffix in ("csv", "tsv", "txt", "json", "jsonl", "npz"):
+        try:
+            outcome = read_file(f"a.{suffix}", content, kind).samples
+        except OnnxpressError as error:
+            outcome = str(error)
+        assert outcome
+
+
+def test_a_large_json_file_must_have_a_record_on_each_line(read_file, monkeypatch):
+    monkeypatch.setattr(json_files, "MAX_WHOLE_BYTES", 10)
+    assert labelled(read_file("a.json", json_lines(RECORDS))) == EXPECTED
+    with pytest.raises(OnnxpressError, match="JSON Lines"):
+        read_file("a.json", json.dumps(RECORDS))
+
+
+@pytest.mark.parametrize(("name", "write"), [("a.csv", table), ("a.jsonl", json_lines)])
+def test_a_large_file_is_sampled_evenly_and_not_held(read_file, name, write):
+    content = write([{"text": "x" * 1000, "label": number} for number in range(4000)]).encode()
+    tracemalloc.start()
+    found = read_file(name, content)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < len(content) / 3
+    assert 35 < sum(int(sample.label) < 2000 for sample in found.samples) < 65
+
+
+def test_parquet_gives_the_same_choice(read_file):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    records = [{"vector": [0.5], "Text": f"text {number}", "label": number} for number in range(500)]
+    out = io.BytesIO()
+    parquet.write_table(arrow.Table.from_pylist(records), out, row_group_size=70)
+    assert labelled(read_file("a.parquet", out.getvalue())) == labelled(read_samples(records, Kind.TEXT, {}, 100))
+    with pytest.raises(OnnxpressError, match="cannot be read as Parquet"):
+        read_file("a.parquet", out.getvalue()[:-20])
+
+
+def test_parquet_without_pyarrow_names_the_extra(read_file, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(OnnxpressError, match=r"onnxpress\[parquet\]"):
+        read_file("a.parquet", b"PAR1")
