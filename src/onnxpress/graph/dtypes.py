@@ -87,7 +87,9 @@ def _output_types(node: ir.Node, version: int) -> list[ir.DataType | None]:
     found = signature(operator, version)
     if found is None:
         return []
-    bound = {found.of_input(index): _tensor_type(value) for index, value in enumerate(node.inputs) if _tensor_type(value)}
+    bound = {
+        found.of_input(index): _tensor_type(value) for index, value in enumerate(node.inputs) if _tensor_type(value)
+    }
     variables = [found.of_output(index) for index in range(len(node.outputs))]
     return [bound.get(variable) or _only_type(found.allowed[variable]) for variable in variables]
 

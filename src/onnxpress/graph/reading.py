@@ -101,7 +101,9 @@ def _tensors(path: Path, proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
             raise OnnxpressError(f"{path} has sparse tensors, which are not supported. Export it with dense weights.")
         for attribute in attributes:
             yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
-            pending += [(inner, depth + 1) for inner in ([attribute.g] if attribute.HasField("g") else attribute.graphs)]
+            pending += [
+                (inner, depth + 1) for inner in ([attribute.g] if attribute.HasField("g") else attribute.graphs)
+            ]
 
 
 def _byte_size(tensor: onnx.TensorProto) -> int:

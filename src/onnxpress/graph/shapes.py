@@ -139,7 +139,9 @@ class Shapes:
 
     def _tile(self, node: ir.Node) -> Shape | None:
         source, repeats = self.of(node.inputs[0]), self._lengths(node.inputs[1])
-        return None if source is None or repeats is None else tuple(map(dims.product, zip(source, repeats, strict=True)))
+        return (
+            None if source is None or repeats is None else tuple(map(dims.product, zip(source, repeats, strict=True)))
+        )
 
     def _range(self, node: ir.Node) -> Shape:
         start, stop, step = (self.content(value) for value in node.inputs)

@@ -16,7 +16,17 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpress.graph.stored import FileTensor
-from onnxpress.graph.tensors import BAND_VALUES, Array, Chunked, Computation, Computed, Deferred, Reinterpreted, Reshaped, spans
+from onnxpress.graph.tensors import (
+    BAND_VALUES,
+    Array,
+    Chunked,
+    Computation,
+    Computed,
+    Deferred,
+    Reinterpreted,
+    Reshaped,
+    spans,
+)
 
 # A job is large enough that threads mostly work on different weights, and small enough to share a huge one.
 JOB_VALUES = 1 << 24
@@ -83,7 +93,9 @@ def _jobs(placed: Sequence[Placed]) -> Iterator[_Job]:
         source = computation.source
         step = source.band_height * max(1, JOB_VALUES // max(source.band_height * source.width, 1))
         for rows in spans(0, source.height, step):
-            yield _Job((rows.stop - rows.start) * source.width, functools.partial(_computed, computation, outputs, rows))
+            yield _Job(
+                (rows.stop - rows.start) * source.width, functools.partial(_computed, computation, outputs, rows)
+            )
 
 
 def _read(tensor: Chunked, rows: slice) -> list[Array]:

@@ -89,7 +89,9 @@ def write(
         _clear_litter(model.path)
         free = shutil.disk_usage(model.path.parent).free
         if free < model.size:
-            raise OSError(errno.ENOSPC, f"it needs {model.size / 1e6:,.0f} MB and the disk has {free / 1e6:,.0f} MB free")
+            raise OSError(
+                errno.ENOSPC, f"it needs {model.size / 1e6:,.0f} MB and the disk has {free / 1e6:,.0f} MB free"
+            )
         if model.data:
             _write_pair(model, model.data, threads, on_share)
         else:

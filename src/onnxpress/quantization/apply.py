@@ -55,24 +55,27 @@ def ready_for(model: ir.Model, settings: Settings) -> ir.Model:
 def apply_plan(model: ir.Model, plan: Plan, settings: Settings, shapes: Shapes | None = None) -> None:
     """Known `shapes` allow a faster form of activation scales; the answers are the same without them."""
     build, coder = Builder(model), ActivationCoder(shapes)
-    replaced: list[tuple[ir.Value, ir.Value]] = []
+    work: list[tuple[Site, Scheme, Store]] = []
     for weight in find_weights(model):
         choice = plan[weight.name]
-        if choice.scheme is None:
-            continue
-        scheme = find_scheme(choice.scheme)
-        store = Store(build, weight, choice, scheme.format(weight, settings))
-        for site in weight.sites:
-            local = build.within(site.node.graph)
-            if site.role is Role.PRODUCT:
-                replaced.append(_product(local, settings, scheme, store, site, coder))
-            elif site.role is Role.LOOKUP:
-                rows = decode_rows(local, store, site.channel_axis, operand(site.node, 1))
-                replaced.append((site.node.outputs[0], as_type(local, rows, ir.DataType.FLOAT, site.dtype)))
-            else:
-                values = decode_whole(local, store, site.channel_axis, at_load=settings.target.runtime_operators)
-                values = local.op("Transpose", values, perm=[1, 0]) if site.transposed else values
-                site.node.replace_input_with(site.index, as_type(local, values, ir.DataType.FLOAT, site.dtype))
+        if choice.scheme is not None:
+            scheme = find_scheme(choice.scheme)
+            store = Store(build, weight, choice, scheme.format(weight, settings))
+            work += [(site, scheme, store) for site in weight.sites]
+    # In the graph's order, since a later site may share what an earlier one built.
+    order = {node: index for index, node in enumerate(model.graph.all_nodes())}
+    replaced: list[tuple[ir.Value, ir.Value]] = []
+    for site, scheme, store in sorted(work, key=lambda item: order[item[0].node]):
+        local = build.within(site.node.graph)
+        if site.role is Role.PRODUCT:
+            replaced.append(_product(local, settings, scheme, store, site, coder))
+        elif site.role is Role.LOOKUP:
+            rows = decode_rows(local, store, site.channel_axis, operand(site.node, 1))
+            replaced.append((site.node.outputs[0], as_type(local, rows, ir.DataType.FLOAT, site.dtype)))
+        else:
+            values = decode_whole(local, store, site.channel_axis, at_load=settings.target.runtime_operators)
+            values = local.op("Transpose", values, perm=[1, 0]) if site.transposed else values
+            site.node.replace_input_with(site.index, as_type(local, values, ir.DataType.FLOAT, site.dtype))
     # Only now, so that every site above saw the values that `shapes` and the plan know.
     for old, new in replaced:
         new.dtype = new.dtype or old.dtype or ir.DataType.FLOAT

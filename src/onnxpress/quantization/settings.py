@@ -6,6 +6,8 @@ import fnmatch
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import onnx_ir as ir
+
 from onnxpress.errors import OnnxpressError, unknown_choice
 from onnxpress.precisions import Precision
 from onnxpress.targets import Target
@@ -32,8 +34,9 @@ class Filter:
             return "not included"
         return None
 
-    def refuse_idle_patterns(self, names: Iterable[str]) -> None:
-        names = tuple(names)
+    def refuse_idle_patterns(self, model: ir.Model) -> None:
+        nodes = model.graph.all_nodes()
+        names = (*model.graph.initializers, *(name for node in nodes for name in (node.name or "", node.op_type)))
         for pattern in (*self.include, *self.exclude):
             if not _matches(pattern, names):
                 raise OnnxpressError(

@@ -83,7 +83,9 @@ def _resized_target(node: ir.Node, axis: int, batch_axis: int | None, shapes: Sh
 def _broadcast(node: ir.Node, axis: int, inputs: dict[int, Shape], result: Shape) -> Sources:
     aligned = {index: axis - len(result) + len(shape) for index, shape in inputs.items()}
     return {
-        index: place for index, place in aligned.items() if place >= 0 and (inputs[index][place] != 1 or result[axis] == 1)
+        index: place
+        for index, place in aligned.items()
+        if place >= 0 and (inputs[index][place] != 1 or result[axis] == 1)
     }
 
 
@@ -117,7 +119,9 @@ def _transpose(node: ir.Node, axis: int, inputs: dict[int, Shape], result: Shape
 def _reshape(node: ir.Node, axis: int, inputs: dict[int, Shape], result: Shape) -> Sources | None:
     before = dims.product(result[:axis])
     places = [
-        place for place, dim in enumerate(inputs[0]) if dim == result[axis] and dims.product(inputs[0][:place]) == before
+        place
+        for place, dim in enumerate(inputs[0])
+        if dim == result[axis] and dims.product(inputs[0][:place]) == before
     ]
     return {0: axis if axis in places else places[0]} if places else None
 

@@ -12,6 +12,7 @@ from onnxpress.graph.edit import (
     integers,
     kind,
     operand,
+    operands,
     optional,
     other_operand,
     replace,
@@ -65,25 +66,52 @@ def absorb(build: Builder, value: ir.Value, factors: Array) -> bool:
         return True
     if kind(node) == ATTENTION:  # each of its channels is a weighted mean of that channel of the values
         return absorb(build, operand(node, VALUE), factors)
-    if kind(node) == "Split" and attribute(node, "axis") == -1 and (sizes := integers(node, 1, "split")):
-        parts = [factors if part is value else np.ones(size) for part, size in zip(node.outputs, sizes, strict=True)]
-        return absorb(build, operand(node, 0), np.concatenate(parts))
+    if (widened := _across_split(node, value, factors, 1)) is not None:
+        return absorb(build, operand(node, 0), widened)
     if kind(node) == "Relu" and (factors > 0).all():
         return absorb(build, operand(node, 0), factors)
     if kind(node) == "Mul" and node.inputs[0] is not node.inputs[1]:  # a gate
-        gated = [source for index in (0, 1) if (found := product_behind(source := operand(node, index)))
-                 and weight_of(found.weight).width == len(factors)]  # fmt: skip
-        return any(absorb(build, source, factors) for source in gated)
+        gated = [found for source in operands(node) if (found := product_behind(source))]
+        return any(weight_of(p.weight).width == len(factors) and absorb(build, p.output, factors) for p in gated)
     return False
 
 
+def absorb_offsets(build: Builder, value: ir.Value, offsets: Array) -> bool:
+    """As `absorb`, for adding."""
+    node = value.producer()
+    if node is None or sole_reader(value) is None:
+        return False
+    if (product := product_behind(value)) and product.bias is not None:
+        _set_input(build, node, node.inputs.index(product.bias), weight_of(product.bias).numpy() + offsets)
+        return True
+    if kind(node) == "LayerNormalization" and (bias := constant(optional(node, 2))) is not None:
+        _set_input(build, node, 2, bias + offsets)
+        return True
+    if kind(node) == ATTENTION:  # its weights sum to 1
+        return absorb_offsets(build, operand(node, VALUE), offsets)
+    widened = _across_split(node, value, offsets, 0)
+    return widened is not None and absorb_offsets(build, operand(node, 0), widened)
+
+
+def _across_split(node: ir.Node, part: ir.Value, numbers: Array, neutral: int) -> Array | None:
+    """`numbers` for one part of a Split along the last axis, as numbers for the whole."""
+    sizes = integers(node, 1, "split") if kind(node) == "Split" and attribute(node, "axis") == -1 else None
+    if not sizes:
+        return None
+    parts = zip(node.outputs, sizes, strict=True)
+    return np.concatenate([numbers if value is part else np.full(size, neutral) for value, size in parts])
+
+
 def _scale_input(build: Builder, node: ir.Node, index: int, factors: Array) -> None:
+    _set_input(build, node, index, weight_of(operand(node, index)).numpy() * factors)
+
+
+def _set_input(build: Builder, node: ir.Node, index: int, numbers: Array) -> None:
     old = operand(node, index)
-    scaled = (weight_of(old).numpy() * factors).astype(np.float32)
     if len(old.uses()) == 1:
-        old.const_value = ir.Tensor(scaled)
+        old.const_value = ir.Tensor(numbers.astype(np.float32))
     else:
-        node.replace_input_with(index, build.weight(old.name or "", scaled))
+        node.replace_input_with(index, build.weight(old.name or "", numbers.astype(np.float32)))
 
 
 REWRITE = Rewrite("scales folded into weights", fold_scales)

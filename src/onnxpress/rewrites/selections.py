@@ -38,7 +38,9 @@ class Selection:
         if not self.per_row:
             return build.op("Gather", value, self.indices, axis=axis)
         if batch_axis is None:
-            rows = build.op("Concat", build.op("Gather", build.op("Shape", self.indices), [0]), [1] * (rank - 1), axis=0)
+            rows = build.op(
+                "Concat", build.op("Gather", build.op("Shape", self.indices), [0]), [1] * (rank - 1), axis=0
+            )
             value, batch_axis = build.op("Expand", value, rows), 0
         order = front_order(rank, batch_axis, axis)
         picked = build.op("GatherND", permuted(build, value, order), self.indices, batch_dims=1)

@@ -27,7 +27,10 @@ def plain_attention(build: Builder, attention: Attention) -> ir.Value:
     def by_head(value: ir.Value, size: int, perm: list[int]) -> ir.Value:
         return build.op("Transpose", build.op("Reshape", value, [0, 0, attention.heads, size]), perm=perm)
 
-    query, key = by_head(attention.query, attention.size, [0, 2, 1, 3]), by_head(attention.key, attention.size, [0, 2, 3, 1])
+    query, key = (
+        by_head(attention.query, attention.size, [0, 2, 1, 3]),
+        by_head(attention.key, attention.size, [0, 2, 3, 1]),
+    )
     scores = build.op("Mul", build.op("MatMul", query, key), attention.scale)
     bias = attention.bias
     if attention.real is not None:

@@ -27,7 +27,9 @@ def remove_padding(model: ir.Model, context: Context) -> Outcome:
         shapes = Shapes(model)
         region = find_region(model, shapes, real)
         length = (shapes.of(real) or ())[1]
-        per_token = [node for node in model.graph if product_at(node) and length in (shapes.of(node.inputs[0]) or ())[:-1]]
+        per_token = [
+            node for node in model.graph if product_at(node) and length in (shapes.of(node.inputs[0]) or ())[:-1]
+        ]
         packed = [node for node in per_token if node in region.nodes] if region.pays else []
         if packed:
             repack(model, shapes, region)

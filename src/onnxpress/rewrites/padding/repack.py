@@ -55,7 +55,9 @@ def repack(model: ir.Model, shapes: Shapes, region: Region) -> None:
     for old, new in picked:
         replace(old, new)
     for node in region.attentions:
-        packed = dataclasses.replace(attention_at(node), real=keys, packing=packing, packed_queries=node in region.nodes)
+        packed = dataclasses.replace(
+            attention_at(node), real=keys, packing=packing, packed_queries=node in region.nodes
+        )
         replace(node.outputs[0], packed.add_to(build))
     tidy(model)
 
@@ -88,7 +90,9 @@ def _pack(
 ) -> ir.Value:
     shape = shapes.of(value) or ()
     if batch_axis is None:  # the same for every row, as position embeddings are
-        return build.op("Gather", value, build.op("Reshape", build.op("Gather", packing.places, 1, axis=2), [-1]), axis=axis)
+        return build.op(
+            "Gather", value, build.op("Reshape", build.op("Gather", packing.places, 1, axis=2), [-1]), axis=axis
+        )
     places = packing.places
     if shape[axis] == 1:  # the same at every position
         places = build.op("Mul", places, [1, 0])

@@ -1,0 +1,81 @@
+"""onnxpress.json: what a bundle holds, how it was made, and how to feed it."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from onnxpress.errors import OnnxpressError, first_line
+from onnxpress.tasks.encoding.text import TextSettings
+
+MANIFEST = "onnxpress.json"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Model:
+    """One of the bundle's ONNX files."""
+
+    path: str
+    budget: float
+    reference_db: float  # against the reference answers, when it was built
+    passed: bool
+
+
+@dataclass(frozen=True)
+class Manifest:
+    source: str
+    revision: str | None
+    task: str
+    target: str
+    text: TextSettings | None
+    models: dict[str, Model]  # by precision, in the order asked for
+    # Kept for people and for `build --plan`. Running a bundle reads none of these four.
+    options: dict[str, Any]
+    plans: dict[str, Any]
+    result: dict[str, Any]
+    libraries: dict[str, str]
+    hashes: dict[str, str]  # SHA-256 of every other file
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
+    (folder / MANIFEST).write_text(json.dumps(content, indent=1, default=str) + "\n", encoding="utf-8")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.is_file():
+        found = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"
+        raise OnnxpressError(f"{folder} {found}, so it is not a bundle. Give a folder that `onnxpress build` wrote.")
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format_version"] > FORMAT_VERSION:
+            raise OnnxpressError(
+                f"{folder} is in bundle format {content['format_version']}, and this onnxpress reads up to "
+                f"{FORMAT_VERSION}. Upgrade onnxpress."
+            )
+        fields = {field.name: content[field.name] for field in dataclasses.fields(Manifest)}
+        fields["text"] = content["text"] and TextSettings(**content["text"])
+        fields["models"] = {precision: Model(**model) for precision, model in content["models"].items()}
+        manifest = Manifest(**fields)
+        for name in (*manifest.hashes, *(model.path for model in manifest.models.values())):
+            if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or "\\" in name or ":" in name:
+                raise ValueError(f"{name} is outside the bundle")
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise OnnxpressError(f"{path} is damaged ({first_line(error)}). Copy or build the bundle again.") from error
+    return manifest
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def hash_files(folder: Path) -> dict[str, str]:
+    files = sorted(path for path in folder.rglob("*") if path.is_file() and path != folder / MANIFEST)
+    return {path.relative_to(folder).as_posix(): file_hash(path) for path in files}

@@ -1,0 +1,60 @@
+"""Open a bundle."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnxpress.bundle.manifest import Manifest, read_manifest
+from onnxpress.bundle.staging import finish_publishing
+from onnxpress.errors import OnnxpressError, first_line
+from onnxpress.samples.sample import Kind
+from onnxpress.tasks import find_task
+from onnxpress.tasks.encoding.image import ImageEncoder
+from onnxpress.tasks.encoding.text import TextEncoder
+from onnxpress.tasks.frontend import Frontend
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+
+    @property
+    def default_precision(self) -> str:
+        """The first that was asked for, passing over fp32 if there is another."""
+        return next((name for name in self.manifest.models if name != "fp32"), "fp32")
+
+    def model_path(self, precision: str | None = None) -> Path:
+        model = self.manifest.models.get(precision or self.default_precision)
+        if model is None:
+            raise OnnxpressError(
+                f"{self.folder} has no {precision} file, only {', '.join(self.manifest.models)}. Choose one of "
+                "those, or build it again."
+            )
+        if not (self.folder / model.path).is_file():
+            raise OnnxpressError(f"{self.folder / model.path} is missing. Copy or build the bundle again.")
+        return self.folder / model.path
+
+    def frontend(self) -> Frontend:
+        task = find_task(self.manifest.task)
+        encoder: TextEncoder | ImageEncoder | None = None
+        try:
+            config = json.loads((self.folder / "config.json").read_bytes())
+            named = config["id2label"] if task.has_labels else {}
+            labels = [str(named[str(index)]) for index in range(len(named))]
+            if self.manifest.text is not None:
+                encoder = TextEncoder((self.folder / "tokenizer.json").read_text(encoding="utf-8"), self.manifest.text)
+            elif task.kind is Kind.IMAGE:
+                encoder = ImageEncoder(json.loads((self.folder / "preprocessor_config.json").read_bytes()))
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise OnnxpressError(
+                f"A file of {self.folder} is missing or damaged ({first_line(error)}). Copy or build the bundle again."
+            ) from error
+        return Frontend(task, encoder, labels, config.get("problem_type") == "multi_label_classification")
+
+
+def open_bundle(folder: Path) -> Bundle:
+    finish_publishing(folder)
+    return Bundle(folder, read_manifest(folder))

@@ -1,0 +1,34 @@
+"""The command line: arguments in, rendered results out. Heavy imports wait until a command runs."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+
+from onnxpress.cli.commands import app
+from onnxpress.cli.text import printable
+from onnxpress.errors import OnnxpressError
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would fight with ours
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that clean-up runs
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="onnxpress")
+    except OnnxpressError as error:
+        _fail(str(error))
+    except OSError as error:
+        _fail(
+            f"{error.filename or 'A file'} cannot be used: {error.strerror or error}. Check the path and its permissions."
+        )
+    except MemoryError:
+        _fail("There is not enough memory. For an ONNX file of any size, `onnxpress quantize` needs very little.")
+
+
+def _fail(message: str) -> None:
+    print(f"Error: {printable(message)}", file=sys.stderr)
+    sys.exit(2)

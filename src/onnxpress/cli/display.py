@@ -1,0 +1,55 @@
+"""Progress on standard error, and results on standard output."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from onnxpress.cli.text import printable
+from onnxpress.progress import Progress
+
+
+@contextlib.contextmanager
+def showing_progress(first: str, animated: bool = True) -> Iterator[Progress]:
+    """A live bar in a terminal; elsewhere, a line for each stage."""
+    if not sys.stderr.isatty():
+        said = [first]
+
+        def log(stage: str, done: float | None) -> None:
+            if stage != said[-1]:
+                said[-1] = stage
+                print(f"{printable(stage)}...", file=sys.stderr, flush=True)
+
+        yield log
+        return
+
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = (bars.SpinnerColumn(), bars.TextColumn("{task.description}", markup=False), bars.BarColumn())
+    console = Console(stderr=True)
+    with bars.Progress(
+        *columns, bars.TimeElapsedColumn(), console=console, transient=True, auto_refresh=animated
+    ) as display:
+        task = display.add_task(first, total=None)
+
+        def update(stage: str, done: float | None) -> None:
+            display.tasks[0].total = None if done is None else 1.001  # at 1 the bar would count as finished
+            display.update(task, description=printable(stage), completed=done or 0, refresh=not animated)
+
+        yield update
+
+
+def show(result: Any, as_json: bool, inputs: Sequence[str] = ()) -> None:
+    if as_json:
+        plain = list(map(dataclasses.asdict, result)) if isinstance(result, list) else dataclasses.asdict(result)
+        print(json.dumps(plain, default=str))
+        return
+
+    from onnxpress.cli.rendering import render
+
+    print("\n".join(render(result, inputs)).rstrip())

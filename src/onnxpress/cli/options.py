@@ -1,0 +1,63 @@
+"""Options that several commands share, so that each is spelled and explained once."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.targets import TARGETS
+
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Task = Annotated[str | None, Option(help="A Hub pipeline name, such as text-classification. Detected if left out.")]
+TARGET = Option(help=f"Where it will run: {', '.join(target.name for target in TARGETS)}.", show_default="cpu")
+Data = Annotated[
+    Path | None,
+    Option(help="Your own samples: JSON Lines, JSON, CSV, TSV, Parquet, text, .npz, or a folder of images."),
+]
+Columns = Annotated[
+    list[str] | None, Option("--column", metavar="ROLE=NAME", help="Which column holds what, as in text=review.")
+]
+Samples = Annotated[int | None, Option(help="The most samples to use.", show_default="256 texts or 64 images")]
+MinAgreement = Annotated[float | None, Option(help="The least agreement with the original, in the task's own measure.")]
+Outputs = Annotated[
+    str | None, Option(metavar="A,B", help="Keep only these outputs, and drop what only the others need.")
+]
+KeepPadding = Annotated[
+    bool, Option("--keep-padding", help="Compute padded positions too, for callers that read them.")
+]
+Exclude = Annotated[
+    list[str] | None, Option(metavar="PATTERN", help="Leave matching weights, nodes or operators in float.")
+]
+BlockSize = Annotated[int | None, Option(help="Values for each scale: 16, 32, 64, 128 or 256.", show_default="32")]
+ExternalData = Annotated[
+    bool | None,
+    Option("--external-data/--one-file", help="Where the weights go.", show_default="one file while it fits"),
+]
+BundlePrecision = Annotated[
+    str | None, Option(help="Which of a bundle's files to use.", show_default="its first quantized one")
+]
+Providers = Annotated[
+    list[str] | None, Option("--provider", help="An ONNX Runtime provider, such as cuda.", show_default="cpu")
+]
+Threads = Annotated[int | None, Option(help="How many threads to use.", show_default="one for each core")]
+TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")]
+AllowPickle = Annotated[
+    bool, Option("--allow-pickle", help="Load weights from pickle files, if there are no safetensors.")
+]
+
+
+def parse_columns(columns: list[str] | None) -> dict[str, str]:
+    for column in columns or ():
+        if "=" not in column:
+            raise OnnxpressError(f"--column takes ROLE=NAME, as in text={column}.")
+    return {role.strip(): name for role, _, name in (column.partition("=") for column in columns or ())}
+
+
+def parse_numbers(text: str, flag: str) -> list[int]:
+    try:
+        return [int(part) for part in text.split(",")]
+    except ValueError:
+        raise OnnxpressError(f"{flag} takes whole numbers parted by commas, not {text!r}.") from None

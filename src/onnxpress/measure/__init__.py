@@ -1,0 +1,1 @@
+"""Running models and comparing them. The only user of ONNX Runtime."""

@@ -1,0 +1,93 @@
+"""Compare two models' outputs on the same inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.graph.tensors import Array
+from onnxpress.results import Check
+
+Tensors = Mapping[str, Array]
+Runner = Callable[[Tensors], Tensors]
+
+EXACT_DB = 200.0  # stands for no error at all, since JSON has no infinity
+CLOSE_DB = 70.0  # reordered fp32 sums stay above 90 dB; a wrong rewrite falls below 50
+_CLOSE_IN_HALF_DB = 40.0
+
+
+def decibels(expected: Iterable[Array], actual: Iterable[Array]) -> float:
+    signal = error = 0.0
+    for left, right in zip(expected, actual, strict=True):
+        if left.shape != right.shape:
+            return -EXACT_DB
+        left, right = left.astype(np.float64), right.astype(np.float64)
+        counted = np.isfinite(left)  # where the original has no answer there is nothing to match
+        if not np.isfinite(right[counted]).all():
+            return -EXACT_DB
+        signal += float(np.square(left[counted]).sum())
+        error += float(np.square(right[counted] - left[counted]).sum())
+    return EXACT_DB if not error else float(np.clip(10 * np.log10(max(signal, 1e-300) / error), -EXACT_DB, EXACT_DB))
+
+
+@dataclass(frozen=True)
+class Trial:
+    """An input, and what the original made of it. `expected` is None, with the reason, if it made nothing."""
+
+    name: str
+    feed: Tensors
+    expected: Tensors | None
+    reason: str = ""
+
+
+def make_trial(name: str, feed: Tensors, original: Runner) -> Trial:
+    try:
+        return Trial(name, feed, original(feed))
+    except OnnxpressError as error:
+        return Trial(name, feed, None, f"the original does not take it: {error}")
+
+
+def run_trials(trials: Sequence[Trial], run: Runner, least_db: float = CLOSE_DB) -> list[Check]:
+    return [_run_trial(trial, run, least_db) for trial in trials]
+
+
+def none_failed(checks: Iterable[Check]) -> bool:
+    return all(check.passed is not False for check in checks)
+
+
+def _run_trial(trial: Trial, run: Runner, least_db: float) -> Check:
+    if trial.expected is None:
+        return Check(trial.name, None, note=trial.reason)
+    try:
+        actual = run(trial.feed)
+    except OnnxpressError as error:
+        return Check(trial.name, False, note=str(error))
+    expected = trial.expected
+    by_output = {
+        name: output_db(expected[name], array, trial.feed) for name, array in actual.items() if name in expected
+    }
+    if not by_output:
+        return Check(trial.name, False, note="the two have no output of the same name")
+    worst = min(by_output, key=by_output.__getitem__)
+    if any(np.asarray(array).dtype == np.float16 for array in expected.values()):
+        least_db = min(least_db, _CLOSE_IN_HALF_DB)
+    passed = by_output[worst] >= least_db
+    return Check(trial.name, passed, by_output[worst], "" if passed else f"{worst} differs")
+
+
+def output_db(expected: Array, actual: Array, feed: Tensors) -> float:
+    """As `decibels`, at real tokens only: at padded positions the two may differ."""
+    expected, actual = np.asarray(expected), np.asarray(actual)
+    if expected.dtype.kind in "OSU":
+        return EXACT_DB if np.array_equal(expected, actual) else -EXACT_DB
+    mask = next((array for name, array in feed.items() if "mask" in name.lower() and array.ndim == 2), None)
+    if mask is not None and expected.shape == actual.shape:
+        real = mask != 0
+        if expected.shape[:2] == mask.shape:
+            expected, actual = expected[real], actual[real]
+        elif expected.ndim == 4 and expected.shape[::2] == mask.shape:  # a cache of keys or values, by head
+            expected, actual = expected.swapaxes(1, 2)[real], actual.swapaxes(1, 2)[real]
+    return decibels([expected], [actual])

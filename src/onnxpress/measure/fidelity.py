@@ -1,0 +1,86 @@
+"""How close a model's answers are to the original's, and how both do against the data's labels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.graph.tensors import Array
+from onnxpress.measure.checks import decibels
+from onnxpress.results import Fidelity, Score
+from onnxpress.samples.sample import Sample
+from onnxpress.tasks.frontend import Frontend, Runner
+from onnxpress.tasks.task import Answer
+
+_RESAMPLES = 1000
+_MIN_SCORED = 8
+
+
+class Judge:
+    """The original's answers to some samples, to hold other models against."""
+
+    def __init__(self, frontend: Frontend, samples: Sequence[Sample], expected: Sequence[Answer]) -> None:
+        self.frontend, self.samples, self.expected = frontend, samples, expected
+
+    @classmethod
+    def of(cls, original: Runner, frontend: Frontend, samples: Sequence[Sample]) -> Judge:
+        return cls(frontend, samples, frontend.answers(original, samples))
+
+    def answers(self, run: Runner) -> list[Answer]:
+        return self.frontend.answers(run, self.samples)
+
+    def fidelity(self, actual: Sequence[Answer], budget: float) -> Fidelity:
+        task = self.frontend.task
+        db = decibels((answer.values for answer in self.expected), (answer.values for answer in actual))
+        comparable = all(
+            a.values.shape == b.values.shape and np.isfinite(b.values).all()
+            for a, b in zip(self.expected, actual, strict=True)
+        )
+        agreement = min(task.agreement(self.expected, actual), 1.0) if comparable else 0.0
+        return Fidelity(db, task.measure, agreement, budget, len(actual))
+
+    def errors(self, actual: Sequence[Answer]) -> list[float]:
+        """Each sample's own ratio in dB."""
+        return [decibels([a.values], [b.values]) for a, b in zip(self.expected, actual, strict=True)]
+
+
+def meets_budget(fidelity: Fidelity) -> bool:
+    return fidelity.agreement >= fidelity.budget - 1e-6  # a cosine of fp32 vectors is not exactly 1
+
+
+class Examiner:
+    """The original's marks on labelled samples. `note` says why there are none, if labels were there to use."""
+
+    def __init__(self, original: Runner, frontend: Frontend, samples: Sequence[Sample]) -> None:
+        self._frontend, self._scorer = frontend, frontend.task.scorer
+        self._questions = self._scorer.questions(samples) if self._scorer else []
+        self._before: Array | None = None
+        self.note = ""
+        if len(self._questions) >= _MIN_SCORED:
+            try:
+                self._before = self._tally(original)
+            except OnnxpressError as error:
+                self.note = f"The data's labels were not scored: {error}."
+        elif self._questions:
+            self.note = f"The data's labels were not scored: that takes at least {_MIN_SCORED} labelled samples."
+
+    def score(self, run: Runner) -> Score | None:
+        if self._scorer is None or self._before is None:
+            return None
+        before, after, total = self._before, self._tally(run), self._scorer.total
+        # Both are resampled with the same rows, which makes the interval of the change much the narrowest.
+        draws = np.random.default_rng(0).integers(0, len(before), (_RESAMPLES, len(before)))
+        befores, afters = (np.array([total(rows[draw]) for draw in draws]) for rows in (before, after))
+        intervals = (_interval(values) for values in (befores, afters, afters - befores))
+        return Score(self._scorer.measure, total(before), total(after), *intervals, samples=len(before))
+
+    def _tally(self, run: Runner) -> Array:
+        assert self._scorer is not None
+        return self._scorer.tally(self._frontend.answers(run, self._questions), self._frontend.vocabulary)
+
+
+def _interval(values: Array) -> tuple[float, float]:
+    low, high = np.percentile(values, [2.5, 97.5])
+    return float(low), float(high)

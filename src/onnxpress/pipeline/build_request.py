@@ -1,0 +1,162 @@
+"""What `build` was asked for: checked before any work starts, and recorded so that it can be asked for again."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnxpress.bundle.manifest import MANIFEST, read_manifest
+from onnxpress.errors import OnnxpressError, first_line, unknown_choice
+from onnxpress.pipeline.arguments import check_range
+from onnxpress.precisions import PRECISIONS, Precision, find_precision
+from onnxpress.quantization.apply import check_settings, needed_opset
+from onnxpress.quantization.settings import Filter, Settings
+from onnxpress.sources.source import SourceRequest
+from onnxpress.targets import find_target
+from onnxpress.tasks.task import Task
+from onnxpress.tuning.tuner import Recipe
+
+AUTO = "auto"
+_FOUR_BIT_LEEWAY = 4  # by default, four bits may disagree this many times as much as eight
+
+
+@dataclass(frozen=True)
+class BuildRequest:
+    """Each field is the option of that name. None stands for an option that was not given."""
+
+    task: str | None
+    precision: tuple[str, ...] | None
+    target: str | None
+    revision: str | None
+    pooling: str | None
+    labels: tuple[str, ...] | None
+    opset: int | None
+    outputs: tuple[str, ...] | None
+    keep_padding: bool
+    exclude: tuple[str, ...] | None
+    block_size: int | None
+    column: Mapping[str, str] | None
+    samples: int | None
+    no_calibration: bool
+    min_agreement: float | None
+    max_size: int | None
+    trust_remote_code: bool
+    allow_pickle: bool
+
+    def __post_init__(self) -> None:
+        known = [*(precision.name for precision in PRECISIONS), AUTO]
+        for name in self.precision or ([] if self.precision is None else [""]):
+            if name not in known:
+                raise unknown_choice("precision", name, known)
+        if self.is_auto and len(self.precision or ()) > 1:
+            raise OnnxpressError("--precision auto picks one precision, so it cannot be listed with others.")
+        check_range(self.min_agreement, "--min-agreement", 0, 1)
+        for settings in map(self.settings, self.precisions):
+            check_settings(settings)
+            if self.opset is not None and self.opset < needed_opset(settings):
+                raise OnnxpressError(
+                    f"{settings.precision.name} for {settings.target.name} needs opset {needed_opset(settings)}. "
+                    "Raise --opset, or leave it out."
+                )
+        if self.block_size and not any(precision.scheme == "int4" for precision in self.precisions):
+            raise OnnxpressError("--block-size applies to int4 and int4-fp16. Leave it out, or add one of those.")
+
+    @property
+    def is_auto(self) -> bool:
+        return AUTO in (self.precision or ())
+
+    @property
+    def precisions(self) -> list[Precision]:
+        """For auto, the candidates: the two that can be fastest, then the others from the most faithful down."""
+        names = ("fp32", "int8", "fp16", "int8-weights", "int4") if self.is_auto else self.precision or ("int8",)
+        return [find_precision(name) for name in dict.fromkeys(names)]
+
+    def settings(self, precision: Precision) -> Settings:
+        block_size = self.block_size if precision.scheme == "int4" else None
+        return Settings(
+            precision,
+            find_target(self.target or "cpu"),
+            block_size=block_size,
+            filter=Filter(exclude=self.exclude or ()),
+        )
+
+    def budget(self, task: Task, precision: Precision) -> float:
+        if self.min_agreement is not None:
+            return self.min_agreement
+        return task.budget if self.is_auto else default_budget(task, precision)
+
+    def source(self, model: str) -> SourceRequest:
+        return SourceRequest(
+            model,
+            self.task,
+            self.revision,
+            self.pooling,
+            self.labels,
+            self.opset,
+            self.trust_remote_code,
+            self.allow_pickle,
+        )
+
+    def given(self) -> dict[str, Any]:
+        return {
+            name: value for name, value in dataclasses.asdict(self).items() if value is not None and value is not False
+        }
+
+    def command(self, model: str, output: Path, data: object) -> str:
+        words = ["onnxpress", "build", model, "-o", str(output)]
+        words += ["--data", os.fspath(data)] if isinstance(data, str | os.PathLike) else []
+        for name, value in self.given().items():
+            flag = f"--{name.replace('_', '-')}"
+            if name in ("exclude", "column"):
+                items = value if name == "exclude" else [f"{role}={column}" for role, column in value.items()]
+                words += [word for item in items for word in (flag, item)]
+            else:
+                text = (
+                    ",".join(value) if isinstance(value, tuple) else f"{value}B" if name == "max_size" else str(value)
+                )
+                words += [flag] if value is True else [flag, text]
+        return shlex.join(words)
+
+
+def default_budget(task: Task, precision: Precision) -> float:
+    return round(1 - (1 - task.budget) * _FOUR_BIT_LEEWAY, 6) if precision.scheme == "int4" else task.budget
+
+
+@dataclass(frozen=True)
+class SavedPlan:
+    recipe: Recipe
+    budget: float
+    samples: str  # the fingerprint of what it was calibrated on
+    origin: str
+    sha256: str
+
+
+def read_plans(path: Path, request: BuildRequest) -> tuple[BuildRequest, dict[str, SavedPlan]]:
+    """An earlier bundle's plans, and `request` with that bundle's options wherever it has none of its own."""
+    manifest = read_manifest(path.parent if path.name == MANIFEST else path)
+    try:
+        plans = {
+            name: SavedPlan(
+                **{
+                    **saved,
+                    "recipe": Recipe(**{**saved["recipe"], "fixed_scales": tuple(saved["recipe"]["fixed_scales"])}),
+                }
+            )
+            for name, saved in manifest.plans.items()
+        }
+        saved = {name: tuple(value) if isinstance(value, list) else value for name, value in manifest.options.items()}
+        # A file never grants itself the right to run code.
+        saved |= {"precision": tuple(plans), "trust_remote_code": False, "allow_pickle": False}
+        request = dataclasses.replace(request, **{**saved, **request.given()})
+    except (KeyError, TypeError, AttributeError) as error:
+        raise OnnxpressError(f"The plan in {path} is damaged ({first_line(error)}). Build without --plan.") from error
+    if missing := set(request.precision or ()) - set(plans):
+        raise OnnxpressError(
+            f"{path} has plans for {', '.join(plans)}, and none for {min(missing)}. Leave out --precision."
+        )
+    return request, plans

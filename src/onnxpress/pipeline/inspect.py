@@ -1,0 +1,60 @@
+"""`inspect`: what an ONNX file holds, without reading its weights."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from onnxpress.bundle.reading import open_bundle
+from onnxpress.graph.edit import attribute, kind
+from onnxpress.graph.reading import read_model
+from onnxpress.pipeline.arguments import PathLike, as_path
+from onnxpress.quantization.quantizer import type_name
+from onnxpress.results import InspectResult, Port, TensorReport
+
+_LARGEST = 8
+
+
+def inspect(model: PathLike, *, precision: str | None = None) -> InspectResult:
+    """Describe an ONNX file, or a bundle's file of one precision."""
+    path = as_path(model)
+    file = read_model(open_bundle(path).model_path(precision) if path.is_dir() else path)
+    graphs = [file.model.graph, *(function.graph for function in file.model.functions.values())]
+    tensors = sorted((tensor for graph in graphs for tensor in _tensors(graph)), key=lambda tensor: -tensor.size)
+    by_type: Counter[str] = Counter()
+    for tensor in tensors:
+        by_type[tensor.dtype] += tensor.size
+    by_type["graph and padding"] = max(file.size - by_type.total(), 0)
+    return InspectResult(
+        file.files,
+        file.size,
+        file.model.ir_version,
+        {domain or "ai.onnx": version for domain, version in file.model.opset_imports.items()},
+        f"{file.model.producer_name or ''} {file.model.producer_version or ''}".strip(),
+        dict(file.model.metadata_props),
+        tuple(_port(value) for value in file.model.graph.inputs if value.const_value is None),
+        tuple(map(_port, file.model.graph.outputs)),
+        dict(Counter(kind(node) for graph in graphs for node in graph.all_nodes()).most_common()),
+        dict(by_type.most_common()),
+        tuple(tensors[:_LARGEST]),
+    )
+
+
+def _tensors(top: ir.Graph) -> Iterator[TensorReport]:
+    named = [
+        (name, value.const_value) for graph in (top, *top.subgraphs()) for name, value in graph.initializers.items()
+    ]
+    named += [
+        (node.outputs[0].name or "", attribute(node, "value")) for node in top.all_nodes() if kind(node) == "Constant"
+    ]
+    for name, tensor in named:
+        if tensor is not None:
+            yield TensorReport(name, type_name(tensor.dtype), tensor.shape.numpy(), tensor.nbytes)
+
+
+def _port(value: ir.Value) -> Port:
+    shape = None if value.shape is None else tuple(d if isinstance(d, int) else d.value or "?" for d in value.shape)
+    is_tensor = isinstance(value.type, ir.TensorType) and value.dtype is not None
+    return Port(value.name or "", type_name(value.dtype) if is_tensor and value.dtype else str(value.type), shape)

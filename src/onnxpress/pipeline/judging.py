@@ -1,0 +1,95 @@
+"""The verdict on one written file: its checks, its fidelity on samples that tuning did not see, and its speed."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from onnxpress.bundle.report import MovedSample
+from onnxpress.measure.checks import CLOSE_DB, EXACT_DB, Trial, decibels, run_trials
+from onnxpress.measure.fidelity import Examiner, Judge
+from onnxpress.measure.timing import take_turns, timed
+from onnxpress.results import Check, Fidelity, Speed
+from onnxpress.samples.sample import Kind, Sample
+from onnxpress.tasks.frontend import Frontend, Runner
+from onnxpress.tasks.task import Answer, Tensors
+
+_STEADY_DB, _STEADY_SAMPLES = 60.0, 6
+_MOVED_SAMPLES = 8
+_TIMING_SECONDS, _TIMING_ROUNDS = 0.7, 3
+
+
+@dataclass(frozen=True)
+class Verdict:
+    fidelity: Fidelity
+    checks: tuple[Check, ...]
+    moved: tuple[MovedSample, ...]
+    reference_db: float
+
+
+class Jury:
+    """Asks the original once, and holds any number of files to its answers."""
+
+    def __init__(
+        self,
+        original: Runner,
+        frontend: Frontend,
+        held_out: Sequence[Sample],
+        references: Sequence[Sample],
+        trials: Sequence[Trial],
+    ) -> None:
+        self._original, self._frontend, self._trials = original, frontend, trials
+        self._judge = Judge.of(original, frontend, held_out)
+        self.references = Judge.of(original, frontend, references)
+        self.examiner = Examiner(original, frontend, held_out)
+
+    def verdict(self, run: Runner, budget: float, exact: bool) -> Verdict:
+        answers = self._judge.answers(run)
+        fidelity = dataclasses.replace(self._judge.fidelity(answers, budget), score=self.examiner.score(run))
+        # On random tokens a quantized file need only give finite answers of the right shape. Real samples judge the rest.
+        checks = run_trials(self._trials, run, CLOSE_DB if exact else 1 - EXACT_DB)
+        if self._frontend.task.kind is not Kind.FEED:
+            checks.append(self._steadiness(run, answers, fidelity.db))
+        reference_db = self.references.fidelity(self.references.answers(run), 0).db
+        return Verdict(fidelity, tuple(checks), self._moved(answers), reference_db)
+
+    def speeds(self, run: Runner) -> tuple[Speed, ...]:
+        few = self._judge.samples[: 4 if self._frontend.task.kind is Kind.IMAGE else 32]
+        workloads = {"one at a time": list(self._frontend.batches(few[: max(1, len(few) // 4)], size=1))}
+        if self._frontend.task.kind is not Kind.FEED and len(few) > 1:
+            batch = max(self._frontend.batches(few), key=lambda batch: len(batch.indices))
+            workloads[f"batch of {len(batch.indices)}"] = [batch]
+        speeds = []
+        for name, batches in workloads.items():
+            feeds, count = [batch.feed for batch in batches], sum(len(batch.indices) for batch in batches)
+            timers = [functools.partial(_time_all, runner, feeds) for runner in (run, self._original)]
+            ours, theirs = (
+                1e3 * statistics.median(times) / count for times in take_turns(timers, _TIMING_SECONDS, _TIMING_ROUNDS)
+            )
+            speeds.append(Speed(name, ours, theirs, theirs / ours))
+        return tuple(speeds)
+
+    def _steadiness(self, run: Runner, batched: Sequence[Answer], fidelity_db: float) -> Check:
+        alone = self._frontend.answers(run, self._judge.samples[:_STEADY_SAMPLES], batch_size=1)
+        db = decibels((answer.values for answer in batched[: len(alone)]), (answer.values for answer in alone))
+        # A last-digit difference in a sum can flip an eight-bit code, which moves an answer as quantizing does.
+        passed = db >= min(_STEADY_DB, fidelity_db - 6)
+        return Check("alone and in a batch", passed, db, "" if passed else "an answer depends on its neighbours")
+
+    def _moved(self, answers: Sequence[Answer]) -> tuple[MovedSample, ...]:
+        errors, task, vocabulary = self._judge.errors(answers), self._frontend.task, self._frontend.vocabulary
+        pairs = list(zip(self._judge.expected, answers, strict=True))
+        return tuple(
+            MovedSample(
+                answers[index].sample, errors[index], *(task.predict(answer, vocabulary) for answer in pairs[index])
+            )
+            for index in sorted(range(len(answers)), key=errors.__getitem__)[:_MOVED_SAMPLES]
+            if errors[index] > -EXACT_DB
+        )
+
+
+def _time_all(run: Runner, feeds: Sequence[Tensors]) -> float:
+    return timed(lambda: [run(feed) for feed in feeds])

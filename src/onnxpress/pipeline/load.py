@@ -1,0 +1,87 @@
+"""`load`: a bundle as a function from raw inputs to predictions."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL.Image import Image
+
+from onnxpress.bundle.reading import Bundle, open_bundle
+from onnxpress.errors import OnnxpressError
+from onnxpress.measure.session import Session
+from onnxpress.pipeline.arguments import Names, PathLike, as_names, as_path, check_range
+from onnxpress.results import Prediction
+from onnxpress.samples.sample import Kind, Sample
+
+Input = str | tuple[str, str] | os.PathLike[str] | Image | Mapping[str, Any]
+
+
+class Model:
+    """Call it with one input or many. It may be shared between threads."""
+
+    def __init__(self, bundle: Bundle, precision: str | None, providers: tuple[str, ...], threads: int | None) -> None:
+        self.task = bundle.manifest.task
+        self.precision = precision or bundle.default_precision
+        self._frontend = bundle.frontend()
+        self._session = Session(bundle.model_path(precision), providers, threads)
+
+    def __call__(
+        self, inputs: Input | Iterable[Input], *, query: str | None = None, batch_size: int = 32
+    ) -> list[Prediction]:
+        """One prediction for each input, in order.
+
+        An input is a text, a tuple of two texts, an image or its path, or a mapping of arrays. With `query`, each
+        text is paired with it: a document to rank, or a context in which to find its answer.
+        """
+        check_range(batch_size, "--batch-size", 1, 65536)
+        kind = self._frontend.task.kind
+        one_pair = kind is Kind.PAIR and query is None and isinstance(inputs, tuple) and _is_pair(inputs)
+        many = isinstance(inputs, Iterable) and not isinstance(inputs, str | bytes | Mapping) and not one_pair
+        items: Iterable[object] = inputs if many and isinstance(inputs, Iterable) else [inputs]
+        return self._frontend.predict(self._session, [self._sample(item, query) for item in items], batch_size)
+
+    def _sample(self, item: object, query: str | None) -> Sample:
+        task = self._frontend.task
+        reads_pairs = task.kind in (Kind.TEXT, Kind.PAIR) and task.takes_pairs
+        if query is not None and not reads_pairs:
+            raise OnnxpressError(f"{task.name} takes one input at a time. Leave out --query.")
+        if task.kind is Kind.IMAGE and isinstance(item, str | os.PathLike | Image):
+            return Sample(image=item if isinstance(item, Image) else Path(item))
+        if task.kind is Kind.FEED and isinstance(item, Mapping):
+            return Sample(feed={name: np.asarray(array) for name, array in item.items()})
+        if task.kind is Kind.FEED and isinstance(item, str | os.PathLike):
+            return Sample(feed=_arrays(Path(item)))
+        if reads_pairs and query is not None and isinstance(item, str):
+            return Sample(query, item)
+        if reads_pairs and query is None and isinstance(item, tuple | list) and _is_pair(item):
+            return Sample(*item)
+        if task.kind is Kind.TEXT and isinstance(item, str):
+            return Sample(item)
+        wanted = {
+            Kind.TEXT: "texts",
+            Kind.PAIR: "a --query with texts, or tuples of two texts",
+            Kind.IMAGE: "images or their paths",
+            Kind.FEED: ".npz files, or mappings of arrays",
+        }
+        raise OnnxpressError(f"{task.name} takes {wanted[task.kind]}, but was given a {type(item).__name__} alone.")
+
+
+def _is_pair(item: tuple[object, ...] | list[object]) -> bool:
+    return len(item) == 2 and all(isinstance(part, str) for part in item)
+
+
+def _arrays(path: Path) -> dict[str, Any]:
+    try:
+        with np.load(path, allow_pickle=False) as arrays:
+            return dict(arrays)
+    except Exception as error:  # NumPy and zipfile fail in many ways
+        raise OnnxpressError(f"Cannot read {path} as an .npz file of arrays named after the model's inputs.") from error
+
+
+def load(bundle: PathLike, *, precision: str | None = None, providers: Names = (), threads: int | None = None) -> Model:
+    """Open a bundle's file of one precision: by default its first quantized one. Imports no PyTorch."""
+    return Model(open_bundle(as_path(bundle)), precision, as_names(providers), threads)

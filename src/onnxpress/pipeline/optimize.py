@@ -1,0 +1,85 @@
+"""`optimize`: the rewrites alone, for an ONNX file that something else exported."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.graph.edit import opset
+from onnxpress.graph.normalize import normalize
+from onnxpress.graph.opsets import with_opset
+from onnxpress.graph.ports import input_specs
+from onnxpress.graph.reading import read_model
+from onnxpress.graph.writing import check_destination, draft, write
+from onnxpress.measure.checks import make_trial, none_failed, run_trials
+from onnxpress.measure.session import Session
+from onnxpress.pipeline.arguments import Names, PathLike, as_names, as_path
+from onnxpress.pipeline.rewriting import REWRITING_OPSET, fp32_checker, keep_outputs, rewrite_checked
+from onnxpress.pipeline.trials import shape_trials
+from onnxpress.precisions import FP32
+from onnxpress.progress import Progress, silent
+from onnxpress.quantization.settings import Settings
+from onnxpress.results import OptimizeResult
+from onnxpress.samples.reading import Data, read_samples
+from onnxpress.samples.sample import Kind
+from onnxpress.targets import find_target
+from onnxpress.tuning.finishing import finished
+from onnxpress.tuning.workbench import Workbench
+
+_GIVEN_FEEDS = 16
+
+
+def optimize(
+    model: PathLike,
+    output: PathLike,
+    *,
+    target: str = "cpu",
+    outputs: Names | None = None,
+    keep_padding: bool = False,
+    data: Data | None = None,
+    external_data: bool | None = None,
+    progress: Progress = silent,
+) -> OptimizeResult:
+    """Rewrite the ONNX file `model` into `output`, and check the result against it.
+
+    The checks make up their inputs; `data` adds real ones, as an .npz file or as mappings of arrays.
+    """
+    settings = Settings(FP32, find_target(target))
+    progress("Reading the graph", None)
+    source = read_model(as_path(model))
+    check_destination(as_path(output), source.files)
+    normalize(source.model)
+    keep_outputs(source.model, None if outputs is None else as_names(outputs))
+    graph = with_opset(source.model, REWRITING_OPSET, "Rewriting")
+
+    progress("Running the original", None)
+    original = Session(as_path(model))
+    given = () if data is None else read_samples(data, Kind.FEED, {}, _GIVEN_FEEDS).samples
+    trials = shape_trials(input_specs(graph), original)
+    trials += [make_trial(f"sample {index}", sample.feed or {}, original) for index, sample in enumerate(given, 1)]
+    with tempfile.TemporaryDirectory(prefix="onnxpress-", ignore_cleanup_errors=True) as scratch:
+        check = fp32_checker(Workbench(Path(scratch), settings.target), trials)
+        rewritten = rewrite_checked(graph, keep_padding, check, progress)
+    if not none_failed(rewritten.checks):
+        failed = next(check for check in rewritten.checks if check.passed is False)
+        raise OnnxpressError(
+            f"Even without rewrites the converted graph fails the check at {failed.name} ({failed.note}), so nothing "
+            f"was written. Export the model again with opset {REWRITING_OPSET} or later."
+        )
+
+    result = finished(rewritten.model, settings)[0]
+    for old, new in zip(graph.graph.inputs, result.graph.inputs, strict=True):
+        new.shape = old.shape  # the names that callers know
+    file = draft(result, as_path(output), external_data)
+    write(file, source.files, on_share=lambda share: progress("Writing", share))
+    checks = run_trials(trials, Session(file.path))
+    notes = []
+    if opset(result) != opset(source.model):
+        notes.append(
+            f"The opset went from {opset(source.model)} to {opset(result)}, the oldest with LayerNormalization."
+        )
+    if not any(check.passed for check in checks):
+        notes.append("The result could not be checked. If the model needs real inputs, give some with --data.")
+    passed = none_failed(checks) and any(check.passed for check in checks)
+    return OptimizeResult(file.files, passed, source.size, file.size, rewritten.reports, tuple(checks), tuple(notes))

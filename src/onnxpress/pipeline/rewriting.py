@@ -1,0 +1,91 @@
+"""Apply the rewrites, check the written result against the original, and back off any that breaks it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxpress.errors import OnnxpressError, first_line
+from onnxpress.graph.edit import tidy
+from onnxpress.graph.ports import name_lengths
+from onnxpress.measure.checks import Trial, none_failed, run_trials
+from onnxpress.measure.session import UnloadableError, evaluate
+from onnxpress.progress import Progress
+from onnxpress.results import Check, RewriteReport
+from onnxpress.rewrites import REWRITES
+from onnxpress.rewrites.norms import LAYER_NORM_OPSET
+from onnxpress.rewrites.rewrite import Context, Rewrite
+from onnxpress.tuning.workbench import Workbench
+
+REWRITING_OPSET = LAYER_NORM_OPSET  # older files are converted first
+
+# Writes a graph as fp32, runs the file, and compares it with the original.
+Checker = Callable[[ir.Model], list[Check]]
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    model: ir.Model  # not lowered yet
+    reports: tuple[RewriteReport, ...]
+    checks: tuple[Check, ...]
+
+
+def fp32_checker(bench: Workbench, trials: Sequence[Trial]) -> Checker:
+    def check(model: ir.Model) -> list[Check]:
+        try:
+            session = bench.open(model)
+        except UnloadableError as error:
+            return [Check("loading", False, note=str(error))]
+        return run_trials(trials, session)
+
+    return check
+
+
+def keep_outputs(model: ir.Model, names: Sequence[str] | None) -> None:
+    if names is None:
+        return
+    by_name = {value.name or "": value for value in model.graph.outputs}
+    if not names or set(names) - set(by_name):
+        raise OnnxpressError(f"--outputs must name some of this model's outputs: {', '.join(by_name)}.")
+    model.graph.outputs[:] = [by_name[name] for name in dict.fromkeys(names)]
+    tidy(model)
+
+
+def rewrite_checked(model: ir.Model, keep_padding: bool, check: Checker, progress: Progress) -> Rewritten:
+    context = Context(evaluate, keep_padding)
+    start = model.clone()
+    name_lengths(start)
+    result = _rewrite(start, context, None, progress)
+    progress("Checking the rewritten graph", None)
+    checks = check(result.model)
+    # If the graph was wrong before any rewrite, no rewrite is to blame.
+    if none_failed(checks) or not none_failed(check(start)):
+        return Rewritten(result.model, result.reports, tuple(checks))
+    result = _rewrite(start, context, check, progress)
+    return Rewritten(result.model, result.reports, tuple(check(result.model)))
+
+
+def _rewrite(model: ir.Model, context: Context, check: Checker | None, progress: Progress) -> Rewritten:
+    """With `check`, every step is checked."""
+    reports = []
+    for index, rewrite in enumerate(REWRITES):
+        progress("Finding the rewrite at fault" if check else "Rewriting", index / len(REWRITES))
+        model, report = _attempt(rewrite, model, context, check)
+        reports.append(report)
+    return Rewritten(model, tuple(reports), ())
+
+
+def _attempt(
+    rewrite: Rewrite, model: ir.Model, context: Context, check: Checker | None
+) -> tuple[ir.Model, RewriteReport]:
+    changed = model.clone()
+    try:
+        outcome = rewrite.apply(changed, context)
+    except Exception as error:  # a graph that we did not foresee should cost one rewrite, not the whole job
+        return model, RewriteReport(rewrite.name, 0, None, f"it failed on this graph: {first_line(error)}", True)
+    failed = next((item for item in check(changed) if item.passed is False), None) if check else None
+    if failed is not None:
+        return model, RewriteReport(rewrite.name, 0, None, f"it broke the check at {failed.name}: {failed.note}", True)
+    return changed, RewriteReport(rewrite.name, outcome.count, outcome.candidates, outcome.reason)

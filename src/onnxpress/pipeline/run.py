@@ -1,0 +1,25 @@
+"""`run`: load a bundle and call it once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from onnxpress.pipeline.arguments import Names, PathLike
+from onnxpress.pipeline.load import Input, load
+from onnxpress.results import Prediction
+
+
+def run(
+    bundle: PathLike,
+    inputs: Input | Iterable[Input],
+    *,
+    query: str | None = None,
+    precision: str | None = None,
+    providers: Names = (),
+    threads: int | None = None,
+    batch_size: int = 32,
+) -> list[Prediction]:
+    """One prediction for each input. To call a model more than once, use `load`."""
+    return load(bundle, precision=precision, providers=providers, threads=threads)(
+        inputs, query=query, batch_size=batch_size
+    )

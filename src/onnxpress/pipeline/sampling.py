@@ -1,0 +1,107 @@
+"""Choose the samples for a job, and keep those that judge apart from those that tune."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.graph.ports import InputSpec
+from onnxpress.measure.feeds import make_feed, unseen_cases
+from onnxpress.pipeline.arguments import check_range
+from onnxpress.samples.built_in import built_in_samples
+from onnxpress.samples.reading import Data, read_samples
+from onnxpress.samples.sample import Kind, Sample, SampleSet
+from onnxpress.tasks.frontend import Frontend
+
+_DEFAULT_TEXTS, _DEFAULT_IMAGES, _MAX_SAMPLES = 256, 64, 100_000
+_FEWEST_TO_SPLIT = 8
+_MADE_UP_LENGTH, _MADE_UP_SEEDS = 32, 4
+_UNLIKE_TEXTS, _UNLIKE_IMAGES = 32, 6
+
+
+@dataclass(frozen=True)
+class Split:
+    origin: str
+    calibration: list[Sample]
+    steering: list[Sample]
+    unlike: list[Sample]  # built-in samples that calibration does not see
+    held_out: list[Sample]
+    references: list[Sample]  # never the user's
+    tuned_on: int
+    notes: tuple[str, ...]
+
+
+def choose_samples(
+    frontend: Frontend,
+    inputs: Sequence[InputSpec],
+    data: Data | None,
+    columns: Mapping[str, str] | None,
+    limit: int | None,
+) -> SampleSet:
+    """The user's samples if there are any, else ours."""
+    check_range(limit, "--samples", 1, _MAX_SAMPLES)
+    kind = frontend.task.kind
+    if data is not None:
+        found = read_samples(
+            data, kind, columns or {}, limit or (_DEFAULT_IMAGES if kind is Kind.IMAGE else _DEFAULT_TEXTS)
+        )
+    elif columns:
+        raise OnnxpressError("--column names a column of a data file. Give that file with --data.")
+    elif kind is Kind.FEED:
+        cases = unseen_cases(inputs, _MADE_UP_LENGTH)
+        feeds = [
+            Sample(feed=make_feed(inputs, case, seed=seed)) for seed in range(1, _MADE_UP_SEEDS + 1) for case in cases
+        ]
+        note = "The inputs were made up at random, so fidelity on real ones may differ. Give some with --data."
+        found = SampleSet(tuple(feeds), "made-up", len(feeds), (note,))
+    else:
+        found = built_in_samples(kind)
+    samples = tuple(frontend.suited(sample) for sample in found.samples[:limit])
+    return SampleSet(samples, found.origin, found.available, found.notes)
+
+
+def split_samples(frontend: Frontend, inputs: Sequence[InputSpec], chosen: SampleSet) -> Split:
+    kind = frontend.task.kind
+    ours = choose_samples(frontend, inputs, None, None, None)
+    ours_tuning, ours_rest = _halves(ours.samples)
+    tuning, held_out = _halves(chosen.samples)
+    notes = list(chosen.notes)
+    if len(chosen.samples) < _FEWEST_TO_SPLIT or not held_out:
+        tuning, held_out = [], list(chosen.samples)
+        notes += [f"There are too few samples to share out, so {ours.origin} ones tune and yours judge."] * (
+            chosen.origin != ours.origin
+        )
+    if chosen.available > len(chosen.samples):
+        notes.append(f"{len(chosen.samples):,} of {chosen.available:,} samples were drawn; see --samples.")
+    few = _UNLIKE_IMAGES if kind is Kind.IMAGE else _UNLIKE_TEXTS
+    if kind is Kind.FEED:  # random inputs would calibrate for a world that does not exist
+        calibration, unlike = [] if chosen.origin == ours.origin else tuning, []
+    elif chosen.built_in:
+        unlike, tuning = ours_tuning[::3], ours_tuning
+        calibration = [sample for sample in tuning if sample not in unlike]
+    else:  # ours widen the user's, so that the file also holds on inputs unlike theirs
+        calibration, unlike = tuning + ours_tuning, ours_rest[:few]
+    references = ours_rest[: 3 if kind is Kind.IMAGE else 8]
+    steering = [sample for sample in tuning if sample not in unlike] or ours_tuning
+    return Split(chosen.origin, calibration, steering, unlike, held_out, references, len(tuning), tuple(notes))
+
+
+def _halves(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
+    """Samples with the same text, such as one query's documents, stay on one side."""
+    sides: dict[object, int] = {}
+    halves: tuple[list[Sample], list[Sample]] = ([], [])
+    for sample in samples:
+        key = sample.text or id(sample)
+        halves[sides.setdefault(key, len(sides) % 2)].append(sample)
+    return halves
+
+
+def fingerprint(frontend: Frontend, samples: Sequence[Sample]) -> str:
+    """Of the samples as the model sees them."""
+    digest = hashlib.sha256()
+    for batch in frontend.batches(samples, size=1):
+        for name in sorted(batch.feed):
+            digest.update(batch.feed[name].tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,153 @@
+"""`verify`: a bundle on this machine, or any two models against each other."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from onnxpress.bundle.manifest import file_hash
+from onnxpress.bundle.reading import Bundle, open_bundle
+from onnxpress.bundle.references import read_references
+from onnxpress.errors import OnnxpressError
+from onnxpress.measure.checks import decibels, none_failed
+from onnxpress.measure.fidelity import Examiner, Judge, meets_budget
+from onnxpress.measure.session import Session, UnloadableError
+from onnxpress.pipeline.arguments import Names, PathLike, as_names, as_path, check_range
+from onnxpress.pipeline.sampling import choose_samples
+from onnxpress.pipeline.subjects import Subject, bundle_files, is_bundle, open_subject
+from onnxpress.progress import Progress, silent
+from onnxpress.results import Check, Comparison, VerifyResult
+from onnxpress.samples.reading import Data
+from onnxpress.samples.sample import Kind
+from onnxpress.sources.source import SourceRequest
+
+_PAGES = ("README.md", "report.html")  # a user may edit or remove these
+# Another processor rounds differently, which moves a quantized answer about as far as quantizing did.
+_LEEWAY_DB, _ENOUGH_DB = 6.0, 70.0
+
+
+def verify(
+    model: PathLike,
+    candidate: PathLike | None = None,
+    *,
+    task: str | None = None,
+    data: Data | None = None,
+    columns: Mapping[str, str] | None = None,
+    samples: int | None = None,
+    min_agreement: float | None = None,
+    providers: Names = (),
+    threads: int | None = None,
+    trust_remote_code: bool = False,
+    allow_pickle: bool = False,
+    progress: Progress = silent,
+) -> VerifyResult:
+    """Check the bundle `model`, or hold `candidate` to `model`; each of those two may be anything that `bench` takes.
+
+    A bundle alone is checked by its hashes and its stored answers, without PyTorch. With `data`, its files are also
+    compared with its own fp32 file, or with its source if it has none.
+    """
+    check_range(min_agreement, "--min-agreement", 0, 1)
+    checks: list[Check] = []
+    names = [os.fspath(model)] if candidate is None else [os.fspath(candidate), os.fspath(model)]
+    bundle = next((open_bundle(Path(name)) for name in names if candidate is None or is_bundle(Path(name))), None)
+    if candidate is None and bundle is not None:
+        progress("Checking the bundle", None)
+        checks = _check_files(bundle)
+        checks += _check_answers(bundle, as_names(providers), threads) if none_failed(checks) else []
+        if data is None and min_agreement is not None:
+            raise OnnxpressError("--min-agreement needs samples to measure on. Give some with --data.")
+        if data is None or not none_failed(checks):
+            return VerifyResult(none_failed(checks), tuple(checks), (), ())
+
+    progress("Loading the models", None)
+    request = SourceRequest(os.fspath(model), task, trust_remote_code=trust_remote_code, allow_pickle=allow_pickle)
+    reference = open_subject(_reference_request(request, bundle, alone=candidate is None))
+    others = [
+        name for name in bundle_files(os.fspath(candidate or as_path(model))) if candidate or name != reference.name
+    ]
+    subjects = [open_subject(_like(dataclasses.replace(request, model=name), bundle)) for name in others]
+    frontend = next(
+        (s.frontend for s in (reference, *subjects) if s.frontend.task.kind is not Kind.FEED), reference.frontend
+    )
+    chosen = choose_samples(frontend, reference.inputs, data, columns, samples)
+
+    progress(f"Running {reference.name}", None)
+    original = reference.open((), threads)
+    judge, examiner = Judge.of(original, frontend, chosen.samples), Examiner(original, frontend, chosen.samples)
+    comparisons = []
+    for subject in subjects:
+        progress(f"Running {subject.name}", None)
+        run = subject.open(as_names(providers), threads)
+        budget = _budget(subject, bundle, frontend.task.budget) if min_agreement is None else min_agreement
+        fidelity = dataclasses.replace(judge.fidelity(judge.answers(run), budget), score=examiner.score(run))
+        comparisons.append(Comparison(reference.name, subject.name, meets_budget(fidelity), fidelity))
+    cut = frontend.count_truncated(chosen.samples)
+    notes = [
+        f"Samples: {len(chosen.samples)}, {chosen.origin}{f'; {cut} truncated' if cut else ''}.",
+        *chosen.notes,
+        examiner.note,
+    ]
+    passed = all(comparison.passed for comparison in comparisons)
+    return VerifyResult(passed, tuple(checks), tuple(comparisons), tuple(filter(None, notes)))
+
+
+def _reference_request(request: SourceRequest, bundle: Bundle | None, alone: bool) -> SourceRequest:
+    if bundle is None or not alone:
+        return _like(request, bundle)
+    manifest = bundle.manifest
+    if "fp32" in manifest.models and len(manifest.models) > 1:
+        return dataclasses.replace(request, model=str(bundle.model_path("fp32")))
+    if manifest.revision is None:
+        raise OnnxpressError(
+            f"{bundle.folder} has no fp32 file to compare with, and its source {manifest.source} was not on the Hub. "
+            f"Name the original: onnxpress verify ORIGINAL {bundle.folder} --data ..."
+        )
+    return _like(dataclasses.replace(request, model=manifest.source, revision=manifest.revision), bundle)
+
+
+def _like(request: SourceRequest, bundle: Bundle | None) -> SourceRequest:
+    """A checkpoint is read with the task and the pooling that the bundle was built with."""
+    if bundle is None or request.model.lower().endswith(".onnx"):
+        return request
+    return dataclasses.replace(
+        request, task=request.task or bundle.manifest.task, pooling=bundle.manifest.options.get("pooling")
+    )
+
+
+def _budget(subject: Subject, bundle: Bundle | None, default: float) -> float:
+    models: Sequence[tuple[Path, float]] = (
+        [(bundle.folder / model.path, model.budget) for model in bundle.manifest.models.values()] if bundle else []
+    )
+    return next((budget for path, budget in models if path == subject.model), default)
+
+
+def _check_files(bundle: Bundle) -> list[Check]:
+    hashes = {name: digest for name, digest in bundle.manifest.hashes.items() if name not in _PAGES}
+    faults = [
+        Check(
+            name, False, note=f"it {'has changed' if path.is_file() else 'is missing'}; copy or build the bundle again"
+        )
+        for name, digest in hashes.items()
+        if not (path := bundle.folder / name).is_file() or file_hash(path) != digest
+    ]
+    return faults or [Check(f"hashes of {len(hashes)} files", True)]
+
+
+def _check_answers(bundle: Bundle, providers: tuple[str, ...], threads: int | None) -> list[Check]:
+    frontend, checks = bundle.frontend(), []
+    samples, expected = zip(*read_references(bundle.folder), strict=True)
+    for precision, model in bundle.manifest.models.items():
+        name = f"{precision} on {len(samples)} stored answers"
+        try:
+            session = Session(bundle.model_path(precision), providers, threads)
+        except UnloadableError as error:
+            checks.append(Check(name, False, note=str(error)))
+            continue
+        db = decibels(expected, (answer.values for answer in frontend.answers(session, samples)))
+        passed = db >= min(model.reference_db - _LEEWAY_DB, _ENOUGH_DB)
+        checks.append(Check(name, passed, db, "" if passed else f"it reached {model.reference_db:.1f} dB when built"))
+        if not model.passed:
+            checks.append(Check(f"{precision} when built", False, note="it fell short then; report.html says how"))
+    return checks

@@ -1,0 +1,222 @@
+"""What the public functions return. `--json` prints these, field for field. Sizes are in bytes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Check:
+    """One comparison with the original. `passed` is None if it could not be made, and `note` says why."""
+
+    name: str
+    passed: bool | None
+    db: float | None = None  # signal to error ratio: each 6 dB more halves the error
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Score:
+    """How well the original and the new file do against the data's own labels, with 95% intervals."""
+
+    measure: str
+    before: float
+    after: float
+    before_interval: tuple[float, float]
+    after_interval: tuple[float, float]
+    change_interval: tuple[float, float]
+    samples: int
+
+
+@dataclass(frozen=True)
+class Fidelity:
+    db: float
+    measure: str  # the task's own: label agreement, cosine, rank correlation
+    agreement: float
+    budget: float  # the least agreement that passes
+    samples: int
+    score: Score | None = None
+
+
+@dataclass(frozen=True)
+class SampleReport:
+    origin: str
+    tuned_on: int
+    judged_on: int
+    truncated: int
+
+
+@dataclass(frozen=True)
+class RewriteReport:
+    name: str
+    count: int
+    candidates: int | None = None
+    reason: str = ""  # why not all, or why it was backed off
+    backed_off: bool = False
+
+
+@dataclass(frozen=True)
+class WeightReport:
+    name: str
+    shape: tuple[int, ...]
+    stored_as: str  # a scheme, or a float type
+    reason: str = ""  # why that is not the precision asked for
+    db: float | None = None  # how close this layer's own output is, where calibration measured it
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Median milliseconds for each sample, on the machine that built the bundle."""
+
+    workload: str
+    milliseconds: float
+    original_milliseconds: float
+    speedup: float
+
+
+@dataclass(frozen=True)
+class FileReport:
+    precision: str
+    path: str  # inside the bundle
+    size: int
+    passed: bool
+    fidelity: Fidelity
+    checks: tuple[Check, ...]
+    speeds: tuple[Speed, ...]
+    weights: tuple[WeightReport, ...]
+    notes: tuple[str, ...] = ()  # what tuning did
+    to_blame: tuple[str, ...] = ()  # the most sensitive layers, if the budget was missed
+
+
+@dataclass(frozen=True)
+class BuildResult:
+    bundle: Path
+    source: str
+    task: str
+    target: str
+    passed: bool
+    original_size: int
+    files: tuple[FileReport, ...]
+    rewrites: tuple[RewriteReport, ...]
+    checks: tuple[Check, ...]  # of the rewritten fp32 graph that every file is made from
+    samples: SampleReport
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class QuantizeResult:
+    files: tuple[Path, ...]
+    precision: str
+    original_size: int
+    size: int
+    written: bool  # False for a dry run
+    weights: tuple[WeightReport, ...]
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class OptimizeResult:
+    files: tuple[Path, ...]
+    passed: bool
+    original_size: int
+    size: int
+    rewrites: tuple[RewriteReport, ...]
+    checks: tuple[Check, ...]
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    reference: str
+    candidate: str
+    passed: bool
+    fidelity: Fidelity
+
+
+@dataclass(frozen=True)
+class VerifyResult:
+    passed: bool
+    checks: tuple[Check, ...]
+    comparisons: tuple[Comparison, ...]
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Timing:
+    model: str
+    threads: int
+    batch_size: int
+    length: int | None
+    median_ms: float
+    p95_ms: float
+    spread: float  # the interquartile range as a share of the median
+    samples_per_second: float
+    speedup: float  # over the first model named
+    peak_memory: int  # of the model's own process, so far
+    size: int
+
+
+@dataclass(frozen=True)
+class BenchResult:
+    timings: tuple[Timing, ...]
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Port:
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...] | None
+
+
+@dataclass(frozen=True)
+class TensorReport:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    size: int
+
+
+@dataclass(frozen=True)
+class InspectResult:
+    files: tuple[Path, ...]
+    size: int
+    ir_version: int
+    opsets: dict[str, int]
+    producer: str
+    metadata: dict[str, str]
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    operators: dict[str, int]
+    bytes_by_type: dict[str, int]
+    largest: tuple[TensorReport, ...]
+
+
+@dataclass(frozen=True)
+class Label:
+    label: str
+    score: float
+
+
+@dataclass(frozen=True)
+class Span:
+    """An entity, or an answer. `start` and `end` count characters."""
+
+    text: str
+    start: int
+    end: int
+    score: float
+    label: str | None = None
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What a model says of one input. Each task fills the fields that it has."""
+
+    labels: tuple[Label, ...] | None = None  # the likeliest first; for fill-mask, words
+    spans: tuple[Span, ...] | None = None
+    score: float | None = None
+    vector: tuple[float, ...] | None = None
+    outputs: dict[str, list[object]] | None = None  # for a model without a task
+    truncated: bool = False  # the text was too long, and its end was not read

@@ -1,0 +1,112 @@
+"""Find a model's folder, downloading what is needed of it if it is on the Hub."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnxpress.errors import OnnxpressError, first_line
+from onnxpress.sources.source import SourceRequest
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # read once, at import
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+_SETTINGS = ["*.json", "*.txt", "*.model"]
+_WEIGHTS = ["model.safetensors", "model-*.safetensors", "[0-9]*/model.safetensors"]
+_PICKLES = ["pytorch_model*.bin", "[0-9]*/pytorch_model.bin"]
+_OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    request: SourceRequest
+    folder: Path  # with its settings; the weights are there after `fetch_weights`
+    on_hub: bool
+
+    @property
+    def name(self) -> str:
+        return self.request.model if self.on_hub else self.folder.resolve().name
+
+    @property
+    def revision(self) -> str | None:
+        return self.folder.name if self.on_hub else None
+
+    def fetch_weights(self) -> None:
+        if self.on_hub:
+            _download(self.request.model, self.revision, [*_WEIGHTS, *(["*.py"] * self.request.trust_remote_code)])
+        needs_pickles = not any(self.folder.glob("model*.safetensors"))
+        if needs_pickles and not self.request.allow_pickle:
+            raise OnnxpressError(
+                f"{self.request.model} has no model.safetensors. If its weights are in pytorch_model.bin and you "
+                "trust where it came from, pass --allow-pickle."
+            )
+        if self.on_hub and self.request.allow_pickle:
+            _download(self.request.model, self.revision, _PICKLES[not needs_pickles :])
+
+
+def find_checkpoint(request: SourceRequest) -> Checkpoint:
+    path = Path(request.model).expanduser()
+    if path.is_dir():
+        if request.revision:
+            raise OnnxpressError(f"--revision is for models on the Hub, and {path} is a folder. Leave it out.")
+        checkpoint = Checkpoint(request, path, on_hub=False)
+    elif path.exists():
+        raise OnnxpressError(f"{path} is a file, but not an .onnx file. Give the model's folder, or its id on the Hub.")
+    else:
+        checkpoint = Checkpoint(request, _download(request.model, request.revision, _SETTINGS), on_hub=True)
+    if not (checkpoint.folder / "config.json").is_file():
+        raise OnnxpressError(f"{request.model} has no config.json. Give a model that `save_pretrained` wrote.")
+    return checkpoint
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise OnnxpressError(f"Cannot read {path}: {first_line(error)}. Fetch or save the model again.") from error
+
+
+def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
+    with _explained(model, revision):
+        folder = huggingface_hub.snapshot_download(
+            model, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_RUNTIMES
+        )
+    return Path(folder)
+
+
+@contextlib.contextmanager
+def _explained(model: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except hub_errors.HFValidationError as error:
+        raise OnnxpressError(f"{model!r} is no folder here, and is not a Hub id such as owner/name.") from error
+    except hub_errors.GatedRepoError as error:
+        raise OnnxpressError(
+            f"{model} is gated. Accept its terms on huggingface.co, then sign in with `hf auth login`."
+        ) from error
+    except hub_errors.RevisionNotFoundError as error:
+        raise OnnxpressError(f"{model} has no revision {revision!r}. Give a branch, a tag or a commit.") from error
+    except hub_errors.RepositoryNotFoundError as error:
+        raise OnnxpressError(
+            f"{model} is no folder here and no model on the Hub. Check the spelling; if it is private, sign in "
+            "with `hf auth login`."
+        ) from error
+    except Exception as error:  # the HTTP client's own errors come through as they are
+        refusal = error if isinstance(error, hub_errors.HfHubHTTPError) else error.__cause__
+        status = refusal.response.status_code if isinstance(refusal, hub_errors.HfHubHTTPError) else None
+        if status in (401, 403, 404):
+            raise OnnxpressError(
+                f"{model} is no folder here, and the Hub will not serve it (status {status}). Check the spelling "
+                "and the revision; if it is private or gated, sign in with `hf auth login`."
+            ) from error
+        raise OnnxpressError(
+            f"Cannot download {model}, and it is not in the cache ({first_line(error)}). Check the network "
+            "connection, or give a folder that holds the model."
+        ) from error

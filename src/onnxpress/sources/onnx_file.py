@@ -1,0 +1,110 @@
+"""An ONNX file as a source. A config and a tokenizer or preprocessor beside it, or one folder up, give it a task."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.graph.edit import opset
+from onnxpress.graph.normalize import normalize
+from onnxpress.graph.opsets import with_opset
+from onnxpress.graph.ports import TEXT_INPUTS, input_specs
+from onnxpress.graph.reading import read_model
+from onnxpress.samples.sample import Kind
+from onnxpress.sources.detection import class_names, detect_task, has_independent_labels, with_labels
+from onnxpress.sources.hub import read_json
+from onnxpress.sources.source import Source, SourceRequest
+from onnxpress.tasks import find_task
+from onnxpress.tasks.encoding.image import ImageEncoder
+from onnxpress.tasks.encoding.text import TextEncoder, TextSettings
+from onnxpress.tasks.frontend import Frontend
+from onnxpress.tasks.task import Task
+
+_COMPANIONS = {
+    Kind.TEXT: ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    Kind.PAIR: ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    Kind.IMAGE: ("preprocessor_config.json",),
+    Kind.FEED: (),
+}
+_USUAL_LIMIT = 512
+# Other exporters' embedders have one of these in place of ours.
+_EMBEDDINGS = {"last_hidden_state", "sentence_embedding", "image_embeds", "pooler_output"}
+
+
+def open_onnx(request: SourceRequest) -> Source:
+    path = Path(request.model).expanduser()
+    for flag, given in (("--revision", request.revision), ("--pooling", request.pooling)):
+        if given:
+            raise OnnxpressError(f"{flag} does not apply to an ONNX file. Leave it out.")
+    file = read_model(path)
+    normalize(file.model)
+    if request.opset is not None and request.opset < opset(file.model):
+        raise OnnxpressError(f"{path} is in opset {opset(file.model)}, which cannot be lowered. Leave out --opset.")
+    folder = path.absolute().parent
+    folder = folder.parent if folder.name == "onnx" and not (folder / "config.json").is_file() else folder
+    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    inputs = input_specs(file.model)
+    task = _task(request, folder, config, file.model)
+    labels = class_names(request, task, config)
+
+    def save_files(bundle: Path) -> None:
+        (bundle / "config.json").write_text(json.dumps(with_labels(config, labels), indent=2) + "\n", encoding="utf-8")
+        for name in _COMPANIONS[task.kind]:
+            if (folder / name).is_file():
+                shutil.copyfile(folder / name, bundle / name)
+
+    def export() -> ir.Model:
+        return with_opset(file.model, request.opset or 1, "--opset")
+
+    frontend = Frontend(task, _encoder(task, folder, config), labels, has_independent_labels(config))
+    note = "No config.json with a tokenizer or preprocessor that fits lies beside the file, so it is taken as arrays."
+    notes = (note,) if task.kind is Kind.FEED and request.task is None else ()
+    return Source(path.name, None, frontend, inputs, file.size, path, export, save_files, notes)
+
+
+def _task(request: SourceRequest, folder: Path, config: dict[str, Any], model: ir.Model) -> Task:
+    specs, outputs = input_specs(model), {value.name for value in model.graph.outputs}
+
+    def fits(task: Task) -> bool:
+        known = ("pixel_values",) if task.kind is Kind.IMAGE else TEXT_INPUTS
+        readable = set(task.outputs) <= outputs or ("extraction" in task.name and bool(_EMBEDDINGS & outputs))
+        takes_any_batch = all(spec.name in known and isinstance(spec.shape[0], str) for spec in specs)
+        takes_any_length = task.kind is Kind.IMAGE or all(isinstance(spec.shape[-1], str) for spec in specs)
+        has_files = task.kind is not Kind.FEED and (folder / _COMPANIONS[task.kind][0]).is_file()
+        return has_files and readable and takes_any_batch and takes_any_length
+
+    if request.task is not None:
+        task = find_task(request.task)
+        if task.kind is not Kind.FEED and not fits(task):
+            raise OnnxpressError(
+                f"For {task.name}, {request.model} needs {_COMPANIONS[task.kind][0]} beside it, inputs with "
+                f"Transformers' names and free lengths, and the output {task.outputs[0]}. Or use --task tensors."
+            )
+        return task
+    try:
+        guesses = [detect_task(request, folder, config)] if config else []
+    except OnnxpressError:
+        guesses = []  # the caller is told that the model is taken as arrays
+    guesses += [find_task("feature-extraction")]
+    return next(filter(fits, guesses), find_task("tensors"))
+
+
+def _encoder(task: Task, folder: Path, config: dict[str, Any]) -> TextEncoder | ImageEncoder | None:
+    if task.kind is Kind.FEED:
+        return None
+    if task.kind is Kind.IMAGE:
+        return ImageEncoder(read_json(folder / "preprocessor_config.json"))
+    stated = read_json(folder / "tokenizer_config.json") if (folder / "tokenizer_config.json").is_file() else {}
+    mask, positions = stated.get("mask_token"), config.get("max_position_embeddings") or _USUAL_LIMIT
+    settings = TextSettings(
+        int(min(stated.get("model_max_length") or positions, positions)),
+        config.get("pad_token_id") or 0,
+        stated.get("padding_side") == "left",
+        mask["content"] if isinstance(mask, dict) else mask,
+    )
+    return TextEncoder((folder / "tokenizer.json").read_text(encoding="utf-8"), settings)

@@ -1,0 +1,103 @@
+"""A checkpoint's tokenizer or image processor, in the form that runs without Transformers."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+
+from onnxpress.errors import OnnxpressError, first_line
+from onnxpress.sources.hub import Checkpoint, read_json
+from onnxpress.sources.torch_export import quiet
+from onnxpress.tasks.encoding.image import ImageEncoder
+from onnxpress.tasks.encoding.text import TextEncoder, TextSettings
+from onnxpress.tasks.task import Task
+
+_VOCABULARY_FILES = ("tokenizer.json", "vocab.*", "*.model")
+_NO_LIMIT = 1_000_000  # Transformers gives 1e30 for a maximum length that it does not know
+_USUAL_LIMIT = 512
+_SAME_PIXELS = 0.02  # resizing in torchvision and in Pillow differs by less
+
+
+@dataclass(frozen=True)
+class Preprocessor:
+    encoder: TextEncoder | ImageEncoder
+    save: Callable[[Path], object]
+    image_shape: tuple[int, ...] = ()
+
+
+def text_preprocessor(checkpoint: Checkpoint, model: Any, task: Task) -> Preprocessor:
+    name, folder = checkpoint.request.model, checkpoint.folder
+    # Without these files Transformers makes up a tokenizer that knows no words.
+    if not any(file for pattern in _VOCABULARY_FILES for file in folder.glob(pattern)):
+        raise OnnxpressError(f"{name} has no tokenizer. Save it beside the model with `tokenizer.save_pretrained`.")
+    tokenizer = _loaded(checkpoint, transformers.AutoTokenizer, "tokenizer")
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise OnnxpressError(f"The tokenizer of {name} cannot be saved as tokenizer.json, which a bundle needs.")
+    if task.needs_mask_token and tokenizer.mask_token is None:
+        raise OnnxpressError(f"The tokenizer of {name} has no mask token. Choose another --task.")
+    sentence, prompts = (
+        read_json(folder / file) if (folder / file).is_file() and task.name == "feature-extraction" else {}
+        for file in ("sentence_bert_config.json", "config_sentence_transformers.json")
+    )
+    limits = [sentence.get("max_seq_length"), tokenizer.model_max_length, _position_limit(model)]
+    pad_id = next(
+        (id for id in (getattr(model.config, "pad_token_id", None), tokenizer.pad_token_id) if id is not None), 0
+    )
+    settings = TextSettings(
+        int(min((limit for limit in limits if limit and limit < _NO_LIMIT), default=_USUAL_LIMIT)),
+        pad_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
+        tokenizer.padding_side == "left",
+        tokenizer.mask_token,
+        bool(sentence.get("do_lower_case")),
+        (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name"), ""),
+        model_max_length=_position_limit(model),
+    )
+    tokenizer.model_max_length = settings.max_length
+    return Preprocessor(TextEncoder(tokenizer.backend_tokenizer.to_str(), settings), tokenizer.save_pretrained)
+
+
+def _position_limit(model: Any) -> int | None:
+    limit: int | None = getattr(model.config, "max_position_embeddings", None)
+    for module in model.modules():
+        # Some models number positions from just after their padding id.
+        is_table = isinstance(module, torch.nn.Embedding) and module is not model.get_input_embeddings()
+        if limit and is_table and module.num_embeddings == limit and module.padding_idx is not None:
+            return limit - int(module.padding_idx) - 1
+    return limit if limit and limit > 0 else None
+
+
+def image_preprocessor(checkpoint: Checkpoint) -> Preprocessor:
+    processor = _loaded(checkpoint, transformers.AutoImageProcessor, "image processor")
+    encoder = ImageEncoder(json.loads(processor.to_json_string()))
+    shapes = set()
+    for size in ((301, 223), (190, 333)):
+        blobs = np.random.default_rng(0).integers(0, 256, (12, 12, 3), np.uint8)
+        image = Image.fromarray(blobs).resize(size, Image.Resampling.BICUBIC)
+        with quiet():
+            theirs, ours = np.asarray(processor(image, return_tensors="np")["pixel_values"][0]), encoder.encode(image)
+        shapes |= {theirs.shape, ours.shape}
+        if len(shapes) > 1 or np.abs(theirs - ours).mean() > _SAME_PIXELS * theirs.std():
+            raise OnnxpressError(
+                f"{checkpoint.request.model} prepares images with {type(processor).__name__}, which does more than "
+                "resize, crop and normalise to one size. Export it with another tool and give onnxpress the .onnx file."
+            )
+    return Preprocessor(encoder, processor.save_pretrained, shapes.pop())
+
+
+def _loaded(checkpoint: Checkpoint, loader: Any, what: str) -> Any:
+    try:
+        with quiet():
+            return loader.from_pretrained(checkpoint.folder, trust_remote_code=checkpoint.request.trust_remote_code)
+    except Exception as error:  # damaged files can fail anywhere
+        raise OnnxpressError(
+            f"Cannot load the {what} of {checkpoint.request.model}: {first_line(error)} "
+            "Save it beside the model with `save_pretrained`."
+        ) from error

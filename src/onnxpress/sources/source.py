@@ -1,0 +1,40 @@
+"""What every kind of source provides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnxpress.graph.ports import InputSpec
+from onnxpress.tasks.frontend import Frontend, Runner
+
+DEFAULT_OPSET = 21  # the newest that ONNX Runtime 1.22 and the browser both load with IR version 10
+POOLINGS = ("cls", "mean", "pooler")
+
+
+@dataclass(frozen=True)
+class SourceRequest:
+    model: str
+    task: str | None = None
+    revision: str | None = None
+    pooling: str | None = None
+    labels: tuple[str, ...] | None = None
+    opset: int | None = None
+    trust_remote_code: bool = False
+    allow_pickle: bool = False
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # a Hub id, or a file's or folder's name without the user's path
+    revision: str | None
+    frontend: Frontend
+    inputs: list[InputSpec]
+    size: int
+    run: Runner | Path  # the original itself; an ONNX file is opened by whoever measures
+    export: Callable[[], ir.Model]
+    save_files: Callable[[Path], None]  # the config, and the tokenizer or preprocessor
+    notes: tuple[str, ...] = ()

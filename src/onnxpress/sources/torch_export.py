@@ -1,0 +1,135 @@
+"""Run a torch module on arrays, and trace it into a graph."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from onnxpress.errors import OnnxpressError, first_line
+from onnxpress.graph.edit import opset as opset_of
+from onnxpress.graph.edit import replace
+from onnxpress.graph.normalize import normalize
+from onnxpress.graph.ports import InputSpec
+from onnxpress.graph.tensors import Array, InMemory
+
+OPSETS = range(18, 24)  # what torch's exporter writes
+
+
+def check_opset(opset: int) -> None:
+    if opset not in OPSETS:
+        raise OnnxpressError(f"Opset {opset} cannot be exported. Choose one from {OPSETS[0]} to {OPSETS[-1]}.")
+
+
+class TorchRunner:
+    """`module` takes one dict of inputs and returns a tuple."""
+
+    def __init__(self, module: torch.nn.Module, inputs: Sequence[InputSpec], outputs: Sequence[str]) -> None:
+        self.module, self.inputs, self.outputs = module.eval(), inputs, outputs
+
+    def __call__(self, feed: Mapping[str, Array]) -> dict[str, Array]:
+        try:
+            with torch.no_grad(), quiet():
+                results = self.module(self._tensors(feed))
+        except (RuntimeError, IndexError, ValueError, TypeError, KeyError) as error:
+            raise OnnxpressError(f"PyTorch fails on this input: {first_line(error)}") from error
+        return {name: tensor.numpy() for name, tensor in zip(self.outputs, results, strict=True)}
+
+    def _tensors(self, feed: Mapping[str, Array]) -> dict[str, torch.Tensor]:
+        return {spec.name: torch.from_numpy(np.array(feed[spec.name], spec.dtype, order="C")) for spec in self.inputs}
+
+    def export(self, example: Mapping[str, Array], opset: int) -> ir.Model:
+        """No length in `example` may be 1, or the same as another, since tracing would take that for a rule."""
+        dynamic = {
+            spec.name: {axis: torch.export.Dim.DYNAMIC for axis, dim in enumerate(spec.shape) if isinstance(dim, str)}
+            for spec in self.inputs
+        }
+        try:
+            with torch.no_grad(), quiet():
+                traced = torch.export.export(
+                    self.module, (self._tensors(example),), dynamic_shapes=(dynamic,), strict=False
+                )
+                # Our own clean-up follows. torch's would read every weight, and lose its name.
+                model: ir.Model = torch.onnx.export(
+                    traced,
+                    input_names=[spec.name for spec in self.inputs],
+                    output_names=list(self.outputs),
+                    opset_version=opset,
+                    optimize=False,
+                    verbose=False,
+                ).model
+        except Exception as error:  # tracing runs the model's own code, which may raise anything
+            cause = error.__cause__ or error
+            raise OnnxpressError(
+                f"PyTorch cannot export this model with a free batch size and length: {first_line(cause)}. "
+                "If another tool can export it, give onnxpress the .onnx file."
+            ) from error
+        if opset_of(model) != opset:
+            raise OnnxpressError(f"This model cannot be written in opset {opset}. Try --opset {opset_of(model)}.")
+        self._name_lengths(model)
+        _adopt_weights(model)
+        _strip_metadata(model)
+        normalize(model)
+        return model
+
+    def _name_lengths(self, model: ir.Model) -> None:
+        names: dict[str, int | str] = {}
+        for value, spec in zip(model.graph.inputs, self.inputs, strict=True):
+            names |= {str(old): new for old, new in zip(value.shape or (), spec.shape, strict=True)}
+            value.shape = ir.Shape(spec.shape)
+        for value in model.graph.outputs:
+            lengths = enumerate(value.shape or ())
+            value.shape = ir.Shape(
+                [dim if isinstance(dim, int) else names.get(str(dim), f"{value.name}_{axis}") for axis, dim in lengths]
+            )
+
+
+def _adopt_weights(model: ir.Model) -> None:
+    """Share the parameters' memory, give them back their own names, and make tied ones one."""
+    first: dict[object, ir.Value] = {}
+    for value in list(model.graph.initializers.values()):
+        assert value.const_value is not None
+        array = value.const_value.numpy()
+        value.const_value = InMemory(array) if array.ndim > 1 and array.size else ir.Tensor(array)
+        name = (value.name or "").removeprefix("model.")
+        value.name = value.name if name in model.graph.initializers else name
+        original = first.setdefault((array.ctypes.data, array.shape, array.strides, array.dtype), value)
+        if original is not value:
+            replace(value, original)
+
+
+def _strip_metadata(model: ir.Model) -> None:
+    """It holds stack traces, with the user's paths, and is most of a small graph's bytes."""
+    for top in (model.graph, *(function.graph for function in model.functions.values())):
+        top.metadata_props.clear()
+        for node in top.all_nodes():
+            node.metadata_props.clear()
+            node.doc_string = None
+            for value in (*node.inputs, *node.outputs):
+                if value is not None:
+                    value.metadata_props.clear()
+    for value in model.graph.inputs:
+        value.metadata_props.clear()
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Hide the libraries' advice to their own developers. What matters to a user comes as an error or a check."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)
+
+
+def use_threads(threads: int | None) -> None:
+    if threads:
+        torch.set_num_threads(threads)

@@ -1,0 +1,36 @@
+"""One file for each task: what goes in, what a user reads from the outputs, and how two models are compared."""
+
+from __future__ import annotations
+
+from onnxpress.errors import unknown_choice
+from onnxpress.tasks import (
+    feature_extraction,
+    fill_mask,
+    image_classification,
+    image_feature_extraction,
+    question_answering,
+    tensors,
+    text_classification,
+    text_ranking,
+    token_classification,
+)
+from onnxpress.tasks.task import Task
+
+TASKS = (
+    text_classification.TASK,
+    token_classification.TASK,
+    question_answering.TASK,
+    fill_mask.TASK,
+    text_ranking.TASK,
+    feature_extraction.TASK,
+    image_classification.TASK,
+    image_feature_extraction.TASK,
+    tensors.TASK,
+)
+
+
+def find_task(name: str) -> Task:
+    for task in TASKS:
+        if task.name == name:
+            return task
+    raise unknown_choice("task", name, (task.name for task in TASKS))

@@ -1,0 +1,1 @@
+"""From raw texts and images to a graph's inputs, without Transformers."""

@@ -1,0 +1,51 @@
+"""Texts to token ids."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from tokenizers import Encoding, Tokenizer
+
+from onnxpress.errors import OnnxpressError, first_line
+from onnxpress.graph.tensors import Array
+
+
+@dataclass(frozen=True)
+class TextSettings:
+    """What tokenizer.json does not say."""
+
+    max_length: int
+    pad_id: int = 0
+    pad_left: bool = False
+    mask_token: str | None = None
+    lower_case: bool = False
+    prefix: str = ""
+    model_max_length: int | None = None  # what the graph can take, which may be more than texts are cut to
+
+
+class TextEncoder:
+    def __init__(self, tokenizer_json: str, settings: TextSettings) -> None:
+        try:
+            self.tokenizer = Tokenizer.from_str(tokenizer_json)
+        except Exception as error:  # the library raises nothing narrower
+            raise OnnxpressError(f"tokenizer.json is damaged ({first_line(error)}). Fetch it again.") from error
+        self.tokenizer.no_padding()
+        self.tokenizer.enable_truncation(settings.max_length)
+        self.settings = settings
+
+    def tokenize(self, text: str, pair: str | None) -> Encoding:
+        parts = [self.settings.prefix + text, *([] if pair is None else [pair])]
+        # A lone surrogate, as a badly decoded file or argument leaves, is not text that the tokenizer takes.
+        parts = [part.encode(errors="replace").decode() for part in parts]
+        return self.tokenizer.encode(*(part.lower() if self.settings.lower_case else part for part in parts))
+
+    def pad(self, rows: Sequence[Encoding]) -> dict[str, Array]:
+        shape = (len(rows), max(1, *map(len, rows)))
+        ids, mask, types = np.full(shape, self.settings.pad_id), np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+        for index, row in enumerate(rows):
+            place = slice(shape[1] - len(row), None) if self.settings.pad_left else slice(len(row))
+            ids[index, place], mask[index, place], types[index, place] = row.ids, 1, row.type_ids
+        positions = np.maximum(mask.cumsum(1) - 1, 0)
+        return {"input_ids": ids, "attention_mask": mask, "token_type_ids": types, "position_ids": positions}

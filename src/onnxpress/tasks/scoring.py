@@ -1,0 +1,92 @@
+"""Arithmetic on answers that several tasks share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.graph.tensors import Array
+from onnxpress.results import Label, Prediction
+from onnxpress.samples.sample import Sample
+from onnxpress.tasks.task import Answer, Scorer, Vocabulary
+
+TOP_LABELS = 20
+
+
+def softmax(logits: Array) -> Array:
+    powers = np.exp(logits - logits.max(-1, keepdims=True))
+    shares: Array = powers / powers.sum(-1, keepdims=True)
+    return shares
+
+
+def sigmoid(logits: Array) -> Array:
+    shares: Array = 0.5 + 0.5 * np.tanh(logits / 2)
+    return shares
+
+
+def unit(vector: Array) -> Array:
+    scaled: Array = vector / max(float(np.linalg.norm(vector)), 1e-30)
+    return scaled
+
+
+def ranks(values: Array) -> Array:
+    """Ties share their mean rank."""
+    _, group, counts = np.unique(values, return_inverse=True, return_counts=True)
+    result: Array = (np.cumsum(counts) - (counts - 1) / 2)[group]
+    return result
+
+
+def spearman(left: Array, right: Array) -> float:
+    a, b = (ranks(values) - (len(values) + 1) / 2 for values in (left, right))
+    if not a.any() or not b.any():
+        return float(np.array_equal(a, b))
+    return float(unit(a) @ unit(b))
+
+
+def same_label(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
+    """Over every row of every answer: one a sample, or one a token."""
+    same = [np.atleast_1d(a.values.argmax(-1) == b.values.argmax(-1)) for a, b in zip(expected, actual, strict=True)]
+    return float(np.concatenate(same).mean())
+
+
+def cosine(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
+    pairs = [(a.values.ravel(), b.values.ravel()) for a, b in zip(expected, actual, strict=True)]
+    return float(np.mean([1.0 if np.array_equal(a, b) else unit(a) @ unit(b) for a, b in pairs]))
+
+
+def classify(answer: Answer, vocabulary: Vocabulary) -> Prediction:
+    scores = sigmoid(answer.values) if vocabulary.independent or answer.values.size == 1 else softmax(answer.values)
+    best = np.argsort(-scores, kind="stable")[:TOP_LABELS]
+    return Prediction(labels=tuple(Label(label_name(index, vocabulary), float(scores[index])) for index in best))
+
+
+def label_name(index: int, vocabulary: Vocabulary) -> str:
+    return vocabulary.labels[index] if index < len(vocabulary.labels) else f"LABEL_{index}"
+
+
+def label_index(label: str, vocabulary: Vocabulary) -> int:
+    """A class by its name, in any letter case, or else by its number."""
+    names = [name.casefold() for name in vocabulary.labels]
+    if label.casefold() in names:
+        return names.index(label.casefold())
+    if label.isdecimal() and int(label) < len(names):
+        return int(label)
+    known = ", ".join(vocabulary.labels[:12]) + (", ..." if len(names) > 12 else "")
+    raise OnnxpressError(f"the label {label!r} is none of the model's classes ({known}) or their numbers")
+
+
+def labelled(samples: Sequence[Sample]) -> list[Sample]:
+    return [sample for sample in samples if sample.label is not None]
+
+
+def _hits(answers: Sequence[Answer], vocabulary: Vocabulary) -> Array:
+    return np.array([a.values.argmax() == label_index(a.sample.label or "", vocabulary) for a in answers], float)
+
+
+def mean(rows: Array) -> float:
+    return float(rows.mean())
+
+
+ACCURACY = Scorer("accuracy", labelled, _hits, mean)

@@ -1,0 +1,65 @@
+"""What a task provides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from tokenizers import Encoding
+
+from onnxpress.graph.tensors import Array
+from onnxpress.results import Prediction
+from onnxpress.samples.sample import Kind, Sample
+
+Tensors = Mapping[str, Array]  # by input or output name
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The numbers that a user reads from the outputs for one sample, and the tokens that they refer to."""
+
+    values: Array
+    sample: Sample
+    tokens: Encoding | None = None
+    outputs: Tensors | None = None  # only for a model without a task
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The names behind the numbers."""
+
+    labels: tuple[str, ...] = ()
+    independent: bool = False  # several labels may hold at once
+    mask_id: int | None = None
+    word: Callable[[int], str] = str
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """How answers are marked against the data's own labels."""
+
+    measure: str
+    # The samples to run, in place of the data's; none if the data has no labels for this.
+    questions: Callable[[Sequence[Sample]], list[Sample]]
+    # One row for each independent unit (a sample, a query), so that rows can be resampled for an interval.
+    tally: Callable[[Sequence[Answer], Vocabulary], Array]
+    total: Callable[[Array], float]
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    kind: Kind
+    auto_class: str  # the Transformers class that loads it
+    outputs: tuple[str, ...]
+    # From one row of the outputs. Token-level outputs come without their padding.
+    read: Callable[[Tensors, Encoding | None, Vocabulary], Array]
+    predict: Callable[[Answer, Vocabulary], Prediction]
+    measure: str
+    agreement: Callable[[Sequence[Answer], Sequence[Answer]], float]
+    budget: float
+    scorer: Scorer | None = None
+    has_labels: bool = False
+    token_outputs: tuple[str, ...] = ()
+    takes_pairs: bool = True
+    needs_mask_token: bool = False

@@ -1,0 +1,21 @@
+"""A label for a text, or for a pair of texts."""
+
+from __future__ import annotations
+
+from onnxpress.samples.sample import Kind
+from onnxpress.tasks.scoring import ACCURACY, classify, same_label
+from onnxpress.tasks.task import Task
+
+TASK = Task(
+    "text-classification",
+    Kind.TEXT,
+    "AutoModelForSequenceClassification",
+    outputs=("logits",),
+    read=lambda outputs, tokens, vocabulary: outputs["logits"],
+    predict=classify,
+    measure="label agreement",
+    agreement=same_label,
+    budget=0.97,
+    scorer=ACCURACY,
+    has_labels=True,
+)

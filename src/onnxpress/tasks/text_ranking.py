@@ -1,0 +1,50 @@
+"""How well a document answers a query, by a cross-encoder."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.graph.tensors import Array
+from onnxpress.results import Prediction
+from onnxpress.samples.sample import Kind
+from onnxpress.tasks.scoring import labelled, mean, spearman
+from onnxpress.tasks.task import Answer, Scorer, Task, Vocabulary
+
+
+def _score(answer: Answer) -> float:
+    """One logit, or how far the last of several ("relevant") leads the first."""
+    return float(answer.values[-1] - (answer.values[0] if answer.values.size > 1 else 0))
+
+
+def _rank_correlation(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
+    return spearman(np.array([_score(answer) for answer in expected]), np.array([_score(answer) for answer in actual]))
+
+
+def _reciprocal_ranks(answers: Sequence[Answer], vocabulary: Vocabulary) -> Array:
+    queries: dict[str | None, list[bool]] = {}
+    for answer in sorted(answers, key=_score, reverse=True):
+        try:
+            queries.setdefault(answer.sample.text, []).append(float(answer.sample.label or 0) > 0)
+        except ValueError:
+            raise OnnxpressError(f"the label {answer.sample.label!r} is not a relevance such as 0 or 1") from None
+    ranked = [relevant for _, relevant in sorted(queries.items(), key=str) if any(relevant) and len(relevant) > 1]
+    if not ranked:
+        raise OnnxpressError("no query has a relevant document among several")
+    return np.array([1 / (relevant.index(True) + 1) for relevant in ranked])
+
+
+TASK = Task(
+    "text-ranking",
+    Kind.PAIR,
+    "AutoModelForSequenceClassification",
+    outputs=("logits",),
+    read=lambda outputs, tokens, vocabulary: outputs["logits"].ravel(),
+    predict=lambda answer, vocabulary: Prediction(score=_score(answer)),
+    measure="rank correlation",
+    agreement=_rank_correlation,
+    budget=0.98,
+    scorer=Scorer("MRR", labelled, _reciprocal_ranks, mean),
+)

@@ -1,0 +1,81 @@
+"""The entities in a text."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.graph.tensors import Array
+from onnxpress.results import Prediction, Span
+from onnxpress.samples.sample import Kind, Sample
+from onnxpress.tasks.scoring import label_index, label_name, same_label, softmax
+from onnxpress.tasks.task import Answer, Scorer, Task, Vocabulary
+
+
+def _entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
+    """Each entity's type, first word and last word, from BIO, BIOES or plain tags."""
+    found: list[tuple[str, int, int]] = []
+    is_open = False
+    for index, tag in enumerate(tags):
+        mark, name = (tag[0], tag[2:]) if tag[1:2] == "-" and tag[0] in "BIESLU" else ("I", tag)
+        if is_open and mark in "IEL" and found[-1][0] == name:
+            found[-1] = (name, found[-1][1], index)
+        elif tag != "O":
+            found.append((name, index, index))
+        is_open = tag != "O" and mark in "BI"
+    return found
+
+
+def _predict(answer: Answer, vocabulary: Vocabulary) -> Prediction:
+    assert answer.tokens is not None
+    words: dict[int, list[int]] = {}
+    for index, word in enumerate(answer.tokens.word_ids):
+        if word is not None:
+            words.setdefault(word, []).append(index)
+    pieces, offsets, text = list(words.values()), answer.tokens.offsets, answer.sample.text or ""
+    scores = softmax(answer.values[[indices[0] for indices in pieces]])  # a word takes the tag of its first piece
+    spans = []
+    for name, first, last in _entities([label_name(index, vocabulary) for index in scores.argmax(1)]):
+        start, end = offsets[pieces[first][0]][0], offsets[pieces[last][-1]][1]
+        start += len(text[start:end]) - len(text[start:end].lstrip())
+        spans.append(Span(text[start:end], start, end, float(scores[first : last + 1].max(1).mean()), name))
+    return Prediction(spans=tuple(spans))
+
+
+def _tagged(samples: Sequence[Sample]) -> list[Sample]:
+    return [Sample(" ".join(s.tokens), tokens=s.tokens, tags=s.tags) for s in samples if s.tokens and s.tags]
+
+
+def _counts(answers: Sequence[Answer], vocabulary: Vocabulary) -> Array:
+    """For each text: entities found rightly, found in all, and there to find. Truncated words do not count."""
+    rows = []
+    for answer in answers:
+        assert answer.tokens is not None and answer.sample.tokens and answer.sample.tags
+        starts = np.cumsum([0, *(len(word) + 1 for word in answer.sample.tokens[:-1])])
+        firsts = [answer.tokens.char_to_token(int(start)) for start in starts]
+        if len(firsts) != len(answer.sample.tags):
+            raise OnnxpressError("a row has more or fewer tags than tokens")
+        seen = [(first, tag) for first, tag in zip(firsts, answer.sample.tags, strict=True) if first is not None]
+        truth = set(_entities([vocabulary.labels[label_index(tag, vocabulary)] for _, tag in seen]))
+        found = set(_entities([label_name(answer.values[first].argmax(), vocabulary) for first, _ in seen]))
+        rows.append((len(truth & found), len(found), len(truth)))
+    return np.array(rows, float)
+
+
+TASK = Task(
+    "token-classification",
+    Kind.TEXT,
+    "AutoModelForTokenClassification",
+    outputs=("logits",),
+    read=lambda outputs, tokens, vocabulary: outputs["logits"],
+    predict=_predict,
+    measure="tag agreement",
+    agreement=same_label,
+    budget=0.98,
+    scorer=Scorer("entity F1", _tagged, _counts, lambda rows: float(2 * rows[:, 0].sum() / max(rows[:, 1:].sum(), 1))),
+    has_labels=True,
+    token_outputs=("logits",),
+    takes_pairs=False,
+)

@@ -1,0 +1,1 @@
+"""Fitting a precision to a model and its data: calibration, sensitivity, and the search for a plan."""

@@ -1,0 +1,130 @@
+"""Use samples to quantize each product better: equalise it, round it with compensation, and correct its bias."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpress.graph.dtypes import fill_dtypes
+from onnxpress.graph.edit import Builder, sole_reader, tidy, weight_of
+from onnxpress.graph.products import Product, product_at
+from onnxpress.graph.tensors import Array
+from onnxpress.progress import Progress
+from onnxpress.quantization.blocks import BlockFormat
+from onnxpress.quantization.plan import Activations, Choice, Plan, plain_plan
+from onnxpress.quantization.schemes import find_scheme
+from onnxpress.quantization.settings import Settings
+from onnxpress.quantization.sites import find_weights
+from onnxpress.quantization.store import Format
+from onnxpress.tasks.task import Tensors
+from onnxpress.tuning.equalisation import Equalisation, find_equalisation
+from onnxpress.tuning.noise import activation_noise, best_fixed, best_per_token
+from onnxpress.tuning.rebalancing import rebalance
+from onnxpress.tuning.rounding import round_weights
+from onnxpress.tuning.statistics import Accumulator, Statistics
+from onnxpress.tuning.workbench import Workbench
+
+_COVARIANCE_BYTES = 3 << 29  # for all products together; the widest go without
+_TYPICAL_STEPS = 0.8  # bounding pairs leaves a column about this share of its 127 steps
+
+Observed = dict[str, Statistics]  # by the name of each weight that multiplies the input
+
+
+@dataclass(frozen=True)
+class FixedScale:
+    activations: Activations
+    loss_db: float  # in this product's own output, against a scale for each token
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    graph: ir.Model  # in float, equalised
+    plan: Plan
+    layer_db: dict[str, float]  # how close each product's own output is
+    fixed_scales: dict[str, FixedScale]
+
+
+def observe(graph: ir.Model, bench: Workbench, feeds: Iterable[Tensors]) -> Observed:
+    groups = _groups(graph)
+    widths = [weight_of(group[0].weight).height for group in groups]
+    widest = max((w for w in set(widths) if sum(4 * v * v for v in widths if v <= w) <= _COVARIANCE_BYTES), default=0)
+    accumulators = [Accumulator(width, with_covariance=width <= widest) for width in widths]
+    for values in bench.watch(graph, [group[0].input.name or "" for group in groups], feeds) if groups else ():
+        for accumulator, value in zip(accumulators, values, strict=True):
+            accumulator.add(value)
+    results = zip(groups, (accumulator.result() for accumulator in accumulators), strict=True)
+    return {product.weight.name or "": seen for group, seen in results if seen for product in group}
+
+
+def calibrate(original: ir.Model, observed: Observed, settings: Settings, progress: Progress) -> Calibrated:
+    graph = original.clone()
+    fill_dtypes(graph)
+    weights = {weight.name: weight for weight in find_weights(graph)}
+    plan = plain_plan(list(weights.values()), settings)
+    assert settings.precision.scheme is not None
+    scheme, build = find_scheme(settings.precision.scheme), Builder(graph)
+    integer = scheme.name == "int8"
+    groups = [
+        names
+        for group in _groups(graph)
+        if (names := [n for p in group if (n := p.weight.name or "") in observed and n in plan and plan[n].scheme])
+    ]
+    formats = {name: scheme.format(weights[name], settings) for names in groups for name in names}
+
+    # Every product is equalised before any is rounded, since one's factors may be folded into another's weights.
+    equalisations: list[Equalisation] = []
+    for index, names in enumerate(groups):
+        progress("Equalising", index / len(groups))
+        joint = np.concatenate([weights[name].tensor.read() for name in names], axis=1)
+        equalisations.append(find_equalisation(observed[names[0]], joint, integer, _steps(formats[names[0]])))
+        products = [product for name in names if (product := product_at(weights[name].sites[0].node))]
+        rebalance(build, products, equalisations[-1])
+    tidy(graph)
+
+    result = Calibrated(graph, plan, {}, {})
+    for index, (names, equalisation) in enumerate(zip(groups, equalisations, strict=True)):
+        progress("Rounding", index / len(groups))
+        seen = equalisation.applied_to(observed[names[0]])
+        for name in names:
+            _round(result, name, np.ascontiguousarray(weights[name].tensor.read()), formats[name], seen, integer)
+    return result
+
+
+def _groups(graph: ir.Model) -> list[list[Product]]:
+    """The fp32 products with a weight of their own, by their input."""
+    groups: dict[ir.Value, list[Product]] = {}
+    for node in graph.graph:
+        product = product_at(node)
+        if product and sole_reader(product.weight) and weight_of(product.weight).dtype == ir.DataType.FLOAT:
+            groups.setdefault(product.input, []).append(product)
+    return list(groups.values())
+
+
+def _steps(format: Format) -> float:
+    return format.middle if isinstance(format, BlockFormat) else 127 * (_TYPICAL_STEPS if format.bounded_pairs else 1)
+
+
+def _round(result: Calibrated, name: str, weights: Array, format: Format, seen: Statistics, integer: bool) -> None:
+    rounded, restored = round_weights(weights, format, seen, name)
+    lost, centred = weights - restored, (seen.rows - seen.mean)[:128]
+    signal, noise = (float(np.square(centred @ matrix).sum()) / len(centred) + 1e-30 for matrix in (weights, lost))
+    per_token = best_per_token(seen.rows) if integer else None
+    if per_token:
+        energy, fixed = np.square(weights).sum(1), best_fixed(seen)
+        with_fixed = noise + activation_noise(seen.rows, fixed, energy)
+        noise += activation_noise(seen.rows, per_token, energy)
+        result.fixed_scales[name] = FixedScale(fixed, float(10 * np.log10(with_fixed / noise)))
+    result.layer_db[name] = float(10 * np.log10(signal / noise))
+    result.plan[name] = Choice(result.plan[name].scheme, "", per_token, rounded, bias_shift=seen.mean @ lost)
+
+
+def with_fixed_scales(calibrated: Calibrated, names: Sequence[str]) -> Plan:
+    fixed = {name: calibrated.fixed_scales[name].activations for name in names}
+    return {
+        name: dataclasses.replace(choice, activations=fixed.get(name, choice.activations))
+        for name, choice in calibrated.plan.items()
+    }

@@ -1,0 +1,98 @@
+"""Share the range between a product's activations and its weights: x @ W == (x / e) @ (e * W).
+
+A few loud channels set every token's scale, and leave the rest with a handful of codes. Dividing each channel by a
+factor moves the trouble into the weights' rows, and the best factors are those that make the sum of both errors least.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxpress.graph.tensors import Array
+from onnxpress.tuning.noise import activation_noise, best_per_token
+from onnxpress.tuning.statistics import Statistics
+
+# A norm of this order stands in for the maximum: it is smooth, and its gradient is one product with a vector.
+_ORDER = 8
+_ROUNDS = 40
+_WIDEST_FACTOR = 30.0
+_MAX_COLUMNS = 768
+_WORTH_A_PASS = 0.9  # each step may cost a pass over the activations, so it must take a tenth off the error
+_COMPENSATED_SHARE = 0.5  # of the weights' error, what is left after compensated rounding
+
+
+@dataclass(frozen=True)
+class Equalisation:
+    offsets: Array | None = None  # subtracted first
+    factors: Array | None = None
+
+    def applied_to(self, seen: Statistics) -> Statistics:
+        if self.offsets is None and self.factors is None:
+            return seen
+        offsets = np.zeros_like(seen.mean) if self.offsets is None else self.offsets
+        return seen.after(offsets, np.ones_like(seen.mean) if self.factors is None else self.factors)
+
+
+def find_equalisation(seen: Statistics, weights: Array, with_activations: bool, weight_steps: float) -> Equalisation:
+    """`weights` is [channels, outputs], and `weight_steps` the number of codes on each side of zero."""
+    some = weights[:, :: -(-weights.shape[1] // _MAX_COLUMNS)]
+    row_energy = np.square(weights).mean(1) * some.shape[1]
+    weight_share = _COMPENSATED_SHARE / weight_steps**2
+
+    def error(option: Equalisation) -> float:
+        factors = np.ones_like(seen.mean) if option.factors is None else option.factors
+        column_reach = np.square(np.abs(some * factors[:, None]).max(0)).sum()
+        total = float(weight_share / 12 * column_reach * (seen.variance / factors**2).sum())
+        if with_activations:
+            rows = (seen.rows if option.offsets is None else seen.rows - option.offsets) / factors
+            total += activation_noise(rows, best_per_token(rows), row_energy * factors**2)
+        return total
+
+    best = Equalisation()
+    least = error(best)
+    for offsets in (None, seen.mean) if with_activations else (None,):
+        sizes = _activation_sizes(seen, offsets) if with_activations else None
+        option = Equalisation(offsets, _factors(sizes, seen.variance, some, row_energy, weight_share))
+        if (its := error(option)) < least * _WORTH_A_PASS:
+            best, least = option, its
+    return best
+
+
+def _activation_sizes(seen: Statistics, offsets: Array | None) -> Array:
+    """For each token and channel, the step that this value alone would need, to the power `_ORDER`."""
+    rows, low, high = (x if offsets is None else x - offsets for x in (seen.rows, seen.low, seen.high))
+    zero = best_per_token(rows).zero_point
+
+    def powers(values: Array) -> Array:
+        return _power(np.maximum(values / (255 - zero), -values / zero))
+
+    # A channel may be loud too rarely to show among the sampled tokens. Count its extreme in at the rate it came.
+    rare = np.maximum(powers(low), powers(high)) / seen.count
+    sizes: Array = powers(rows) + rare
+    return sizes
+
+
+def _factors(sizes: Array | None, variance: Array, weights: Array, row_energy: Array, weight_share: float) -> Array:
+    reach, factors = _power(weights), np.ones(len(weights))
+    for _ in range(_ROUNDS):
+        # The error is a sum of products of terms that grow with a factor and terms that shrink with it. Each round
+        # moves every factor by the ratio of the two pulls on it.
+        raised = factors**_ORDER
+        columns = raised @ reach + 1e-300
+        spread = variance / factors**2
+        down = weight_share * spread.sum() * raised * (reach @ columns ** (2 / _ORDER - 1))
+        up = weight_share * (columns ** (2 / _ORDER)).sum() * spread
+        if sizes is not None:
+            tokens, energy = sizes @ (1 / raised) + 1e-300, row_energy * factors**2
+            down = down + (tokens ** (2 / _ORDER)).mean() * energy
+            up = up + energy.sum() * (tokens ** (2 / _ORDER - 1) @ sizes) / len(tokens) / raised
+        factors = factors * ((up + 1e-300) / (down + 1e-300)) ** (1 / (_ORDER + 2))
+        factors = np.clip(factors / np.median(factors), 1 / _WIDEST_FACTOR, _WIDEST_FACTOR**2)
+    return factors.astype(np.float32)
+
+
+def _power(values: Array) -> Array:
+    result: Array = np.square(np.square(np.square(values.astype(np.float64))))
+    return result

@@ -1,0 +1,45 @@
+"""From a rewritten float graph and a plan to the graph that is written."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from onnxpress.graph.normalize import finish
+from onnxpress.graph.shapes import Shapes
+from onnxpress.graph.writing import WRITER_KEY
+from onnxpress.quantization.apply import apply_plan
+from onnxpress.quantization.plan import Plan, plain_plan
+from onnxpress.quantization.quantizer import report_weights, to_half
+from onnxpress.quantization.settings import Settings
+from onnxpress.quantization.sites import find_weights
+from onnxpress.results import WeightReport
+from onnxpress.rewrites.lowering import lower
+
+
+def finished(
+    graph: ir.Model,
+    settings: Settings,
+    plan: Plan | None = None,
+    find_overflows: Callable[[ir.Model], set[str]] | None = None,
+) -> tuple[ir.Model, tuple[WeightReport, ...]]:
+    """A copy of `graph` in its precision, lowered for its target. Nothing is read or quantized until it is written.
+
+    `find_overflows` names the values of the lowered graph that are too large for fp16.
+    """
+    model = graph.clone()
+    shapes, weights = Shapes(model), find_weights(model)
+    plan = plan or plain_plan(weights, settings)
+    apply_plan(model, plan, settings, shapes if settings.target.runtime_operators else None)
+    lower(model, settings.target, exact=not any(choice.scheme for choice in plan.values()))
+    inner = [value for node in model.graph for value in node.outputs if not value.is_graph_output()]
+    for value in inner:  # rewrites change the shapes inside the graph, and runtimes work those out for themselves
+        value.shape = None
+    overflowing = find_overflows(model) if find_overflows and settings.precision.half else ()
+    reports = report_weights(weights, plan, settings, to_half(model, settings, overflowing))
+    for value in inner:
+        value.type = value.type if value.is_graph_output() else None
+    model.metadata_props[WRITER_KEY] = settings.precision.name
+    finish(model)
+    return model, reports
