@@ -1,0 +1,33 @@
+"""Numbers as the report and the model card write them."""
+
+from __future__ import annotations
+
+from onnxpress.measure.checks import EXACT_DB
+from onnxpress.results import Fidelity
+
+_UNITS = ((10**9, "GB", 2), (10**6, "MB", 1), (10**3, "kB", 1), (1, "B", 0))
+
+
+def size(count: int) -> str:
+    return next(f"{count / unit:,.{digits}f} {name}" for unit, name, digits in _UNITS if count >= unit or unit == 1)
+
+
+def decibels(db: float | None) -> str:
+    if db is None:
+        return ""
+    return "exact" if db >= EXACT_DB else "no match" if db <= -EXACT_DB else f"{db:.1f} dB"
+
+
+def milliseconds(time: float) -> str:
+    return f"{time:,.1f} ms" if time >= 1 else f"{time:.2g} ms"
+
+
+def agreement(fidelity: Fidelity) -> str:
+    """With enough digits that a near miss does not read as the budget itself."""
+    value, budget = fidelity.agreement, fidelity.budget
+    digits = next((count for count in (4, 5, 6) if (round(value, count) < budget) == (value < budget)), 4)
+    return f"{value:.{digits}f}"
+
+
+def interval(bounds: tuple[float, float]) -> str:
+    return f"{bounds[0]:.3f} to {bounds[1]:.3f}"

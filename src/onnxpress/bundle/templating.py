@@ -1,0 +1,73 @@
+"""Fill the templates so that whatever a user or a model named stays text."""
+
+from __future__ import annotations
+
+import json
+import re
+
+import jinja2
+from markupsafe import Markup
+
+from onnxpress.bundle import figures
+from onnxpress.measure.fidelity import meets_budget
+
+# UTF-8 cannot hold lone surrogates, YAML refuses control characters, and direction marks reorder what follows them.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def fill(template: str, **values: object) -> str:
+    """HTML templates escape every value. The others say how: with the `code`, `cell` or `yaml` filter."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("onnxpress.bundle"),
+        autoescape=jinja2.select_autoescape(["html"]),
+        undefined=jinja2.StrictUndefined,
+        finalize=_finalize,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters.update(
+        size=figures.size,
+        db=figures.decibels,
+        ms=figures.milliseconds,
+        agreement=figures.agreement,
+        interval=figures.interval,
+        shortened=_shortened,
+        code=_code,
+        cell=_cell,
+        yaml=_yaml,
+    )
+    environment.tests.update(within_budget=meets_budget)
+    return environment.get_template(template).render(values)
+
+
+def _finalize(value: object) -> object:
+    if isinstance(value, Markup):  # what a filter or a macro has escaped must not be escaped again
+        return Markup(_visible(str(value)))
+    return _visible(value) if isinstance(value, str) else value
+
+
+def _visible(text: str) -> str:
+    return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def _shortened(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def _code(text: str) -> str:
+    """A Markdown code span: the one place where not even a bare address becomes a link."""
+    line = " ".join(text.split()) or " "
+    fence = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
+    return f"{fence} {line} {fence}" if "`" in line else f"{fence}{line}{fence}"
+
+
+def _cell(text: str) -> str:
+    """Text inside a Markdown table, where a bar ends the cell even within a code span."""
+    if re.fullmatch("[A-Za-z0-9][A-Za-z0-9 ,-]*", text):
+        return text
+    return _code(re.sub(r"\\*\|", r"\\|", text))
+
+
+def _yaml(text: str) -> str:
+    return json.dumps(_visible(text), ensure_ascii=False).replace("<", r"\u003c")
