@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+EXACT_DB = 200.0  # stands for no error at all, since JSON has no infinity; its negative, for no match at all
+
 
 @dataclass(frozen=True)
 class Check:
@@ -37,6 +39,10 @@ class Fidelity:
     budget: float  # the least agreement that passes
     samples: int
     score: Score | None = None
+
+    @property
+    def met(self) -> bool:
+        return self.agreement >= self.budget - 1e-6  # a cosine of fp32 vectors is not exactly 1
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from onnxpress.measure.checks import EXACT_DB
-from onnxpress.results import WeightReport
+from onnxpress.results import EXACT_DB, WeightReport
 
 _MOST_MARKED = 5
 

@@ -8,8 +8,7 @@ import re
 import jinja2
 from markupsafe import Markup
 
-from onnxpress.bundle import figures
-from onnxpress.measure.fidelity import meets_budget
+from onnxpress import figures
 
 # UTF-8 cannot hold lone surrogates, YAML refuses control characters, and direction marks reorder what follows them.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -37,7 +36,7 @@ def fill(template: str, **values: object) -> str:
         cell=_cell,
         yaml=_yaml,
     )
-    environment.tests.update(within_budget=meets_budget)
+    environment.tests.update(within_budget=lambda fidelity: fidelity.met)
     return environment.get_template(template).render(values)
 
 

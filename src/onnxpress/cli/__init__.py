@@ -22,9 +22,7 @@ def main() -> None:
     except OnnxpressError as error:
         _fail(str(error))
     except OSError as error:
-        _fail(
-            f"{error.filename or 'A file'} cannot be used: {error.strerror or error}. Check the path and its permissions."
-        )
+        _fail(f"Cannot use {error.filename or 'a file'}: {error.strerror or error}. Check its path and permissions.")
     except MemoryError:
         _fail("There is not enough memory. For an ONNX file of any size, `onnxpress quantize` needs very little.")
 

@@ -6,7 +6,8 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from onnxpress import results
-from onnxpress.cli.text import printable, shortened, size
+from onnxpress.cli.text import printable, shortened
+from onnxpress.figures import agreement, decibels, interval, milliseconds, size
 
 _NAMES_SHOWN, _LABELS_SHOWN, _NUMBERS_SHOWN = 4, 5, 6
 
@@ -29,11 +30,11 @@ def _build(result: results.BuildResult) -> Lines:
     first = result.files[0]
     rows = [["", "size", "fidelity", first.fidelity.measure, *(speed.workload for speed in first.speeds)]]
     rows += [
-        ["original", size(result.original_size), "", "", *(f"{s.original_milliseconds:.1f} ms" for s in first.speeds)]
+        ["original", size(result.original_size), "", "", *(milliseconds(s.original_milliseconds) for s in first.speeds)]
     ]
     for file in result.files:
-        speeds = (f"{speed.milliseconds:.1f} ms, {speed.speedup:.1f}x" for speed in file.speeds)
-        rows.append([file.precision, size(file.size), _db(file.fidelity.db), _agreement(file.fidelity), *speeds])
+        speeds = (f"{milliseconds(speed.milliseconds)}, {speed.speedup:.1f}x" for speed in file.speeds)
+        rows.append([file.precision, size(file.size), decibels(file.fidelity.db), _agreement(file.fidelity), *speeds])
     yield from _table(rows)
     yield ""
     samples = result.samples
@@ -45,10 +46,8 @@ def _build(result: results.BuildResult) -> Lines:
     for file in result.files:
         lines = [*_score(file.fidelity), *file.notes, *_left_alone(file.weights, _NAMES_SHOWN)]
         lines += _checks("Checks", file.checks) if any(check.passed is False for check in file.checks) else []
-        if file.fidelity.agreement < file.fidelity.budget and not file.passed:
-            lines.append(
-                f"FAILED: {file.fidelity.measure} is {file.fidelity.agreement:.4f}, under the budget of {file.fidelity.budget:g}."
-            )
+        if not file.fidelity.met:
+            lines.append(f"FAILED: {file.fidelity.measure} is {_agreement(file.fidelity)}.")
             lines += [f"Most to blame: {', '.join(file.to_blame)}"] if file.to_blame else []
             lines.append(
                 "Try a higher --precision, more --data, --exclude for those layers, or a lower --min-agreement."
@@ -84,16 +83,17 @@ def _optimize(result: results.OptimizeResult) -> Lines:
         yield f"Nothing matched: {'; '.join(unmatched)}"
     yield from _checks("Against the input", result.checks)
     yield from result.notes
-    yield f"{'Passed.' if result.passed else 'NOT SHOWN TO BE RIGHT.'} Wrote {' and '.join(map(str, result.files))}, {size(result.size)}."
+    verdict = "Passed." if result.passed else "NOT SHOWN TO BE RIGHT."
+    yield f"{verdict} Wrote {' and '.join(map(str, result.files))}, {size(result.size)}."
 
 
 @_lines.register
 def _verify(result: results.VerifyResult) -> Lines:
     marks = {True: "ok", False: "FAILED", None: "not run"}
-    yield from _table([[marks[c.passed], c.name, _db(c.db), c.note] for c in result.checks], numbers_from=4)
+    yield from _table([[marks[c.passed], c.name, decibels(c.db), c.note] for c in result.checks], numbers_from=4)
     for item in result.comparisons:
         yield f"{marks[item.passed]}  {item.candidate} against {item.reference}"
-        yield f"    {_db(item.fidelity.db)}; {item.fidelity.measure} {_agreement(item.fidelity)}"
+        yield f"    {decibels(item.fidelity.db)}; {item.fidelity.measure} {_agreement(item.fidelity)}"
         yield from (f"    {line}" for line in _score(item.fidelity))
     yield from result.notes
     yield "Passed." if result.passed else "FELL SHORT: see above."
@@ -112,8 +112,9 @@ def _bench(result: results.BenchResult) -> Lines:
 
 @_lines.register
 def _inspect(result: results.InspectResult) -> Lines:
-    yield f"{', '.join(file.name for file in result.files)}: {size(result.size)}, from {result.producer or 'an unnamed producer'}"
-    yield f"IR version {result.ir_version}; opsets {', '.join(f'{name} {version}' for name, version in result.opsets.items())}"
+    opsets = ", ".join(f"{name} {version}" for name, version in result.opsets.items())
+    yield f"{', '.join(file.name for file in result.files)}: {size(result.size)}"
+    yield f"IR version {result.ir_version}; opsets {opsets}; producer {result.producer or 'not named'}"
     sections = {
         "Inputs": [[port.name, port.dtype, _shape(port.shape)] for port in result.inputs],
         "Outputs": [[port.name, port.dtype, _shape(port.shape)] for port in result.outputs],
@@ -160,11 +161,12 @@ def _rewrites(reports: Sequence[results.RewriteReport]) -> Lines:
 
 def _checks(title: str, checks: Sequence[results.Check]) -> Lines:
     passed = [check for check in checks if check.passed]
-    worst = min((check.db for check in passed if check.db is not None), default=None)
-    yield f"{title}: {len(passed)} of {len(checks)} checks passed{f', at worst {_db(worst)}' if worst is not None else ''}"
+    worst = decibels(min((check.db for check in passed if check.db is not None), default=None))
+    yield f"{title}: {len(passed)} of {len(checks)} checks passed{f', at worst {worst}' if worst else ''}"
     for check in checks:
         if not check.passed:
-            yield f"  {'Not run' if check.passed is None else 'FAILED'}, {check.name}: {check.note} {_db(check.db)}".rstrip()
+            mark = "Not run" if check.passed is None else "FAILED"
+            yield f"  {mark}, {check.name}: {check.note} {decibels(check.db)}".rstrip()
 
 
 def _left_alone(weights: Sequence[results.WeightReport], most: int | None) -> Lines:
@@ -179,19 +181,14 @@ def _left_alone(weights: Sequence[results.WeightReport], most: int | None) -> Li
 
 def _score(fidelity: results.Fidelity) -> Lines:
     if score := fidelity.score:
-        before, after, change = (
-            f"{low:.3f} to {high:.3f}"
-            for low, high in (score.before_interval, score.after_interval, score.change_interval)
-        )
-        yield f"Against your labels ({score.samples}), {score.measure} {score.before:.3f} ({before}) -> {score.after:.3f} ({after}); the change is {change} (95%)."
+        yield f"Against your {score.samples} labels, {score.measure} (and its 95% interval):"
+        yield f"  before {score.before:.3f} ({interval(score.before_interval)})"
+        yield f"  after  {score.after:.3f} ({interval(score.after_interval)})"
+        yield f"  change {score.after - score.before:+.3f} ({interval(score.change_interval)})"
 
 
 def _agreement(fidelity: results.Fidelity) -> str:
-    return f"{fidelity.agreement:.4f} (needs {fidelity.budget:g})"
-
-
-def _db(db: float | None) -> str:
-    return "" if db is None else f"{db:.1f} dB"
+    return f"{agreement(fidelity)} (needs {fidelity.budget:g})"
 
 
 def _shape(shape: Sequence[int | str] | None) -> str:

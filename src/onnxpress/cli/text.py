@@ -14,10 +14,3 @@ def printable(text: str) -> str:
 
 def shortened(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
-
-
-def size(count: int) -> str:
-    return next(f"{count / unit:,.{digits}f} {name}" for unit, name, digits in _UNITS if count >= unit or unit == 1)
-
-
-_UNITS = ((10**9, "GB", 2), (10**6, "MB", 1), (10**3, "kB", 1), (1, "B", 0))

@@ -71,6 +71,6 @@ def preceding_bias(value: ir.Value) -> tuple[ir.Value, ir.Value | None]:
     add = made_by(value, "Add") if sole_reader(value) else None
     for bias in (operand(add, 1), operand(add, 0)) if add else ():
         tensor = stored_tensor(bias)
-        if add and tensor is not None and len(tensor.shape) == 1:
+        if add and tensor is not None and len(tensor.shape) == 1 and tensor.size > 1:
             return other_operand(add, bias), bias
     return value, None

@@ -9,12 +9,11 @@ import numpy as np
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.graph.tensors import Array
-from onnxpress.results import Check
+from onnxpress.results import EXACT_DB, Check
 
 Tensors = Mapping[str, Array]
 Runner = Callable[[Tensors], Tensors]
 
-EXACT_DB = 200.0  # stands for no error at all, since JSON has no infinity
 CLOSE_DB = 70.0  # reordered fp32 sums stay above 90 dB; a wrong rewrite falls below 50
 _CLOSE_IN_HALF_DB = 40.0
 

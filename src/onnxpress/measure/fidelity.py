@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -31,23 +32,22 @@ class Judge:
     def answers(self, run: Runner) -> list[Answer]:
         return self.frontend.answers(run, self.samples)
 
+    def db(self, actual: Sequence[Answer], among: Sequence[bool] = ()) -> float:
+        pairs = list(itertools.compress(zip(self.expected, actual, strict=True), among or itertools.repeat(True)))
+        return decibels((right.values for right, _ in pairs), (answer.values for _, answer in pairs))
+
     def fidelity(self, actual: Sequence[Answer], budget: float) -> Fidelity:
         task = self.frontend.task
-        db = decibels((answer.values for answer in self.expected), (answer.values for answer in actual))
         comparable = all(
             a.values.shape == b.values.shape and np.isfinite(b.values).all()
             for a, b in zip(self.expected, actual, strict=True)
         )
         agreement = min(task.agreement(self.expected, actual), 1.0) if comparable else 0.0
-        return Fidelity(db, task.measure, agreement, budget, len(actual))
+        return Fidelity(self.db(actual), task.measure, agreement, budget, len(actual))
 
     def errors(self, actual: Sequence[Answer]) -> list[float]:
         """Each sample's own ratio in dB."""
         return [decibels([a.values], [b.values]) for a, b in zip(self.expected, actual, strict=True)]
-
-
-def meets_budget(fidelity: Fidelity) -> bool:
-    return fidelity.agreement >= fidelity.budget - 1e-6  # a cosine of fp32 vectors is not exactly 1
 
 
 class Examiner:
@@ -73,7 +73,7 @@ class Examiner:
         # Both are resampled with the same rows, which makes the interval of the change much the narrowest.
         draws = np.random.default_rng(0).integers(0, len(before), (_RESAMPLES, len(before)))
         befores, afters = (np.array([total(rows[draw]) for draw in draws]) for rows in (before, after))
-        intervals = (_interval(values) for values in (befores, afters, afters - befores))
+        intervals = (_interval(befores), _interval(afters), _interval(afters - befores))
         return Score(self._scorer.measure, total(before), total(after), *intervals, samples=len(before))
 
     def _tally(self, run: Runner) -> Array:

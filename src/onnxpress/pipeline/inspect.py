@@ -51,7 +51,7 @@ def _tensors(top: ir.Graph) -> Iterator[TensorReport]:
     ]
     for name, tensor in named:
         if tensor is not None:
-            yield TensorReport(name, type_name(tensor.dtype), tensor.shape.numpy(), tensor.nbytes)
+            yield TensorReport(name, type_name(tensor.dtype), tuple(tensor.shape.numpy()), tensor.nbytes)
 
 
 def _port(value: ir.Value) -> Port:

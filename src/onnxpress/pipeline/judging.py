@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnxpress.bundle.report import MovedSample
-from onnxpress.measure.checks import CLOSE_DB, EXACT_DB, Trial, decibels, run_trials
+from onnxpress.measure.checks import CLOSE_DB, Trial, decibels, run_trials
 from onnxpress.measure.fidelity import Examiner, Judge
 from onnxpress.measure.timing import take_turns, timed
-from onnxpress.results import Check, Fidelity, Speed
+from onnxpress.results import EXACT_DB, Check, Fidelity, Speed
 from onnxpress.samples.sample import Kind, Sample
 from onnxpress.tasks.frontend import Frontend, Runner
 from onnxpress.tasks.task import Answer, Tensors
@@ -49,11 +49,11 @@ class Jury:
     def verdict(self, run: Runner, budget: float, exact: bool) -> Verdict:
         answers = self._judge.answers(run)
         fidelity = dataclasses.replace(self._judge.fidelity(answers, budget), score=self.examiner.score(run))
-        # On random tokens a quantized file need only give finite answers of the right shape. Real samples judge the rest.
+        # On made-up inputs a quantized file need only give finite answers of the right shape.
         checks = run_trials(self._trials, run, CLOSE_DB if exact else 1 - EXACT_DB)
         if self._frontend.task.kind is not Kind.FEED:
             checks.append(self._steadiness(run, answers, fidelity.db))
-        reference_db = self.references.fidelity(self.references.answers(run), 0).db
+        reference_db = self.references.db(self.references.answers(run))
         return Verdict(fidelity, tuple(checks), self._moved(answers), reference_db)
 
     def speeds(self, run: Runner) -> tuple[Speed, ...]:

@@ -13,7 +13,6 @@ from onnxpress.bundle.manifest import file_hash
 from onnxpress.errors import OnnxpressError
 from onnxpress.graph.writing import draft, write
 from onnxpress.measure.checks import none_failed
-from onnxpress.measure.fidelity import meets_budget
 from onnxpress.measure.session import Session
 from onnxpress.pipeline.build_request import BuildRequest, SavedPlan
 from onnxpress.pipeline.judging import Jury, Verdict
@@ -98,7 +97,7 @@ class Maker:
             why = "the model, the options, a library's version or the processor is not the same"
             checks.append(_check("the same bytes as the plan's", digest == saved.sha256, why))
         self.progress(f"Timing {precision.name}", None)
-        met = meets_budget(verdict.fidelity)
+        met = verdict.fidelity.met
         report = FileReport(
             precision.name,
             file.path.relative_to(self.bundle).as_posix(),

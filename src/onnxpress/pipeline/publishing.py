@@ -76,8 +76,5 @@ def complete_bundle(
 
 
 def _versions() -> dict[str, str]:
-    versions = {}
-    for name in _LIBRARIES:
-        found = next(iter(importlib.metadata.distributions(name=name)), None)
-        versions |= {name: found.version} if found else {}
-    return versions
+    installed = ((name, found) for name in _LIBRARIES for found in importlib.metadata.distributions(name=name))
+    return {name: found.version for name, found in installed}

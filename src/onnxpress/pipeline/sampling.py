@@ -16,7 +16,7 @@ from onnxpress.samples.sample import Kind, Sample, SampleSet
 from onnxpress.tasks.frontend import Frontend
 
 _DEFAULT_TEXTS, _DEFAULT_IMAGES, _MAX_SAMPLES = 256, 64, 100_000
-_FEWEST_TO_SPLIT = 8
+_FEWEST_TO_SPLIT, _UNSEEN_EVERY = 8, 3
 _MADE_UP_LENGTH, _MADE_UP_SEEDS = 32, 4
 _UNLIKE_TEXTS, _UNLIKE_IMAGES = 32, 6
 
@@ -70,21 +70,24 @@ def split_samples(frontend: Frontend, inputs: Sequence[InputSpec], chosen: Sampl
     notes = list(chosen.notes)
     if len(chosen.samples) < _FEWEST_TO_SPLIT or not held_out:
         tuning, held_out = [], list(chosen.samples)
-        notes += [f"There are too few samples to share out, so {ours.origin} ones tune and yours judge."] * (
-            chosen.origin != ours.origin
-        )
+        if chosen.origin == ours.origin:
+            held_out = ours_rest[: len(held_out)]
+        else:
+            notes.append(f"There are too few samples to share out, so {ours.origin} ones tune and yours judge.")
     if chosen.available > len(chosen.samples):
         notes.append(f"{len(chosen.samples):,} of {chosen.available:,} samples were drawn; see --samples.")
-    few = _UNLIKE_IMAGES if kind is Kind.IMAGE else _UNLIKE_TEXTS
-    if kind is Kind.FEED:  # random inputs would calibrate for a world that does not exist
-        calibration, unlike = [] if chosen.origin == ours.origin else tuning, []
-    elif chosen.built_in:
-        unlike, tuning = ours_tuning[::3], ours_tuning
-        calibration = [sample for sample in tuning if sample not in unlike]
+    steering = tuning or ours_tuning
+    # A part of the steering samples stays out of calibration, to show how well that carries over.
+    unseen = steering[::_UNSEEN_EVERY]
+    calibration = [sample for sample in steering if sample not in unseen]
+    if kind is Kind.FEED:  # made-up inputs would calibrate for a world that does not exist
+        calibration, unlike = calibration if tuning and chosen.origin != ours.origin else [], []
+    elif chosen.built_in or not tuning:
+        unlike = unseen
     else:  # ours widen the user's, so that the file also holds on inputs unlike theirs
-        calibration, unlike = tuning + ours_tuning, ours_rest[:few]
+        calibration += ours_tuning
+        unlike = ours_rest[: _UNLIKE_IMAGES if kind is Kind.IMAGE else _UNLIKE_TEXTS]
     references = ours_rest[: 3 if kind is Kind.IMAGE else 8]
-    steering = [sample for sample in tuning if sample not in unlike] or ours_tuning
     return Split(chosen.origin, calibration, steering, unlike, held_out, references, len(tuning), tuple(notes))
 
 

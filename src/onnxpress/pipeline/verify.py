@@ -12,7 +12,7 @@ from onnxpress.bundle.reading import Bundle, open_bundle
 from onnxpress.bundle.references import read_references
 from onnxpress.errors import OnnxpressError
 from onnxpress.measure.checks import decibels, none_failed
-from onnxpress.measure.fidelity import Examiner, Judge, meets_budget
+from onnxpress.measure.fidelity import Examiner, Judge
 from onnxpress.measure.session import Session, UnloadableError
 from onnxpress.pipeline.arguments import Names, PathLike, as_names, as_path, check_range
 from onnxpress.pipeline.sampling import choose_samples
@@ -82,7 +82,7 @@ def verify(
         run = subject.open(as_names(providers), threads)
         budget = _budget(subject, bundle, frontend.task.budget) if min_agreement is None else min_agreement
         fidelity = dataclasses.replace(judge.fidelity(judge.answers(run), budget), score=examiner.score(run))
-        comparisons.append(Comparison(reference.name, subject.name, meets_budget(fidelity), fidelity))
+        comparisons.append(Comparison(reference.name, subject.name, fidelity.met, fidelity))
     cut = frontend.count_truncated(chosen.samples)
     notes = [
         f"Samples: {len(chosen.samples)}, {chosen.origin}{f'; {cut} truncated' if cut else ''}.",

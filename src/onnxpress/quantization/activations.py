@@ -64,9 +64,9 @@ class ActivationCoder:
 
 def _token_scale(build: Builder, value: ir.Value, zero_point: int) -> ir.Value:
     """The smallest step with which each token's extremes still have a code."""
+    reach = 255 - zero_point
     if zero_point == 128:
-        return build.op("Mul", build.reduce("ReduceMax", build.op("Abs", value), -1), 1 / 127)
-    above = build.op("Mul", build.reduce("ReduceMax", value, -1), 1 / (255 - zero_point))
-    if zero_point == 0:
-        return above
-    return build.op("Max", above, build.op("Mul", build.reduce("ReduceMin", value, -1), -1 / zero_point))
+        value = build.op("Abs", value)
+    elif zero_point:  # a lopsided Abs: it turns each negative into the positive that would need the same step
+        value = build.op("LeakyRelu", value, alpha=-reach / zero_point)
+    return build.op("Mul", build.reduce("ReduceMax", value, -1), 1 / reach)

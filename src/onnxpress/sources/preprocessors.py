@@ -43,10 +43,8 @@ def text_preprocessor(checkpoint: Checkpoint, model: Any, task: Task) -> Preproc
         raise OnnxpressError(f"The tokenizer of {name} cannot be saved as tokenizer.json, which a bundle needs.")
     if task.needs_mask_token and tokenizer.mask_token is None:
         raise OnnxpressError(f"The tokenizer of {name} has no mask token. Choose another --task.")
-    sentence, prompts = (
-        read_json(folder / file) if (folder / file).is_file() and task.name == "feature-extraction" else {}
-        for file in ("sentence_bert_config.json", "config_sentence_transformers.json")
-    )
+    sentence = _sentence_settings(folder / "sentence_bert_config.json", task)
+    prompts = _sentence_settings(folder / "config_sentence_transformers.json", task)
     limits = [sentence.get("max_seq_length"), tokenizer.model_max_length, _position_limit(model)]
     pad_id = next(
         (id for id in (getattr(model.config, "pad_token_id", None), tokenizer.pad_token_id) if id is not None), 0
@@ -62,6 +60,10 @@ def text_preprocessor(checkpoint: Checkpoint, model: Any, task: Task) -> Preproc
     )
     tokenizer.model_max_length = settings.max_length
     return Preprocessor(TextEncoder(tokenizer.backend_tokenizer.to_str(), settings), tokenizer.save_pretrained)
+
+
+def _sentence_settings(path: Path, task: Task) -> dict[str, Any]:
+    return dict(read_json(path)) if path.is_file() and task.name == "feature-extraction" else {}
 
 
 def _position_limit(model: Any) -> int | None:

@@ -44,7 +44,7 @@ class Frontend:
             tokenizer, mask = encoder.tokenizer, encoder.settings.mask_token
             self.vocabulary = dataclasses.replace(
                 self.vocabulary,
-                mask_id=tokenizer.token_to_id(mask) if mask else None,
+                mask_id=tokenizer.get_vocab().get(mask or "", -1) if task.needs_mask_token else -1,
                 word=lambda index: str(tokenizer.decode([index], skip_special_tokens=False)).strip(),
             )
 
@@ -88,7 +88,7 @@ class Frontend:
     def predict(self, run: Runner, samples: Sequence[Sample], batch_size: int) -> list[Prediction]:
         for sample in samples if self.task.needs_mask_token else ():
             if self._tokenize(sample).ids.count(self.vocabulary.mask_id) != 1:
-                mask = self.vocabulary.word(self.vocabulary.mask_id or 0)
+                mask = self.vocabulary.word(self.vocabulary.mask_id)
                 raise OnnxpressError(f"Each text must hold {mask} exactly once, within the model's maximum length.")
         return [
             dataclasses.replace(self.task.predict(answer, self.vocabulary), truncated=is_truncated(answer.tokens))

@@ -48,7 +48,7 @@ def spearman(left: Array, right: Array) -> float:
 def same_label(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
     """Over every row of every answer: one a sample, or one a token."""
     same = [np.atleast_1d(a.values.argmax(-1) == b.values.argmax(-1)) for a, b in zip(expected, actual, strict=True)]
-    return float(np.concatenate(same).mean())
+    return sum(int(flags.sum()) for flags in same) / max(sum(flags.size for flags in same), 1)
 
 
 def cosine(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:

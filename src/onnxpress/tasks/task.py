@@ -30,7 +30,7 @@ class Vocabulary:
 
     labels: tuple[str, ...] = ()
     independent: bool = False  # several labels may hold at once
-    mask_id: int | None = None
+    mask_id: int = -1
     word: Callable[[int], str] = str
 
 

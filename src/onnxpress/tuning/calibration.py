@@ -114,7 +114,8 @@ def _round(result: Calibrated, name: str, weights: Array, format: Format, seen: 
     signal, noise = (float(np.square(centred @ matrix).sum()) / len(centred) + 1e-30 for matrix in (weights, lost))
     per_token = best_per_token(seen.rows) if integer else None
     if per_token:
-        energy, fixed = np.square(weights).sum(1), best_fixed(seen)
+        energy = np.square(weights).sum(1)
+        fixed = best_fixed(seen, energy)
         with_fixed = noise + activation_noise(seen.rows, fixed, energy)
         noise += activation_noise(seen.rows, per_token, energy)
         result.fixed_scales[name] = FixedScale(fixed, float(10 * np.log10(with_fixed / noise)))

@@ -8,9 +8,9 @@ from onnxpress.graph.tensors import Array
 from onnxpress.quantization.plan import Activations
 from onnxpress.tuning.statistics import Statistics
 
-_ZERO_POINTS = (8, 16, 24, 32, 48, 64, 80, 96, 160, 176, 192)
-_WORTH_TWO_NODES = 0.93  # a lopsided range takes a minimum and a maximum
-_HEADROOM = 1.2  # for inputs that go further than the samples did
+_ZERO_POINTS = (12, 28, 48, 88, 168)
+_WORTH_LOPSIDED = 0.9  # each further zero point costs a tensor of them on every call
+_CAUTION = 3.0  # clipping counts this many times over, since other inputs will go further than the samples did
 
 
 def token_scales(rows: Array, zero_point: int) -> Array:
@@ -23,14 +23,28 @@ def best_per_token(rows: Array) -> Activations:
     """The zero point that gives the finest steps. It is never 0, which would lose any negative that came later."""
     extremes = np.stack([rows.min(1), rows.max(1)], axis=1).astype(np.float64)
     steps = {zero: float(np.square(token_scales(extremes, zero)).mean()) for zero in _ZERO_POINTS}
-    steps[128] = float(np.square(token_scales(extremes, 128)).mean()) * _WORTH_TWO_NODES
+    steps[128] = float(np.square(token_scales(extremes, 128)).mean()) * _WORTH_LOPSIDED
     return Activations(min(steps, key=steps.__getitem__))
 
 
-def best_fixed(seen: Statistics) -> Activations:
-    low, high = min(float(seen.low.min()), 0) * _HEADROOM, max(float(seen.high.max()), 0) * _HEADROOM
-    scale = max((high - low) / 254, 1e-30)
-    return Activations(int(np.ceil(-low / scale)), float(np.float32(scale)))
+def best_fixed(seen: Statistics, row_energy: Array) -> Activations:
+    """The range with the least error. Clipping a few far values buys finer steps for all the rest."""
+    lows, low_errors = _ends(-seen.rows, -seen.low, seen.count, row_energy)
+    highs, high_errors = _ends(seen.rows, seen.high, seen.count, row_energy)
+    rounding = ((lows[:, None] + highs) / 255) ** 2 / 12 * float(row_energy.sum())
+    low, high = np.unravel_index((rounding + _CAUTION * (low_errors[:, None] + high_errors)).argmin(), rounding.shape)
+    scale = (lows[low] + highs[high]) / 254
+    return Activations(int(np.ceil(lows[low] / scale)), float(np.float32(scale)))
+
+
+def _ends(rows: Array, extremes: Array, count: int, row_energy: Array) -> tuple[Array, Array]:
+    """Some places for the range's upper end, and the error that clipping at each would add."""
+    ends = np.linspace(0.5, 1, 16) * max(float(extremes.max()), 1e-30)
+    tokens, channels = np.nonzero(rows > ends[0])
+    # The sampled tokens stand for the common values, and each channel's extreme for one token in `count`.
+    common = np.square(np.maximum(rows[tokens, channels] - ends[:, None], 0)) @ row_energy[channels] / len(rows)
+    rare = np.square(np.maximum(extremes - ends[:, None], 0)) @ row_energy / count
+    return ends, common + rare
 
 
 def activation_noise(rows: Array, how: Activations, row_energy: Array) -> float:

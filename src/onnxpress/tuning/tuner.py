@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.graph.dtypes import fill_dtypes
-from onnxpress.measure.fidelity import Judge, meets_budget
+from onnxpress.measure.fidelity import Judge
 from onnxpress.progress import Progress
 from onnxpress.quantization.plan import Plan, plain_plan
 from onnxpress.quantization.settings import Settings
@@ -22,9 +22,9 @@ from onnxpress.tuning.calibration import Calibrated, Observed, calibrate, observ
 from onnxpress.tuning.search import Raised, Trials, search, with_raised
 from onnxpress.tuning.workbench import Workbench
 
-# Fixed scales are tried on the products where they lose least, more of them first, and kept if the whole model loses little.
-_FIXED_LAYER_LOSSES_DB = (5.0, 3.5, 2.0)
-_FIXED_MODEL_LOSS_DB = 1.5
+# Fixed scales are tried on the products that lose at most this much, and kept if the whole model loses little.
+_FIXED_LAYER_LOSSES_DB = (8.0, 6.0, 4.5, 3.0)
+_FIXED_MODEL_LOSS_DB = 2.0
 # A plan is accepted only if it would meet the budget with this much more error, since the judge's samples are others.
 _MARGIN = 1.2
 _RANKING_SAMPLES = 12
@@ -132,7 +132,7 @@ class Tuner:
     ) -> list[float]:
         session = self._bench.open(base.graph, settings, with_fixed_scales(base, fixed))
         judges = judges or [judge for judge in (self._steering, self._unlike) if judge]
-        return [judge.fidelity(judge.answers(session), 0).db for judge in judges]
+        return [judge.db(judge.answers(session)) for judge in judges]
 
     def _choose_fixed_scales(
         self, base: Calibrated, settings: Settings, limits: Limits, per_token: list[float]
@@ -154,17 +154,22 @@ class Tuner:
     def _meets(self, graph: ir.Model, settings: Settings, limits: Limits, plan: Plan) -> bool:
         judge = self._steering
         answers = judge.answers(self._bench.open(graph, settings, plan))
-        if not meets_budget(judge.fidelity(answers, limits.budget)):
+        if not judge.fidelity(answers, limits.budget).met:
             return False
+        # Calibration flatters the samples that it saw, by as much as they now beat the ones that it did not see.
+        saw = [sample in self._calibration for sample in judge.samples]
+        seen_db, unseen_db = (judge.db(answers, [flag == side for flag in saw]) for side in (True, False))
+        flattery = max(10 ** ((seen_db - unseen_db) / 20), 1) if any(saw) and not all(saw) else 1
+        stretches = [_MARGIN * (flattery if flag else 1) for flag in saw]
         # An error that happened to fall harmlessly here may fall the other way on the next sample.
-        stretched = (
-            [
-                dataclasses.replace(answer, values=right.values + (answer.values - right.values) * stretch)
-                for right, answer in zip(judge.expected, answers, strict=True)
+        for sign in (1, -1):
+            worse = [
+                dataclasses.replace(answer, values=right.values + (answer.values - right.values) * sign * stretch)
+                for right, answer, stretch in zip(judge.expected, answers, stretches, strict=True)
             ]
-            for stretch in (_MARGIN, -_MARGIN)
-        )
-        return all(meets_budget(judge.fidelity(worse, limits.budget)) for worse in stretched)
+            if not judge.fidelity(worse, limits.budget).met:
+                return False
+        return True
 
     def _search(self, base: Calibrated, start: Tuned, settings: Settings, limits: Limits) -> Tuned:
         judge, graph = self._steering, start.graph
@@ -173,7 +178,7 @@ class Tuner:
         sizes = {weight.name: weight.tensor.size for weight in find_weights(graph) if weight.name in start.suspects}
 
         def error(plan: Plan) -> float:
-            return -few.fidelity(few.answers(self._bench.open(graph, settings, plan)), 0).db
+            return -few.db(few.answers(self._bench.open(graph, settings, plan)))
 
         def is_allowed(plan: Plan) -> bool:
             in_float = sum(size for name, size in sizes.items() if plan[name].scheme is None)

@@ -31,19 +31,14 @@ def _multiply(job: Multiplication) -> ir.Value:
         result = build.op("Mul", build.op("Mul", sums, weight.scale), x.scale)
         return job.plus_bias(as_type(build, result, FLOAT, dtype))
 
-    def kernel(scale: float, bias: ir.Value | None) -> ir.Value:
-        operator = f"{MICROSOFT}.MatMulIntegerToFloat"
-        result = build.op(operator, x.codes, codes, scale, weight.scale, x.zero_point, weight.zero, bias)
-        result.dtype = FLOAT
-        return result
-
-    if not isinstance(x.scale, float):
-        result = build.op("Mul", kernel(1.0, None), x.scale)
-    elif dtype == FLOAT:
-        return kernel(x.scale, job.bias)
-    else:
-        result = kernel(x.scale, None)
-    return job.plus_bias(as_type(build, result, FLOAT, dtype))
+    # The kernel applies a scale for each token after its bias, so it can take the bias only beside a fixed scale.
+    takes_bias = isinstance(x.scale, float) and dtype == FLOAT
+    result = build.op(
+        f"{MICROSOFT}.MatMulIntegerToFloat",
+        *(x.codes, codes, x.scale, weight.scale, x.zero_point, weight.zero, job.bias if takes_bias else None),
+    )
+    result.dtype = FLOAT
+    return result if takes_bias else job.plus_bias(as_type(build, result, FLOAT, dtype))
 
 
 SCHEME = Scheme("int8", ("channel", "tensor"), _format, _multiply)

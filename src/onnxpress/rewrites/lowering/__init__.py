@@ -24,7 +24,7 @@ def lower(model: ir.Model, target: Target, exact: bool = True) -> None:
     # From the end, so that each node still sees the inputs that `shapes` knows.
     for node in reversed(list(model.graph)):
         if kind(node) == GELU:
-            result = lower_gelu(build, node, shapes, target, exact)
+            result = lower_gelu(build, node, target, exact)
         elif kind(node) == RMS_NORM:
             result = lower_rms_norm(build, node, target)
         elif kind(node) != ATTENTION:

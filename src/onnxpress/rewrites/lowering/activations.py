@@ -9,19 +9,16 @@ import onnx_ir as ir
 
 from onnxpress.graph.edit import MICROSOFT, Builder, attribute, operand
 from onnxpress.graph.products import preceding_bias
-from onnxpress.graph.shapes import Shapes
 from onnxpress.targets import Target
 
 _GELU_OPSET = 20
 
 
-def lower_gelu(build: Builder, node: ir.Node, shapes: Shapes, target: Target, exact: bool) -> ir.Value:
+def lower_gelu(build: Builder, node: ir.Node, target: Target, exact: bool) -> ir.Value:
     x, by_tanh = operand(node, 0), bool(attribute(node, "tanh"))
     dtype = x.dtype or ir.DataType.FLOAT
     if target.runtime_operators and dtype == ir.DataType.FLOAT:
         unbiased, bias = preceding_bias(x)
-        if bias is not None and (shapes.of(unbiased) or (None,))[-1:] != shapes.of(bias):
-            unbiased, bias = x, None
         if by_tanh or not exact:
             return build.op(f"{MICROSOFT}.FastGelu", unbiased, bias)
         return build.op(f"{MICROSOFT}.BiasGelu", unbiased, bias) if bias else build.op(f"{MICROSOFT}.Gelu", x)

@@ -47,12 +47,20 @@ class LoopedAttention:
                 last = body.op("Gather", self._corners(bounds.stops, part.stop), row)
                 return body.op("Slice", part.source, first, last, [1, 2])
 
+            if attention.packed_queries and bounds.starts is bounds.key_starts and _fill_one_source(query, key, value):
+                # For one short text each node costs as much as its work, so take the way with the fewest.
+                first, last = body.op("Gather", bounds.starts, row), body.op("Gather", bounds.stops, row)
+                widths = [part.stop - part.start for part in (query, key, value)]
+                own = body.op("Slice", query.source, first, last, [1])
+                return mix(body, row, *body.node("Split", own, widths, outputs=3, axis=2))
             if attention.packed_queries:
                 queries = tokens(query, bounds.starts)
             else:
                 whole = self._build.op("Slice", query.source, [query.start], [query.stop], [2])
                 queries = body.op("Gather", self._build.op("Unsqueeze", whole, [1]), row)
-            keys, values = tokens(key, bounds.key_starts), tokens(value, bounds.key_starts)
+            return mix(body, row, queries, tokens(key, bounds.key_starts), tokens(value, bounds.key_starts))
+
+        def mix(body: Builder, row: ir.Value, queries: ir.Value, keys: ir.Value, values: ir.Value) -> ir.Value:
             bias = body.op("SequenceAt", biases, row) if biases else None
             if bias and not attention.packed_queries:
                 bias = _for_every_query(body, bias, body.op("Gather", body.op("Shape", queries), [1]))
@@ -102,10 +110,14 @@ class LoopedAttention:
         graph = ir.Graph([row, going, before], [], nodes=[], name=build.name("each_row"))
         body = build.within(graph)
         after = body.op("SequenceInsert", before, compute(body, row))
-        still_going = body.op("Identity", going)
-        after.type, still_going.type, still_going.shape = tensors, going.type, going.shape
-        graph.outputs.extend([still_going, after])
+        after.type = tensors
+        graph.outputs.extend([going, after])
         return build.op("Loop", batch, None, build.op("SequenceEmpty"), body=graph)
+
+
+def _fill_one_source(query: Columns, key: Columns, value: Columns) -> bool:
+    in_order = (0, query.stop, key.stop, value.stop) == (query.start, key.start, value.start, value.width)
+    return in_order and query.source is key.source is value.source
 
 
 def _for_every_query(build: Builder, bias: ir.Value, count: ir.Value) -> ir.Value:

@@ -19,6 +19,7 @@ class Columns:
     source: ir.Value
     start: int
     stop: int
+    width: int  # of the whole source
 
 
 def projections(build: Builder, attention: Attention) -> tuple[list[Columns], ir.Value | None]:
@@ -37,6 +38,6 @@ def projections(build: Builder, attention: Attention) -> tuple[list[Columns], ir
             biases.append(weight_of(bias).numpy()[start : start + width])
         else:
             biases.append(np.zeros(width, np.float32))
-        parts.append(Columns(source, start, start + width))
+        parts.append(Columns(source, start, start + width, total))
     joint = np.concatenate(biases)
     return parts, build.weight("attention.bias", joint) if joint.any() else None

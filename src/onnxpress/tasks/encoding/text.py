@@ -39,7 +39,8 @@ class TextEncoder:
         parts = [self.settings.prefix + text, *([] if pair is None else [pair])]
         # A lone surrogate, as a badly decoded file or argument leaves, is not text that the tokenizer takes.
         parts = [part.encode(errors="replace").decode() for part in parts]
-        return self.tokenizer.encode(*(part.lower() if self.settings.lower_case else part for part in parts))
+        parts = [part.lower() if self.settings.lower_case else part for part in parts]
+        return self.tokenizer.encode(parts[0], None if pair is None else parts[1])
 
     def pad(self, rows: Sequence[Encoding]) -> dict[str, Array]:
         shape = (len(rows), max(1, *map(len, rows)))

@@ -1,9 +1,8 @@
-"""Numbers as the report and the model card write them."""
+"""Numbers as the terminal, the report and the model card write them."""
 
 from __future__ import annotations
 
-from onnxpress.measure.checks import EXACT_DB
-from onnxpress.results import Fidelity
+from onnxpress.results import EXACT_DB, Fidelity
 
 _UNITS = ((10**9, "GB", 2), (10**6, "MB", 1), (10**3, "kB", 1), (1, "B", 0))
 

@@ -1,0 +1,49 @@
+"""What the benchmarks find."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+OURS, PYTORCH, FLOAT = "onnxpress", "PyTorch", "ONNX fp32"
+PEERS = ("peer int8", "peer int8 by channel")
+
+
+@dataclass(frozen=True)
+class Heat:
+    """One workload at one thread count, in milliseconds for each sample."""
+
+    workload: str
+    threads: int
+    times: dict[str, float]
+    limit: float
+
+    @property
+    def best_peer(self) -> float:
+        return min(self.times[name] for name in PEERS)
+
+    @property
+    def lead(self) -> float:
+        return min(self.best_peer, self.times[FLOAT]) / self.times[OURS]
+
+
+@dataclass(frozen=True)
+class Race:
+    model: str
+    heats: list[Heat]
+    db: dict[str, float]
+    megabytes: dict[str, float]
+    rates: dict[int, float]  # int8 operations a second, by thread count
+
+    @property
+    def short_name(self) -> str:
+        return self.model.rpartition("/")[2][:24]
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One program's pass over the large model."""
+
+    name: str
+    seconds: float
+    peak: int
+    written: int
