@@ -62,11 +62,6 @@ def _picked(operator: str, inputs: list[Content]) -> Content | None:
     return source[numbers[0][0] : numbers[1][0] : numbers[3][0] if len(numbers) > 3 else 1]
 
 
-def _is_length(dim: Dim) -> bool:
-    """Whether `dim` cannot be negative: a product of the inputs' own lengths is not, a difference may be."""
-    return dim >= 0 if isinstance(dim, int) else dim.factor > 0 and not any(name[0] in "(?" for name in dim.names)
-
-
 def _element(operator: str, row: tuple[Dim, ...]) -> Dim | None:
     first, last = row[0], row[-1]
     if operator == "Add":
@@ -80,7 +75,7 @@ def _element(operator: str, row: tuple[Dim, ...]) -> Dim | None:
             return first // last
         return dims.quotient(first, last)
     if operator == "Abs":
-        return abs(first) if isinstance(first, int) else first if _is_length(first) else None
+        return abs(first) if isinstance(first, int) else first if dims.is_length(first) else None
     if operator == "Where":
         return row[1] if first else last
     if operator == "Max":
@@ -88,4 +83,4 @@ def _element(operator: str, row: tuple[Dim, ...]) -> Dim | None:
     if first == last or (isinstance(first, int) and isinstance(last, int)):
         return int(first == last)
     # Exporters compare a shape with -1 to learn which lengths to keep.
-    return 0 if -1 in row and any(map(_is_length, row)) else None
+    return 0 if -1 in row and any(map(dims.is_length, row)) else None

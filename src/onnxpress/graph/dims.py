@@ -36,7 +36,8 @@ def _dim(factor: int, names: Iterable[str]) -> Dim:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    factor, names = 1, []
+    factor = 1
+    names: list[str] = []
     for dim_factor, dim_names in map(_parts, dims):
         factor *= dim_factor
         names += dim_names
@@ -56,6 +57,11 @@ def total(left: Dim, right: Dim) -> Dim:
     if a_names == b_names or not a or not b:
         return _dim(a + b, a_names or b_names)
     return named(f"({'+'.join(sorted([str(left), str(right)]))})")  # equal sums get equal names
+
+
+def is_length(dim: Dim) -> bool:
+    """Whether `dim` cannot be negative: a product of the inputs' own lengths is not, a difference may be."""
+    return dim >= 0 if isinstance(dim, int) else dim.factor > 0 and not any(name[0] in "(?" for name in dim.names)
 
 
 def broadcast(shapes: Iterable[Shape]) -> Shape:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import onnx_ir as ir
 
-from onnxpress.graph.edit import operands, subgraphs
+from onnxpress.graph.edit import made_by, operands, subgraphs
 
 
 def upstream(values: Iterable[ir.Value], stop: Callable[[ir.Value], bool] = lambda value: False) -> set[ir.Value]:
@@ -23,6 +23,16 @@ def upstream(values: Iterable[ir.Value], stop: Callable[[ir.Value], bool] = lamb
         seen |= sources
         pending += sources
     return seen
+
+
+def content_behind(value: ir.Value) -> set[ir.Value]:
+    """As `upstream`, without the values of which only the shape matters."""
+    return upstream([value], stop=lambda source: made_by(source, "Shape") is not None)
+
+
+def inputs_behind(value: ir.Value) -> list[ir.Value]:
+    """The model's inputs on whose contents `value` depends."""
+    return [source for source in content_behind(value) if source.is_graph_input()]
 
 
 def extract(model: ir.Model, outputs: Sequence[ir.Value], given: Sequence[ir.Value] = ()) -> ir.Model:

@@ -13,6 +13,7 @@ from onnxpress.graph.operators import RESHAPES
 
 TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 BATCH, LENGTH = "batch_size", "sequence_length"
+_Names = list[int | str]
 
 
 @dataclass(frozen=True)
@@ -54,13 +55,47 @@ def _table_sizes(value: ir.Value) -> list[int]:
 
 def name_lengths(model: ir.Model) -> None:
     """Give the inputs' lengths names that can be trusted: equal where they must be equal, and nowhere else."""
-    inputs = [value for value in model.graph.inputs if value.shape is not None]
+    shapes = {value: [_length(dim) for dim in value.shape] for value in model.graph.inputs if value.shape is not None}
+    texts = {value: shape for value, shape in shapes.items() if value.name in TEXT_INPUTS and len(shape) == 2}
     # With a cache of past keys, the mask is longer than the ids.
-    has_cache = any("past" in (value.name or "") for value in inputs)
-    for value in inputs:
-        shape = [_length(dim) for dim in value.shape or ()]
-        repeated = {dim for dim, count in Counter(shape).items() if count > 1}
-        names = [f"{value.name}_{axis}" if not dim or dim in repeated else dim for axis, dim in enumerate(shape)]
-        if value.name in TEXT_INPUTS and len(shape) == 2:
+    has_cache = any("past" in (value.name or "") for value in shapes)
+    has_ids = any(value.name == "input_ids" for value in texts)
+    for value, shape in shapes.items():
+        names = _own_names(value.name or "", shape)
+        if value in texts:
             names = [BATCH, names[1] if has_cache else LENGTH]
+        elif texts:
+            # Without ids, another input holds the tokens: as embeddings, or as audio.
+            follows_text = not has_cache and (not has_ids or _is_square_mask(value.name or "", shape))
+            names = _beside_text(value.name or "", names, list(texts.values()), follows_text)
         value.shape = ir.Shape([dim if isinstance(dim, int) else name for dim, name in zip(shape, names, strict=True)])
+
+
+def _own_names(port: str, shape: _Names) -> _Names:
+    """A name that one input repeats only says "any length", except on the two sides of a square mask."""
+    counts = Counter(shape[:-1] if _is_square_mask(port, shape) else shape)
+    return [f"{port}_{axis}" if not dim or counts[dim] > 1 else dim for axis, dim in enumerate(shape)]
+
+
+def _is_square_mask(port: str, shape: _Names) -> bool:
+    return "mask" in port and len(shape) > 2
+
+
+def _beside_text(port: str, names: _Names, texts: list[_Names], follows_text: bool) -> _Names:
+    """Another input's names, once the text's are BATCH and LENGTH.
+
+    People who export by hand use one name for lengths that need not be equal: the numbers of images and of
+    captions, or the lengths of a source and of its translation. Those are kept apart.
+    """
+    batches, lengths = ({shape[axis] for shape in texts} for axis in (0, 1))
+    results: _Names = []
+    for axis, name in enumerate(names):
+        if axis == 0 and name in batches and "pixel" not in port:
+            results.append(BATCH)
+        elif name in lengths and follows_text and "decoder" not in port:
+            results.append(LENGTH)
+        elif name == BATCH or (name == LENGTH and (name not in lengths or "decoder" in port)):
+            results.append(f"other_{name}")
+        else:
+            results.append(name)
+    return results

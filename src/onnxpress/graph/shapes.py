@@ -42,7 +42,7 @@ class Shapes:
 
     def of(self, value: ir.Value | None) -> Shape | None:
         if value is not None and value.const_value is not None and value not in self._shapes:
-            return value.const_value.shape.numpy()
+            return tuple(value.const_value.shape.numpy())
         return self._shapes.get(value) if value is not None else None
 
     def rank(self, value: ir.Value | None) -> int | None:
@@ -147,7 +147,9 @@ class Shapes:
         start, stop, step = (self.content(value) for value in node.inputs)
         if start and stop and step == (1,):
             length = dims.total(stop[0], dims.product([-1, start[0]]))
-            return (max(length, 0) if isinstance(length, int) else length,)
+            if isinstance(length, int):
+                return (max(length, 0),)
+            return (length if length.factor > 0 else self._fresh(),)
         return (self._fresh(),)
 
     def _concat(self, node: ir.Node) -> Shape | None:
@@ -169,12 +171,12 @@ class Shapes:
         steps = [1] * len(starts) if optional(node, 4) is None else integers(node, 4, "steps")
         if axes is None or steps is None:
             return tuple(self._fresh() for _ in source)
-        result = list(source)
+        result, measured = list(source), _is_only_measured(node.outputs[0])
         for axis, start, stop, step in zip(axes, starts, stops, steps, strict=True):
-            result[axis] = self._sliced(source[axis], start, stop, step)
+            result[axis] = self._sliced(source[axis], start, stop, step, measured)
         return tuple(result)
 
-    def _sliced(self, length: Dim, start: Dim, stop: Dim, step: int) -> Dim:
+    def _sliced(self, length: Dim, start: Dim, stop: Dim, step: int, measured: bool) -> Dim:
         if isinstance(length, int) and isinstance(start, int) and isinstance(stop, int):
             return len(range(*slice(start, stop, step).indices(length)))
         to_the_end = stop == length or (isinstance(stop, int) and stop >= _TO_THE_END)
@@ -185,7 +187,13 @@ class Shapes:
         if (start, stop) == (0, 1) or (start == -1 and to_the_end):
             return 1
         # A table of positions, cut to the input's length: past the table's end the model fails anyway.
-        if start == 0 and isinstance(length, int) and not isinstance(stop, int) and stop.factor > 0:
+        if (
+            start == 0
+            and isinstance(length, int)
+            and not isinstance(stop, int)
+            and dims.is_length(stop)
+            and not measured
+        ):
             return stop
         return self._fresh()
 
@@ -201,12 +209,31 @@ class Shapes:
             return None
         return tuple(source[axis] for axis in attribute(node, "perm", reversed(range(len(source)))))
 
+    def _conv(self, node: ir.Node) -> Shape | None:
+        """`onnx` forgets a free length even where the padding keeps it."""
+        source, kernel = self.of(node.inputs[0]), self.of(node.inputs[1])
+        result = next(iter(self._by_onnx(node)), None) if source and kernel else None
+        if source is None or kernel is None or result is None:
+            return None
+        count = len(source) - 2
+        pads, lengths = attribute(node, "pads", [0] * 2 * count), list(result)
+        strides, dilations = (attribute(node, name, [1] * count) for name in ("strides", "dilations"))
+        for axis, size in enumerate(kernel[2:]):
+            padded = isinstance(size, int) and pads[axis] + pads[count + axis] == dilations[axis] * (size - 1)
+            if strides[axis] == 1 and (padded or attribute(node, "auto_pad", "").startswith("SAME")):
+                lengths[2 + axis] = source[2 + axis]
+        return tuple(lengths)
+
     def _attention(self, node: ir.Node) -> Shape | None:
         query = self.of(operand(node, 0))
         return None if query is None else (*query[:-1], attribute(node, "heads") * attribute(node, "value_size"))
 
 
-_SAME_SHAPE = {*LAST_AXIS_NORMS, "CumSum", "Trilu", "ScatterND", "CastLike"} | {
+def _is_only_measured(value: ir.Value) -> bool:
+    return all(kind(reader) in ("Shape", "Size") for reader in value.consumers())
+
+
+_SAME_SHAPE = {*LAST_AXIS_NORMS, "RotaryEmbedding", "CumSum", "Trilu", "ScatterND", "CastLike"} | {
     name for name in ONE_FLOAT_TYPE if name.endswith(("Gelu", "SkipLayerNormalization"))
 }
 _RULES: dict[str, Callable[[Shapes, ir.Node], Shape | None]] = {
@@ -219,6 +246,7 @@ _RULES: dict[str, Callable[[Shapes, ir.Node], Shape | None]] = {
     "Concat": Shapes._concat,
     "Slice": Shapes._slice,
     "MatMul": Shapes._matmul,
+    "Conv": Shapes._conv,
     "Transpose": Shapes._transpose,
     ATTENTION: Shapes._attention,
 }

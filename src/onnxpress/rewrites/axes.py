@@ -6,7 +6,7 @@ Such a node can run on any subset of those positions. Row pruning and padding re
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import onnx_ir as ir
 
@@ -35,21 +35,19 @@ def sources_of(node: ir.Node, axis: int, shapes: Shapes) -> Sources | None:
     return sources
 
 
-def reaches(value: ir.Value, axis: int, shapes: Shapes, goal: Callable[[ir.Node, int], bool]) -> bool:
-    """Whether the axis passes back as far as a node, and an axis of its output, that `goal` accepts."""
+def traced(value: ir.Value, axis: int, shapes: Shapes) -> Iterator[tuple[ir.Value, int]]:
+    """`value`, and every value that its axis passes back to, each with the place of that axis."""
     pending, seen = [(value, axis)], {value}
     while pending:
         value, axis = pending.pop()
+        yield value, axis
         node = value.producer()
         if node is None:
             continue
-        if goal(node, axis):
-            return True
         for index, source_axis in (sources_of(node, axis, shapes) or {}).items():
             if (source := node.inputs[index]) is not None and source not in seen:
                 seen.add(source)
                 pending.append((source, source_axis))
-    return False
 
 
 def can_resize(node: ir.Node, axis: int, batch_axis: int | None, shapes: Shapes) -> bool:
@@ -168,6 +166,14 @@ def _attention(node: ir.Node, axis: int, inputs: dict[int, Shape], result: Shape
     return sources
 
 
+def _rotary(node: ir.Node, axis: int, inputs: dict[int, Shape], result: Shape) -> Sources | None:
+    if axis not in (0, len(result) - 2):
+        return None
+    place = int(axis > 0)
+    by_token = [3] if 3 in inputs else [1, 2]  # the positions, or else their cosines and sines
+    return {0: axis} | {index: place for index in by_token if inputs[index][place] != 1 or result[axis] == 1}
+
+
 _RULES: dict[str, Callable[[ir.Node, int, dict[int, Shape], Shape], Sources | None]] = {
     **dict.fromkeys(ELEMENTWISE, _broadcast),
     **dict.fromkeys(LAST_AXIS_NORMS, _norm),
@@ -182,5 +188,6 @@ _RULES: dict[str, Callable[[ir.Node, int, dict[int, Shape], Shape], Sources | No
     "Split": _concat_or_split,
     "Slice": _slice,
     "Gather": _gather,
+    "RotaryEmbedding": _rotary,
     ATTENTION: _attention,
 }

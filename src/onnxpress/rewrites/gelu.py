@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from onnxpress.graph.edit import Builder, attribute, constant, kind, operands, replace, sole_reader, tidy
+from onnxpress.graph.edit import Builder, attribute, constant, kind, made_by, operands, replace, sole_reader, tidy
 from onnxpress.graph.operators import GELU
 from onnxpress.graph.tensors import Array
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
@@ -48,25 +48,41 @@ def _raise_around(build: Builder, node: ir.Node) -> bool:
         if reader is None:
             return False
         end = reader.outputs[0]
-        x, values = _trace(end, _STEPS_BEFORE)
-        if x is not None and np.allclose(values, _BY_TANH if by_tanh else _EXACT, rtol=0, atol=2e-6):
-            replace(end, build.op(GELU, x, tanh=int(by_tanh)))
-            return True
+        for x in _arithmetic_behind(node, _STEPS_BEFORE):
+            values = _at_points(end, x, _STEPS_BEFORE)
+            if values is not None and np.allclose(values, _BY_TANH if by_tanh else _EXACT, rtol=0, atol=2e-6):
+                replace(end, build.op(GELU, x, tanh=int(by_tanh)))
+                return True
     return False
 
 
-def _trace(value: ir.Value, steps: int) -> tuple[ir.Value | None, Array]:
-    """The one value that `value` is a function of (None for a constant), and that function at `_POINTS`."""
-    number, node = constant(value, 1), value.producer()
+def _arithmetic_behind(node: ir.Node, steps: int) -> list[ir.Value]:
+    """The values that GELU's input may be, nearest first."""
+    found: list[ir.Value] = []
+    nodes = [node]
+    for _ in range(steps):
+        values = dict.fromkeys(value for reader in nodes for value in operands(reader) if value.const_value is None)
+        found += [value for value in values if value not in found]
+        nodes = [source for value in values if (source := made_by(value, *_ARITHMETIC))]
+    return found
+
+
+def _at_points(value: ir.Value, x: ir.Value, steps: int) -> Array | None:
+    """What `value` is where `x` is `_POINTS`, if it depends on nothing else."""
+    if value is x:
+        return _POINTS
+    number, node = constant(value, 1), made_by(value, *_ARITHMETIC)
     if number is not None and number.ndim <= 1:
-        return None, number.astype(np.float64)
-    if steps and node is not None and kind(node) in _ARITHMETIC:
-        traced = [_trace(source, steps - 1) for source in operands(node)]
-        roots = {root for root, _ in traced if root is not None}
-        if len(roots) == 1:
-            with np.errstate(all="ignore"):
-                return roots.pop(), _ARITHMETIC[kind(node)](*(values for _, values in traced))
-    return value, _POINTS
+        return number.astype(np.float64)
+    if node is None or not steps:
+        return None
+    inputs = []
+    for source in operands(node):
+        if (values := _at_points(source, x, steps - 1)) is None:
+            return None
+        inputs.append(values)
+    with np.errstate(all="ignore"):
+        return _ARITHMETIC[kind(node)](*inputs)
 
 
 REWRITE = Rewrite("GELU", raise_gelu)

@@ -12,9 +12,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.graph.dims import Shape
+from onnxpress.graph.dims import Dim, Shape
 from onnxpress.graph.edit import constant, kind, made_by, stored_tensor, subgraphs
-from onnxpress.graph.extract import extract, upstream
+from onnxpress.graph.extract import content_behind, extract, inputs_behind, upstream
 from onnxpress.graph.operators import ATTENTION
 from onnxpress.graph.shapes import Shapes
 from onnxpress.graph.tensors import Array
@@ -23,6 +23,7 @@ from onnxpress.rewrites.rewrite import Evaluate
 HIDDEN = -5000.0  # a bias below this leaves a key no weight
 _SHORT_LENGTHS = (4, 13)
 _LONGEST_PROBE = 4096
+_MASK_KINDS = 5
 
 
 @dataclass(frozen=True)
@@ -34,62 +35,96 @@ class PaddingMask:
     nothing_else: bool  # and it is zero at all other keys
 
 
-def padding_mask(model: ir.Model, shapes: Shapes, bias: ir.Value, evaluate: Evaluate) -> PaddingMask | None:
+def padding_mask(model: ir.Model, shapes: Shapes, evaluate: Evaluate, bias: ir.Value) -> PaddingMask | None:
     source = _source(bias, shapes)
-    shape = shapes.of(source)
-    if source is None or shape is None or source.dtype is None:
+    if source is None or source.dtype is None:
         return None
-    part = extract(model, [bias], given=[source])
-    by_name = {value.name: value for value in (*model.graph.inputs, source)}
-    inputs = [by_name[value.name] for value in part.graph.inputs]
-
-    def probe(padding: int, length: int) -> tuple[bool, bool]:
-        """Whether padded keys are hidden, and whether real ones are untouched."""
-        sizes = dict(zip(shape, (5, length), strict=True))
-        feed = {value.name or "": _zeros(value, shapes.of(value) or (), sizes) for value in inputs}
-        real = _some_masks(*feed[source.name or ""].shape)
-        feed[source.name or ""] += np.where(real, 1 - padding, padding).astype(feed[source.name or ""].dtype)
-        try:
-            values, keys = np.broadcast_arrays(evaluate(part, feed)[0], real[:, None, None, :])
-        except (OnnxpressError, ValueError):
-            return False, False  # it needs inputs that we cannot make up, so it stays an opaque bias
-        return bool((values[~keys] < HIDDEN).all()), bool((values[keys] == 0).all())
-
+    probe = _Probe(model, shapes, evaluate, bias, source)
+    # A mask of floats may weigh its keys. Whatever is not zero will count as one, so a half is tried as well.
+    ones = (1, 0.5) if source.dtype.is_floating_point() else (1,)
     for padding in (0, 1):
-        results = [probe(padding, length) for length in _SHORT_LENGTHS]
-        if all(hides for hides, _ in results):
-            reach = _reach(bias, source)
-            plain = reach is not None and all(untouched for _, untouched in results)
+        results = [probe.run(length, padding, one) for length in _SHORT_LENGTHS for one in ones]
+        if all(values is not None and (values[~keys] < HIDDEN).all() for values, keys in results):
+            reach = 0 if isinstance((shapes.of(source) or ())[1], int) else _reach(bias, source)
+            plain = reach is not None and all(_untouched(*result) for result in results)
             if plain and reach and reach > _SHORT_LENGTHS[-1]:
-                plain = probe(padding, reach)[1]
+                plain = _untouched(*probe.run(reach, padding, turns=1))
             return PaddingMask(source, padding, plain)
     return None
 
 
-def _content_behind(value: ir.Value) -> set[ir.Value]:
-    return upstream([value], stop=lambda source: made_by(source, "Shape") is not None)
+def leaves_a_key(model: ir.Model, shapes: Shapes, evaluate: Evaluate, bias: ir.Value, mask: PaddingMask | None) -> bool:
+    """Whether the bias is sure to be finite where a real token looks at itself, or else at every real key."""
+    source = _source(bias, shapes)
+    if not _can_probe(bias) or (inputs_behind(bias) and (mask is None or source is not mask.source)):
+        return False
+    probe = _Probe(model, shapes, evaluate, bias, source)
+    for length in _SHORT_LENGTHS:
+        values, keys = probe.run(length, mask.padding if mask else 0)
+        if values is None:
+            return False
+        if values.shape[-2] == values.shape[-1]:
+            keys = keys & np.eye(values.shape[-1], dtype=bool)
+        if not np.isfinite(values[keys]).all():
+            return False
+    return True
+
+
+class _Probe:
+    """Runs the nodes that make `bias`, with masks of our own in place of `source`."""
+
+    def __init__(
+        self, model: ir.Model, shapes: Shapes, evaluate: Evaluate, bias: ir.Value, source: ir.Value | None
+    ) -> None:
+        given = [] if source is None else [source]
+        self._part, self._evaluate, self._shapes, self._source = extract(model, [bias], given), evaluate, shapes, source
+        by_name = {value.name: value for value in (*model.graph.inputs, *given)}
+        self._inputs = [by_name[value.name] for value in self._part.graph.inputs]
+
+    def run(self, length: int, padding: int, one: float = 1, turns: int = _MASK_KINDS) -> tuple[Array | None, Array]:
+        """The bias, and which of its elements belong to real keys. None if it needs inputs that we cannot make up."""
+        sizes = dict(zip(self._shapes.of(self._source) or (), (_MASK_KINDS, length), strict=False))
+        feed = {value.name or "": _zeros(value, self._shapes.of(value) or (), sizes) for value in self._inputs}
+        try:
+            if self._source is None:
+                values = self._evaluate(self._part, feed)[0]
+                return values, np.ones(values.shape, bool)
+            name = self._source.name or ""
+            rows, length = feed[name].shape
+            results = []
+            for first in range(0, turns, rows):  # a small fixed batch takes the masks in turns
+                real = _some_masks(range(first, first + rows), length)
+                feed[name] = (one * (real != padding)).astype(feed[name].dtype)
+                results.append(np.broadcast_arrays(self._evaluate(self._part, feed)[0], real[:, None, None, :]))
+        except (OnnxpressError, ValueError):
+            return None, np.zeros(0, bool)
+        return np.concatenate([values for values, _ in results]), np.concatenate([keys for _, keys in results])
+
+
+def _untouched(values: Array | None, keys: Array) -> bool:
+    return values is not None and not values[keys].any()
+
+
+def _can_probe(bias: ir.Value) -> bool:
+    nodes = [node for value in upstream([bias]) if (node := value.producer()) is not None]
+    return not any(kind(node) in (ATTENTION, "Softmax") or node.domain or any(subgraphs(node)) for node in nodes)
 
 
 def _source(bias: ir.Value, shapes: Shapes) -> ir.Value | None:
     """The one [batch, length] value that the bias depends on, apart from shapes and constants."""
-    nodes = [node for value in upstream([bias]) if (node := value.producer()) is not None]
-    if any(kind(node) in (ATTENTION, "Softmax") or node.domain or any(subgraphs(node)) for node in nodes):
+    if not _can_probe(bias):
         return None
 
     def is_flags(value: ir.Value) -> bool:
-        return value.dtype == ir.DataType.BOOL and shapes.rank(value) == 2 and len(_inputs_behind(value)) > 0
+        return value.dtype == ir.DataType.BOOL and shapes.rank(value) == 2 and len(inputs_behind(value)) > 0
 
-    inputs = _inputs_behind(bias)
+    inputs = inputs_behind(bias)
     if len(inputs) == 1 and shapes.rank(inputs[0]) == 2 and not _is_indices(inputs[0]):
         return inputs[0]
     # A mask made from token ids: start from the comparison's result, since ids hold more than zeros and ones.
     behind = upstream([bias], stop=lambda value: is_flags(value) or made_by(value, "Shape") is not None)
     ends = [value for value in behind if value.is_graph_input() or is_flags(value)]
     return ends[0] if len(ends) == 1 and is_flags(ends[0]) else None
-
-
-def _inputs_behind(value: ir.Value) -> list[ir.Value]:
-    return [source for source in _content_behind(value) if source.is_graph_input()]
 
 
 def _is_indices(value: ir.Value) -> bool:
@@ -106,7 +141,7 @@ def _reach(bias: ir.Value, source: ir.Value) -> int | None:
     Its size has to be among the constants.
     """
     largest = 0.0
-    for value in _content_behind(bias) - upstream([source]):
+    for value in content_behind(bias) - upstream([source]):
         if stored_tensor(value) is None:
             continue
         numbers = constant(value, 8)
@@ -118,13 +153,13 @@ def _reach(bias: ir.Value, source: ir.Value) -> int | None:
     return int(2 * largest + 3) if 2 * largest <= _LONGEST_PROBE else None
 
 
-def _zeros(value: ir.Value, shape: Shape, sizes: dict[object, int]) -> Array:
+def _zeros(value: ir.Value, shape: Shape, sizes: dict[Dim, int]) -> Array:
     lengths = [dim if isinstance(dim, int) else sizes.get(dim, 3) for dim in shape]
     return np.zeros(lengths, (value.dtype or ir.DataType.FLOAT).numpy())
 
 
-def _some_masks(rows: int, length: int) -> Array:
+def _some_masks(rows: range, length: int) -> Array:
     """Holes, no padding, padding on the right and on the left, and more holes."""
     positions = np.arange(length)
     kinds = [positions % 3 != 1, positions >= 0, positions < 2, positions >= length - 2, positions % 2 == 1]
-    return np.stack([kinds[row % len(kinds)] for row in range(rows)])
+    return np.stack([kinds[row % len(kinds)] for row in rows])

@@ -28,7 +28,8 @@ LAYER_NORM_OPSET = 17
 
 def raise_norms(model: ir.Model, context: Context) -> Outcome:
     shapes, build = Shapes(model), Builder(model)
-    count = sum(_raise(build, shapes, node) for node in list(model.graph))
+    # From the end, so that each norm still sees the input that `shapes` knows.
+    count = sum(_raise(build, shapes, node) for node in reversed(list(model.graph)))
     tidy(model)
     return Outcome(count)
 

@@ -71,6 +71,8 @@ def _passed_back(node: ir.Node, demand: _Demand, shapes: Shapes) -> dict[Use, _D
     if kind(node) == "MatMul" and 1 in sources and stored_tensor(selection.indices) is None:
         return None
     for index, axis in sources.items():
+        if rows.get(index) == axis:  # two axes of length 1 look alike
+            return None
         shape = shapes.of(node.inputs[index]) or ()
         same_for_all_rows = selection.per_row and index not in rows
         if same_for_all_rows and not (axis > 0 and shape[0] == 1 and demand.batch_axis == 0):

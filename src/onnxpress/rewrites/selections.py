@@ -23,7 +23,7 @@ from onnxpress.graph.edit import (
 )
 from onnxpress.graph.operators import RESHAPES
 from onnxpress.graph.shapes import Shapes
-from onnxpress.rewrites.axes import reaches, sources_of
+from onnxpress.rewrites.axes import sources_of, traced
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def respell_selections(model: ir.Model) -> None:
     for (source, axis), group in groups.items():
         length = (shapes.of(source) or ())[axis]
         few = not isinstance(length, int) or sum(item.count or 1 for item in group) <= length / 2
-        if few and reaches(source, axis, shapes, lambda node, _: kind(node) == "MatMul"):
+        if few and any(made_by(value, "MatMul") for value, _ in traced(source, axis, shapes)):
             _respell(build, shapes, axis, group)
     tidy(model)
 

@@ -25,8 +25,10 @@ def remove_padding(model: ir.Model, context: Context) -> Outcome:
     count = left = 0
     for real in masks:
         shapes = Shapes(model)
+        length = (shapes.of(real) or (1, 1))[1]
+        if length == 1:  # nothing to remove
+            continue
         region = find_region(model, shapes, real)
-        length = (shapes.of(real) or ())[1]
         per_token = [
             node for node in model.graph if product_at(node) and length in (shapes.of(node.inputs[0]) or ())[:-1]
         ]

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
 from onnxpress.graph.edit import FLOATS, is_used, kind, made_by, operand, optional
-from onnxpress.graph.extract import upstream
+from onnxpress.graph.extract import inputs_behind, upstream
 from onnxpress.graph.operators import ATTENTION, ELEMENTWISE, RESHAPES
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import KEY, QUERY, REAL, VALUE
-from onnxpress.rewrites.axes import can_resize, reaches, sources_of
+from onnxpress.rewrites.axes import can_resize, sources_of, traced
 from onnxpress.rewrites.selections import Selection, selection_at
 
 Use = tuple[ir.Node, int]
@@ -31,60 +32,90 @@ class Region:
 
 
 def find_region(model: ir.Model, shapes: Shapes, real: ir.Value) -> Region:
-    region, shape = Region(real), shapes.of(real) or ()
-    masks = _mask_views(real, shapes)
-    unneeded: dict[Use, Axes] = {}  # uses that ignore their value at padded positions
-
-    def is_masked(node: ir.Node) -> bool:
-        return kind(node) == ATTENTION and optional(node, REAL) is real
-
-    def holds_tokens(value: ir.Value, axis: int) -> bool:
-        if (shapes.of(value) or ())[:2] != shape or axis != 1:
-            return False
-        return reaches(value, axis, shapes, lambda node, its_axis: is_masked(node) and its_axis == 1)
-
-    def unneeded_axes(value: ir.Value) -> set[Axes | None]:
-        axes = {unneeded.get((reader, index)) for reader, index in value.uses()}
-        if value.is_graph_output():  # promised to be zero there
-            axes.add(_FRONT if value.dtype in FLOATS and holds_tokens(value, 1) else None)
-        return axes
-
+    search = _Search(model, shapes, real)
     for node in reversed(model.graph):
-        votes = {axes for value in node.outputs if is_used(value) for axes in unneeded_axes(value)}
-        axes = votes.pop() if len(votes) == 1 else None
-        inputs: dict[int, Entry] | None = None
-        if is_masked(node):
-            region.attentions.append(node)
-            inputs = dict.fromkeys((QUERY, KEY, VALUE) if axes == _FRONT else (KEY, VALUE), _FRONT)
-            axes = axes if axes == _FRONT else None
-        elif axes is not None:
-            inputs = _row_wise_inputs(node, axes, shapes)
-        if inputs is not None:
-            region.nodes |= {} if axes is None else {node: axes}
-            for index, (batch_axis, axis) in inputs.items():
-                region.entries[node, index] = (batch_axis, axis)
-                if batch_axis is not None and (shapes.of(node.inputs[index]) or ())[axis] == shape[1]:
-                    unneeded[node, index] = (batch_axis, axis)
-        elif (found := selection_at(node, shapes)) and holds_tokens(operand(node, 0), found[1]):
-            # Positions that the model itself picks are not known before it has run.
-            if not any(made_by(value, ATTENTION, "MatMul") for value in upstream([found[0].indices])):
-                region.selections[node] = found[0]
-                unneeded[node, 0] = _FRONT
-        else:
-            unneeded |= _masked_uses(node, masks, shapes)
+        search.visit(node)
+    region = search.region
     whole = [node for node in region.attentions if node not in region.nodes]
     # If every layer needs all its queries, packing only the keys would cost more than it saves.
     region.pays = len(whole) < len(region.attentions) or any(
-        (shapes.of(node.outputs[0]) or ())[:2] != shape for node in whole
+        (shapes.of(node.outputs[0]) or ())[:2] != shapes.of(real) for node in whole
     )
     region.selections = {n: s for n, s in region.selections.items() if operand(n, 0).producer() in region.nodes}
     return region
+
+
+class _Search:
+    """Sees each node after all its readers."""
+
+    def __init__(self, model: ir.Model, shapes: Shapes, real: ir.Value) -> None:
+        self.region = Region(real)
+        self._shapes, self._shape = shapes, shapes.of(real) or ()
+        self._masks = _mask_views(real, shapes)
+        self._unneeded: dict[Use, Axes] = {}  # uses that ignore their value at padded positions
+        self._selections = {node: found for node in model.graph if (found := self._token_selection(node))}
+        # The packing is made from these, so they cannot be packed themselves.
+        self._before_packing = upstream(selection.indices for selection in self._selections.values())
+
+    def visit(self, node: ir.Node) -> None:
+        votes = {axes for value in node.outputs if is_used(value) for axes in self._unneeded_axes(value)}
+        axes = votes.pop() if len(votes) == 1 and self._before_packing.isdisjoint(node.outputs) else None
+        if self._is_masked(node):
+            self.region.attentions.append(node)
+            if axes == _FRONT:
+                self.region.nodes[node] = _FRONT
+            self._enter(node, dict.fromkeys((QUERY, KEY, VALUE) if axes == _FRONT else (KEY, VALUE), _FRONT))
+        elif axes is not None and (inputs := _row_wise_inputs(node, axes, self._shapes)):
+            self.region.nodes[node] = axes
+            self._enter(node, inputs)
+        elif node in self._selections:
+            self.region.selections[node] = self._selections[node]
+            self._unneeded[node, 0] = _FRONT
+        else:
+            self._unneeded |= _masked_uses(node, self._masks, self._shapes)
+
+    def _enter(self, node: ir.Node, inputs: Mapping[int, Entry]) -> None:
+        for index, (batch_axis, axis) in inputs.items():
+            self.region.entries[node, index] = (batch_axis, axis)
+            if batch_axis is not None and (self._shapes.of(node.inputs[index]) or ())[axis] == self._shape[1]:
+                self._unneeded[node, index] = (batch_axis, axis)
+
+    def _unneeded_axes(self, value: ir.Value) -> set[Axes | None]:
+        axes = {self._unneeded.get((reader, index)) for reader, index in value.uses()}
+        if value.is_graph_output():  # promised to be zero there
+            axes.add(_FRONT if value.dtype in FLOATS and self._holds_tokens(value) else None)
+        return axes
+
+    def _token_selection(self, node: ir.Node) -> Selection | None:
+        found = selection_at(node, self._shapes)
+        if found is None or found[1] != 1 or not self._holds_tokens(operand(node, 0)):
+            return None
+        # Positions that the model itself picks are not known before it has run.
+        return None if any(made_by(v, ATTENTION, "MatMul") for v in upstream([found[0].indices])) else found[0]
+
+    def _is_masked(self, node: ir.Node | None) -> bool:
+        return node is not None and kind(node) == ATTENTION and optional(node, REAL) is self.region.real
+
+    def _holds_tokens(self, value: ir.Value) -> bool:
+        """Whether its first two axes are the mask's. Equal lengths do not show that: it must come from the tokens."""
+        if (self._shapes.of(value) or ())[:2] != self._shape:
+            return False
+        sources = (source.producer() for source, axis in traced(value, 1, self._shapes) if axis == 1)
+        return any(node and self._is_masked(node) and _attends_to_itself(node, self._shapes) for node in sources)
+
+
+def _attends_to_itself(attention: ir.Node, shapes: Shapes) -> bool:
+    """Whether the queries are the keys' own tokens. Those of another sequence have padding of their own."""
+    queries, keys = (set(traced(operand(attention, index), 1, shapes)) for index in (QUERY, KEY))
+    return any(inputs_behind(value) for value, _ in queries & keys)
 
 
 def _row_wise_inputs(node: ir.Node, axes: Axes, shapes: Shapes) -> dict[int, Entry] | None:
     """The axes of each input that varies by row or position, if the node treats each token alone."""
     rows, positions = (sources_of(node, axis, shapes) for axis in axes)
     if rows is None or not positions or kind(node) == ATTENTION or not can_resize(node, axes[1], axes[0], shapes):
+        return None
+    if any(rows.get(index) == axis for index, axis in positions.items()):  # two axes of length 1 look alike
         return None
     inputs: dict[int, Entry] = {index: (rows.get(index), axis) for index, axis in positions.items()}
     for index in sorted(rows.keys() - positions.keys()):  # one value for each row, broadcast over its positions
