@@ -23,6 +23,24 @@ ONE_FLOAT_TYPE = frozenset(
     }
 )
 
+# Their other outputs of that type: caches and residual sums, but no statistics.
+_MORE_FLOAT_OUTPUTS = {
+    f"{MICROSOFT}.{name}": indices
+    for name, indices in (
+        ("Attention", (1,)),
+        ("MultiHeadAttention", (1, 2, 3)),
+        ("GroupQueryAttention", (1, 2, 3)),
+        ("EmbedLayerNormalization", (2,)),
+        ("SkipLayerNormalization", (3,)),
+        ("SkipSimplifiedLayerNormalization", (3,)),
+    )
+}
+
+
+def float_outputs(node: ir.Node) -> list[int]:
+    """The outputs of a `ONE_FLOAT_TYPE` node that have the type of its float inputs."""
+    return [index for index in (0, *_MORE_FLOAT_OUTPUTS.get(kind(node), ())) if index < len(node.outputs)]
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -40,10 +58,17 @@ class Signature:
 
 
 @functools.cache
-def signature(operator: str, version: int) -> Signature | None:
+def find_schema(operator: str, version: int) -> onnx.defs.OpSchema | None:
     try:
-        schema = onnx.defs.get_schema(operator, version)
+        return onnx.defs.get_schema(operator, version)
     except onnx.defs.SchemaError:
+        return None
+
+
+@functools.cache
+def signature(operator: str, version: int) -> Signature | None:
+    schema = find_schema(operator, version)
+    if schema is None:
         return None
     parameters = (*schema.inputs, *schema.outputs)
     return Signature(
@@ -66,7 +91,7 @@ def _fill_graph(graph: ir.Graph, version: int) -> None:
         for inner in subgraphs(node):
             _fill_graph(inner, version)
         for value, dtype in zip(node.outputs, _output_types(node, version), strict=False):
-            if value.type is None and dtype is not None:
+            if value.name != "" and value.type is None and dtype is not None:
                 value.dtype = dtype
 
 
@@ -83,7 +108,8 @@ def _output_types(node: ir.Node, version: int) -> list[ir.DataType | None]:
     if "dtype" in node.attributes and operator.startswith(("Random", "EyeLike", "Bernoulli", "Multinomial")):
         return [ir.DataType(attribute(node, "dtype"))]
     if operator in ONE_FLOAT_TYPE or node.domain == "onnxpress":
-        return [next((value.dtype for value in operands(node) if value.dtype in FLOATS), None)]
+        dtype, shared = next((v.dtype for v in operands(node) if v.dtype in FLOATS), None), float_outputs(node)
+        return [dtype if index in shared else None for index in range(len(node.outputs))]
     found = signature(operator, version)
     if found is None:
         return []

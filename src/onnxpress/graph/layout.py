@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import onnx
 import onnx_ir as ir
 
+from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.graph import wire
 from onnxpress.graph.streaming import Placed
 from onnxpress.graph.tensors import Computed, Deferred, Reinterpreted
@@ -41,6 +42,14 @@ def outline(model: ir.Model) -> Outline:
         for value in tensors:
             value.const_value = ir.ExternalTensor("", 0, 0, tensors[value].dtype, shape=_shape(tensors[value]), name="")
         proto = ir.serde.serialize_model(model)
+    except ir.serde.SerdeError as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise OnnxpressError(
+            f"The model holds something that ONNX cannot store, so it is probably damaged ({first_line(cause)}). "
+            "Export it again."
+        ) from error
     finally:
         for value, tensor in tensors.items():
             value.const_value = tensor

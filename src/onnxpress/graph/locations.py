@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path, PureWindowsPath
 
 from onnxpress.errors import OnnxpressError
@@ -24,7 +25,8 @@ def data_file(model: Path, location: str) -> Path:
     # Files written on Windows part folders with backslashes.
     spellings = (location, PureWindowsPath(location).as_posix())
     named = [folder / spelling for folder in folders for spelling in spellings]
-    path = next((path for path in named if path.exists()), named[0]).resolve()
+    # Before Python 3.13, Path.resolve raises on a loop of links.
+    path = Path(os.path.realpath(next((path for path in named if path.exists()), named[0])))
     if not any(path.is_relative_to(folder) for folder in folders) and not _in_hub_cache(folders[0], location, path):
         raise OnnxpressError(
             f"{model} keeps weights in {location}, which leads outside its folder. "

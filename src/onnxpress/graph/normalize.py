@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
+import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, NameFixPass
 
 from onnxpress.errors import OnnxpressError, first_line
-from onnxpress.graph.edit import Builder, attribute, kind, opset, replace, tidy
+from onnxpress.graph.dtypes import find_schema
+from onnxpress.graph.edit import Builder, attribute, kind, opset, optional, replace, tidy
 from onnxpress.graph.layout import is_large
 from onnxpress.graph.reading import MAX_NODES
 from onnxpress.graph.stored import FileTensor
@@ -15,6 +19,7 @@ from onnxpress.graph.wire import MAX_SUBGRAPH_DEPTH
 
 # The oldest IR version that can hold each opset, newest first.
 _IR_VERSIONS = ((28, 14), (25, 13), (24, 12), (23, 11), (21, 10), (19, 9), (15, 8), (1, 7))
+_PLAIN_OPSET = 13
 _CONSTANT_TYPES = {"value_int": np.int64, "value_ints": np.int64, "value_float": np.float32, "value_floats": np.float32}
 
 
@@ -22,21 +27,28 @@ def normalize(model: ir.Model) -> None:
     """Inline the functions, and make every constant an initializer of the main graph under a name of its own."""
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+    model.opset_imports.setdefault("", _PLAIN_OPSET)  # a model may use other domains only
     try:
         if model.functions:
             _refuse_runaway_functions(model)
             InlinePass()(model)
         NameFixPass()(model)
         tidy(model)
-    except (ir.passes.PassError, ValueError) as error:
+    except (RuntimeError, ir.passes.InvariantError, ValueError) as error:
         raise OnnxpressError(f"The graph is not valid ONNX ({first_line(error)}). Export it again.") from error
     _refuse_loose_ends(model)
+    for node in model.graph.all_nodes():
+        if fault := _fault(node, opset(model)):
+            raise OnnxpressError(
+                f"The graph is not valid ONNX: the {node.op_type} node {node.name!r} {fault}. Export it again."
+            )
     # Old exporters list every weight as an input too. A small one may be meant as a default, and stays.
     for value in list(model.graph.inputs):
         if value.const_value is not None and (model.ir_version < 4 or is_large(value.const_value)):
             model.graph.inputs.remove(value)
     _gather_constants(model)
     tidy(model)
+    NameFixPass()(model)  # a constant from one branch may bear the name of a value in another
 
 
 def finish(model: ir.Model) -> None:
@@ -57,17 +69,15 @@ def _gather_constants(model: ir.Model) -> None:
         for name, value in list(graph.initializers.items()):
             if not value.is_graph_input() and value.const_value is not None:
                 del graph.initializers[name]
-                replace(value, build.weight(name, value.const_value))
+                _move_to_main(build, value, value.const_value)
     for node in list(model.graph.all_nodes()):
         if kind(node) != "Constant" or node.outputs[0].is_graph_output():
             continue
         output, name = node.outputs[0], next(iter(node.attributes), "")
         if name == "value" or name in _CONSTANT_TYPES:
             content = attribute(node, name)
-            weight = build.weight("const", content if name == "value" else np.array(content, _CONSTANT_TYPES[name]))
-            replace(output, weight)
-            if output.name not in model.graph.initializers:
-                weight.name, output.name = output.name, build.name("unused")
+            tensor = content if name == "value" else ir.Tensor(np.array(content, _CONSTANT_TYPES[name]))
+            _move_to_main(build, output, tensor)
     # Two names for the same bytes on disk are one tied weight.
     first: dict[object, ir.Value] = {}
     for value in list(model.graph.initializers.values()):
@@ -76,6 +86,36 @@ def _gather_constants(model: ir.Model) -> None:
             original = first.setdefault((tensor.path, tensor.offset, tensor.dtype, tensor.dims), value)
             if original is not value:
                 replace(value, original)
+
+
+def _move_to_main(build: Builder, value: ir.Value, tensor: ir.TensorProtocol) -> None:
+    """Replace `value` with an initializer of the main graph, under the name that the user knows if that is free."""
+    weight = build.weight("const" if value.is_graph_output() else value.name or "const", tensor)
+    keeps_name = not value.is_graph_output() and value.name and value.name not in build.model.graph.initializers
+    replace(value, weight)
+    if keeps_name:
+        weight.name, value.name = value.name, build.name("unused")
+
+
+def _fault(node: ir.Node, version: int) -> str | None:
+    """How a standard operator's node breaks its signature, in the ways that later stages rely on."""
+    schema = find_schema(kind(node), version)
+    if schema is None:
+        return None
+    single = onnx.defs.OpSchema.FormalParameterOption.Single
+    for index, item in enumerate(schema.inputs):
+        if item.option == single and optional(node, index) is None:
+            return f"lacks its input {item.name}"
+    if len(node.outputs) < schema.min_output:
+        return "lacks an output"
+    for name, expected in schema.attributes.items():
+        found = node.attributes.get(name)
+        wanted: Any = expected.type  # its stubs lack the conversion to int
+        if expected.required if found is None else found.value is None or found.type != int(wanted):
+            return f"lacks a proper attribute {name}"
+    if kind(node) == "Cast" and version >= 6 and attribute(node, "to") not in tuple(ir.DataType):
+        return "names an unknown type"
+    return None
 
 
 def _refuse_loose_ends(model: ir.Model) -> None:

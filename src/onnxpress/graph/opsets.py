@@ -7,16 +7,19 @@ import onnx.version_converter
 import onnx_ir as ir
 
 from onnxpress.errors import OnnxpressError, first_line
+from onnxpress.graph.dtypes import find_schema
 from onnxpress.graph.edit import opset
-from onnxpress.graph.layout import outline
+from onnxpress.graph.layout import Outline, outline
 from onnxpress.graph.normalize import normalize
+
+_ASIDE = "onnxpress.aside"
 
 
 def with_opset(model: ir.Model, needed: int, purpose: str) -> ir.Model:
     """`model` if its opset is at least `needed`, else a converted copy that shares its weights."""
     if opset(model) >= needed:
         return model
-    light = outline(model)
+    light = _outline_for_converter(model)
     light.proto.ir_version = max(light.proto.ir_version, 4)
     light.proto.graph.input.extend(
         onnx.helper.make_tensor_value_info(head.name, head.data_type, head.dims) for head, _ in light.large
@@ -28,6 +31,10 @@ def with_opset(model: ir.Model, needed: int, purpose: str) -> ir.Model:
             f"{purpose} needs opset {needed}, and this model's opset {opset(model)} cannot be converted "
             f"({first_line(error)}). Export it again with opset {needed} or later."
         ) from error
+    for node in converted.graph.all_nodes():
+        if node.domain == _ASIDE:
+            node.domain = ""
+    converted.opset_imports.pop(_ASIDE, None)
     weights = {head.name: tensor for head, tensor in light.large}
     for value in list(converted.graph.inputs):
         if value.name in weights:
@@ -41,3 +48,18 @@ def with_opset(model: ir.Model, needed: int, purpose: str) -> ir.Model:
     converted.graph.metadata_props.update(model.graph.metadata_props)
     normalize(converted)
     return converted
+
+
+def _outline_for_converter(model: ir.Model) -> Outline:
+    """ONNX Runtime has a few operators of its own in the standard domain. The converter skips only other domains."""
+    version = opset(model)
+    unknown = [node for node in model.graph.all_nodes() if not node.domain and not find_schema(node.op_type, version)]
+    try:
+        for node in unknown:
+            node.domain = _ASIDE
+        light = outline(model)
+    finally:
+        for node in unknown:
+            node.domain = ""
+    light.proto.opset_import.add(domain=_ASIDE, version=1)
+    return light

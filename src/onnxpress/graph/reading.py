@@ -19,6 +19,7 @@ from onnxpress.graph.stored import FileTensor, VarintTensor
 from onnxpress.graph.tensors import Chunked, Reinterpreted
 
 MAX_NODES = 500_000
+MAX_AXES = 32
 
 
 @dataclass(frozen=True)
@@ -36,14 +37,18 @@ def read_model(path: Path) -> ModelFile:
     if not path.is_file():
         found = "is a folder" if path.is_dir() else "does not exist"
         raise OnnxpressError(f"{path} {found}. Give the path of an .onnx file.")
-    refuse_lfs_pointer(path)
     try:
+        refuse_lfs_pointer(path)
         with path.open("rb") as file:
             outline = wire.scan(file, path.stat().st_size)
         proto = onnx.load_model_from_string(outline.model)
         if not proto.HasField("graph") or not proto.graph.output:
             raise wire.MalformedError("it holds no graph")
         return _open(path, proto, outline)
+    except OSError as error:
+        raise OnnxpressError(
+            f"Cannot read {error.filename or path}: {error.strerror}. Check the file's name and permissions."
+        ) from error
     except wire.LimitError as error:
         raise OnnxpressError(f"{path} is past a limit: {error}. Split or simplify the model.") from error
     except (wire.MalformedError, DecodeError, ir.serde.SerdeError, ValueError, TypeError) as error:
@@ -60,6 +65,8 @@ def _open(path: Path, proto: onnx.ModelProto, outline: wire.Outline) -> ModelFil
     for tensor in list(_tensors(path, proto)):
         if min(tensor.dims, default=0) < 0:
             raise wire.MalformedError(f"{tensor.name!r} has a negative size")
+        if len(tensor.dims) > MAX_AXES:
+            raise wire.LimitError(f"{tensor.name!r} has more than {MAX_AXES} axes")
         if tensor.data_location != onnx.TensorProto.EXTERNAL:
             _check_inline(tensor)
             continue
@@ -91,6 +98,9 @@ def _tensors(path: Path, proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
         if nodes > MAX_NODES:
             raise wire.LimitError(f"it has more than {MAX_NODES:,} nodes")
         attributes = [attribute for node in graph.node for attribute in node.attribute]
+        _check_names(graph, attributes)
+        if not all(attribute.type for attribute in attributes):
+            raise wire.MalformedError("an attribute has no type")
         sparse = any(attribute.HasField("sparse_tensor") for attribute in attributes)
         if isinstance(graph, onnx.GraphProto):
             sparse = sparse or bool(graph.sparse_initializer)
@@ -106,6 +116,17 @@ def _tensors(path: Path, proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
             ]
 
 
+def _check_names(graph: onnx.GraphProto | onnx.FunctionProto, attributes: list[onnx.AttributeProto]) -> None:
+    """Protobuf hands over bytes in place of a text that is not UTF-8."""
+    names: list[object] = [attribute.name for attribute in attributes]
+    for node in graph.node:
+        names += [node.name, node.op_type, node.domain, *node.input, *node.output]
+    if isinstance(graph, onnx.GraphProto):
+        names += [item.name for items in (graph.input, graph.output, graph.initializer) for item in items]
+    if not all(isinstance(name, str) for name in names):
+        raise wire.MalformedError("a name in it is not text")
+
+
 def _byte_size(tensor: onnx.TensorProto) -> int:
     return -(-math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth // 8)
 
@@ -116,10 +137,10 @@ def _check_inline(tensor: onnx.TensorProto) -> None:
     if tensor.HasField("raw_data") and tensor.raw_data:
         whole = len(tensor.raw_data) == _byte_size(tensor)
     else:
-        fields = (tensor.float_data, tensor.int32_data, tensor.int64_data, tensor.double_data, tensor.uint64_data)
+        held = sum(len(getattr(tensor, f"{name}_data")) for name in ("float", "int32", "int64", "double", "uint64"))
         dtype = ir.DataType(tensor.data_type)
         count = math.prod(tensor.dims) * (2 if "COMPLEX" in dtype.name else 1)
-        whole = sum(map(len, fields)) == (_byte_size(tensor) if dtype.bitwidth < 8 else count)
+        whole = held == (_byte_size(tensor) if dtype.bitwidth < 8 else count)
         tensor.ClearField("raw_data")
     if not whole:
         raise wire.MalformedError(f"the values of {tensor.name!r} do not fill its shape")
@@ -169,16 +190,21 @@ def _attach(model: ir.Model, tensors: list[Chunked]) -> None:
     def real(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         return tensors[int(str(tensor.location))] if isinstance(tensor, ir.ExternalTensor) else tensor
 
+    def attach_to(holder: ir.Node | ir.Function) -> None:
+        for name, attribute in list(holder.attributes.items()):
+            if attribute.is_ref():
+                continue
+            if attribute.type == ir.AttributeType.TENSOR:
+                holder.attributes[name] = ir.AttrTensor(name, real(attribute.value))
+            elif attribute.type == ir.AttributeType.TENSORS:
+                holder.attributes[name] = ir.AttrTensors(name, [real(tensor) for tensor in attribute.value])
+
     for top in (model.graph, *(function.graph for function in model.functions.values())):
         for graph in (top, *top.subgraphs()):
             for value in graph.initializers.values():
                 if value.const_value is not None:
                     value.const_value = real(value.const_value)
         for node in top.all_nodes():
-            for name, attribute in list(node.attributes.items()):
-                if attribute.is_ref():
-                    continue
-                if attribute.type == ir.AttributeType.TENSOR:
-                    node.attributes[name] = ir.AttrTensor(name, real(attribute.value))
-                elif attribute.type == ir.AttributeType.TENSORS:
-                    node.attributes[name] = ir.AttrTensors(name, [real(tensor) for tensor in attribute.value])
+            attach_to(node)
+    for function in model.functions.values():
+        attach_to(function)

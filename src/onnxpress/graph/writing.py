@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import re
@@ -38,11 +39,15 @@ class Draft:
 
     @property
     def data_path(self) -> Path:
-        return self.path.with_name(f"{self.path.name}_data")
+        return _data_path(self.path)
 
     @property
     def files(self) -> tuple[Path, ...]:
         return (self.path, self.data_path) if self.data else (self.path,)
+
+
+def _data_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}_data")
 
 
 def draft(model: ir.Model, path: Path, external_data: bool | None = None) -> Draft:
@@ -58,15 +63,21 @@ def draft(model: ir.Model, path: Path, external_data: bool | None = None) -> Dra
     if not outline.large or (fits and not external_data):
         return Draft(path, outline, whole, None)
     data = layout.data_file(outline)
-    return Draft(path, outline, layout.graph_file(outline, data, f"{path.name}_data"), data)
+    return Draft(path, outline, layout.graph_file(outline, data, _data_path(path).name), data)
 
 
 def check_destination(path: Path, inputs: Sequence[Path]) -> None:
+    try:
+        exists = path.exists()
+    except OSError as error:
+        raise OnnxpressError(f"Cannot write {path}: {error.strerror}. Choose another name.") from error
+    if not exists:
+        return
     if path.is_dir():
         raise OnnxpressError(f"{path} is a folder. Give the name of the file to write, such as {path / 'model.onnx'}.")
-    if path.exists() and not path.is_file():
+    if not path.is_file():
         raise OnnxpressError(f"{path} is not an ordinary file. Give the name of the file to write.")
-    if path.exists() and any(path.samefile(file) for file in inputs):
+    if any(path.samefile(file) for file in inputs):
         raise OnnxpressError(f"The output {path} is the same file as the input. Choose another name.")
 
 
@@ -78,15 +89,16 @@ def write(
 ) -> None:
     """Write `model`, never over any of `inputs` or over a data file that is not the old output's own."""
     check_destination(model.path, inputs)
-    owns_data = _owns_data(model) and not any(model.data_path.samefile(file) for file in inputs)
-    if model.data and not owns_data and os.path.lexists(model.data_path):
-        raise OnnxpressError(
-            f"The weights would go to {model.data_path}, which holds something else. Move it, or choose another name."
-        )
     threads = threads or min(os.cpu_count() or 1, MAX_DEFAULT_THREADS)
     try:
         model.path.parent.mkdir(parents=True, exist_ok=True)
         _clear_litter(model.path)
+        owns_data = _owns_data(model) and not any(model.data_path.samefile(file) for file in inputs)
+        if model.data and not owns_data and os.path.lexists(model.data_path):
+            raise OnnxpressError(
+                f"The weights would go to {model.data_path}, which holds something else. "
+                "Move it, or choose another name."
+            )
         free = shutil.disk_usage(model.path.parent).free
         if free < model.size:
             raise OSError(
@@ -95,16 +107,26 @@ def write(
         if model.data:
             _write_pair(model, model.data, threads, on_share)
         else:
-            _fill(_temporary(model.path, "graph"), model.graph, threads, on_share).replace(model.path)
-            if owns_data:
-                model.data_path.unlink()
+            _write_one(model, owns_data, threads, on_share)
     except OSError as error:
         way_out = "Free some disk space" if error.errno == errno.ENOSPC else "Check the folder's permissions and quota"
         raise OnnxpressError(
             f"Cannot write {model.path}: {error.strerror}. {way_out}, or write somewhere else."
         ) from error
     finally:
-        _clear_litter(model.path)
+        with contextlib.suppress(OSError):  # the next run tries again
+            _clear_litter(model.path)
+
+
+def _write_one(model: Draft, owns_data: bool, threads: int, on_share: Callable[[float], None]) -> None:
+    graph = _fill(_temporary(model.path, "graph"), model.graph, threads, on_share)
+    if owns_data:
+        # Once the old graph is gone, only this second name tells a later run that the old data is litter.
+        with contextlib.suppress(OSError):
+            os.link(model.data_path, _temporary(model.path, "stale"))
+    graph.replace(model.path)
+    if owns_data:
+        model.data_path.unlink()
 
 
 def _write_pair(model: Draft, data: layout.FileLayout, threads: int, on_share: Callable[[float], None]) -> None:
@@ -167,6 +189,10 @@ def _clear_litter(path: Path) -> None:
         and (int(match[1]) == os.getpid() or not psutil.pid_exists(int(match[1])))
     ]
     needed = _files_of_ours(path) if litter else ()
+    data = _data_path(path)
+    marks = [file for file in litter if file.name.rpartition("-")[2].startswith("stale")]
+    if data.is_file() and any(map(data.samefile, marks)) and data.resolve() not in needed:
+        data.unlink()
     for file in litter:
         if file.resolve() not in needed:
             file.unlink(missing_ok=True)

@@ -16,7 +16,7 @@ from onnxpress.precisions import FP32, PRECISIONS
 from onnxpress.progress import Progress, silent
 from onnxpress.quantization.apply import apply_plan, check_settings, ready_for
 from onnxpress.quantization.plan import plain_plan
-from onnxpress.quantization.quantizer import report_weights, to_half
+from onnxpress.quantization.quantizer import report_weights, to_half, type_name
 from onnxpress.quantization.settings import Filter, Settings
 from onnxpress.quantization.sites import find_weights
 from onnxpress.results import QuantizeResult
@@ -62,6 +62,7 @@ def quantize(
     graph = ready_for(source.model, settings)
     names.refuse_idle_patterns(graph)
     weights = find_weights(graph)
+    types_before = [type_name(weight.value.dtype) for weight in weights if weight.value.dtype is not None]
     plan = plain_plan(weights, settings)
     apply_plan(graph, plan, settings)
     reports = report_weights(weights, plan, settings, to_half(graph, settings))
@@ -76,7 +77,7 @@ def quantize(
         notes.append(
             f"The opset went from {opset(source.model)} to {opset(graph)}, the oldest that can hold {precision}."
         )
-    if all(report.reason for report in reports):
+    if [report.stored_as for report in reports] == types_before:
         notes.append("No weight changed: the model has none that this precision applies to.")
     return QuantizeResult(result.files, precision, source.size, result.size, not dry_run, reports, tuple(notes))
 

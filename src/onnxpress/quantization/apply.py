@@ -65,7 +65,7 @@ def apply_plan(model: ir.Model, plan: Plan, settings: Settings, shapes: Shapes |
     # In the graph's order, since a later site may share what an earlier one built.
     order = {node: index for index, node in enumerate(model.graph.all_nodes())}
     replaced: list[tuple[ir.Value, ir.Value]] = []
-    for site, scheme, store in sorted(work, key=lambda item: order[item[0].node]):
+    for site, scheme, store in sorted(work, key=lambda item: (order[item[0].node], item[0].index)):
         local = build.within(site.node.graph)
         if site.role is Role.PRODUCT:
             replaced.append(_product(local, settings, scheme, store, site, coder))

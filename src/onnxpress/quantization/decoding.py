@@ -18,6 +18,19 @@ def as_type(build: Builder, value: ir.Value, have: ir.DataType, want: ir.DataTyp
     return value if have == want else build.cast(value, want)
 
 
+def dequantize(build: Builder, codes: ir.Value, scale: ir.Value, zero: ir.Value | None, axis: int) -> ir.Value:
+    """DequantizeLinear with a scale for each index of `axis`, or one for all."""
+
+    def local(value: ir.Value | None) -> ir.Value | None:
+        # ONNX Runtime fails to load if it fuses this node with a MatMul while its inputs belong to an outer graph.
+        # It folds a Reshape first, which leaves them in the subgraph.
+        if value is None or value.const_value is None or build.graph is build.model.graph:
+            return value
+        return build.op("Reshape", value, value.const_value.shape.numpy())
+
+    return build.op("DequantizeLinear", local(codes), local(scale), local(zero), axis=axis)
+
+
 def decode_rows(build: Builder, store: Store, channel_axis: int, ids: ir.Value | None) -> ir.Value:
     """The channels numbered `ids` (all, if None) in fp32, with their values along the last axis."""
     stored, format = store.stored(channel_axis), store.format
@@ -79,6 +92,6 @@ def decode_whole(build: Builder, store: Store, channel_axis: int, at_load: bool)
             values = build.op("Sub", values, build.cast(build.op("Reshape", stored.zero, shape), ir.DataType.FLOAT))
         values = build.op("Mul", values, build.op("Reshape", stored.scale, shape))
     else:
-        values = build.op("DequantizeLinear", stored.codes, stored.scale, stored.zero, axis=channel_axis)
+        values = dequantize(build, stored.codes, stored.scale, stored.zero, channel_axis)
     whole = store.weight.tensor.dims
     return values if dims == whole else build.op("Reshape", values, whole)

@@ -35,7 +35,23 @@ def apply_half(model: ir.Model, plan: HalfPlan) -> None:
     tidy(model)
     for value in list(model.graph.initializers.values()):
         _store_in_half(value)
+    for node in list(model.graph.all_nodes()):
+        if kind(node) == "ReduceMean":
+            _shield_norm(build.within(node.graph), operand(node, 0))
     tidy(model)
+
+
+def _shield_norm(build: Builder, value: ir.Value) -> None:
+    """Put a copy between a widening Cast and a spelled-out LayerNorm.
+
+    ONNX Runtime would fuse the two into one node with an fp16 input and an fp32 gain, which opset 17 forbids.
+    """
+    cast = made_by(value, "Cast")
+    readers = [(node, index) for node, index in value.uses() if node.graph is build.graph]
+    if cast and operand(cast, 0).dtype == HALF and any(kind(node) == "Sub" for node, _ in readers):
+        copy = build.op("Sum", value)  # it would remove an Identity first
+        for node, index in readers:
+            node.replace_input_with(index, copy)
 
 
 def _widen_for_readers(build: Builder, value: ir.Value) -> None:

@@ -14,12 +14,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from onnxpress.graph.dtypes import ONE_FLOAT_TYPE, signature
+from onnxpress.graph.dtypes import ONE_FLOAT_TYPE, float_outputs, signature
 from onnxpress.graph.edit import MICROSOFT, constant, kind, made_by, operand, opset, stored_tensor
 from onnxpress.graph.tensors import chunked
 from onnxpress.quantization.grid import floats, require_finite
 from onnxpress.quantization.settings import Filter
-from onnxpress.quantization.sites import MIN_VALUES
+from onnxpress.quantization.sites import MIN_VALUES, find_weights
 
 # Masks are clamped to this: it hides a key as well as -3e38 does, and a second mask can be added to it in fp16.
 MASKED = -30000.0
@@ -33,6 +33,7 @@ _MOVING = frozenset(
     | {"Slice", "Gather", "GatherND", "GatherElements", "ScatterND", "Pad", "Where", "Trilu", "DepthToSpace"}
     | {"SpaceToDepth", "Dropout"}
 )
+_REARRANGING = ("Identity", "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Slice", "Split", "Expand")
 _ARITHMETIC = frozenset({"Add", "Sum", "Sub", "Mul", "Div", "Neg", "Abs", "Min", "Max", "Clip"})
 _BOUNDED = ONE_FLOAT_TYPE | (
     {"Relu", "LeakyRelu", "PRelu", "Gelu", "Erf", "Tanh", "Sigmoid", "HardSigmoid", "HardSwish", "Softmax"}
@@ -54,6 +55,7 @@ def plan_half(model: ir.Model, filter: Filter, overflowing: Iterable[str] = ()) 
     plan, too_large = HalfPlan(masks=set(_mask_constants(model))), set(overflowing)
     half: set[ir.Value] = set()
     harmless = _reach(plan.masks, _MOVING | _ARITHMETIC)  # in fp32 or fp16, it makes no odds
+    aliases = {weight.value: weight.names for weight in find_weights(model)}
 
     @functools.cache
     def misfit(value: ir.Value) -> str | None:
@@ -69,15 +71,18 @@ def plan_half(model: ir.Model, filter: Filter, overflowing: Iterable[str] = ()) 
         sources = {value: _constant_behind(value) for value in inputs}
         constants = [source for source in sources.values() if source is not None]
         changing = [value for value, source in sources.items() if source is None]
-        weights = [value for value in constants if (tensor := stored_tensor(value)) and tensor.size >= MIN_VALUES]
+        weights = [value for value in constants if value in aliases]
         starts = kind(node) in _HEAVY or (bool(weights) and kind(node) in _MOVING | ONE_FLOAT_TYPE)
         flows = any(value in half for value in changing) and all(v in half or v in harmless for v in changing)
         if not starts and not flows:
             continue
-        reason = filter.objection([node.name or "", node.op_type, *(value.name or "" for value in constants)])
+        names = [node.name or "", node.op_type, *(value.name or "" for value in constants)]
+        if kind(node) in _REARRANGING:  # it goes with the nodes that use the weight
+            names += [name for value in weights for name in aliases[value]]
+        reason = filter.objection(names)
         if any(value.name in too_large for value in (*inputs, *outputs)):
             reason = reason or "its activations overflow fp16"
-        if kind(node) == "Mul" and inputs[0] is inputs[1]:
+        if kind(node) == "Mul" and len(set(inputs)) == 1:
             reason = reason or "a square overflows fp16"
         reason = reason or next((why for why in map(misfit, constants) if why), None)
         if reason:
@@ -95,20 +100,22 @@ def _float_slots(node: ir.Node, version: int) -> tuple[list[int], list[int]] | N
     present = [(index, value) for index, value in enumerate(node.inputs) if value is not None]
     found = signature(kind(node), version)
     if found is None:
-        if any(value.dtype is None for _, value in present) or any(value.uses() for value in node.outputs[1:]):
+        if kind(node) not in ONE_FLOAT_TYPE or any(value.dtype is None for _, value in present):
             return None
-        return [index for index, value in present if value.dtype == ir.DataType.FLOAT], [0]
+        outputs = [index for index in float_outputs(node) if node.outputs[index].name]
+        return [index for index, value in present if value.dtype == ir.DataType.FLOAT], outputs
     variables = {found.of_output(0)}
     if kind(node) in ("Attention", "RMSNormalization"):  # these name one type twice
         variables |= {found.of_input(index) for index, value in present if value.dtype == ir.DataType.FLOAT}
     if not all("tensor(float16)" in found.allowed[variable] for variable in variables):
         return None
     inputs = [index for index, _ in present if found.of_input(index) in variables]
-    return inputs, [index for index in range(len(node.outputs)) if found.of_output(index) in variables]
+    named = [index for index, value in enumerate(node.outputs) if value.name]
+    return inputs, [index for index in named if found.of_output(index) in variables]
 
 
 def _constant_behind(value: ir.Value) -> ir.Value | None:
-    while (node := made_by(value, "Cast")) is not None:
+    while (node := made_by(value, "Cast", *_REARRANGING)) is not None:
         value = operand(node, 0)
     tensor = stored_tensor(value)
     return value if tensor is not None and tensor.dtype.is_floating_point() else None

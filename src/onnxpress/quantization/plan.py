@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import onnx_ir as ir
+
 from onnxpress.graph.edit import FLOATS
 from onnxpress.graph.tensors import Array
 from onnxpress.quantization.grid import Rounded
-from onnxpress.quantization.settings import Settings
+from onnxpress.quantization.settings import DEFAULT_BLOCK_SIZE, Settings
 from onnxpress.quantization.sites import Role, Weight
 
 # A classifier's few columns, or a table of token types: quantizing them saves nothing, and every answer feels it.
@@ -42,13 +44,17 @@ def plain_plan(weights: Sequence[Weight], settings: Settings) -> Plan:
 
 
 def _choose(weight: Weight, settings: Settings) -> Choice:
-    scheme, tensor = settings.precision.scheme, weight.tensor
-    if tensor.dtype not in FLOATS:
-        return Choice(None, "already quantized" if tensor.dtype.bitwidth <= 8 else "not floating point")
+    scheme, dtype = settings.precision.scheme, weight.value.dtype
+    if dtype not in FLOATS:
+        coded = dtype is not None and (dtype.is_integer() or dtype.is_floating_point()) and dtype.bitwidth <= 8
+        return Choice(None, "already quantized" if coded else "not floating point")
+    tensor = weight.tensor
     if objection := settings.filter.objection(weight.names):
         return Choice(None, objection)
     if scheme is None:
-        return Choice(None)
+        return Choice(None, "already fp16" if dtype == ir.DataType.FLOAT16 else "")
+    if weight.scales_a_table:
+        return Choice(None, "the scales of a table that is already quantized")
     if weight.other_readers:
         return Choice(None, f"read as it is by {', '.join(weight.other_readers)}")
     if any(site.dtype.bitwidth > 32 for site in weight.sites):
@@ -57,5 +63,23 @@ def _choose(weight: Weight, settings: Settings) -> Choice:
         return Choice(None, "too narrow to gain size or speed")
     if weight.has(Role.DECODED) and scheme != "int8-weights":
         operators = sorted({site.node.op_type for site in weight.sites if site.role is Role.DECODED})
-        return Choice("int8-weights", f"no fast and accurate {scheme} kernel for this {', '.join(operators)}")
-    return Choice(scheme)
+        choice = Choice("int8-weights", f"no fast and accurate {scheme} kernel for this {', '.join(operators)}")
+    else:
+        choice = Choice(scheme)
+    if _least_size(weight, choice, settings) >= tensor.nbytes:
+        return Choice(None, "its channels are so short that codes and scales would take more room")
+    return choice
+
+
+def _least_size(weight: Weight, choice: Choice, settings: Settings) -> int:
+    """The bytes of codes and scales, with the padding that blocks need."""
+    in_blocks = choice.scheme == "int4" or (settings.asked_granularity == "block" and not weight.has(Role.DECODED))
+    matrix, size = weight.matrix, 0
+    for axis in {site.channel_axis for site in weight.sites}:
+        channels, depth = (matrix.width, matrix.height) if axis else (matrix.height, matrix.width)
+        if in_blocks:
+            block = settings.block_size or DEFAULT_BLOCK_SIZE
+            size += channels * -(-depth // block) * ((block // 2 if choice.scheme == "int4" else block) + 2)
+        else:
+            size += channels * (depth + (0 if settings.granularity == "tensor" else 4))
+    return size

@@ -40,9 +40,10 @@ def report_weights(
         choice, tensor = plan[weight.name], weight.value.const_value
         assert tensor is not None
         reason = choice.reason
-        if choice.scheme is None and settings.precision.half and tensor.dtype == ir.DataType.FLOAT:
-            reason = stayed_wide.get(weight.name) or reason or "read by an operator that stays in fp32"
+        if choice.scheme is None and settings.precision.half and tensor.dtype != ir.DataType.FLOAT16:
+            kept = f"read by an operator that stays in {type_name(tensor.dtype)}"
+            reason = stayed_wide.get(weight.name) or reason or kept
         reports.append(
-            WeightReport(weight.name, tensor.shape.numpy(), choice.scheme or type_name(tensor.dtype), reason)
+            WeightReport(weight.name, tuple(tensor.shape.numpy()), choice.scheme or type_name(tensor.dtype), reason)
         )
     return tuple(reports)

@@ -12,6 +12,7 @@ from onnxpress.graph.edit import FLOATS, MICROSOFT, attribute, kind, operand, st
 from onnxpress.graph.tensors import Chunked, Reshaped
 
 MIN_VALUES = 1024  # anything smaller is a bias, a norm or a constant
+CODES = (ir.DataType.INT8, ir.DataType.UINT8)
 _CONVOLUTIONS = ("Conv", "ConvTranspose", f"{MICROSOFT}.FusedConv")
 # Other inputs that hold a weight, and whether its output channels run along its last axis.
 _OTHER_WEIGHTS = {
@@ -76,6 +77,16 @@ class Weight:
     def has(self, role: Role) -> bool:
         return any(site.role is role for site in self.sites)
 
+    @property
+    def scales_a_table(self) -> bool:
+        """Whether its rows are looked up along with those of a table of codes, as that table's scales are."""
+        for site in self.sites:
+            for node in operand(site.node, 1).consumers() if site.role is Role.LOOKUP else ():
+                codes = stored_tensor(node.inputs[0]) if kind(node) == "Gather" else None
+                if codes is not None and codes.dtype in CODES and codes.shape[:1] == self.tensor.dims[:1]:
+                    return codes.size >= 8 * self.tensor.size
+        return False
+
 
 def find_weights(model: ir.Model) -> list[Weight]:
     """Every constant with two axes or more and enough values to matter. Types must have been filled in."""
@@ -83,24 +94,27 @@ def find_weights(model: ir.Model) -> list[Weight]:
     for value in model.graph.initializers.values():
         tensor = stored_tensor(value)
         if tensor is not None and len(tensor.shape) >= 2 and tensor.size >= MIN_VALUES:
-            readers = list(_readers(value, len(tensor.shape), transposed=False))
+            readers = list(_readers(value, len(tensor.shape)))
             sites = tuple(reader for reader in readers if isinstance(reader, Site))
             weights.append(Weight(value, sites, tuple(sorted({r for r in readers if isinstance(r, str)}))))
     return weights
 
 
-def _readers(value: ir.Value, rank: int, transposed: bool) -> Iterator[Site | str]:
-    if value.is_graph_output():
-        yield "the graph's outputs"
-    for node, index in value.uses():
-        operator = kind(node)
-        if operator == "Identity" or (operator == "Cast" and attribute(node, "to") in FLOATS):
-            yield from _readers(node.outputs[0], rank, transposed)
-        elif operator == "Transpose" and rank == 2:
-            swaps = tuple(attribute(node, "perm", (1, 0))) == (1, 0)
-            yield from _readers(node.outputs[0], rank, transposed != swaps)
-        else:
-            yield _site(node, index, rank, transposed) or node.op_type
+def _readers(weight: ir.Value, rank: int) -> Iterator[Site | str]:
+    pending = [(weight, False)]
+    while pending:
+        value, transposed = pending.pop()
+        if value.is_graph_output():
+            yield "the graph's outputs"
+        for node, index in value.uses():
+            operator = kind(node)
+            if operator == "Identity" or (operator == "Cast" and attribute(node, "to") in FLOATS):
+                pending.append((node.outputs[0], transposed))
+            elif operator == "Transpose" and rank == 2:
+                swaps = tuple(attribute(node, "perm", (1, 0))) == (1, 0)
+                pending.append((node.outputs[0], transposed != swaps))
+            else:
+                yield _site(node, index, rank, transposed) or node.op_type
 
 
 def _site(node: ir.Node, index: int, rank: int, transposed: bool) -> Site | None:

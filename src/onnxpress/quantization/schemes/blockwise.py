@@ -35,6 +35,8 @@ def block_format(bits: int, weight: Weight, settings: Settings) -> BlockFormat:
 
 def multiply_blocks(job: Multiplication, format: BlockFormat) -> ir.Value:
     build, axis, dtype = job.build, job.site.channel_axis, format.scale_dtype
+    if not job.target.runtime_operators and build.graph is not build.model.graph:
+        dtype = ir.DataType.FLOAT  # in a subgraph, ONNX Runtime fuses the fp16 form into a node that returns zeros
     x = as_type(build, job.input, job.site.dtype, dtype)
     if job.target.runtime_operators:
         weight = job.store.stored(axis)
@@ -51,11 +53,11 @@ def multiply_blocks(job: Multiplication, format: BlockFormat) -> ir.Value:
         values = build.op("Transpose", decode_rows(build, job.store, axis, None), perm=[1, 0])
         result = build.op("MatMul", x, as_type(build, values, ir.DataType.FLOAT, dtype))
     else:
-        result = _standard_product(job, format, x)
+        result = _standard_product(job, format, x, dtype)
     return job.plus_bias(as_type(build, result, dtype, job.site.dtype))
 
 
-def _standard_product(job: Multiplication, format: BlockFormat, x: ir.Value) -> ir.Value:
+def _standard_product(job: Multiplication, format: BlockFormat, x: ir.Value, dtype: ir.DataType) -> ir.Value:
     """Blocked DequantizeLinear and MatMul, with the codes in ONNX's own narrow types."""
     build, axis = job.build, job.site.channel_axis
     channels, count = job.store.channels(axis), format.block_count(job.store.depth(axis))
@@ -69,7 +71,8 @@ def _standard_product(job: Multiplication, format: BlockFormat, x: ir.Value) -> 
         zero = None if encoded.zero is None else typed(encoded.zero, count)
         job.store.keep(axis, Encoded(typed(encoded.codes, count * format.size), encoded.scale, zero))
     weight = job.store.stored(axis)
-    parts = [build.op("Transpose", part, perm=[1, 0]) for part in (weight.codes, weight.scale, weight.zero) if part]
+    scale = as_type(build, weight.scale, format.scale_dtype, dtype)
+    parts = [build.op("Transpose", part, perm=[1, 0]) for part in (weight.codes, scale, weight.zero) if part]
     if padding := count * format.size - job.store.depth(axis):
         x = build.op("Pad", x, [0, padding], None, [-1])
     return build.op("MatMul", x, build.op("DequantizeLinear", *parts, axis=0, block_size=format.size))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnxpress.quantization.channels import ChannelFormat
-from onnxpress.quantization.decoding import as_type
+from onnxpress.quantization.decoding import as_type, dequantize
 from onnxpress.quantization.schemes.blockwise import block_format, multiply_blocks
 from onnxpress.quantization.schemes.scheme import Multiplication, Scheme
 from onnxpress.quantization.settings import Settings
@@ -25,7 +25,7 @@ def _multiply(job: Multiplication) -> ir.Value:
     build, weight = job.build, job.store.stored(job.site.channel_axis)
     # Nothing may stand between DequantizeLinear and MatMul, or ONNX Runtime decodes the weight on every call.
     codes = weight.codes if job.site.channel_axis else build.op("Transpose", weight.codes, perm=[1, 0])
-    values = build.op("DequantizeLinear", codes, weight.scale, weight.zero, axis=1)
+    values = dequantize(build, codes, weight.scale, weight.zero, axis=1)
     result = build.op("MatMul", as_type(build, job.input, job.site.dtype, ir.DataType.FLOAT), values)
     return job.plus_bias(as_type(build, result, ir.DataType.FLOAT, job.site.dtype))
 
