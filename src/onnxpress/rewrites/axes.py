@@ -167,11 +167,11 @@ def _attention(node: ir.Node, axis: int, inputs: dict[int, Shape], result: Shape
 
 
 def _rotary(node: ir.Node, axis: int, inputs: dict[int, Shape], result: Shape) -> Sources | None:
-    if axis not in (0, len(result) - 2):
+    # Given positions in a table, ONNX Runtime refuses more tokens than the table has rows, as packing may make.
+    if axis not in (0, len(result) - 2) or 3 in inputs:
         return None
     place = int(axis > 0)
-    by_token = [3] if 3 in inputs else [1, 2]  # the positions, or else their cosines and sines
-    return {0: axis} | {index: place for index in by_token if inputs[index][place] != 1 or result[axis] == 1}
+    return {0: axis} | {index: place for index in (1, 2) if inputs[index][place] != 1 or result[axis] == 1}
 
 
 _RULES: dict[str, Callable[[ir.Node, int, dict[int, Shape], Shape], Sources | None]] = {
