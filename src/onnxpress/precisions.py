@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from onnxpress.errors import unknown_choice
 
+FOUR_BIT_LEEWAY = 4  # by default, four bits may disagree with the original this many times as much as eight
+
 
 @dataclass(frozen=True)
 class Precision:

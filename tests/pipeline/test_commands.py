@@ -108,7 +108,7 @@ def test_verify_names_a_damaged_file(built, tmp_path, capsys, name, damage):
 
 def test_verify_scores_a_bundle_on_labelled_data(built, capsys):
     root, result = built
-    done = command(capsys, "verify", result.bundle, "--data", root / "reviews.csv")
+    done = command(capsys, "verify", result.bundle, "--data", root / "reviews.csv", "--min-agreement", "0.5")
     assert done.status == 0
     assert done.out.count("accuracy") == 2
 

@@ -37,11 +37,10 @@ def test_a_scale_is_folded(body):
         ("p = MatMul(x, @w(8,8))  y = Mul(p, @s(8))", ", float[B,8,8] p"),
         ("p = MatMul(x, @w(8,8))  q = MatMul(p, w)  y = Mul(q, @s(8))", ""),
         ("p = MatMul(x, @w(8,8))  r = Relu(p)  y = Mul(r, $-2.0)", ""),
-        pytest.param(
+        (
             "p = MatMul(x, @w(8,8))  t = Transpose<perm=[0,2,1]>(p)  s = MatMul(p, t)  soft = Softmax(s)"
             "  m = MatMul(soft, p)  y = Mul(m, @scale(8))",
             "",
-            marks=pytest.mark.xfail(reason="the scale is folded into the queries and keys as well"),
         ),
     ],
     ids=["along positions", "also an output", "a shared weight", "negative after ReLU", "values that are keys too"],

@@ -96,3 +96,20 @@ def test_activations_that_would_overflow_fp16_stay_in_fp32(tmp_path):
     stored = {weight.name: weight for weight in result.files[0].weights}
     assert [stored[f"w{index}"].stored_as for index in range(4)] == ["fp16", "fp32", "fp32", "fp16"]
     assert "overflow" in stored["w1"].reason
+
+
+def test_a_miss_on_the_judging_samples_leads_to_a_closer_plan(tmp_path):
+    """Only the judging samples, every second row, use the inputs whose weights round badly."""
+    random = np.random.default_rng(0)
+    weights = list(random.standard_normal((4, WIDTH, WIDTH)) * np.sqrt(2 / WIDTH))
+    huge = random.standard_normal(WIDTH) * 3
+    weights[0][:2] = 0
+    weights[0][0] += huge
+    weights[0][1] -= huge
+    data = rows()
+    data[:, :2] = np.where(np.arange(len(data)) % 2, 300, 0)[:, None]
+    model = save_chain(tmp_path / "m/model.onnx", weights)
+    result = onnxpress.build(model, tmp_path / "out", data=feeds(data), min_agreement=0.995, calibration=False)
+    assert result.passed
+    assert [weight.name for weight in result.files[0].weights if weight.reason] == ["w0"]
+    assert "This is plan 2" in result.files[0].notes[-1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import signal
 import sys
@@ -13,6 +14,7 @@ from onnxpress.errors import OnnxpressError
 
 def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would fight with ours
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # our refusal of a malformed graph says it better
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that clean-up runs
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):

@@ -13,7 +13,7 @@ from typing import Any
 from onnxpress.bundle.manifest import MANIFEST, read_manifest
 from onnxpress.errors import OnnxpressError, first_line, unknown_choice
 from onnxpress.pipeline.arguments import check_range
-from onnxpress.precisions import PRECISIONS, Precision, find_precision
+from onnxpress.precisions import FOUR_BIT_LEEWAY, PRECISIONS, Precision, find_precision
 from onnxpress.quantization.apply import check_settings, needed_opset
 from onnxpress.quantization.settings import Filter, Settings
 from onnxpress.sources.source import SourceRequest
@@ -22,7 +22,6 @@ from onnxpress.tasks.task import Task
 from onnxpress.tuning.tuner import Recipe
 
 AUTO = "auto"
-_FOUR_BIT_LEEWAY = 4  # by default, four bits may disagree this many times as much as eight
 
 
 @dataclass(frozen=True)
@@ -85,10 +84,10 @@ class BuildRequest:
             filter=Filter(exclude=self.exclude or ()),
         )
 
-    def budget(self, task: Task, precision: Precision) -> float:
+    def budget(self, task: Task, precision: Precision, samples: int) -> float:
         if self.min_agreement is not None:
             return self.min_agreement
-        return task.budget if self.is_auto else default_budget(task, precision)
+        return task.default_budget(samples, FOUR_BIT_LEEWAY if precision.scheme == "int4" and not self.is_auto else 1)
 
     def source(self, model: str) -> SourceRequest:
         return SourceRequest(
@@ -121,10 +120,6 @@ class BuildRequest:
                 )
                 words += [flag] if value is True else [flag, text]
         return shlex.join(words)
-
-
-def default_budget(task: Task, precision: Precision) -> float:
-    return round(1 - (1 - task.budget) * _FOUR_BIT_LEEWAY, 6) if precision.scheme == "int4" else task.budget
 
 
 @dataclass(frozen=True)

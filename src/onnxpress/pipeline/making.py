@@ -22,7 +22,7 @@ from onnxpress.progress import Progress
 from onnxpress.results import Check, FileReport
 from onnxpress.tasks.frontend import Frontend
 from onnxpress.tuning.finishing import finished
-from onnxpress.tuning.tuner import Limits, Tuner
+from onnxpress.tuning.tuner import Goal, Tuned, Tuner
 from onnxpress.tuning.workbench import Workbench
 
 _BLAMED = 5
@@ -69,22 +69,31 @@ class Maker:
 
     def _make(self, precision: Precision) -> Made:
         settings, saved = self.request.settings(precision), self.saved_plans.get(precision.name)
-        budget = self.request.budget(self.frontend.task, precision)
-        if saved is None:
-            tuned = self.tuner.tune(settings, Limits(budget, self.request.max_size, self.search_seconds))
-        elif saved.samples != self._fingerprint and (saved.recipe.calibrated or precision.half):
+        budget = self.request.budget(self.frontend.task, precision, len(self.split.held_out))
+        if saved is not None:
+            self._refuse_other_samples(saved, precision)
+            budget = saved.budget if self.request.min_agreement is None else budget
+            return self._write(self.tuner.replay(settings, saved.recipe), precision, budget, earlier_misses=0)
+        # All that tuning learns from the judging samples is that a plan missed.
+        proposals = self.tuner.proposals(Goal(settings, budget, self.request.max_size, self.search_seconds))
+        for misses, tuned in enumerate(proposals):
+            made = self._write(tuned, precision, budget, misses)
+            if made.report.fidelity.met:
+                break
+        return made
+
+    def _refuse_other_samples(self, saved: SavedPlan, precision: Precision) -> None:
+        if saved.samples != self._fingerprint and (saved.recipe.calibrated or precision.half):
             way_out = "Leave out --data" if saved.origin == "built-in" else "Give the same --data"
             raise OnnxpressError(
                 f"The plan was calibrated on other samples ({saved.origin}). {way_out}, or build without --plan."
             )
-        else:
-            tuned = self.tuner.replay(settings, saved.recipe)
-            budget = saved.budget if self.request.min_agreement is None else budget
 
+    def _write(self, tuned: Tuned, precision: Precision, budget: float, earlier_misses: int) -> Made:
         def find_overflows(lowered: ir.Model) -> set[str]:
             return self.bench.overflows(lowered, self.tuner.feeds("Measuring ranges for fp16"))
 
-        model, weights = finished(tuned.graph, settings, tuned.plan, find_overflows)
+        model, weights = finished(tuned.graph, self.request.settings(precision), tuned.plan, find_overflows)
         file = draft(model, self.bundle / "onnx" / precision.file_name)
         write(file, on_share=lambda share: self.progress(f"Writing {precision.name}", share))
         self.progress(f"Checking {precision.name}", None)
@@ -93,26 +102,27 @@ class Maker:
         checks = list(verdict.checks)
         if (most := self.request.max_size) is not None:
             checks.append(_check(f"at most {most / 1e6:g} MB", file.size <= most, f"it takes {file.size / 1e6:.1f} MB"))
-        if saved is not None:
+        if saved := self.saved_plans.get(precision.name):
             why = "the model, the options, a library's version or the processor is not the same"
             checks.append(_check("the same bytes as the plan's", digest == saved.sha256, why))
+        notes = list(tuned.notes)
+        if earlier_misses:
+            notes.append(f"This is plan {earlier_misses + 1}: the judging samples failed each faster one.")
         self.progress(f"Timing {precision.name}", None)
-        met = verdict.fidelity.met
         report = FileReport(
             precision.name,
             file.path.relative_to(self.bundle).as_posix(),
             file.size,
-            met and none_failed(checks),
+            verdict.fidelity.met and none_failed(checks),
             verdict.fidelity,
             tuple(checks),
             self.jury.speeds(session),
             tuple(dataclasses.replace(weight, db=tuned.layer_db.get(weight.name)) for weight in weights),
-            tuned.notes,
-            () if met else tuned.suspects[:_BLAMED],
+            tuple(notes),
+            () if verdict.fidelity.met else tuned.ranking[:_BLAMED],
         )
-        return Made(
-            report, verdict, SavedPlan(tuned.recipe, budget, self._fingerprint, self.split.origin, digest), file.files
-        )
+        plan = SavedPlan(tuned.recipe, budget, self._fingerprint, self.split.origin, digest)
+        return Made(report, verdict, plan, file.files)
 
 
 def _check(name: str, passed: bool, why_not: str) -> Check:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from onnxpress.bundle.manifest import file_hash
@@ -17,6 +17,7 @@ from onnxpress.measure.session import Session, UnloadableError
 from onnxpress.pipeline.arguments import Names, PathLike, as_names, as_path, check_range
 from onnxpress.pipeline.sampling import choose_samples
 from onnxpress.pipeline.subjects import Subject, bundle_files, is_bundle, open_subject
+from onnxpress.precisions import FOUR_BIT_LEEWAY, find_precision
 from onnxpress.progress import Progress, silent
 from onnxpress.results import Check, Comparison, VerifyResult
 from onnxpress.samples.reading import Data
@@ -80,7 +81,8 @@ def verify(
     for subject in subjects:
         progress(f"Running {subject.name}", None)
         run = subject.open(as_names(providers), threads)
-        budget = _budget(subject, bundle, frontend.task.budget) if min_agreement is None else min_agreement
+        usual = frontend.task.default_budget(len(chosen.samples), _leeway(subject, bundle))
+        budget = usual if min_agreement is None else min_agreement
         fidelity = dataclasses.replace(judge.fidelity(judge.answers(run), budget), score=examiner.score(run))
         comparisons.append(Comparison(reference.name, subject.name, fidelity.met, fidelity))
     cut = frontend.count_truncated(chosen.samples)
@@ -116,11 +118,10 @@ def _like(request: SourceRequest, bundle: Bundle | None) -> SourceRequest:
     )
 
 
-def _budget(subject: Subject, bundle: Bundle | None, default: float) -> float:
-    models: Sequence[tuple[Path, float]] = (
-        [(bundle.folder / model.path, model.budget) for model in bundle.manifest.models.values()] if bundle else []
-    )
-    return next((budget for path, budget in models if path == subject.model), default)
+def _leeway(subject: Subject, bundle: Bundle | None) -> float:
+    """A bundle's four-bit file is held to the looser default that it was built to."""
+    four_bits = [name for name in bundle.manifest.models if find_precision(name).scheme == "int4"] if bundle else []
+    return FOUR_BIT_LEEWAY if bundle and subject.model in map(bundle.model_path, four_bits) else 1
 
 
 def _check_files(bundle: Bundle) -> list[Check]:

@@ -16,7 +16,6 @@ from onnxpress.graph.edit import (
     optional,
     other_operand,
     replace,
-    sole_reader,
     tidy,
     weight_of,
 )
@@ -46,12 +45,12 @@ def fold_scales(model: ir.Model, context: Context) -> Outcome:
 
 
 def absorb(build: Builder, value: ir.Value, factors: Array) -> bool:
-    """Multiply `value`, which has one reader, along its last axis at no cost. False, with nothing changed, if not."""
+    """Multiply `value`, which has one use, along its last axis at no cost. False, with nothing changed, if not."""
     node = value.producer()
-    if node is None or sole_reader(value) is None or value.dtype != ir.DataType.FLOAT:
+    if node is None or not _has_one_use(value) or value.dtype != ir.DataType.FLOAT:
         return False
     if product := product_behind(value):  # (x @ W + b) * s == x @ (W * s) + b * s
-        if sole_reader(product.weight) is None:
+        if not _has_one_use(product.weight):
             return False
         product.weight.const_value = Scaled(weight_of(product.weight), factors, axis=1)
         if product.bias is not None:
@@ -79,7 +78,7 @@ def absorb(build: Builder, value: ir.Value, factors: Array) -> bool:
 def absorb_offsets(build: Builder, value: ir.Value, offsets: Array) -> bool:
     """As `absorb`, for adding."""
     node = value.producer()
-    if node is None or sole_reader(value) is None:
+    if node is None or not _has_one_use(value):
         return False
     if (product := product_behind(value)) and product.bias is not None:
         _set_input(build, node, node.inputs.index(product.bias), weight_of(product.bias).numpy() + offsets)
@@ -91,6 +90,11 @@ def absorb_offsets(build: Builder, value: ir.Value, offsets: Array) -> bool:
         return absorb_offsets(build, operand(node, VALUE), offsets)
     widened = _across_split(node, value, offsets, 0)
     return widened is not None and absorb_offsets(build, operand(node, 0), widened)
+
+
+def _has_one_use(value: ir.Value) -> bool:
+    """One reader is not enough: attention may read a value as its keys too."""
+    return len(value.uses()) == 1 and not value.is_graph_output()
 
 
 def _across_split(node: ir.Node, part: ir.Value, numbers: Array, neutral: int) -> Array | None:

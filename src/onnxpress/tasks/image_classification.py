@@ -15,7 +15,8 @@ TASK = Task(
     predict=classify,
     measure="label agreement",
     agreement=same_label,
-    budget=0.9,  # among a thousand classes, near ties are common
+    budget=0.95,  # among a thousand classes, near ties are common
+    counts_samples=True,
     scorer=ACCURACY,
     has_labels=True,
 )

@@ -40,6 +40,7 @@ TASK = Task(
     predict=lambda answer, vocabulary: Prediction(spans=_best_spans(answer)),
     measure="answer agreement",
     agreement=_same_answer,
-    budget=0.9,  # where a context holds no answer, the best span is nearly a tie
+    budget=0.95,  # where a context holds no answer, the best span is nearly a tie
+    counts_samples=True,
     token_outputs=("start_logits", "end_logits"),
 )

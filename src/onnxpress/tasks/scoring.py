@@ -53,7 +53,7 @@ def same_label(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
 
 def cosine(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
     pairs = [(a.values.ravel(), b.values.ravel()) for a, b in zip(expected, actual, strict=True)]
-    return float(np.mean([1.0 if np.array_equal(a, b) else unit(a) @ unit(b) for a, b in pairs]))
+    return sum(1.0 if np.array_equal(a, b) else float(unit(a) @ unit(b)) for a, b in pairs) / len(pairs)
 
 
 def classify(answer: Answer, vocabulary: Vocabulary) -> Prediction:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,8 @@ from onnxpress.results import Prediction
 from onnxpress.samples.sample import Kind, Sample
 
 Tensors = Mapping[str, Array]  # by input or output name
+
+_ONE_SIDED_95 = 1.645  # standard deviations
 
 
 @dataclass(frozen=True)
@@ -63,3 +66,10 @@ class Task:
     token_outputs: tuple[str, ...] = ()
     takes_pairs: bool = True
     needs_mask_token: bool = False
+    counts_samples: bool = False  # agreement is the share of samples whose answer is the same
+
+    def default_budget(self, samples: int, leeway: float = 1) -> float:
+        """`budget` with `leeway` times its disagreement, and with room for chance where few samples are counted."""
+        share = (1 - self.budget) * leeway
+        chance = _ONE_SIDED_95 * math.sqrt(share * (1 - share) / samples) if self.counts_samples else 0
+        return round(max(1 - share - chance, 0), 3)

@@ -15,7 +15,8 @@ TASK = Task(
     predict=classify,
     measure="label agreement",
     agreement=same_label,
-    budget=0.97,
+    budget=0.98,
+    counts_samples=True,
     scorer=ACCURACY,
     has_labels=True,
 )

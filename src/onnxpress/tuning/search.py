@@ -1,7 +1,9 @@
-"""When a plan misses its budget, find the fewest layers to raise to a higher precision."""
+"""When a plan is not close enough, find the fewest layers to raise to a higher precision."""
 
 from __future__ import annotations
 
+import bisect
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,66 +16,63 @@ Raised = dict[str, str | None]  # the scheme that each raised weight goes to; No
 _RANKING_SHARE = 0.6  # of the time
 
 
-@dataclass(frozen=True)
-class Trials:
-    """What the search can ask about a plan."""
-
-    error: Callable[[Plan], float]  # smooth, quick, and additive over layers
-    meets_budget: Callable[[Plan], bool]
-    is_allowed: Callable[[Plan], bool]  # small enough
-
-
-@dataclass(frozen=True)
-class Found:
-    raised: Raised
-    met: bool
-    ranking: tuple[str, ...]  # the most sensitive first
-    notes: tuple[str, ...]
-
-
 def with_raised(plan: Plan, raised: Mapping[str, str | None]) -> Plan:
     reason = "too sensitive: raised to meet the budget"
     return plan | {name: Choice(scheme, reason) for name, scheme in raised.items()}
 
 
-def search(plan: Plan, suspects: Sequence[str], trials: Trials, seconds: float, progress: Progress) -> Found:
-    """`suspects` are the quantized weights, in the order to measure them in case time runs out."""
-    began = time.monotonic()
-    errors: dict[str, float] = {}
-    for name in suspects:
-        if time.monotonic() > began + seconds * _RANKING_SHARE:
-            break
-        progress("Ranking layers by sensitivity", len(errors) / len(suspects))
-        errors[name] = trials.error({other: plan[name] if other == name else Choice(None) for other in plan})
-    ranking = [*sorted(errors, key=lambda name: -errors[name]), *suspects[len(errors) :]]
-    notes = []
-    if len(errors) < len(suspects):
-        notes.append(f"Time ran out after {len(errors)} of {len(suspects)} layers were ranked; see --search-seconds.")
-
-    # Four bits go to eight, all of them if need be, before anything goes to float.
-    steps: list[tuple[str, str | None]] = [(name, "int8-weights") for name in ranking if plan[name].scheme == "int4"]
-    steps += [(name, None) for name in ranking]
-
-    def first(count: int) -> Plan:
-        return with_raised(plan, dict(steps[:count]))
-
-    most = _bisect(0, len(steps) + 1, lambda count: not trials.is_allowed(first(count))) - 1
-    if not most or not trials.meets_budget(first(most)):
-        return Found(dict(steps[:most]), False, tuple(ranking), tuple(notes))
-    failing, meeting = 0, most
-    while meeting - failing > 1:
-        if time.monotonic() > began + seconds:
-            notes.append("Time ran out, so more layers may have been raised than needed; see --search-seconds.")
-            break
-        progress("Raising the most sensitive layers", (time.monotonic() - began) / max(seconds, 1e-9))
-        count = min(2 * failing + 1, (failing + meeting) // 2)  # usually a very few are to blame
-        failing, meeting = (failing, count) if trials.meets_budget(first(count)) else (count, meeting)
-    return Found(dict(steps[:meeting]), True, tuple(ranking), tuple(notes))
+@dataclass(frozen=True)
+class Found:
+    raised: Raised
+    good_enough: bool
 
 
-def _bisect(low: int, high: int, holds: Callable[[int], bool]) -> int:
-    """The least number above `low` for which `holds`, taking it to hold for `high`."""
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (low, middle) if holds(middle) else (middle, high)
-    return high
+class Search:
+    """Ranks the layers once. It can then be asked for several standards, all within one time limit."""
+
+    def __init__(
+        self, plan: Plan, suspects: Sequence[str], db: Callable[[Plan], float], seconds: float, progress: Progress
+    ) -> None:
+        """`suspects` are the quantized weights, in the order to measure them in case time runs out."""
+        self._plan, self._seconds, self._progress = plan, seconds, progress
+        self._began = time.monotonic()
+        self.notes: list[str] = []
+        alone: dict[str, float] = {}
+        for name in suspects:
+            if self._time_used() > _RANKING_SHARE:
+                self.notes.append(
+                    f"Time ran out with {len(alone)} of {len(suspects)} layers ranked; see --search-seconds."
+                )
+                break
+            progress("Ranking layers by sensitivity", len(alone) / len(suspects))
+            alone[name] = db({other: plan[name] if other == name else Choice(None) for other in plan})
+        self.ranking = (*sorted(alone, key=alone.__getitem__), *suspects[len(alone) :])
+
+    def fewest(self, is_good: Callable[[Plan], bool], is_allowed: Callable[[Plan], bool]) -> Found:
+        """The fewest raises that are good enough; failing that, the most that are allowed."""
+        # Four bits go to eight, all of them if need be, before anything goes to float.
+        steps: list[tuple[str, str | None]] = [
+            (n, "int8-weights") for n in self.ranking if self._plan[n].scheme == "int4"
+        ]
+        steps += [(name, None) for name in self.ranking]
+
+        def first(count: int) -> Plan:
+            return with_raised(self._plan, dict(steps[:count]))
+
+        most = bisect.bisect_left(range(1, len(steps) + 1), True, key=lambda count: not is_allowed(first(count)))
+        if not is_good(first(most)):
+            return Found(dict(steps[:most]), False)
+        failing, good = -1, most
+        while good - failing > 1:
+            if self._time_used() > 1:
+                self.notes.append(
+                    "Time ran out, so more layers may have been raised than needed; see --search-seconds."
+                )
+                break
+            self._progress("Raising the most sensitive layers", self._time_used())
+            count = min(2 * failing + 2, (failing + good) // 2)  # usually a very few are to blame
+            failing, good = (failing, count) if is_good(first(count)) else (count, good)
+        return Found(dict(steps[:good]), True)
+
+    def _time_used(self) -> float:
+        return (time.monotonic() - self._began) / self._seconds if self._seconds else math.inf

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -19,16 +18,16 @@ from onnxpress.quantization.sites import find_weights
 from onnxpress.samples.sample import Sample
 from onnxpress.tasks.task import Tensors
 from onnxpress.tuning.calibration import Calibrated, Observed, calibrate, observe, with_fixed_scales
-from onnxpress.tuning.search import Raised, Trials, search, with_raised
+from onnxpress.tuning.margin import meets_with_margin
+from onnxpress.tuning.search import Raised, Search, with_raised
 from onnxpress.tuning.workbench import Workbench
 
 # Fixed scales are tried on the products that lose at most this much, and kept if the whole model loses little.
-_FIXED_LAYER_LOSSES_DB = (8.0, 6.0, 4.5, 3.0)
+_FIXED_LAYER_LOSSES_DB = (6.0, 4.5, 3.0)
 _FIXED_MODEL_LOSS_DB = 2.0
-# A plan is accepted only if it would meet the budget with this much more error, since the judge's samples are others.
-_MARGIN = 1.2
 _RANKING_SAMPLES = 12
 _MOST_IN_FLOAT = 0.5  # of the quantized values; beyond that the file would not be what its name says
+_CLOSER_DB, _MAX_SEARCHES = 3.0, 3
 
 
 @dataclass(frozen=True)
@@ -46,150 +45,139 @@ class Tuned:
     plan: Plan
     recipe: Recipe
     layer_db: dict[str, float]
-    suspects: tuple[str, ...]  # the quantized weights, the most sensitive first as far as that is known
-    met: bool = True  # on the tuning samples
     notes: tuple[str, ...] = ()
+    ranking: tuple[str, ...] = ()  # the most sensitive weights first, if they were ranked
 
 
 @dataclass(frozen=True)
-class Limits:
+class Goal:
+    settings: Settings
     budget: float
     max_size: int | None
     search_seconds: float
 
 
-class Tuner:
-    """`steering` holds samples like the user's, and `unlike` some of other kinds. Neither judges the result."""
+@dataclass(frozen=True)
+class _Score:
+    dbs: list[float]  # on the steering samples, then on the unlike ones
+    meets_budget: bool
 
-    def __init__(
-        self,
-        graph: ir.Model,
-        bench: Workbench,
-        calibration: Sequence[Sample],
-        steering: Judge,
-        unlike: Judge | None,
-        progress: Progress,
-    ) -> None:
-        self._graph, self._bench, self._calibration = graph, bench, calibration
-        self._steering, self._unlike, self._progress = steering, unlike, progress
+
+@dataclass(frozen=True)
+class Tuner:
+    """None of these samples judges the result."""
+
+    graph: ir.Model
+    bench: Workbench
+    calibration: Sequence[Sample]
+    steering: Judge  # samples like the user's
+    unlike: Judge | None  # samples of other kinds, which calibration does not see
+    progress: Progress
 
     def feeds(self, stage: str) -> Iterator[Tensors]:
         """One sample at a time, so that no padding is counted."""
-        samples = self._calibration or self._steering.samples
-        for index, batch in enumerate(self._steering.frontend.batches(samples, size=1)):
-            self._progress(stage, index / len(samples))
+        samples = self.calibration or self.steering.samples
+        for index, batch in enumerate(self.steering.frontend.batches(samples, size=1)):
+            self.progress(stage, index / len(samples))
             yield batch.feed
 
     def replay(self, settings: Settings, recipe: Recipe) -> Tuned:
-        base = self._calibrate(settings) if recipe.calibrated else self._plain(settings)
+        base = self._calibrated(settings) if recipe.calibrated else self._plain(settings)
         if unknown := {*recipe.fixed_scales} - {*base.fixed_scales} | {*recipe.raised} - {*base.plan}:
             raise OnnxpressError(f"The plan names {min(unknown)}, which this model lacks. Build without --plan.")
-        return self._tuned(base, recipe)
+        return _tuned(base, recipe, [])
 
-    def tune(self, settings: Settings, limits: Limits) -> Tuned:
-        base, recipe, notes = self._plain(settings), Recipe(), []
+    def proposals(self, goal: Goal) -> Iterator[Tuned]:
+        """The fastest plan that should meet the budget; then, for as long as more are asked for, closer ones."""
+        base = self._plain(goal.settings)
         if not any(choice.scheme for choice in base.plan.values()):
-            return self._tuned(base, recipe)
-        if self._calibration and self._observed:
-            calibrated = self._calibrate(settings)
-            self._progress("Measuring what calibration gained", None)
-            (before,), after = self._db(base, settings, (), [self._steering]), self._db(calibrated, settings, ())
-            if after[0] > before:
-                fixed = self._choose_fixed_scales(calibrated, settings, limits, after)
-                base, recipe = calibrated, Recipe(True, fixed)
-                notes.append(f"Calibration gained {after[0] - before:.1f} dB on the tuning samples.")
-                notes += [f"{len(fixed)} of {len(base.fixed_scales)} products have a fixed activation scale."] * bool(
-                    fixed
-                )
+            yield _tuned(base, Recipe(), [])
+            return
+        self.progress("Measuring the plain plan", None)
+        score, notes = self._score(base, base.plan, goal), []
+        if self.calibration and self._observed:
+            calibrated = self._calibrated(goal.settings)
+            self.progress("Measuring the calibrated plan", None)
+            its_score = self._score(calibrated, calibrated.plan, goal)
+            if (gain := its_score.dbs[0] - score.dbs[0]) > 0:
+                base, score = calibrated, its_score
+                notes.append(f"Calibration gained {gain:.1f} dB on the tuning samples.")
             else:
                 notes.append("Calibration gained nothing on the tuning samples, so it is not used.")
-        tuned = dataclasses.replace(self._tuned(base, recipe), notes=tuple(notes))
-        return (
-            tuned
-            if self._meets(tuned.graph, settings, limits, tuned.plan)
-            else self._search(base, tuned, settings, limits)
-        )
+        is_calibrated = bool(base.layer_db)
+        if score.meets_budget:
+            if fixed := self._fixed_scales(base, score, goal):
+                note = f"{len(fixed)} of {len(base.fixed_scales)} products have a fixed activation scale."
+                yield _tuned(base, Recipe(is_calibrated, fixed), [*notes, note])
+            yield _tuned(base, Recipe(is_calibrated), notes)
+        yield from self._searched(base, goal, score.dbs[0] + _CLOSER_DB * score.meets_budget, notes)
 
     @functools.cached_property
     def _observed(self) -> Observed:
-        return observe(self._graph, self._bench, self.feeds("Watching activations"))
+        return observe(self.graph, self.bench, self.feeds("Watching activations"))
 
     def _plain(self, settings: Settings) -> Calibrated:
-        fill_dtypes(self._graph)
-        return Calibrated(self._graph, plain_plan(find_weights(self._graph), settings), {}, {})
+        fill_dtypes(self.graph)
+        return Calibrated(self.graph, plain_plan(find_weights(self.graph), settings), {}, {})
 
-    def _calibrate(self, settings: Settings) -> Calibrated:
-        return calibrate(self._graph, self._observed, settings, self._progress)
+    def _calibrated(self, settings: Settings) -> Calibrated:
+        return calibrate(self.graph, self._observed, settings, self.progress)
 
-    def _tuned(self, base: Calibrated, recipe: Recipe) -> Tuned:
-        plan = with_raised(with_fixed_scales(base, recipe.fixed_scales), recipe.raised)
-        layer_db = {name: db for name, db in base.layer_db.items() if name not in recipe.raised}
-        suspects = sorted((name for name in plan if plan[name].scheme), key=lambda name: layer_db.get(name, 0))
-        return Tuned(base.graph, plan, recipe, layer_db, tuple(suspects))
+    def _score(self, base: Calibrated, plan: Plan, goal: Goal, with_unlike: bool = True) -> _Score:
+        session = self.bench.open(base.graph, goal.settings, plan)
+        answers = self.steering.answers(session)
+        dbs = [self.steering.db(answers)]
+        if with_unlike and self.unlike and base.fixed_scales:
+            dbs.append(self.unlike.db(self.unlike.answers(session)))
+        seen = [bool(base.layer_db) and sample in self.calibration for sample in self.steering.samples]
+        return _Score(dbs, meets_with_margin(self.steering, answers, seen, goal.budget))
 
-    def _db(
-        self, base: Calibrated, settings: Settings, fixed: Sequence[str], judges: Sequence[Judge] = ()
-    ) -> list[float]:
-        session = self._bench.open(base.graph, settings, with_fixed_scales(base, fixed))
-        judges = judges or [judge for judge in (self._steering, self._unlike) if judge]
-        return [judge.db(judge.answers(session)) for judge in judges]
-
-    def _choose_fixed_scales(
-        self, base: Calibrated, settings: Settings, limits: Limits, per_token: list[float]
-    ) -> tuple[str, ...]:
-        options = [
-            tuple(n for n, scale in base.fixed_scales.items() if scale.loss_db <= most)
-            for most in _FIXED_LAYER_LOSSES_DB
-        ]
+    def _fixed_scales(self, base: Calibrated, per_token: _Score, goal: Goal) -> tuple[str, ...]:
+        losses = {name: scale.loss_db for name, scale in base.fixed_scales.items()}
+        options = [tuple(name for name in losses if losses[name] <= most) for most in _FIXED_LAYER_LOSSES_DB]
         # With nothing unlike the samples to try them on, there is no telling whether they are safe.
-        for names in filter(None, dict.fromkeys(options)) if self._unlike else ():
-            self._progress("Trying fixed activation scales", None)
-            losses = [old - new for old, new in zip(per_token, self._db(base, settings, names), strict=True)]
-            if max(losses) <= _FIXED_MODEL_LOSS_DB and self._meets(
-                base.graph, settings, limits, with_fixed_scales(base, names)
-            ):
+        for names in filter(None, dict.fromkeys(options)) if self.unlike else ():
+            self.progress("Trying fixed activation scales", None)
+            score = self._score(base, with_fixed_scales(base, names), goal)
+            loss = max(old - new for old, new in zip(per_token.dbs, score.dbs, strict=True))
+            if score.meets_budget and loss <= _FIXED_MODEL_LOSS_DB:
                 return names
         return ()
 
-    def _meets(self, graph: ir.Model, settings: Settings, limits: Limits, plan: Plan) -> bool:
-        judge = self._steering
-        answers = judge.answers(self._bench.open(graph, settings, plan))
-        if not judge.fidelity(answers, limits.budget).met:
-            return False
-        # Calibration flatters the samples that it saw, by as much as they now beat the ones that it did not see.
-        saw = [sample in self._calibration for sample in judge.samples]
-        seen_db, unseen_db = (judge.db(answers, [flag == side for flag in saw]) for side in (True, False))
-        flattery = max(10 ** ((seen_db - unseen_db) / 20), 1) if any(saw) and not all(saw) else 1
-        stretches = [_MARGIN * (flattery if flag else 1) for flag in saw]
-        # An error that happened to fall harmlessly here may fall the other way on the next sample.
-        for sign in (1, -1):
-            worse = [
-                dataclasses.replace(answer, values=right.values + (answer.values - right.values) * sign * stretch)
-                for right, answer, stretch in zip(judge.expected, answers, stretches, strict=True)
-            ]
-            if not judge.fidelity(worse, limits.budget).met:
-                return False
-        return True
+    def _searched(self, base: Calibrated, goal: Goal, least_db: float, notes: list[str]) -> Iterator[Tuned]:
+        stride = -(-len(self.steering.samples) // _RANKING_SAMPLES)
+        few = Judge(self.steering.frontend, self.steering.samples[::stride], self.steering.expected[::stride])
+        sizes = {
+            weight.name: weight.tensor.size for weight in find_weights(base.graph) if base.plan[weight.name].scheme
+        }
 
-    def _search(self, base: Calibrated, start: Tuned, settings: Settings, limits: Limits) -> Tuned:
-        judge, graph = self._steering, start.graph
-        stride = -(-len(judge.samples) // _RANKING_SAMPLES)
-        few = Judge(judge.frontend, judge.samples[::stride], judge.expected[::stride])
-        sizes = {weight.name: weight.tensor.size for weight in find_weights(graph) if weight.name in start.suspects}
+        def quick_db(plan: Plan) -> float:
+            return few.db(few.answers(self.bench.open(base.graph, goal.settings, plan)))
 
-        def error(plan: Plan) -> float:
-            return -few.db(few.answers(self._bench.open(graph, settings, plan)))
+        def is_good(plan: Plan) -> bool:
+            score = self._score(base, plan, goal, with_unlike=False)
+            return score.meets_budget and score.dbs[0] >= least_db
 
         def is_allowed(plan: Plan) -> bool:
             in_float = sum(size for name, size in sizes.items() if plan[name].scheme is None)
-            fits = limits.max_size is None or self._bench.size(graph, settings, plan) <= limits.max_size
+            fits = goal.max_size is None or self.bench.size(base.graph, goal.settings, plan) <= goal.max_size
             return fits and in_float <= _MOST_IN_FLOAT * sum(sizes.values())
 
-        trials = Trials(error, functools.partial(self._meets, graph, settings, limits), is_allowed)
-        found = search(start.plan, start.suspects, trials, limits.search_seconds, self._progress)
-        tuned = self._tuned(base, dataclasses.replace(start.recipe, raised=found.raised))
-        notes = [*start.notes, *found.notes]
-        if found.raised:
-            aim = "to meet the budget" if found.met else "which is as many as the precision and --max-size allow"
-            notes.append(f"{len(found.raised)} of {len(sizes)} layers were raised to a higher precision, {aim}.")
-        return dataclasses.replace(tuned, suspects=found.ranking, met=found.met, notes=tuple(notes))
+        suspects = sorted(sizes, key=lambda name: base.layer_db.get(name, 0))
+        search = Search(base.plan, suspects, quick_db, goal.search_seconds, self.progress)
+        for _ in range(_MAX_SEARCHES):
+            found = search.fewest(is_good, is_allowed)
+            why = "to meet the budget" if found.good_enough else "as many as the precision and --max-size allow"
+            raised = f"{len(found.raised)} of {len(sizes)} layers were raised to a higher precision, {why}."
+            recipe = Recipe(bool(base.layer_db), raised=found.raised)
+            tuned = _tuned(base, recipe, [*notes, *dict.fromkeys(search.notes), raised], search.ranking)
+            yield tuned
+            if not found.good_enough:
+                return
+            least_db = self._score(base, tuned.plan, goal, with_unlike=False).dbs[0] + _CLOSER_DB
+
+
+def _tuned(base: Calibrated, recipe: Recipe, notes: Sequence[str], ranking: tuple[str, ...] = ()) -> Tuned:
+    plan = with_raised(with_fixed_scales(base, recipe.fixed_scales), recipe.raised)
+    layer_db = {name: db for name, db in base.layer_db.items() if name not in recipe.raised}
+    return Tuned(base.graph, plan, recipe, layer_db, tuple(notes), ranking)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
 import onnx_ir as ir
 
@@ -24,6 +26,7 @@ from onnxpress.graph.tensors import Array, transposed
 from onnxpress.rewrites.rewrite import Evaluate
 
 _SMALL_BYTES = 1 << 16
+_SHARED_BYTES = 1 << 11
 _MAX_INPUT_BYTES = 1 << 25
 _MAX_PICKED_CHANNELS = 4096
 # These read a weight in another form; folding them would store a shared weight twice, or a quantized one as floats.
@@ -61,7 +64,7 @@ def _can_run(node: ir.Node) -> bool:
 
 def _is_readable(value: ir.Value, reader: ir.Node) -> bool:
     tensor = stored_tensor(value)
-    limit = _SMALL_BYTES if kind(reader) in _FORMS_OF_A_WEIGHT and len(value.uses()) > 1 else _MAX_INPUT_BYTES
+    limit = _SHARED_BYTES if kind(reader) in _FORMS_OF_A_WEIGHT and len(value.uses()) > 1 else _MAX_INPUT_BYTES
     if tensor is not None and kind(reader) == "Cast" and tensor.nbytes > _SMALL_BYTES:
         return False
     return tensor is not None and tensor.nbytes <= limit
@@ -74,8 +77,9 @@ def _fold(build: Builder, node: ir.Node, results: dict[ir.Value, Array]) -> bool
         return False
     # The result goes by the name of the parameter that it mostly is.
     largest = max(operands(node), key=lambda value: getattr(stored_tensor(value), "size", 0))
+    name = re.sub(r"(_\d+)+$", "", largest.name or "")
     for value, array in results.items():
-        replace(value, build.weight(largest.name or "", array) if array.size > 16 else build.constant(array))
+        replace(value, build.weight(name, array) if array.size > 16 else build.constant(array))
     return True
 
 
