@@ -7,14 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxpress.graph.edit import MICROSOFT, Builder, kind
+from onnxpress.graph.edit import MICROSOFT, Builder, made_by
+from onnxpress.graph.operators import GELU
 from onnxpress.graph.shapes import Shapes
 from onnxpress.quantization.plan import Activations
 
-# GELU and its kin dip only a little below zero, so most codes can go to the positive side.
-_ZERO_POINTS = {"Relu": 0, "Sigmoid": 0, "Softmax": 0} | dict.fromkeys(
-    ("Gelu", "onnxpress.Gelu", *(f"{MICROSOFT}.{name}" for name in ("Gelu", "BiasGelu", "FastGelu", "QuickGelu"))), 24
-)
+_NEVER_NEGATIVE = ("Relu", "Sigmoid", "Softmax")
+# GELU dips only a little below zero, so most codes can go to the positive side.
+_GELUS = ("Gelu", GELU, *(f"{MICROSOFT}.{name}" for name in ("Gelu", "BiasGelu", "FastGelu")))
+_AFTER_GELU = Activations(zero_point=24, lowest=-0.171)
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,9 @@ class Codes:
 
 def usual_activations(value: ir.Value) -> Activations:
     """The best guess without data."""
-    return Activations(_ZERO_POINTS.get(kind(value.producer()), 128))
+    if made_by(value, *_NEVER_NEGATIVE):
+        return Activations(zero_point=0, lowest=0)
+    return _AFTER_GELU if made_by(value, *_GELUS) else Activations()
 
 
 class ActivationCoder:
@@ -48,7 +51,7 @@ class ActivationCoder:
         if how.fixed_scale is not None:
             return Codes(build.op("QuantizeLinear", value, how.fixed_scale, zero), zero, how.fixed_scale)
         # A token of zeros gets the scale 0 and arbitrary codes; its product is multiplied by that 0 again.
-        scale = _token_scale(build, value, how.zero_point)
+        scale = _token_scale(build, value, how)
         shape = self._shapes.of(value) if self._shapes else None
         if build.opset < 21 or shape is None or len(shape) < 2 or not isinstance(shape[-1], int):
             unit = build.op("Mul", value, build.op("Reciprocal", scale))
@@ -62,11 +65,12 @@ class ActivationCoder:
         return Codes(codes, zero, scale)
 
 
-def _token_scale(build: Builder, value: ir.Value, zero_point: int) -> ir.Value:
+def _token_scale(build: Builder, value: ir.Value, how: Activations) -> ir.Value:
     """The smallest step with which each token's extremes still have a code."""
-    reach = 255 - zero_point
-    if zero_point == 128:
+    reach = 255 - how.zero_point
+    if how.lowest is None and how.zero_point == 128:
         value = build.op("Abs", value)
-    elif zero_point:  # a lopsided Abs: it turns each negative into the positive that would need the same step
-        value = build.op("LeakyRelu", value, alpha=-reach / zero_point)
-    return build.op("Mul", build.reduce("ReduceMax", value, -1), 1 / reach)
+    elif how.lowest is None:  # a lopsided Abs: each negative becomes the positive that would need the same step
+        value = build.op("LeakyRelu", value, alpha=-reach / how.zero_point)
+    scale = build.op("Mul", build.reduce("ReduceMax", value, -1), 1 / reach)
+    return build.op("Max", scale, -how.lowest / how.zero_point) if how.lowest else scale

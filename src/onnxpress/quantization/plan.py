@@ -22,6 +22,7 @@ class Activations:
     """How the input of an integer product becomes eight bits."""
 
     zero_point: int = 128  # the code for 0.0: lower where the input is mostly positive
+    lowest: float | None = None  # the input never goes below this, so a token's scale needs only its maximum
     fixed_scale: float | None = None  # None gives each token a scale of its own
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from onnxpress.graph.edit import Builder, kind, made_by, operand, replace, scalar, sole_reader, tidy
+from onnxpress.graph.edit import Builder, constant, kind, made_by, operand, replace, scalar, sole_reader, tidy
 from onnxpress.graph.operators import RESHAPES
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_match import Match, factor_of, match_at, mixing_product
@@ -50,7 +50,7 @@ def raise_attention(model: ir.Model, context: Context) -> Outcome:
 
 def _terms(op: Callable[..., ir.Value], build: Builder, shapes: Shapes, match: Match) -> list[ir.Value]:
     """Every bias and fill as a term to add, with four axes, so that it can be run on its own."""
-    terms = [(bias, shapes.of(bias) or ()) for bias in match.scores.biases]
+    terms = [(bias, shapes.of(bias) or ()) for bias in match.scores.biases if _only_number(bias) != 0]
     for fill in match.scores.fills:
         numbers = [scalar(value) or 0.0 for value in fill.inputs[1:]]
         terms.append((op("Where", fill.inputs[0], *numbers), shapes.of(fill.inputs[0]) or ()))
@@ -61,6 +61,17 @@ def _terms(op: Callable[..., ir.Value], build: Builder, shapes: Shapes, match: M
         else:
             results.append(term if len(shape) == 4 else op("Unsqueeze", term, tuple(range(4 - len(shape)))))
     return results
+
+
+def _only_number(value: ir.Value) -> float | None:
+    """The number that fills `value`, if one does. An image model's mask hides nothing, but is built all the same."""
+    if (numbers := constant(value)) is not None:
+        return float(numbers.flat[0]) if numbers.size and (numbers == numbers.flat[0]).all() else None
+    node = made_by(value, "Expand", "Where")
+    first = _only_number(operand(node, 0)) if node else None
+    if node is None or first is None or kind(node) == "Expand":
+        return first
+    return _only_number(operand(node, 1 if first else 2))
 
 
 class _Raiser:

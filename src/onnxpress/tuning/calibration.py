@@ -10,10 +10,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpress.graph.dtypes import fill_dtypes
-from onnxpress.graph.edit import Builder, sole_reader, tidy, weight_of
+from onnxpress.graph.edit import Builder, made_by, sole_reader, tidy, weight_of
+from onnxpress.graph.operators import GELU
 from onnxpress.graph.products import Product, product_at
 from onnxpress.graph.tensors import Array
 from onnxpress.progress import Progress
+from onnxpress.quantization.activations import usual_activations
 from onnxpress.quantization.blocks import BlockFormat
 from onnxpress.quantization.plan import Activations, Choice, Plan, plain_plan
 from onnxpress.quantization.schemes import find_scheme
@@ -77,11 +79,15 @@ def calibrate(original: ir.Model, observed: Observed, settings: Settings, progre
 
     # Every product is equalised before any is rounded, since one's factors may be folded into another's weights.
     equalisations: list[Equalisation] = []
+    floored: set[str] = set()
     for index, names in enumerate(groups):
         progress("Equalising", index / len(groups))
         joint = np.concatenate([weights[name].tensor.read() for name in names], axis=1)
-        equalisations.append(find_equalisation(observed[names[0]], joint, integer, _steps(formats[names[0]])))
         products = [product for name in names if (product := product_at(weights[name].sites[0].node))]
+        has_floor = usual_activations(products[0].input).lowest is not None
+        floored.update(names if has_floor else ())
+        folds = not made_by(products[0].input, GELU)
+        equalisations.append(find_equalisation(observed[names[0]], joint, integer, _steps(formats[names[0]]), folds))
         rebalance(build, products, equalisations[-1])
     tidy(graph)
 
@@ -89,8 +95,11 @@ def calibrate(original: ir.Model, observed: Observed, settings: Settings, progre
     for index, (names, equalisation) in enumerate(zip(groups, equalisations, strict=True)):
         progress("Rounding", index / len(groups))
         seen = equalisation.applied_to(observed[names[0]])
+        per_token = (
+            best_per_token(seen.rows, float(seen.low.min()) if names[0] in floored else None) if integer else None
+        )
         for name in names:
-            _round(result, name, np.ascontiguousarray(weights[name].tensor.read()), formats[name], seen, integer)
+            _round(result, name, np.ascontiguousarray(weights[name].tensor.read()), formats[name], seen, per_token)
     return result
 
 
@@ -108,11 +117,12 @@ def _steps(format: Format) -> float:
     return format.middle if isinstance(format, BlockFormat) else 127 * (_TYPICAL_STEPS if format.bounded_pairs else 1)
 
 
-def _round(result: Calibrated, name: str, weights: Array, format: Format, seen: Statistics, integer: bool) -> None:
+def _round(
+    result: Calibrated, name: str, weights: Array, format: Format, seen: Statistics, per_token: Activations | None
+) -> None:
     rounded, restored = round_weights(weights, format, seen, name)
     lost, centred = weights - restored, (seen.rows - seen.mean)[:128]
     signal, noise = (float(np.square(centred @ matrix).sum()) / len(centred) + 1e-30 for matrix in (weights, lost))
-    per_token = best_per_token(seen.rows) if integer else None
     if per_token:
         energy = np.square(weights).sum(1)
         fixed = best_fixed(seen, energy)

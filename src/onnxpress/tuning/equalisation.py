@@ -19,7 +19,8 @@ _ORDER = 8
 _ROUNDS = 40
 _WIDEST_FACTOR = 30.0
 _MAX_COLUMNS = 768
-_WORTH_A_PASS = 0.9  # each step may cost a pass over the activations, so it must take a tenth off the error
+# The share of the error that a step may leave, if it folds into a neighbour and if it costs a pass of its own.
+_WORTH_FOLDING, _WORTH_A_PASS = 0.9, 0.75
 _COMPENSATED_SHARE = 0.5  # of the weights' error, what is left after compensated rounding
 
 
@@ -35,7 +36,9 @@ class Equalisation:
         return seen.after(offsets, np.ones_like(seen.mean) if self.factors is None else self.factors)
 
 
-def find_equalisation(seen: Statistics, weights: Array, with_activations: bool, weight_steps: float) -> Equalisation:
+def find_equalisation(
+    seen: Statistics, weights: Array, with_activations: bool, weight_steps: float, folds: bool = True
+) -> Equalisation:
     """`weights` is [channels, outputs], and `weight_steps` the number of codes on each side of zero."""
     some = weights[:, :: -(-weights.shape[1] // _MAX_COLUMNS)]
     row_energy = np.square(weights).mean(1) * some.shape[1]
@@ -55,7 +58,7 @@ def find_equalisation(seen: Statistics, weights: Array, with_activations: bool, 
     for offsets in (None, seen.mean) if with_activations else (None,):
         sizes = _activation_sizes(seen, offsets) if with_activations else None
         option = Equalisation(offsets, _factors(sizes, seen.variance, some, row_energy, weight_share))
-        if (its := error(option)) < least * _WORTH_A_PASS:
+        if (its := error(option)) < least * (_WORTH_FOLDING if folds else _WORTH_A_PASS):
             best, least = option, its
     return best
 
