@@ -53,6 +53,8 @@ def staged(output: Path) -> Iterator[Stage]:
         stage.bundle.rename(output / _READY)
         finish_publishing(output)
     except OSError as error:
+        if error.filename and not any(Path(error.filename).is_relative_to(folder) for folder in (output, *made)):
+            raise OnnxpressError(f"Cannot use {error.filename}: {error.strerror}. Check its permissions.") from error
         way_out = "Free some disk space" if error.errno == errno.ENOSPC else "Check its permissions"
         raise OnnxpressError(
             f"Cannot write to {output}: {error.strerror or error}. {way_out}, or choose another folder."

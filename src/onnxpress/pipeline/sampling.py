@@ -79,7 +79,7 @@ def split_samples(frontend: Frontend, inputs: Sequence[InputSpec], chosen: Sampl
     steering = tuning or ours_tuning
     # A part of the steering samples stays out of calibration, to show how well that carries over.
     unseen = steering[::_UNSEEN_EVERY]
-    calibration = [sample for sample in steering if sample not in unseen]
+    calibration = [sample for index, sample in enumerate(steering) if index % _UNSEEN_EVERY]
     if kind is Kind.FEED:  # made-up inputs would calibrate for a world that does not exist
         calibration, unlike = calibration if tuning and chosen.origin != ours.origin else [], []
     elif chosen.built_in or not tuning:

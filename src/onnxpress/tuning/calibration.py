@@ -20,7 +20,7 @@ from onnxpress.quantization.blocks import BlockFormat
 from onnxpress.quantization.plan import Activations, Choice, Plan, plain_plan
 from onnxpress.quantization.schemes import find_scheme
 from onnxpress.quantization.settings import Settings
-from onnxpress.quantization.sites import find_weights
+from onnxpress.quantization.sites import Role, find_weights
 from onnxpress.quantization.store import Format
 from onnxpress.tasks.task import Tensors
 from onnxpress.tuning.equalisation import Equalisation, find_equalisation
@@ -48,6 +48,7 @@ class Calibrated:
     plan: Plan
     layer_db: dict[str, float]  # how close each product's own output is
     fixed_scales: dict[str, FixedScale]
+    notes: tuple[str, ...] = ()  # what calibration could not reach
 
 
 def observe(graph: ir.Model, bench: Workbench, feeds: Iterable[Tensors]) -> Observed:
@@ -91,7 +92,17 @@ def calibrate(original: ir.Model, observed: Observed, settings: Settings, progre
         rebalance(build, products, equalisations[-1])
     tidy(graph)
 
-    result = Calibrated(graph, plan, {}, {})
+    products_left = [n for n, w in weights.items() if w.has(Role.PRODUCT) and plan[n].scheme and n not in formats]
+    too_wide = [name for name in formats if observed[name].covariance is None]
+    notes = [
+        f"{len(names)} products {what}, such as {names[0]}."
+        for names, what in (
+            (products_left, "were not calibrated, because their weights are shared or out of reach"),
+            (too_wide, "were rounded without compensation, because their covariance would take too much memory"),
+        )
+        if names
+    ]
+    result = Calibrated(graph, plan, {}, {}, tuple(notes))
     for index, (names, equalisation) in enumerate(zip(groups, equalisations, strict=True)):
         progress("Rounding", index / len(groups))
         seen = equalisation.applied_to(observed[names[0]])

@@ -101,7 +101,7 @@ class Tuner:
             its_score = self._score(calibrated, calibrated.plan, goal)
             if (gain := its_score.dbs[0] - score.dbs[0]) > 0:
                 base, score = calibrated, its_score
-                notes.append(f"Calibration gained {gain:.1f} dB on the tuning samples.")
+                notes += [f"Calibration gained {gain:.1f} dB on the tuning samples.", *base.notes]
             else:
                 notes.append("Calibration gained nothing on the tuning samples, so it is not used.")
         is_calibrated = bool(base.layer_db)
@@ -129,7 +129,8 @@ class Tuner:
         dbs = [self.steering.db(answers)]
         if with_unlike and self.unlike and base.fixed_scales:
             dbs.append(self.unlike.db(self.unlike.answers(session)))
-        seen = [bool(base.layer_db) and sample in self.calibration for sample in self.steering.samples]
+        calibrated_on = set(self.calibration if base.layer_db else ())
+        seen = [sample in calibrated_on for sample in self.steering.samples]
         return _Score(dbs, meets_with_margin(self.steering, answers, seen, goal.budget))
 
     def _fixed_scales(self, base: Calibrated, per_token: _Score, goal: Goal) -> tuple[str, ...]:
