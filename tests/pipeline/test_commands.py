@@ -10,6 +10,7 @@ import pytest
 from tiny_models import command, save_bert
 
 import onnxpress
+from onnxpress.cli.options import parse_lines
 
 SECRET = "zq9secret"
 
@@ -168,3 +169,10 @@ def test_a_bundles_own_fp32_file_can_be_built_again(built, tmp_path, capsys):
     assert done.status == 0
     assert "text-classification" in done.out
     assert "Samples: built-in" in done.out
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_standard_input_gives_one_input_for_each_line(encoding):
+    assert parse_lines("a\u2028é\r\n\nlast".encode(encoding)) == ["a\u2028é", "", "last"]
+    with pytest.raises(onnxpress.OnnxpressError, match="UTF-8"):
+        parse_lines("é".encode("cp1252"))

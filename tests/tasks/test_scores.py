@@ -80,3 +80,15 @@ def test_images_are_prepared_as_transformers_prepares_them(name, size):
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8))
     expected = processor(image, return_tensors="np")["pixel_values"][0]
     np.testing.assert_allclose(ImageEncoder(json.loads(processor.to_json_string())).encode(image), expected, atol=1e-5)
+
+
+def test_independent_labels_agree_only_if_every_one_does():
+    first, second = ([Answer(np.array([5, other]), Sample(), independent=True)] for other in (1, -1))
+    assert find_task("text-classification").agreement(first, second) == 0
+
+
+@pytest.mark.parametrize("crop", [{"do_center_crop": True, "crop_size": 24}, {"crop_pct": 0.875}])
+def test_an_older_config_with_one_number_means_the_short_edge(crop):
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (40, 90, 3), np.uint8))
+    old, new = (ImageEncoder({"size": size, **crop}).encode(image) for size in (24, {"shortest_edge": 24}))
+    np.testing.assert_array_equal(old, new)

@@ -7,6 +7,7 @@ from pathlib import Path
 from onnxpress.bundle.templating import fill
 from onnxpress.results import BuildResult
 
+_OUR_SAMPLES = {"built-in": "of onnxpress's built-in samples", "made-up": "random inputs"}
 _UNPADDED = "products run without padding"
 
 # For each task: what to call the model with, and what to read from a prediction.
@@ -37,7 +38,7 @@ def write_card(folder: Path, result: BuildResult, revision: str | None) -> None:
         original_size=result.original_size,
         files=result.files,
         judged_on=result.samples.judged_on,
-        built_in=result.samples.origin == "built-in",
+        samples=_OUR_SAMPLES.get(result.samples.origin, "of the builder's own samples"),
         unpadded=any(rewrite.name == _UNPADDED and rewrite.count > 0 for rewrite in result.rewrites),
         arguments=arguments,
         field=field,

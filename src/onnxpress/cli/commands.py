@@ -277,7 +277,7 @@ def run(
 ) -> None:
     """Run a bundle on texts or images."""
     if inputs == ["-"]:
-        inputs = [line.rstrip("\r\n") for line in sys.stdin.buffer.read().decode("utf-8-sig", "replace").splitlines()]
+        inputs = shared.parse_lines(sys.stdin.buffer.read())
     predictions = onnxpress.run(
         bundle,
         inputs,

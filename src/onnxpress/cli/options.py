@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import codecs
+import io
 from pathlib import Path
 from typing import Annotated
 
@@ -61,3 +63,12 @@ def parse_numbers(text: str, flag: str) -> list[int]:
         return [int(part) for part in text.split(",")]
     except ValueError:
         raise OnnxpressError(f"{flag} takes whole numbers parted by commas, not {text!r}.") from None
+
+
+def parse_lines(content: bytes) -> list[str]:
+    """One input for each line, blank ones too, so that answers line up with them."""
+    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        return [line.removesuffix("\n") for line in io.TextIOWrapper(io.BytesIO(content), encoding)]
+    except UnicodeError:
+        raise OnnxpressError("Standard input is not UTF-8 text. Convert it, as with `iconv -t UTF-8`.") from None

@@ -36,6 +36,7 @@ def _build(result: results.BuildResult) -> Lines:
         speeds = (f"{milliseconds(speed.milliseconds)}, {speed.speedup:.1f}x" for speed in file.speeds)
         rows.append([file.precision, size(file.size), decibels(file.fidelity.db), _agreement(file.fidelity), *speeds])
     yield from _table(rows)
+    yield "Times are for each sample. Each 6 dB more halves the error."
     yield ""
     samples = result.samples
     cut = f"; {samples.truncated} truncated" if samples.truncated else ""
@@ -181,7 +182,7 @@ def _left_alone(weights: Sequence[results.WeightReport], most: int | None) -> Li
 
 def _score(fidelity: results.Fidelity) -> Lines:
     if score := fidelity.score:
-        yield f"Against your {score.samples} labels, {score.measure} (and its 95% interval):"
+        yield f"{score.measure} against your labels, with 95% intervals:"
         yield f"  before {score.before:.3f} ({interval(score.before_interval)})"
         yield f"  after  {score.after:.3f} ({interval(score.after_interval)})"
         yield f"  change {score.after - score.before:+.3f} ({interval(score.change_interval)})"

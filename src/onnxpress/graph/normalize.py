@@ -51,6 +51,19 @@ def normalize(model: ir.Model) -> None:
     NameFixPass()(model)  # a constant from one branch may bear the name of a value in another
 
 
+def strip_traces(model: ir.Model) -> None:
+    """Exporters leave stack traces, with the user's paths, on every node. They are most of a small graph's bytes."""
+    model.graph.metadata_props.clear()
+    for value in model.graph.inputs:
+        value.metadata_props.clear()
+    for node in model.graph.all_nodes():
+        node.metadata_props.clear()
+        node.doc_string = None
+        for item in (*node.inputs, *node.outputs):
+            if item is not None:
+                item.metadata_props.clear()
+
+
 def finish(model: ir.Model) -> None:
     """Make `model` ready to write: in order, with unique names, and with the versions and domains that it uses."""
     tidy(model)

@@ -38,6 +38,10 @@ def input_specs(model: ir.Model) -> list[InputSpec]:
     ]
 
 
+def output_names(model: ir.Model) -> tuple[str, ...]:
+    return tuple(value.name or "" for value in model.graph.outputs)
+
+
 def _length(dim: int | ir.SymbolicDim) -> int | str:
     return (dim if dim >= 0 else "") if isinstance(dim, int) else dim.value or ""
 

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.graph.tensors import Array
 from onnxpress.results import EXACT_DB, Check
-
-Tensors = Mapping[str, Array]
-Runner = Callable[[Tensors], Tensors]
+from onnxpress.tasks.frontend import Runner
+from onnxpress.tasks.padding import at_real_tokens
+from onnxpress.tasks.task import Tensors
 
 CLOSE_DB = 70.0  # reordered fp32 sums stay above 90 dB; a wrong rewrite falls below 50
 _CLOSE_IN_HALF_DB = 40.0
@@ -53,6 +54,10 @@ def run_trials(trials: Sequence[Trial], run: Runner, least_db: float = CLOSE_DB)
     return [_run_trial(trial, run, least_db) for trial in trials]
 
 
+def only_outputs(run: Runner, names: Collection[str]) -> Runner:
+    return lambda feed: {name: array for name, array in run(feed).items() if name in names}
+
+
 def none_failed(checks: Iterable[Check]) -> bool:
     return all(check.passed is not False for check in checks)
 
@@ -71,22 +76,21 @@ def _run_trial(trial: Trial, run: Runner, least_db: float) -> Check:
     if not by_output:
         return Check(trial.name, False, note="the two have no output of the same name")
     worst = min(by_output, key=by_output.__getitem__)
-    if any(np.asarray(array).dtype == np.float16 for array in expected.values()):
+    if any(getattr(array, "dtype", None) == np.float16 for array in expected.values()):
         least_db = min(least_db, _CLOSE_IN_HALF_DB)
     passed = by_output[worst] >= least_db
     return Check(trial.name, passed, by_output[worst], "" if passed else f"{worst} differs")
 
 
-def output_db(expected: Array, actual: Array, feed: Tensors) -> float:
+def output_db(expected: Array | list[Any], actual: Array | list[Any], feed: Tensors) -> float:
     """As `decibels`, at real tokens only: at padded positions the two may differ."""
+    if isinstance(expected, list) and isinstance(actual, list) and len(expected) == len(actual):  # a sequence
+        parts = (
+            (list(a.values()), list(b.values())) if isinstance(a, dict) else (a, b)
+            for a, b in zip(expected, actual, strict=True)
+        )
+        return min((output_db(np.asarray(a), np.asarray(b), feed) for a, b in parts), default=EXACT_DB)
     expected, actual = np.asarray(expected), np.asarray(actual)
     if expected.dtype.kind in "OSU":
         return EXACT_DB if np.array_equal(expected, actual) else -EXACT_DB
-    mask = next((array for name, array in feed.items() if "mask" in name.lower() and array.ndim == 2), None)
-    if mask is not None and expected.shape == actual.shape:
-        real = mask != 0
-        if expected.shape[:2] == mask.shape:
-            expected, actual = expected[real], actual[real]
-        elif expected.ndim == 4 and expected.shape[::2] == mask.shape:  # a cache of keys or values, by head
-            expected, actual = expected.swapaxes(1, 2)[real], actual.swapaxes(1, 2)[real]
-    return decibels([expected], [actual])
+    return decibels([at_real_tokens(expected, feed)], [at_real_tokens(actual, feed)])

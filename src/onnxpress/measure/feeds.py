@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -73,6 +74,13 @@ def make_feed(specs: Sequence[InputSpec], case: Case, pad_id: int | None = None,
             values = random.integers(0, min(2, case.length), shape)
         feed[spec.name] = np.asarray(values).astype(spec.dtype)
     return feed
+
+
+def feed_like(specs: Sequence[InputSpec], example: Mapping[str, Array], seed: int) -> dict[str, Array]:
+    """A made-up feed in the shapes of `example`, with none of its values."""
+    fixed = [dataclasses.replace(spec, shape=example[spec.name].shape) for spec in specs if spec.name in example]
+    lengths = [int(dim) for spec in fixed for dim in spec.shape[1:2]]
+    return make_feed(fixed, Case(1, min(lengths, default=1)), seed=seed)
 
 
 def _is_mask(spec: InputSpec) -> bool:

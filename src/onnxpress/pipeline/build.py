@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxpress.bundle.staging import Stage, staged
 from onnxpress.errors import OnnxpressError
 from onnxpress.graph.opsets import with_opset
-from onnxpress.measure.checks import none_failed
+from onnxpress.measure.checks import none_failed, only_outputs
 from onnxpress.measure.fidelity import Judge
 from onnxpress.pipeline.arguments import Names, PathLike, as_bytes, as_names, as_path, as_patterns, check_range
 from onnxpress.pipeline.build_request import BuildRequest, SavedPlan, read_plans
@@ -83,7 +83,7 @@ def build(
         trust_remote_code=trust_remote_code,
         allow_pickle=allow_pickle,
     )
-    request, plans = (request, {}) if plan is None else read_plans(as_path(plan), request)
+    request, plans = (request, {}) if plan is None else read_plans(as_path(plan), os.fspath(model), request)
     if isinstance(data, str | os.PathLike) and not as_path(data).exists():
         raise OnnxpressError(f"The data file {os.fspath(data)} does not exist. Check the path given to --data.")
     if as_path(model).exists() and as_path(model).resolve().is_relative_to(as_path(output).resolve()):
@@ -105,6 +105,7 @@ def _build(
     progress("Loading the model", None)
     source = open_source(request.source(model))
     frontend, original = source.frontend, original_runner(source)
+    original = only_outputs(original, request.outputs) if request.outputs else original
     chosen = choose_samples(frontend, source.inputs, data, request.column, request.samples)
     split = split_samples(frontend, source.inputs, chosen)
 

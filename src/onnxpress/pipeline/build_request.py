@@ -131,7 +131,7 @@ class SavedPlan:
     sha256: str
 
 
-def read_plans(path: Path, request: BuildRequest) -> tuple[BuildRequest, dict[str, SavedPlan]]:
+def read_plans(path: Path, model: str, request: BuildRequest) -> tuple[BuildRequest, dict[str, SavedPlan]]:
     """An earlier bundle's plans, and `request` with that bundle's options wherever it has none of its own."""
     manifest = read_manifest(path.parent if path.name == MANIFEST else path)
     try:
@@ -147,6 +147,10 @@ def read_plans(path: Path, request: BuildRequest) -> tuple[BuildRequest, dict[st
         saved = {name: tuple(value) if isinstance(value, list) else value for name, value in manifest.options.items()}
         # A file never grants itself the right to run code.
         saved |= {"precision": tuple(plans), "trust_remote_code": False, "allow_pickle": False}
+        if manifest.source == model:  # its main branch may have moved since
+            saved["revision"] = manifest.revision
+        if not any(name.startswith("int4") for name in request.precision or plans):
+            saved.pop("block_size", None)
         request = dataclasses.replace(request, **{**saved, **request.given()})
     except (KeyError, TypeError, AttributeError) as error:
         raise OnnxpressError(f"The plan in {path} is damaged ({first_line(error)}). Build without --plan.") from error

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.graph.ports import InputSpec
-from onnxpress.measure.feeds import make_feed, unseen_cases
+from onnxpress.measure.feeds import feed_like, make_feed, unseen_cases
 from onnxpress.pipeline.arguments import check_range
 from onnxpress.samples.built_in import built_in_samples
 from onnxpress.samples.reading import Data, read_samples
@@ -88,6 +88,10 @@ def split_samples(frontend: Frontend, inputs: Sequence[InputSpec], chosen: Sampl
         calibration += ours_tuning
         unlike = ours_rest[: _UNLIKE_IMAGES if kind is Kind.IMAGE else _UNLIKE_TEXTS]
     references = ours_rest[: 3 if kind is Kind.IMAGE else 8]
+    if kind is Kind.FEED and chosen.origin != ours.origin:  # the user's shapes are known to suit the model
+        references = [
+            Sample(feed=feed_like(inputs, sample.feed or {}, seed)) for seed, sample in enumerate(held_out[:3])
+        ]
     return Split(chosen.origin, calibration, steering, unlike, held_out, references, len(tuning), tuple(notes))
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from onnxpress.bundle.manifest import MANIFEST
 from onnxpress.bundle.reading import open_bundle
-from onnxpress.graph.ports import InputSpec, input_specs
+from onnxpress.graph.ports import InputSpec, input_specs, output_names
 from onnxpress.graph.reading import read_model
 from onnxpress.measure.session import Session
 from onnxpress.sources.opening import open_source
@@ -20,6 +20,7 @@ class Subject:
     name: str
     frontend: Frontend
     inputs: list[InputSpec]
+    outputs: tuple[str, ...]
     size: int
     model: Runner | Path
 
@@ -51,7 +52,7 @@ def open_subject(request: SourceRequest) -> Subject:
         bundle = open_bundle(folder)
         path = path if path.is_file() else bundle.model_path()
         file = read_model(path)
-        return Subject(str(path), bundle.frontend(), input_specs(file.model), file.size, path)
+        return Subject(str(path), bundle.frontend(), input_specs(file.model), output_names(file.model), file.size, path)
     source = open_source(request)
     name = request.model if isinstance(source.run, Path) else f"{request.model} (PyTorch)"
-    return Subject(name, source.frontend, source.inputs, source.size, source.run)
+    return Subject(name, source.frontend, source.inputs, source.outputs, source.size, source.run)

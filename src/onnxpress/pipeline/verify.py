@@ -11,7 +11,7 @@ from onnxpress.bundle.manifest import file_hash
 from onnxpress.bundle.reading import Bundle, open_bundle
 from onnxpress.bundle.references import read_references
 from onnxpress.errors import OnnxpressError
-from onnxpress.measure.checks import decibels, none_failed
+from onnxpress.measure.checks import decibels, none_failed, only_outputs
 from onnxpress.measure.fidelity import Examiner, Judge
 from onnxpress.measure.session import Session, UnloadableError
 from onnxpress.pipeline.arguments import Names, PathLike, as_names, as_path, check_range
@@ -69,18 +69,24 @@ def verify(
         name for name in bundle_files(os.fspath(candidate or as_path(model))) if candidate or name != reference.name
     ]
     subjects = [open_subject(_like(dataclasses.replace(request, model=name), bundle)) for name in others]
-    frontend = next(
-        (s.frontend for s in (reference, *subjects) if s.frontend.task.kind is not Kind.FEED), reference.frontend
-    )
+    # A bundle knows the user's names for the labels.
+    frontends = [*([bundle.frontend()] if bundle else []), *(subject.frontend for subject in (reference, *subjects))]
+    frontend = next((item for item in frontends if item.task.kind is not Kind.FEED), reference.frontend)
     chosen = choose_samples(frontend, reference.inputs, data, columns, samples)
 
     progress(f"Running {reference.name}", None)
-    original = reference.open((), threads)
+    # Only outputs that every model has can be compared.
+    shared = set(reference.outputs).intersection(*(subject.outputs for subject in subjects))
+    if not shared:
+        raise OnnxpressError(
+            f"The models have no output in common; {reference.name} has {', '.join(reference.outputs)}."
+        )
+    original = only_outputs(reference.open((), threads), shared)
     judge, examiner = Judge.of(original, frontend, chosen.samples), Examiner(original, frontend, chosen.samples)
     comparisons = []
     for subject in subjects:
         progress(f"Running {subject.name}", None)
-        run = subject.open(as_names(providers), threads)
+        run = only_outputs(subject.open(as_names(providers), threads), shared)
         usual = frontend.task.default_budget(len(chosen.samples), _leeway(subject, bundle))
         budget = usual if min_agreement is None else min_agreement
         fidelity = dataclasses.replace(judge.fidelity(judge.answers(run), budget), score=examiner.score(run))
@@ -121,7 +127,7 @@ def _like(request: SourceRequest, bundle: Bundle | None) -> SourceRequest:
 def _leeway(subject: Subject, bundle: Bundle | None) -> float:
     """A bundle's four-bit file is held to the looser default that it was built to."""
     four_bits = [name for name in bundle.manifest.models if find_precision(name).scheme == "int4"] if bundle else []
-    return FOUR_BIT_LEEWAY if bundle and subject.model in map(bundle.model_path, four_bits) else 1
+    return FOUR_BIT_LEEWAY if bundle and any(subject.model == bundle.model_path(name) for name in four_bits) else 1
 
 
 def _check_files(bundle: Bundle) -> list[Check]:

@@ -16,7 +16,7 @@ from onnxpress.errors import OnnxpressError
 from onnxpress.samples import values
 from onnxpress.samples.columns import REQUIRED_ROLES, find_columns, name_key, position_of
 from onnxpress.samples.images import decode_image, open_image
-from onnxpress.samples.reservoir import choose
+from onnxpress.samples.reservoir import choose, choose_runs
 from onnxpress.samples.row import Row, shown
 from onnxpress.samples.sample import Kind, Sample
 
@@ -38,7 +38,11 @@ class RecordReader:
 
     def read(self, rows: Iterable[Row], limit: int) -> tuple[list[Sample], int]:
         """The chosen samples, and the number of usable rows."""
-        chosen, available = choose(self._usable(iter(rows)), limit)
+        usable_rows = self._usable(iter(rows))
+        if self.kind is Kind.PAIR:  # a ranking means little without the query's other documents
+            chosen, available = choose_runs(usable_rows, limit, key=lambda usable: usable.fields["text"])
+        else:
+            chosen, available = choose(usable_rows, limit)
         return [_sample(usable) for usable in chosen], available
 
     def _usable(self, rows: Iterator[Row]) -> Iterator[_Usable]:

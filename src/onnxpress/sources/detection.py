@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -63,10 +64,11 @@ def class_names(request: SourceRequest, task: Task, config: Mapping[str, Any]) -
     return request.labels
 
 
-def with_labels(config: Mapping[str, Any], labels: tuple[str, ...]) -> dict[str, Any]:
-    if not labels:
-        return dict(config)
-    return {**config, "id2label": dict(enumerate(labels)), "label2id": {name: i for i, name in enumerate(labels)}}
+def write_config(bundle: Path, config: Mapping[str, Any], labels: tuple[str, ...]) -> None:
+    public = {key: value for key, value in config.items() if key != "_name_or_path"}  # it may be the user's path
+    if labels:
+        public |= {"id2label": dict(enumerate(labels)), "label2id": {name: index for index, name in enumerate(labels)}}
+    (bundle / "config.json").write_text(json.dumps(public, indent=2) + "\n", encoding="utf-8")
 
 
 def has_independent_labels(config: Mapping[str, Any]) -> bool:

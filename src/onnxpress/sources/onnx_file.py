@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import shutil
 from pathlib import Path
 from typing import Any
@@ -11,12 +10,12 @@ import onnx_ir as ir
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.graph.edit import opset
-from onnxpress.graph.normalize import normalize
+from onnxpress.graph.normalize import normalize, strip_traces
 from onnxpress.graph.opsets import with_opset
-from onnxpress.graph.ports import TEXT_INPUTS, input_specs
+from onnxpress.graph.ports import TEXT_INPUTS, input_specs, output_names
 from onnxpress.graph.reading import read_model
 from onnxpress.samples.sample import Kind
-from onnxpress.sources.detection import class_names, detect_task, has_independent_labels, with_labels
+from onnxpress.sources.detection import class_names, detect_task, has_independent_labels, write_config
 from onnxpress.sources.hub import read_json
 from onnxpress.sources.source import Source, SourceRequest
 from onnxpress.tasks import find_task
@@ -48,33 +47,38 @@ def open_onnx(request: SourceRequest) -> Source:
     folder = path.absolute().parent
     folder = folder.parent if folder.name == "onnx" and not (folder / "config.json").is_file() else folder
     config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
-    inputs = input_specs(file.model)
+    inputs, outputs = input_specs(file.model), output_names(file.model)
     task = _task(request, folder, config, file.model)
     labels = class_names(request, task, config)
 
     def save_files(bundle: Path) -> None:
-        (bundle / "config.json").write_text(json.dumps(with_labels(config, labels), indent=2) + "\n", encoding="utf-8")
+        write_config(bundle, config, labels)
         for name in _COMPANIONS[task.kind]:
             if (folder / name).is_file():
                 shutil.copyfile(folder / name, bundle / name)
 
     def export() -> ir.Model:
+        strip_traces(file.model)
         return with_opset(file.model, request.opset or 1, "--opset")
 
     frontend = Frontend(task, _encoder(task, folder, config), labels, has_independent_labels(config))
     note = "No config.json with a tokenizer or preprocessor that fits lies beside the file, so it is taken as arrays."
-    notes = (note,) if task.kind is Kind.FEED and request.task is None else ()
-    return Source(path.name, None, frontend, inputs, file.size, path, export, save_files, notes)
+    notes: tuple[str, ...] = (note,) if task.kind is Kind.FEED and request.task is None else ()
+    if task.name == "feature-extraction" and "sentence_embedding" not in outputs:
+        notes = ("The file does no pooling, so `run` and the checks take the mean of its tokens, not normalised.",)
+    return Source(path.name, None, frontend, inputs, outputs, file.size, path, export, save_files, notes)
 
 
 def _task(request: SourceRequest, folder: Path, config: dict[str, Any], model: ir.Model) -> Task:
-    specs, outputs = input_specs(model), {value.name for value in model.graph.outputs}
+    specs, outputs = input_specs(model), set(output_names(model))
 
     def fits(task: Task) -> bool:
         known = ("pixel_values",) if task.kind is Kind.IMAGE else TEXT_INPUTS
         readable = set(task.outputs) <= outputs or ("extraction" in task.name and bool(_EMBEDDINGS & outputs))
-        takes_any_batch = all(spec.name in known and isinstance(spec.shape[0], str) for spec in specs)
-        takes_any_length = task.kind is Kind.IMAGE or all(isinstance(spec.shape[-1], str) for spec in specs)
+        takes_any_batch = all(
+            spec.name in known and any(isinstance(dim, str) for dim in spec.shape[:1]) for spec in specs
+        )
+        takes_any_length = task.kind is Kind.IMAGE or all(isinstance(dim, str) for spec in specs for dim in spec.shape)
         has_files = task.kind is not Kind.FEED and (folder / _COMPANIONS[task.kind][0]).is_file()
         return has_files and readable and takes_any_batch and takes_any_length
 

@@ -41,8 +41,6 @@ def text_preprocessor(checkpoint: Checkpoint, model: Any, task: Task) -> Preproc
     tokenizer = _loaded(checkpoint, transformers.AutoTokenizer, "tokenizer")
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise OnnxpressError(f"The tokenizer of {name} cannot be saved as tokenizer.json, which a bundle needs.")
-    if task.needs_mask_token and tokenizer.mask_token is None:
-        raise OnnxpressError(f"The tokenizer of {name} has no mask token. Choose another --task.")
     sentence = _sentence_settings(folder / "sentence_bert_config.json", task)
     prompts = _sentence_settings(folder / "config_sentence_transformers.json", task)
     limits = [sentence.get("max_seq_length"), tokenizer.model_max_length, _position_limit(model)]

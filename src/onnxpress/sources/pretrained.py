@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,9 @@ import transformers
 
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.graph.ports import BATCH, LENGTH, InputSpec
+from onnxpress.graph.tensors import Array
 from onnxpress.samples.sample import Kind
-from onnxpress.sources.detection import class_names, has_independent_labels, with_labels
+from onnxpress.sources.detection import class_names, has_independent_labels, write_config
 from onnxpress.sources.heads import ImageEmbedder, Named, NoPoolerError, TextEmbedder
 from onnxpress.sources.hub import Checkpoint, read_json
 from onnxpress.sources.pooling import copy_sentence_files, sentence_modules
@@ -43,7 +43,7 @@ def open_pretrained(checkpoint: Checkpoint, task: Task) -> Source:
     else:
         preprocessor = text_preprocessor(checkpoint, model, task)
         inputs = _text_inputs(model, preprocessor)
-    example = {spec.name: np.ones([_TRACED_LENGTHS.get(str(d), d) for d in spec.shape], spec.dtype) for spec in inputs}  # type: ignore[arg-type]
+    example = {spec.name: _ones(spec) for spec in inputs}
     runner, notes = _runner(checkpoint, task, model, inputs, example)
     if not _is_trained(runner, example):
         raise OnnxpressError(
@@ -62,15 +62,16 @@ def open_pretrained(checkpoint: Checkpoint, task: Task) -> Source:
                 model.set_attn_implementation(implementation)
 
     def save_files(bundle: Path) -> None:
-        public = {key: value for key, value in with_labels(config, labels).items() if key != "_name_or_path"}
-        (bundle / "config.json").write_text(json.dumps(public, indent=2) + "\n", encoding="utf-8")
+        write_config(bundle, config, labels)
         preprocessor.save(bundle)
         if task.name == "feature-extraction" and request.pooling is None:
             copy_sentence_files(folder, bundle)
 
     frontend = Frontend(task, preprocessor.encoder, labels, has_independent_labels(config))
     size = _size(runner, example)
-    return Source(checkpoint.name, checkpoint.revision, frontend, inputs, size, runner, export, save_files, notes)
+    return Source(
+        checkpoint.name, checkpoint.revision, frontend, inputs, task.outputs, size, runner, export, save_files, notes
+    )
 
 
 def _load(checkpoint: Checkpoint, task: Task) -> tuple[Any, set[str]]:
@@ -141,6 +142,10 @@ def _runner(
     if pooling:
         raise OnnxpressError(f"{task.name} makes no embedding to pool. Leave out --pooling.")
     return runner(Named(model, task.outputs)), ()
+
+
+def _ones(spec: InputSpec) -> Array:
+    return np.ones([dim if isinstance(dim, int) else _TRACED_LENGTHS[dim] for dim in spec.shape], spec.dtype)
 
 
 def _has_pooler(is_trained: Callable[[], bool]) -> bool:

@@ -33,6 +33,7 @@ class Source:
     revision: str | None
     frontend: Frontend
     inputs: list[InputSpec]
+    outputs: tuple[str, ...]
     size: int
     run: Runner | Path  # the original itself; an ONNX file is opened by whoever measures
     export: Callable[[], ir.Model]

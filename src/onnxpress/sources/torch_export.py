@@ -14,7 +14,7 @@ import torch
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.graph.edit import opset as opset_of
 from onnxpress.graph.edit import replace
-from onnxpress.graph.normalize import normalize
+from onnxpress.graph.normalize import normalize, strip_traces
 from onnxpress.graph.ports import InputSpec
 from onnxpress.graph.tensors import Array, InMemory
 
@@ -73,8 +73,8 @@ class TorchRunner:
             raise OnnxpressError(f"This model cannot be written in opset {opset}. Try --opset {opset_of(model)}.")
         self._name_lengths(model)
         _adopt_weights(model)
-        _strip_metadata(model)
         normalize(model)
+        strip_traces(model)
         return model
 
     def _name_lengths(self, model: ir.Model) -> None:
@@ -101,20 +101,6 @@ def _adopt_weights(model: ir.Model) -> None:
         original = first.setdefault((array.ctypes.data, array.shape, array.strides, array.dtype), value)
         if original is not value:
             replace(value, original)
-
-
-def _strip_metadata(model: ir.Model) -> None:
-    """It holds stack traces, with the user's paths, and is most of a small graph's bytes."""
-    for top in (model.graph, *(function.graph for function in model.functions.values())):
-        top.metadata_props.clear()
-        for node in top.all_nodes():
-            node.metadata_props.clear()
-            node.doc_string = None
-            for value in (*node.inputs, *node.outputs):
-                if value is not None:
-                    value.metadata_props.clear()
-    for value in model.graph.inputs:
-        value.metadata_props.clear()
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from onnxpress.samples.images import open_image
 from onnxpress.samples.sample import Kind, Sample
 from onnxpress.tasks.encoding.image import ImageEncoder
 from onnxpress.tasks.encoding.text import TextEncoder
+from onnxpress.tasks.padding import at_real_tokens
 from onnxpress.tasks.task import Answer, Task, Tensors, Vocabulary
 
 Runner = Callable[[Tensors], Tensors]
@@ -47,6 +49,10 @@ class Frontend:
                 mask_id=tokenizer.get_vocab().get(mask or "", -1) if task.needs_mask_token else -1,
                 word=lambda index: str(tokenizer.decode([index], skip_special_tokens=False)).strip(),
             )
+        if task.needs_mask_token and self.vocabulary.mask_id < 0:
+            raise OnnxpressError(
+                "The model's tokenizer_config.json names no mask token. Add it, or choose another --task."
+            )
 
     def suited(self, sample: Sample) -> Sample:
         """`sample` as a test of this task: for fill-mask, with a word near its middle masked."""
@@ -74,15 +80,10 @@ class Frontend:
         for batch in self.batches(samples, batch_size):
             outputs = run(batch.feed)
             for row, (index, tokens) in enumerate(zip(batch.indices, batch.tokens, strict=True)):
-                own = outputs if self.task.kind is Kind.FEED else self._row(outputs, batch.feed, row)
-                try:
-                    values = np.array(self.task.read(own, tokens, self.vocabulary), np.float32)
-                except KeyError as missing:
-                    raise OnnxpressError(
-                        f"{self.task.name} needs an output called {missing}, and the model has {', '.join(outputs)}. "
-                        "Choose another --task."
-                    ) from None
-                found[index] = Answer(values, samples[index], tokens, own if self.task.kind is Kind.FEED else None)
+                if self.task.kind is Kind.FEED:
+                    found[index] = self._array_answer(samples[index], outputs)
+                else:
+                    found[index] = self._answer(samples[index], tokens, self._row(outputs, batch.feed, row))
         return [found[index] for index in range(len(samples))]
 
     def predict(self, run: Runner, samples: Sequence[Sample], batch_size: int) -> list[Prediction]:
@@ -98,6 +99,30 @@ class Frontend:
     def count_truncated(self, samples: Sequence[Sample]) -> int:
         has_text = isinstance(self.encoder, TextEncoder)
         return sum(is_truncated(self._tokenize(sample)) for sample in samples) if has_text else 0
+
+    def _answer(self, sample: Sample, tokens: Encoding | None, outputs: Tensors) -> Answer:
+        try:
+            values = np.array(self.task.read(outputs, tokens, self.vocabulary), np.float32)
+        except KeyError as missing:
+            raise OnnxpressError(
+                f"{self.task.name} needs an output called {missing}, and the model has {', '.join(outputs)}. "
+                "Choose another --task."
+            ) from None
+        return Answer(values, sample, tokens, independent=self.vocabulary.independent or values.shape == (1,))
+
+    def _array_answer(self, sample: Sample, outputs: Tensors) -> Answer:
+        numbers = {
+            name: at_real_tokens(array, sample.feed or {})
+            for name, array in sorted(outputs.items())
+            if isinstance(array, np.ndarray) and array.dtype.kind in "fiub"
+        }
+        if not numbers:
+            raise OnnxpressError(
+                f"None of the outputs {', '.join(outputs)} is an array of numbers, so nothing can be measured. "
+                "Export the model with plain tensors as outputs, or use `onnxpress quantize`."
+            )
+        ends = tuple(itertools.accumulate(array.size for array in numbers.values()))
+        return dataclasses.replace(self._answer(sample, None, numbers), outputs=outputs, ends=ends)
 
     def _tokenize(self, sample: Sample) -> Encoding:
         assert isinstance(self.encoder, TextEncoder)

@@ -47,7 +47,12 @@ def spearman(left: Array, right: Array) -> float:
 
 def same_label(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
     """Over every row of every answer: one a sample, or one a token."""
-    same = [np.atleast_1d(a.values.argmax(-1) == b.values.argmax(-1)) for a, b in zip(expected, actual, strict=True)]
+    same = [
+        np.atleast_1d(
+            ((a.values > 0) == (b.values > 0)).all() if a.independent else a.values.argmax(-1) == b.values.argmax(-1)
+        )
+        for a, b in zip(expected, actual, strict=True)
+    ]
     return sum(int(flags.sum()) for flags in same) / max(sum(flags.size for flags in same), 1)
 
 
@@ -57,7 +62,7 @@ def cosine(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
 
 
 def classify(answer: Answer, vocabulary: Vocabulary) -> Prediction:
-    scores = sigmoid(answer.values) if vocabulary.independent or answer.values.size == 1 else softmax(answer.values)
+    scores = sigmoid(answer.values) if answer.independent else softmax(answer.values)
     best = np.argsort(-scores, kind="stable")[:TOP_LABELS]
     return Prediction(labels=tuple(Label(label_name(index, vocabulary), float(scores[index])) for index in best))
 
@@ -82,6 +87,8 @@ def labelled(samples: Sequence[Sample]) -> list[Sample]:
 
 
 def _hits(answers: Sequence[Answer], vocabulary: Vocabulary) -> Array:
+    if any(answer.independent for answer in answers):
+        raise OnnxpressError("the model says yes or no to each label, and the data has one label a row")
     return np.array([a.values.argmax() == label_index(a.sample.label or "", vocabulary) for a in answers], float)
 
 

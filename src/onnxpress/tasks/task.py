@@ -24,7 +24,10 @@ class Answer:
     values: Array
     sample: Sample
     tokens: Encoding | None = None
-    outputs: Tensors | None = None  # only for a model without a task
+    independent: bool = False  # each value says yes or no to a label of its own
+    # Only for a model without a task: its outputs, and where each one's numbers end among `values`.
+    outputs: Tensors | None = None
+    ends: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

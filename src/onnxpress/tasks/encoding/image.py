@@ -38,6 +38,10 @@ class ImageEncoder:
     def _resized(self, image: Image.Image) -> Image.Image:
         size, method = self._config["size"], Image.Resampling(self._config.get("resample", Image.Resampling.BILINEAR))
         edge = size.get("shortest_edge") if isinstance(size, Mapping) else None
+        # Older configs give one number. It is the short edge if a crop follows that a square would not need.
+        cropped = self._config.get("do_center_crop") and self._config.get("crop_size") == size
+        if isinstance(size, int) and (cropped or self._config.get("crop_pct")):
+            edge = size
         if edge is None:
             return image.resize(_width_and_height(size), method)
         share = self._config.get("crop_pct")
