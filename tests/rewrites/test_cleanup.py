@@ -34,6 +34,13 @@ CASES = {
     "lengths: a target": (SHAPE + "t = Concat<axis=0>(b, n, $[2,4])  z = Reshape(h, t)", "B,S,2,4", "Reshape"),
     "lengths: a product": (SHAPE + "m = Mul(b, n)  t = Concat<axis=0>(m, $[8])  z = Reshape(h, t)", "T,8", "Reshape"),
     "lengths: a fixed one": ("s = Shape(h)  w = Gather(s, $2)  f = Cast<to=1>(w)  z = Div(h, f)", "B,S,8", "Div"),
+    "sequences: listed sizes": ("q = SplitToSequence<axis=2>(h, $[3,5])  z = SequenceAt(q, $1)", "B,S,5", "Slice"),
+    "sequences: a short last part": ("q = SplitToSequence<axis=-1>(h, $3)  z = SequenceAt(q, $-1)", "B,S,2", "Slice"),
+    "sequences: a free length": (
+        "q = SplitToSequence<axis=1>(h, $3)  z = SequenceAt(q, $-1)",
+        "B,T,8",
+        "SequenceAt SplitToSequence",
+    ),
     "products: Gemm": (
         SHAPE + "f = Reshape(h, $[-1,8])  g = Gemm<transB=1>(f, @w(3,8), @c(3))  t = Concat<axis=0>(b, n, $[3])"
         "  z = Reshape(g, t)",

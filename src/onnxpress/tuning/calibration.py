@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxpress.graph.dtypes import fill_dtypes
 from onnxpress.graph.edit import Builder, made_by, sole_reader, tidy, weight_of
-from onnxpress.graph.operators import GELU
+from onnxpress.graph.operators import ATTENTION, GELU, RMS_NORM
 from onnxpress.graph.products import Product, product_at
 from onnxpress.graph.tensors import Array
 from onnxpress.progress import Progress
@@ -32,6 +32,8 @@ from onnxpress.tuning.workbench import Workbench
 
 _COVARIANCE_BYTES = 3 << 29  # for all products together; the widest go without
 _TYPICAL_STEPS = 0.8  # bounding pairs leaves a column about this share of its 127 steps
+# Only these may get a fixed scale. Elsewhere a rare token can be a hundred times as loud as any in the samples.
+_BOUNDED = ("LayerNormalization", RMS_NORM, ATTENTION)
 
 Observed = dict[str, Statistics]  # by the name of each weight that multiplies the input
 
@@ -49,6 +51,13 @@ class Calibrated:
     layer_db: dict[str, float]  # how close each product's own output is
     fixed_scales: dict[str, FixedScale]
     notes: tuple[str, ...] = ()  # what calibration could not reach
+
+
+@dataclass(frozen=True)
+class _Input:
+    equalisation: Equalisation
+    has_floor: bool
+    is_bounded: bool
 
 
 def observe(graph: ir.Model, bench: Workbench, feeds: Iterable[Tensors]) -> Observed:
@@ -78,40 +87,38 @@ def calibrate(original: ir.Model, observed: Observed, settings: Settings, progre
     ]
     formats = {name: scheme.format(weights[name], settings) for names in groups for name in names}
 
+    inputs: list[_Input] = []
     # Every product is equalised before any is rounded, since one's factors may be folded into another's weights.
-    equalisations: list[Equalisation] = []
-    floored: set[str] = set()
     for index, names in enumerate(groups):
         progress("Equalising", index / len(groups))
         joint = np.concatenate([weights[name].tensor.read() for name in names], axis=1)
         products = [product for name in names if (product := product_at(weights[name].sites[0].node))]
-        has_floor = usual_activations(products[0].input).lowest is not None
-        floored.update(names if has_floor else ())
-        folds = not made_by(products[0].input, GELU)
-        equalisations.append(find_equalisation(observed[names[0]], joint, integer, _steps(formats[names[0]]), folds))
-        rebalance(build, products, equalisations[-1])
+        x, steps = products[0].input, _steps(formats[names[0]])
+        equalisation = find_equalisation(observed[names[0]], joint, integer, steps, folds=not made_by(x, GELU))
+        inputs.append(_Input(equalisation, usual_activations(x).lowest is not None, bool(made_by(x, *_BOUNDED))))
+        rebalance(build, products, equalisation)
     tidy(graph)
 
-    products_left = [n for n, w in weights.items() if w.has(Role.PRODUCT) and plan[n].scheme and n not in formats]
-    too_wide = [name for name in formats if observed[name].covariance is None]
-    notes = [
-        f"{len(names)} products {what}, such as {names[0]}."
-        for names, what in (
-            (products_left, "were not calibrated, because their weights are shared or out of reach"),
-            (too_wide, "were rounded without compensation, because their covariance would take too much memory"),
-        )
-        if names
-    ]
-    result = Calibrated(graph, plan, {}, {}, tuple(notes))
-    for index, (names, equalisation) in enumerate(zip(groups, equalisations, strict=True)):
+    left = [n for n, weight in weights.items() if weight.has(Role.PRODUCT) and plan[n].scheme and n not in formats]
+    result = Calibrated(graph, plan, {}, {}, _notes(left, [n for n in formats if observed[n].covariance is None]))
+    for index, (names, its_input) in enumerate(zip(groups, inputs, strict=True)):
         progress("Rounding", index / len(groups))
-        seen = equalisation.applied_to(observed[names[0]])
-        per_token = (
-            best_per_token(seen.rows, float(seen.low.min()) if names[0] in floored else None) if integer else None
-        )
+        seen = its_input.equalisation.applied_to(observed[names[0]])
+        floor = float(seen.low.min()) if its_input.has_floor else None
+        per_token = best_per_token(seen.rows, floor) if integer else None
         for name in names:
             _round(result, name, np.ascontiguousarray(weights[name].tensor.read()), formats[name], seen, per_token)
+            if not its_input.is_bounded:
+                result.fixed_scales.pop(name, None)
     return result
+
+
+def _notes(left: Sequence[str], too_wide: Sequence[str]) -> tuple[str, ...]:
+    kinds = (
+        (left, "were not calibrated, because their weights are shared or out of reach"),
+        (too_wide, "were rounded without compensation, because their covariance would take too much memory"),
+    )
+    return tuple(f"{len(names)} products {what}, such as {names[0]}." for names, what in kinds if names)
 
 
 def _groups(graph: ir.Model) -> list[list[Product]]:

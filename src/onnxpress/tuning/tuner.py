@@ -25,6 +25,7 @@ from onnxpress.tuning.workbench import Workbench
 # Fixed scales are tried on the products that lose at most this much, and kept if the whole model loses little.
 _FIXED_LAYER_LOSSES_DB = (6.0, 4.5, 3.0)
 _FIXED_MODEL_LOSS_DB = 2.0
+_FEWEST_UNSEEN = 16
 _RANKING_SAMPLES = 12
 _MOST_IN_FLOAT = 0.5  # of the quantized values; beyond that the file would not be what its name says
 _CLOSER_DB, _MAX_SEARCHES = 3.0, 3
@@ -107,7 +108,7 @@ class Tuner:
         is_calibrated = bool(base.layer_db)
         if score.meets_budget:
             if fixed := self._fixed_scales(base, score, goal):
-                note = f"{len(fixed)} of {len(base.fixed_scales)} products have a fixed activation scale."
+                note = f"{len(fixed)} of {len(base.layer_db)} products have a fixed activation scale."
                 yield _tuned(base, Recipe(is_calibrated, fixed), [*notes, note])
             yield _tuned(base, Recipe(is_calibrated), notes)
         yield from self._searched(base, goal, score.dbs[0] + _CLOSER_DB * score.meets_budget, notes)
@@ -136,8 +137,9 @@ class Tuner:
     def _fixed_scales(self, base: Calibrated, per_token: _Score, goal: Goal) -> tuple[str, ...]:
         losses = {name: scale.loss_db for name, scale in base.fixed_scales.items()}
         options = [tuple(name for name in losses if losses[name] <= most) for most in _FIXED_LAYER_LOSSES_DB]
-        # With nothing unlike the samples to try them on, there is no telling whether they are safe.
-        for names in filter(None, dict.fromkeys(options)) if self.unlike else ():
+        # Without enough samples that calibration did not see, there is no telling whether they are safe.
+        unseen = {*self.steering.samples, *self.unlike.samples} - {*self.calibration} if self.unlike else ()
+        for names in filter(None, dict.fromkeys(options)) if len(unseen) >= _FEWEST_UNSEEN else ():
             self.progress("Trying fixed activation scales", None)
             score = self._score(base, with_fixed_scales(base, names), goal)
             loss = max(old - new for old, new in zip(per_token.dbs, score.dbs, strict=True))

@@ -9,6 +9,7 @@ from onnxpress.rewrites.cleanup.flattening import undo_flattening
 from onnxpress.rewrites.cleanup.lengths import settle_lengths
 from onnxpress.rewrites.cleanup.no_ops import drop_no_ops, merge_twins
 from onnxpress.rewrites.cleanup.plain_products import plain_products
+from onnxpress.rewrites.cleanup.sequences import slice_sequences
 from onnxpress.rewrites.cleanup.views import merge_views
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
 
@@ -19,7 +20,7 @@ def clean(model: ir.Model, context: Context) -> Outcome:
     before = len(model.graph)
     for _ in range(_MAX_ROUNDS):
         changes = fold_constants(model, context.evaluate) + drop_no_ops(model) + settle_lengths(model)
-        changes += plain_products(model) + undo_flattening(model) + merge_views(model)
+        changes += plain_products(model) + undo_flattening(model) + merge_views(model) + slice_sequences(model)
         merge_twins(model)
         if not changes:
             break
