@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 from pathlib import Path
 
 import onnx
@@ -21,7 +23,7 @@ def peer_files(model: str, source: Source, example: Tensors, folder: Path) -> di
     paths = {name: folder / f"{name.replace(' ', '-')}.onnx" for name in (FLOAT, *PEERS)}
     if all(path.exists() for path in paths.values()):
         return paths
-    with quiet():
+    with quiet(), contextlib.redirect_stdout(sys.stderr):
         module = getattr(transformers, source.frontend.task.auto_class).from_pretrained(model).eval()
         inputs = {spec.name: torch.from_numpy(example[spec.name]) for spec in source.inputs}
         graph = OnnxExporter().export(module, inputs, config=OnnxConfig(dynamic=True, ort_fusions="cpu")).program

@@ -93,6 +93,15 @@ def test_only_uneven_channels_are_equalised():
     assert factors[7] > 4 * np.delete(factors, 7).max()
 
 
+def test_few_samples_never_make_a_quiet_channel_louder():
+    rows, weights = normal(640, 64), normal(64, 64, seed=1)
+    rows[:, 7] *= 50
+    rows[:, 9] /= 50
+    few, many = (find_equalisation(statistics(rows, step), weights, True, 100).factors for step in (64, 16))
+    assert many[9] < 0.5
+    assert few.min() == 1
+
+
 NEIGHBOURS = {  # the graph before the product, and how many nodes equalising may add
     "a norm": ("h = LayerNormalization(x, g, b) m = MatMul(h, w) y = Add(m, b)", 0),
     "a product": ("p = MatMul(x, v) h = Add(p, g) m = MatMul(h, w) y = Add(m, b)", 0),

@@ -18,6 +18,7 @@ from onnxpress.tuning.statistics import Statistics
 _ORDER = 8
 _ROUNDS = 40
 _WIDEST_FACTOR = 30.0
+_ENOUGH_TO_AMPLIFY = 32  # samples
 _MAX_COLUMNS = 768
 # The share of the error that a step may leave, if it folds into a neighbour and if it costs a pass of its own.
 _WORTH_FOLDING, _WORTH_A_PASS = 0.9, 0.75
@@ -57,7 +58,9 @@ def find_equalisation(
     least = error(best)
     for offsets in (None, seen.mean) if with_activations else (None,):
         sizes = _activation_sizes(seen, offsets) if with_activations else None
-        option = Equalisation(offsets, _factors(sizes, seen.variance, some, row_energy, weight_share))
+        factors = _factors(sizes, seen.variance, some, row_energy, weight_share)
+        # A channel that was quiet in a few samples may be very loud in the next, so it is not made louder still.
+        option = Equalisation(offsets, factors if seen.samples >= _ENOUGH_TO_AMPLIFY else np.maximum(factors, 1))
         if (its := error(option)) < least * (_WORTH_FOLDING if folds else _WORTH_A_PASS):
             best, least = option, its
     return best

@@ -14,7 +14,8 @@ _ROWS_AT_A_TIME = 512
 
 @dataclass(frozen=True)
 class Statistics:
-    count: int
+    samples: int
+    count: int  # of tokens
     mean: Array
     variance: Array
     low: Array
@@ -26,14 +27,14 @@ class Statistics:
         """Of `(x - offsets) / factors`, for positive factors."""
         mean, low, high, rows = ((x - offsets) / factors for x in (self.mean, self.low, self.high, self.rows))
         covariance = None if self.covariance is None else self.covariance / factors / factors[:, None]
-        return Statistics(self.count, mean, self.variance / factors**2, low, high, rows, covariance)
+        return Statistics(self.samples, self.count, mean, self.variance / factors**2, low, high, rows, covariance)
 
 
 class Accumulator:
     def __init__(self, width: int, with_covariance: bool) -> None:
         self._random = np.random.default_rng(0)
         self._waiting = np.empty((_ROWS_AT_A_TIME, width), np.float32)
-        self._waiting_count = self._count = 0
+        self._waiting_count = self._samples = self._count = 0
         self._origin: Array | None = None  # near the mean, so that squares about it keep their digits in fp32
         self._sum, self._squares = np.zeros(width), np.zeros(width)
         self._low, self._high = np.full(width, np.inf, np.float32), np.full(width, -np.inf, np.float32)
@@ -42,6 +43,7 @@ class Accumulator:
 
     def add(self, values: Array) -> None:
         rows = values.reshape(-1, len(self._sum))
+        self._samples += 1
         while len(rows):
             taken, rows = np.split(rows, [_ROWS_AT_A_TIME - self._waiting_count])
             self._waiting[self._waiting_count : self._waiting_count + len(taken)] = taken
@@ -60,7 +62,9 @@ class Accumulator:
             self._products -= np.outer(drift, drift)
         variance = np.maximum(self._squares / self._count - drift**2, 0).astype(np.float32)
         rows = self._kept[: self._count]
-        return Statistics(self._count, self._origin + drift, variance, self._low, self._high, rows, self._products)
+        return Statistics(
+            self._samples, self._count, self._origin + drift, variance, self._low, self._high, rows, self._products
+        )
 
     def _flush(self) -> None:
         rows, self._waiting_count = self._waiting[: self._waiting_count], 0
