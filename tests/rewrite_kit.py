@@ -110,7 +110,7 @@ class Rewritten:
 
 def rewritten(proto, *modules, keep_padding=False):
     """After the rewrites of `modules`, or all. Nothing is backed off, so a failure shows."""
-    model, context = loaded(proto), Context(evaluate, keep_padding)
+    model, context = loaded(proto), Context(evaluate, "asked to keep padding" * keep_padding)
     chosen = [module.REWRITE for module in modules] or REWRITES
     return Rewritten(proto, model, {rewrite: rewrite.apply(model, context) for rewrite in chosen})
 

@@ -30,6 +30,44 @@ def save_bert(folder, head="BertModel", **config):
     return folder
 
 
+CHAT = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def save_byte_tokenizer(folder, padding_side="right"):
+    """Every byte is a token, and so are "yes", "Yes" and "no". Returns the number of tokens."""
+    import tokenizers
+    import transformers
+
+    merges = [("e", "s"), ("y", "es"), ("Y", "es"), ("n", "o")]
+    words = ["<|end|>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({word: index for index, word in enumerate(words)}, merges))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    core.add_special_tokens(["<|end|>", "<|im_start|>", "<|im_end|>"])
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<|end|>", pad_token="<|end|>", padding_side=padding_side, chat_template=CHAT
+    )
+    tokenizer.save_pretrained(folder)
+    return len(tokenizer)
+
+
+def save_decoder(folder, family="qwen3", dtype="float32", shard="1GB", **config):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {**SIZES, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "initializer_range": 0.1}
+    ids = {"vocab_size": save_byte_tokenizer(folder), "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
+    defaults = {"max_position_embeddings": 400, "tie_word_embeddings": True, **sizes, **ids}
+    settings = transformers.AutoConfig.for_model(family, **(defaults | config))
+    model = transformers.AutoModelForCausalLM.from_config(settings)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
+    return folder
+
+
 def save_vit(folder, head="ViTModel", **config):
     import torch
     import transformers

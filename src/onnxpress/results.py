@@ -84,10 +84,10 @@ class Speed:
 @dataclass(frozen=True)
 class FileReport:
     precision: str
-    path: str  # inside the bundle
+    path: str  # inside the bundle; of an encoder and a decoder, the decoder's
     size: int
-    passed: bool
-    fidelity: Fidelity
+    passed: bool | None  # None, as `fidelity` is, if the file was not compared with the original
+    fidelity: Fidelity | None
     checks: tuple[Check, ...]
     speeds: tuple[Speed, ...]
     weights: tuple[WeightReport, ...]
@@ -101,7 +101,7 @@ class BuildResult:
     source: str
     task: str
     target: str
-    passed: bool
+    passed: bool | None  # None if nothing fell short, but a file was not compared with the original
     original_size: int
     files: tuple[FileReport, ...]
     rewrites: tuple[RewriteReport, ...]

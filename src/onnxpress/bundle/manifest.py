@@ -22,8 +22,8 @@ class Model:
 
     path: str
     budget: float
-    reference_db: float  # against the reference answers, when it was built
-    passed: bool
+    reference_db: float | None  # against the reference answers, when it was built
+    passed: bool | None  # both are None if it was not checked then
 
 
 @dataclass(frozen=True)

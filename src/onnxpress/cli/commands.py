@@ -44,7 +44,7 @@ def build(
     output: Annotated[Path, Option("--output", "-o", help="The folder for the bundle.")],
     task: shared.Task = None,
     precision: Annotated[
-        str | None, Option(metavar="P,P", help=f"Any of {_PRECISIONS}; or auto.", show_default="int8")
+        str | None, Option(metavar="P,P", help=f"Any of {_PRECISIONS}; or auto.", show_default="int8; fp16 for gpu")
     ] = None,
     target: Annotated[str | None, shared.TARGET] = None,
     data: shared.Data = None,
@@ -55,8 +55,18 @@ def build(
         str | None, Option(metavar="SIZE", help="The largest that a file may be, such as 50MB.")
     ] = None,
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")] = None,
-    pooling: Annotated[str | None, Option(help="How an embedding is made: cls, mean or pooler.")] = None,
+    pooling: Annotated[str | None, Option(help="How an embedding is made: cls, mean, last or pooler.")] = None,
     labels: Annotated[str | None, Option(metavar="A,B", help="New names for the classes, in order.")] = None,
+    prompt: Annotated[
+        str | None,
+        Option(help="For ranking by a language model: qwen3-reranker, zerank, or a template or its file."),
+    ] = None,
+    score_tokens: Annotated[
+        str | None, Option(metavar="YES,NO", help="The token whose logit ranks, or two whose difference does.")
+    ] = None,
+    score_temperature: Annotated[
+        float | None, Option(metavar="T", help="`run` gives sigmoid(logit / T) as the score.", show_default="1")
+    ] = None,
     opset: Annotated[int | None, Option(help="The ONNX opset, from 18 to 23.", show_default="21")] = None,
     outputs: shared.Outputs = None,
     keep_padding: shared.KeepPadding = False,
@@ -68,6 +78,11 @@ def build(
     ] = 180,
     plan: Annotated[
         Path | None, Option(help="An earlier bundle, whose decisions are replayed to the same bytes.")
+    ] = None,
+    verify: Annotated[bool, Option(help="Run the model, to calibrate and to check the files.")] = True,
+    max_memory: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="A model too large to tune in this is streamed.", show_default="all there is"),
     ] = None,
     trust_remote_code: shared.TrustRemoteCode = False,
     allow_pickle: shared.AllowPickle = False,
@@ -84,6 +99,9 @@ def build(
             revision=revision,
             pooling=pooling,
             labels=labels,
+            prompt=prompt,
+            score_tokens=score_tokens,
+            score_temperature=score_temperature,
             opset=opset,
             outputs=outputs,
             keep_padding=keep_padding,
@@ -97,12 +115,14 @@ def build(
             max_size=max_size,
             search_seconds=search_seconds,
             plan=plan,
+            verify=verify,
+            max_memory=max_memory,
             trust_remote_code=trust_remote_code,
             allow_pickle=allow_pickle,
             progress=progress,
         )
     show(result, as_json)
-    raise Exit(0 if result.passed else 1)
+    raise Exit(0 if result.passed or (result.passed is None and not verify) else 1)
 
 
 @app.command()

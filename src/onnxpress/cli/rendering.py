@@ -27,27 +27,20 @@ def _lines(result: object) -> Lines:
 def _build(result: results.BuildResult) -> Lines:
     yield f"{result.source}: {result.task}, for {result.target}"
     yield ""
-    first = result.files[0]
-    rows = [["", "size", "fidelity", first.fidelity.measure, *(speed.workload for speed in first.speeds)]]
-    rows += [
-        ["original", size(result.original_size), "", "", *(milliseconds(s.original_milliseconds) for s in first.speeds)]
-    ]
-    for file in result.files:
-        speeds = (f"{milliseconds(speed.milliseconds)}, {speed.speedup:.1f}x" for speed in file.speeds)
-        rows.append([file.precision, size(file.size), decibels(file.fidelity.db), _agreement(file.fidelity), *speeds])
-    yield from _table(rows)
-    yield "Times are for each sample. Each 6 dB more halves the error."
+    yield from _measurements(result)
     yield ""
     samples = result.samples
     cut = f"; {samples.truncated} truncated" if samples.truncated else ""
     hint = " Use --data to judge on your own." if samples.origin == "built-in" else ""
-    yield f"Samples: {samples.origin}; {samples.tuned_on} to tune, {samples.judged_on} others to judge{cut}.{hint}"
+    if samples.judged_on:
+        yield f"Samples: {samples.origin}; {samples.tuned_on} to tune, {samples.judged_on} others to judge{cut}.{hint}"
     yield from _rewrites(result.rewrites)
     yield from _checks("fp32 against the original", result.checks)
     for file in result.files:
+        has_failure = any(check.passed is False for check in file.checks)
         lines = [*_score(file.fidelity), *file.notes, *_left_alone(file.weights, _NAMES_SHOWN)]
-        lines += _checks("Checks", file.checks) if any(check.passed is False for check in file.checks) else []
-        if not file.fidelity.met:
+        lines += _checks("Checks", file.checks) if not file.fidelity or has_failure else []
+        if file.fidelity and not file.fidelity.met:
             lines.append(f"FAILED: {file.fidelity.measure} is {_agreement(file.fidelity)}.")
             lines += [f"Most to blame: {', '.join(file.to_blame)}"] if file.to_blame else []
             lines.append(
@@ -56,8 +49,23 @@ def _build(result: results.BuildResult) -> Lines:
         yield from [f"{file.precision}:", *(f"  {line}" for line in lines)] if lines else []
     yield from result.notes
     yield ""
-    verdict = "Passed." if result.passed else "FELL SHORT: see above."
+    verdict = {True: "Passed.", False: "FELL SHORT: see above.", None: "NOT CHECKED: see above."}[result.passed]
     yield f"{verdict} The bundle is in {result.bundle}; details are in {result.bundle / 'report.html'}."
+
+
+def _measurements(result: results.BuildResult) -> Lines:
+    speeds, measure = result.files[0].speeds, next((f.fidelity.measure for f in result.files if f.fidelity), "")
+    rows = [["", "size", "fidelity", measure, *(speed.workload for speed in speeds)]]
+    rows.append(
+        ["original", size(result.original_size), "", "", *(milliseconds(s.original_milliseconds) for s in speeds)]
+    )
+    for file in result.files:
+        times = (f"{milliseconds(speed.milliseconds)}, {speed.speedup:.1f}x" for speed in file.speeds)
+        fidelity = [decibels(file.fidelity.db), _agreement(file.fidelity)] if file.fidelity else ["not checked", ""]
+        rows.append([file.precision, size(file.size), *fidelity, *times])
+    yield from _table(rows)
+    if measure:
+        yield f"{'Times are for each sample. ' if speeds else ''}Each 6 dB more halves the error."
 
 
 @_lines.register
@@ -180,8 +188,8 @@ def _left_alone(weights: Sequence[results.WeightReport], most: int | None) -> Li
         yield f"In {stored_as} ({reason}): {', '.join(names[:most])}{more}"
 
 
-def _score(fidelity: results.Fidelity) -> Lines:
-    if score := fidelity.score:
+def _score(fidelity: results.Fidelity | None) -> Lines:
+    if fidelity and (score := fidelity.score):
         yield f"{score.measure} against your labels, with 95% intervals:"
         yield f"  before {score.before:.3f} ({interval(score.before_interval)})"
         yield f"  after  {score.after:.3f} ({interval(score.after_interval)})"

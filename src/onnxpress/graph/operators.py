@@ -5,6 +5,8 @@ from __future__ import annotations
 from onnxpress.graph.edit import MICROSOFT
 
 ATTENTION = "onnxpress.Attention"  # see rewrites/attention_node.py
+CACHED_ATTENTION = "onnxpress.CachedAttention"
+ROTARY = "onnxpress.Rotary"  # inputs: x [batch, length, heads * size]; cos, sin [batch or 1, length, size / 2]
 GELU = "onnxpress.Gelu"  # attribute `tanh`: 1 for the tanh form
 RMS_NORM = "onnxpress.RMSNorm"  # inputs: x, gain; attribute `epsilon`
 

@@ -19,7 +19,7 @@ from onnxpress.graph.contents import Content, content_of
 from onnxpress.graph.dims import Dim, Shape
 from onnxpress.graph.dtypes import ONE_FLOAT_TYPE, fill_dtypes
 from onnxpress.graph.edit import attribute, constant, integers, kind, operand, operands, opset, optional, subgraphs
-from onnxpress.graph.operators import ATTENTION, ELEMENTWISE, LAST_AXIS_NORMS
+from onnxpress.graph.operators import ATTENTION, CACHED_ATTENTION, ELEMENTWISE, LAST_AXIS_NORMS, ROTARY
 
 _MAX_CONTENT = 16
 _TO_THE_END = 2**31 - 1
@@ -233,7 +233,7 @@ def _is_only_measured(value: ir.Value) -> bool:
     return all(kind(reader) in ("Shape", "Size") for reader in value.consumers())
 
 
-_SAME_SHAPE = {*LAST_AXIS_NORMS, "RotaryEmbedding", "CumSum", "Trilu", "ScatterND", "CastLike"} | {
+_SAME_SHAPE = {*LAST_AXIS_NORMS, ROTARY, "RotaryEmbedding", "CumSum", "Trilu", "ScatterND", "CastLike"} | {
     name for name in ONE_FLOAT_TYPE if name.endswith(("Gelu", "SkipLayerNormalization"))
 }
 _RULES: dict[str, Callable[[Shapes, ir.Node], Shape | None]] = {
@@ -249,4 +249,5 @@ _RULES: dict[str, Callable[[Shapes, ir.Node], Shape | None]] = {
     "Conv": Shapes._conv,
     "Transpose": Shapes._transpose,
     ATTENTION: Shapes._attention,
+    CACHED_ATTENTION: Shapes._attention,
 }

@@ -53,32 +53,36 @@ class Judge:
 class Examiner:
     """The original's marks on labelled samples. `note` says why there are none, if labels were there to use."""
 
-    def __init__(self, original: Runner, frontend: Frontend, samples: Sequence[Sample]) -> None:
-        self._frontend, self._scorer = frontend, frontend.task.scorer
-        self._questions = self._scorer.questions(samples) if self._scorer else []
+    def __init__(self, original: Runner, judge: Judge) -> None:
+        self._frontend, self._scorer = judge.frontend, judge.frontend.task.scorer
+        self._questions = self._scorer.questions(judge.samples) if self._scorer else []
         self._before: Array | None = None
         self.note = ""
         if len(self._questions) >= _MIN_SCORED:
             try:
-                self._before = self._tally(original)
+                self._before = self._tally(original, judge.expected)
             except OnnxpressError as error:
                 self.note = f"The data's labels were not scored: {error}."
         elif self._questions:
             self.note = f"The data's labels were not scored: that takes at least {_MIN_SCORED} labelled samples."
 
-    def score(self, run: Runner) -> Score | None:
+    def score(self, run: Runner, known: Sequence[Answer]) -> Score | None:
         if self._scorer is None or self._before is None:
             return None
-        before, after, total = self._before, self._tally(run), self._scorer.total
+        before, after, total = self._before, self._tally(run, known), self._scorer.total
         # Both are resampled with the same rows, which makes the interval of the change much the narrowest.
         draws = np.random.default_rng(0).integers(0, len(before), (_RESAMPLES, len(before)))
         befores, afters = (np.array([total(rows[draw]) for draw in draws]) for rows in (before, after))
         intervals = (_interval(befores), _interval(afters), _interval(afters - befores))
         return Score(self._scorer.measure, total(before), total(after), *intervals, samples=len(before))
 
-    def _tally(self, run: Runner) -> Array:
+    def _tally(self, run: Runner, known: Sequence[Answer]) -> Array:
+        """`known` are answers that `run` has given already."""
         assert self._scorer is not None
-        return self._scorer.tally(self._frontend.answers(run, self._questions), self._frontend.vocabulary)
+        answers = {answer.sample: answer for answer in known}
+        others = [sample for sample in self._questions if sample not in answers]
+        answers |= zip(others, self._frontend.answers(run, others), strict=True)
+        return self._scorer.tally([answers[sample] for sample in self._questions], self._frontend.vocabulary)
 
 
 def _interval(values: Array) -> tuple[float, float]:

@@ -25,6 +25,11 @@ def as_names(names: Names) -> tuple[str, ...]:
     return tuple(name.strip() for name in names.split(",")) if isinstance(names, str) else tuple(names)
 
 
+def as_tokens(tokens: Names) -> tuple[str, ...]:
+    """As `as_names`, but a space may be part of a token."""
+    return tuple(tokens.split(",") if isinstance(tokens, str) else tokens)
+
+
 def as_patterns(patterns: Names) -> tuple[str, ...]:
     return (patterns,) if isinstance(patterns, str) else tuple(patterns)
 

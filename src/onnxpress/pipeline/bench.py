@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import itertools
-import json
 import os
-import subprocess
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.measure.timing import take_turns
+from onnxpress.measure.workers import Worker, WorkerDiedError, in_own_process
 from onnxpress.pipeline.arguments import Names, PathLike, as_names, check_range
+from onnxpress.pipeline.contestant import Contestant
 from onnxpress.pipeline.subjects import bundle_files
 from onnxpress.progress import Progress, silent
 from onnxpress.results import BenchResult, Timing
+from onnxpress.sources.source import SourceRequest
 
 _MIN_ROUNDS = 5
 
@@ -55,15 +56,15 @@ def bench(
     check_range(seconds, "--seconds", 0, 3600)
     if not names:
         raise OnnxpressError("There is no model to time. Name a bundle, an .onnx file or a checkpoint.")
+    request = SourceRequest("", task, trust_remote_code=trust_remote_code, allow_pickle=allow_pickle)
     timings: list[Timing] = []
     notes: list[str] = []
     for count in threads:
         progress("Loading the models", None)
         with contextlib.ExitStack() as stack:
-            workers = [stack.enter_context(_started(name)) for name in names]
-            opening = {"task": task, "trust_remote_code": trust_remote_code, "allow_pickle": allow_pickle}
+            workers = [_Entry(name, stack.enter_context(in_own_process(Contestant))) for name in names]
             facts = [
-                worker.ask("open", model=worker.name, providers=as_names(providers), threads=count, **opening)
+                worker.ask("open", dataclasses.replace(request, model=worker.name), as_names(providers), count)
                 for worker in workers
             ]
             has_length = any(fact["has_length"] for fact in facts)
@@ -72,7 +73,7 @@ def bench(
                 progress(f"Timing on {count} thread{'s' * (count > 1)}", index / len(cases))
                 try:
                     for worker in workers:
-                        worker.ask("prepare", batch=size, length=length, ragged=ragged)
+                        worker.ask("prepare", size, length, ragged)
                 except OnnxpressError as error:
                     notes.append(f"Skipped {size} x {length}: {error}")
                     continue
@@ -91,37 +92,16 @@ def bench(
     return BenchResult(tuple(timings), tuple(dict.fromkeys(notes)))
 
 
-class _Worker:
-    """The other end is bench_worker.py. Each line, either way, is one JSON message."""
+class _Entry:
+    """One model's process."""
 
-    def __init__(self, name: str, process: subprocess.Popen[str]) -> None:
+    def __init__(self, name: str, process: Worker) -> None:
         self.name, self._process = name, process
 
-    def ask(self, verb: str, **arguments: object) -> Any:
-        assert self._process.stdin is not None and self._process.stdout is not None
-        with contextlib.suppress(OSError):  # it has died, which the empty answer shows
-            print(json.dumps([verb, arguments]), file=self._process.stdin, flush=True)
-        line = self._process.stdout.readline()
-        if not line:
+    def ask(self, method: str, *arguments: object) -> Any:
+        try:
+            return self._process.ask(method, *arguments)
+        except WorkerDiedError:
             raise OnnxpressError(
                 f"The process that ran {self.name} died, perhaps for want of memory. Try smaller shapes."
-            )
-        answer, error = json.loads(line)
-        if error:
-            raise OnnxpressError(error)
-        return answer
-
-
-@contextlib.contextmanager
-def _started(name: str) -> Iterator[_Worker]:
-    command = [sys.executable, "-P", "-m", "onnxpress.pipeline.bench_worker"]
-    # Idle OpenMP threads would spin, and take the cores from the model whose turn it is.
-    environment = {**os.environ, "GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
-    pipe = subprocess.PIPE
-    with subprocess.Popen(
-        command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True, env=environment
-    ) as process:
-        try:
-            yield _Worker(name, process)
-        finally:
-            process.kill()
+            ) from None

@@ -12,6 +12,7 @@ from typing import Any
 
 from onnxpress.bundle.manifest import MANIFEST, read_manifest
 from onnxpress.errors import OnnxpressError, first_line, unknown_choice
+from onnxpress.measure.memory import held_bytes, total_memory
 from onnxpress.pipeline.arguments import check_range
 from onnxpress.precisions import FOUR_BIT_LEEWAY, PRECISIONS, Precision, find_precision
 from onnxpress.quantization.apply import check_settings, needed_opset
@@ -34,6 +35,9 @@ class BuildRequest:
     revision: str | None
     pooling: str | None
     labels: tuple[str, ...] | None
+    prompt: str | None
+    score_tokens: tuple[str, ...] | None
+    score_temperature: float | None
     opset: int | None
     outputs: tuple[str, ...] | None
     keep_padding: bool
@@ -44,6 +48,8 @@ class BuildRequest:
     no_calibration: bool
     min_agreement: float | None
     max_size: int | None
+    no_verify: bool
+    max_memory: int | None
     trust_remote_code: bool
     allow_pickle: bool
 
@@ -72,14 +78,24 @@ class BuildRequest:
     @property
     def precisions(self) -> list[Precision]:
         """For auto, the candidates: the two that can be fastest, then the others from the most faithful down."""
-        names = ("fp32", "int8", "fp16", "int8-weights", "int4") if self.is_auto else self.precision or ("int8",)
+        usual, others = ("fp16", ()) if find_target(self.target or "cpu").on_gpu else ("int8", ("fp16",))
+        names = ("fp32", usual, *others, "int8-weights", "int4") if self.is_auto else self.precision or (usual,)
         return [find_precision(name) for name in dict.fromkeys(names)]
+
+    @property
+    def memory(self) -> int:
+        return total_memory() if self.max_memory is None else self.max_memory
+
+    @property
+    def held_bytes(self) -> int:
+        """The largest fp32 model to hold in memory."""
+        return 0 if self.no_verify else held_bytes(self.memory)
 
     def settings(self, precision: Precision) -> Settings:
         block_size = self.block_size if precision.scheme == "int4" else None
         return Settings(
             precision,
-            find_target(self.target or "cpu"),
+            find_target(self.target or "cpu").for_precision(precision),
             block_size=block_size,
             filter=Filter(exclude=self.exclude or ()),
         )
@@ -99,6 +115,10 @@ class BuildRequest:
             self.opset,
             self.trust_remote_code,
             self.allow_pickle,
+            prompt=self.prompt,
+            score_tokens=self.score_tokens,
+            score_temperature=self.score_temperature,
+            held_bytes=self.held_bytes,
         )
 
     def given(self) -> dict[str, Any]:
@@ -116,7 +136,11 @@ class BuildRequest:
                 words += [word for item in items for word in (flag, item)]
             else:
                 text = (
-                    ",".join(value) if isinstance(value, tuple) else f"{value}B" if name == "max_size" else str(value)
+                    ",".join(value)
+                    if isinstance(value, tuple)
+                    else f"{value}B"
+                    if name.startswith("max_")
+                    else str(value)
                 )
                 words += [flag] if value is True else [flag, text]
         return shlex.join(words)
@@ -147,6 +171,7 @@ def read_plans(path: Path, model: str, request: BuildRequest) -> tuple[BuildRequ
         saved = {name: tuple(value) if isinstance(value, list) else value for name, value in manifest.options.items()}
         # A file never grants itself the right to run code.
         saved |= {"precision": tuple(plans), "trust_remote_code": False, "allow_pickle": False}
+        saved |= {"no_verify": False, "max_memory": None}  # those were for that machine
         if manifest.source == model:  # its main branch may have moved since
             saved["revision"] = manifest.revision
         if not any(name.startswith("int4") for name in request.precision or plans):

@@ -44,11 +44,11 @@ class Jury:
         self._original, self._frontend, self._trials = original, frontend, trials
         self._judge = Judge.of(original, frontend, held_out)
         self.references = Judge.of(original, frontend, references)
-        self.examiner = Examiner(original, frontend, held_out)
+        self.examiner = Examiner(original, self._judge)
 
     def verdict(self, run: Runner, budget: float, exact: bool) -> Verdict:
         answers = self._judge.answers(run)
-        fidelity = dataclasses.replace(self._judge.fidelity(answers, budget), score=self.examiner.score(run))
+        fidelity = dataclasses.replace(self._judge.fidelity(answers, budget), score=self.examiner.score(run, answers))
         # On made-up inputs a quantized file need only give finite answers of the right shape.
         checks = run_trials(self._trials, run, CLOSE_DB if exact else 1 - EXACT_DB)
         if self._frontend.task.kind is not Kind.FEED:

@@ -1,26 +1,26 @@
-"""Make a bundle's ONNX files, one precision at a time: tune, write, judge."""
+"""Make a bundle's ONNX files from a model that fits in memory, one precision at a time: tune, write, judge."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from dataclasses import dataclass
-from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxpress.bundle.manifest import file_hash
 from onnxpress.errors import OnnxpressError
-from onnxpress.graph.writing import draft, write
-from onnxpress.measure.checks import none_failed
+from onnxpress.measure.decoding import open_model
+from onnxpress.measure.fidelity import Judge
 from onnxpress.measure.session import Session
-from onnxpress.pipeline.build_request import BuildRequest, SavedPlan
-from onnxpress.pipeline.judging import Jury, Verdict
-from onnxpress.pipeline.sampling import Split, fingerprint
+from onnxpress.pipeline.build_request import SavedPlan
+from onnxpress.pipeline.choosing import fastest
+from onnxpress.pipeline.job import Job, Made, Outcome
+from onnxpress.pipeline.judging import Jury
+from onnxpress.pipeline.rewriting import Rewritten, fp32_checker, rewrite_checked, rewriting_context
+from onnxpress.pipeline.sampling import fingerprint
+from onnxpress.pipeline.trials import original_runner, source_trials
+from onnxpress.pipeline.written import write_precision
 from onnxpress.precisions import FP32, Precision
-from onnxpress.progress import Progress
-from onnxpress.results import Check, FileReport
-from onnxpress.tasks.frontend import Frontend
+from onnxpress.targets import Target
 from onnxpress.tuning.finishing import finished
 from onnxpress.tuning.tuner import Goal, Tuned, Tuner
 from onnxpress.tuning.workbench import Workbench
@@ -28,59 +28,66 @@ from onnxpress.tuning.workbench import Workbench
 _BLAMED = 5
 
 
-@dataclass(frozen=True)
-class Made:
-    report: FileReport
-    verdict: Verdict
-    plan: SavedPlan
-    files: tuple[Path, ...]
-
-
-@dataclass(frozen=True)
-class Maker:
-    request: BuildRequest
-    frontend: Frontend
-    split: Split
-    bench: Workbench
-    tuner: Tuner
-    jury: Jury
-    bundle: Path
-    saved_plans: dict[str, SavedPlan]
-    search_seconds: float
-    progress: Progress
-
-    def make_all(self) -> tuple[list[Made], list[str]]:
-        """The files to keep, and notes on how they were chosen."""
-        if not self.request.is_auto:
-            return [self._make(precision) for precision in self.request.precisions], []
-        tried: list[Made] = []
-        for precision in self.request.precisions:
-            # The ones after fp32 and int8 are smaller or closer than those, but never faster.
-            if len(tried) < 2 or not any(made.report.passed for made in tried):
-                tried.append(self._make(precision))
-        chosen, notes = _fastest(tried)
-        for file in (file for made in tried if made is not chosen for file in made.files):
+def make_tuned(job: Job) -> Outcome:
+    maker, request = _Maker(job), job.request
+    made: list[Made] = []
+    for precision in request.precisions:
+        # For auto, the ones after the first two are smaller or closer than those, but never faster.
+        if not request.is_auto or len(made) < 2 or not any(item.report.passed for item in made):
+            made.append(maker.make(precision))
+    notes: list[str] = []
+    if request.is_auto:
+        chosen, notes = fastest(made)
+        for file in (file for item in made if item is not chosen for file in item.files):
             file.unlink()
-        return [chosen], notes
+        made = [chosen]
+    rewritten = list(maker.rewritten.values())
+    checks = tuple(check for item in rewritten for check in item.checks)
+    jury = maker.jury
+    return Outcome(
+        made, rewritten[0].reports, checks, jury.references.expected, job.split.tuned_on, [jury.examiner.note, *notes]
+    )
 
-    @functools.cached_property
-    def _fingerprint(self) -> str:
-        return fingerprint(self.frontend, self.split.calibration)
 
-    def _make(self, precision: Precision) -> Made:
-        settings, saved = self.request.settings(precision), self.saved_plans.get(precision.name)
-        budget = self.request.budget(self.frontend.task, precision, len(self.split.held_out))
+class _Maker:
+    def __init__(self, job: Job) -> None:
+        self._job, self._graph = job, job.float_graph()
+        frontend, split = job.source.frontend, job.split
+        job.progress("Running the original", None)
+        original = original_runner(job.source, job.request.outputs, Session)
+        self._trials = source_trials(job.source, original)
+        self.jury = Jury(original, frontend, split.held_out, split.references, self._trials)
+        self._steering = Judge.of(original, frontend, split.steering)
+        self._unlike = Judge.of(original, frontend, split.unlike) if split.unlike else None
+        self._fingerprint = fingerprint(frontend, split.calibration)
+        self.rewritten: dict[Target, Rewritten] = {}  # a browser's two engines each get a graph of their own
+        self._tuner = functools.cache(self._new_tuner)
+
+    def make(self, precision: Precision) -> Made:
+        job = self._job
+        settings, saved = job.request.settings(precision), job.saved_plans.get(precision.name)
+        tuner = self._tuner(settings.target)
         if saved is not None:
             self._refuse_other_samples(saved, precision)
-            budget = saved.budget if self.request.min_agreement is None else budget
-            return self._write(self.tuner.replay(settings, saved.recipe), precision, budget, earlier_misses=0)
+            proposals = iter([tuner.replay(settings, saved.recipe)])
+        else:
+            proposals = tuner.proposals(Goal(settings, job.budget(precision), job.request.max_size, job.search_seconds))
         # All that tuning learns from the judging samples is that a plan missed.
-        proposals = self.tuner.proposals(Goal(settings, budget, self.request.max_size, self.search_seconds))
         for misses, tuned in enumerate(proposals):
-            made = self._write(tuned, precision, budget, misses)
-            if made.report.fidelity.met:
+            made = self._write(tuner, tuned, precision, misses)
+            if made.report.fidelity and made.report.fidelity.met:
                 break
-        return made
+        job.progress(f"Timing {precision.name}", None)
+        run = open_model(job.stage.bundle / made.report.path, job.source.frontend.task.generates, Session)
+        return dataclasses.replace(made, report=dataclasses.replace(made.report, speeds=self.jury.speeds(run)))
+
+    def _new_tuner(self, target: Target) -> Tuner:
+        job, generates = self._job, self._job.source.frontend.task.generates
+        bench = Workbench(job.stage.scratch, target, generates)
+        context = rewriting_context(target, job.request.keep_padding, generates)
+        self.rewritten[target] = rewrite_checked(self._graph, context, fp32_checker(bench, self._trials), job.progress)
+        calibration = () if job.request.no_calibration else job.split.calibration
+        return Tuner(self.rewritten[target].model, bench, calibration, self._steering, self._unlike, job.progress)
 
     def _refuse_other_samples(self, saved: SavedPlan, precision: Precision) -> None:
         if saved.samples != self._fingerprint and (saved.recipe.calibrated or precision.half):
@@ -89,66 +96,19 @@ class Maker:
                 f"The plan was calibrated on other samples ({saved.origin}). {way_out}, or build without --plan."
             )
 
-    def _write(self, tuned: Tuned, precision: Precision, budget: float, earlier_misses: int) -> Made:
+    def _write(self, tuner: Tuner, tuned: Tuned, precision: Precision, earlier_misses: int) -> Made:
         def find_overflows(lowered: ir.Model) -> set[str]:
-            return self.bench.overflows(lowered, self.tuner.feeds("Measuring ranges for fp16"))
+            return tuner.bench.overflows(lowered, tuner.feeds("Measuring ranges for fp16"))
 
-        model, weights = finished(tuned.graph, self.request.settings(precision), tuned.plan, find_overflows)
-        file = draft(model, self.bundle / "onnx" / precision.file_name)
-        write(file, on_share=lambda share: self.progress(f"Writing {precision.name}", share))
-        self.progress(f"Checking {precision.name}", None)
-        session, digest = Session(file.path), "+".join(map(file_hash, file.files))
-        verdict = self.jury.verdict(session, budget, exact=precision is FP32)
-        checks = list(verdict.checks)
-        if (most := self.request.max_size) is not None:
-            checks.append(_check(f"at most {most / 1e6:g} MB", file.size <= most, f"it takes {file.size / 1e6:.1f} MB"))
-        if saved := self.saved_plans.get(precision.name):
-            why = "the model, the options, a library's version or the processor is not the same"
-            checks.append(_check("the same bytes as the plan's", digest == saved.sha256, why))
-        notes = list(tuned.notes)
+        job = self._job
+        model, weights = finished(tuned.graph, job.request.settings(precision), tuned.plan, find_overflows)
+        weights = tuple(dataclasses.replace(weight, db=tuned.layer_db.get(weight.name)) for weight in weights)
+        written = write_precision(job, precision, model, weights)
+        job.progress(f"Checking {precision.name}", None)
+        run = open_model(written.path, job.source.frontend.task.generates, Session)
+        verdict = self.jury.verdict(run, job.budget(precision), exact=precision is FP32)
+        made, notes = written.made(verdict, tuned.recipe, self._fingerprint), tuned.notes
         if earlier_misses:
-            notes.append(f"This is plan {earlier_misses + 1}: the judging samples failed each faster one.")
-        self.progress(f"Timing {precision.name}", None)
-        report = FileReport(
-            precision.name,
-            file.path.relative_to(self.bundle).as_posix(),
-            file.size,
-            verdict.fidelity.met and none_failed(checks),
-            verdict.fidelity,
-            tuple(checks),
-            self.jury.speeds(session),
-            tuple(dataclasses.replace(weight, db=tuned.layer_db.get(weight.name)) for weight in weights),
-            tuple(notes),
-            () if verdict.fidelity.met else tuned.ranking[:_BLAMED],
-        )
-        plan = SavedPlan(tuned.recipe, budget, self._fingerprint, self.split.origin, digest)
-        return Made(report, verdict, plan, file.files)
-
-
-def _check(name: str, passed: bool, why_not: str) -> Check:
-    return Check(name, passed, note="" if passed else why_not)
-
-
-def _fastest(tried: list[Made]) -> tuple[Made, list[str]]:
-    def time(made: Made) -> float:
-        return sum(speed.milliseconds for speed in made.report.speeds)
-
-    def why_not(made: Made) -> str:
-        failed = next((f"fails '{check.name}'" for check in made.report.checks if check.passed is False), None)
-        return "is slower" if made.report.passed else failed or "misses the budget"
-
-    passing = [made for made in tried if made.report.passed]
-    sound = [made for made in tried if none_failed(made.report.checks)]
-    if passing:
-        chosen = min(passing, key=time)
-    else:
-        chosen = (
-            max(sound, key=lambda made: made.report.fidelity.db)
-            if sound
-            else min(tried, key=lambda made: made.report.size)
-        )
-    others = "; ".join(f"{made.report.precision} {why_not(made)}" for made in tried if made is not chosen)
-    notes = [f"auto chose {chosen.report.precision}{'' if passing else ' as the nearest miss'}: {others}."]
-    if time(chosen) > time(tried[0]):
-        notes.append(f"That is {time(chosen) / time(tried[0]):.1f} times as slow as fp32, which {why_not(tried[0])}.")
-    return chosen, notes
+            notes += (f"This is plan {earlier_misses + 1}: the judging samples failed each faster one.",)
+        to_blame = () if verdict.fidelity.met else tuned.ranking[:_BLAMED]
+        return dataclasses.replace(made, report=dataclasses.replace(made.report, notes=notes, to_blame=to_blame))

@@ -15,7 +15,7 @@ from onnxpress.graph.writing import check_destination, draft, write
 from onnxpress.measure.checks import make_trial, none_failed, run_trials
 from onnxpress.measure.session import Session
 from onnxpress.pipeline.arguments import Names, PathLike, as_names, as_path
-from onnxpress.pipeline.rewriting import REWRITING_OPSET, fp32_checker, keep_outputs, rewrite_checked
+from onnxpress.pipeline.rewriting import REWRITING_OPSET, fp32_checker, keep_outputs, rewrite_checked, rewriting_context
 from onnxpress.pipeline.trials import shape_trials
 from onnxpress.precisions import FP32
 from onnxpress.progress import Progress, silent
@@ -60,7 +60,7 @@ def optimize(
     trials += [make_trial(f"sample {index}", sample.feed or {}, original) for index, sample in enumerate(given, 1)]
     with tempfile.TemporaryDirectory(prefix="onnxpress-", ignore_cleanup_errors=True) as scratch:
         check = fp32_checker(Workbench(Path(scratch), settings.target), trials)
-        rewritten = rewrite_checked(graph, keep_padding, check, progress)
+        rewritten = rewrite_checked(graph, rewriting_context(settings.target, keep_padding), check, progress)
     if not none_failed(rewritten.checks):
         failed = next(check for check in rewritten.checks if check.passed is False)
         raise OnnxpressError(

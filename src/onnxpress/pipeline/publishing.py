@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import importlib.metadata
-from collections.abc import Sequence
 from pathlib import Path
 
 from onnxpress.bundle.card import write_card
@@ -12,12 +11,10 @@ from onnxpress.bundle.manifest import Manifest, Model, hash_files, write_manifes
 from onnxpress.bundle.references import write_references
 from onnxpress.bundle.report import write_report
 from onnxpress.measure.checks import none_failed
-from onnxpress.pipeline.build_request import BuildRequest
-from onnxpress.pipeline.making import Made
-from onnxpress.results import BuildResult
-from onnxpress.sources.source import Source
+from onnxpress.pipeline.job import Job, Outcome
+from onnxpress.results import BuildResult, SampleReport
+from onnxpress.targets import CPU
 from onnxpress.tasks.encoding.text import TextEncoder
-from onnxpress.tasks.task import Answer
 
 _LIBRARIES = (
     "onnxpress",
@@ -32,19 +29,31 @@ _LIBRARIES = (
 )
 
 
-def complete_bundle(
-    folder: Path,
-    source: Source,
-    request: BuildRequest,
-    made: Sequence[Made],
-    references: Sequence[Answer],
-    result: BuildResult,
-    command: str,
-) -> None:
+def build_result(job: Job, outcome: Outcome, output: Path, truncated: int) -> BuildResult:
+    source, files = job.source, tuple(item.report for item in outcome.made)
+    verdicts = {none_failed(outcome.checks), *(file.passed for file in files)}
+    judged_on = max(file.fidelity.samples if file.fidelity else 0 for file in files)
+    return BuildResult(
+        output,
+        source.name,
+        source.frontend.task.name,
+        job.request.target or CPU.name,
+        False if False in verdicts else None if None in verdicts else True,
+        source.size,
+        files,
+        outcome.rewrites,
+        outcome.checks,
+        SampleReport(job.split.origin, outcome.tuned_on, judged_on, truncated),
+        tuple(filter(None, (*source.notes, *job.split.notes, *outcome.notes))),
+    )
+
+
+def complete_bundle(job: Job, outcome: Outcome, result: BuildResult, command: str) -> None:
+    folder, source, request, made = job.stage.bundle, job.source, job.request, outcome.made
     source.save_files(folder)
-    write_references(folder, references)
+    write_references(folder, outcome.references)
     write_card(folder, result, source.revision)
-    write_report(folder, result, command, {item.report.precision: item.verdict.moved for item in made})
+    write_report(folder, result, command, {item.report.precision: item.moved for item in made})
     encoder = source.frontend.encoder
     # A bundle gets published, so it keeps neither the user's paths nor the notes, which may quote their data.
     public_result = {
@@ -54,7 +63,7 @@ def complete_bundle(
         item.report.precision: Model(
             item.report.path,
             item.plan.budget,
-            item.verdict.reference_db,
+            item.reference_db,
             item.report.passed and none_failed(result.checks),
         )
         for item in made

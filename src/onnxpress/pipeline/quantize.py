@@ -50,7 +50,14 @@ def quantize(
     if precision not in _PRECISIONS:
         raise unknown_choice("precision", precision, _PRECISIONS)
     names = Filter(as_patterns(include), as_patterns(exclude))
-    settings = Settings(_PRECISIONS[precision], find_target(target), granularity, block_size, symmetric, names)
+    settings = Settings(
+        _PRECISIONS[precision],
+        find_target(target).for_precision(_PRECISIONS[precision]),
+        granularity,
+        block_size,
+        symmetric,
+        names,
+    )
     check_settings(settings)
     check_range(threads, "--threads", 1, 1024)
     memory = None if max_memory is None else as_bytes(max_memory, "--max-memory")

@@ -14,9 +14,10 @@ from onnxpress.measure.checks import Trial, none_failed, run_trials
 from onnxpress.measure.session import UnloadableError, evaluate
 from onnxpress.progress import Progress
 from onnxpress.results import Check, RewriteReport
-from onnxpress.rewrites import REWRITES
+from onnxpress.rewrites import REWRITES, cache
 from onnxpress.rewrites.norms import LAYER_NORM_OPSET
 from onnxpress.rewrites.rewrite import Context, Rewrite
+from onnxpress.targets import Target
 from onnxpress.tuning.workbench import Workbench
 
 REWRITING_OPSET = LAYER_NORM_OPSET  # older files are converted first
@@ -53,10 +54,17 @@ def keep_outputs(model: ir.Model, names: Sequence[str] | None) -> None:
     tidy(model)
 
 
-def rewrite_checked(model: ir.Model, keep_padding: bool, check: Checker, progress: Progress) -> Rewritten:
-    context = Context(evaluate, keep_padding)
-    start = model.clone()
-    name_lengths(start)
+def rewriting_context(target: Target, keep_padding: bool, generates: bool = False) -> Context:
+    for_gpu = "a GPU would wait for the CPU to count the tokens" if target.on_gpu else ""
+    return Context(evaluate, "asked to keep padding" if keep_padding else for_gpu, generates)
+
+
+def rewrite_unchecked(model: ir.Model, context: Context, progress: Progress) -> Rewritten:
+    return _rewrite(_with_named_lengths(model), context, None, progress)
+
+
+def rewrite_checked(model: ir.Model, context: Context, check: Checker, progress: Progress) -> Rewritten:
+    start = _with_named_lengths(model)
     result = _rewrite(start, context, None, progress)
     progress("Checking the rewritten graph", None)
     checks = check(result.model)
@@ -67,6 +75,12 @@ def rewrite_checked(model: ir.Model, keep_padding: bool, check: Checker, progres
     return Rewritten(result.model, result.reports, tuple(check(result.model)))
 
 
+def _with_named_lengths(model: ir.Model) -> ir.Model:
+    named = model.clone()
+    name_lengths(named)
+    return named
+
+
 def _rewrite(model: ir.Model, context: Context, check: Checker | None, progress: Progress) -> Rewritten:
     """With `check`, every step is checked."""
     reports = []
@@ -74,6 +88,11 @@ def _rewrite(model: ir.Model, context: Context, check: Checker | None, progress:
         progress("Finding the rewrite at fault" if check else "Rewriting", index / len(REWRITES))
         model, report = _attempt(rewrite, model, context, check)
         reports.append(report)
+        if context.generates and rewrite is cache.REWRITE and report.backed_off:
+            raise OnnxpressError(
+                f"This model cannot be given a key/value cache, since {report.reason}. Without one, generating "
+                "would be too slow to use. If another tool can export it, `onnxpress quantize` takes that file."
+            )
     return Rewritten(model, tuple(reports), ())
 
 

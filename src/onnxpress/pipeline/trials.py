@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from onnxpress.graph.ports import InputSpec
-from onnxpress.measure.checks import CLOSE_DB, Trial, make_trial, output_db
-from onnxpress.measure.feeds import make_feed, unseen_cases
-from onnxpress.measure.session import Session
+from onnxpress.measure.checks import CLOSE_DB, Trial, make_trial, only_outputs, output_db
+from onnxpress.measure.feeds import LONGEST_CHECK, make_feed, unseen_cases
 from onnxpress.sources.source import Source
 from onnxpress.tasks.encoding.text import TextEncoder
 from onnxpress.tasks.frontend import Runner
@@ -16,15 +15,18 @@ from onnxpress.tasks.frontend import Runner
 _USUAL_MAX_LENGTH = 512
 
 
-def original_runner(source: Source, threads: int | None = None) -> Runner:
-    return Session(source.run, threads=threads) if isinstance(source.run, Path) else source.run
+def original_runner(source: Source, outputs: Sequence[str] | None, open_file: Callable[[Path], Runner]) -> Runner:
+    run = open_file(source.run) if isinstance(source.run, Path) else source.run
+    return only_outputs(run, outputs) if outputs else run
 
 
-def source_trials(source: Source, original: Runner) -> list[Trial]:
+def source_trials(source: Source, original: Runner, longest: int = LONGEST_CHECK) -> list[Trial]:
     if not isinstance(source.frontend.encoder, TextEncoder):
         return shape_trials(source.inputs, original)
     settings = source.frontend.encoder.settings
-    return shape_trials(source.inputs, original, settings.model_max_length or settings.max_length, settings.pad_id)
+    return shape_trials(
+        source.inputs, original, min(settings.model_max_length or settings.max_length, longest), settings.pad_id
+    )
 
 
 def shape_trials(

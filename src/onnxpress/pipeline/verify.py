@@ -82,14 +82,16 @@ def verify(
             f"The models have no output in common; {reference.name} has {', '.join(reference.outputs)}."
         )
     original = only_outputs(reference.open((), threads), shared)
-    judge, examiner = Judge.of(original, frontend, chosen.samples), Examiner(original, frontend, chosen.samples)
+    judge = Judge.of(original, frontend, chosen.samples)
+    examiner = Examiner(original, judge)
     comparisons = []
     for subject in subjects:
         progress(f"Running {subject.name}", None)
         run = only_outputs(subject.open(as_names(providers), threads), shared)
         usual = frontend.task.default_budget(len(chosen.samples), _leeway(subject, bundle))
         budget = usual if min_agreement is None else min_agreement
-        fidelity = dataclasses.replace(judge.fidelity(judge.answers(run), budget), score=examiner.score(run))
+        answers = judge.answers(run)
+        fidelity = dataclasses.replace(judge.fidelity(answers, budget), score=examiner.score(run, answers))
         comparisons.append(Comparison(reference.name, subject.name, fidelity.met, fidelity))
     cut = frontend.count_truncated(chosen.samples)
     notes = [

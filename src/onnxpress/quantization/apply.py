@@ -30,6 +30,10 @@ def check_settings(settings: Settings) -> None:
         if asked or not settings.symmetric:
             raise OnnxpressError(f"{precision.name} has no scales, so granularity and symmetry do not apply to it.")
         return
+    if precision.scheme == "int8" and settings.target.on_gpu:
+        raise OnnxpressError(
+            "A GPU hands int8's integer products back to the CPU. Use fp16, int8-weights or int4-fp16 with --target gpu."
+        )
     offered = find_scheme(precision.scheme).granularities
     if asked not in (None, *offered):
         raise OnnxpressError(

@@ -2,7 +2,20 @@
 
 from __future__ import annotations
 
-from onnxpress.rewrites import attention, cleanup, gelu, merged_products, norms, padding, row_pruning, scales
+from onnxpress.rewrites import (
+    attention,
+    cache,
+    causality,
+    cleanup,
+    gelu,
+    grouped_heads,
+    merged_products,
+    norms,
+    padding,
+    rotary,
+    row_pruning,
+    scales,
+)
 
 # In the order they run. Products merge last, once it is settled which rows each of them computes.
 REWRITES = (
@@ -10,8 +23,12 @@ REWRITES = (
     norms.REWRITE,
     gelu.REWRITE,
     attention.REWRITE,
+    grouped_heads.REWRITE,
+    rotary.REWRITE,
     scales.REWRITE,
+    cache.REWRITE,
     row_pruning.REWRITE,
     padding.REWRITE,
+    causality.REWRITE,
     merged_products.REWRITE,
 )

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxpress.graph.edit import Builder, attribute, operand, optional
-from onnxpress.graph.operators import ATTENTION
+from onnxpress.graph.edit import Builder, attribute, kind, operand, optional
+from onnxpress.graph.operators import ATTENTION, CACHED_ATTENTION
 
 QUERY, KEY, VALUE, BIAS, REAL = range(5)
 
@@ -25,12 +26,22 @@ class Packing:
 
 
 @dataclass(frozen=True)
+class Cache:
+    """Earlier calls' keys and values, as [batch, key heads, length, size]. The bias and the mask cover them too."""
+
+    key: ir.Value
+    value: ir.Value
+    # Only for an encoder's keys, which do not grow: bool [1], whether to read the cache in place of the new ones.
+    is_filled: ir.Value | None
+
+
+@dataclass(frozen=True)
 class Attention:
     """`softmax(scale * query @ key + bias) @ value` for each head, over the keys that are `real`."""
 
     query: ir.Value  # [batch, queries, heads * size], or packed
-    key: ir.Value  # [batch, length, heads * size], or packed
-    value: ir.Value  # [batch, length, heads * value_size], or packed
+    key: ir.Value  # [batch, length, key heads * size], or packed
+    value: ir.Value  # [batch, length, key heads * value_size], or packed
     bias: ir.Value | None  # four axes that broadcast to [batch, heads, queries, length]
     real: ir.Value | None  # bool [batch, length]
     heads: int
@@ -39,22 +50,42 @@ class Attention:
     scale: float
     packing: Packing | None = None  # keys and values are packed, as [1, T, width]
     packed_queries: bool = False  # so are the queries and the result
+    group: int = 1  # this many query heads in a row share one head of keys and values
+    causal: bool = False  # all that the bias does is hide later tokens, and every packed token is a key
+
+    @property
+    def key_heads(self) -> int:
+        return self.heads // self.group
 
     def add_to(self, build: Builder) -> ir.Value:
         packing = (self.packing.kept, self.packing.places, self.packing.slots) if self.packing else ()
-        return build.op(
-            ATTENTION,
-            *(self.query, self.key, self.value, self.bias, self.real, *packing),
+        return self._node(build, ATTENTION, packing, outputs=1)[0]
+
+    def add_cached_to(self, build: Builder, cache: Cache) -> Sequence[ir.Value]:
+        """The result, and the keys and values for the next call's cache."""
+        return self._node(build, CACHED_ATTENTION, (cache.key, cache.value, cache.is_filled), outputs=3)
+
+    def _node(self, build: Builder, operator: str, more: Sequence[ir.Value | None], outputs: int) -> Sequence[ir.Value]:
+        return build.node(
+            operator,
+            *(self.query, self.key, self.value, self.bias, self.real, *more),
+            outputs=outputs,
             heads=self.heads,
             size=self.size,
             value_size=self.value_size,
             scale=self.scale,
             packed_queries=int(self.packed_queries),
+            group=self.group,
+            causal=int(self.causal),
         )
 
 
+def cache_at(node: ir.Node) -> Cache:
+    return Cache(operand(node, REAL + 1), operand(node, REAL + 2), optional(node, REAL + 3))
+
+
 def attention_at(node: ir.Node) -> Attention:
-    packed = len(node.inputs) > REAL + 1
+    packed = kind(node) == ATTENTION and len(node.inputs) > REAL + 1
     return Attention(
         operand(node, QUERY),
         operand(node, KEY),
@@ -67,4 +98,6 @@ def attention_at(node: ir.Node) -> Attention:
         scale=attribute(node, "scale"),
         packing=Packing(*(operand(node, REAL + offset) for offset in (1, 2, 3))) if packed else None,
         packed_queries=bool(attribute(node, "packed_queries")),
+        group=attribute(node, "group"),
+        causal=bool(attribute(node, "causal")),
     )

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnxpress.graph import dims
 from onnxpress.graph.dims import Shape
 from onnxpress.graph.edit import Builder, attribute, constant, integers, kind, optional
-from onnxpress.graph.operators import ATTENTION, ELEMENTWISE, LAST_AXIS_NORMS, REDUCTIONS
+from onnxpress.graph.operators import ATTENTION, ELEMENTWISE, LAST_AXIS_NORMS, REDUCTIONS, ROTARY
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import BIAS, KEY, QUERY, REAL, VALUE
 
@@ -189,5 +189,6 @@ _RULES: dict[str, Callable[[ir.Node, int, dict[int, Shape], Shape], Sources | No
     "Slice": _slice,
     "Gather": _gather,
     "RotaryEmbedding": _rotary,
+    ROTARY: _rotary,
     ATTENTION: _attention,
 }

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpress.graph.edit import Builder, kind, replace, sole_reader, tidy, weight_of
-from onnxpress.graph.operators import ATTENTION
+from onnxpress.graph.operators import ATTENTION, CACHED_ATTENTION
 from onnxpress.graph.products import Product, add_product, product_at
 from onnxpress.graph.tensors import Joined
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
@@ -33,7 +33,7 @@ def merge_products(model: ir.Model, context: Context) -> Outcome:
 
 def _attention_use(value: ir.Value, steps: int) -> tuple[ir.Node, int] | None:
     for node, index in value.uses():
-        if kind(node) == ATTENTION:
+        if kind(node) in (ATTENTION, CACHED_ATTENTION):
             return node, index
         if steps and kind(node) != "MatMul" and (use := _attention_use(node.outputs[0], steps - 1)):
             return use

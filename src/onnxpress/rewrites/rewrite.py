@@ -16,7 +16,8 @@ Evaluate = Callable[[ir.Model, Mapping[str, Array]], list[Array]]
 @dataclass(frozen=True)
 class Context:
     evaluate: Evaluate
-    keep_padding: bool = False
+    why_keep_padding: str = ""  # if it is to be kept
+    generates: bool = False  # the graph is a decoder, or ends in one, and is to get a cache
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from onnxpress.graph.edit import (
     tidy,
     weight_of,
 )
-from onnxpress.graph.operators import ATTENTION, RMS_NORM
+from onnxpress.graph.operators import ATTENTION, CACHED_ATTENTION, RMS_NORM
 from onnxpress.graph.products import product_behind
 from onnxpress.graph.shapes import Shapes
 from onnxpress.graph.tensors import Array, Scaled
@@ -63,7 +63,7 @@ def absorb(build: Builder, value: ir.Value, factors: Array) -> bool:
         for index in indices:
             _scale_input(build, node, index, factors)
         return True
-    if kind(node) == ATTENTION:  # each of its channels is a weighted mean of that channel of the values
+    if _mixes_values(node):  # each of its channels is a weighted mean of that channel of the values
         return absorb(build, operand(node, VALUE), factors)
     if (widened := _across_split(node, value, factors, 1)) is not None:
         return absorb(build, operand(node, 0), widened)
@@ -86,10 +86,15 @@ def absorb_offsets(build: Builder, value: ir.Value, offsets: Array) -> bool:
     if kind(node) == "LayerNormalization" and (bias := constant(optional(node, 2))) is not None:
         _set_input(build, node, 2, bias + offsets)
         return True
-    if kind(node) == ATTENTION:  # its weights sum to 1
+    if _mixes_values(node):  # its weights sum to 1
         return absorb_offsets(build, operand(node, VALUE), offsets)
     widened = _across_split(node, value, offsets, 0)
     return widened is not None and absorb_offsets(build, operand(node, 0), widened)
+
+
+def _mixes_values(node: ir.Node) -> bool:
+    """Attention in which each channel of the values goes to one channel of the result."""
+    return kind(node) in (ATTENTION, CACHED_ATTENTION) and attribute(node, "group") == 1
 
 
 def _has_one_use(value: ir.Value) -> bool:

@@ -18,7 +18,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # read once, at import
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
-_SETTINGS = ["*.json", "*.txt", "*.model"]
+_SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja"]
 _WEIGHTS = ["model.safetensors", "model-*.safetensors", "[0-9]*/model.safetensors"]
 _PICKLES = ["pytorch_model*.bin", "[0-9]*/pytorch_model.bin"]
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*"]

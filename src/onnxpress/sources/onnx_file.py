@@ -37,7 +37,13 @@ _EMBEDDINGS = {"last_hidden_state", "sentence_embedding", "image_embeds", "poole
 
 def open_onnx(request: SourceRequest) -> Source:
     path = Path(request.model).expanduser()
-    for flag, given in (("--revision", request.revision), ("--pooling", request.pooling)):
+    for flag, given in (
+        ("--revision", request.revision),
+        ("--pooling", request.pooling),
+        ("--prompt", request.prompt),
+        ("--score-tokens", request.score_tokens),
+        ("--score-temperature", request.score_temperature),
+    ):
         if given:
             raise OnnxpressError(f"{flag} does not apply to an ONNX file. Leave it out.")
     file = read_model(path)

@@ -8,8 +8,10 @@ from onnxpress.errors import OnnxpressError, unknown_choice
 from onnxpress.sources.detection import detect_task
 from onnxpress.sources.hub import find_checkpoint, read_json
 from onnxpress.sources.onnx_file import open_onnx
+from onnxpress.sources.prompts import ranks_by_prompt
 from onnxpress.sources.source import POOLINGS, Source, SourceRequest
 from onnxpress.tasks import find_task
+from onnxpress.tasks.task import Task
 
 
 def open_source(request: SourceRequest) -> Source:
@@ -23,10 +25,26 @@ def open_source(request: SourceRequest) -> Source:
     config = read_json(checkpoint.folder / "config.json")
     if not isinstance(config, dict):
         raise OnnxpressError(f"The config.json of {request.model} is not a model's config. Save the model again.")
-    task = detect_task(request, checkpoint.folder, config)
+    prompted = ranks_by_prompt(request, config)
+    task = find_task(request.task or "text-ranking") if prompted else detect_task(request, checkpoint.folder, config)
+    _refuse_idle_options(request, task, prompted)
+    if prompted:
+        from onnxpress.sources.reranker import open_reranker
+
+        return open_reranker(checkpoint, task)
     if not task.auto_class:
         raise OnnxpressError(f"The task {task.name} is for ONNX files. Leave out --task, or choose another.")
 
     from onnxpress.sources.pretrained import open_pretrained  # torch takes seconds to import
 
     return open_pretrained(checkpoint, task)
+
+
+def _refuse_idle_options(request: SourceRequest, task: Task, prompted: bool) -> None:
+    if request.pooling and "extraction" not in task.name:
+        raise OnnxpressError(f"{task.name} makes no embedding to pool. Leave out --pooling.")
+    if (prompted and task.name != "text-ranking") or (not prompted and request.score_temperature is not None):
+        raise OnnxpressError(
+            "--prompt, --score-tokens and --score-temperature make a language model rank documents. "
+            "Use them with --task text-ranking, or leave them out."
+        )

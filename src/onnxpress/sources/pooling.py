@@ -32,8 +32,8 @@ def pool(hidden: torch.Tensor, mask: torch.Tensor, modes: Sequence[str]) -> torc
     for mode in modes:
         if mode == "cls":
             parts.append(hidden[:, 0])
-        elif mode == "lasttoken":
-            parts.append(hidden[torch.arange(mask.shape[0]), (mask * numbers).argmax(1)])
+        elif mode in ("last", "lasttoken"):
+            parts.append(last_real(hidden, mask))
         elif mode == "max":
             parts.append(torch.where(mask.unsqueeze(-1).bool(), hidden, -1e9).amax(1))
         elif mode == "weightedmean":
@@ -44,6 +44,10 @@ def pool(hidden: torch.Tensor, mask: torch.Tensor, modes: Sequence[str]) -> torc
             total = (mask.unsqueeze(1).to(hidden.dtype) @ hidden).squeeze(1)
             parts.append(total / (count if mode == "mean" else count.sqrt()))
     return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
+def last_real(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    return values[torch.arange(mask.shape[0]), (mask * torch.arange(1, mask.shape[1] + 1)).argmax(1)]
 
 
 class _Normalize(torch.nn.Module):  # type: ignore[misc]

@@ -33,7 +33,7 @@ class Preprocessor:
     image_shape: tuple[int, ...] = ()
 
 
-def text_preprocessor(checkpoint: Checkpoint, model: Any, task: Task) -> Preprocessor:
+def load_tokenizer(checkpoint: Checkpoint) -> Any:
     name, folder = checkpoint.request.model, checkpoint.folder
     # Without these files Transformers makes up a tokenizer that knows no words.
     if not any(file for pattern in _VOCABULARY_FILES for file in folder.glob(pattern)):
@@ -41,6 +41,11 @@ def text_preprocessor(checkpoint: Checkpoint, model: Any, task: Task) -> Preproc
     tokenizer = _loaded(checkpoint, transformers.AutoTokenizer, "tokenizer")
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise OnnxpressError(f"The tokenizer of {name} cannot be saved as tokenizer.json, which a bundle needs.")
+    return tokenizer
+
+
+def text_preprocessor(checkpoint: Checkpoint, model: Any, task: Task) -> Preprocessor:
+    folder, tokenizer = checkpoint.folder, load_tokenizer(checkpoint)
     sentence = _sentence_settings(folder / "sentence_bert_config.json", task)
     prompts = _sentence_settings(folder / "config_sentence_transformers.json", task)
     limits = [sentence.get("max_seq_length"), tokenizer.model_max_length, _position_limit(model)]

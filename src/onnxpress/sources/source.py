@@ -12,7 +12,7 @@ from onnxpress.graph.ports import InputSpec
 from onnxpress.tasks.frontend import Frontend, Runner
 
 DEFAULT_OPSET = 21  # the newest that ONNX Runtime 1.22 and the browser both load with IR version 10
-POOLINGS = ("cls", "mean", "pooler")
+POOLINGS = ("cls", "mean", "last", "pooler")
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,10 @@ class SourceRequest:
     opset: int | None = None
     trust_remote_code: bool = False
     allow_pickle: bool = False
+    prompt: str | None = None
+    score_tokens: tuple[str, ...] | None = None
+    score_temperature: float | None = None
+    held_bytes: int | None = None  # a checkpoint that takes more than this in fp32 is read from its files as it runs
 
 
 @dataclass(frozen=True)
@@ -39,3 +43,4 @@ class Source:
     export: Callable[[], ir.Model]
     save_files: Callable[[Path], None]  # the config, and the tokenizer or preprocessor
     notes: tuple[str, ...] = ()
+    streamed: bool = False  # the weights were left in their files

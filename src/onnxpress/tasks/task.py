@@ -69,6 +69,7 @@ class Task:
     token_outputs: tuple[str, ...] = ()
     takes_pairs: bool = True
     needs_mask_token: bool = False
+    generates: bool = False  # it is run a token at a time, with a cache
     counts_samples: bool = False  # agreement is the share of samples whose answer is the same
 
     def default_budget(self, samples: int, leeway: float = 1) -> float:

@@ -14,7 +14,9 @@ from onnxpress.quantization.store import Format
 
 
 def _format(weight: Weight, settings: Settings) -> Format:
-    if settings.asked_granularity == "block" and not weight.has(Role.DECODED):
+    # A GPU would decode a whole weight on every call, unless MatMulNBits reads it.
+    for_gpu = settings.target.on_gpu and settings.asked_granularity is None and weight.has(Role.PRODUCT)
+    if (settings.asked_granularity == "block" or for_gpu) and not weight.has(Role.DECODED):
         return block_format(8, weight, settings)
     return ChannelFormat(settings.symmetric, settings.granularity == "tensor")
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import numpy as np
 import onnx_ir as ir
 
@@ -15,28 +17,63 @@ _HIDDEN_KEY = float(np.finfo(np.float32).min) / 4
 
 
 def dense_attention(build: Builder, attention: Attention, target: Target) -> ir.Value:
-    # Without a mask MultiHeadAttention takes its flash path. With one it is slower than the plain operators.
-    if not target.runtime_operators or attention.bias is not None or attention.real is not None:
+    attention, bias = ungrouped(build, attention), masking_bias(build, attention)
+    # Without a mask MultiHeadAttention takes its flash path. With one, on a CPU, it is slower than plain operators.
+    if not target.runtime_operators or (bias is not None and not target.on_gpu):
         return plain_attention(build, attention)
-    parts, bias = projections(build, attention)
-    inputs = [build.op("Slice", part.source, [part.start], [part.stop], [2]) for part in parts]
-    return build.op(f"{MICROSOFT}.MultiHeadAttention", *inputs, bias, num_heads=attention.heads, scale=attention.scale)
+    parts, projection_bias = projections(build, attention)
+    inputs = [part.cut(build) for part in parts]
+    return build.op(
+        f"{MICROSOFT}.MultiHeadAttention",
+        *(*inputs, projection_bias, None, bias and _for_every_pair(build, bias, attention)),
+        num_heads=attention.heads,
+        scale=attention.scale,
+    )
 
 
 def plain_attention(build: Builder, attention: Attention) -> ir.Value:
-    def by_head(value: ir.Value, size: int, perm: list[int]) -> ir.Value:
-        return build.op("Transpose", build.op("Reshape", value, [0, 0, attention.heads, size]), perm=perm)
-
-    query, key = (
-        by_head(attention.query, attention.size, [0, 2, 1, 3]),
-        by_head(attention.key, attention.size, [0, 2, 3, 1]),
+    attention = ungrouped(build, attention)
+    query, key, value = (
+        by_head(build, item, attention.heads) for item in (attention.query, attention.key, attention.value)
     )
-    scores = build.op("Mul", build.op("MatMul", query, key), attention.scale)
-    bias = attention.bias
-    if attention.real is not None:
-        keys = build.op("Unsqueeze", attention.real, [1, 2])
-        bias = build.op("Where", keys, 0.0 if bias is None else bias, _HIDDEN_KEY)
+    return mixed(build, query, key, value, masking_bias(build, attention), attention.scale)
+
+
+def by_head(build: Builder, value: ir.Value, heads: int) -> ir.Value:
+    return build.op("Transpose", build.op("Reshape", value, [0, 0, heads, -1]), perm=[0, 2, 1, 3])
+
+
+def mixed(
+    build: Builder, query: ir.Value, key: ir.Value, value: ir.Value, bias: ir.Value | None, scale: float
+) -> ir.Value:
+    """From inputs by head, to a result with its heads joined."""
+    scores = build.op("Mul", build.op("MatMul", query, build.op("Transpose", key, perm=[0, 1, 3, 2])), scale)
     weights = build.op("Softmax", scores if bias is None else build.op("Add", scores, bias), axis=-1)
-    mixed = build.op("MatMul", weights, by_head(attention.value, attention.value_size, [0, 2, 1, 3]))
-    joined = build.op("Transpose", mixed, perm=[0, 2, 1, 3])
-    return build.op("Reshape", joined, [0, 0, attention.heads * attention.value_size])
+    return build.op("Reshape", build.op("Transpose", build.op("MatMul", weights, value), perm=[0, 2, 1, 3]), [0, 0, -1])
+
+
+def masking_bias(build: Builder, attention: Attention) -> ir.Value | None:
+    """The bias, with the keys that are not real hidden too."""
+    if attention.real is None:
+        return attention.bias
+    keys = build.op("Unsqueeze", attention.real, [1, 2])
+    return build.op("Where", keys, 0.0 if attention.bias is None else attention.bias, _HIDDEN_KEY)
+
+
+def ungrouped(build: Builder, attention: Attention) -> Attention:
+    """With a copy of the keys and values for each query head."""
+
+    def repeated(value: ir.Value, size: int) -> ir.Value:
+        split = build.op("Reshape", value, [0, 0, attention.key_heads, 1, size])
+        return build.op("Reshape", build.op("Expand", split, [attention.group, 1]), [0, 0, attention.heads * size])
+
+    if attention.group == 1:
+        return attention
+    key, value = repeated(attention.key, attention.size), repeated(attention.value, attention.value_size)
+    return dataclasses.replace(attention, key=key, value=value, group=1)
+
+
+def _for_every_pair(build: Builder, bias: ir.Value, attention: Attention) -> ir.Value:
+    """MultiHeadAttention does not broadcast a bias over the queries or the keys."""
+    lengths = [build.op("Gather", build.op("Shape", value), [1]) for value in (attention.query, attention.key)]
+    return build.op("Expand", bias, build.op("Concat", *lengths, axis=0))

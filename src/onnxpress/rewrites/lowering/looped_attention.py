@@ -6,14 +6,17 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxpress.graph.edit import MICROSOFT, Builder
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import Attention, Packing
+from onnxpress.rewrites.lowering.dense_attention import ungrouped
 from onnxpress.rewrites.lowering.projections import Columns, projections
 
 INT64 = ir.DataType.INT64
+_GROUPED_MULTIPLE = 8  # of the head sizes that GroupQueryAttention takes
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,9 @@ class LoopedAttention:
     def lower(self, attention: Attention) -> ir.Value:
         assert attention.packing is not None and attention.real is not None
         bounds = self._bounds(attention.packing, attention.real)
+        if attention.causal and attention.size == attention.value_size and attention.size % _GROUPED_MULTIPLE == 0:
+            return self._lower_causal(attention, bounds)
+        attention = ungrouped(self._build, attention)
         (query, key, value), projection_bias = projections(self._build, attention)
         biases = attention.bias and self._biases(attention.bias, attention.packing, bounds, attention.packed_queries)
 
@@ -56,8 +62,7 @@ class LoopedAttention:
             if attention.packed_queries:
                 queries = tokens(query, bounds.starts)
             else:
-                whole = self._build.op("Slice", query.source, [query.start], [query.stop], [2])
-                queries = body.op("Gather", self._build.op("Unsqueeze", whole, [1]), row)
+                queries = body.op("Gather", self._build.op("Unsqueeze", query.cut(self._build), [1]), row)
             return mix(body, row, queries, tokens(key, bounds.key_starts), tokens(value, bounds.key_starts))
 
         def mix(body: Builder, row: ir.Value, queries: ir.Value, keys: ir.Value, values: ir.Value) -> ir.Value:
@@ -73,6 +78,26 @@ class LoopedAttention:
 
         results = self._for_each_row(bounds.batch, attend)
         return self._build.op("ConcatFromSequence", results, axis=int(attention.packed_queries))
+
+    def _lower_causal(self, attention: Attention, bounds: _Bounds) -> ir.Value:
+        """GroupQueryAttention needs no bias, skips the hidden half of the softmax, and shares keys without copies."""
+        build = self._build
+        lengths = build.cast(build.op("Sub", bounds.stops, bounds.starts), ir.DataType.INT32)
+        totals, lasts = build.op("Reshape", lengths, [-1]), build.op("Sub", lengths, np.int32(1))
+
+        def attend(body: Builder, row: ir.Value) -> ir.Value:
+            start, stop, last, total = (body.op("Gather", x, row) for x in (bounds.starts, bounds.stops, lasts, totals))
+            own = [body.op("Slice", x, start, stop, [1]) for x in (attention.query, attention.key, attention.value)]
+            return body.node(
+                f"{MICROSOFT}.GroupQueryAttention",
+                *(*own, None, None, last, total),
+                outputs=3,
+                num_heads=attention.heads,
+                kv_num_heads=attention.key_heads,
+                scale=attention.scale,
+            )[0]
+
+        return build.op("ConcatFromSequence", self._for_each_row(bounds.batch, attend), axis=1)
 
     def _find_bounds(self, packing: Packing, keys: ir.Value) -> _Bounds:
         build = self._build

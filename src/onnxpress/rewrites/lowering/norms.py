@@ -4,10 +4,25 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxpress.graph.edit import Builder, attribute, kind, made_by, operand, operands, stored_tensor
+from onnxpress.graph.edit import (
+    MICROSOFT,
+    Builder,
+    attribute,
+    is_used,
+    kind,
+    made_by,
+    operand,
+    operands,
+    replace,
+    sole_reader,
+    stored_tensor,
+    tidy,
+)
+from onnxpress.graph.shapes import Shapes
 from onnxpress.targets import Target
 
 _RMS_NORM_OPSET = 23
+_USUAL_EPSILON = 1e-5
 
 
 def lower_rms_norm(build: Builder, node: ir.Node, target: Target) -> ir.Value:
@@ -30,3 +45,18 @@ def keep_skips_apart(model: ir.Model) -> None:
             add = made_by(node.inputs[0], "Add")
             if add is not None and all(stored_tensor(value) is None for value in operands(add)):
                 add.op_type = "Sum"
+
+
+def fuse_skips(model: ir.Model) -> None:
+    """On a GPU each node costs a launch, and a skip connection with its norm is one kernel."""
+    shapes, build = Shapes(model), Builder(model)
+    for node in reversed(list(model.graph)):
+        add = made_by(node.inputs[0], "Add") if kind(node) == "LayerNormalization" else None
+        if add is None or not sole_reader(add.outputs[0]) or attribute(node, "axis", -1) not in (-1, 2):
+            continue
+        first, second = (shapes.of(value) for value in add.inputs)
+        if first == second and len(first or ()) == 3 and not any(map(is_used, node.outputs[1:])):
+            epsilon = attribute(node, "epsilon", _USUAL_EPSILON)
+            fused = build.op(f"{MICROSOFT}.SkipLayerNormalization", *add.inputs, *node.inputs[1:], epsilon=epsilon)
+            replace(node.outputs[0], fused)
+    tidy(model)

@@ -21,6 +21,10 @@ class Columns:
     stop: int
     width: int  # of the whole source
 
+    def cut(self, build: Builder) -> ir.Value:
+        is_whole = self.stop - self.start == self.width
+        return self.source if is_whole else build.op("Slice", self.source, [self.start], [self.stop], [2])
+
 
 def projections(build: Builder, attention: Attention) -> tuple[list[Columns], ir.Value | None]:
     """The query, key and value without their biases, and those biases as MultiHeadAttention takes them."""

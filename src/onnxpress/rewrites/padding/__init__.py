@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from onnxpress.graph.decoder_ports import has_cache
 from onnxpress.graph.edit import kind, optional
 from onnxpress.graph.operators import ATTENTION
 from onnxpress.graph.products import product_at
@@ -18,10 +19,10 @@ def remove_padding(model: ir.Model, context: Context) -> Outcome:
     attentions = [node for node in model.graph if kind(node) == ATTENTION]
     masks = list(dict.fromkeys(real for node in attentions if (real := optional(node, REAL)) is not None))
     if not masks:
-        has_mask = any("mask" in (value.name or "") for value in model.graph.inputs)
+        has_mask = any("mask" in (value.name or "") for value in model.graph.inputs) and not has_cache(model)
         return Outcome(0, reason="no attention was found that hides padded keys" if has_mask else "")
-    if context.keep_padding:
-        return Outcome(0, reason="asked to keep padding")
+    if context.why_keep_padding:
+        return Outcome(0, reason=context.why_keep_padding)
     count = left = 0
     for real in masks:
         shapes = Shapes(model)

@@ -10,6 +10,7 @@ from tokenizers import Encoding, Tokenizer
 
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.graph.tensors import Array
+from onnxpress.tasks.encoding.prompt import PairPrompt
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,9 @@ class TextSettings:
     lower_case: bool = False
     prefix: str = ""
     model_max_length: int | None = None  # what the graph can take, which may be more than texts are cut to
+    # For a language model that ranks: the template around a query and a document, and what its logit is divided by.
+    prompt: str | None = None
+    score_temperature: float | None = None
 
 
 class TextEncoder:
@@ -32,7 +36,12 @@ class TextEncoder:
         except Exception as error:  # the library raises nothing narrower
             raise OnnxpressError(f"tokenizer.json is damaged ({first_line(error)}). Fetch it again.") from error
         self.tokenizer.no_padding()
-        self.tokenizer.enable_truncation(settings.max_length)
+        self._prompt = None
+        if settings.prompt is None:
+            self.tokenizer.enable_truncation(settings.max_length)
+        else:
+            self.tokenizer.no_truncation()
+            self._prompt = PairPrompt(settings.prompt, self.tokenizer, settings.max_length)
         self.settings = settings
 
     def tokenize(self, text: str, pair: str | None) -> Encoding:
@@ -40,6 +49,8 @@ class TextEncoder:
         # A lone surrogate, as a badly decoded file or argument leaves, is not text that the tokenizer takes.
         parts = [part.encode(errors="replace").decode() for part in parts]
         parts = [part.lower() if self.settings.lower_case else part for part in parts]
+        if self._prompt is not None:
+            return self._prompt.tokenize(parts[0], "" if pair is None else parts[1])
         return self.tokenizer.encode(parts[0], None if pair is None else parts[1])
 
     def pad(self, rows: Sequence[Encoding]) -> dict[str, Array]:

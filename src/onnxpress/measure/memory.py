@@ -1,0 +1,30 @@
+"""How much memory there is. In a container that is its limit, and not the machine's."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+
+import psutil
+
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+# Tuning holds the original, the graph in ONNX Runtime, statistics and the rounded weights, beside the libraries.
+_COPIES, _LIBRARY_BYTES = 5, 800_000_000
+
+
+def held_bytes(memory: int) -> int:
+    """The largest fp32 model that can be tuned in `memory`."""
+    return max(memory - _LIBRARY_BYTES, 0) // _COPIES
+
+
+def total_memory() -> int:
+    limits = [int(psutil.virtual_memory().total)]
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # there is no such file, or it says "max"
+            limits.append(int(path.read_text(encoding="ascii")))
+    return min(limits)
+
+
+def spare_memory(allowed: int) -> int:
+    """What another process could take now, if it and this one may hold `allowed` together."""
+    return max(min(int(psutil.virtual_memory().available), allowed - int(psutil.Process().memory_info().rss)), 0)

@@ -1,0 +1,67 @@
+"""An object in a process of its own, so that its memory is its own and its death is not ours."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import pickle  # only ever between these two processes, over their own pipes
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from onnxpress.errors import OnnxpressError
+
+
+class WorkerDiedError(MemoryError):
+    """The system ends a process that takes too much memory without a word, so that is the likeliest cause."""
+
+
+class Worker:
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+        self._process = process
+
+    def ask(self, method: str, *arguments: object) -> Any:
+        """Call one of the object's methods."""
+        assert self._process.stdin is not None and self._process.stdout is not None
+        try:
+            pickle.dump((method, arguments), self._process.stdin)
+            self._process.stdin.flush()
+            answer, error = pickle.load(self._process.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            raise WorkerDiedError from None
+        if error is not None:
+            raise error
+        return answer
+
+
+@contextlib.contextmanager
+def in_own_process(kind: type) -> Iterator[Worker]:
+    """`kind()` in a new process."""
+    # Idle OpenMP threads would spin, and take the cores from whatever runs next.
+    environment = {**os.environ, "GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
+    command, pipe = [sys.executable, "-P", "-m", __name__, kind.__module__, kind.__name__], subprocess.PIPE
+    process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=environment)
+    try:
+        yield Worker(process)
+    finally:
+        process.kill()
+        process.communicate()
+
+
+def _serve(module: str, name: str) -> None:
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a library's stray print must not pass for an answer
+    served = getattr(importlib.import_module(module), name)()
+    while True:
+        method, arguments = pickle.load(sys.stdin.buffer)
+        try:
+            pickle.dump((getattr(served, method)(*arguments), None), answers)
+        except OnnxpressError as error:
+            pickle.dump((None, error), answers)
+        answers.flush()
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])

@@ -1,0 +1,81 @@
+"""One build: what its stages are given, and what they hand to the stage that writes the bundle."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnxpress.bundle.report import MovedSample
+from onnxpress.bundle.staging import Stage
+from onnxpress.errors import OnnxpressError
+from onnxpress.graph.opsets import with_opset
+from onnxpress.pipeline.build_request import BuildRequest, SavedPlan
+from onnxpress.pipeline.rewriting import REWRITING_OPSET, keep_outputs
+from onnxpress.pipeline.sampling import Split
+from onnxpress.precisions import Precision
+from onnxpress.progress import Progress
+from onnxpress.quantization.apply import needed_opset
+from onnxpress.results import Check, FileReport, RewriteReport
+from onnxpress.sources.source import Source
+from onnxpress.tasks.task import Answer
+
+
+@dataclass(frozen=True)
+class Job:
+    request: BuildRequest
+    source: Source
+    split: Split
+    saved_plans: dict[str, SavedPlan]
+    search_seconds: float
+    stage: Stage
+    progress: Progress
+
+    def float_graph(self) -> ir.Model:
+        request = self.request
+        self._refuse_dropping_the_answer()
+        self.progress("Exporting", None)
+        graph = self.source.export()
+        keep_outputs(graph, request.outputs)
+        request.settings(request.precisions[0]).filter.refuse_idle_patterns(graph)
+        needed = max(needed_opset(request.settings(precision)) for precision in request.precisions)
+        return with_opset(graph, request.opset or max(needed, REWRITING_OPSET), "Building")
+
+    def budget(self, precision: Precision) -> float:
+        saved = self.saved_plans.get(precision.name)
+        if saved is not None and self.request.min_agreement is None:
+            return saved.budget
+        return self.request.budget(self.source.frontend.task, precision, len(self.split.held_out))
+
+    def _refuse_dropping_the_answer(self) -> None:
+        task, outputs = self.source.frontend.task, self.request.outputs
+        if outputs is not None and task.generates:
+            raise OnnxpressError(f"{task.name} needs all its outputs. Leave out --outputs.")
+        if outputs is None or set(task.outputs) <= set(outputs):
+            return
+        # An embedder's answer can be read from its pooled output alone. No other task's can do without any.
+        if "sentence_embedding" not in task.outputs or "sentence_embedding" not in outputs:
+            raise OnnxpressError(f"The checks of {task.name} read {task.outputs[-1]}. Add it to --outputs.")
+
+
+@dataclass(frozen=True)
+class Made:
+    """The model in one precision."""
+
+    report: FileReport
+    plan: SavedPlan
+    files: tuple[Path, ...]
+    moved: tuple[MovedSample, ...] = ()
+    reference_db: float | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    made: Sequence[Made]
+    rewrites: tuple[RewriteReport, ...]
+    checks: tuple[Check, ...]  # of the rewritten fp32 graph
+    references: Sequence[Answer]
+    tuned_on: int
+    notes: Sequence[str]

@@ -1,0 +1,79 @@
+"""Where several query heads share one head of keys and values, stop copying that head for each of them."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpress.graph.dims import Dim, Shape
+from onnxpress.graph.edit import Builder, attribute, kind, made_by, operand, replace, tidy
+from onnxpress.graph.operators import ATTENTION, RESHAPES
+from onnxpress.graph.shapes import Shapes
+from onnxpress.rewrites.attention_node import attention_at
+from onnxpress.rewrites.cleanup import clean
+from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
+
+
+def group_heads(model: ir.Model, context: Context) -> Outcome:
+    shapes, build, results = Shapes(model), Builder(model), []
+    for node in [node for node in model.graph if kind(node) == ATTENTION]:
+        attention = attention_at(node)
+        key, value = (_before_copying(item, attention.heads, shapes) for item in (attention.key, attention.value))
+        if key is None or value is None or key[1] != value[1]:
+            continue
+        grouped = dataclasses.replace(
+            attention,
+            key=_joined(build, key[0], key[1] * attention.size),
+            value=_joined(build, value[0], key[1] * attention.value_size),
+            group=attention.heads // key[1],
+        )
+        results.append((node.outputs[0], grouped.add_to(build)))
+    for old, new in results:
+        replace(old, new)
+    tidy(model)
+    if results:
+        clean(model, context)
+    return Outcome(len(results))
+
+
+def _joined(build: Builder, by_head: ir.Value, width: int) -> ir.Value:
+    return build.op("Reshape", build.op("Transpose", by_head, perm=[0, 3, 1, 2, 4]), [0, 0, width])
+
+
+def _before_copying(value: ir.Value, heads: int, shapes: Shapes) -> tuple[ir.Value, int] | None:
+    """The [batch, shared heads, 1, length, size] that `value` repeats, and its number of heads."""
+    views, joined = [], shapes.of(value)
+    while view := made_by(value, *RESHAPES, "Transpose"):
+        views.append(view)
+        value = operand(view, 0)
+    expand = made_by(value, "Expand", "Tile")
+    source, copied = (shapes.of(expand.inputs[0]) if expand else None) or (), shapes.of(value) or ()
+    if expand is None or joined is None or len(source) != 5 or not isinstance(shared := source[1], int):
+        return None
+    if source[2] != 1 or heads % shared or copied != (*source[:2], heads // shared, *source[3:]):
+        return None
+    # Follow numbered values through the views, whichever they are, with a small number for each free length.
+    lengths: dict[str, int] = {}
+    numbers = np.arange(math.prod(_sized(copied, lengths))).reshape(_sized(copied, lengths))
+    wanted = numbers.transpose(0, 3, 1, 2, 4).reshape(len(numbers), numbers.shape[3], -1)
+    for view in reversed(views):
+        shape = _sized(shapes.of(view.outputs[0]) or (), lengths)
+        if math.prod(shape) != numbers.size:
+            return None
+        numbers = numbers.transpose(attribute(view, "perm")) if kind(view) == "Transpose" else numbers.reshape(shape)
+    return (operand(expand, 0), shared) if np.array_equal(numbers, wanted) else None
+
+
+def _sized(shape: Shape, lengths: dict[str, int]) -> list[int]:
+    def size(dim: Dim) -> int:
+        if isinstance(dim, int):
+            return dim
+        return dim.factor * math.prod(lengths.setdefault(name, len(lengths) + 2) for name in dim.names)
+
+    return [size(dim) for dim in shape]
+
+
+REWRITE = Rewrite("grouped heads", group_heads)

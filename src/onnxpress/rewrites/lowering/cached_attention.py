@@ -1,0 +1,73 @@
+"""Attention over new tokens and a cache.
+
+Query heads that share their keys are taken as further queries of one head. Each key is then read once, which at
+long contexts is faster than GroupQueryAttention, and works with any padding on every provider.
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxpress.graph.edit import MICROSOFT, Builder
+from onnxpress.graph.shapes import Shapes
+from onnxpress.rewrites.attention_node import Attention, Cache
+from onnxpress.rewrites.lowering.dense_attention import by_head, masking_bias, mixed
+from onnxpress.targets import Target
+
+
+def cached_attention(
+    build: Builder, attention: Attention, cache: Cache, target: Target, shapes: Shapes
+) -> list[ir.Value]:
+    """The result, and the keys and values for the next call."""
+    heads, bias = attention.key_heads, masking_bias(build, attention)
+    query = _fold_queries(build, attention)
+    if bias is not None and attention.group > 1:
+        bias = _fold_bias(build, attention, bias, shapes.of(attention.bias) or (1, 1, 1, 1))
+    if target.runtime_operators and cache.is_filled is None:
+        result, *presents = build.node(
+            f"{MICROSOFT}.MultiHeadAttention",
+            *(query, attention.key, attention.value, None, None, bias, cache.key, cache.value),
+            outputs=3,
+            num_heads=heads,
+            scale=attention.scale,
+        )
+        return [_unfold_result(build, attention, result), *presents]
+
+    query = by_head(build, query, heads)
+    presents = [by_head(build, value, heads) for value in (attention.key, attention.value)]
+    if cache.is_filled is None:
+        presents = [build.op("Concat", *pair, axis=2) for pair in zip((cache.key, cache.value), presents, strict=True)]
+        return [_unfold_result(build, attention, mixed(build, query, *presents, bias, attention.scale)), *presents]
+
+    def branch(key: ir.Value, value: ir.Value) -> ir.Graph:
+        # With the products inside, neither branch has to copy the encoder's keys out.
+        graph = ir.Graph([], [], nodes=[], name=build.name("keys_from"))
+        graph.outputs.append(mixed(build.within(graph), query, key, value, bias, attention.scale))
+        graph.outputs[0].dtype = ir.DataType.FLOAT
+        return graph
+
+    result = build.op("If", cache.is_filled, then_branch=branch(cache.key, cache.value), else_branch=branch(*presents))
+    return [_unfold_result(build, attention, result), *presents]
+
+
+def _fold_queries(build: Builder, attention: Attention) -> ir.Value:
+    """As [batch, group * queries, key heads * size]."""
+    if attention.group == 1:
+        return attention.query
+    split = build.op("Reshape", attention.query, [0, 0, attention.key_heads, attention.group, attention.size])
+    folded = build.op("Transpose", split, perm=[0, 3, 1, 2, 4])
+    return build.op("Reshape", folded, [0, -1, attention.key_heads * attention.size])
+
+
+def _unfold_result(build: Builder, attention: Attention, result: ir.Value) -> ir.Value:
+    if attention.group == 1:
+        return result
+    split = build.op("Reshape", result, [0, attention.group, -1, attention.key_heads, attention.value_size])
+    unfolded = build.op("Transpose", split, perm=[0, 2, 3, 1, 4])
+    return build.op("Reshape", unfolded, [0, 0, attention.heads * attention.value_size])
+
+
+def _fold_bias(build: Builder, attention: Attention, bias: ir.Value, shape: tuple[object, ...]) -> ir.Value:
+    if shape[1] != 1:
+        return build.op("Reshape", bias, [0, attention.key_heads, -1, 0])
+    return bias if shape[2] == 1 else build.op("Concat", *[bias] * attention.group, axis=2)

@@ -1,0 +1,82 @@
+"""Rotary position embeddings as one node: x * cos + concat(-x[half:], x[:half]) * sin."""
+
+from __future__ import annotations
+
+import functools
+
+import onnx_ir as ir
+
+from onnxpress.graph.edit import Builder, attribute, integers, made_by, operand, operands, replace, scalar, tidy
+from onnxpress.graph.operators import ROTARY
+from onnxpress.graph.shapes import Shapes
+from onnxpress.rewrites.cleanup import clean
+from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
+
+
+def raise_rotary(model: ir.Model, context: Context) -> Outcome:
+    shapes, build = Shapes(model), Builder(model)
+    op = functools.cache(build.op)  # every layer turns by the same angles
+    found = [(node.outputs[0], match) for node in model.graph if (match := _match(node, shapes))]
+    for old, (x, cos, sin) in reversed(found):
+        _, heads, _, size = shapes.of(x) or ()
+        assert isinstance(heads, int) and isinstance(size, int)
+        halves = [op("Slice", op("Squeeze", table, (1,)), (0,), (size // 2,), (2,)) for table in (cos, sin)]
+        joined = build.op("Reshape", build.op("Transpose", x, perm=[0, 2, 1, 3]), [0, 0, heads * size])
+        turned = build.op("Reshape", build.op(ROTARY, joined, *halves, heads=heads, size=size), [0, 0, heads, size])
+        replace(old, build.op("Transpose", turned, perm=[0, 2, 1, 3]))
+    tidy(model)
+    if found:
+        clean(model, context)  # the views above cancel against those that split and join the heads
+    return Outcome(len(found))
+
+
+def _match(node: ir.Node, shapes: Shapes) -> tuple[ir.Value, ir.Value, ir.Value] | None:
+    """x as [batch, heads, length, size], and the two tables as [batch or 1, 1, length, size]."""
+    terms = [made_by(value, "Mul") for value in node.inputs] if made_by(node.outputs[0], "Add") else []
+    shape = shapes.of(node.outputs[0]) or ()
+    if not terms or len(shape) != 4 or node.outputs[0].dtype != ir.DataType.FLOAT:
+        return None
+    (batch, heads, length, size), (first, second) = shape, terms
+    if first is None or second is None or not isinstance(heads, int) or not isinstance(size, int) or size % 2:
+        return None
+    for (x, cos), (swapped, sin) in (
+        (operands(straight)[::a], operands(crossed)[::b])
+        for straight, crossed in ((first, second), (second, first))
+        for a in (1, -1)
+        for b in (1, -1)
+    ):
+        tables_fit = shapes.of(cos) == shapes.of(sin) in ((batch, 1, length, size), (1, 1, length, size))
+        if tables_fit and shapes.of(x) == shape and _is_swapped(swapped, x, size) and all(map(_repeats, (cos, sin))):
+            return x, cos, sin
+    return None
+
+
+def _is_swapped(value: ir.Value, x: ir.Value, size: int) -> bool:
+    def columns(part: ir.Value | None) -> range | None:
+        cut = made_by(part, "Slice")
+        if cut is None or cut.inputs[0] is not x or integers(cut, 3, "axes") not in ([3], [-1]):
+            return None
+        start, stop = integers(cut, 1, "starts"), integers(cut, 2, "ends")
+        by_one = len(cut.inputs) < 5 or integers(cut, 4, "steps") == [1]
+        return range(size)[start[0] : stop[0]] if start and stop and by_one else None
+
+    pair = made_by(value, "Concat")
+    negated = made_by(pair.inputs[0], "Neg") if pair and len(pair.inputs) == 2 else None
+    if pair is None or negated is None or attribute(pair, "axis") not in (3, -1):
+        return False
+    return (columns(pair.inputs[1]), columns(negated.inputs[0])) == (range(size // 2), range(size // 2, size))
+
+
+def _repeats(table: ir.Value) -> bool:
+    """Whether the second half of its last axis is the first again, as the fused kernels assume."""
+    if pair := made_by(table, "Concat"):
+        on_last = attribute(pair, "axis") in (-1, len(pair.outputs[0].shape or ()) - 1)
+        return on_last and len(pair.inputs) == 2 and pair.inputs[0] is pair.inputs[1]
+    node = made_by(table, "Cos", "Sin", "Cast", "Unsqueeze", "Mul")
+    if node is None or (node.op_type == "Mul" and scalar(node.inputs[1]) is None):
+        return False
+    keeps_last = node.op_type != "Unsqueeze" or set(integers(node, 1, "axes") or [-1]) <= {0, 1}
+    return keeps_last and _repeats(operand(node, 0))
+
+
+REWRITE = Rewrite("rotary embeddings", raise_rotary)

@@ -1,0 +1,100 @@
+"""A PyTorch model whose matrices stay in their files.
+
+Each matrix gives way to a stand-in of its shape that takes no memory. The model can be traced as it is. To run it,
+each operator is handed the real values as it needs them.
+"""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from onnxpress.graph.stored import FileTensor
+from onnxpress.graph.tensors import ALL, Chunked, Converted, InMemory, spans
+
+_COMPARED_BYTES = 256
+_BAND_VALUES = 1 << 24
+_READ_NO_VALUES = ("__get__", "size", "dim", "numel", "is_floating_point")
+
+
+class StreamedWeights:
+    def __init__(self, model: torch.nn.Module, stored: Sequence[FileTensor]) -> None:
+        """`model` is as Transformers maps it from the files that hold `stored`. It is in fp32 afterwards."""
+        self._real: dict[int, Chunked] = {}  # by the address of the stand-in
+        for parameter in model.parameters():
+            found = _place_of(parameter, stored) if parameter.dim() > 1 else None
+            if found is not None:
+                parameter.data = torch.zeros(1).expand(parameter.shape)
+                is_wide = found.dtype == ir.DataType.FLOAT
+                self._real[parameter.data_ptr()] = found if is_wide else Converted(found, ir.DataType.FLOAT)
+        model.float()
+
+    def behind(self, tensor: object) -> Chunked | None:
+        return self._real.get(tensor.data_ptr()) if isinstance(tensor, torch.nn.Parameter) else None
+
+    def bind(self, graph: ir.Model) -> None:
+        """Put the real weights into a graph that was traced with the stand-ins."""
+        for value in graph.graph.initializers.values():
+            if isinstance(value.const_value, InMemory):
+                address = value.const_value.read(slice(1), slice(1)).ctypes.data
+                value.const_value = self._real.get(address, value.const_value)
+
+    def reading(self) -> Any:
+        """A context in which the model computes with its real weights."""
+        return _Reading(self)
+
+
+class _Reading(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self, weights: StreamedWeights) -> None:
+        super().__init__()
+        self._behind = weights.behind
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function.__name__ in _READ_NO_VALUES and getattr(function, "__self__", None) not in _VIEWS:
+            return function(*args, **kwargs)
+        weight = self._behind(args[1]) if len(args) > 1 else None
+        # A vocabulary's table may be larger than the memory allowed, so it is never read whole.
+        if weight is not None and function is torch.nn.functional.embedding:
+            ids, places = args[0].unique(return_inverse=True)
+            return torch.cat([_values(weight, slice(row, row + 1)) for row in ids.tolist()])[places]
+        if weight is not None and function is torch.nn.functional.linear:
+            bands = spans(0, weight.height, max(_BAND_VALUES // weight.width, 1))
+            result = torch.cat([args[0] @ _values(weight, rows).T for rows in bands], -1)
+            bias = args[2] if len(args) > 2 else kwargs.get("bias")
+            return result if bias is None else result + bias
+        args, kwargs = torch.utils._pytree.tree_map(self._whole, (args, kwargs))
+        return function(*args, **kwargs)
+
+    def _whole(self, argument: Any) -> Any:
+        weight = self._behind(argument)
+        return argument if weight is None else _values(weight, ALL).reshape(weight.dims)
+
+
+_VIEWS = (torch.Tensor.T, torch.Tensor.mT, torch.Tensor.data)  # properties that do stand for the values
+
+
+def _values(weight: Chunked, rows: slice) -> torch.Tensor:
+    return torch.from_numpy(weight.read(rows))
+
+
+def _place_of(parameter: torch.Tensor, stored: Sequence[FileTensor]) -> FileTensor | None:
+    """Names are no guide, since Transformers renames tensors. One that it has rearranged lies in no file."""
+    if not parameter.is_contiguous():
+        return None
+    start = parameter.detach().view(-1).view(torch.uint8)[:_COMPARED_BYTES].numpy()
+    matches = [
+        tensor
+        for tensor in stored
+        if (tensor.dims, tensor.nbytes) == (tuple(parameter.shape), parameter.nbytes)
+        and (parameter.data_ptr() - tensor.offset) % mmap.PAGESIZE == 0  # a file is mapped from a page's start
+        and np.array_equal(tensor.read_bytes(slice(0, len(start))), start)
+    ]
+    return matches[0] if len(matches) == 1 else None

@@ -1,0 +1,1 @@
+"""Models that write text, a token at a time."""
