@@ -32,7 +32,7 @@ def check_settings(settings: Settings) -> None:
         return
     if precision.scheme == "int8" and settings.target.on_gpu:
         raise OnnxpressError(
-            "A GPU hands int8's integer products back to the CPU. Use fp16, int8-weights or int4-fp16 with --target gpu."
+            "A GPU hands int8 products back to the CPU. Use fp16, int8-weights or int4-fp16 with --target gpu."
         )
     offered = find_scheme(precision.scheme).granularities
     if asked not in (None, *offered):

@@ -1,6 +1,8 @@
-"""Carry out a plan for fp16. The model's inputs and outputs keep their types."""
+"""Carry out a plan for fp16. The model's inputs and outputs keep their types, but for a cache of ours."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -83,3 +85,18 @@ def _store_in_half(value: ir.Value) -> None:
         value.const_value, value.type = Converted(chunked(tensor), HALF), ir.TensorType(HALF)
         for node in readers:
             replace(node.outputs[0], value)
+
+
+def narrow_ports(model: ir.Model, pairs: Sequence[tuple[ir.Value, ir.Value]]) -> None:
+    """Turn each input and output to fp16 if that is all they are used as. A cache is then not cast at every step."""
+    for given, result in pairs:
+        readers, widening = given.consumers(), made_by(result, "Cast")
+        is_narrowed = all(kind(node) == "Shape" or attribute(node, "to") == HALF for node in readers)
+        if not is_narrowed or widening is None or operand(widening, 0).dtype != HALF:
+            continue
+        given.type = result.type = ir.TensorType(HALF)
+        replace(result, operand(widening, 0))
+        for node in readers:
+            if kind(node) == "Cast":
+                replace(node.outputs[0], given)
+    tidy(model)

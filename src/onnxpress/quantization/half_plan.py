@@ -27,7 +27,7 @@ _LARGEST, _SMALLEST = float(np.finfo(np.float16).max), float(np.finfo(np.float16
 
 _ATTENTION = frozenset(f"{MICROSOFT}.{name}" for name in ("Attention", "MultiHeadAttention", "GroupQueryAttention"))
 _HEAVY = _ATTENTION | {"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "LSTM", "GRU", "RNN", "Attention"}
-_HEAVY |= {f"{MICROSOFT}.FusedMatMul"}
+_HEAVY |= {f"{MICROSOFT}.{name}" for name in ("FusedMatMul", "RotaryEmbedding")}
 _MOVING = frozenset(
     {"Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Expand", "Tile", "Concat", "Split"}
     | {"Slice", "Gather", "GatherND", "GatherElements", "ScatterND", "Pad", "Where", "Trilu", "DepthToSpace"}

@@ -15,6 +15,7 @@ from onnxpress.rewrites import (
     rotary,
     row_pruning,
     scales,
+    shared_prefixes,
 )
 
 # In the order they run. Products merge last, once it is settled which rows each of them computes.
@@ -30,5 +31,6 @@ REWRITES = (
     row_pruning.REWRITE,
     padding.REWRITE,
     causality.REWRITE,
+    shared_prefixes.REWRITE,
     merged_products.REWRITE,
 )

@@ -26,6 +26,14 @@ class Packing:
 
 
 @dataclass(frozen=True)
+class Sharing:
+    """Packed tokens that repeat others are left out everywhere but inside attention."""
+
+    distinct: ir.Value  # int64 [D]: the index in T of each token that is kept
+    stand_ins: ir.Value  # int64 [T]: the index in D of each token, or of the one that it repeats
+
+
+@dataclass(frozen=True)
 class Cache:
     """Earlier calls' keys and values, as [batch, key heads, length, size]. The bias and the mask cover them too."""
 
@@ -52,6 +60,7 @@ class Attention:
     packed_queries: bool = False  # so are the queries and the result
     group: int = 1  # this many query heads in a row share one head of keys and values
     causal: bool = False  # all that the bias does is hide later tokens, and every packed token is a key
+    sharing: Sharing | None = None  # what is packed is [1, D, width]
 
     @property
     def key_heads(self) -> int:
@@ -59,7 +68,8 @@ class Attention:
 
     def add_to(self, build: Builder) -> ir.Value:
         packing = (self.packing.kept, self.packing.places, self.packing.slots) if self.packing else ()
-        return self._node(build, ATTENTION, packing, outputs=1)[0]
+        sharing = (self.sharing.distinct, self.sharing.stand_ins) if self.sharing else ()
+        return self._node(build, ATTENTION, (*packing, *sharing), outputs=1)[0]
 
     def add_cached_to(self, build: Builder, cache: Cache) -> Sequence[ir.Value]:
         """The result, and the keys and values for the next call's cache."""
@@ -100,4 +110,5 @@ def attention_at(node: ir.Node) -> Attention:
         packed_queries=bool(attribute(node, "packed_queries")),
         group=attribute(node, "group"),
         causal=bool(attribute(node, "causal")),
+        sharing=Sharing(operand(node, REAL + 4), operand(node, REAL + 5)) if len(node.inputs) > REAL + 4 else None,
     )

@@ -28,9 +28,10 @@ class TextEmbedder(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, model: torch.nn.Module, modes: Sequence[str], after_pooling: torch.nn.Module) -> None:
         super().__init__()
         self.model, self.modes, self.after_pooling = model, modes, after_pooling
+        self.is_causal = is_causal(model)
 
     def forward(self, inputs: dict[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        results = self.model(**with_positions(self.model, inputs), return_dict=True)
+        results = self.model(**(with_positions(self.model, inputs) if self.is_causal else inputs), return_dict=True)
         hidden = results.last_hidden_state
         pooled = _pooler(results) if "pooler" in self.modes else pool(hidden, inputs["attention_mask"], self.modes)
         return hidden, self.after_pooling(pooled)
@@ -59,7 +60,7 @@ def is_causal(model: torch.nn.Module) -> bool:
 
 def with_positions(model: Any, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """A decoder numbers its tokens from the first real one, wherever the padding is."""
-    if "position_ids" not in inspect.signature(model.forward).parameters or not is_causal(model):
+    if "position_ids" not in inspect.signature(model.forward).parameters:
         return inputs
     return {**inputs, "position_ids": (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)}
 

@@ -6,16 +6,21 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
+from onnxpress.graph.decoder_ports import cache_pairs, keep_all_logits_by_default
+from onnxpress.graph.edit import kind
 from onnxpress.graph.normalize import finish
+from onnxpress.graph.operators import CACHED_ATTENTION
 from onnxpress.graph.shapes import Shapes
 from onnxpress.graph.writing import WRITER_KEY
 from onnxpress.quantization.apply import apply_plan
+from onnxpress.quantization.half import narrow_ports
 from onnxpress.quantization.plan import Plan, plain_plan
 from onnxpress.quantization.quantizer import report_weights, to_half
 from onnxpress.quantization.settings import Settings
 from onnxpress.quantization.sites import find_weights
 from onnxpress.results import WeightReport
 from onnxpress.rewrites.lowering import lower
+from onnxpress.targets import WEB
 
 
 def finished(
@@ -30,6 +35,7 @@ def finished(
     """
     model = graph.clone()
     shapes, weights = Shapes(model), find_weights(model)
+    has_our_cache = any(kind(node) == CACHED_ATTENTION for node in model.graph)
     plan = plan or plain_plan(weights, settings)
     apply_plan(model, plan, settings, shapes if settings.target.runtime_operators else None)
     lower(model, settings.target, exact=not any(choice.scheme for choice in plan.values()))
@@ -38,6 +44,10 @@ def finished(
         value.shape = None
     overflowing = find_overflows(model) if find_overflows and settings.precision.half else ()
     reports = report_weights(weights, plan, settings, to_half(model, settings, overflowing))
+    if has_our_cache and settings.precision.half:
+        narrow_ports(model, cache_pairs(model))
+    if has_our_cache and settings.target.name != WEB.name:  # Transformers.js feeds only inputs without a default
+        keep_all_logits_by_default(model)
     for value in inner:
         value.type = value.type if value.is_graph_output() else None
     model.metadata_props[WRITER_KEY] = settings.precision.name

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+from collections.abc import Callable
+
 import onnx_ir as ir
 
 from onnxpress.graph.edit import Builder, kind, replace, tidy
 from onnxpress.graph.operators import ATTENTION, CACHED_ATTENTION, GELU, RMS_NORM, ROTARY
 from onnxpress.graph.shapes import Shapes
-from onnxpress.rewrites.attention_node import attention_at, cache_at
+from onnxpress.rewrites.attention_node import Attention, attention_at, cache_at
 from onnxpress.rewrites.cleanup.no_ops import merge_twins
 from onnxpress.rewrites.lowering.activations import lower_gelu
 from onnxpress.rewrites.lowering.cached_attention import cached_attention
@@ -24,7 +28,8 @@ def lower(model: ir.Model, target: Target, exact: bool = True) -> None:
     if target.on_gpu:
         fuse_skips(model)
     shapes, build = Shapes(model), Builder(model)
-    looped = LoopedAttention(build, shapes)
+    spread = functools.partial(spread_attention, build, shapes=shapes)
+    packed = LoopedAttention(build, shapes).lower if target.cheap_loops else spread
     # From the end, so that each node still sees the inputs that `shapes` knows.
     for node in reversed(list(model.graph)):
         if kind(node) == GELU:
@@ -39,10 +44,8 @@ def lower(model: ir.Model, target: Target, exact: bool = True) -> None:
             continue
         elif (attention := attention_at(node)).packing is None:
             results = [dense_attention(build, attention, target)]
-        elif target.cheap_loops:
-            results = [looped.lower(attention)]
         else:
-            results = [spread_attention(build, attention, shapes)]
+            results = [_with_repeats(build, attention, packed)]
         for old, new in zip(node.outputs, results, strict=True):
             new.dtype = old.dtype or ir.DataType.FLOAT
             replace(old, new)
@@ -50,3 +53,17 @@ def lower(model: ir.Model, target: Target, exact: bool = True) -> None:
     if target.runtime_operators and not target.on_gpu:
         keep_skips_apart(model)
     merge_twins(model)
+
+
+def _with_repeats(build: Builder, attention: Attention, attend: Callable[[Attention], ir.Value]) -> ir.Value:
+    """Attention needs every token of a row, so those that were left out as repeats are put back around it."""
+    if (sharing := attention.sharing) is None:
+        return attend(attention)
+    query, key, value = (
+        build.op("Gather", item, sharing.stand_ins, axis=1)
+        for item in (attention.query, attention.key, attention.value)
+    )
+    if not attention.packed_queries:
+        return attend(dataclasses.replace(attention, key=key, value=value))
+    result = attend(dataclasses.replace(attention, query=query, key=key, value=value))
+    return build.op("Gather", result, sharing.distinct, axis=1)

@@ -27,6 +27,7 @@ class TextSettings:
     # For a language model that ranks: the template around a query and a document, and what its logit is divided by.
     prompt: str | None = None
     score_temperature: float | None = None
+    chat_prompt: str | None = None  # for a model that generates: what its chat template makes of one message
 
 
 class TextEncoder:
@@ -46,9 +47,7 @@ class TextEncoder:
 
     def tokenize(self, text: str, pair: str | None) -> Encoding:
         parts = [self.settings.prefix + text, *([] if pair is None else [pair])]
-        # A lone surrogate, as a badly decoded file or argument leaves, is not text that the tokenizer takes.
-        parts = [part.encode(errors="replace").decode() for part in parts]
-        parts = [part.lower() if self.settings.lower_case else part for part in parts]
+        parts = [valid_text(part.lower() if self.settings.lower_case else part) for part in parts]
         if self._prompt is not None:
             return self._prompt.tokenize(parts[0], "" if pair is None else parts[1])
         return self.tokenizer.encode(parts[0], None if pair is None else parts[1])
@@ -61,3 +60,8 @@ class TextEncoder:
             ids[index, place], mask[index, place], types[index, place] = row.ids, 1, row.type_ids
         positions = np.maximum(mask.cumsum(1) - 1, 0)
         return {"input_ids": ids, "attention_mask": mask, "token_type_ids": types, "position_ids": positions}
+
+
+def valid_text(text: str) -> str:
+    """A lone surrogate, as a badly decoded file or argument leaves, is not text that a tokenizer takes."""
+    return text.encode(errors="replace").decode()
