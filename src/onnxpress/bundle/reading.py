@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from onnxpress.bundle.manifest import Manifest, read_manifest
 from onnxpress.bundle.staging import finish_publishing
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.samples.sample import Kind
 from onnxpress.tasks import find_task
+from onnxpress.tasks.encoding.audio import AudioEncoder
 from onnxpress.tasks.encoding.image import ImageEncoder
 from onnxpress.tasks.encoding.text import TextEncoder
-from onnxpress.tasks.frontend import Frontend
+from onnxpress.tasks.feeding.ctc import CtcFeeder
+from onnxpress.tasks.feeding.towers import TowersFeeder
+from onnxpress.tasks.frontend import Encoder, Frontend
+from onnxpress.tasks.task import Task
 
 
 @dataclass(frozen=True)
@@ -39,20 +45,30 @@ class Bundle:
 
     def frontend(self) -> Frontend:
         task = find_task(self.manifest.task)
-        encoder: TextEncoder | ImageEncoder | None = None
         try:
-            config = json.loads((self.folder / "config.json").read_bytes())
+            config = json.loads(self._text("config.json"))
             named = config["id2label"] if task.has_labels else {}
             labels = [str(named[str(index)]) for index in range(len(named))]
-            if self.manifest.text is not None:
-                encoder = TextEncoder((self.folder / "tokenizer.json").read_text(encoding="utf-8"), self.manifest.text)
-            elif task.kind is Kind.IMAGE:
-                encoder = ImageEncoder(json.loads((self.folder / "preprocessor_config.json").read_bytes()))
+            encoder = self._encoder(task, config, labels)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise OnnxpressError(
                 f"A file of {self.folder} is missing or damaged ({first_line(error)}). Copy or build the bundle again."
             ) from error
         return Frontend(task, encoder, labels, config.get("problem_type") == "multi_label_classification")
+
+    def _encoder(self, task: Task, config: Mapping[str, Any], labels: Sequence[str]) -> Encoder:
+        settings = self.manifest.text
+        if task.kind not in (Kind.IMAGE, Kind.AUDIO):
+            return None if settings is None else TextEncoder(self._text("tokenizer.json"), settings)
+        preprocessor = json.loads(self._text("preprocessor_config.json"))
+        if task.kind is Kind.AUDIO:
+            return CtcFeeder(AudioEncoder(preprocessor), self._text("tokenizer.json"), config)
+        if settings is None:
+            return ImageEncoder(preprocessor)
+        return TowersFeeder(self._text("tokenizer.json"), settings, ImageEncoder(preprocessor), labels)
+
+    def _text(self, name: str) -> str:
+        return (self.folder / name).read_text(encoding="utf-8-sig")
 
 
 def open_bundle(folder: Path) -> Bundle:

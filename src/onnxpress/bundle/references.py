@@ -14,6 +14,7 @@ import numpy as np
 
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.graph.tensors import Array
+from onnxpress.samples.audio import Recording, open_audio
 from onnxpress.samples.images import open_image
 from onnxpress.samples.sample import Sample
 from onnxpress.tasks.task import Answer
@@ -30,12 +31,16 @@ def write_references(bundle: Path, answers: Sequence[Answer]) -> None:
         sample, feed = answer.sample, answer.sample.feed or {}
         if sample.image is not None:
             open_image(sample.image).save(folder / f"{index}.png")
+        recording = None if sample.audio is None else open_audio(sample.audio)
+        if recording is not None:
+            arrays[f"audio_{index}"] = recording.waveform
         records.append(
             {
                 "text": sample.text,
                 "text_pair": sample.text_pair,
                 "image": sample.image is not None,
                 "inputs": list(feed),
+                **({"sampling_rate": recording.rate} if recording else {}),
             }
         )
         arrays[f"answer_{index}"] = answer.values
@@ -58,6 +63,7 @@ def read_references(bundle: Path) -> list[tuple[Sample, Array]]:
                         record["text_pair"],
                         folder / f"{index}.png" if record["image"] else None,
                         {name: arrays[f"input_{index}_{place}"] for place, name in enumerate(record["inputs"])} or None,
+                        Recording(arrays[f"audio_{index}"], rate) if (rate := record.get("sampling_rate")) else None,
                     ),
                     arrays[f"answer_{index}"],
                 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -15,9 +16,13 @@ from onnxpress.errors import OnnxpressError
 from onnxpress.measure.session import Session
 from onnxpress.pipeline.arguments import Names, PathLike, as_names, as_path, check_range
 from onnxpress.results import Prediction
+from onnxpress.samples.audio import Recording, decode_audio
+from onnxpress.samples.row import shown
 from onnxpress.samples.sample import Kind, Sample
+from onnxpress.samples.values import as_audio
+from onnxpress.tasks.feeding.towers import checked_candidates
 
-Input = str | tuple[str, str] | os.PathLike[str] | Image | Mapping[str, Any]
+Input = str | tuple[str, str] | os.PathLike[str] | Image | bytes | Mapping[str, Any]
 
 
 class Model:
@@ -30,19 +35,32 @@ class Model:
         self._session = Session(bundle.model_path(precision), providers, threads)
 
     def __call__(
-        self, inputs: Input | Iterable[Input], *, query: str | None = None, batch_size: int = 32
+        self,
+        inputs: Input | Iterable[Input],
+        *,
+        query: str | None = None,
+        labels: Names | None = None,
+        batch_size: int = 32,
     ) -> list[Prediction]:
         """One prediction for each input, in order.
 
-        An input is a text, a tuple of two texts, an image or its path, or a mapping of arrays. With `query`, each
-        text is paired with it: a document to rank, or a context in which to find its answer.
+        An input is a text, a tuple of two texts, an image or its path, a mapping of arrays, or a recording: its path,
+        its file's bytes, or {"array": ..., "sampling_rate": ...}. With `query`, each text is paired with it: a
+        document to rank, or a context in which to find its answer. `labels` are a zero-shot classifier's candidates.
         """
         check_range(batch_size, "--batch-size", 1, 65536)
         kind = self._frontend.task.kind
         one_pair = kind is Kind.PAIR and query is None and isinstance(inputs, tuple) and _is_pair(inputs)
         many = isinstance(inputs, Iterable) and not isinstance(inputs, str | bytes | Mapping) and not one_pair
+        many = many and not (kind is Kind.AUDIO and isinstance(inputs, np.ndarray) and inputs.dtype.kind in "fi")
         items: Iterable[object] = inputs if many and isinstance(inputs, Iterable) else [inputs]
-        return self._frontend.predict(self._session, [self._sample(item, query) for item in items], batch_size)
+        samples = [self._sample(item, query) for item in items]
+        if labels is not None:
+            if not self._frontend.task.takes_candidates:
+                raise OnnxpressError(f"{self.task} has no candidates to choose among. Leave out --labels.")
+            candidates = checked_candidates(as_names(labels))
+            samples = [dataclasses.replace(sample, candidates=candidates) for sample in samples]
+        return self._frontend.predict(self._session, samples, batch_size)
 
     def _sample(self, item: object, query: str | None) -> Sample:
         task = self._frontend.task
@@ -51,6 +69,8 @@ class Model:
             raise OnnxpressError(f"{task.name} takes one input at a time. Leave out --query.")
         if task.kind is Kind.IMAGE and isinstance(item, str | os.PathLike | Image):
             return Sample(image=item if isinstance(item, Image) else Path(item))
+        if task.kind is Kind.AUDIO:
+            return Sample(audio=_audio(item))
         if task.kind is Kind.FEED and isinstance(item, Mapping):
             return Sample(feed={name: np.asarray(array) for name, array in item.items()})
         if task.kind is Kind.FEED and isinstance(item, str | os.PathLike):
@@ -72,6 +92,16 @@ class Model:
 
 def _is_pair(item: tuple[object, ...] | list[object]) -> bool:
     return len(item) == 2 and all(isinstance(part, str) for part in item)
+
+
+def _audio(item: object) -> Path | Recording:
+    try:
+        audio = as_audio(item, Path())
+    except ValueError as error:
+        raise OnnxpressError(f"The input {shown(item)} {error}. Give a recording or the path of one.") from None
+    if audio is None:
+        raise OnnxpressError("An input is empty. Give a recording or the path of one.")
+    return decode_audio(audio, "given as bytes") if isinstance(audio, bytes) else audio
 
 
 def _arrays(path: Path) -> dict[str, Any]:

@@ -14,6 +14,7 @@ def run(
     inputs: Input | Iterable[Input],
     *,
     query: str | None = None,
+    labels: Names | None = None,
     precision: str | None = None,
     providers: Names = (),
     threads: int | None = None,
@@ -21,5 +22,5 @@ def run(
 ) -> list[Prediction]:
     """One prediction for each input. To call a model more than once, use `load`."""
     return load(bundle, precision=precision, providers=providers, threads=threads)(
-        inputs, query=query, batch_size=batch_size
+        inputs, query=query, labels=labels, batch_size=batch_size
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -15,10 +16,26 @@ from onnxpress.samples.reading import Data, read_samples
 from onnxpress.samples.sample import Kind, Sample, SampleSet
 from onnxpress.tasks.frontend import Frontend
 
-_DEFAULT_TEXTS, _DEFAULT_IMAGES, _MAX_SAMPLES = 256, 64, 100_000
+_MAX_SAMPLES = 100_000
 _FEWEST_TO_SPLIT, _UNSEEN_EVERY = 8, 3
 _MADE_UP_LENGTH, _MADE_UP_SEEDS = 32, 4
-_UNLIKE_TEXTS, _UNLIKE_IMAGES = 32, 6
+
+
+@dataclass(frozen=True)
+class Amounts:
+    """How many samples each step takes: fewer of the kinds that cost more to run."""
+
+    drawn: int  # from the user's data
+    unlike: int
+    references: int
+    timed: int
+
+
+AMOUNTS = {
+    **dict.fromkeys((Kind.TEXT, Kind.PAIR, Kind.FEED), Amounts(drawn=256, unlike=32, references=8, timed=32)),
+    Kind.IMAGE: Amounts(drawn=64, unlike=6, references=3, timed=4),
+    Kind.AUDIO: Amounts(drawn=32, unlike=6, references=3, timed=4),
+}
 
 
 @dataclass(frozen=True)
@@ -44,9 +61,7 @@ def choose_samples(
     check_range(limit, "--samples", 1, _MAX_SAMPLES)
     kind = frontend.task.kind
     if data is not None:
-        found = read_samples(
-            data, kind, columns or {}, limit or (_DEFAULT_IMAGES if kind is Kind.IMAGE else _DEFAULT_TEXTS)
-        )
+        found = read_samples(data, kind, columns or {}, limit or AMOUNTS[kind].drawn)
     elif columns:
         raise OnnxpressError("--column names a column of a data file. Give that file with --data.")
     elif kind is Kind.FEED:
@@ -58,7 +73,7 @@ def choose_samples(
         found = SampleSet(tuple(feeds), "made-up", len(feeds), (note,))
     else:
         found = built_in_samples(kind)
-    samples = tuple(frontend.suited(sample) for sample in found.samples[:limit])
+    samples = tuple(frontend.feeder.suited(sample) for sample in found.samples[:limit])
     return SampleSet(samples, found.origin, found.available, found.notes)
 
 
@@ -76,8 +91,12 @@ def split_samples(frontend: Frontend, inputs: Sequence[InputSpec], chosen: Sampl
             notes.append(f"There are too few samples to share out, so {ours.origin} ones tune and yours judge.")
     if chosen.available > len(chosen.samples):
         notes.append(f"{len(chosen.samples):,} of {chosen.available:,} samples were drawn; see --samples.")
-    steering = tuning or ours_tuning
+    numbers = itertools.count()
     # A part of the steering samples stays out of calibration, to show how well that carries over.
+    steering = [
+        frontend.feeder.for_calibration(sample, next(numbers)) if index % _UNSEEN_EVERY else sample
+        for index, sample in enumerate(tuning or ours_tuning)
+    ]
     unseen = steering[::_UNSEEN_EVERY]
     calibration = [sample for index, sample in enumerate(steering) if index % _UNSEEN_EVERY]
     if kind is Kind.FEED:  # made-up inputs would calibrate for a world that does not exist
@@ -85,9 +104,9 @@ def split_samples(frontend: Frontend, inputs: Sequence[InputSpec], chosen: Sampl
     elif chosen.built_in or not tuning:
         unlike = unseen
     else:  # ours widen the user's, so that the file also holds on inputs unlike theirs
-        calibration += ours_tuning
-        unlike = ours_rest[: _UNLIKE_IMAGES if kind is Kind.IMAGE else _UNLIKE_TEXTS]
-    references = ours_rest[: 3 if kind is Kind.IMAGE else 8]
+        calibration += [frontend.feeder.for_calibration(sample, next(numbers)) for sample in ours_tuning]
+        unlike = ours_rest[: AMOUNTS[kind].unlike]
+    references = ours_rest[: AMOUNTS[kind].references]
     if kind is Kind.FEED and chosen.origin != ours.origin:  # the user's shapes are known to suit the model
         references = [
             Sample(feed=feed_like(inputs, sample.feed or {}, seed)) for seed, sample in enumerate(held_out[:3])

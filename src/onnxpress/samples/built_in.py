@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tomllib
 from pathlib import Path
+from typing import Literal
 
 from PIL import Image, ImageOps
 
@@ -29,8 +30,13 @@ def built_in_samples(kind: Kind) -> SampleSet:
     """The same samples each time, in an order that makes any slice of them varied."""
     if kind is Kind.FEED:
         raise OnnxpressError("There are no built-in samples of a graph's own inputs. Pass an .npz file with --data.")
-    samples = {Kind.TEXT: _texts, Kind.PAIR: _pairs, Kind.IMAGE: _images}[kind]()
+    samples = {Kind.TEXT: _texts, Kind.PAIR: _pairs, Kind.IMAGE: _images, Kind.AUDIO: _recordings}[kind]()
     return SampleSet(tuple(samples), "built-in", len(samples))
+
+
+def built_in_candidates(use: Literal["default", "calibration"]) -> tuple[str, ...]:
+    """Labels for a zero-shot classifier to choose among."""
+    return tuple(_lists("candidates.toml")[use])
 
 
 def _lists(file_name: str) -> dict[str, list[str]]:
@@ -55,6 +61,10 @@ def _pairs() -> list[Sample]:
         for number, (question, passages) in enumerate(_lists("pairs.toml").items())
         for index in range(len(passages))  # rotated, so that every second or fourth pair is varied too
     ]
+
+
+def _recordings() -> list[Sample]:
+    return [Sample(audio=path) for path in sorted((_PACKAGED / "speech").glob("*.flac"))]
 
 
 def _images() -> list[Sample]:

@@ -15,6 +15,8 @@ _USUAL_NAMES = {
     "text": f"{_TEXTS} {_QUERIES} sentence1 text1 question1 text_a sentence_a premise",
     "text_pair": f"text_pair {_PASSAGES} sentence2 text2 question2 text_b sentence_b hypothesis",
     "image": "image images img image_path image_file path file file_name file_path photo picture",
+    "audio": "audio audio_path audio_file audio_filepath recording wav wav_filename path file file_name file_path",
+    "transcript": "transcript transcription text sentence utterance label",
     "label": "label labels class category target sentiment relevance gold_label",
     "score": "score similarity similarity_score relatedness_score",
     "tokens": "tokens",
@@ -25,8 +27,14 @@ _ROLES = {
     Kind.TEXT: ("tokens", "tags", "text", "text_pair", "label", "score"),
     Kind.PAIR: ("text", "text_pair", "label", "score"),
     Kind.IMAGE: ("image", "label"),
+    Kind.AUDIO: ("audio", "transcript"),
 }
-REQUIRED_ROLES = {Kind.TEXT: ("text",), Kind.PAIR: ("text", "text_pair"), Kind.IMAGE: ("image",)}
+REQUIRED_ROLES = {
+    Kind.TEXT: ("text",),
+    Kind.PAIR: ("text", "text_pair"),
+    Kind.IMAGE: ("image",),
+    Kind.AUDIO: ("audio",),
+}
 
 
 def name_key(name: str) -> str:
@@ -34,14 +42,14 @@ def name_key(name: str) -> str:
     return re.sub(r"[\s_\-\ufeff\u200b]+", "", name).casefold()
 
 
-def given_columns(columns: Mapping[str, str]) -> dict[str, str]:
+def given_columns(columns: Mapping[str, str], kind: Kind) -> dict[str, str]:
     """The user's choices by role, without synonyms. An empty name means that no column has the role."""
     if not isinstance(columns, Mapping) or not all(isinstance(part, str) for pair in columns.items() for part in pair):
         raise OnnxpressError('`columns` must map roles to column names, such as {"text": "review"}.')
     given: dict[str, str] = {}
     for spelled, name in columns.items():
         role = spelled.strip().lower().replace("-", "_")
-        role = _ROLE_SYNONYMS.get(role, role)
+        role = "transcript" if kind is Kind.AUDIO and role in ("text", "label") else _ROLE_SYNONYMS.get(role, role)
         if role not in _USUAL_NAMES:
             raise unknown_choice("column role", spelled, [*_USUAL_NAMES, *_ROLE_SYNONYMS])
         if given.setdefault(role, name) != name:

@@ -10,7 +10,7 @@ from pathlib import Path
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.samples.columns import given_columns, known_keys
 from onnxpress.samples.formats.feeds import choose_given_feeds, choose_npz_feeds
-from onnxpress.samples.formats.folders import folder_rows
+from onnxpress.samples.formats.folders import image_rows, recording_rows
 from onnxpress.samples.formats.json_files import json_rows
 from onnxpress.samples.formats.lines import plain_rows
 from onnxpress.samples.formats.objects import object_rows
@@ -28,7 +28,7 @@ def read_samples(data: Data, kind: Kind, columns: Mapping[str, str], limit: int)
     """At most `limit` samples from a file, a folder or an iterable: the same ones each time, in the data's order."""
     if isinstance(limit, bool) or not isinstance(limit, Integral) or limit < 1:
         raise OnnxpressError(f"The number of samples (--samples) must be a whole number from 1 up, not {limit!r}.")
-    given = given_columns(columns)
+    given = given_columns(columns, kind)
     if kind is Kind.FEED and given:
         raise OnnxpressError("Arrays are matched to the graph's inputs by their names. Leave out --column.")
     notes: list[str] = []
@@ -51,7 +51,7 @@ def read_samples(data: Data, kind: Kind, columns: Mapping[str, str], limit: int)
 def _path(data: str | os.PathLike[str]) -> Path:
     spelled = os.fsdecode(data)
     if not spelled.strip() or "\0" in spelled:
-        raise OnnxpressError(f"{shown(spelled)} is not a path. Give the path of a data file or a folder of images.")
+        raise OnnxpressError(f"{shown(spelled)} is not a path. Give the path of a data file or a folder.")
     return Path(os.path.expanduser(spelled))  # noqa: PTH111 (Path.expanduser raises for a name like "~$draft.csv")
 
 
@@ -72,16 +72,16 @@ def _from_path(
     found = format_of(path, kind)
     if found is Format.NPZ:
         return choose_npz_feeds(path, limit)
-    rows = _rows(path, found, known_keys(given), notes)
-    image_folder = path if found is Format.FOLDER else path.parent
-    return RecordReader(kind, given, path.name or str(path), image_folder, notes).read(rows, limit)
+    rows = _rows(path, found, kind, known_keys(given), notes)
+    media_folder = path if found is Format.FOLDER else path.parent
+    return RecordReader(kind, given, path.name or str(path), media_folder, notes).read(rows, limit)
 
 
-def _rows(path: Path, found: Format, known: frozenset[str], notes: list[str]) -> Iterable[Row]:
+def _rows(path: Path, found: Format, kind: Kind, known: frozenset[str], notes: list[str]) -> Iterable[Row]:
     match found:
         case Format.FOLDER:
-            return folder_rows(path, notes)
-        case Format.IMAGE:
+            return recording_rows(path, notes) if kind is Kind.AUDIO else image_rows(path, notes)
+        case Format.IMAGE | Format.AUDIO:
             return [Row(path.name, None, (Path(path.name),))]
         case Format.JSON:
             return json_rows(path, notes)

@@ -14,6 +14,7 @@ from PIL.Image import Image
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.samples import values
+from onnxpress.samples.audio import Recording, decode_audio, open_audio
 from onnxpress.samples.columns import REQUIRED_ROLES, find_columns, name_key, position_of
 from onnxpress.samples.images import decode_image, open_image
 from onnxpress.samples.reservoir import choose, choose_runs
@@ -21,6 +22,7 @@ from onnxpress.samples.row import Row, shown
 from onnxpress.samples.sample import Kind, Sample
 
 ROWS_THAT_NAME_COLUMNS = 200  # JSON records may leave out their empty fields, so the first is not enough
+_UNNAMED = {Kind.IMAGE: {"image": 0}, Kind.AUDIO: {"audio": 0, "transcript": 1}}  # the places of a bare row's values
 
 
 class _Usable(NamedTuple):
@@ -33,7 +35,7 @@ class RecordReader:
     kind: Kind
     given: Mapping[str, str]
     origin: str  # for messages
-    image_folder: Path  # where relative paths start
+    media_folder: Path  # where relative paths start
     notes: list[str]
 
     def read(self, rows: Iterable[Row], limit: int) -> tuple[list[Sample], int]:
@@ -55,7 +57,7 @@ class RecordReader:
         @functools.lru_cache(maxsize=64)
         def positions(names: tuple[str, ...] | None) -> dict[str, int]:
             if names is None:
-                return {"image": 0} if self.kind is Kind.IMAGE else {"text": 0, "text_pair": 1}
+                return _UNNAMED.get(self.kind, {"text": 0, "text_pair": 1})
             found = columns or find_columns(names, self.kind, self.given, self.origin, [])
             places = {role: position_of(name, names, self.origin) for role, name in found.items()}
             return {role: place for role, place in places.items() if place is not None}
@@ -122,28 +124,46 @@ class RecordReader:
             case "score":
                 return lambda value: values.as_score(value, separator)
             case "image":
-                return lambda value: values.as_image(value, self.image_folder)
+                return lambda value: values.as_image(value, self.media_folder)
+            case "audio":
+                return lambda value: values.as_audio(value, self.media_folder)
             case "tokens" | "tags":
                 return values.as_words
         return values.as_text
 
 
 def _sample(usable: _Usable) -> Sample:
-    if "image" not in usable.fields:
-        return Sample(**usable.fields)
+    """A file is opened now, so that a bad one stops the run before the slow steps. It stays a path, to save memory."""
+    fields = usable.fields
     try:
-        return Sample(image=_checked(usable.fields["image"]), label=usable.fields.get("label"))
+        if "image" in fields:
+            return Sample(image=_checked_image(fields["image"]), label=fields.get("label"))
+        if "audio" in fields:
+            return Sample(audio=_checked_audio(fields["audio"]), label=fields.get("transcript"))
     except OnnxpressError as error:
         raise OnnxpressError(f"{usable.where}: {error}") from None
+    return Sample(**fields)
 
 
-def _checked(image: Path | Image | bytes) -> Path | Image:
-    """Opened now, so that a bad image stops the run before the slow steps do. A file stays a path, to save memory."""
+def _checked_image(image: Path | Image | bytes) -> Path | Image:
     if isinstance(image, bytes):
         return decode_image(image, "stored there")
     if isinstance(image, Image):
         return open_image(image)
-    if not os.path.exists(image):  # noqa: PTH110 (Path.exists raises for a name that is too long)
-        image = Path(str(image).replace("\\", "/"))  # The list may have been made on Windows.
-    open_image(image)
-    return image.absolute()
+    open_image(path := _located(image))
+    return path.absolute()
+
+
+def _checked_audio(audio: Path | Recording | bytes) -> Path | Recording:
+    if isinstance(audio, bytes):
+        return decode_audio(audio, "stored there")
+    if isinstance(audio, Recording):
+        return audio
+    open_audio(path := _located(audio))
+    return path.absolute()
+
+
+def _located(path: Path) -> Path:
+    if os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
+        return path
+    return Path(str(path).replace("\\", "/"))  # The list may have been made on Windows.

@@ -11,6 +11,8 @@ from typing import Any
 import numpy.typing as npt
 from PIL.Image import Image
 
+from onnxpress.samples.audio import Recording
+
 
 class Kind(enum.Enum):
     """What a task needs of each sample."""
@@ -18,6 +20,7 @@ class Kind(enum.Enum):
     TEXT = "text"  # `text`, and `text_pair` where the data has one
     PAIR = "pair"  # `text` and `text_pair`: a query and a document, or a question and its context
     IMAGE = "image"
+    AUDIO = "audio"
     FEED = "feed"  # the graph's inputs themselves
 
 
@@ -27,8 +30,10 @@ class Sample:
     text_pair: str | None = None
     image: Path | Image | None = None
     feed: Mapping[str, npt.NDArray[Any]] | None = None  # with a batch axis
+    audio: Path | Recording | None = None
+    candidates: tuple[str, ...] | None = None  # labels to choose among for `image`, in place of the model's own
     # The right answer, where the data has one:
-    label: str | None = None  # a class's name or number, or a document's relevance
+    label: str | None = None  # a class's name or number, a document's relevance, or a transcript
     score: float | None = None  # how alike the two texts are
     tokens: tuple[str, ...] | None = None  # the words of `text`
     tags: tuple[str, ...] | None = None  # one for each word

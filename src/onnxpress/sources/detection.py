@@ -20,6 +20,7 @@ _HEADS = {
     "ForMaskedLM": "fill-mask",
     "ForImageClassification": "image-classification",
     "ForImageClassificationWithTeacher": "image-classification",
+    "ForCTC": "automatic-speech-recognition",
 }
 
 
@@ -35,6 +36,11 @@ def detect_task(request: SourceRequest, folder: Path, config: Mapping[str, Any])
     if name is not None:
         return find_task(name)
     if architecture.endswith(("Model", "WithProjection")) and not architecture.endswith("HeadModel"):
+        if "conv_stride" in config:
+            raise OnnxpressError(
+                f"{request.model} is a {architecture}, which takes sound but has no head to transcribe it. Use a "
+                "checkpoint that was fine-tuned with CTC, or export it with another tool and give the .onnx file."
+            )
         sees = "vision_config" in config or "image_size" in config or "num_channels" in config
         return find_task("image-feature-extraction" if sees else "feature-extraction")
     raise OnnxpressError(

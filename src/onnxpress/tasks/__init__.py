@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from onnxpress.errors import unknown_choice
 from onnxpress.tasks import (
+    ctc,
     feature_extraction,
     fill_mask,
     image_classification,
@@ -13,6 +14,7 @@ from onnxpress.tasks import (
     text_classification,
     text_ranking,
     token_classification,
+    zero_shot_image_classification,
 )
 from onnxpress.tasks.task import Task
 
@@ -25,6 +27,8 @@ TASKS = (
     feature_extraction.TASK,
     image_classification.TASK,
     image_feature_extraction.TASK,
+    zero_shot_image_classification.TASK,
+    ctc.TASK,
     tensors.TASK,
 )
 

@@ -38,6 +38,7 @@ class Vocabulary:
     independent: bool = False  # several labels may hold at once
     mask_id: int = -1
     word: Callable[[int], str] = str
+    text: Callable[[Sequence[int]], str] = str  # what a run of ids spells
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ class Task:
     takes_pairs: bool = True
     needs_mask_token: bool = False
     generates: bool = False  # it is run a token at a time, with a cache
+    takes_candidates: bool = False  # its labels are inputs, and so can be chosen at each call
     counts_samples: bool = False  # agreement is the share of samples whose answer is the same
 
     def default_budget(self, samples: int, leeway: float = 1) -> float:

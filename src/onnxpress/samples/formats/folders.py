@@ -1,4 +1,4 @@
-"""A folder of images, labelled by the sub-folders that they lie in."""
+"""A folder of images, labelled by their sub-folders, or of recordings, with transcripts beside them."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from onnxpress.errors import OnnxpressError
+from onnxpress.samples.audio import has_audio_suffix
+from onnxpress.samples.formats.lines import read_lines
 from onnxpress.samples.images import has_image_suffix
 from onnxpress.samples.row import Row
 
 
-def folder_rows(folder: Path, notes: list[str]) -> Iterator[Row]:
+def image_rows(folder: Path, notes: list[str]) -> Iterator[Row]:
     images, others, first_other = 0, 0, ""
     for path in _files(folder):
         inside = path.relative_to(folder)
@@ -24,6 +26,21 @@ def folder_rows(folder: Path, notes: list[str]) -> Iterator[Row]:
         raise OnnxpressError(f"There are no images in {folder}. Give a folder with JPEG, PNG or WebP files.")
     if others:
         notes.append(f"Skipped files that are not named like images: {others:,} (first: {first_other}).")
+
+
+def recording_rows(folder: Path, notes: list[str]) -> Iterator[Row]:
+    files = list(_files(folder))
+    recordings = list(filter(has_audio_suffix, files))
+    if not recordings:
+        raise OnnxpressError(f"There are no recordings in {folder}. Give a folder with WAV, FLAC, Ogg or MP3 files.")
+    texts = {path.with_suffix(""): path for path in files if path.suffix.lower() == ".txt"}
+    used: set[Path | None] = set(recordings)
+    for path in recordings:
+        used.add(beside := texts.get(path.with_suffix("")))
+        transcript = " ".join(map(str.strip, read_lines(beside, notes))) if beside else None
+        yield Row(str(folder), ("audio", "transcript"), (path.relative_to(folder), transcript))
+    if others := [path.relative_to(folder).as_posix() for path in files if path not in used]:
+        notes.append(f"Skipped files that are not named like recordings: {len(others):,} (first: {others[0]}).")
 
 
 def _files(folder: Path) -> Iterator[Path]:

@@ -6,6 +6,7 @@ import enum
 from pathlib import Path
 
 from onnxpress.errors import OnnxpressError
+from onnxpress.samples.audio import has_audio_suffix
 from onnxpress.samples.images import has_image_suffix
 from onnxpress.samples.sample import Kind
 
@@ -17,6 +18,7 @@ class Format(enum.Enum):
     PARQUET = enum.auto()
     NPZ = enum.auto()
     IMAGE = enum.auto()
+    AUDIO = enum.auto()
     FOLDER = enum.auto()
 
 
@@ -31,6 +33,13 @@ _BY_SUFFIX = {
     ".parquet": Format.PARQUET,
     ".pq": Format.PARQUET,
     ".npz": Format.NPZ,
+}
+_MEDIA = {Format.FOLDER: "a folder", Format.IMAGE: "an image", Format.AUDIO: "a recording"}
+# What a model takes, the formats among `_MEDIA` that hold it, and what to pass.
+_TEXT = ("text", (), "a JSON Lines, CSV or text file")
+_TAKEN = {
+    Kind.IMAGE: ("images", (Format.FOLDER, Format.IMAGE), "a folder of images"),
+    Kind.AUDIO: ("recordings", (Format.FOLDER, Format.AUDIO), "a folder of recordings"),
 }
 _SPREADSHEET = "is a spreadsheet, such as Excel saves. Save it as CSV UTF-8."
 _COMPRESSED = "is compressed. Unpack it first."
@@ -56,12 +65,11 @@ def format_of(path: Path, kind: Kind) -> Format:
             f"This model takes arrays, and {path} is not an .npz file. "
             "Save them with numpy.savez(path, INPUT_NAME=array), with the batch as the first axis."
         )
+    taken, media, wanted = _TAKEN.get(kind, _TEXT)
     if kind is not Kind.FEED and found is Format.NPZ:
-        wanted = "a folder of images" if kind is Kind.IMAGE else "a JSON Lines, CSV or text file"
         raise OnnxpressError(f"{path} holds arrays, which this task does not take. Pass {wanted}.")
-    if kind is not Kind.IMAGE and found in (Format.FOLDER, Format.IMAGE):
-        what = "a folder" if found is Format.FOLDER else "an image"
-        raise OnnxpressError(f"{path} is {what}, but this model takes text. Pass a JSON Lines, CSV or text file.")
+    if found in _MEDIA and found not in media:
+        raise OnnxpressError(f"{path} is {_MEDIA[found]}, but this model takes {taken}. Pass {wanted}.")
     return found
 
 
@@ -82,6 +90,8 @@ def _file_format(path: Path) -> Format:
         raise OnnxpressError(f"{path} is a ZIP archive or an Excel workbook. Unpack it, or save it as CSV UTF-8.")
     if has_image_suffix(path):
         return Format.IMAGE
+    if has_audio_suffix(path):
+        return Format.AUDIO
     if suffix not in _BY_SUFFIX:
         raise OnnxpressError(f"The name of {path} does not tell its format. End it in one of: {', '.join(_BY_SUFFIX)}.")
     return _BY_SUFFIX[suffix]

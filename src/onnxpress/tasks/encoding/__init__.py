@@ -1,1 +1,1 @@
-"""From raw texts and images to a graph's inputs, without Transformers."""
+"""From raw texts, images and recordings to a graph's inputs, without Transformers."""
