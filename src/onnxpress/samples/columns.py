@@ -16,7 +16,7 @@ _USUAL_NAMES = {
     "text_pair": f"text_pair {_PASSAGES} sentence2 text2 question2 text_b sentence_b hypothesis",
     "image": "image images img image_path image_file path file file_name file_path photo picture",
     "audio": "audio audio_path audio_file audio_filepath recording wav wav_filename path file file_name file_path",
-    "transcript": "transcript transcription text sentence utterance label",
+    "transcript": "transcript transcription text sentence utterance",
     "label": "label labels class category target sentiment relevance gold_label",
     "score": "score similarity similarity_score relatedness_score",
     "tokens": "tokens",

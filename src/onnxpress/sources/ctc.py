@@ -72,7 +72,7 @@ def _as_tokenizer_json(tokenizer: Any) -> str:
     vocabulary = {spelled(token): index for token, index in tokenizer.get_vocab().items()}
     result = Tokenizer(models.BPE(vocabulary, [], unk_token=spelled(tokenizer.unk_token)))
     result.normalizer = normalizers.Replace(" ", delimiter)
-    result.decoder = decoders.CTC(spelled(tokenizer.pad_token), delimiter, cleanup=False)
+    result.decoder = decoders.CTC(spelled(tokenizer.pad_token), delimiter, cleanup=True)  # or no spaces are written
     return str(result.to_str())
 
 
