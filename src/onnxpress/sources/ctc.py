@@ -14,30 +14,34 @@ from onnxpress.samples.sample import Sample
 from onnxpress.sources.detection import class_names, write_config
 from onnxpress.sources.heads import Named
 from onnxpress.sources.hub import Checkpoint, read_json
+from onnxpress.sources.loading import Loaded, load_model
 from onnxpress.sources.parts import Parts
 from onnxpress.sources.preprocessors import load_processor
+from onnxpress.sources.source import Source
 from onnxpress.sources.speech import audio_preprocessor
 from onnxpress.sources.torch_export import TorchRunner, quiet
 from onnxpress.tasks.feeding.ctc import CtcFeeder
 from onnxpress.tasks.feeding.recordings import noise
-from onnxpress.tasks.frontend import Frontend
+from onnxpress.tasks.frontend import Frontend, Runner
 from onnxpress.tasks.task import Task
 
 _TRACED_ROWS, _TRACED_SECONDS = 3, 0.53
 _SAME_LOGITS = 1e-3  # as a share of the largest
 
 
-def ctc_parts(checkpoint: Checkpoint, task: Task, model: Any) -> Parts:
-    parts = _parts(checkpoint, task, model, allow_mask=True)
-    if "attention_mask" not in parts.example or _ignores_padding(parts):
-        return parts
+def open_ctc(checkpoint: Checkpoint, task: Task) -> Source:
+    class_names(checkpoint.request, task, {})  # refuses --labels before the download
+    loaded = load_model(checkpoint, task)
+    parts = _parts(loaded, allow_mask=True)
+    if "attention_mask" not in parts.example or _ignores_padding(parts.frontend, loaded.running(parts.runner)):
+        return parts.as_source(loaded)
     note = "Padding changes this model's answers despite its mask, so the graph has none and takes recordings singly."
-    return _parts(checkpoint, task, model, allow_mask=False, notes=(note,))
+    return _parts(loaded, allow_mask=False, notes=(note,)).as_source(loaded)
 
 
-def _parts(checkpoint: Checkpoint, task: Task, model: Any, allow_mask: bool, notes: tuple[str, ...] = ()) -> Parts:
+def _parts(loaded: Loaded, allow_mask: bool, notes: tuple[str, ...] = ()) -> Parts:
+    checkpoint, task = loaded.checkpoint, loaded.task
     name, config = checkpoint.request.model, read_json(checkpoint.folder / "config.json")
-    labels = class_names(checkpoint.request, task, config)
     preprocessor = audio_preprocessor(checkpoint, allow_mask)
     if not (checkpoint.folder / "vocab.json").is_file():
         raise OnnxpressError(f"{name} has no vocab.json. Save it beside the model with `tokenizer.save_pretrained`.")
@@ -51,13 +55,13 @@ def _parts(checkpoint: Checkpoint, task: Task, model: Any, allow_mask: bool, not
         )
 
     def save_files(bundle: Path) -> None:
-        write_config(bundle, config, labels)
+        write_config(bundle, config, ())
         preprocessor.save(bundle)
         theirs.save_pretrained(bundle)
         (bundle / "tokenizer.json").write_text(ours, encoding="utf-8")
 
     example = encoder.pad([encoder.encode(noise(_TRACED_SECONDS, encoder.rate))] * _TRACED_ROWS)
-    runner = TorchRunner(Named(model, task.outputs), preprocessor.inputs, task.outputs)
+    runner = TorchRunner(Named(loaded.model, task.outputs), preprocessor.inputs, task.outputs)
     return Parts(Frontend(task, feeder), runner, example, save_files, notes)
 
 
@@ -85,9 +89,9 @@ def _decode_alike(tokenizer: Any, feeder: CtcFeeder) -> bool:
     return feeder.text(frames).split() == expected.split()
 
 
-def _ignores_padding(parts: Parts) -> bool:
+def _ignores_padding(frontend: Frontend, run: Runner) -> bool:
     """Whether a row of a batch, cut to its own frames, holds what the model gives for that recording alone."""
     samples = [Sample(audio=noise(seconds, 16_000)) for seconds in (0.413, 0.9)]
-    cut = parts.frontend.answers(parts.runner, samples)[0].values
-    (alone,) = parts.runner(next(parts.frontend.batches(samples[:1])).feed)["logits"]
+    cut = frontend.answers(run, samples)[0].values
+    (alone,) = run(next(frontend.batches(samples[:1])).feed)["logits"]
     return cut.shape == alone.shape and bool(np.abs(cut - alone).max() <= _SAME_LOGITS * np.abs(alone).max())

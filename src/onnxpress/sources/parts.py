@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from onnxpress.sources.loading import Loaded
+from onnxpress.sources.source import Source
 from onnxpress.sources.torch_export import TorchRunner
 from onnxpress.tasks.frontend import Frontend
 from onnxpress.tasks.task import Tensors
@@ -18,3 +21,18 @@ class Parts:
     example: Tensors  # to trace with
     save_files: Callable[[Path], None]  # the config, and the tokenizer or preprocessor
     notes: tuple[str, ...] = ()
+
+    def as_source(self, loaded: Loaded) -> Source:
+        loaded.refuse_untrained(self.runner, self.example)
+        return Source(
+            loaded.checkpoint.name,
+            loaded.checkpoint.revision,
+            self.frontend,
+            list(self.runner.inputs),
+            loaded.task.outputs,
+            loaded.size(self.runner, self.example),
+            loaded.running(self.runner),
+            functools.partial(loaded.export, self.runner, self.example),
+            self.save_files,
+            self.notes,
+        )

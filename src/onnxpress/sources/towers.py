@@ -17,8 +17,10 @@ from onnxpress.samples.sample import Kind
 from onnxpress.sources.detection import write_config
 from onnxpress.sources.heads import Named
 from onnxpress.sources.hub import Checkpoint, read_json
+from onnxpress.sources.loading import load_model
 from onnxpress.sources.parts import Parts
 from onnxpress.sources.preprocessors import image_preprocessor, load_processor
+from onnxpress.sources.source import Source
 from onnxpress.sources.torch_export import TorchRunner
 from onnxpress.tasks.encoding.image import ImageEncoder
 from onnxpress.tasks.encoding.text import TextSettings
@@ -33,10 +35,11 @@ _SAME_EMBEDDING = 1e-4  # in each element of a unit vector
 _LEAST_OFFSET = 0.05
 
 
-def tower_parts(checkpoint: Checkpoint, task: Task, model: Any) -> Parts:
+def open_towers(checkpoint: Checkpoint, task: Task) -> Source:
     request, config = checkpoint.request, read_json(checkpoint.folder / "config.json")
     labels = built_in_candidates("default") if request.labels is None else checked_candidates(request.labels, fewest=2)
-    images, tokenizer = image_preprocessor(checkpoint), _tokenizer(checkpoint)
+    loaded = load_model(checkpoint, task)
+    model, images, tokenizer = loaded.model, image_preprocessor(checkpoint), _tokenizer(checkpoint)
     settings, text_config = _text_settings(tokenizer, model), model.config.get_text_config()
 
     def feeder(fixed_length: bool) -> TowersFeeder:
@@ -50,7 +53,7 @@ def tower_parts(checkpoint: Checkpoint, task: Task, model: Any) -> Parts:
         inputs.append(InputSpec("pixel_values", np.dtype(np.float32), (_IMAGES, *images.image_shape)))
         return TorchRunner(Named(model, task.outputs), inputs, task.outputs)
 
-    short, full = (runner(LENGTH)(_probe(feeder(fixed_length), 1)) for fixed_length in (False, True))
+    short, full = (loaded.running(runner(LENGTH))(_probe(feeder(fixed), 1)) for fixed in (False, True))
     reads_padding = bool(np.abs(short["text_embeds"] - full["text_embeds"]).max() > _SAME_EMBEDDING)
     independent = _has_offset(full)
     if independent:
@@ -65,7 +68,8 @@ def tower_parts(checkpoint: Checkpoint, task: Task, model: Any) -> Parts:
 
     chosen = feeder(reads_padding)
     traced = runner(settings.max_length if reads_padding else LENGTH)
-    return Parts(Frontend(task, chosen, labels, independent), traced, _probe(chosen, _TRACED_IMAGES), save_files)
+    frontend = Frontend(task, chosen, labels, independent)
+    return Parts(frontend, traced, _probe(chosen, _TRACED_IMAGES), save_files).as_source(loaded)
 
 
 def _tokenizer(checkpoint: Checkpoint) -> Any:
