@@ -65,7 +65,9 @@ def test_the_bundle_runs_verifies_and_is_timed(built, capsys):
     assert json.loads(finished.out)[0]["text"] == transcripts(folder, CLIPS[:1])[0]
     assert onnxpress.verify(result.bundle).passed
     assert onnxpress.verify(folder, result.bundle, samples=3, min_agreement=0.9).passed
-    timed = onnxpress.bench(result.bundle / "onnx/model.onnx", batch_sizes=[2], lengths=[1, 32], seconds=0, ragged=False)
+    timed = onnxpress.bench(
+        result.bundle / "onnx/model.onnx", batch_sizes=[2], lengths=[1, 32], seconds=0, ragged=False
+    )
     assert (len(timed.timings), timed.notes) == (2, ())
 
 
