@@ -225,4 +225,5 @@ class Prediction:
     score: float | None = None
     vector: tuple[float, ...] | None = None
     outputs: dict[str, list[object]] | None = None  # for a model without a task
-    truncated: bool = False  # the text was too long, and its end was not read
+    truncated: bool = False  # the text or recording was too long, and its end was not read
+    text: str | None = None  # a transcript

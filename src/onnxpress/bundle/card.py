@@ -20,6 +20,8 @@ _USAGE = {
     "feature-extraction": ('["A first sentence.", "And a second."]', "vector"),
     "image-classification": ('["photo.jpg"]', "labels[0]"),
     "image-feature-extraction": ('["photo.jpg"]', "vector"),
+    "zero-shot-image-classification": ('["photo.jpg"], labels=["a cat", "a dog"]', "labels[0]"),
+    "automatic-speech-recognition": ('["speech.wav"]', "text"),
     "tensors": ('["inputs.npz"]', "outputs"),
 }
 

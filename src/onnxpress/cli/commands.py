@@ -56,7 +56,9 @@ def build(
     ] = None,
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")] = None,
     pooling: Annotated[str | None, Option(help="How an embedding is made: cls, mean, last or pooler.")] = None,
-    labels: Annotated[str | None, Option(metavar="A,B", help="New names for the classes, in order.")] = None,
+    labels: Annotated[
+        str | None, Option(metavar="A,B", help="New names for the classes, in order; or zero-shot candidates.")
+    ] = None,
     prompt: Annotated[
         str | None,
         Option(help="For ranking by a language model: qwen3-reranker, zerank, or a template or its file."),
@@ -284,24 +286,26 @@ def inspect(
 def run(
     bundle: Annotated[Path, Argument(help="A folder that build wrote.")],
     inputs: Annotated[
-        list[str], Argument(help="Texts, image files or .npz files; - reads one a line from standard input.")
+        list[str], Argument(help="Texts, images, recordings or .npz files; - reads one a line from standard input.")
     ],
     query: Annotated[
         str | None, Option("--query", "--question", help="The first text of each pair; the inputs are the second.")
     ] = None,
+    labels: Annotated[str | None, Option(metavar="A,B", help="Candidates for a zero-shot classifier.")] = None,
     precision: shared.BundlePrecision = None,
     provider: shared.Providers = None,
     threads: shared.Threads = None,
     batch_size: Annotated[int, Option(help="The most inputs in one call.")] = 32,
     as_json: shared.Json = False,
 ) -> None:
-    """Run a bundle on texts or images."""
+    """Run a bundle on texts, images or recordings."""
     if inputs == ["-"]:
         inputs = shared.parse_lines(sys.stdin.buffer.read())
     predictions = onnxpress.run(
         bundle,
         inputs,
         query=query,
+        labels=labels,
         precision=precision,
         providers=provider or (),
         threads=threads,

@@ -17,12 +17,16 @@ Task = Annotated[str | None, Option(help="A Hub pipeline name, such as text-clas
 TARGET = Option(help=f"Where it will run: {', '.join(target.name for target in TARGETS)}.", show_default="cpu")
 Data = Annotated[
     Path | None,
-    Option(help="Your own samples: JSON Lines, JSON, CSV, TSV, Parquet, text, .npz, or a folder of images."),
+    Option(
+        help="Your own samples: JSON Lines, JSON, CSV, TSV, Parquet, text, .npz, or a folder of images or recordings."
+    ),
 ]
 Columns = Annotated[
     list[str] | None, Option("--column", metavar="ROLE=NAME", help="Which column holds what, as in text=review.")
 ]
-Samples = Annotated[int | None, Option(help="The most samples to use.", show_default="256 texts or 64 images")]
+Samples = Annotated[
+    int | None, Option(help="The most samples to use.", show_default="256 texts, 64 images or 32 recordings")
+]
 MinAgreement = Annotated[float | None, Option(help="The least agreement with the original, in the task's own measure.")]
 Outputs = Annotated[
     str | None, Option(metavar="A,B", help="Keep only these outputs, and drop what only the others need.")

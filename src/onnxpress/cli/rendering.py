@@ -147,7 +147,8 @@ def _predictions(predictions: Sequence[results.Prediction], inputs: Sequence[str
             yield f"  {label.score:.4f}  {label.label}"
         for span in prediction.spans or ():
             yield f"  {span.score:.4f}  {f'{span.label}  ' if span.label else ''}{span.text}  [{span.start}:{span.end}]"
-        yield from ["  nothing found"] if prediction.spans == () else []
+        yield from [f"  {prediction.text}"] if prediction.text else []
+        yield from ["  nothing found"] if prediction.spans == () or prediction.text == "" else []
         if prediction.vector is not None:
             numbers = ", ".join(f"{number:.4f}" for number in prediction.vector[:_NUMBERS_SHOWN])
             yield f"  [{numbers}, ...] {len(prediction.vector)} numbers; --json prints them all"

@@ -14,6 +14,7 @@ from onnxpress.graph.tensors import Array
 _IMAGE_SIDE = 224
 _SPECIAL_IDS = 4  # tokenizers put padding and the like first
 LONGEST_CHECK = 2048
+_FIRST_FRAME, _FRAME = 400, 320  # samples: a waveform's length is counted in the usual frames, of 20 ms at 16 kHz
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ def unseen_cases(specs: Sequence[InputSpec], max_length: int) -> list[Case]:
 
 
 def make_feed(specs: Sequence[InputSpec], case: Case, pad_id: int | None = None, seed: int = 0) -> dict[str, Array]:
+    if any(spec.name == "input_values" and isinstance(spec.shape[-1], str) for spec in specs if spec.shape):
+        case = dataclasses.replace(case, length=_FIRST_FRAME + (case.length - 1) * _FRAME)
     random = np.random.default_rng([seed, case.batch, case.length])
     real = _real_tokens(case, random)
     feed = {}

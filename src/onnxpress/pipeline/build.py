@@ -18,6 +18,7 @@ from onnxpress.pipeline.arguments import (
     check_range,
 )
 from onnxpress.pipeline.build_request import BuildRequest, SavedPlan, read_plans
+from onnxpress.pipeline.candidates import with_candidates
 from onnxpress.pipeline.job import Job
 from onnxpress.pipeline.making import make_tuned
 from onnxpress.pipeline.publishing import build_result, complete_bundle
@@ -117,6 +118,7 @@ def _build(
     progress("Loading the model", None)
     source = open_source(request.source(model))
     chosen = choose_samples(source.frontend, source.inputs, data, request.column, request.samples)
+    source = with_candidates(source, request.labels, chosen)
     split = split_samples(source.frontend, source.inputs, chosen)
     job = Job(request, source, split, plans, search_seconds, stage, progress)
 

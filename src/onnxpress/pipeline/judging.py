@@ -12,6 +12,7 @@ from onnxpress.bundle.report import MovedSample
 from onnxpress.measure.checks import CLOSE_DB, Trial, decibels, run_trials
 from onnxpress.measure.fidelity import Examiner, Judge
 from onnxpress.measure.timing import take_turns, timed
+from onnxpress.pipeline.sampling import AMOUNTS
 from onnxpress.results import EXACT_DB, Check, Fidelity, Speed
 from onnxpress.samples.sample import Kind, Sample
 from onnxpress.tasks.frontend import Frontend, Runner
@@ -57,10 +58,10 @@ class Jury:
         return Verdict(fidelity, tuple(checks), self._moved(answers), reference_db)
 
     def speeds(self, run: Runner) -> tuple[Speed, ...]:
-        few = self._judge.samples[: 4 if self._frontend.task.kind is Kind.IMAGE else 32]
+        few = self._judge.samples[: AMOUNTS[self._frontend.task.kind].timed]
         workloads = {"one at a time": list(self._frontend.batches(few[: max(1, len(few) // 4)], size=1))}
-        if self._frontend.task.kind is not Kind.FEED and len(few) > 1:
-            batch = max(self._frontend.batches(few), key=lambda batch: len(batch.indices))
+        batch = max(self._frontend.batches(few), key=lambda batch: len(batch.indices))
+        if len(batch.indices) > 1:
             workloads[f"batch of {len(batch.indices)}"] = [batch]
         speeds = []
         for name, batches in workloads.items():

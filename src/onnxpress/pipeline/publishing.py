@@ -14,7 +14,6 @@ from onnxpress.measure.checks import none_failed
 from onnxpress.pipeline.job import Job, Outcome
 from onnxpress.results import BuildResult, SampleReport
 from onnxpress.targets import CPU
-from onnxpress.tasks.encoding.text import TextEncoder
 
 _LIBRARIES = (
     "onnxpress",
@@ -54,7 +53,6 @@ def complete_bundle(job: Job, outcome: Outcome, result: BuildResult, command: st
     write_references(folder, outcome.references)
     write_card(folder, result, source.revision)
     write_report(folder, result, command, {item.report.precision: item.moved for item in made})
-    encoder = source.frontend.encoder
     # A bundle gets published, so it keeps neither the user's paths nor the notes, which may quote their data.
     public_result = {
         name: value for name, value in dataclasses.asdict(result).items() if name not in ("bundle", "notes")
@@ -73,7 +71,7 @@ def complete_bundle(job: Job, outcome: Outcome, result: BuildResult, command: st
         source.revision,
         result.task,
         result.target,
-        encoder.settings if isinstance(encoder, TextEncoder) else None,
+        source.frontend.feeder.text_settings,
         models,
         request.given(),
         {item.report.precision: dataclasses.asdict(item.plan) for item in made},

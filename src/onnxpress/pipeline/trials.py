@@ -21,6 +21,8 @@ def original_runner(source: Source, outputs: Sequence[str] | None, open_file: Ca
 
 
 def source_trials(source: Source, original: Runner, longest: int = LONGEST_CHECK) -> list[Trial]:
+    if feeds := source.frontend.feeder.trial_feeds():
+        return [make_trial(name, feed, original) for name, feed in feeds.items()]
     if not isinstance(source.frontend.encoder, TextEncoder):
         return shape_trials(source.inputs, original)
     settings = source.frontend.encoder.settings

@@ -79,6 +79,8 @@ def _task(request: SourceRequest, folder: Path, config: dict[str, Any], model: i
     specs, outputs = input_specs(model), set(output_names(model))
 
     def fits(task: Task) -> bool:
+        if _needs_checkpoint(task):
+            return False
         known = ("pixel_values",) if task.kind is Kind.IMAGE else TEXT_INPUTS
         readable = set(task.outputs) <= outputs or ("extraction" in task.name and bool(_EMBEDDINGS & outputs))
         takes_any_batch = all(
@@ -90,6 +92,8 @@ def _task(request: SourceRequest, folder: Path, config: dict[str, Any], model: i
 
     if request.task is not None:
         task = find_task(request.task)
+        if _needs_checkpoint(task):
+            raise OnnxpressError(f"{task.name} is built from a checkpoint. Give its folder, or use --task tensors.")
         if task.kind is not Kind.FEED and not fits(task):
             raise OnnxpressError(
                 f"For {task.name}, {request.model} needs {_COMPANIONS[task.kind][0]} beside it, inputs with "
@@ -102,6 +106,11 @@ def _task(request: SourceRequest, folder: Path, config: dict[str, Any], model: i
         guesses = []  # the caller is told that the model is taken as arrays
     guesses += [find_task("feature-extraction")]
     return next(filter(fits, guesses), find_task("tensors"))
+
+
+def _needs_checkpoint(task: Task) -> bool:
+    """How its inputs are padded is learnt by running the original."""
+    return task.kind is Kind.AUDIO or task.takes_candidates
 
 
 def _encoder(task: Task, folder: Path, config: dict[str, Any]) -> TextEncoder | ImageEncoder | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from onnxpress.errors import OnnxpressError, unknown_choice
+from onnxpress.samples.sample import Kind
 from onnxpress.sources.detection import detect_task
 from onnxpress.sources.hub import find_checkpoint, read_json
 from onnxpress.sources.onnx_file import open_onnx
@@ -32,6 +33,14 @@ def open_source(request: SourceRequest) -> Source:
         from onnxpress.sources.reranker import open_reranker
 
         return open_reranker(checkpoint, task)
+    if task.kind is Kind.AUDIO:
+        from onnxpress.sources.ctc import open_ctc
+
+        return open_ctc(checkpoint, task)
+    if task.takes_candidates:
+        from onnxpress.sources.towers import open_towers
+
+        return open_towers(checkpoint, task)
     if not task.auto_class:
         raise OnnxpressError(f"The task {task.name} is for ONNX files. Leave out --task, or choose another.")
 

@@ -38,7 +38,7 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
     # Without these files Transformers makes up a tokenizer that knows no words.
     if not any(file for pattern in _VOCABULARY_FILES for file in folder.glob(pattern)):
         raise OnnxpressError(f"{name} has no tokenizer. Save it beside the model with `tokenizer.save_pretrained`.")
-    tokenizer = _loaded(checkpoint, transformers.AutoTokenizer, "tokenizer")
+    tokenizer = load_processor(checkpoint, transformers.AutoTokenizer, "tokenizer")
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise OnnxpressError(f"The tokenizer of {name} cannot be saved as tokenizer.json, which a bundle needs.")
     return tokenizer
@@ -80,7 +80,7 @@ def _position_limit(model: Any) -> int | None:
 
 
 def image_preprocessor(checkpoint: Checkpoint) -> Preprocessor:
-    processor = _loaded(checkpoint, transformers.AutoImageProcessor, "image processor")
+    processor = load_processor(checkpoint, transformers.AutoImageProcessor, "image processor")
     encoder = ImageEncoder(json.loads(processor.to_json_string()))
     shapes = set()
     for size in ((301, 223), (190, 333)):
@@ -97,7 +97,7 @@ def image_preprocessor(checkpoint: Checkpoint) -> Preprocessor:
     return Preprocessor(encoder, processor.save_pretrained, shapes.pop())
 
 
-def _loaded(checkpoint: Checkpoint, loader: Any, what: str) -> Any:
+def load_processor(checkpoint: Checkpoint, loader: Any, what: str) -> Any:
     try:
         with quiet():
             return loader.from_pretrained(checkpoint.folder, trust_remote_code=checkpoint.request.trust_remote_code)
