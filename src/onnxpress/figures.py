@@ -17,6 +17,10 @@ def decibels(db: float | None) -> str:
     return "exact" if db >= EXACT_DB else "no match" if db <= -EXACT_DB else f"{db:.1f} dB"
 
 
+def closeness(fidelity: Fidelity) -> str:
+    return decibels(fidelity.db) + ("" if fidelity.divergence is None else f", KL {fidelity.divergence:.2g}")
+
+
 def milliseconds(time: float) -> str:
     return f"{time:,.1f} ms" if time >= 1 else f"{time:.2g} ms"
 

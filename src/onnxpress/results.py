@@ -39,6 +39,7 @@ class Fidelity:
     budget: float  # the least agreement that passes
     samples: int
     score: Score | None = None
+    divergence: float | None = None  # for generation: KL from the original's next tokens, in nats
 
     @property
     def met(self) -> bool:
@@ -161,6 +162,9 @@ class Timing:
     speedup: float  # over the first model named
     peak_memory: int  # of the model's own process, so far
     size: int
+    # For generation, where the times above are for the prompt and all its new tokens:
+    first_token_ms: float | None = None
+    tokens_per_second: float | None = None  # after the first, over all rows
 
 
 @dataclass(frozen=True)

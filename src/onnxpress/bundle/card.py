@@ -22,6 +22,8 @@ _USAGE = {
     "image-feature-extraction": ('["photo.jpg"]', "vector"),
     "zero-shot-image-classification": ('["photo.jpg"], labels=["a cat", "a dog"]', "labels[0]"),
     "automatic-speech-recognition": ('["speech.wav"]', "text"),
+    "text-generation": ('["Once upon a time"], max_new_tokens=40', "text"),
+    "text2text-generation": ('["translate English to German: Good morning."]', "text"),
     "tensors": ('["inputs.npz"]', "outputs"),
 }
 

@@ -11,6 +11,7 @@ from typing import Any
 from onnxpress.bundle.manifest import Manifest, read_manifest
 from onnxpress.bundle.staging import finish_publishing
 from onnxpress.errors import OnnxpressError, first_line
+from onnxpress.graph.parts import encoder_beside
 from onnxpress.samples.sample import Kind
 from onnxpress.tasks import find_task
 from onnxpress.tasks.encoding.audio import AudioEncoder
@@ -19,6 +20,7 @@ from onnxpress.tasks.encoding.text import TextEncoder
 from onnxpress.tasks.feeding.ctc import CtcFeeder
 from onnxpress.tasks.feeding.towers import TowersFeeder
 from onnxpress.tasks.frontend import Encoder, Frontend
+from onnxpress.tasks.generation.feeders import generating_feeder
 from onnxpress.tasks.task import Task
 
 
@@ -44,7 +46,7 @@ class Bundle:
         return self.folder / model.path
 
     def frontend(self) -> Frontend:
-        task = find_task(self.manifest.task)
+        task = find_task(self.manifest.task, any(encoder_beside(Path(m.path)) for m in self.manifest.models.values()))
         try:
             config = json.loads(self._text("config.json"))
             named = config["id2label"] if task.has_labels else {}
@@ -58,6 +60,12 @@ class Bundle:
 
     def _encoder(self, task: Task, config: Mapping[str, Any], labels: Sequence[str]) -> Encoder:
         settings = self.manifest.text
+        if task.generates and settings is not None:
+            text, rules = TextEncoder(self._text("tokenizer.json"), settings), self._text("generation_config.json")
+            audio = (
+                AudioEncoder(json.loads(self._text("preprocessor_config.json"))) if task.kind is Kind.AUDIO else None
+            )
+            return generating_feeder(task, text, json.loads(rules), audio)
         if task.kind not in (Kind.IMAGE, Kind.AUDIO):
             return None if settings is None else TextEncoder(self._text("tokenizer.json"), settings)
         preprocessor = json.loads(self._text("preprocessor_config.json"))

@@ -41,6 +41,7 @@ def write_references(bundle: Path, answers: Sequence[Answer]) -> None:
                 "image": sample.image is not None,
                 "inputs": list(feed),
                 **({"sampling_rate": recording.rate} if recording else {}),
+                **({} if sample.continuation is None else {"continuation": sample.continuation}),
             }
         )
         arrays[f"answer_{index}"] = answer.values
@@ -64,6 +65,7 @@ def read_references(bundle: Path) -> list[tuple[Sample, Array]]:
                         folder / f"{index}.png" if record["image"] else None,
                         {name: arrays[f"input_{index}_{place}"] for place, name in enumerate(record["inputs"])} or None,
                         Recording(arrays[f"audio_{index}"], rate) if (rate := record.get("sampling_rate")) else None,
+                        continuation=tuple(map(int, record["continuation"])) if "continuation" in record else None,
                     ),
                     arrays[f"answer_{index}"],
                 )

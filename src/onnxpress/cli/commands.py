@@ -11,6 +11,7 @@ from typer import Argument, Exit, Option, Typer
 import onnxpress
 from onnxpress.cli import options as shared
 from onnxpress.cli.display import show, showing_progress
+from onnxpress.cli.streaming import TextPrinter
 from onnxpress.precisions import PRECISIONS
 
 app = Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -246,6 +247,7 @@ def bench(
     batch_sizes: Annotated[str, Option(metavar="N,N", help="Rows in a call.")] = "1,8",
     lengths: Annotated[str, Option(metavar="N,N", help="Tokens in a row.")] = "32,128",
     threads: Annotated[str, Option(metavar="N,N", help="Thread counts.")] = "1",
+    new_tokens: Annotated[int, Option(help="Tokens to generate in a call, for a model that does.")] = 32,
     ragged: Annotated[bool, Option("--ragged", help="Give rows random lengths, and pad them.")] = False,
     seconds: Annotated[float, Option(help="How long to time each shape.")] = 2.0,
     task: shared.Task = None,
@@ -261,6 +263,7 @@ def bench(
             batch_sizes=shared.parse_numbers(batch_sizes, "--batch-sizes"),
             lengths=shared.parse_numbers(lengths, "--lengths"),
             threads=shared.parse_numbers(threads, "--threads"),
+            new_tokens=new_tokens,
             ragged=ragged,
             seconds=seconds,
             task=task,
@@ -296,11 +299,14 @@ def run(
     provider: shared.Providers = None,
     threads: shared.Threads = None,
     batch_size: Annotated[int, Option(help="The most inputs in one call.")] = 32,
+    chat: Annotated[bool, Option("--chat", help="Put each text into the model's chat template.")] = False,
+    max_new_tokens: Annotated[int | None, Option(help="The most tokens to generate.", show_default="256")] = None,
     as_json: shared.Json = False,
 ) -> None:
     """Run a bundle on texts, images or recordings."""
     if inputs == ["-"]:
         inputs = shared.parse_lines(sys.stdin.buffer.read())
+    printer = TextPrinter(inputs)
     predictions = onnxpress.run(
         bundle,
         inputs,
@@ -310,5 +316,11 @@ def run(
         providers=provider or (),
         threads=threads,
         batch_size=batch_size,
+        chat=chat,
+        max_new_tokens=max_new_tokens,
+        on_text=None if as_json else printer,
     )
-    show(predictions, as_json, inputs)
+    if printer.has_printed:
+        printer.finish(predictions)
+    else:
+        show(predictions, as_json, inputs)

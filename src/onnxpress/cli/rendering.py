@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from onnxpress import results
 from onnxpress.cli.text import printable, shortened
-from onnxpress.figures import agreement, decibels, interval, milliseconds, size
+from onnxpress.figures import agreement, closeness, decibels, interval, milliseconds, size
 
 _NAMES_SHOWN, _LABELS_SHOWN, _NUMBERS_SHOWN = 4, 5, 6
 
@@ -61,7 +61,7 @@ def _measurements(result: results.BuildResult) -> Lines:
     )
     for file in result.files:
         times = (f"{milliseconds(speed.milliseconds)}, {speed.speedup:.1f}x" for speed in file.speeds)
-        fidelity = [decibels(file.fidelity.db), _agreement(file.fidelity)] if file.fidelity else ["not checked", ""]
+        fidelity = [closeness(file.fidelity), _agreement(file.fidelity)] if file.fidelity else ["not checked", ""]
         rows.append([file.precision, size(file.size), *fidelity, *times])
     yield from _table(rows)
     if measure:
@@ -102,7 +102,7 @@ def _verify(result: results.VerifyResult) -> Lines:
     yield from _table([[marks[c.passed], c.name, decibels(c.db), c.note] for c in result.checks], numbers_from=4)
     for item in result.comparisons:
         yield f"{marks[item.passed]}  {item.candidate} against {item.reference}"
-        yield f"    {decibels(item.fidelity.db)}; {item.fidelity.measure} {_agreement(item.fidelity)}"
+        yield f"    {closeness(item.fidelity)}; {item.fidelity.measure} {_agreement(item.fidelity)}"
         yield from (f"    {line}" for line in _score(item.fidelity))
     yield from result.notes
     yield "Passed." if result.passed else "FELL SHORT: see above."
@@ -111,10 +111,15 @@ def _verify(result: results.VerifyResult) -> Lines:
 @_lines.register
 def _bench(result: results.BenchResult) -> Lines:
     rows = [["model", "threads", "shape", "median", "p95", "spread", "samples/s", "speed-up", "peak memory", "size"]]
+    generates = any(timing.first_token_ms is not None for timing in result.timings)
+    rows[0] += ["first token", "tokens/s"] if generates else []
     for t in result.timings:
         shape = f"{t.batch_size} x {t.length}" if t.length else str(t.batch_size)
         times = (f"{t.median_ms:.2f} ms", f"{t.p95_ms:.2f} ms", f"{t.spread:.0%}", f"{t.samples_per_second:,.1f}")
         rows.append([t.model, str(t.threads), shape, *times, f"{t.speedup:.2f}x", size(t.peak_memory), size(t.size)])
+        if generates:
+            rates = (t.first_token_ms, t.tokens_per_second)
+            rows[-1] += ["", ""] if None in rates else [f"{rates[0]:.1f} ms", f"{rates[1]:,.1f}"]
     yield from _table(rows)
     yield from result.notes
 

@@ -43,7 +43,8 @@ class Judge:
             for a, b in zip(self.expected, actual, strict=True)
         )
         agreement = min(task.agreement(self.expected, actual), 1.0) if comparable else 0.0
-        return Fidelity(self.db(actual), task.measure, agreement, budget, len(actual))
+        divergence = task.divergence(self.expected, actual) if task.divergence and comparable else None
+        return Fidelity(self.db(actual), task.measure, agreement, budget, len(actual), divergence=divergence)
 
     def errors(self, actual: Sequence[Answer]) -> list[float]:
         """Each sample's own ratio in dB."""

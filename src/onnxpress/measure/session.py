@@ -48,6 +48,7 @@ class Session:
         if missing := set(chosen) - set(self._session.get_providers()):
             raise OnnxpressError(f"{', '.join(sorted(missing))} did not start. Check its drivers, or use the CPU.")
         self._types = {item.name: _numpy_type(item.type) for item in self._session.get_inputs()}
+        self._optional = {item.name: _numpy_type(item.type) for item in self._session.get_overridable_initializers()}
         self.outputs: list[str] = [item.name for item in self._session.get_outputs()]
 
     def __call__(self, feed: Mapping[str, Array]) -> dict[str, Array]:
@@ -55,7 +56,11 @@ class Session:
         if missing := [name for name in self._types if name not in feed]:
             raise OnnxpressError(f"{self.name} needs the input {', '.join(missing)}, but was given {', '.join(feed)}.")
         try:
-            own = {name: np.asarray(feed[name], dtype) for name, dtype in self._types.items()}
+            own = {
+                name: np.asarray(feed[name], dtype)
+                for name, dtype in (self._types | self._optional).items()
+                if name in feed
+            }
             return dict(zip(self.outputs, self._session.run(None, own), strict=True))
         except Exception as error:
             raise OnnxpressError(f"{self.name} fails on this input: {' '.join(str(error).split())[:400]}") from error

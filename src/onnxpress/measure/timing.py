@@ -6,10 +6,15 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 
+from onnxpress.tasks.generation.generator import Generator
+from onnxpress.tasks.task import Tensors
+
 _MAX_ROUNDS = 2000
+Time = TypeVar("Time")
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -18,11 +23,11 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def take_turns(timers: Sequence[Callable[[], float]], seconds: float, min_rounds: int) -> list[list[float]]:
+def take_turns(timers: Sequence[Callable[[], Time]], seconds: float, min_rounds: int) -> list[list[Time]]:
     """Each timer's results after a warm-up. They take turns, so that a slow spell hits them all alike."""
     for timer in timers:
         timer()
-    results: list[list[float]] = [[] for _ in timers]
+    results: list[list[Time]] = [[] for _ in timers]
     deadline = time.perf_counter() + seconds
     while len(results[0]) < min_rounds or (time.perf_counter() < deadline and len(results[0]) < _MAX_ROUNDS):
         for timer, own in zip(timers, results, strict=True):
@@ -40,3 +45,13 @@ def peak_memory() -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
+
+
+def time_generating(model: Generator, feed: Tensors, tokens: int) -> tuple[float, float]:
+    """The seconds until the first token, and for each of the `tokens - 1` after it. No token ends the text."""
+    began, steps = time.perf_counter(), model.steps(feed)
+    logits = next(steps)
+    first = time.perf_counter()
+    for _ in range(tokens - 1):
+        logits = steps.send(logits.argmax(1))
+    return first - began, (time.perf_counter() - first) / max(tokens - 1, 1)

@@ -31,6 +31,7 @@ def bench(
     batch_sizes: Iterable[int] = (1, 8),
     lengths: Iterable[int] = (32, 128),
     threads: Iterable[int] = (1,),
+    new_tokens: int = 32,
     ragged: bool = False,
     seconds: float = 2.0,
     task: str | None = None,
@@ -41,7 +42,8 @@ def bench(
 ) -> BenchResult:
     """Time bundles, ONNX files and checkpoints (in PyTorch) on made-up inputs, for `seconds` at each shape.
 
-    With `ragged`, rows have random lengths and are padded. Speed-ups are over the first model.
+    With `ragged`, rows have random lengths and are padded. Speed-ups are over the first model. One that generates
+    is given a prompt of each length, and writes `new_tokens`.
     """
     named = [models] if isinstance(models, str | os.PathLike) else list(models)
     names = [file for model in named for file in bundle_files(os.fspath(model))]
@@ -53,6 +55,7 @@ def bench(
     ):
         for number in numbers or [0]:
             check_range(number, flag, 1, most)
+    check_range(new_tokens, "--new-tokens", 2, 65536)
     check_range(seconds, "--seconds", 0, 3600)
     if not names:
         raise OnnxpressError("There is no model to time. Name a bundle, an .onnx file or a checkpoint.")
@@ -73,7 +76,7 @@ def bench(
                 progress(f"Timing on {count} thread{'s' * (count > 1)}", index / len(cases))
                 try:
                     for worker in workers:
-                        worker.ask("prepare", size, length, ragged)
+                        worker.ask("prepare", size, length, ragged, new_tokens)
                 except OnnxpressError as error:
                     notes.append(f"Skipped {size} x {length}: {error}")
                     continue
@@ -85,6 +88,7 @@ def bench(
                             *(fact["name"], count, size, length if has_length else None),
                             *(median * 1e3, p95 * 1e3, (high - low) / median, size / median),
                             *(float(np.median(times[0])) / median, worker.ask("peak_memory"), fact["size"]),
+                            *worker.ask("generating_rates"),
                         )
                     )
     if not timings:

@@ -19,6 +19,7 @@ from onnxpress.pipeline.arguments import (
 )
 from onnxpress.pipeline.build_request import BuildRequest, SavedPlan, read_plans
 from onnxpress.pipeline.candidates import with_candidates
+from onnxpress.pipeline.continuing import continued_split
 from onnxpress.pipeline.job import Job
 from onnxpress.pipeline.making import make_tuned
 from onnxpress.pipeline.publishing import build_result, complete_bundle
@@ -120,9 +121,12 @@ def _build(
     chosen = choose_samples(source.frontend, source.inputs, data, request.column, request.samples)
     source = with_candidates(source, request.labels, chosen)
     split = split_samples(source.frontend, source.inputs, chosen)
-    job = Job(request, source, split, plans, search_seconds, stage, progress)
-
     is_held = not source.streamed and source.size <= request.held_bytes
+    if source.frontend.task.generates and not request.no_verify:
+        progress("Letting the original write", None)
+        split = continued_split(source, split, for_tuning=is_held)
+
+    job = Job(request, source, split, plans, search_seconds, stage, progress)
     outcome = make_tuned(job) if is_held else make_streamed(job)
 
     progress("Writing the bundle", None)

@@ -8,19 +8,23 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from onnxpress.bundle.report import MovedSample
 from onnxpress.measure.checks import CLOSE_DB, Trial, decibels, run_trials
 from onnxpress.measure.fidelity import Examiner, Judge
-from onnxpress.measure.timing import take_turns, timed
+from onnxpress.measure.timing import take_turns, time_generating, timed
 from onnxpress.pipeline.sampling import AMOUNTS
 from onnxpress.results import EXACT_DB, Check, Fidelity, Speed
 from onnxpress.samples.sample import Kind, Sample
 from onnxpress.tasks.frontend import Frontend, Runner
+from onnxpress.tasks.generation.feeders import GeneratingFeeder
+from onnxpress.tasks.generation.generator import Generator
 from onnxpress.tasks.task import Answer, Tensors
 
 _STEADY_DB, _STEADY_SAMPLES = 60.0, 6
 _MOVED_SAMPLES = 8
-_TIMING_SECONDS, _TIMING_ROUNDS = 0.7, 3
+_TIMING_SECONDS, _TIMING_ROUNDS, _TIMED_TOKENS = 0.7, 3, 12
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,8 @@ class Jury:
         return Verdict(fidelity, tuple(checks), self._moved(answers), reference_db)
 
     def speeds(self, run: Runner) -> tuple[Speed, ...]:
+        if isinstance(run, Generator) and isinstance(self._original, Generator):
+            return self._generating_speeds((run, self._original))
         few = self._judge.samples[: AMOUNTS[self._frontend.task.kind].timed]
         workloads = {"one at a time": list(self._frontend.batches(few[: max(1, len(few) // 4)], size=1))}
         batch = max(self._frontend.batches(few), key=lambda batch: len(batch.indices))
@@ -72,6 +78,17 @@ class Jury:
             )
             speeds.append(Speed(name, ours, theirs, theirs / ours))
         return tuple(speeds)
+
+    def _generating_speeds(self, models: Sequence[Generator]) -> tuple[Speed, ...]:
+        feed = next(self._frontend.batches([dataclasses.replace(self._judge.samples[0], continuation=None)])).feed
+        assert isinstance(self._frontend.feeder, GeneratingFeeder)
+        tokens = min(_TIMED_TOKENS, self._frontend.feeder.room(feed))
+        timers = [functools.partial(time_generating, model, feed, tokens) for model in models]
+        ours, theirs = 1e3 * np.median(take_turns(timers, _TIMING_SECONDS, _TIMING_ROUNDS), axis=1)
+        return tuple(
+            Speed(name, float(ours[part]), float(theirs[part]), float(theirs[part] / ours[part]))
+            for part, name in enumerate(("first token", "each next token")[:tokens])
+        )
 
     def _steadiness(self, run: Runner, batched: Sequence[Answer], fidelity_db: float) -> Check:
         alone = self._frontend.answers(run, self._judge.samples[:_STEADY_SAMPLES], batch_size=1)

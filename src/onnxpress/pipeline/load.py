@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from PIL.Image import Image
 
 from onnxpress.bundle.reading import Bundle, open_bundle
 from onnxpress.errors import OnnxpressError
+from onnxpress.measure.decoding import open_model
 from onnxpress.measure.session import Session
 from onnxpress.pipeline.arguments import Names, PathLike, as_names, as_path, check_range
 from onnxpress.results import Prediction
@@ -21,7 +23,11 @@ from onnxpress.samples.row import shown
 from onnxpress.samples.sample import Kind, Sample
 from onnxpress.samples.values import as_audio
 from onnxpress.tasks.feeding.towers import checked_candidates
+from onnxpress.tasks.generation.feeders import GeneratingFeeder
+from onnxpress.tasks.generation.generator import Generator
+from onnxpress.tasks.generation.writing import OnText, write
 
+_USUAL_NEW_TOKENS = 256
 Input = str | tuple[str, str] | os.PathLike[str] | Image | bytes | Mapping[str, Any]
 
 
@@ -32,7 +38,8 @@ class Model:
         self.task = bundle.manifest.task
         self.precision = precision or bundle.default_precision
         self._frontend = bundle.frontend()
-        self._session = Session(bundle.model_path(precision), providers, threads)
+        open_file = functools.partial(Session, providers=providers, threads=threads)
+        self._run = open_model(bundle.model_path(precision), self._frontend.task.generates, open_file)
 
     def __call__(
         self,
@@ -41,12 +48,18 @@ class Model:
         query: str | None = None,
         labels: Names | None = None,
         batch_size: int = 32,
+        chat: bool = False,
+        max_new_tokens: int | None = None,
+        on_text: OnText | None = None,
     ) -> list[Prediction]:
         """One prediction for each input, in order.
 
         An input is a text, a tuple of two texts, an image or its path, a mapping of arrays, or a recording: its path,
         its file's bytes, or {"array": ..., "sampling_rate": ...}. With `query`, each text is paired with it: a
         document to rank, or a context in which to find its answer. `labels` are a zero-shot classifier's candidates.
+
+        A model that generates writes at most `max_new_tokens`, and gives `on_text` the number of an input and each
+        piece of its text as it comes. With `chat`, a text is a message for it to answer.
         """
         check_range(batch_size, "--batch-size", 1, 65536)
         kind = self._frontend.task.kind
@@ -60,7 +73,13 @@ class Model:
                 raise OnnxpressError(f"{self.task} has no candidates to choose among. Leave out --labels.")
             candidates = checked_candidates(as_names(labels))
             samples = [dataclasses.replace(sample, candidates=candidates) for sample in samples]
-        return self._frontend.predict(self._session, samples, batch_size)
+        if isinstance(feeder := self._frontend.feeder, GeneratingFeeder) and isinstance(self._run, Generator):
+            check_range(max_new_tokens, "--max-new-tokens", 1, 10**6)
+            samples = [dataclasses.replace(sample, is_chat=chat) for sample in samples]
+            return write(feeder, self._run, samples, max_new_tokens or _USUAL_NEW_TOKENS, batch_size, on_text)
+        if chat or max_new_tokens is not None:
+            raise OnnxpressError(f"This model generates no text. Leave out {'--chat' if chat else '--max-new-tokens'}.")
+        return self._frontend.predict(self._run, samples, batch_size)
 
     def _sample(self, item: object, query: str | None) -> Sample:
         task = self._frontend.task

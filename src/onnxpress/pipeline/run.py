@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from onnxpress.pipeline.arguments import Names, PathLike
 from onnxpress.pipeline.load import Input, load
 from onnxpress.results import Prediction
+from onnxpress.tasks.generation.writing import OnText
 
 
 def run(
@@ -19,8 +20,17 @@ def run(
     providers: Names = (),
     threads: int | None = None,
     batch_size: int = 32,
+    chat: bool = False,
+    max_new_tokens: int | None = None,
+    on_text: OnText | None = None,
 ) -> list[Prediction]:
     """One prediction for each input. To call a model more than once, use `load`."""
     return load(bundle, precision=precision, providers=providers, threads=threads)(
-        inputs, query=query, labels=labels, batch_size=batch_size
+        inputs,
+        query=query,
+        labels=labels,
+        batch_size=batch_size,
+        chat=chat,
+        max_new_tokens=max_new_tokens,
+        on_text=on_text,
     )

@@ -18,6 +18,7 @@ from onnxpress.tasks.frontend import Frontend
 
 _MAX_SAMPLES = 100_000
 _FEWEST_TO_SPLIT, _UNSEEN_EVERY = 8, 3
+_GENERATED_REFERENCES = 2  # each answer is several times as long as the vocabulary
 _MADE_UP_LENGTH, _MADE_UP_SEEDS = 32, 4
 
 
@@ -106,7 +107,7 @@ def split_samples(frontend: Frontend, inputs: Sequence[InputSpec], chosen: Sampl
     else:  # ours widen the user's, so that the file also holds on inputs unlike theirs
         calibration += [frontend.feeder.for_calibration(sample, next(numbers)) for sample in ours_tuning]
         unlike = ours_rest[: AMOUNTS[kind].unlike]
-    references = ours_rest[: AMOUNTS[kind].references]
+    references = ours_rest[: _GENERATED_REFERENCES if frontend.task.generates else AMOUNTS[kind].references]
     if kind is Kind.FEED and chosen.origin != ours.origin:  # the user's shapes are known to suit the model
         references = [
             Sample(feed=feed_like(inputs, sample.feed or {}, seed)) for seed, sample in enumerate(held_out[:3])

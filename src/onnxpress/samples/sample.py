@@ -32,6 +32,8 @@ class Sample:
     feed: Mapping[str, npt.NDArray[Any]] | None = None  # with a batch axis
     audio: Path | Recording | None = None
     candidates: tuple[str, ...] | None = None  # labels to choose among for `image`, in place of the model's own
+    is_chat: bool = False  # `text` is a message to the model, and not the start of a text
+    continuation: tuple[int, ...] | None = None  # the tokens that the original generates for it
     # The right answer, where the data has one:
     label: str | None = None  # a class's name or number, a document's relevance, or a transcript
     score: float | None = None  # how alike the two texts are

@@ -21,18 +21,22 @@ _HEADS = {
     "ForImageClassification": "image-classification",
     "ForImageClassificationWithTeacher": "image-classification",
     "ForCTC": "automatic-speech-recognition",
+    "ForCausalLM": "text-generation",
+    "LMHeadModel": "text-generation",
 }
 
 
 def detect_task(request: SourceRequest, folder: Path, config: Mapping[str, Any]) -> Task:
     if request.task is not None:
-        return find_task(request.task)
+        return find_task(request.task, bool(config.get("is_encoder_decoder")))
     architecture = str((config.get("architectures") or ["Model"])[0])
     name = next((task for head, task in _HEADS.items() if architecture.endswith(head)), None)
     if name == "text-classification" and len(config.get("id2label") or "01") == 1:
         return find_task("text-ranking")
     if (folder / "modules.json").is_file() and name != "text-classification":
         return find_task("feature-extraction")
+    if config.get("is_encoder_decoder") and architecture.endswith(("ForConditionalGeneration", "MTModel", "HeadModel")):
+        return find_task("automatic-speech-recognition" if "num_mel_bins" in config else "text2text-generation", True)
     if name is not None:
         return find_task(name)
     if architecture.endswith(("Model", "WithProjection")) and not architecture.endswith("HeadModel"):
@@ -45,7 +49,7 @@ def detect_task(request: SourceRequest, folder: Path, config: Mapping[str, Any])
         return find_task("image-feature-extraction" if sees else "feature-extraction")
     raise OnnxpressError(
         f"{request.model} is a {architecture}, whose task is not supported. The tasks are "
-        f"{', '.join(task.name for task in TASKS if task.auto_class)}; if one of them fits, name it with --task."
+        f"{', '.join(dict.fromkeys(task.name for task in TASKS if task.auto_class))}; if one of them fits, name it with --task."
     )
 
 

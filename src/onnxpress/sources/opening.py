@@ -33,6 +33,10 @@ def open_source(request: SourceRequest) -> Source:
         from onnxpress.sources.reranker import open_reranker
 
         return open_reranker(checkpoint, task)
+    if task.generates:
+        from onnxpress.sources.generative import open_generative
+
+        return open_generative(checkpoint, task)
     if task.kind is Kind.AUDIO:
         from onnxpress.sources.ctc import open_ctc
 

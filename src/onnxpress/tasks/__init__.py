@@ -16,6 +16,7 @@ from onnxpress.tasks import (
     token_classification,
     zero_shot_image_classification,
 )
+from onnxpress.tasks.generation import tasks as generation
 from onnxpress.tasks.task import Task
 
 TASKS = (
@@ -29,12 +30,16 @@ TASKS = (
     image_feature_extraction.TASK,
     zero_shot_image_classification.TASK,
     ctc.TASK,
+    generation.TEXT,
+    generation.TEXT_TO_TEXT,
+    generation.SPEECH,
     tensors.TASK,
 )
 
 
-def find_task(name: str) -> Task:
-    for task in TASKS:
-        if task.name == name:
-            return task
-    raise unknown_choice("task", name, (task.name for task in TASKS))
+def find_task(name: str, has_decoder: bool = False) -> Task:
+    """Speech is recognised with a decoder or without, under one name."""
+    named = [task for task in TASKS if task.name == name]
+    if not named:
+        raise unknown_choice("task", name, dict.fromkeys(task.name for task in TASKS))
+    return next((task for task in named if task.generates == has_decoder), named[0])

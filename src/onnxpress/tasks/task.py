@@ -37,6 +37,7 @@ class Vocabulary:
     labels: tuple[str, ...] = ()
     independent: bool = False  # several labels may hold at once
     mask_id: int = -1
+    temperature: float | None = None  # a ranker's score is sigmoid(logit / temperature), and not the logit
     word: Callable[[int], str] = str
     text: Callable[[Sequence[int]], str] = str  # what a run of ids spells
 
@@ -70,6 +71,7 @@ class Task:
     token_outputs: tuple[str, ...] = ()
     takes_pairs: bool = True
     needs_mask_token: bool = False
+    divergence: Callable[[Sequence[Answer], Sequence[Answer]], float] | None = None
     generates: bool = False  # it is run a token at a time, with a cache
     takes_candidates: bool = False  # its labels are inputs, and so can be chosen at each call
     counts_samples: bool = False  # agreement is the share of samples whose answer is the same

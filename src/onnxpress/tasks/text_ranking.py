@@ -1,4 +1,4 @@
-"""How well a document answers a query, by a cross-encoder."""
+"""How well a document answers a query, by a cross-encoder or a language model."""
 
 from __future__ import annotations
 
@@ -10,13 +10,19 @@ from onnxpress.errors import OnnxpressError
 from onnxpress.graph.tensors import Array
 from onnxpress.results import Prediction
 from onnxpress.samples.sample import Kind
-from onnxpress.tasks.scoring import labelled, mean, spearman
+from onnxpress.tasks.scoring import labelled, mean, sigmoid, spearman
 from onnxpress.tasks.task import Answer, Scorer, Task, Vocabulary
 
 
 def _score(answer: Answer) -> float:
     """One logit, or how far the last of several ("relevant") leads the first."""
     return float(answer.values[-1] - (answer.values[0] if answer.values.size > 1 else 0))
+
+
+def _predict(answer: Answer, vocabulary: Vocabulary) -> Prediction:
+    if vocabulary.temperature is None:
+        return Prediction(score=_score(answer))
+    return Prediction(score=float(sigmoid(np.array(_score(answer) / vocabulary.temperature))))
 
 
 def _rank_correlation(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
@@ -42,7 +48,7 @@ TASK = Task(
     "AutoModelForSequenceClassification",
     outputs=("logits",),
     read=lambda outputs, tokens, vocabulary: outputs["logits"].ravel(),
-    predict=lambda answer, vocabulary: Prediction(score=_score(answer)),
+    predict=_predict,
     measure="rank correlation",
     agreement=_rank_correlation,
     budget=0.98,

@@ -24,6 +24,7 @@ from onnxpress.quantization.sites import Role, find_weights
 from onnxpress.quantization.store import Format
 from onnxpress.tasks.task import Tensors
 from onnxpress.tuning.equalisation import Equalisation, find_equalisation
+from onnxpress.tuning.mixing import MIXER, mix
 from onnxpress.tuning.noise import activation_noise, best_fixed, best_per_token
 from onnxpress.tuning.rebalancing import rebalance
 from onnxpress.tuning.rounding import round_weights
@@ -72,7 +73,9 @@ def observe(graph: ir.Model, bench: Workbench, feeds: Iterable[Tensors]) -> Obse
     return {product.weight.name or "": seen for group, seen in results if seen for product in group}
 
 
-def calibrate(original: ir.Model, observed: Observed, settings: Settings, progress: Progress) -> Calibrated:
+def calibrate(
+    original: ir.Model, observed: Observed, settings: Settings, progress: Progress, may_mix: bool = False
+) -> Calibrated:
     graph = original.clone()
     fill_dtypes(graph)
     weights = {weight.name: weight for weight in find_weights(graph)}
@@ -94,9 +97,13 @@ def calibrate(original: ir.Model, observed: Observed, settings: Settings, progre
         joint = np.concatenate([weights[name].tensor.read() for name in names], axis=1)
         products = [product for name in names if (product := product_at(weights[name].sites[0].node))]
         x, steps = products[0].input, _steps(formats[names[0]])
-        equalisation = find_equalisation(observed[names[0]], joint, integer, steps, folds=not made_by(x, GELU))
-        inputs.append(_Input(equalisation, usual_activations(x).lowest is not None, bool(made_by(x, *_BOUNDED))))
+        equalisation = find_equalisation(observed[names[0]], joint, integer, steps, not made_by(x, GELU), may_mix)
+        has_floor, is_bounded = usual_activations(x).lowest is not None, bool(made_by(x, *_BOUNDED))
+        inputs.append(_Input(equalisation, has_floor and not equalisation.mixed, is_bounded and not equalisation.mixed))
         rebalance(build, products, equalisation)
+        if equalisation.mixed:
+            mix(build, products)
+            plan[MIXER] = Choice(None, "it mixes channels, so that they quantize better")
     tidy(graph)
 
     left = [n for n, weight in weights.items() if weight.has(Role.PRODUCT) and plan[n].scheme and n not in formats]

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxpress.graph.tensors import Array
+from onnxpress.tuning.mixing import BLOCK, mixed, mixed_statistics
 from onnxpress.tuning.noise import activation_noise, best_per_token
 from onnxpress.tuning.statistics import Statistics
 
@@ -21,7 +22,7 @@ _WIDEST_FACTOR = 30.0
 _ENOUGH_TO_AMPLIFY = 32  # samples
 _MAX_COLUMNS = 768
 # The share of the error that a step may leave, if it folds into a neighbour and if it costs a pass of its own.
-_WORTH_FOLDING, _WORTH_A_PASS = 0.9, 0.75
+_WORTH_FOLDING, _WORTH_A_PASS, _WORTH_MIXING = 0.9, 0.75, 0.7
 _COMPENSATED_SHARE = 0.5  # of the weights' error, what is left after compensated rounding
 
 
@@ -29,16 +30,21 @@ _COMPENSATED_SHARE = 0.5  # of the weights' error, what is left after compensate
 class Equalisation:
     offsets: Array | None = None  # subtracted first
     factors: Array | None = None
+    mixed: bool = False  # afterwards, neighbouring channels are mixed
 
     def applied_to(self, seen: Statistics) -> Statistics:
-        if self.offsets is None and self.factors is None:
-            return seen
-        offsets = np.zeros_like(seen.mean) if self.offsets is None else self.offsets
-        return seen.after(offsets, np.ones_like(seen.mean) if self.factors is None else self.factors)
+        if self.factors is not None:
+            seen = seen.after(np.zeros_like(seen.mean) if self.offsets is None else self.offsets, self.factors)
+        return mixed_statistics(seen) if self.mixed else seen
 
 
 def find_equalisation(
-    seen: Statistics, weights: Array, with_activations: bool, weight_steps: float, folds: bool = True
+    seen: Statistics,
+    weights: Array,
+    with_activations: bool,
+    weight_steps: float,
+    folds: bool = True,
+    may_mix: bool = False,
 ) -> Equalisation:
     """`weights` is [channels, outputs], and `weight_steps` the number of codes on each side of zero."""
     some = weights[:, :: -(-weights.shape[1] // _MAX_COLUMNS)]
@@ -63,6 +69,21 @@ def find_equalisation(
         option = Equalisation(offsets, factors if seen.samples >= _ENOUGH_TO_AMPLIFY else np.maximum(factors, 1))
         if (its := error(option)) < least * (_WORTH_FOLDING if folds else _WORTH_A_PASS):
             best, least = option, its
+    if not may_mix or len(weights) % BLOCK:
+        return best
+
+    # Mixed channels are all about as loud, so what counts is the total power of the input and of the weights.
+    for offsets in (None, seen.mean):
+        power = seen.variance + (np.square(seen.mean) if offsets is None else 0)
+        factors = (
+            (power + 1e-3 * np.median(power) + 1e-30) / (row_energy + 1e-3 * np.median(row_energy) + 1e-30)
+        ) ** 0.25
+        factors = (factors / np.median(factors)).astype(np.float32)
+        rows, columns = mixed((seen.rows - (0 if offsets is None else offsets)) / factors), mixed(some.T * factors)
+        total = weight_share / 12 * np.square(np.abs(columns).max(1)).sum() * (seen.variance / factors**2).sum()
+        total += activation_noise(rows, best_per_token(rows), np.square(columns).sum(0))
+        if total < least * (_WORTH_A_PASS if best.mixed else _WORTH_MIXING):
+            best, least = Equalisation(offsets, factors, mixed=True), total
     return best
 
 

@@ -10,6 +10,7 @@ from onnxpress.graph.tensors import Array
 
 _KEPT_ROWS = 512
 _ROWS_AT_A_TIME = 512
+_LOUDEST = 8  # times the median token
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,11 @@ class Accumulator:
         rows, self._waiting_count = self._waiting[: self._waiting_count], 0
         if not len(rows):
             return
+        # A language model's first token can be thousands of times as loud as the rest. It is scaled on its own, and
+        # must not count for more than all the others together.
+        sizes = np.linalg.norm(rows, axis=1, keepdims=True)
+        if (most := _LOUDEST * np.median(sizes)) > 0:
+            rows *= most / np.maximum(sizes, most)
         # Reservoir sampling: the n-th row takes a random place among n, and is kept if that is one of ours.
         numbers = self._count + np.arange(len(rows))
         places = np.where(numbers < _KEPT_ROWS, numbers, self._random.integers(0, numbers + 1))

@@ -45,7 +45,9 @@ class TextFeeder(Feeder):
         def word(index: int) -> str:
             return str(self.encoder.tokenizer.decode([index], skip_special_tokens=False)).strip()
 
-        return dataclasses.replace(vocabulary, mask_id=self._mask_id, word=word)
+        return dataclasses.replace(
+            vocabulary, mask_id=self._mask_id, word=word, temperature=self.encoder.settings.score_temperature
+        )
 
     def is_truncated(self, sample: Sample) -> bool:
         return bool(self.tokenize(sample).overflowing)

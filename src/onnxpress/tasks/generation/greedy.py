@@ -1,0 +1,70 @@
+"""Greedy decoding: always the likeliest token that the model's generation_config.json allows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxpress.graph.tensors import Array
+from onnxpress.tasks.generation.generator import Steps
+
+
+@dataclass(frozen=True)
+class Rules:
+    start: int | None  # the token from which an encoder's decoder sets out
+    ends: tuple[int, ...]
+    opening: tuple[tuple[int, ...], ...]  # for each of the first steps, the only tokens allowed
+    suppressed: tuple[int, ...]
+    suppressed_first: tuple[int, ...]  # at the step after the opening
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> Rules:
+        opening = [_ids(config.get("forced_bos_token_id"))]
+        # A speech model first names the language that it hears, and is then told to transcribe without timestamps.
+        if config.get("is_multilingual", True):
+            opening.append(tuple((config.get("lang_to_id") or {}).values()))
+            opening.append(_ids((config.get("task_to_id") or {}).get("transcribe")))
+        opening.append(_ids(config.get("no_timestamps_token_id")))
+        starts = _ids(config.get("decoder_start_token_id")) or _ids(config.get("bos_token_id"))
+        return cls(
+            starts[0] if starts else None,
+            _ids(config.get("eos_token_id")),
+            tuple(filter(None, opening)),
+            _ids(config.get("suppress_tokens")),
+            _ids(config.get("begin_suppress_tokens")),
+        )
+
+    def choose(self, logits: Array, step: int) -> Array:
+        if step < len(self.opening):
+            allowed = np.array(self.opening[step])
+            chosen: Array = allowed[logits[:, allowed].argmax(1)]
+            return chosen
+        banned = [*self.suppressed, *(self.suppressed_first if step == len(self.opening) else ())]
+        if banned:
+            logits = logits.copy()
+            logits[:, [token for token in banned if token < logits.shape[1]]] = -np.inf
+        best: Array = logits.argmax(1)
+        return best
+
+
+def greedy(steps: Steps, rules: Rules, most: int) -> Iterator[list[list[int]]]:
+    """Each row's tokens so far, after each of at most `most` steps. The token that ends a row is left out."""
+    logits = next(steps)
+    rows: list[list[int]] = [[] for _ in logits]
+    going = np.ones(len(rows), bool)
+    for step in range(most):
+        tokens = rules.choose(logits, step)
+        going &= ~np.isin(tokens, rules.ends)
+        for row in np.flatnonzero(going):
+            rows[row].append(int(tokens[row]))
+        yield rows
+        if not going.any() or step == most - 1:
+            return
+        logits = steps.send(tokens)
+
+
+def _ids(stated: int | list[int] | None) -> tuple[int, ...]:
+    return () if stated is None else (stated,) if isinstance(stated, int) else tuple(map(int, stated))

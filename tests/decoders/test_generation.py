@@ -1,0 +1,233 @@
+"""Decoders with a cache, alone and behind an encoder."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from tiny_models import command, save_byte_tokenizer, save_decoder
+
+import onnxpress
+from onnxpress.graph.ports import input_specs
+from onnxpress.graph.reading import read_model
+from onnxpress.measure.decoding import with_empty_cache
+from onnxpress.measure.session import Session
+from onnxpress.samples.built_in import built_in_samples
+from onnxpress.samples.sample import Kind
+from onnxpress.tasks.generation.greedy import Rules, greedy
+
+PROMPTS = ["Once upon a time", "a", "The quick brown fox jumps over"]
+QUICK = {"samples": 8, "min_agreement": 0.0, "search_seconds": 0}
+EVERY_PRECISION = "fp32,int8,int8-weights,int4,int4-fp16,fp16"
+
+
+def save_t5(folder):
+    torch.manual_seed(0)
+    sizes = {"d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_heads": 4, "initializer_factor": 2.0}
+    config = transformers.T5Config(
+        vocab_size=save_byte_tokenizer(folder), decoder_start_token_id=0, eos_token_id=1, **sizes
+    )
+    transformers.T5ForConditionalGeneration(config).save_pretrained(folder)
+    return folder
+
+
+def save_whisper(folder):
+    torch.manual_seed(0)
+    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in WHISPER_SIZES.items()}
+    ids = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0, "decoder_start_token_id": 1}
+    config = transformers.WhisperConfig(
+        vocab_size=save_byte_tokenizer(folder),
+        d_model=64,
+        max_source_positions=100,
+        max_target_positions=40,
+        init_std=0.2,
+        **{"begin_suppress_tokens": None, **sizes, **ids},
+    )
+    model = transformers.WhisperForConditionalGeneration(config)
+    model.generation_config = transformers.GenerationConfig(
+        lang_to_id={"<|en|>": 2, "<|de|>": 3},
+        task_to_id={"transcribe": 4},
+        no_timestamps_token_id=262,
+        **{"is_multilingual": True, "suppress_tokens": [1, 2, 3, 4, 262], "begin_suppress_tokens": [0], **ids},
+    )
+    model.save_pretrained(folder)
+    transformers.WhisperFeatureExtractor(chunk_length=2).save_pretrained(folder)
+    return folder
+
+
+WHISPER_SIZES = {"layers": 1, "attention_heads": 2, "ffn_dim": 96}
+
+
+def pytorch_texts(folder, loader, prompts, tokens):
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(folder), loader.from_pretrained(folder)
+    texts = []
+    for prompt in prompts:
+        inputs = tokenizer(prompt, return_tensors="pt")
+        (ids,) = model.generate(**inputs, max_new_tokens=tokens, do_sample=False)
+        new = ids[1:] if model.config.is_encoder_decoder else ids[inputs["input_ids"].shape[1] :]
+        texts.append(tokenizer.decode([id for id in new if id != model.config.eos_token_id], skip_special_tokens=True))
+    return texts
+
+
+def texts(bundle, prompts, **options):
+    return [prediction.text for prediction in onnxpress.run(bundle, prompts, **options)]
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    """The second layer sees only a short window."""
+    window = {"layer_types": ["full_attention", "sliding_attention"], "use_sliding_window": True, "sliding_window": 5}
+    folder = save_decoder(tmp_path_factory.mktemp("qwen"), **window)
+    return folder, onnxpress.build(folder, tmp_path_factory.mktemp("out"), precision=EVERY_PRECISION, **QUICK)
+
+
+@pytest.fixture(scope="module")
+def t5(tmp_path_factory):
+    folder = save_t5(tmp_path_factory.mktemp("t5"))
+    return folder, onnxpress.build(folder, tmp_path_factory.mktemp("out"), precision=EVERY_PRECISION, **QUICK)
+
+
+@pytest.mark.parametrize("model", ["qwen", "t5"])
+def test_every_precision_passes_and_is_close(request, model):
+    result = request.getfixturevalue(model)[1]
+    assert result.passed and not any(report.backed_off for report in result.rewrites)
+    least = {"fp32": 90, "fp16": 35, "int8": 15, "int8-weights": 15, "int4": 3, "int4-fp16": 3}
+    for file in result.files:
+        assert file.fidelity.db > least[file.precision] and file.fidelity.divergence is not None
+        assert [speed.workload for speed in file.speeds] == ["first token", "each next token"]
+    assert onnxpress.verify(result.bundle).passed
+
+
+@pytest.mark.parametrize(("model", "loader"), [("qwen", "AutoModelForCausalLM"), ("t5", "AutoModelForSeq2SeqLM")])
+def test_fp32_gives_pytorchs_greedy_tokens_alone_and_in_a_batch(request, model, loader):
+    folder, result = request.getfixturevalue(model)
+    expected = pytorch_texts(folder, getattr(transformers, loader), PROMPTS, 20)
+    assert all(expected)
+    for batch_size in (1, 3):
+        assert texts(result.bundle, PROMPTS, precision="fp32", max_new_tokens=20, batch_size=batch_size) == expected
+
+
+def test_names_are_those_that_other_loaders_use(qwen, t5):
+    decoder = onnxpress.inspect(qwen[1].bundle, precision="fp16")
+    caches = [f"{layer}.{part}" for layer in (0, 1) for part in ("key", "value")]
+    assert [port.name for port in decoder.inputs] == [
+        "input_ids",
+        "attention_mask",
+        *(f"past_key_values.{c}" for c in caches),
+    ]
+    assert [port.name for port in decoder.outputs] == ["logits", *(f"present.{name}" for name in caches)]
+    assert (decoder.inputs[2].dtype, decoder.inputs[2].shape) == ("fp16", ("batch_size", 2, "past_sequence_length", 16))
+
+    files = {path.name for path in (t5[1].bundle / "onnx").iterdir()}
+    assert {"encoder_model.onnx", "decoder_model_merged.onnx", "encoder_model_q4.onnx"} <= files and len(files) == 12
+    inputs = {port.name for port in onnxpress.inspect(t5[1].bundle).inputs}
+    assert {"input_ids", "encoder_hidden_states", "encoder_attention_mask", "use_cache_branch"} <= inputs
+    assert {"past_key_values.1.encoder.key", "past_key_values.0.decoder.value"} <= inputs
+
+
+def test_a_tied_table_is_stored_once_and_quantized(qwen):
+    for precision in ("int8", "int4"):
+        described = onnxpress.inspect(qwen[1].bundle, precision=precision)
+        assert [tensor.dtype for tensor in described.largest if 263 in tensor.shape and tensor.size > 4000] in (
+            ["int8"],
+            ["uint8"],
+        )
+
+
+def test_only_the_logits_asked_for_are_given(qwen):
+    path = qwen[1].bundle / "onnx" / "model.onnx"
+    prompt = {"input_ids": np.arange(14).reshape(2, 7), "attention_mask": np.ones((2, 7))}
+    feed, run = with_empty_cache(prompt, input_specs(read_model(path).model)), Session(path)
+    del feed["num_logits_to_keep"]
+    every = run(feed)["logits"]
+    assert every.shape == (2, 7, 263)
+    for count in (1, 3, 9):
+        np.testing.assert_allclose(run(feed | {"num_logits_to_keep": count})["logits"], every[:, -count:], atol=1e-5)
+
+
+def test_run_streams_what_it_returns(capsys, qwen):
+    pieces, bundle = [], qwen[1].bundle
+    streamed = texts(bundle, PROMPTS, max_new_tokens=12, on_text=lambda *piece: pieces.append(piece))
+    assert streamed == ["".join(text for number, text in pieces if number == index) for index in range(3)]
+    assert len(pieces) > 6 and streamed == texts(bundle, PROMPTS, max_new_tokens=12, batch_size=1)
+    finished = command(capsys, "run", bundle, *PROMPTS, "--max-new-tokens", 40)
+    assert (
+        finished.out.startswith("> Once upon a time\n")
+        and finished.out.replace("\n", "").replace("\t", "").isprintable()
+    )
+
+
+def test_chat_goes_through_the_template(qwen):
+    chat = "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"
+    assert texts(qwen[1].bundle, "Hello", chat=True, max_new_tokens=8) == texts(qwen[1].bundle, chat, max_new_tokens=8)
+
+
+@pytest.mark.parametrize(
+    ("model", "words", "cause"),
+    [
+        ("qwen", [""], "empty"),
+        ("qwen", ["x" * 401], "400 tokens"),
+        ("qwen", ["x", "--max-new-tokens", "0"], "--max-new-tokens"),
+        ("t5", ["x", "--chat"], "no chat template"),
+    ],
+)
+def test_bad_prompts_are_refused(capsys, request, model, words, cause):
+    finished = command(capsys, "run", request.getfixturevalue(model)[1].bundle, *words)
+    assert finished.status == 2 and cause in finished.err
+
+
+def test_generation_stops_at_the_models_last_position(qwen):
+    pieces = []
+    texts(qwen[1].bundle, "x" * 398, max_new_tokens=50, on_text=lambda *piece: pieces.append(piece))
+    assert 1 <= len(pieces) <= 4
+
+
+def test_bench_and_verify_set_a_bundle_beside_pytorch(t5):
+    folder, result = t5
+    path = result.bundle / "onnx" / "decoder_model_merged.onnx"
+    timings = onnxpress.bench([folder, path], batch_sizes=[2], lengths=[8], new_tokens=4, seconds=0).timings
+    assert all(0 < timing.first_token_ms < timing.median_ms and timing.tokens_per_second > 0 for timing in timings)
+    assert onnxpress.verify(folder, path, samples=4).comparisons[0].fidelity.divergence < 1e-6
+
+
+@pytest.mark.parametrize(("family", "target"), [("gpt2", "portable"), ("llama", "gpu")])
+def test_other_families_and_targets(tmp_path, family, target):
+    folder = save_decoder(tmp_path / "in", family, num_hidden_layers=1)
+    result = onnxpress.build(folder, tmp_path / "out", precision="fp32", target=target, **QUICK)
+    expected = pytorch_texts(folder, transformers.AutoModelForCausalLM, PROMPTS, 10)
+    assert result.passed and texts(result.bundle, PROMPTS, max_new_tokens=10) == expected
+
+
+def test_whisper_gives_pytorchs_transcript(tmp_path):
+    from onnxpress.samples.audio import open_audio
+
+    folder = save_whisper(tmp_path / "in")
+    result = onnxpress.build(folder, tmp_path / "out", precision="fp32,int8", **QUICK)
+    assert result.passed and result.task == "automatic-speech-recognition" and onnxpress.verify(result.bundle).passed
+    recording = built_in_samples(Kind.AUDIO).samples[0].audio
+    extractor, tokenizer = (
+        kind.from_pretrained(folder) for kind in (transformers.AutoFeatureExtractor, transformers.AutoTokenizer)
+    )
+    features = extractor(open_audio(recording).resampled(16_000), sampling_rate=16_000, return_tensors="pt")
+    (ids,) = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(folder).generate(
+        **features, max_new_tokens=12, task="transcribe"
+    )
+    (text,) = texts(result.bundle, recording, precision="fp32", max_new_tokens=12)
+    assert text.endswith(tokenizer.decode(ids, skip_special_tokens=True)) and len(ids) == 12
+
+
+def test_a_model_that_mixes_tokens_outside_attention_is_refused(capsys, tmp_path):
+    folder = save_decoder(tmp_path / "in", "lfm2", layer_types=["conv", "full_attention"])
+    finished = command(capsys, "build", folder, "-o", tmp_path / "out", "--samples", 8)
+    assert finished.status == 2 and "only attention can be cached" in finished.err and not (tmp_path / "out").exists()
+
+
+def test_rules_force_suppress_and_end():
+    def steps():
+        for logits in ([9, 0, 1, 0], [9, 8, 7, 0], [0, 9, 8, 0], [9, 0, 0, 0], [0, 0, 0, 9]):
+            yield np.array([logits], float)
+
+    config = {"forced_bos_token_id": 3, "suppress_tokens": [1], "begin_suppress_tokens": [0], "eos_token_id": [0]}
+    *_, rows = greedy(steps(), Rules.of(json.loads(json.dumps(config))), 10)
+    assert rows == [[3, 2, 2]]
