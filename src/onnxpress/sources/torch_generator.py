@@ -54,8 +54,8 @@ class TorchGenerator:
             arguments = _arguments(self._model, inputs)
             if cache is not None and "position_ids" in arguments:
                 arguments["position_ids"] = arguments["position_ids"][:, -1:]
-            results = self._call(self._model, **arguments, **self._last(1), past_key_values=cache, use_cache=True)
-            if (cache := results.get("past_key_values")) is None:
+            results = self._call(self._model, **arguments, **self._last(1), cache=cache, use_cache=True)
+            if (cache := results.get("cache")) is None:
                 raise OnnxpressError("This model keeps no keys and values, and only those can be cached.")
             inputs[self._ids] = torch.from_numpy((yield results.logits[:, -1].numpy())[:, None])
             if self._ids == "input_ids":
