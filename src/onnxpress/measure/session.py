@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
-import os
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
+import onnxruntime as ort
 
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.graph.layout import to_bytes
 from onnxpress.graph.tensors import Array
-
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, at import
-
-import onnxruntime as ort
+from onnxpress.measure.providers import CPU_PROVIDER, PlacedNode, check_placement, configure, find_provider, placement
+from onnxpress.measure.providers import UnloadableError as UnloadableError
 
 ort.disable_telemetry_events()
 
-CPU_PROVIDER = "CPUExecutionProvider"
 _FATAL_ONLY = 4  # errors reach us as exceptions; logged as well, they would land in the user's terminal
-
-
-class UnloadableError(OnnxpressError):
-    pass
 
 
 class Session:
@@ -37,16 +31,25 @@ class Session:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if isinstance(model, bytes):
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        chosen = [_provider(name) for name in providers] or [CPU_PROVIDER]
+        chosen = list(dict.fromkeys(map(find_provider, providers))) or [CPU_PROVIDER]
+        named = configure(options, chosen)
         try:
             source = str(model) if isinstance(model, Path) else model
-            self._session = ort.InferenceSession(source, options, providers=chosen, enable_fallback=False)
+            self._session = ort.InferenceSession(source, options, providers=named, enable_fallback=False)
         except Exception as error:  # ONNX Runtime's errors share no narrower base
+            if "Failed to get a WebGPU" in str(error):
+                raise OnnxpressError(
+                    f"WebGPU did not start: {_tail(error)} Check the graphics driver, or leave out --provider."
+                ) from error
             raise UnloadableError(
                 f"ONNX Runtime {ort.__version__} cannot load {self.name}: {first_line(error)}"
             ) from error
         if missing := set(chosen) - set(self._session.get_providers()):
             raise OnnxpressError(f"{', '.join(sorted(missing))} did not start. Check its drivers, or use the CPU.")
+        self._placement = placement(self._session) if chosen != [CPU_PROVIDER] else None
+        self.warning = check_placement(self.name, chosen, self._placement) if chosen != [CPU_PROVIDER] else ""
+        if self.warning:
+            logging.getLogger("onnxpress").warning(self.warning)
         self._types = {item.name: _numpy_type(item.type) for item in self._session.get_inputs()}
         self._optional = {item.name: _numpy_type(item.type) for item in self._session.get_overridable_initializers()}
         self.outputs: list[str] = [item.name for item in self._session.get_outputs()]
@@ -65,6 +68,14 @@ class Session:
         except Exception as error:
             raise OnnxpressError(f"{self.name} fails on this input: {' '.join(str(error).split())[:400]}") from error
 
+    def left_to_cpu(self) -> list[PlacedNode]:
+        """The nodes that the providers asked for did not take. Arithmetic on shapes is among them by design."""
+        if self._placement is None:
+            raise OnnxpressError(
+                "Only a provider other than the CPU, in ONNX Runtime 1.24 or later, tells what it left."
+            )
+        return [node for node in self._placement if node.provider == CPU_PROVIDER]
+
 
 def evaluate(model: ir.Model, feed: Mapping[str, Array]) -> list[Array]:
     """Run a small graph once."""
@@ -77,15 +88,9 @@ def _checked_threads(threads: int | None) -> int:
     return threads or 0
 
 
-def _provider(name: str) -> str:
-    available: list[str] = ort.get_available_providers()
-    for provider in available:
-        if name.lower() in (provider.lower(), provider.lower().removesuffix("executionprovider")):
-            return provider
-    raise OnnxpressError(
-        f"This ONNX Runtime has no provider {name!r}, only {', '.join(available)}. "
-        "Install a build that has it, such as onnxruntime-gpu."
-    )
+def _tail(error: Exception) -> str:
+    """The cause, without the C++ signatures that come before it."""
+    return "Failed to get" + " ".join(str(error).rpartition("Failed to get")[2].split()).rstrip(".")[:300] + "."
 
 
 def _numpy_type(name: str) -> np.dtype[np.generic] | None:

@@ -1,0 +1,126 @@
+"""ONNX Runtime's execution providers: finding them, and learning what they leave to the CPU."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnxruntime as ort
+
+from onnxpress.errors import OnnxpressError, first_line
+
+CPU_PROVIDER = "CPUExecutionProvider"
+WEBGPU_PROVIDER = "WebGpuExecutionProvider"
+
+# Parts of the names of products, convolutions and attention, in all their fused and quantized forms.
+_HEAVY = ("MatMul", "Gemm", "Einsum", "Conv", "Attention", "LSTM", "GRU", "RNN", "MoE")
+_REGISTERING = threading.Lock()
+
+
+class UnloadableError(OnnxpressError):
+    """This file cannot run as asked, though another might."""
+
+
+@dataclass(frozen=True)
+class PlacedNode:
+    """A node as the runtime runs it, after its own fusions."""
+
+    name: str
+    operator: str
+    provider: str
+
+    @property
+    def is_heavy(self) -> bool:
+        return any(part in self.operator for part in _HEAVY)
+
+
+def find_provider(name: str) -> str:
+    """The full name for `cuda`, `webgpu` and the like."""
+    available: list[str] = ort.get_available_providers()
+    for provider in (*available, WEBGPU_PROVIDER):
+        if name.lower() in (provider.lower(), provider.lower().removesuffix("executionprovider")):
+            return provider
+    raise OnnxpressError(
+        f"This ONNX Runtime has no provider {name!r}, only {', '.join(available)}. "
+        "Install a build that has it, such as onnxruntime-gpu; or use webgpu, which is a plug-in."
+    )
+
+
+def configure(options: ort.SessionOptions, providers: Sequence[str]) -> list[str] | None:
+    """Set `options` up for `providers`. Returns what to name to the session, which is nothing for a plug-in."""
+    if set(providers) != {CPU_PROVIDER}:
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    with _REGISTERING:
+        device = _webgpu_device() if WEBGPU_PROVIDER in providers else None
+    if device is None:
+        return list(providers)
+    if list(providers) not in ([WEBGPU_PROVIDER], [WEBGPU_PROVIDER, CPU_PROVIDER]):
+        raise OnnxpressError("The webgpu plug-in cannot share a model with other providers. Name it alone.")
+    options.add_provider_for_devices([device], {})
+    return None
+
+
+def placement(session: ort.InferenceSession) -> list[PlacedNode] | None:
+    """Every node, those of subgraphs too. None if this runtime is too old to tell."""
+    if not hasattr(session, "get_provider_graph_assignment_info"):
+        return None
+    return [
+        PlacedNode(node.name, node.op_type, part.ep_name)
+        for part in session.get_provider_graph_assignment_info()
+        for node in part.get_nodes()
+    ]
+
+
+def check_placement(model: str, providers: Sequence[str], nodes: Sequence[PlacedNode] | None) -> str:
+    """ONNX Runtime hands the CPU whatever a provider lacks, unseen. All the work is refused; some gives a warning."""
+    asked = " or ".join(provider for provider in providers if provider != CPU_PROVIDER)
+    if nodes is None:
+        return f"ONNX Runtime {ort.__version__} cannot tell what {asked} leaves to the CPU. A newer one can."
+    heavy = [node for node in nodes if node.is_heavy]
+    work = heavy or nodes
+    left = Counter(node.operator for node in work if node.provider == CPU_PROVIDER)
+    listed = ", ".join(f"{count} {operator}" for operator, count in left.most_common(6))
+    way_out = "For a GPU, build with --target gpu"
+    if work and left.total() == len(work):
+        raise UnloadableError(
+            f"{asked} started, but leaves all the work of {model} to the CPU ({listed}). "
+            f"{way_out}; or leave out --provider."
+        )
+    if heavy and left:
+        return f"{asked} leaves {left.total()} of {len(heavy)} heavy nodes of {model} to the CPU ({listed}). {way_out}."
+    return ""
+
+
+def _webgpu_device() -> Any:
+    """None if this build of the runtime has WebGPU within it."""
+    if not _register_webgpu():
+        return None
+    device = next((device for device in ort.get_ep_devices() if device.ep_name == WEBGPU_PROVIDER), None)
+    if device is None:
+        raise OnnxpressError(
+            "The webgpu plug-in finds no GPU. Check the graphics driver (on Linux, libvulkan.so.1 too), or leave out "
+            "--provider."
+        )
+    return device
+
+
+@functools.cache
+def _register_webgpu() -> bool:
+    if WEBGPU_PROVIDER in ort.get_available_providers():  # built in, or registered by the caller
+        return False
+    try:
+        import onnxruntime_ep_webgpu as plugin
+    except ImportError as error:
+        raise OnnxpressError("The provider webgpu is a plug-in. Install it: pip install 'onnxpress[webgpu]'") from error
+    try:
+        ort.register_execution_provider_library("webgpu", plugin.get_library_path())
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        raise OnnxpressError(
+            f"ONNX Runtime {ort.__version__} cannot use the webgpu plug-in ({first_line(error)}). Upgrade both: "
+            "pip install --upgrade onnxruntime onnxruntime-ep-webgpu"
+        ) from error
+    return True
