@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnxpress.bundle.reading import open_bundle
 from onnxpress.graph.edit import attribute, kind
 from onnxpress.graph.reading import read_model
+from onnxpress.graph.runtime_versions import oldest_runtime
 from onnxpress.pipeline.arguments import PathLike, as_path
 from onnxpress.quantization.quantizer import type_name
 from onnxpress.results import InspectResult, Port, TensorReport
@@ -39,6 +40,7 @@ def inspect(model: PathLike, *, precision: str | None = None) -> InspectResult:
         dict(Counter(kind(node) for graph in graphs for node in graph.all_nodes()).most_common()),
         dict(by_type.most_common()),
         tuple(tensors[:_LARGEST]),
+        oldest_runtime(file.model),
     )
 
 
