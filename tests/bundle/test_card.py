@@ -11,6 +11,7 @@ from onnxpress import results
 from onnxpress.bundle.card import write_card
 from onnxpress.rewrites.padding import REWRITE as PADDING
 from onnxpress.tasks import TASKS
+from onnxpress.tasks.encoding.text import TextSettings
 
 FIDELITY = results.Fidelity(28.2, "cosine", 0.9992, 0.99, 78)
 SPEEDS = (results.Speed("one at a time", 5.0, 20.0, 4.0),)
@@ -21,8 +22,8 @@ RESULT = results.BuildResult(Path("out"), "a/b", "fill-mask", "cpu", True, 92_00
 
 @pytest.fixture
 def card(tmp_path):
-    def write(revision=None, **changes):
-        write_card(tmp_path, replace(RESULT, **changes), revision)
+    def write(revision=None, given=(), **changes):
+        write_card(tmp_path, replace(RESULT, **changes), revision, *given)
         _, front_matter, body = re.split("^---\n", (tmp_path / "README.md").read_text(encoding="utf-8"), flags=re.M)
         return yaml.safe_load(front_matter), body
 
@@ -96,3 +97,33 @@ def test_characters_that_yaml_and_utf8_refuse_are_spelled_out(card):
     metadata, body = card("abc123", source="a\ud800\x85")
     assert metadata["base_model"] == r"a\ud800\x85"
     assert r"a\ud800" in body
+
+
+def test_a_bundle_that_was_not_checked_says_so(card):
+    body = card(passed=None, files=(replace(FILE, passed=None, fidelity=None, speeds=()),))[1]
+    assert "It was not checked" in body
+    assert "| int8 | `onnx/model.onnx` | 23.0 MB | not checked | not checked |" in body
+    assert "fell short" not in body
+    assert "measured on" not in body
+
+
+def test_the_licence_is_given_or_said_to_be_unknown(card):
+    assert "licence is unknown" in card()[1]
+    licence = {"license": "other", "license_name": 'x"\n---\n<b>'}
+    metadata, body = card(given=(licence,))
+    assert metadata.items() >= licence.items()
+    assert 'licence as `x" --- <b>`' in body
+
+
+def test_snippets_suit_the_target_and_the_model(card):
+    plain = ({}, TextSettings(8, mask_token="<mask>"))
+    metadata, body = card(given=plain, target="web")
+    assert metadata["library_name"] == "transformers.js"
+    assert "transformers.js" in metadata["tags"]
+    assert 'pipeline("fill-mask"' in body
+    assert "[MASK]" not in body
+    assert "import openvino" in card(given=plain, target="portable")[1]
+    assert 'providers="webgpu"' in card(given=plain, target="gpu")[1]
+    prefixed = card(given=({}, TextSettings(8, prefix="query: ")), target="web")[1]
+    assert "Tokenizer" not in prefixed
+    assert "pipeline(" not in prefixed

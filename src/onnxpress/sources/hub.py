@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
+import yaml
+from huggingface_hub import errors as hub_errors
+
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.sources.source import SourceRequest
-
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # read once, at import
-
-import huggingface_hub
-from huggingface_hub import errors as hub_errors
 
 _SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja"]
 _WEIGHTS = ["model.safetensors", "model-*.safetensors", "[0-9]*/model.safetensors"]
@@ -37,6 +35,27 @@ class Checkpoint:
     @property
     def revision(self) -> str | None:
         return self.folder.name if self.on_hub else None
+
+    def licence(self) -> dict[str, str]:
+        """The `license` keys of the model's own card. Empty if it has none, or the card is out of reach."""
+        try:
+            card = self.folder / "README.md"
+            if self.on_hub:  # apart from the settings, so that a cache without the card still builds offline
+                with _explained(self.name, self.revision):
+                    card = Path(huggingface_hub.hf_hub_download(self.name, card.name, revision=self.revision))
+            metadata = huggingface_hub.metadata_load(card) or {}
+        except (OnnxpressError, OSError, ValueError, yaml.YAMLError):
+            return {}
+        stated = {key: metadata.get(key) for key in ("license", "license_name", "license_link")}
+        found = {
+            key: value[0] if isinstance(value, list) and len(value) == 1 else value for key, value in stated.items()
+        }
+        licence = {key: value for key, value in found.items() if isinstance(value, str) and value}
+        if not (link := licence.get("license_link", "https://")).startswith(("https://", "http://")):
+            del licence["license_link"]  # it names a file beside the card, which the bundle does not have
+            if self.on_hub:
+                licence["license_link"] = f"https://huggingface.co/{self.name}/blob/{self.revision}/{link}"
+        return licence if "license" in licence else {}
 
     def fetch_weights(self) -> None:
         if self.on_hub:

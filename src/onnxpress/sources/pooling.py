@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -61,9 +63,7 @@ def sentence_modules(folder: Path, allow_pickle: bool) -> tuple[list[str], torch
     after = torch.nn.Sequential()
     for name, path in _modules(folder):
         if name == "Pooling":
-            config = read_json(path / "config.json")
-            stated = config.get("pooling_mode") or [mode for key, mode in _MODES.items() if config.get(key)]
-            modes = [stated] if isinstance(stated, str) else list(stated)
+            modes = _stated_modes(read_json(path / "config.json"))
             if not modes or set(modes) - set(_MODES.values()):
                 raise OnnxpressError(f"The pooling {modes} in {path.name} is not supported. Choose one with --pooling.")
         elif name == "Dense":
@@ -78,17 +78,49 @@ def sentence_modules(folder: Path, allow_pickle: bool) -> tuple[list[str], torch
     return modes, after
 
 
-def copy_sentence_files(folder: Path, bundle: Path) -> None:
-    """What sentence-transformers and its kin need to pool for themselves."""
-    names = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
-    files = [folder / name for name in names]
-    files += [
-        path / name for _, path in _modules(folder) if path != folder for name in ("config.json", "model.safetensors")
-    ]
-    for file in filter(Path.is_file, files):
-        copy = bundle / file.relative_to(folder)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, copy)
+def write_sentence_files(folder: Path, bundle: Path, pooling: str | None, width: int, allow_pickle: bool) -> None:
+    """What sentence-transformers and text-embeddings-inference need to pool for themselves, as the graph does.
+
+    Modules and pooling are spelled as sentence-transformers 2 did, since every version of both reads that.
+    """
+    if pooling == "pooler":  # they have no such pooling
+        return
+    for name in ("sentence_bert_config.json", "config_sentence_transformers.json"):
+        if (folder / name).is_file():
+            shutil.copyfile(folder / name, bundle / name)
+    modules = _modules(folder) or [("Transformer", folder)]
+    if all(name != "Pooling" for name, _ in modules):
+        modules.insert(1, ("Pooling", folder / "1_Pooling"))
+    listed = []
+    for index, (name, path) in enumerate(modules):
+        place = f"{index}_{name}" if path != folder else ""
+        listed.append({"idx": index, "name": str(index), "path": place, "type": f"sentence_transformers.models.{name}"})
+        if name == "Pooling":
+            own = read_json(path / "config.json") if (name, path) in _modules(folder) else {}
+            _write_json(bundle / place / "config.json", _pooling_config(own, pooling, width))
+        elif name == "Dense":
+            _write_json(bundle / place / "config.json", read_json(path / "config.json"))
+            weights = {f"linear.{key}": value for key, value in _dense(path, allow_pickle)[0].state_dict().items()}
+            (bundle / place / "model.safetensors").write_bytes(safetensors.torch.save(weights))
+    _write_json(bundle / "modules.json", listed)
+
+
+def _pooling_config(own: dict[str, Any], pooling: str | None, width: int) -> dict[str, Any]:
+    modes = ["lasttoken" if pooling == "last" else pooling] if pooling else _stated_modes(own) or ["mean"]
+    if modes != [mode for mode in _MODES.values() if mode in modes]:  # the old spelling cannot give an order
+        return own
+    flags = {key: mode in modes for key, mode in _MODES.items()}
+    return {"word_embedding_dimension": width, **flags, "include_prompt": own.get("include_prompt", True)}
+
+
+def _stated_modes(config: dict[str, Any]) -> list[str]:
+    stated = config.get("pooling_mode") or [mode for key, mode in _MODES.items() if config.get(key)]
+    return [stated] if isinstance(stated, str) else list(stated)
+
+
+def _write_json(path: Path, content: object) -> None:
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
 def _modules(folder: Path) -> list[tuple[str, Path]]:

@@ -1,0 +1,75 @@
+"""Make a bundle's tokenizer files tell every loader what `run` does."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from onnxpress.tasks.encoding.text import TextSettings
+
+# Left by the tokenizer's last call, or by how it was loaded. fastembed would cut texts to `max_length`.
+_LEFTOVERS = (
+    "max_length",
+    "max_len",
+    "stride",
+    "truncation_strategy",
+    "pad_to_multiple_of",
+    "is_local",
+    "local_files_only",
+    "name_or_path",
+    "special_tokens_map_file",
+    "tokenizer_file",
+)
+_TOKENIZER_OUTPUTS = ("input_ids", "token_type_ids", "attention_mask")
+
+
+def settle_tokenizer(bundle: Path, text: TextSettings, inputs: Sequence[str]) -> None:
+    """`inputs` are the names of the graph's inputs."""
+    _store_lengths(bundle / "tokenizer.json", text)
+    path = bundle / "tokenizer_config.json"
+    config = {key: value for key, value in _read(path).items() if key not in _LEFTOVERS}
+    config["model_max_length"] = text.max_length
+    # Given token types that it lacks, ONNX Runtime refuses to run; not given them, Optimum fills in zeros.
+    config["model_input_names"] = [name for name in _TOKENIZER_OUTPUTS if name in inputs]
+    # Transformers 5 reads both spellings of these two, and Transformers 4 fails on the new ones.
+    if config.get("tokenizer_class", "TokenizersBackend") == "TokenizersBackend":
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(config.get("extra_special_tokens"), list):
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    _write(path, config)
+    if (bundle / "modules.json").is_file():  # text-embeddings-inference takes its length from here alone
+        path = bundle / "sentence_bert_config.json"
+        _write(path, _read(path) | {"max_seq_length": text.max_length})
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+
+
+def _write(path: Path, config: dict[str, Any]) -> None:
+    path.write_bytes((json.dumps(config, indent=2, sort_keys=True) + "\n").encode())
+
+
+def _store_lengths(path: Path, text: TextSettings) -> None:
+    """Checkpoints often store their training's lengths here: all-MiniLM-L6-v2 pads and cuts every text to 128."""
+    stored = path.read_text(encoding="utf-8")
+    content = json.loads(stored)  # edited as JSON, since saving it again could move it to a newer format
+    content["truncation"] = {
+        "direction": "Right",
+        "max_length": text.max_length,
+        "strategy": "LongestFirst",
+        "stride": 0,
+    }
+    content["padding"] = {
+        "strategy": "BatchLongest",
+        "direction": "Left" if text.pad_left else "Right",
+        "pad_to_multiple_of": None,
+        "pad_id": text.pad_id,
+        "pad_type_id": 0,
+        "pad_token": Tokenizer.from_str(stored).id_to_token(text.pad_id) or "",
+    }
+    path.write_bytes(json.dumps(content, ensure_ascii=False, separators=(",", ":")).encode())
