@@ -1,0 +1,51 @@
+"""The `push` command."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import onnxpress
+from onnxpress.cli import options as shared
+from onnxpress.cli.display import show, showing_progress
+from onnxpress.cli.text import printable
+from onnxpress.figures import size
+from onnxpress.results import PushResult
+
+
+def push(
+    bundle: Annotated[Path, Argument(help="A folder that build wrote.")],
+    repo: Annotated[str, Argument(help="The model repository, as owner/name. It is created if need be.")],
+    private: Annotated[bool, Option("--private", help="Create it private, and refuse one that is public.")] = False,
+    with_report: Annotated[
+        bool, Option("--with-report", help="Send report.html too, which may quote your data.")
+    ] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Check the bundle and list its files; send nothing.")] = False,
+    force: Annotated[
+        bool, Option("--force", help="Push despite failed checks, and replace files that onnxpress did not write.")
+    ] = False,
+    as_json: shared.Json = False,
+) -> None:
+    """Upload a bundle to the Hugging Face Hub."""
+    with showing_progress("Starting") as progress:
+        result = onnxpress.push(
+            bundle, repo, private=private, with_report=with_report, dry_run=dry_run, force=force, progress=progress
+        )
+    if as_json:
+        show(result, as_json)
+    else:
+        print("\n".join(map(printable, _lines(result))))
+
+
+def _lines(result: PushResult) -> Iterator[str]:
+    yield from (f"{size(count):>10}  {name}" for name, count in result.files.items())
+    yield from (f"{'removed':>10}  {name}" for name in result.removed)
+    yield from result.notes
+    what = f"{len(result.files)} files, {size(sum(result.files.values()))}, to {result.url}"
+    if result.commit is None:
+        yield f"Would push {what}{', private' if result.private else ''}. The Hub was not contacted."
+    else:
+        yield f"Pushed {what}, which is {'private' if result.private else 'public'}. Commit {result.commit[:7]}."

@@ -1,0 +1,130 @@
+"""`push`: a bundle to the Hub, in one commit."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from onnxpress.bundle.card import REPO_PLACEHOLDER
+from onnxpress.bundle.manifest import MANIFEST, file_hash
+from onnxpress.bundle.reading import Bundle, open_bundle
+from onnxpress.errors import OnnxpressError
+from onnxpress.pipeline.arguments import PathLike, as_path
+from onnxpress.progress import Progress, silent
+from onnxpress.results import PushResult
+from onnxpress.sources.hub_repo import HubRepo, Snapshot
+
+_CARD, _REPORT = "README.md", "report.html"
+# The uploaded manifest gains this key: the hash of each file as it was sent. It tells the next push which are ours.
+_PUSHED = "pushed"
+
+
+def push(
+    bundle: PathLike,
+    repo: str,
+    *,
+    private: bool = False,
+    with_report: bool = False,
+    dry_run: bool = False,
+    force: bool = False,
+    progress: Progress = silent,
+) -> PushResult:
+    """Upload the files that the bundle's manifest lists to the model repository `repo`, creating it if need be.
+
+    report.html may quote the user's data, so it goes only `with_report`. `force` pushes a bundle whose hashes or
+    checks fail, and replaces remote files that onnxpress did not write. A dry run needs no token and no network.
+    """
+    opened, remote = open_bundle(as_path(bundle)), HubRepo(repo)
+    progress("Checking the bundle", None)
+    names = [name for name in opened.manifest.hashes if with_report or name != _REPORT]
+    files: dict[str, Path | bytes] = {name: path for name in names if (path := opened.folder / name).is_file()}
+    if _CARD in files:
+        files[_CARD] = (opened.folder / _CARD).read_bytes().replace(REPO_PLACEHOLDER.encode(), repo.encode())
+    hashes = {name: _hash(content) for name, content in files.items()}
+    files[MANIFEST] = _with_record(opened.folder / MANIFEST, hashes)
+
+    faults = _faults(opened, hashes)
+    if faults and not force:
+        raise OnnxpressError(
+            f"{opened.folder} was not pushed: {'; '.join(faults)}. Build it again, or pass --force to push it as it is."
+        )
+    notes = [f"Forced, although {fault}." for fault in faults]
+    notes += [f"{name} is not in the bundle." for name in (_CARD, _REPORT) if name in names and name not in files]
+    if not with_report and (opened.folder / _REPORT).is_file():
+        notes.append(f"{_REPORT} is left out, since it may quote your data; --with-report sends it.")
+    sizes = {name: len(item) if isinstance(item, bytes) else item.stat().st_size for name, item in files.items()}
+    if dry_run:
+        return PushResult(repo, remote.url, None, private, sizes, (), tuple(notes))
+
+    progress(f"Looking at {repo}", None)
+    before = remote.open(private)
+    if private and not before.private:
+        raise OnnxpressError(
+            f"{repo} exists and is public, so nothing was pushed. Make it private in its settings, choose another "
+            "name, or leave out --private."
+        )
+    removed, overwritten = _compare(remote, before, hashes)
+    if overwritten and not force:
+        raise OnnxpressError(
+            f"{repo} holds {', '.join(overwritten)}, which onnxpress did not write or which changed there since, so "
+            "nothing was pushed. Choose another repository, or pass --force to replace them."
+        )
+    notes += [f"Forced: replaced {name}, which onnxpress did not write." for name in overwritten]
+
+    progress("Uploading", None)
+    commit = remote.commit(before, files, removed, f"Upload {', '.join(opened.manifest.models)} with onnxpress")
+    if dropped := sorted(set(files) - set(remote.snapshot().files)):
+        raise OnnxpressError(
+            f"The Hub left {', '.join(dropped)} out of the commit. Take them out of the .gitignore of {repo}, "
+            "and push again."
+        )
+    notes += ["The repository held all this already, so no commit was made."] if commit == before.commit else []
+    return PushResult(repo, remote.url, commit, before.private, sizes, tuple(removed), tuple(notes))
+
+
+def _hash(content: Path | bytes) -> str:
+    return hashlib.sha256(content).hexdigest() if isinstance(content, bytes) else file_hash(content)
+
+
+def _with_record(manifest: Path, hashes: Mapping[str, str]) -> bytes:
+    return (json.dumps(json.loads(manifest.read_bytes()) | {_PUSHED: hashes}, indent=1) + "\n").encode()
+
+
+def _faults(bundle: Bundle, hashes: Mapping[str, str]) -> list[str]:
+    faults = [
+        f"{name} {'has changed' if name in hashes else 'is missing'}"
+        for name, digest in bundle.manifest.hashes.items()
+        if name not in (_CARD, _REPORT) and hashes.get(name) != digest
+    ]
+    return faults + [
+        f"{precision} {'was not checked' if model.passed is None else 'fell short of its checks'} when it was built"
+        for precision, model in bundle.manifest.models.items()
+        if not model.passed
+    ]
+
+
+def _compare(remote: HubRepo, snapshot: Snapshot, hashes: Mapping[str, str]) -> tuple[list[str], list[str]]:
+    """Our earlier files that the bundle no longer has, and other people's that it would overwrite.
+
+    An earlier build's model must go: loaders would pair it with the new build's config and tokenizer.
+    """
+    earlier = _earlier_push(remote, snapshot) if MANIFEST in snapshot.files else {}
+    if earlier is None:
+        earlier, overwritten = {}, [MANIFEST]
+    else:
+        overwritten = []
+    there = {name: remote.file_hash(snapshot, name) for name in snapshot.files if name in hashes or name in earlier}
+    removed = [name for name, digest in there.items() if name not in hashes and digest == earlier[name]]
+    overwritten += [name for name in hashes if name in there and there[name] not in (hashes[name], earlier.get(name))]
+    return sorted(removed), sorted(overwritten)
+
+
+def _earlier_push(remote: HubRepo, snapshot: Snapshot) -> dict[str, str] | None:
+    """None if the file of that name is no manifest. A bundle uploaded by other means has only its build's hashes."""
+    try:
+        content = json.loads(remote.read(snapshot, MANIFEST))
+        return dict(content.get(_PUSHED) or content["hashes"])
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return None
