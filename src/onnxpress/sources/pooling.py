@@ -78,9 +78,12 @@ def sentence_modules(folder: Path, allow_pickle: bool) -> tuple[list[str], torch
     return modes, after
 
 
-def write_sentence_files(folder: Path, bundle: Path, pooling: str | None, width: int, allow_pickle: bool) -> None:
+def write_sentence_files(
+    folder: Path, bundle: Path, pooling: str | None, usual: str, width: int, allow_pickle: bool
+) -> None:
     """What sentence-transformers and text-embeddings-inference need to pool for themselves, as the graph does.
 
+    `pooling` is the user's choice, and `usual` applies if neither they nor the folder make one.
     Modules and pooling are spelled as sentence-transformers 2 did, since every version of both reads that.
     """
     if pooling == "pooler":  # they have no such pooling
@@ -97,7 +100,9 @@ def write_sentence_files(folder: Path, bundle: Path, pooling: str | None, width:
         listed.append({"idx": index, "name": str(index), "path": place, "type": f"sentence_transformers.models.{name}"})
         if name == "Pooling":
             own = read_json(path / "config.json") if (name, path) in _modules(folder) else {}
-            _write_json(bundle / place / "config.json", _pooling_config(own, pooling, width))
+            _write_json(
+                bundle / place / "config.json", _pooling_config(own, pooling or (None if own else usual), width)
+            )
         elif name == "Dense":
             _write_json(bundle / place / "config.json", read_json(path / "config.json"))
             weights = {f"linear.{key}": value for key, value in _dense(path, allow_pickle)[0].state_dict().items()}
@@ -106,7 +111,7 @@ def write_sentence_files(folder: Path, bundle: Path, pooling: str | None, width:
 
 
 def _pooling_config(own: dict[str, Any], pooling: str | None, width: int) -> dict[str, Any]:
-    modes = ["lasttoken" if pooling == "last" else pooling] if pooling else _stated_modes(own) or ["mean"]
+    modes = ["lasttoken" if pooling == "last" else pooling] if pooling else _stated_modes(own)
     if modes != [mode for mode in _MODES.values() if mode in modes]:  # the old spelling cannot give an order
         return own
     flags = {key: mode in modes for key, mode in _MODES.items()}
