@@ -29,7 +29,7 @@ PACKAGES = {
     "old": "onnxruntime==1.22.0",
     "openvino": "openvino==2026.5.1",
     "optimum": "optimum==2.1.0 optimum-onnx==0.1.0 transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2 "
-    "sentence-transformers==5.7.0 scikit-learn scipy joblib threadpoolctl narwhals",
+    "sentence-transformers==5.7.0 scikit-learn scipy joblib cloudpickle threadpoolctl narwhals",
 }
 
 
@@ -136,13 +136,14 @@ def test_the_cards_snippets_run(embedder, ranker, capsys):
 
 
 @pytest.mark.installs
-def test_every_precision_runs_in_onnx_runtime_1_22(embedder, tmp_path):
-    snippets = [snippet("ONNX Runtime", embedder, file=precision.file_name) for precision in PRECISIONS]
+def test_onnx_runtime_1_22_runs_what_inspect_says_it_can(embedder, tmp_path):
+    needs = {name: onnxpress.inspect(embedder, precision=name).oldest_runtime.version for name in EVERY_PRECISION}
+    assert {name: version for name, version in needs.items() if version > "1.22"} == {"int4-fp16": "1.23"}
+    precisions = [precision for precision in PRECISIONS if needs[precision.name] <= "1.22"]
+    snippets = [snippet("ONNX Runtime", embedder, file=precision.file_name) for precision in precisions]
     *found, version = run_with("old", tmp_path, [*snippets, "answers = onnxruntime.__version__"])
     assert version == "1.22.0"
-    assert_as_close_as_ours(found, embedder)
-    for name in EVERY_PRECISION:
-        assert onnxpress.inspect(embedder, precision=name).oldest_runtime.version <= "1.22"
+    assert_as_close_as_ours(found, embedder, precisions)
 
 
 @pytest.mark.installs
@@ -152,13 +153,13 @@ def test_portable_files_pass_the_checker_and_run_in_openvino(checkpoint, tmp_pat
         onnx.checker.check_model(bundle / "onnx" / precision.file_name, full_check=True)
     snippets = [snippet("OpenVINO", bundle, file=precision.file_name) for precision in PRECISIONS]
     *found, _ = run_with("openvino", tmp_path, [*snippets, card_snippets(bundle)[1]])
-    assert_as_close_as_ours(found, bundle)
+    assert_as_close_as_ours(found, bundle, PRECISIONS)
 
 
-def assert_as_close_as_ours(found, bundle):
+def assert_as_close_as_ours(found, bundle, precisions):
     """Engines round differently, so each file may be as far from fp32 as here, within the 6 dB that `verify` allows."""
     exact = vectors(bundle, "fp32")
-    for name, answers in zip(EVERY_PRECISION, found, strict=True):
+    for name, answers in zip((precision.name for precision in precisions), found, strict=True):
         assert distance(answers, exact) < 2 * distance(vectors(bundle, name), exact) + 1e-5, name
 
 

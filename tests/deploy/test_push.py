@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import httpx2
 import pytest
 from huggingface_hub import constants
 from stand_in_hub import READER, WRITER, Repo, StandInHub
@@ -28,7 +29,18 @@ def bundle(built, tmp_path):
 @pytest.fixture(autouse=True)
 def hub(monkeypatch, tmp_path):
     server = StandInHub()
+    send = httpx2.Client.send
+
+    def send_only_to_the_stand_in(client, request, **options):
+        if not str(request.url).startswith(f"{server.url}/"):
+            pytest.fail(f"A request for {request.url} would leave the stand-in.")
+        return send(client, request, **options)
+
+    monkeypatch.setattr(httpx2.Client, "send", send_only_to_the_stand_in)
+    # The client works out both of these from HF_ENDPOINT as it is imported.
     monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)

@@ -9,7 +9,7 @@ BLOCKS = "com.microsoft.MatMulNBits<K=32, N=4, block_size=32"
 
 def save(folder, body="y = Relu(x)", ir_version=8, opset=17):
     header = f'<ir_version: {ir_version}, opset_import: ["": {opset}, "com.microsoft": 1, "mine": 1]>'
-    graph = f"g (float[2,32] x, uint8[4,1,16] w, int8[1,1,1,1] k, float[4] s, bool c) => (float[2,4] y) {{ {body} }}"
+    graph = f"g (float[2,32] x, uint8[4,1,16] w, int8[1,1,1,1] k, float[4] s, float16[4] h, bool c) => (float[2,4] y) {{ {body} }}"
     onnx.save(onnx.parser.parse_model(header + graph), folder / "m.onnx")
     return folder / "m.onnx"
 
@@ -25,6 +25,7 @@ def save(folder, body="y = Relu(x)", ir_version=8, opset=17):
         ({"body": f"y = {BLOCKS}, bits=8, accuracy_level=4>(x, w, s)"}, "1.22", "at 8 bits"),
         ({"body": f"y = {BLOCKS}, bits=8>(x, w, s)"}, "1.23", "at 8 bits in float"),
         ({"body": "y = com.microsoft.GatherBlockQuantized<bits=4>(w, x, s)"}, "1.23", "with bits"),
+        ({"body": f"y = {BLOCKS}, bits=4, accuracy_level=4>(x, w, h)"}, "1.23", "in fp16 at accuracy level 4"),
         ({"body": "y = ConvInteger(w, k)"}, "1.24", "ConvInteger on int8"),
         ({"body": "y = DequantizeLinear<block_size=16>(w, s)", "opset": 21}, "1.19", "in blocks"),
         ({"body": "y = LpNormalization(x)", "opset": 22}, "1.25", "LpNormalization"),

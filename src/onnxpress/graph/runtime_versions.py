@@ -112,5 +112,7 @@ def _needs_of_values(node: ir.Node, name: str) -> Iterator[Need]:
         yield (
             (22, f"{name} at 8 bits") if attribute(node, "accuracy_level") == 4 else (23, f"{name} at 8 bits in float")
         )
+    if name == f"{MICROSOFT}.MatMulNBits" and attribute(node, "accuracy_level") == 4 and ir.DataType.FLOAT16 in types:
+        yield 23, f"{name} in fp16 at accuracy level 4"  # 1.22 loads it, and answers NaN on x86
     if name == f"{MICROSOFT}.MatMulNBits" and attribute(node, "bits") == 2:
         yield (28, f"{name} at 2 bits in fp16") if ir.DataType.FLOAT16 in types else (24, f"{name} at 2 bits")
