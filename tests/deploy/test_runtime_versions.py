@@ -9,7 +9,8 @@ BLOCKS = "com.microsoft.MatMulNBits<K=32, N=4, block_size=32"
 
 def save(folder, body="y = Relu(x)", ir_version=8, opset=17):
     header = f'<ir_version: {ir_version}, opset_import: ["": {opset}, "com.microsoft": 1, "mine": 1]>'
-    graph = f"g (float[2,32] x, uint8[4,1,16] w, int8[1,1,1,1] k, float[4] s, float16[4] h, bool c) => (float[2,4] y) {{ {body} }}"
+    inputs = "float[2,32] x, uint8[4,1,16] w, int8[1,1,1,1] k, float[4] s, float16[4] h, bool c"
+    graph = f"g ({inputs}) => (float[2,4] y) {{ {body} }}"
     onnx.save(onnx.parser.parse_model(header + graph), folder / "m.onnx")
     return folder / "m.onnx"
 

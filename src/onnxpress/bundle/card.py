@@ -54,7 +54,8 @@ _BROWSER_TASKS = {
     },
     "question-answering": '"Where was she born?", "Ada Lovelace was born in London."',
     "feature-extraction": '["A first sentence.", "And a second."], { padding: true, truncation: true }',
-    "text-ranking": '["Where is Paris?"], { text_pair: ["Paris is in France."], padding: true, truncation: true }',
+    "text-ranking": '["Where is Paris?"], { text_pair: ["Paris is in France."], padding: true, truncation: true, '
+    "return_token_type_ids: true }",
 }
 _ENCODING_FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import validate_repo_id
 
 from onnxpress.errors import OnnxpressError
 
@@ -29,7 +30,7 @@ class HubRepo:
 
     def __init__(self, name: str) -> None:
         try:
-            huggingface_hub.utils.validate_repo_id(name)
+            validate_repo_id(name)
         except hub_errors.HFValidationError:
             is_valid = False
         else:
