@@ -11,7 +11,7 @@ from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from onnxpress.errors import OnnxpressError
 
@@ -67,7 +67,7 @@ class HubRepo:
     def commit(self, parent: Snapshot, files: Mapping[str, Path | bytes], removed: Sequence[str], message: str) -> str:
         """The new commit, or the parent's if nothing differs. It is refused if anyone has committed since `parent`."""
         with self._explained():
-            operations = [
+            operations: list[huggingface_hub.CommitOperation] = [
                 *(huggingface_hub.CommitOperationAdd(name, content) for name, content in files.items()),
                 *(huggingface_hub.CommitOperationDelete(name, is_folder=False) for name in removed),
             ]
