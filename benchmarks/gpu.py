@@ -53,7 +53,13 @@ def main() -> None:
 def _random_bert(folder: Path, layers: int, width: int) -> Path:
     torch.manual_seed(0)
     heads = max(width // _HEAD_WIDTH, 1)
-    config = transformers.BertConfig(_WORDS, width, layers, heads, intermediate_size=4 * width)
+    config = transformers.BertConfig(
+        vocab_size=_WORDS,
+        hidden_size=width,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        intermediate_size=4 * width,
+    )
     transformers.BertModel(config).save_pretrained(folder)
     letters = "abcdefghijklmnopqrstuvwxyz"
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{letter}" for letter in letters)]
