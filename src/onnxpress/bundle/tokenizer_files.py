@@ -34,7 +34,8 @@ def settle_tokenizer(bundle: Path, text: TextSettings, inputs: Sequence[str]) ->
     config = {key: value for key, value in _read(path).items() if key not in _LEFTOVERS}
     config["model_max_length"] = text.max_length
     # Given token types that it lacks, ONNX Runtime refuses to run; not given them, Optimum fills in zeros.
-    config["model_input_names"] = [name for name in _TOKENIZER_OUTPUTS if name in inputs]
+    if "input_ids" in inputs:
+        config["model_input_names"] = [name for name in _TOKENIZER_OUTPUTS if name in inputs]
     # Transformers 5 reads both spellings of these two, and Transformers 4 fails on the new ones.
     if config.get("tokenizer_class", "TokenizersBackend") == "TokenizersBackend":
         config["tokenizer_class"] = "PreTrainedTokenizerFast"
