@@ -16,11 +16,12 @@ if TYPE_CHECKING:
     from onnxpress.pipeline.inspect import inspect
     from onnxpress.pipeline.load import load
     from onnxpress.pipeline.optimize import optimize
+    from onnxpress.pipeline.push import push
     from onnxpress.pipeline.quantize import quantize
     from onnxpress.pipeline.run import run
     from onnxpress.pipeline.verify import verify
 
-__all__ = ["OnnxpressError", "bench", "build", "inspect", "load", "optimize", "quantize", "run", "verify"]
+__all__ = ["OnnxpressError", "bench", "build", "inspect", "load", "optimize", "push", "quantize", "run", "verify"]
 
 
 def __getattr__(name: str) -> Any:

@@ -189,6 +189,15 @@ class TensorReport:
 
 
 @dataclass(frozen=True)
+class RuntimeNeed:
+    """The oldest ONNX Runtime that can run a file on the CPU, as far as onnxpress knows: a lower bound."""
+
+    version: str
+    reasons: tuple[str, ...]  # what an older one lacks; empty if the file needs nothing that is known to be new
+    unknown: tuple[str, ...]  # what no release that onnxpress knows of has
+
+
+@dataclass(frozen=True)
 class InspectResult:
     files: tuple[Path, ...]
     size: int
@@ -201,6 +210,18 @@ class InspectResult:
     operators: dict[str, int]
     bytes_by_type: dict[str, int]
     largest: tuple[TensorReport, ...]
+    oldest_runtime: RuntimeNeed
+
+
+@dataclass(frozen=True)
+class PushResult:
+    repo: str
+    url: str
+    commit: str | None  # None for a dry run
+    private: bool
+    files: dict[str, int]  # with their sizes
+    removed: tuple[str, ...]  # files of an earlier push that the bundle no longer has
+    notes: tuple[str, ...]
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typer import Argument, Exit, Option, Typer
 import onnxpress
 from onnxpress.cli import options as shared
 from onnxpress.cli.display import show, showing_progress
+from onnxpress.cli.pushing import push
 from onnxpress.cli.streaming import TextPrinter
 from onnxpress.precisions import PRECISIONS
 
@@ -324,3 +325,6 @@ def run(
         printer.finish(predictions)
     else:
         show(predictions, as_json, inputs)
+
+
+app.command()(push)

@@ -46,7 +46,7 @@ BundlePrecision = Annotated[
     str | None, Option(help="Which of a bundle's files to use.", show_default="its first quantized one")
 ]
 Providers = Annotated[
-    list[str] | None, Option("--provider", help="An ONNX Runtime provider, such as cuda.", show_default="cpu")
+    list[str] | None, Option("--provider", help="An ONNX Runtime provider, such as cuda or webgpu.", show_default="cpu")
 ]
 Threads = Annotated[int | None, Option(help="How many threads to use.", show_default="one for each core")]
 TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")]

@@ -129,6 +129,10 @@ def _inspect(result: results.InspectResult) -> Lines:
     opsets = ", ".join(f"{name} {version}" for name, version in result.opsets.items())
     yield f"{', '.join(file.name for file in result.files)}: {size(result.size)}"
     yield f"IR version {result.ir_version}; opsets {opsets}; producer {result.producer or 'not named'}"
+    need = result.oldest_runtime
+    why = f"for {', '.join(need.reasons)}" if need.reasons else "the oldest that onnxpress knows; an older one may do"
+    yield f"Needs ONNX Runtime {'at least ' if need.reasons else ''}{need.version}, {why}"
+    yield from [f"No release that onnxpress knows has {', '.join(need.unknown)}"] if need.unknown else []
     sections = {
         "Inputs": [[port.name, port.dtype, _shape(port.shape)] for port in result.inputs],
         "Outputs": [[port.name, port.dtype, _shape(port.shape)] for port in result.outputs],

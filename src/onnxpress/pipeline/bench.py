@@ -70,6 +70,7 @@ def bench(
                 worker.ask("open", dataclasses.replace(request, model=worker.name), as_names(providers), count)
                 for worker in workers
             ]
+            notes += [fact["warning"] for fact in facts if fact["warning"]]
             has_length = any(fact["has_length"] for fact in facts)
             cases = list(itertools.product(sizes, lengths if has_length else lengths[:1]))
             for index, (size, length) in enumerate(cases):
@@ -92,7 +93,7 @@ def bench(
                         )
                     )
     if not timings:
-        raise OnnxpressError(f"No shape could be timed; choose other --batch-sizes or --lengths. {notes[0]}")
+        raise OnnxpressError(f"No shape could be timed; choose other --batch-sizes or --lengths. {notes[-1]}")
     return BenchResult(tuple(timings), tuple(dict.fromkeys(notes)))
 
 

@@ -18,7 +18,12 @@ class Contestant:
     def open(self, request: SourceRequest, providers: tuple[str, ...], threads: int) -> dict[str, object]:
         self._subject = open_subject(request)
         self._run = self._subject.open(providers, threads)
-        return {"name": self._subject.name, "size": self._subject.size, "has_length": has_length(self._subject.inputs)}
+        return {
+            "name": self._subject.name,
+            "size": self._subject.size,
+            "has_length": has_length(self._subject.inputs),
+            "warning": getattr(self._run, "warning", ""),
+        }
 
     def prepare(self, batch: int, length: int, ragged: bool, new_tokens: int) -> None:
         for spec in self._subject.inputs:

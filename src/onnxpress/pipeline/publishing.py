@@ -10,6 +10,7 @@ from onnxpress.bundle.card import write_card
 from onnxpress.bundle.manifest import Manifest, Model, hash_files, write_manifest
 from onnxpress.bundle.references import write_references
 from onnxpress.bundle.report import write_report
+from onnxpress.bundle.tokenizer_files import settle_tokenizer
 from onnxpress.measure.checks import none_failed
 from onnxpress.pipeline.job import Job, Outcome
 from onnxpress.results import BuildResult, SampleReport
@@ -51,7 +52,10 @@ def complete_bundle(job: Job, outcome: Outcome, result: BuildResult, command: st
     folder, source, request, made = job.stage.bundle, job.source, job.request, outcome.made
     source.save_files(folder)
     write_references(folder, outcome.references)
-    write_card(folder, result, source.revision)
+    text = source.frontend.feeder.text_settings
+    if text is not None:
+        settle_tokenizer(folder, text, [spec.name for spec in source.inputs])
+    write_card(folder, result, source.revision, source.licence(), text, source.inputs)
     write_report(folder, result, command, {item.report.precision: item.moved for item in made})
     # A bundle gets published, so it keeps neither the user's paths nor the notes, which may quote their data.
     public_result = {
@@ -71,7 +75,7 @@ def complete_bundle(job: Job, outcome: Outcome, result: BuildResult, command: st
         source.revision,
         result.task,
         result.target,
-        source.frontend.feeder.text_settings,
+        text,
         models,
         request.given(),
         {item.report.precision: dataclasses.asdict(item.plan) for item in made},

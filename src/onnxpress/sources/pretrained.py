@@ -14,11 +14,12 @@ from onnxpress.errors import OnnxpressError
 from onnxpress.graph.ports import BATCH, LENGTH, InputSpec
 from onnxpress.graph.tensors import Array
 from onnxpress.samples.sample import Kind
+from onnxpress.sources.common_sizes import with_common_sizes
 from onnxpress.sources.detection import class_names, has_independent_labels, write_config
 from onnxpress.sources.heads import ImageEmbedder, Named, NoPoolerError, TextEmbedder, is_causal
 from onnxpress.sources.hub import Checkpoint, read_json
 from onnxpress.sources.loading import Loaded, load_model
-from onnxpress.sources.pooling import copy_sentence_files, sentence_modules
+from onnxpress.sources.pooling import sentence_modules, write_sentence_files
 from onnxpress.sources.preprocessors import Preprocessor, image_preprocessor, text_preprocessor
 from onnxpress.sources.source import Source
 from onnxpress.sources.torch_export import TorchRunner
@@ -48,10 +49,12 @@ def as_source(loaded: Loaded, runner: TorchRunner, preprocessor: Preprocessor, n
     loaded.refuse_untrained(runner, example)
 
     def save_files(bundle: Path) -> None:
-        write_config(bundle, config, labels)
+        write_config(bundle, with_common_sizes(config, loaded.model.config), labels)
         preprocessor.save(bundle)
-        if task.name == "feature-extraction" and checkpoint.request.pooling is None:
-            copy_sentence_files(checkpoint.folder, bundle)
+        if task.name == "feature-extraction":
+            request, width = checkpoint.request, loaded.model.config.hidden_size
+            usual = _usual_pooling(loaded.model)[0]
+            write_sentence_files(checkpoint.folder, bundle, request.pooling, usual, width, request.allow_pickle)
 
     return Source(
         checkpoint.name,
@@ -65,6 +68,7 @@ def as_source(loaded: Loaded, runner: TorchRunner, preprocessor: Preprocessor, n
         save_files,
         notes,
         streamed=loaded.streamed is not None,
+        licence=checkpoint.licence,
     )
 
 
@@ -88,7 +92,7 @@ def _runner(loaded: Loaded, inputs: list[InputSpec]) -> tuple[TorchRunner, tuple
 
     if task.name == "feature-extraction":
         modes, after = sentence_modules(loaded.checkpoint.folder, request.allow_pickle)
-        usual, words = ("last", "its last token") if is_causal(model) else ("mean", "the mean of its tokens")
+        usual, words = _usual_pooling(model)
         chosen = [request.pooling] if request.pooling else modes or [usual]
         assumed = f"The model names no pooling, so sentence_embedding is {words}; see --pooling."
         return runner(TextEmbedder(model, chosen, after)), () if request.pooling or modes else (assumed,)
@@ -101,6 +105,10 @@ def _runner(loaded: Loaded, inputs: list[InputSpec]) -> tuple[TorchRunner, tuple
         assumed = "The model has no trained pooler, so image_embeds is its first token; see --pooling."
         return runner(ImageEmbedder(model, "cls")), (assumed,)
     return runner(Named(model, task.outputs)), ()
+
+
+def _usual_pooling(model: Any) -> tuple[str, str]:
+    return ("last", "its last token") if is_causal(model) else ("mean", "the mean of its tokens")
 
 
 def _ones(spec: InputSpec) -> Array:

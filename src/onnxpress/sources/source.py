@@ -44,3 +44,4 @@ class Source:
     save_files: Callable[[Path], None]  # the config, and the tokenizer or preprocessor
     notes: tuple[str, ...] = ()
     streamed: bool = False  # the weights were left in their files
+    licence: Callable[[], dict[str, str]] = dict  # as its model card states it; this may download the card
