@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +23,20 @@ class InputSpec:
     dtype: np.dtype[np.generic]
     shape: tuple[int | str, ...]  # an unnamed length is ""
     limit: int | None = None  # it indexes a table with this many rows
+    # A graph does not show these. They are learnt by running a PyTorch module.
+    padding: float | None = None  # what it holds at padded positions
+    points_into: int | str | None = None  # it holds positions along this length
+    bounds: tuple[float, float] | None = None  # where nothing else is known: the least and the most in the example
+    lengths: Mapping[str, range] | None = None  # the sizes that the model takes, for each free axis but the batch
+
+
+def is_mask(name: str) -> bool:
+    return "mask" in name.lower()
+
+
+def usual_padding(name: str, dtype: np.dtype[np.generic]) -> int:
+    """What a mask holds at padded positions, going by custom: 0 in Transformers, and True in torch.nn."""
+    return int(dtype.kind == "b" and "pad" in name.lower())
 
 
 def input_specs(model: ir.Model) -> list[InputSpec]:
@@ -82,7 +97,7 @@ def _own_names(port: str, shape: _Names) -> _Names:
 
 
 def _is_square_mask(port: str, shape: _Names) -> bool:
-    return "mask" in port and len(shape) > 2
+    return is_mask(port) and len(shape) > 2
 
 
 def _beside_text(port: str, names: _Names, texts: list[_Names], follows_text: bool) -> _Names:

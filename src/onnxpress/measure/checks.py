@@ -12,7 +12,7 @@ from onnxpress.errors import OnnxpressError
 from onnxpress.graph.tensors import Array
 from onnxpress.results import EXACT_DB, Check
 from onnxpress.tasks.frontend import Runner
-from onnxpress.tasks.padding import at_real_tokens
+from onnxpress.tasks.padding import Paddings, at_real_tokens
 from onnxpress.tasks.task import Tensors
 
 CLOSE_DB = 70.0  # reordered fp32 sums stay above 90 dB; a wrong rewrite falls below 50
@@ -41,11 +41,15 @@ class Trial:
     feed: Tensors
     expected: Tensors | None
     reason: str = ""
+    paddings: Paddings | None = None
+    suspect: str = ""  # what to blame if it fails
 
 
-def make_trial(name: str, feed: Tensors, original: Runner) -> Trial:
+def make_trial(
+    name: str, feed: Tensors, original: Runner, paddings: Paddings | None = None, suspect: str = ""
+) -> Trial:
     try:
-        return Trial(name, feed, original(feed))
+        return Trial(name, feed, original(feed), paddings=paddings, suspect=suspect)
     except OnnxpressError as error:
         return Trial(name, feed, None, f"the original does not take it: {error}")
 
@@ -65,13 +69,16 @@ def none_failed(checks: Iterable[Check]) -> bool:
 def _run_trial(trial: Trial, run: Runner, least_db: float) -> Check:
     if trial.expected is None:
         return Check(trial.name, None, note=trial.reason)
+    suspect = f"; {trial.suspect}" if trial.suspect else ""
     try:
         actual = run(trial.feed)
     except OnnxpressError as error:
-        return Check(trial.name, False, note=str(error))
+        return Check(trial.name, False, note=f"{error}{suspect}")
     expected = trial.expected
     by_output = {
-        name: output_db(expected[name], array, trial.feed) for name, array in actual.items() if name in expected
+        name: output_db(expected[name], array, trial.feed, trial.paddings)
+        for name, array in actual.items()
+        if name in expected
     }
     if not by_output:
         return Check(trial.name, False, note="the two have no output of the same name")
@@ -79,18 +86,20 @@ def _run_trial(trial: Trial, run: Runner, least_db: float) -> Check:
     if any(getattr(array, "dtype", None) == np.float16 for array in expected.values()):
         least_db = min(least_db, _CLOSE_IN_HALF_DB)
     passed = by_output[worst] >= least_db
-    return Check(trial.name, passed, by_output[worst], "" if passed else f"{worst} differs")
+    return Check(trial.name, passed, by_output[worst], "" if passed else f"{worst} differs{suspect}")
 
 
-def output_db(expected: Array | list[Any], actual: Array | list[Any], feed: Tensors) -> float:
+def output_db(
+    expected: Array | list[Any], actual: Array | list[Any], feed: Tensors, paddings: Paddings | None = None
+) -> float:
     """As `decibels`, at real tokens only: at padded positions the two may differ."""
     if isinstance(expected, list) and isinstance(actual, list) and len(expected) == len(actual):  # a sequence
         parts = (
             (list(a.values()), list(b.values())) if isinstance(a, dict) else (a, b)
             for a, b in zip(expected, actual, strict=True)
         )
-        return min((output_db(np.asarray(a), np.asarray(b), feed) for a, b in parts), default=EXACT_DB)
+        return min((output_db(np.asarray(a), np.asarray(b), feed, paddings) for a, b in parts), default=EXACT_DB)
     expected, actual = np.asarray(expected), np.asarray(actual)
     if expected.dtype.kind in "OSU":
         return EXACT_DB if np.array_equal(expected, actual) else -EXACT_DB
-    return decibels([at_real_tokens(expected, feed)], [at_real_tokens(actual, feed)])
+    return decibels([at_real_tokens(expected, feed, paddings)], [at_real_tokens(actual, feed, paddings)])

@@ -1,7 +1,8 @@
-"""Any model that `verify` or `bench` may be given: a bundle, an ONNX file, or a checkpoint to run in PyTorch."""
+"""Any model that `verify` or `bench` may be given: a bundle, an ONNX file, or something to run in PyTorch."""
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from onnxpress.bundle.reading import open_bundle
 from onnxpress.graph.ports import InputSpec, input_specs, output_names
 from onnxpress.graph.reading import read_model
 from onnxpress.measure.session import Session
+from onnxpress.sources.module_request import names_module
 from onnxpress.sources.opening import open_source
 from onnxpress.sources.source import SourceRequest
 from onnxpress.tasks.frontend import Frontend, Runner
@@ -51,8 +53,12 @@ def open_subject(request: SourceRequest) -> Subject:
     if is_bundle(folder):
         bundle = open_bundle(folder)
         path = path if path.is_file() else bundle.model_path()
-        file = read_model(path)
-        return Subject(str(path), bundle.frontend(), input_specs(file.model), output_names(file.model), file.size, path)
+        file, frontend = read_model(path), bundle.frontend()
+        paddings = frontend.paddings or {}
+        inputs = [dataclasses.replace(spec, padding=paddings.get(spec.name)) for spec in input_specs(file.model)]
+        return Subject(str(path), frontend, inputs, output_names(file.model), file.size, path)
+    if request.module is not None and request.module.instance is None and not names_module(request.model):
+        request = dataclasses.replace(request, module=None)  # those options are for another of the models
     source = open_source(request)
     name = request.model if isinstance(source.run, Path) else f"{request.model} (PyTorch)"
     return Subject(name, source.frontend, source.inputs, source.outputs, source.size, source.run)

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from onnxpress.graph.ports import InputSpec
 from onnxpress.measure.checks import CLOSE_DB, Trial, make_trial, only_outputs, output_db
-from onnxpress.measure.feeds import LONGEST_CHECK, make_feed, unseen_cases
+from onnxpress.measure.feeds import LONGEST_CHECK, Case, make_feed, unseen_cases
 from onnxpress.sources.source import Source
 from onnxpress.tasks.encoding.text import TextEncoder
 from onnxpress.tasks.frontend import Runner
+from onnxpress.tasks.padding import Paddings
 
 _USUAL_MAX_LENGTH = 512
 
@@ -21,21 +22,32 @@ def original_runner(source: Source, outputs: Sequence[str] | None, open_file: Ca
 
 
 def source_trials(source: Source, original: Runner, longest: int = LONGEST_CHECK) -> list[Trial]:
+    """Call it after the export, which is what finds the source's assumptions."""
     if feeds := source.frontend.feeder.trial_feeds():
         return [make_trial(name, feed, original) for name, feed in feeds.items()]
-    if not isinstance(source.frontend.encoder, TextEncoder):
-        return shape_trials(source.inputs, original)
-    settings = source.frontend.encoder.settings
-    return shape_trials(
-        source.inputs, original, min(settings.model_max_length or settings.max_length, longest), settings.pad_id
-    )
+    encoder, paddings = source.frontend.encoder, source.frontend.paddings
+    limit, pad_id = _USUAL_MAX_LENGTH, None
+    if isinstance(encoder, TextEncoder):
+        limit, pad_id = encoder.settings.model_max_length or encoder.settings.max_length, encoder.settings.pad_id
+    breaking = []
+    for assumption in source.assumptions():
+        case = Case.of(source.inputs, assumption.broken_at)
+        feed = make_feed(source.inputs, case, pad_id)
+        breaking.append(make_trial(case.describe(source.inputs), feed, original, paddings, assumption.description))
+    # Where the original refuses the other side too, the assumption is only the model's own limit.
+    taken = [trial for trial in breaking if trial.expected is not None]
+    return taken + shape_trials(source.inputs, original, min(limit, longest), pad_id, paddings)
 
 
 def shape_trials(
-    inputs: Sequence[InputSpec], original: Runner, max_length: int = _USUAL_MAX_LENGTH, pad_id: int | None = None
+    inputs: Sequence[InputSpec],
+    original: Runner,
+    max_length: int = _USUAL_MAX_LENGTH,
+    pad_id: int | None = None,
+    paddings: Paddings | None = None,
 ) -> list[Trial]:
     cases = unseen_cases(inputs, max_length)
-    trials = [make_trial(case.describe(inputs), make_feed(inputs, case, pad_id), original) for case in cases]
+    trials = [make_trial(case.describe(inputs), make_feed(inputs, case, pad_id), original, paddings) for case in cases]
     sound = next((trial for trial in trials[1:] + trials[:1] if trial.expected), None)
     if sound is not None and sound.expected is not None:
         again = original(sound.feed)

@@ -8,6 +8,7 @@ from onnxpress.errors import OnnxpressError, unknown_choice
 from onnxpress.samples.sample import Kind
 from onnxpress.sources.detection import detect_task
 from onnxpress.sources.hub import find_checkpoint, read_json
+from onnxpress.sources.module_request import ModuleRequest, names_module
 from onnxpress.sources.onnx_file import open_onnx
 from onnxpress.sources.prompts import ranks_by_prompt
 from onnxpress.sources.source import POOLINGS, Source, SourceRequest
@@ -20,6 +21,10 @@ def open_source(request: SourceRequest) -> Source:
         find_task(request.task)
     if request.pooling not in (None, *POOLINGS):
         raise unknown_choice("pooling", request.pooling, POOLINGS)
+    if names_module(request.model) or (request.module is not None and request.module.instance is not None):
+        return _open_module(request)
+    if request.module is not None:
+        raise request.module.misplaced()
     if Path(request.model).suffix.lower() == ".onnx" and not Path(request.model).is_dir():
         return open_onnx(request)
     checkpoint = find_checkpoint(request)
@@ -42,11 +47,25 @@ def open_source(request: SourceRequest) -> Source:
 
         return open_towers(checkpoint, task)
     if not task.auto_class:
-        raise OnnxpressError(f"The task {task.name} is for ONNX files. Leave out --task, or choose another.")
+        raise OnnxpressError(f"The task {task.name} is for ONNX files and PyTorch modules. Leave out --task, or choose another.")
 
     from onnxpress.sources.pretrained import open_pretrained  # torch takes seconds to import
 
     return open_pretrained(checkpoint, task)
+
+
+def _open_module(request: SourceRequest) -> Source:
+    # A source that was read from a manifest comes with its revision, so this also keeps a manifest from running code.
+    if request.revision is not None:
+        raise OnnxpressError(f"{request.model} is not on the Hub, so it has no revision. Name it without one.")
+    if request.pooling is not None:
+        raise OnnxpressError("A module's forward does its own pooling. Leave out --pooling.")
+    if request.prompt or request.score_tokens or request.score_temperature is not None:
+        raise OnnxpressError("A module's forward makes its own score. Leave out --prompt and the --score options.")
+
+    from onnxpress.sources.module import open_module  # torch takes seconds to import
+
+    return open_module(request, request.module or ModuleRequest())
 
 
 def _refuse_idle_options(request: SourceRequest, task: Task, prompted: bool) -> None:

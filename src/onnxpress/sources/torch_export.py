@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,6 +18,9 @@ from onnxpress.graph.edit import replace
 from onnxpress.graph.normalize import normalize, strip_traces
 from onnxpress.graph.ports import InputSpec
 from onnxpress.graph.tensors import Array, InMemory
+from onnxpress.sources.assumption import Assumption
+from onnxpress.sources.guards import assumptions_of, refuse_frozen_axes
+from onnxpress.sources.user_lines import at_line, failing_line
 
 OPSETS = range(18, 24)  # what torch's exporter writes
 
@@ -31,14 +35,18 @@ class TorchRunner:
 
     def __init__(self, module: torch.nn.Module, inputs: Sequence[InputSpec], outputs: Sequence[str]) -> None:
         self.module, self.inputs, self.outputs = module.eval(), inputs, outputs
+        self.assumptions: list[Assumption] = []  # of the last export
 
     def __call__(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         try:
             with torch.no_grad(), quiet():
                 results = self.module(self._tensors(feed))
-        except (RuntimeError, IndexError, ValueError, TypeError, KeyError) as error:
-            raise OnnxpressError(f"PyTorch fails on this input: {first_line(error)}") from error
-        return {name: tensor.numpy() for name, tensor in zip(self.outputs, results, strict=True)}
+        except OnnxpressError:
+            raise
+        except Exception as error:  # the model's own code may raise anything
+            where = at_line(failing_line(error))
+            raise OnnxpressError(f"PyTorch fails on this input{where}: {first_line(error)}") from error
+        return {name: tensor.detach().numpy() for name, tensor in zip(self.outputs, results, strict=True)}
 
     def _tensors(self, feed: Mapping[str, Array]) -> dict[str, torch.Tensor]:
         return {spec.name: torch.from_numpy(np.array(feed[spec.name], spec.dtype, order="C")) for spec in self.inputs}
@@ -46,14 +54,17 @@ class TorchRunner:
     def export(self, example: Mapping[str, Array], opset: int) -> ir.Model:
         """No length in `example` may be 1, or the same as another, since tracing would take that for a rule."""
         dynamic = {
-            spec.name: {axis: torch.export.Dim.DYNAMIC for axis, dim in enumerate(spec.shape) if isinstance(dim, str)}
+            spec.name: {axis: torch.export.Dim.AUTO for axis, dim in enumerate(spec.shape) if isinstance(dim, str)}
             for spec in self.inputs
         }
+        traced = None
         try:
-            with torch.no_grad(), quiet():
+            with torch.no_grad(), quiet(), _plain_layers(), contextlib.redirect_stderr(io.StringIO()):
                 traced = torch.export.export(
                     self.module, (self._tensors(example),), dynamic_shapes=(dynamic,), strict=False
                 )
+                refuse_frozen_axes(traced, self.inputs)
+                self.assumptions = assumptions_of(traced, self.inputs, example)
                 # Our own clean-up follows. torch's would read every weight, and lose its name.
                 model: ir.Model = torch.onnx.export(
                     traced,
@@ -63,12 +74,10 @@ class TorchRunner:
                     optimize=False,
                     verbose=False,
                 ).model
+        except OnnxpressError:
+            raise
         except Exception as error:  # tracing runs the model's own code, which may raise anything
-            cause = error.__cause__ or error
-            raise OnnxpressError(
-                f"PyTorch cannot export this model with a free batch size and length: {first_line(cause)}. "
-                "If another tool can export it, give onnxpress the .onnx file."
-            ) from error
+            raise _export_error(error, traced) from error
         if opset_of(model) != opset:
             raise OnnxpressError(f"This model cannot be written in opset {opset}. Try --opset {opset_of(model)}.")
         self._name_lengths(model)
@@ -87,6 +96,31 @@ class TorchRunner:
             value.shape = ir.Shape(
                 [dim if isinstance(dim, int) else names.get(str(dim), f"{value.name}_{axis}") for axis, dim in lengths]
             )
+
+
+def _export_error(error: BaseException, traced: torch.export.ExportedProgram | None) -> OnnxpressError:
+    line, cause = failing_line(error, traced), error
+    while cause.__cause__ is not None:
+        cause = cause.__cause__
+    reason = first_line(cause).rstrip(". ")
+    if "DataDependent" in type(cause).__name__:
+        reason = "Python code there depends on a tensor's values, which a graph cannot follow (torch.where can)"
+    way_out = "Change that line, or if" if line else "If"
+    return OnnxpressError(
+        f"PyTorch cannot export this model{at_line(line, quoted=True)}: {reason}. "
+        f"{way_out} another tool can export it, give onnxpress the .onnx file."
+    )
+
+
+@contextlib.contextmanager
+def _plain_layers() -> Iterator[None]:
+    """In eval mode torch.nn's attention layers call fused kernels, for which ONNX has no operators."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
 
 
 def _adopt_weights(model: ir.Model) -> None:

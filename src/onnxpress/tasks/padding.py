@@ -2,14 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
+from onnxpress.graph.ports import is_mask, usual_padding
 from onnxpress.graph.tensors import Array
 from onnxpress.tasks.task import Tensors
 
+Paddings = Mapping[str, float]  # the inputs that mark padding, and what each holds there
+PADDINGS_KEY = "onnxpress_paddings"  # in a bundle's config.json
 
-def at_real_tokens(output: Array, feed: Tensors) -> Array:
-    mask = next((array for name, array in feed.items() if "mask" in name.lower() and array.ndim == 2), None)
-    if mask is not None and output.shape[:2] == mask.shape:
-        output = output[mask != 0]
-    elif mask is not None and output.ndim == 4 and output.shape[::2] == mask.shape:  # a cache of keys, by head
-        output = output.swapaxes(1, 2)[mask != 0]
+
+def at_real_tokens(output: Array, feed: Tensors, paddings: Paddings | None = None) -> Array:
+    """Without `paddings`, they are told from the inputs' names."""
+    if paddings is None:
+        masks = [name for name, array in feed.items() if is_mask(name) and array.ndim == 2]
+        paddings = {name: usual_padding(name, feed[name].dtype) for name in masks[:1]}
+    for name, padding in paddings.items():
+        if name not in feed:
+            continue
+        # A mask that is added to the scores hides a key with any large negative number.
+        real = feed[name] != padding if padding >= 0 else feed[name] == 0
+        if output.shape[:2] == real.shape:
+            kept: Array = output[real]
+            return kept
+        if output.ndim == 4 and output.shape[::2] == real.shape:  # a cache of keys, by head
+            kept = output.swapaxes(1, 2)[real]
+            return kept
     return output

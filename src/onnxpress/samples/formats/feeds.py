@@ -73,18 +73,24 @@ def _given_feed(item: object, number: int) -> Sample:
     where = f"The data, item {number}"
     if not isinstance(item, Mapping) or not item or not all(isinstance(name, str) for name in item):
         raise OnnxpressError(f"{where}: this model takes arrays. Give a mapping of its inputs' names to arrays.")
-    return Sample(feed={name: _given_array(value, f"{where}: {name!r}") for name, value in item.items()})
+    return Sample(feed={name: given_array(value, f"{where}: {name!r}") for name, value in item.items()})
 
 
-def _given_array(value: Any, what: str) -> npt.NDArray[Any]:
+def given_array(value: Any, what: str) -> npt.NDArray[Any]:
     try:
-        array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+        array = np.asarray(_on_the_cpu(value) if hasattr(value, "detach") else value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise OnnxpressError(f"{what} cannot be made an array ({first_line(error)}). Give a NumPy array.") from None
     strings = array.dtype == object and all(isinstance(item, str) for item in array.flat)
     if array.dtype == object and not strings:
         raise OnnxpressError(f"{what} holds neither numbers nor strings. Give a NumPy array of either.")
     return array.copy()  # A generator may fill the same buffer again.
+
+
+def _on_the_cpu(tensor: Any) -> Any:
+    """NumPy has no bfloat16, and no view of another device's memory."""
+    tensor = tensor.detach().cpu()
+    return tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor
 
 
 def _header(archive: zipfile.ZipFile, member: str, path: Path) -> _Stored:

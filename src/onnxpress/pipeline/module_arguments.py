@@ -1,0 +1,104 @@
+"""The arguments that describe a PyTorch module, as Python callers and the command line give them."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.pipeline.arguments import Names, PathLike, as_names, as_path
+from onnxpress.sources.module_request import ModuleRequest, names_module
+
+Init = str | Mapping[str, Any]  # a text is JSON
+DynamicAxes = str | Mapping[str, Mapping[int, str] | Sequence[int]]
+
+
+class Module(Protocol):
+    """A torch.nn.Module, without importing torch."""
+
+    def state_dict(self) -> Any: ...
+
+
+def as_module(
+    model: PathLike | Module,
+    init: Init | None,
+    weights: PathLike | None,
+    tokenizer: object,
+    preprocessor: object,
+    example_inputs: object,
+    dynamic_axes: DynamicAxes | None,
+    output_names: Names | None,
+) -> tuple[str, ModuleRequest | None]:
+    """The model's name, and all that was said about a module, if anything was."""
+    is_named = isinstance(model, str | os.PathLike)
+    request = ModuleRequest(
+        None if is_named else model,
+        None if init is None else _mapping(init, "--init", '{"num_labels": 4}'),
+        None if weights is None else str(as_path(weights)),
+        _text_if_path(tokenizer),
+        _text_if_path(preprocessor),
+        _text_if_path(example_inputs),
+        None if dynamic_axes is None else _axes(dynamic_axes),
+        None if output_names is None else as_names(output_names),
+    )
+    if model is None:
+        raise OnnxpressError("The model is None. Give a Hub id, a path or a torch.nn.Module.")
+    if isinstance(model, str | os.PathLike):
+        return os.fspath(model), request if request.given() else None
+    return type(model).__name__, request
+
+
+def refuse_idle_options(request: ModuleRequest | None, names: Iterable[str]) -> None:
+    """Among several models, the options are for those that are modules. There must be one."""
+    if request is not None and request.instance is None and not any(map(names_module, names)):
+        raise request.misplaced()
+
+
+def for_other_model(request: ModuleRequest | None) -> ModuleRequest | None:
+    return request and dataclasses.replace(request, instance=None)
+
+
+def as_message(request: ModuleRequest | None) -> str:
+    """For a process of its own, in which `from_message` reads it."""
+    try:
+        return json.dumps(request.given() if request else {})
+    except TypeError as error:
+        raise OnnxpressError(
+            f"bench makes each model in a process of its own, so it takes files and plain values ({error}). "
+            "Give the tokenizer as a folder, and the example inputs as an .npz file."
+        ) from None
+
+
+def from_message(message: str) -> ModuleRequest | None:
+    options = json.loads(message)
+    options |= {"dynamic_axes": _axes(options["dynamic_axes"])} if "dynamic_axes" in options else {}
+    return ModuleRequest(**options) if options else None
+
+
+def _text_if_path(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _mapping(value: str | Mapping[str, Any], flag: str, example: str) -> dict[str, Any]:
+    try:
+        parsed = json.loads(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise OnnxpressError(f"{flag} is not JSON ({error}). Write it as in {flag} '{example}'.") from None
+    if not isinstance(parsed, Mapping) or not all(isinstance(key, str) for key in parsed):
+        raise OnnxpressError(f"{flag} takes names with their values, as in {flag} '{example}'.")
+    return dict(parsed)
+
+
+def _axes(value: DynamicAxes) -> dict[str, dict[int, str | None]]:
+    example = '{"input_ids": [0, 1], "mention_idx": {"0": "batch_size"}}'
+    found = {}
+    for name, axes in _mapping(value, "--dynamic-axes", example).items():
+        try:
+            labelled = axes if isinstance(axes, Mapping) else dict.fromkeys(axes)
+            found[name] = {int(axis): None if label is None else str(label) for axis, label in labelled.items()}
+        except (TypeError, ValueError):
+            raise OnnxpressError(f"--dynamic-axes takes numbers of axes for {name}, as in '{example}'.") from None
+    return found

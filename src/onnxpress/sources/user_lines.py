@@ -1,0 +1,56 @@
+"""Find the line of the user's own code that an error or a traced operation came from."""
+
+from __future__ import annotations
+
+import re
+import site
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from traceback import FrameSummary
+
+import torch
+
+_OURS, _TORCH = Path(__file__).parents[1], Path(torch.__file__).parent
+_INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
+
+
+def is_torchs(file: str) -> bool:
+    return Path(file).is_relative_to(_TORCH)
+
+
+def failing_line(error: BaseException, traced: torch.export.ExportedProgram | None = None) -> FrameSummary | None:
+    """With `traced`, the model's code ran to its end, and the error is about one of the operations that it left."""
+    if traced is None:
+        return _innermost(frame for cause in _chain(error) for frame in traceback.extract_tb(cause.__traceback__))
+    named = re.search(r"translating node %(\w+)", " ".join(map(str, _chain(error))))
+    node = next((node for node in traced.graph.nodes if named and node.name == named[1]), None)
+    frames = re.findall(r'File "(.+)", line (\d+), in (.+)', node.meta.get("stack_trace") or "" if node else "")
+    return _innermost(FrameSummary(file, int(line), name) for file, line, name in frames)
+
+
+def at_line(frame: FrameSummary | None, quoted: bool = False) -> str:
+    """Without the folder, and as a rule without the code: a check's note goes into a bundle, which gets published."""
+    if frame is None:
+        return ""
+    return f" at {Path(frame.filename).name}:{frame.lineno}" + (f" (`{frame.line}`)" if quoted and frame.line else "")
+
+
+def _innermost(frames: Iterable[FrameSummary]) -> FrameSummary | None:
+    """The user's if there is one, and else that of a forward in a library other than torch."""
+    written = [
+        frame
+        for frame in frames
+        if not frame.filename.startswith(("<frozen", "<eval_with_key", "<string"))
+        and not Path(frame.filename).is_relative_to(_OURS)
+        and not is_torchs(frame.filename)
+    ]
+    own = [frame for frame in written if not any(map(Path(frame.filename).is_relative_to, _INSTALLED))]
+    return next(reversed(own or [frame for frame in written if frame.name == "forward"]), None)
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
