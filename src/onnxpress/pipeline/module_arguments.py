@@ -6,11 +6,12 @@ import dataclasses
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.pipeline.arguments import Names, PathLike, as_names, as_path
-from onnxpress.sources.module_request import ModuleRequest, names_module
+from onnxpress.sources.module_request import ModuleRequest, names_module, split_code
 
 Init = str | Mapping[str, Any]  # a text is JSON
 DynamicAxes = str | Mapping[str, Mapping[int, str] | Sequence[int]]
@@ -49,6 +50,14 @@ def as_module(
     if isinstance(model, str | os.PathLike):
         return os.fspath(model), request if request.given() else None
     return type(model).__name__, request
+
+
+def files(model: str, request: ModuleRequest | None) -> list[Path]:
+    """Every path that the model may be read from."""
+    given = request or ModuleRequest()
+    named = [given.weights, given.tokenizer, given.preprocessor, given.example_inputs]
+    own = [] if given.instance is not None else [as_path(model), split_code(model)[0]]
+    return own + [as_path(name) for name in named if isinstance(name, str)]
 
 
 def refuse_idle_options(request: ModuleRequest | None, names: Iterable[str]) -> None:

@@ -7,7 +7,6 @@ other sizes.
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -84,7 +83,7 @@ def _owner(name: str, feed: Tensors) -> str:
     order = list(feed)
 
     def likeness(other: str) -> tuple[int, bool, int]:
-        shared = os.path.commonprefix([name, other]) + os.path.commonprefix([name[::-1], other[::-1]])
+        shared = set(name.split("_")) & set(other.split("_"))
         distance = order.index(name) - order.index(other)
         return len(shared), distance > 0, -abs(distance)
 
@@ -94,31 +93,32 @@ def _owner(name: str, feed: Tensors) -> str:
 
 def _free_groups(probe: Probe, ties: list[Group], leading: Axis) -> list[Group]:
     """Part equally long axes into the smallest groups that can change on their own."""
-    subsets = (part for count in range(1, len(ties) + 1) for part in itertools.combinations(ties, count))
-    by_place = [tuple(tie for tie in ties if tie[0][1] == place) for place in sorted({tie[0][1] for tie in ties})]
-    size, groups, taken = probe.size(ties[0][0]), [], set[Axis]()
-    for part in dict.fromkeys([*itertools.islice(subsets, _MOST_SUBSETS), *by_place, tuple(ties)]):
-        group = tuple(axis for tie in part for axis in tie)
-        if not taken.isdisjoint(group):
-            continue
-        rest = [axis for tie in ties for axis in tie if axis not in group and axis not in taken]
-        shrinks = (leading in group and size == 2) or probe.resized(group, size - 1).works()
-        if not shrinks or (size == 2 and not probe.resized(group, 3).works()):
-            continue
-        # A gather takes fewer rows than there are without complaint. Only if it can be the longer too is it free.
-        whole = probe.resized([*group, *rest], size - 1) if size > 2 else probe
-        if rest and whole.works() and not _outgrows(probe, group, rest):
-            continue
-        groups.append(group)
-        taken.update(group)
+    size, groups = probe.size(ties[0][0]), _independent(probe, ties)
+    rest = [tie for tie in ties if not any(tie[0] in group for group in groups)]
+    for group in reversed(_unions(rest)):
+        if size > 3 and (shorter := probe.resized(group, size - 1)).works():  # the example is as long as can be
+            return groups + (_independent(shorter, [tie for tie in rest if tie[0] in group]) or [group])
+        if leading in group and probe.resized(group, size + 1).works():  # it is as short as can be
+            return [*groups, group]
     return groups
 
 
-def _outgrows(probe: Probe, group: Group, rest: Sequence[Axis]) -> bool:
-    size = probe.size(group[0])
-    if size == 2:
-        return probe.resized(rest, 3).works() or not probe.resized([*group, *rest], 3).works()
-    return probe.resized(rest, size - 1).works()
+def _independent(probe: Probe, ties: list[Group]) -> list[Group]:
+    """One way is not enough: a gather takes fewer rows than there are without complaint, and a slice more."""
+    size, groups = probe.size(ties[0][0]), list[Group]()
+    for group in _unions(ties):
+        is_new = not any(axis in other for other in groups for axis in group)
+        if is_new and all(probe.resized(group, size + step).works() for step in (-1, 1)):
+            groups.append(group)
+    return groups
+
+
+def _unions(ties: list[Group]) -> list[Group]:
+    """The smallest first. Where there are too many to try, those of axes in the same place are still among them."""
+    subsets = (part for count in range(1, len(ties) + 1) for part in itertools.combinations(ties, count))
+    by_place = [tuple(tie for tie in ties if tie[0][1] == place) for place in sorted({tie[0][1] for tie in ties})]
+    parts = dict.fromkeys([*itertools.islice(subsets, _MOST_SUBSETS), *by_place, tuple(ties)])
+    return sorted((tuple(axis for tie in part for axis in tie) for part in parts if part), key=len)
 
 
 def _has_mask(group: Group) -> bool:

@@ -116,14 +116,18 @@ def _module(request: SourceRequest, options: ModuleRequest) -> tuple[str, torch.
 def _checked(module: object, path: Path | None = None) -> torch.nn.Module:
     way_out = f"Name its class, as in: onnxpress build model.py:MyModel --weights {path.name if path else 'FILE'}"
     if isinstance(module, torch.jit.ScriptModule):
-        raise OnnxpressError(f"PyTorch's exporter does not read TorchScript, only its weights. {way_out} --allow-pickle")
+        raise OnnxpressError(
+            f"PyTorch's exporter does not read TorchScript, only its weights. {way_out} --allow-pickle"
+        )
     if not isinstance(module, torch.nn.Module):
         what = f"{path.name} holds no module, at most its weights" if path else f"A {type(module).__name__} is no model"
         raise OnnxpressError(f"{what}. {way_out}")
     return module
 
 
-def _runner(module: torch.nn.Module, call: Call, example: Mapping[str, Array], outputs: Mapping[str, str]) -> TorchRunner:
+def _runner(
+    module: torch.nn.Module, call: Call, example: Mapping[str, Array], outputs: Mapping[str, str]
+) -> TorchRunner:
     specs = [InputSpec(name, array.dtype, array.shape) for name, array in example.items()]
     return TorchRunner(Bound(module, call, list(outputs.values())), specs, tuple(outputs))
 

@@ -57,7 +57,9 @@ class Encoding:
         assert self._first is not None
         return image_example(module, self._first.image_shape) if self._first.image_shape else text_example(module)
 
-    def fitted(self, module: torch.nn.Module, specs: Sequence[InputSpec], why_fixed: Sequence[str]) -> Preprocessor | None:
+    def fitted(
+        self, module: torch.nn.Module, specs: Sequence[InputSpec], why_fixed: Sequence[str]
+    ) -> Preprocessor | None:
         """Texts get cut to what the module takes."""
         if self._first is None or self._task.kind is Kind.FEED:
             return self._first
@@ -108,7 +110,7 @@ def _files(given: Any, trust_remote_code: bool) -> Iterator[Checkpoint]:
         return
     if not hasattr(given, "save_pretrained"):
         raise OnnxpressError(
-            f"A {type(given).__name__} is no tokenizer or preprocessor. Give a Hub id, a folder, or one of Transformers'."
+            f"A {type(given).__name__} is no tokenizer or preprocessor. Give a Hub id, a folder or the object."
         )
     with tempfile.TemporaryDirectory(prefix="onnxpress-") as folder:
         given.save_pretrained(folder)

@@ -33,7 +33,9 @@ def make_module(path: Path, name: str, init: Mapping[str, Any]) -> torch.nn.Modu
             return maker
         if not callable(maker):
             own = [key for key, item in vars(code).items() if getattr(item, "__module__", None) == code.__name__]
-            raise OnnxpressError(f"{path.name} has no class or function {name}. It defines: {', '.join(own) or 'none'}.")
+            raise OnnxpressError(
+                f"{path.name} has no class or function {name}. It defines: {', '.join(own) or 'none'}."
+            )
         _check_arguments(maker, name, init)
         with _users_code(f"Calling {name}"):
             module = maker(**init)

@@ -47,7 +47,9 @@ def open_source(request: SourceRequest) -> Source:
 
         return open_towers(checkpoint, task)
     if not task.auto_class:
-        raise OnnxpressError(f"The task {task.name} is for ONNX files and PyTorch modules. Leave out --task, or choose another.")
+        raise OnnxpressError(
+            f"The task {task.name} is for ONNX files and PyTorch modules. Leave out --task, or choose another."
+        )
 
     from onnxpress.sources.pretrained import open_pretrained  # torch takes seconds to import
 

@@ -43,7 +43,7 @@ def load_weights(module: torch.nn.Module, path: Path, allow_pickle: bool) -> lis
     if any(faults.values()):
         listed = " ".join(f"{fault}: {_listed(keys)}." for fault, keys in faults.items() if keys)
         raise OnnxpressError(
-            f"{path.name} does not fit {type(module).__name__}. {listed} Check --init, and that the file is this model's."
+            f"{path.name} does not fit {type(module).__name__}. {listed} Check --init and --weights."
         )
     module.load_state_dict({key: found[key] for key in found.keys() & wanted.keys()}, strict=False)
     return notes
@@ -102,7 +102,9 @@ def _state_dict(saved: Any, path: Path) -> tuple[_Weights, list[str]]:
     chosen = nested if len(nested) == 1 else [key for key in _NESTS if key in nested][:1]
     if not chosen:
         held = f"several: {', '.join(map(str, nested))}" if nested else "none"
-        raise OnnxpressError(f"{path.name} should hold one state dict, and holds {held}. Save model.state_dict() alone.")
+        raise OnnxpressError(
+            f"{path.name} should hold one state dict, and holds {held}. Save model.state_dict() alone."
+        )
     note = f"The weights are those under {chosen[0]!r}, of {', '.join(map(repr, nested))}."
     return _state_dict(saved[chosen[0]], path)[0], [note] * (len(nested) > 1)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import logging
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -57,7 +58,6 @@ class TorchRunner:
             spec.name: {axis: torch.export.Dim.AUTO for axis, dim in enumerate(spec.shape) if isinstance(dim, str)}
             for spec in self.inputs
         }
-        traced = None
         try:
             with torch.no_grad(), quiet(), _plain_layers(), contextlib.redirect_stderr(io.StringIO()):
                 traced = torch.export.export(
@@ -77,7 +77,7 @@ class TorchRunner:
         except OnnxpressError:
             raise
         except Exception as error:  # tracing runs the model's own code, which may raise anything
-            raise _export_error(error, traced) from error
+            raise _export_error(error) from error
         if opset_of(model) != opset:
             raise OnnxpressError(f"This model cannot be written in opset {opset}. Try --opset {opset_of(model)}.")
         self._name_lengths(model)
@@ -98,13 +98,15 @@ class TorchRunner:
             )
 
 
-def _export_error(error: BaseException, traced: torch.export.ExportedProgram | None) -> OnnxpressError:
-    line, cause = failing_line(error, traced), error
+def _export_error(error: BaseException) -> OnnxpressError:
+    line, cause = failing_line(error), error
     while cause.__cause__ is not None:
         cause = cause.__cause__
     reason = first_line(cause).rstrip(". ")
     if "DataDependent" in type(cause).__name__:
         reason = "Python code there depends on a tensor's values, which a graph cannot follow (torch.where can)"
+    elif missing := re.search(r"No ONNX function found for <OpOverload\(op='([\w.]+)'", reason):
+        reason = f"ONNX has no operator for {missing[1]}"
     way_out = "Change that line, or if" if line else "If"
     return OnnxpressError(
         f"PyTorch cannot export this model{at_line(line, quoted=True)}: {reason}. "

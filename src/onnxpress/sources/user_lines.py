@@ -20,13 +20,15 @@ def is_torchs(file: str) -> bool:
     return Path(file).is_relative_to(_TORCH)
 
 
-def failing_line(error: BaseException, traced: torch.export.ExportedProgram | None = None) -> FrameSummary | None:
-    """With `traced`, the model's code ran to its end, and the error is about one of the operations that it left."""
-    if traced is None:
-        return _innermost(frame for cause in _chain(error) for frame in traceback.extract_tb(cause.__traceback__))
-    named = re.search(r"translating node %(\w+)", " ".join(map(str, _chain(error))))
-    node = next((node for node in traced.graph.nodes if named and node.name == named[1]), None)
-    frames = re.findall(r'File "(.+)", line (\d+), in (.+)', node.meta.get("stack_trace") or "" if node else "")
+def failing_line(error: BaseException) -> FrameSummary | None:
+    stacks = [cause.__traceback__ for cause in _chain(error)]
+    running = _innermost(frame for stack in stacks for frame in traceback.extract_tb(stack))
+    if running is not None:
+        return running
+    # The model's code had ended, and torch stumbled over one of the operations that it left. Those know their line.
+    held = (item for stack in stacks for frame, _ in traceback.walk_tb(stack) for item in frame.f_locals.values())
+    nodes = [item for item in held if isinstance(item, torch.fx.Node)]
+    frames = re.findall(r'File "(.+)", line (\d+), in (.+)', nodes[-1].stack_trace or "" if nodes else "")
     return _innermost(FrameSummary(file, int(line), name) for file, line, name in frames)
 
 

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
 
 from onnxpress.graph.ports import is_mask, usual_padding
 from onnxpress.graph.tensors import Array
@@ -10,6 +13,11 @@ from onnxpress.tasks.task import Tensors
 
 Paddings = Mapping[str, float]  # the inputs that mark padding, and what each holds there
 PADDINGS_KEY = "onnxpress_paddings"  # in a bundle's config.json
+
+
+def read_paddings(config: Mapping[str, Any]) -> Paddings | None:
+    stated = dict(config).get(PADDINGS_KEY)
+    return None if stated is None else {name: float(value) for name, value in dict(stated).items()}
 
 
 def at_real_tokens(output: Array, feed: Tensors, paddings: Paddings | None = None) -> Array:
@@ -23,9 +31,7 @@ def at_real_tokens(output: Array, feed: Tensors, paddings: Paddings | None = Non
         # A mask that is added to the scores hides a key with any large negative number.
         real = feed[name] != padding if padding >= 0 else feed[name] == 0
         if output.shape[:2] == real.shape:
-            kept: Array = output[real]
-            return kept
+            return np.asarray(output[real])
         if output.ndim == 4 and output.shape[::2] == real.shape:  # a cache of keys, by head
-            kept = output.swapaxes(1, 2)[real]
-            return kept
+            return np.asarray(output.swapaxes(1, 2)[real])
     return output

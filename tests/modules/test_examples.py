@@ -1,0 +1,46 @@
+"""The scripts in examples/, on tiny models."""
+
+import json
+import runpy
+from pathlib import Path
+
+from tiny_models import save_vit
+
+import onnxpress
+from onnxpress.samples.built_in import built_in_samples
+from onnxpress.samples.images import open_image
+from onnxpress.samples.sample import Kind
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def main_of(name):
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"]
+
+
+def test_the_entity_linker(bert, tmp_path):
+    result = main_of("entity_linker")(bert, tmp_path)
+    rewrites = {rewrite.name: rewrite for rewrite in result.rewrites}
+    assert result.passed and [file.precision for file in result.files] == ["fp32", "int8", "fp16"]
+    assert all(check.passed for check in result.checks)
+    assert rewrites["products cut to the rows that are read"].count == 4
+    assert rewrites["products run without padding"].count == rewrites["products run without padding"].candidates > 0
+    assert onnxpress.verify(tmp_path).passed
+
+
+def test_the_document_models(bert, tmp_path, capsys):
+    main_of("document_models")(bert, tmp_path)
+    printed = capsys.readouterr().out
+    assert printed.count("passed") == printed.count("(PyTorch)") == printed.count("model_quantized.onnx") == 2
+    assert len(onnxpress.run(tmp_path / "text-classification", "the film " * 50)[0].labels) == 4
+    assert len(json.loads((tmp_path / "token-classification/config.json").read_text())["id2label"]) == 17
+    for file in tmp_path.glob("*/*.json"):
+        assert str(bert) not in file.read_text()
+
+
+def test_the_image_embedder(tmp_path, capsys):
+    images = [tmp_path / "a.png", tmp_path / "b.png"]
+    for path, sample in zip(images, built_in_samples(Kind.IMAGE).samples, strict=False):
+        open_image(sample.image).save(path)
+    assert main_of("image_embedder")(save_vit(tmp_path / "vit"), tmp_path / "out", images, "cls").passed
+    assert f"1.000 {images[0]}" in capsys.readouterr().out
