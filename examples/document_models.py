@@ -5,10 +5,10 @@
 For the classifier, that comes to these commands:
 
     INIT='{"encoder": "sentence-transformers/all-MiniLM-L6-v2", "num_labels": 4}'
-    MODULE=(--init "$INIT" --weights out/classifier.pt --tokenizer sentence-transformers/all-MiniLM-L6-v2)
+    MODULE=(--init "$INIT" --weights out/text-classification.pt --tokenizer sentence-transformers/all-MiniLM-L6-v2)
     onnxpress build examples/document_models.py:DocumentClassifier "${MODULE[@]}" \
-        --task text-classification --labels invoice,contract,letter,report -o out/classifier
-    onnxpress bench examples/document_models.py:DocumentClassifier out/classifier "${MODULE[@]}"
+        --task text-classification --labels invoice,contract,letter,report -o out/text-classification
+    onnxpress bench examples/document_models.py:DocumentClassifier out/text-classification "${MODULE[@]}"
 """
 
 import sys
@@ -46,22 +46,17 @@ def save_untrained(model, encoder, path):
     torch.save(model.state_dict(), path)
 
 
-def build(encoder, folder, kind, task, labels):
-    init, bundle = {"encoder": str(encoder), "num_labels": len(labels)}, Path(folder) / task
-    module = {"init": init, "weights": Path(folder) / f"{task}.pt", "tokenizer": encoder}
-    torch.manual_seed(0)
-    save_untrained(kind(**init), encoder, module["weights"])
-
-    name = f"{__file__}:{kind.__name__}"
-    result = onnxpress.build(name, bundle, task=task, labels=labels, **module)
-    print(f"{bundle}: {'passed' if result.passed else 'fell short'} at {result.files[0].fidelity.db:.0f} dB")
-    return result, name, module
-
-
-def main(encoder, folder):
+def main(encoder, folder, tasks=("text-classification", "token-classification")):
     Path(folder).mkdir(exist_ok=True)
-    for job in ((DocumentClassifier, "text-classification", KINDS), (DocumentTagger, "token-classification", TAGS)):
-        result, name, module = build(encoder, folder, *job)
+    for task in tasks:
+        kind, labels = (DocumentClassifier, KINDS) if task == "text-classification" else (DocumentTagger, TAGS)
+        init, weights = {"encoder": str(encoder), "num_labels": len(labels)}, Path(folder) / f"{task}.pt"
+        torch.manual_seed(0)
+        save_untrained(kind(**init), encoder, weights)
+
+        name, module = f"{__file__}:{kind.__name__}", {"init": init, "weights": weights, "tokenizer": encoder}
+        result = onnxpress.build(name, Path(folder) / task, task=task, labels=labels, **module)
+        print(f"{result.bundle}: {'passed' if result.passed else 'fell short'} at {result.files[0].fidelity.db:.0f} dB")
         for timing in onnxpress.bench([name, result.bundle], batch_sizes=[8], lengths=[32], **module).timings:
             print(f"  {timing.model}: {timing.median_ms:.1f} ms")
 

@@ -4,7 +4,9 @@ import json
 import runpy
 from pathlib import Path
 
-from tiny_models import save_vit
+import torch
+import transformers
+from tiny_models import command, save_vit
 
 import onnxpress
 from onnxpress.samples.built_in import built_in_samples
@@ -28,14 +30,23 @@ def test_the_entity_linker(bert, tmp_path):
     assert onnxpress.verify(tmp_path).passed
 
 
-def test_the_document_models(bert, tmp_path, capsys):
-    main_of("document_models")(bert, tmp_path)
+def test_the_document_classifier_beside_pytorch(bert, tmp_path, capsys):
+    main_of("document_models")(bert, tmp_path, ["text-classification"])
     printed = capsys.readouterr().out
-    assert printed.count("passed") == printed.count("(PyTorch)") == printed.count("model_quantized.onnx") == 2
+    assert "passed" in printed and "(PyTorch)" in printed and "model_quantized.onnx" in printed
     assert len(onnxpress.run(tmp_path / "text-classification", "the film " * 50)[0].labels) == 4
-    assert len(json.loads((tmp_path / "token-classification/config.json").read_text())["id2label"]) == 17
     for file in tmp_path.glob("*/*.json"):
         assert str(bert) not in file.read_text()
+
+
+def test_the_document_tagger_by_the_command(tmp_path, bert, capsys):
+    script, init = EXAMPLES / "document_models.py", {"encoder": str(tmp_path), "num_labels": 17}
+    transformers.DistilBertConfig(vocab_size=100, n_layers=1, n_heads=2, dim=32).save_pretrained(tmp_path)
+    torch.save(runpy.run_path(str(script))["DocumentTagger"](**init).state_dict(), tmp_path / "best.pt")
+    flags = ["--init", json.dumps(init), "--weights", tmp_path / "best.pt", "--tokenizer", bert]
+    flags += ["--task", "token-classification", "--precision", "fp32", "--samples", 8]
+    assert command(capsys, "build", f"{script}:DocumentTagger", "-o", tmp_path / "out", *flags).status == 0
+    assert len(json.loads((tmp_path / "out/config.json").read_text())["id2label"]) == 17
 
 
 def test_the_image_embedder(tmp_path, capsys):

@@ -64,13 +64,18 @@ def by_value(net, x):
     return net.linear(x) if x.sum() > 0 else x + 1
 
 
-def unsupported(net, x):
-    return torch.special.zeta(net.linear(x).abs() + 2, 1.0)
+class Unsupported:
+    def forward(self, x):  # torch records only the lines of functions with this name
+        return torch.special.zeta(self.linear(x).abs() + 2, 1.0)
 
 
 @pytest.mark.parametrize(
     ("forward", "message"),
-    [(frozen, r"froze sequence_length \(axis 1 of x\)"), (by_value, "a tensor's values"), (unsupported, "zeta")],
+    [
+        (frozen, r"froze sequence_length \(axis 1 of x\)"),
+        (by_value, "a tensor's values"),
+        (Unsupported.forward, "zeta"),
+    ],
 )
 def test_a_failed_export_points_at_the_users_line(wrap, tmp_path, forward, message):
     with pytest.raises(OnnxpressError, match=message) as caught:
@@ -168,3 +173,9 @@ def test_an_image_classifier(opened, tmp_path):
 def test_a_module_that_does_not_fit_its_task(opened, wrap, bert, forward, rows, message):
     with pytest.raises(OnnxpressError, match=message):
         opened(wrap(forward, table=torch.nn.Embedding(rows, 8)), task="text-classification", tokenizer=bert)
+
+
+def test_a_recurrent_layer_keeps_its_length_free(wrap, tmp_path):
+    module = wrap(lambda net, x: net.linear(net.rnn(x)[0]), rnn=torch.nn.LSTM(8, 8, batch_first=True))
+    result = onnxpress.build(module, tmp_path, example_inputs=X, precision="fp32")
+    assert result.passed and result.checks[-1].name == "2 x 512" and all(check.passed for check in result.checks)

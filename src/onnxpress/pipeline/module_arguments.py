@@ -52,6 +52,14 @@ def as_module(
     return type(model).__name__, request
 
 
+def as_named(models: PathLike | Iterable[PathLike]) -> list[PathLike]:
+    """For models that are each opened in a process of their own."""
+    named = list(models) if isinstance(models, Iterable) and not isinstance(models, str) else [models]
+    if not all(isinstance(model, str | os.PathLike) for model in named):
+        raise OnnxpressError("Each model is timed in a process of its own, so name a module as file.py:Class.")
+    return named
+
+
 def files(model: str, request: ModuleRequest | None) -> list[Path]:
     """Every path that the model may be read from."""
     given = request or ModuleRequest()
@@ -68,23 +76,6 @@ def refuse_idle_options(request: ModuleRequest | None, names: Iterable[str]) -> 
 
 def for_other_model(request: ModuleRequest | None) -> ModuleRequest | None:
     return request and dataclasses.replace(request, instance=None)
-
-
-def as_message(request: ModuleRequest | None) -> str:
-    """For a process of its own, in which `from_message` reads it."""
-    try:
-        return json.dumps(request.given() if request else {})
-    except TypeError as error:
-        raise OnnxpressError(
-            f"bench makes each model in a process of its own, so it takes files and plain values ({error}). "
-            "Give the tokenizer as a folder, and the example inputs as an .npz file."
-        ) from None
-
-
-def from_message(message: str) -> ModuleRequest | None:
-    options = json.loads(message)
-    options |= {"dynamic_axes": _axes(options["dynamic_axes"])} if "dynamic_axes" in options else {}
-    return ModuleRequest(**options) if options else None
 
 
 def _text_if_path(value: object) -> object:

@@ -25,8 +25,8 @@ def refuse_frozen_axes(traced: torch.export.ExportedProgram, inputs: Sequence[In
         line = _line(guards[0]) if guards else None
         raise OnnxpressError(
             f"Tracing froze {spec.shape[axis]} (axis {axis} of {spec.name}) at {int(size)}"
-            f"{at_line(line, quoted=True)}, as int(), len() or a Python loop over a shape does. Keep the size as it "
-            "comes from .shape, or name the axes that are free with --dynamic-axes."
+            f"{at_line(line, quoted=True)}, as int(), len() or a Python loop over a shape does. In a module of your "
+            "own, use the size as it comes from .shape, or name the axes that are free with --dynamic-axes."
         )
 
 

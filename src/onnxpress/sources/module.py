@@ -91,7 +91,7 @@ def _open(request: SourceRequest, options: ModuleRequest) -> Source:
     return Source(
         *(name, None, frontend, valid.specs, tuple(outputs), uses.weight_bytes, run, export, save_files),
         notes=tuple(notes),
-        assumptions=lambda: runner.assumptions,
+        assumptions=lambda: runner.assumptions(),
     )
 
 

@@ -42,9 +42,7 @@ def load_weights(module: torch.nn.Module, path: Path, allow_pickle: bool) -> lis
     }
     if any(faults.values()):
         listed = " ".join(f"{fault}: {_listed(keys)}." for fault, keys in faults.items() if keys)
-        raise OnnxpressError(
-            f"{path.name} does not fit {type(module).__name__}. {listed} Check --init and --weights."
-        )
+        raise OnnxpressError(f"{path.name} does not fit {type(module).__name__}. {listed} Check --init and --weights.")
     module.load_state_dict({key: found[key] for key in found.keys() & wanted.keys()}, strict=False)
     return notes
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import logging
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -36,7 +37,7 @@ class TorchRunner:
 
     def __init__(self, module: torch.nn.Module, inputs: Sequence[InputSpec], outputs: Sequence[str]) -> None:
         self.module, self.inputs, self.outputs = module.eval(), inputs, outputs
-        self.assumptions: list[Assumption] = []  # of the last export
+        self.assumptions: Callable[[], list[Assumption]] = list  # of the last export
 
     def __call__(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         try:
@@ -59,12 +60,12 @@ class TorchRunner:
             for spec in self.inputs
         }
         try:
-            with torch.no_grad(), quiet(), _plain_layers(), contextlib.redirect_stderr(io.StringIO()):
+            with torch.no_grad(), quiet(), _plain_layers(self.module), contextlib.redirect_stderr(io.StringIO()):
                 traced = torch.export.export(
                     self.module, (self._tensors(example),), dynamic_shapes=(dynamic,), strict=False
                 )
                 refuse_frozen_axes(traced, self.inputs)
-                self.assumptions = assumptions_of(traced, self.inputs, example)
+                self.assumptions = functools.partial(assumptions_of, traced, self.inputs, example)
                 # Our own clean-up follows. torch's would read every weight, and lose its name.
                 model: ir.Model = torch.onnx.export(
                     traced,
@@ -115,12 +116,18 @@ def _export_error(error: BaseException) -> OnnxpressError:
 
 
 @contextlib.contextmanager
-def _plain_layers() -> Iterator[None]:
-    """In eval mode torch.nn's attention layers call fused kernels, for which ONNX has no operators."""
+def _plain_layers(module: torch.nn.Module) -> Iterator[None]:
+    """Otherwise torch.nn's attention layers call fused kernels that ONNX lacks, and recurrent ones get unrolled."""
     before = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        yield
+        with contextlib.ExitStack() as stack:
+            if any(isinstance(part, torch.nn.RNNBase) for part in module.modules()):
+                from torch.export import _patches  # what torch.onnx.export uses when it does the tracing itself
+
+                stack.enter_context(_patches.register_lstm_while_loop_decomposition())
+                stack.enter_context(_patches.register_gru_while_loop_decomposition())
+            yield
     finally:
         torch.backends.mha.set_fastpath_enabled(before)
 
