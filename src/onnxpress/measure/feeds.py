@@ -69,7 +69,8 @@ def unseen_cases(specs: Sequence[InputSpec], max_length: int) -> list[Case]:
 
 
 def make_feed(specs: Sequence[InputSpec], case: Case, pad_id: int | None = None, seed: int = 0) -> dict[str, Array]:
-    if any(spec.name == "input_values" and isinstance(spec.shape[-1], str) for spec in specs if spec.shape):
+    waveforms = [spec for spec in specs if spec.name == "input_values" and spec.shape and spec.lengths is None]
+    if any(isinstance(spec.shape[-1], str) for spec in waveforms):
         case = dataclasses.replace(case, length=_FIRST_FRAME + (case.length - 1) * _FRAME)
     random = np.random.default_rng([seed, case.batch, case.length])
     real_tokens = functools.cache(functools.partial(_real_tokens, case.padding, random))

@@ -34,7 +34,7 @@ class Encoding:
         given = [name for name in ("tokenizer", "preprocessor") if name in options.given()]
         if len(given) > 1:
             raise OnnxpressError("Give --tokenizer or --preprocessor, not both. Other inputs go in --example-inputs.")
-        if task.kind is not Kind.FEED and needed is None:
+        if (task.kind is not Kind.FEED and needed is None) or "text_embeds" in task.outputs:  # that takes both
             raise OnnxpressError(f"A module cannot be built for {task.name}. Leave out --task.")
         if needed and given != [needed]:
             raise OnnxpressError(f"For {task.name}, a module needs --{needed}: a Hub id, or a folder that holds one.")

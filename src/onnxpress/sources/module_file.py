@@ -87,6 +87,8 @@ def _users_code(doing: str) -> Iterator[None]:
     try:
         yield
     except SystemExit as error:
+        if isinstance(error.code, int) and error.code > 128:  # a signal, not the script
+            raise
         raise OnnxpressError(
             f"{doing} ended the program{at_line(failing_line(error))}. "
             """Put the script's own work under `if __name__ == "__main__":`."""
