@@ -19,6 +19,7 @@ from onnxpress.tasks.encoding.text import TextEncoder
 from onnxpress.tasks.feeding.ctc import CtcFeeder
 from onnxpress.tasks.feeding.towers import TowersFeeder
 from onnxpress.tasks.frontend import Encoder, Frontend
+from onnxpress.tasks.padding import read_paddings
 from onnxpress.tasks.task import Task
 
 
@@ -49,12 +50,12 @@ class Bundle:
             config = json.loads(self._text("config.json"))
             named = config["id2label"] if task.has_labels else {}
             labels = [str(named[str(index)]) for index in range(len(named))]
-            encoder = self._encoder(task, config, labels)
+            encoder, paddings = self._encoder(task, config, labels), read_paddings(config)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise OnnxpressError(
                 f"A file of {self.folder} is missing or damaged ({first_line(error)}). Copy or build the bundle again."
             ) from error
-        return Frontend(task, encoder, labels, config.get("problem_type") == "multi_label_classification")
+        return Frontend(task, encoder, labels, config.get("problem_type") == "multi_label_classification", paddings)
 
     def _encoder(self, task: Task, config: Mapping[str, Any], labels: Sequence[str]) -> Encoder:
         settings = self.manifest.text

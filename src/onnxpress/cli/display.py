@@ -31,7 +31,7 @@ def showing_progress(first: str, animated: bool = True) -> Iterator[Progress]:
     from rich.console import Console
 
     columns = (bars.SpinnerColumn(), bars.TextColumn("{task.description}", markup=False), bars.BarColumn())
-    console = Console(stderr=True)
+    console = Console(file=sys.stderr)
     with bars.Progress(
         *columns, bars.TimeElapsedColumn(), console=console, transient=True, auto_refresh=animated
     ) as display:

@@ -51,8 +51,18 @@ Providers = Annotated[
 Threads = Annotated[int | None, Option(help="How many threads to use.", show_default="one for each core")]
 TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")]
 AllowPickle = Annotated[
-    bool, Option("--allow-pickle", help="Load weights from pickle files, if there are no safetensors.")
+    bool, Option("--allow-pickle", help="Load pickle files, which can run code: weights, or a whole module.")
 ]
+Init = Annotated[str | None, Option(metavar="JSON", help="For file.py:Class: its arguments, by name.")]
+Weights = Annotated[Path | None, Option(help="For a module: a safetensors file or a state dict.")]
+Tokenizer = Annotated[str | None, Option(metavar="ID", help="For a module: its tokenizer's Hub id or folder.")]
+Preprocessor = Annotated[str | None, Option(metavar="ID", help="For a module: its image processor's Hub id or folder.")]
+ExampleInputs = Annotated[Path | None, Option(help="For a module: an .npz file with an array for each input.")]
+DynamicAxes = Annotated[
+    str | None,
+    Option(metavar="JSON", help='For a module: the free axes, as in {"x": [0, 1]}.', show_default="inferred"),
+]
+OutputNames = Annotated[str | None, Option(metavar="A,B", help="For a module: a name for each tensor that it returns.")]
 
 
 def parse_columns(columns: list[str] | None) -> dict[str, str]:

@@ -17,6 +17,7 @@ from onnxpress.measure.timing import take_turns
 from onnxpress.measure.workers import Worker, WorkerDiedError, in_own_process
 from onnxpress.pipeline.arguments import Names, PathLike, as_names, check_range
 from onnxpress.pipeline.contestant import Contestant
+from onnxpress.pipeline.module_arguments import DynamicAxes, Init, as_module, as_named, refuse_idle_options
 from onnxpress.pipeline.subjects import bundle_files
 from onnxpress.progress import Progress, silent
 from onnxpress.results import BenchResult, Timing
@@ -35,6 +36,13 @@ def bench(
     seconds: float = 2.0,
     task: str | None = None,
     providers: Names = (),
+    init: Init | None = None,
+    weights: PathLike | None = None,
+    tokenizer: object = None,
+    preprocessor: object = None,
+    example_inputs: object = None,
+    dynamic_axes: DynamicAxes | None = None,
+    output_names: Names | None = None,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
     progress: Progress = silent,
@@ -43,7 +51,7 @@ def bench(
 
     With `ragged`, rows have random lengths and are padded. Speed-ups are over the first model.
     """
-    named = [models] if isinstance(models, str | os.PathLike) else list(models)
+    named = as_named(models)
     names = [file for model in named for file in bundle_files(os.fspath(model))]
     sizes, lengths, threads = sorted(set(batch_sizes)), sorted(set(lengths)), sorted(set(threads))
     for flag, numbers, most in (
@@ -56,7 +64,9 @@ def bench(
     check_range(seconds, "--seconds", 0, 3600)
     if not names:
         raise OnnxpressError("There is no model to time. Name a bundle, an .onnx file or a checkpoint.")
-    request = SourceRequest("", task, trust_remote_code=trust_remote_code, allow_pickle=allow_pickle)
+    _, module = as_module(names[0], init, weights, tokenizer, preprocessor, example_inputs, dynamic_axes, output_names)
+    refuse_idle_options(module, names)
+    request = SourceRequest("", task, trust_remote_code=trust_remote_code, allow_pickle=allow_pickle, module=module)
     timings: list[Timing] = []
     notes: list[str] = []
     for count in threads:

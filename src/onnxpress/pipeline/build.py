@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
+import shlex
 from collections.abc import Mapping
 
 from onnxpress.bundle.staging import Stage, staged
@@ -21,18 +23,20 @@ from onnxpress.pipeline.build_request import BuildRequest, SavedPlan, read_plans
 from onnxpress.pipeline.candidates import with_candidates
 from onnxpress.pipeline.job import Job
 from onnxpress.pipeline.making import make_tuned
+from onnxpress.pipeline.module_arguments import DynamicAxes, Init, Module, as_module, files
 from onnxpress.pipeline.publishing import build_result, complete_bundle
 from onnxpress.pipeline.sampling import choose_samples, split_samples
 from onnxpress.pipeline.streaming import make_streamed
 from onnxpress.progress import Progress, silent
 from onnxpress.results import BuildResult
 from onnxpress.samples.reading import Data
+from onnxpress.sources.module_request import ModuleRequest
 from onnxpress.sources.opening import open_source
 from onnxpress.sources.prompts import read_prompt
 
 
 def build(
-    model: PathLike,
+    model: PathLike | Module,
     output: PathLike,
     *,
     task: str | None = None,
@@ -59,15 +63,23 @@ def build(
     plan: PathLike | None = None,
     verify: bool = True,
     max_memory: int | str | None = None,
+    init: Init | None = None,
+    weights: PathLike | None = None,
+    tokenizer: object = None,
+    preprocessor: object = None,
+    example_inputs: object = None,
+    dynamic_axes: DynamicAxes | None = None,
+    output_names: Names | None = None,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
     progress: Progress = silent,
 ) -> BuildResult:
-    """Turn `model` (a Hub id, a model's folder or an .onnx file) into a bundle in the folder `output`.
+    """Turn `model` (a Hub id, a model's folder, an .onnx file, a module or file.py:Class) into a bundle in `output`.
 
     The target is cpu unless given, and the precision int8, or fp16 for a GPU. A bundle that falls short of a check or
     of its budget is still written, and the result's `passed` is False; it is None if a file was not checked.
     """
+    model, module = as_module(model, init, weights, tokenizer, preprocessor, example_inputs, dynamic_axes, output_names)
     check_range(search_seconds, "--search-seconds", 0, 10**6)
     request = BuildRequest(
         task=task,
@@ -99,14 +111,15 @@ def build(
         raise OnnxpressError(f"The data file {os.fspath(data)} does not exist. Check the path given to --data.")
     if request.no_verify and (data is not None or min_agreement is not None):
         raise OnnxpressError("With --no-verify the model is never run. Leave that out, or --data and --min-agreement.")
-    if as_path(model).exists() and as_path(model).resolve().is_relative_to(as_path(output).resolve()):
+    if any(path.exists() and path.resolve().is_relative_to(as_path(output).resolve()) for path in files(model, module)):
         raise OnnxpressError(f"The model lies in the output folder {os.fspath(output)}. Choose another folder.")
     with staged(as_path(output)) as stage:
-        return _build(os.fspath(model), output, data, request, plans, search_seconds, stage, progress)
+        return _build(model, module, output, data, request, plans, search_seconds, stage, progress)
 
 
 def _build(
     model: str,
+    module: ModuleRequest | None,
     output: PathLike,
     data: Data | None,
     request: BuildRequest,
@@ -116,7 +129,7 @@ def _build(
     progress: Progress,
 ) -> BuildResult:
     progress("Loading the model", None)
-    source = open_source(request.source(model))
+    source = open_source(dataclasses.replace(request.source(model), module=module))
     chosen = choose_samples(source.frontend, source.inputs, data, request.column, request.samples)
     source = with_candidates(source, request.labels, chosen)
     split = split_samples(source.frontend, source.inputs, chosen)
@@ -127,5 +140,6 @@ def _build(
 
     progress("Writing the bundle", None)
     result = build_result(job, outcome, as_path(output), source.frontend.count_truncated(chosen.samples))
-    complete_bundle(job, outcome, result, request.command(model, as_path(output), data))
+    command = f"{request.command(model, as_path(output), data)} {shlex.join(module.words() if module else ())}".strip()
+    complete_bundle(job, outcome, result, command)
     return result

@@ -15,6 +15,14 @@ from onnxpress.measure.checks import decibels, none_failed, only_outputs
 from onnxpress.measure.fidelity import Examiner, Judge
 from onnxpress.measure.session import Session, UnloadableError
 from onnxpress.pipeline.arguments import Names, PathLike, as_names, as_path, check_range
+from onnxpress.pipeline.module_arguments import (
+    DynamicAxes,
+    Init,
+    Module,
+    as_module,
+    for_other_model,
+    refuse_idle_options,
+)
 from onnxpress.pipeline.sampling import choose_samples
 from onnxpress.pipeline.subjects import Subject, bundle_files, is_bundle, open_subject
 from onnxpress.precisions import FOUR_BIT_LEEWAY, find_precision
@@ -30,7 +38,7 @@ _LEEWAY_DB, _ENOUGH_DB = 6.0, 70.0
 
 
 def verify(
-    model: PathLike,
+    model: PathLike | Module,
     candidate: PathLike | None = None,
     *,
     task: str | None = None,
@@ -40,6 +48,13 @@ def verify(
     min_agreement: float | None = None,
     providers: Names = (),
     threads: int | None = None,
+    init: Init | None = None,
+    weights: PathLike | None = None,
+    tokenizer: object = None,
+    preprocessor: object = None,
+    example_inputs: object = None,
+    dynamic_axes: DynamicAxes | None = None,
+    output_names: Names | None = None,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
     progress: Progress = silent,
@@ -51,7 +66,9 @@ def verify(
     """
     check_range(min_agreement, "--min-agreement", 0, 1)
     checks: list[Check] = []
+    model, module = as_module(model, init, weights, tokenizer, preprocessor, example_inputs, dynamic_axes, output_names)
     names = [os.fspath(model)] if candidate is None else [os.fspath(candidate), os.fspath(model)]
+    refuse_idle_options(module, names)
     bundle = next((open_bundle(Path(name)) for name in names if candidate is None or is_bundle(Path(name))), None)
     if candidate is None and bundle is not None:
         progress("Checking the bundle", None)
@@ -63,11 +80,12 @@ def verify(
             return VerifyResult(none_failed(checks), tuple(checks), (), ())
 
     progress("Loading the models", None)
-    request = SourceRequest(os.fspath(model), task, trust_remote_code=trust_remote_code, allow_pickle=allow_pickle)
+    request = SourceRequest(model, task, trust_remote_code=trust_remote_code, allow_pickle=allow_pickle, module=module)
     reference = open_subject(_reference_request(request, bundle, alone=candidate is None))
     others = [
         name for name in bundle_files(os.fspath(candidate or as_path(model))) if candidate or name != reference.name
     ]
+    request = dataclasses.replace(request, module=for_other_model(module))
     subjects = [open_subject(_like(dataclasses.replace(request, model=name), bundle)) for name in others]
     # A bundle knows the user's names for the labels.
     frontends = [*([bundle.frontend()] if bundle else []), *(subject.frontend for subject in (reference, *subjects))]

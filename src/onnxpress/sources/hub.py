@@ -52,6 +52,13 @@ class Checkpoint:
 
 
 def find_checkpoint(request: SourceRequest) -> Checkpoint:
+    checkpoint = find_files(request)
+    if not (checkpoint.folder / "config.json").is_file():
+        raise OnnxpressError(f"{request.model} has no config.json. Give a model that `save_pretrained` wrote.")
+    return checkpoint
+
+
+def find_files(request: SourceRequest) -> Checkpoint:
     path = Path(request.model).expanduser()
     if path.is_dir():
         if request.revision:
@@ -61,8 +68,6 @@ def find_checkpoint(request: SourceRequest) -> Checkpoint:
         raise OnnxpressError(f"{path} is a file, but not an .onnx file. Give the model's folder, or its id on the Hub.")
     else:
         checkpoint = Checkpoint(request, _download(request.model, request.revision, _SETTINGS), on_hub=True)
-    if not (checkpoint.folder / "config.json").is_file():
-        raise OnnxpressError(f"{request.model} has no config.json. Give a model that `save_pretrained` wrote.")
     return checkpoint
 
 

@@ -45,21 +45,24 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
 
 
 def text_preprocessor(checkpoint: Checkpoint, model: Any, task: Task) -> Preprocessor:
+    return tokenizer_preprocessor(checkpoint, task, position_limit(model), getattr(model.config, "pad_token_id", None))
+
+
+def tokenizer_preprocessor(
+    checkpoint: Checkpoint, task: Task, positions: int | None, model_pad_id: int | None
+) -> Preprocessor:
     folder, tokenizer = checkpoint.folder, load_tokenizer(checkpoint)
     sentence = _sentence_settings(folder / "sentence_bert_config.json", task)
     prompts = _sentence_settings(folder / "config_sentence_transformers.json", task)
-    limits = [sentence.get("max_seq_length"), tokenizer.model_max_length, _position_limit(model)]
-    pad_id = next(
-        (id for id in (getattr(model.config, "pad_token_id", None), tokenizer.pad_token_id) if id is not None), 0
-    )
+    limits = [sentence.get("max_seq_length"), tokenizer.model_max_length, positions]
     settings = TextSettings(
         int(min((limit for limit in limits if limit and limit < _NO_LIMIT), default=_USUAL_LIMIT)),
-        pad_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
+        (model_pad_id or 0) if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
         tokenizer.padding_side == "left",
         tokenizer.mask_token,
         bool(sentence.get("do_lower_case")),
         (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name"), ""),
-        model_max_length=_position_limit(model),
+        model_max_length=positions,
     )
     tokenizer.model_max_length = settings.max_length
     return Preprocessor(TextEncoder(tokenizer.backend_tokenizer.to_str(), settings), tokenizer.save_pretrained)
@@ -69,7 +72,7 @@ def _sentence_settings(path: Path, task: Task) -> dict[str, Any]:
     return dict(read_json(path)) if path.is_file() and task.name == "feature-extraction" else {}
 
 
-def _position_limit(model: Any) -> int | None:
+def position_limit(model: Any) -> int | None:
     limit: int | None = getattr(model.config, "max_position_embeddings", None)
     for module in model.modules():
         # Some models number positions from just after their padding id.

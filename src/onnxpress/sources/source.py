@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx_ir as ir
 
 from onnxpress.graph.ports import InputSpec
+from onnxpress.sources.assumption import Assumption
+from onnxpress.sources.module_request import ModuleRequest
 from onnxpress.tasks.frontend import Frontend, Runner
 
 DEFAULT_OPSET = 21  # the newest that ONNX Runtime 1.22 and the browser both load with IR version 10
@@ -29,6 +31,7 @@ class SourceRequest:
     score_tokens: tuple[str, ...] | None = None
     score_temperature: float | None = None
     held_bytes: int | None = None  # a checkpoint that takes more than this in fp32 is read from its files as it runs
+    module: ModuleRequest | None = None
 
 
 @dataclass(frozen=True)
@@ -44,3 +47,4 @@ class Source:
     save_files: Callable[[Path], None]  # the config, and the tokenizer or preprocessor
     notes: tuple[str, ...] = ()
     streamed: bool = False  # the weights were left in their files
+    assumptions: Callable[[], Sequence[Assumption]] = tuple  # about shapes; known after `export`

@@ -18,6 +18,7 @@ from onnxpress.tasks.feeding.arrays import ArrayFeeder
 from onnxpress.tasks.feeding.feeder import Batch, Feeder
 from onnxpress.tasks.feeding.images import ImageFeeder
 from onnxpress.tasks.feeding.texts import TextFeeder
+from onnxpress.tasks.padding import Paddings
 from onnxpress.tasks.task import Answer, Task, Tensors, Vocabulary
 
 Runner = Callable[[Tensors], Tensors]
@@ -26,9 +27,15 @@ Encoder = Feeder | TextEncoder | ImageEncoder | None  # a bare encoder gets its 
 
 class Frontend:
     def __init__(
-        self, task: Task, encoder: Encoder = None, labels: Sequence[str] = (), independent_labels: bool = False
+        self,
+        task: Task,
+        encoder: Encoder = None,
+        labels: Sequence[str] = (),
+        independent_labels: bool = False,
+        paddings: Paddings | None = None,
     ) -> None:
-        self.task, self.encoder, self.feeder = task, encoder, _feeder(task, encoder)
+        self.task, self.encoder, self.feeder = task, encoder, _feeder(task, encoder, paddings)
+        self.paddings = paddings
         self.vocabulary = self.feeder.with_words(Vocabulary(tuple(labels), independent_labels))
 
     def batches(self, samples: Sequence[Sample], size: int = 32) -> Iterator[Batch]:
@@ -71,9 +78,9 @@ class Frontend:
         return Answer(values, sample, tokens, independent=self.vocabulary.independent or values.shape == (1,))
 
 
-def _feeder(task: Task, encoder: Encoder) -> Feeder:
+def _feeder(task: Task, encoder: Encoder, paddings: Paddings | None) -> Feeder:
     if isinstance(encoder, TextEncoder):
         return TextFeeder(task, encoder)
     if isinstance(encoder, ImageEncoder):
         return ImageFeeder(encoder)
-    return encoder or ArrayFeeder()
+    return encoder or ArrayFeeder(paddings)
