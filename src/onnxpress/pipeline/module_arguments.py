@@ -1,0 +1,104 @@
+"""The arguments that describe a PyTorch module, as Python callers and the command line give them."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.pipeline.arguments import Names, PathLike, as_names, as_path
+from onnxpress.sources.module_request import ModuleRequest, names_module, split_code
+
+Init = str | Mapping[str, Any]  # a text is JSON
+DynamicAxes = str | Mapping[str, Mapping[int, str] | Sequence[int]]
+
+
+class Module(Protocol):
+    """A torch.nn.Module, without importing torch."""
+
+    def state_dict(self) -> Any: ...
+
+
+def as_module(
+    model: PathLike | Module,
+    init: Init | None,
+    weights: PathLike | None,
+    tokenizer: object,
+    preprocessor: object,
+    example_inputs: object,
+    dynamic_axes: DynamicAxes | None,
+    output_names: Names | None,
+) -> tuple[str, ModuleRequest | None]:
+    """The model's name, and all that was said about a module, if anything was."""
+    is_named = isinstance(model, str | os.PathLike)
+    request = ModuleRequest(
+        None if is_named else model,
+        None if init is None else _mapping(init, "--init", '{"num_labels": 4}'),
+        None if weights is None else str(as_path(weights)),
+        _text_if_path(tokenizer),
+        _text_if_path(preprocessor),
+        _text_if_path(example_inputs),
+        None if dynamic_axes is None else _axes(dynamic_axes),
+        None if output_names is None else as_names(output_names),
+    )
+    if model is None:
+        raise OnnxpressError("The model is None. Give a Hub id, a path or a torch.nn.Module.")
+    if isinstance(model, str | os.PathLike):
+        return os.fspath(model), request if request.given() else None
+    return type(model).__name__, request
+
+
+def as_named(models: PathLike | Iterable[PathLike]) -> list[PathLike]:
+    """For models that are each opened in a process of their own."""
+    named = list(models) if isinstance(models, Iterable) and not isinstance(models, str) else [models]
+    if not all(isinstance(model, str | os.PathLike) for model in named):
+        raise OnnxpressError("Each model is timed in a process of its own, so name a module as file.py:Class.")
+    return named
+
+
+def files(model: str, request: ModuleRequest | None) -> list[Path]:
+    """Every path that the model may be read from."""
+    given = request or ModuleRequest()
+    named = [given.weights, given.tokenizer, given.preprocessor, given.example_inputs]
+    own = [] if given.instance is not None else [as_path(model), split_code(model)[0]]
+    return own + [as_path(name) for name in named if isinstance(name, str)]
+
+
+def refuse_idle_options(request: ModuleRequest | None, names: Iterable[str]) -> None:
+    """Among several models, the options are for those that are modules. There must be one."""
+    if request is not None and request.instance is None and not any(map(names_module, names)):
+        raise request.misplaced()
+
+
+def for_other_model(request: ModuleRequest | None) -> ModuleRequest | None:
+    return request and dataclasses.replace(request, instance=None)
+
+
+def _text_if_path(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _mapping(value: str | Mapping[str, Any], flag: str, example: str) -> dict[str, Any]:
+    try:
+        parsed = json.loads(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise OnnxpressError(f"{flag} is not JSON ({error}). Write it as in {flag} '{example}'.") from None
+    if not isinstance(parsed, Mapping) or not all(isinstance(key, str) for key in parsed):
+        raise OnnxpressError(f"{flag} takes names with their values, as in {flag} '{example}'.")
+    return dict(parsed)
+
+
+def _axes(value: DynamicAxes) -> dict[str, dict[int, str | None]]:
+    example = '{"input_ids": [0, 1], "mention_idx": {"0": "batch_size"}}'
+    found = {}
+    for name, axes in _mapping(value, "--dynamic-axes", example).items():
+        try:
+            labelled = axes if isinstance(axes, Mapping) else dict.fromkeys(axes)
+            found[name] = {int(axis): None if label is None else str(label) for axis, label in labelled.items()}
+        except (TypeError, ValueError):
+            raise OnnxpressError(f"--dynamic-axes takes numbers of axes for {name}, as in '{example}'.") from None
+    return found
