@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx
@@ -96,24 +97,31 @@ def one_file(model: Outline) -> FileLayout:
     return FileLayout(offset, fixed, placed)
 
 
-def data_file(model: Outline) -> FileLayout:
-    placed, offset = [], 0
+def chunks(model: Outline, max_bytes: int | None) -> tuple[FileLayout, ...]:
+    """The weights in order, in files of at most `max_bytes`. One cannot span two, so a larger one has its own."""
+    files: list[FileLayout] = []
+    placed: list[Placed] = []
+    end = 0
     for _, tensor in model.large:
-        offset += -offset % (_WINDOWS_PAGE if tensor.nbytes >= _WINDOWS_PAGE_FROM else _PAGE)
+        offset = end + -end % (_WINDOWS_PAGE if tensor.nbytes >= _WINDOWS_PAGE_FROM else _PAGE)
+        if end and max_bytes is not None and offset + tensor.nbytes > max_bytes:
+            files.append(FileLayout(end, [], placed))
+            placed, offset = [], 0
         placed.append(Placed(tensor, offset))
-        offset += tensor.nbytes
-    return FileLayout(offset, [], placed)
+        end = offset + tensor.nbytes
+    return (*files, FileLayout(end, [], placed))
 
 
-def graph_file(model: Outline, data: FileLayout, location: str) -> FileLayout:
-    """The graph alone, with its weights at their places in the data file called `location`."""
+def graph_file(model: Outline, data: Sequence[FileLayout], locations: Sequence[str]) -> FileLayout:
+    """The graph alone, with its weights at their places in the data files called `locations`."""
     proto = onnx.ModelProto()
     proto.CopyFrom(model.proto)
-    for (head, tensor), item in zip(model.large, data.placed, strict=True):
+    places = [(location, item.offset) for location, file in zip(locations, data, strict=True) for item in file.placed]
+    for (head, tensor), (location, offset) in zip(model.large, places, strict=True):
         reference = proto.graph.initializer.add()
         reference.CopyFrom(head)
         reference.data_location = onnx.TensorProto.EXTERNAL
-        for key, value in (("location", location), ("offset", item.offset), ("length", tensor.nbytes)):
+        for key, value in (("location", location), ("offset", offset), ("length", tensor.nbytes)):
             reference.external_data.add(key=key, value=str(value))
     content = proto.SerializeToString(deterministic=True)
     return FileLayout(len(content), [(0, content)], [])

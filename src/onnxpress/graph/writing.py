@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import os
 import re
 import shutil
@@ -16,10 +17,11 @@ import psutil
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.graph import layout
+from onnxpress.graph.data_files import data_files, data_path
 from onnxpress.graph.reading import read_model
 from onnxpress.graph.streaming import pour
 
-# In a model's metadata, this marks a file as ours, and so its data file as ours to replace.
+# In a model's metadata, this marks a file as ours, and so its data files as ours to replace.
 WRITER_KEY = "onnxpress.precision"
 MAX_DEFAULT_THREADS = 4
 
@@ -31,27 +33,26 @@ class Draft:
     path: Path
     outline: layout.Outline
     graph: layout.FileLayout
-    data: layout.FileLayout | None
+    data: tuple[layout.FileLayout, ...]
 
     @property
     def size(self) -> int:
-        return self.graph.size + (self.data.size if self.data else 0)
+        return self.graph.size + sum(chunk.size for chunk in self.data)
 
     @property
-    def data_path(self) -> Path:
-        return _data_path(self.path)
+    def data_paths(self) -> tuple[Path, ...]:
+        return tuple(data_path(self.path, number) for number in range(len(self.data)))
 
     @property
     def files(self) -> tuple[Path, ...]:
-        return (self.path, self.data_path) if self.data else (self.path,)
+        return (self.path, *self.data_paths)
 
 
-def _data_path(path: Path) -> Path:
-    return path.with_name(f"{path.name}_data")
+def draft(model: ir.Model, path: Path, external_data: bool | None = None, max_file_bytes: int | None = None) -> Draft:
+    """Lay `model` out as one file while it fits, unless `external_data` says otherwise.
 
-
-def draft(model: ir.Model, path: Path, external_data: bool | None = None) -> Draft:
-    """Lay `model` out as one file while it fits, unless `external_data` says otherwise."""
+    With `max_file_bytes` it has to fit in that too, and its data is split into files of at most that size.
+    """
     outline = layout.outline(model)
     whole = layout.one_file(outline)
     fits = whole.size <= layout.PROTOBUF_LIMIT
@@ -60,10 +61,12 @@ def draft(model: ir.Model, path: Path, external_data: bool | None = None) -> Dra
             f"The result takes {whole.size / 1e9:.2f} GB, and one ONNX file holds at most 2.14 GB. "
             "Leave out --one-file."
         )
-    if not outline.large or (fits and not external_data):
-        return Draft(path, outline, whole, None)
-    data = layout.data_file(outline)
-    return Draft(path, outline, layout.graph_file(outline, data, _data_path(path).name), data)
+    fits = fits and (max_file_bytes is None or whole.size <= max_file_bytes)
+    if not outline.large or external_data is False or (fits and not external_data):
+        return Draft(path, outline, whole, ())
+    data = layout.chunks(outline, max_file_bytes)
+    names = [data_path(path, number).name for number in range(len(data))]
+    return Draft(path, outline, layout.graph_file(outline, data, names), data)
 
 
 def check_destination(path: Path, inputs: Sequence[Path]) -> None:
@@ -93,21 +96,18 @@ def write(
     try:
         model.path.parent.mkdir(parents=True, exist_ok=True)
         _clear_litter(model.path)
-        owns_data = _owns_data(model) and not any(model.data_path.samefile(file) for file in inputs)
-        if model.data and not owns_data and os.path.lexists(model.data_path):
-            raise OnnxpressError(
-                f"The weights would go to {model.data_path}, which holds something else. "
-                "Move it, or choose another name."
-            )
+        old_data = [file for file in _own_data(model.path) if not any(map(file.samefile, inputs))]
+        for file in model.data_paths:
+            if file not in old_data and os.path.lexists(file):
+                raise OnnxpressError(
+                    f"The weights would go to {file}, which holds something else. Move it, or choose another name."
+                )
         free = shutil.disk_usage(model.path.parent).free
         if free < model.size:
             raise OSError(
                 errno.ENOSPC, f"it needs {model.size / 1e6:,.0f} MB and the disk has {free / 1e6:,.0f} MB free"
             )
-        if model.data:
-            _write_pair(model, model.data, threads, on_share)
-        else:
-            _write_one(model, owns_data, threads, on_share)
+        _replace(model, old_data, threads, on_share)
     except OSError as error:
         way_out = "Free some disk space" if error.errno == errno.ENOSPC else "Check the folder's permissions and quota"
         raise OnnxpressError(
@@ -118,31 +118,46 @@ def write(
             _clear_litter(model.path)
 
 
-def _write_one(model: Draft, owns_data: bool, threads: int, on_share: Callable[[float], None]) -> None:
-    graph = _fill(_temporary(model.path, "graph"), model.graph, threads, on_share)
-    if owns_data:
+def _replace(model: Draft, old_data: Sequence[Path], threads: int, on_share: Callable[[float], None]) -> None:
+    # Several files cannot be renamed at once. So first switch to a graph that names the new data by temporary
+    # names, then give the data its real names as well, then switch to the graph that uses those.
+    path = model.path
+    new_data = _fill_data(model, threads, on_share)
+    final = _fill(_temporary(path, "graph"), model.graph, *(() if model.data else (threads, on_share)))
+    second_names = [_second_name(file, _temporary(path, "link")) for file in new_data]
+    spare = [file for file in old_data if file not in model.data_paths]
+    for file in spare:
         # Once the old graph is gone, only this second name tells a later run that the old data is litter.
         with contextlib.suppress(OSError):
-            os.link(model.data_path, _temporary(model.path, "stale"))
-    graph.replace(model.path)
-    if owns_data:
-        model.data_path.unlink()
+            os.link(file, _temporary(path, "stale"))
+    if new_data:
+        interim = layout.graph_file(model.outline, model.data, [file.name for file in new_data])
+        _fill(_temporary(path, "interim"), interim).replace(path)
+    for second_name, file in zip(second_names, model.data_paths, strict=True):
+        second_name.replace(file)
+    final.replace(path)
+    for file in spare:
+        file.unlink()
 
 
-def _write_pair(model: Draft, data: layout.FileLayout, threads: int, on_share: Callable[[float], None]) -> None:
-    # Two files cannot be renamed at once. So first switch to a graph that names the new data by its temporary
-    # name, then give the data its real name as well, then switch to the graph that uses that.
-    new_data = _fill(_temporary(model.path, "data"), data, threads, on_share)
-    interim = _fill(_temporary(model.path, "interim"), layout.graph_file(model.outline, data, new_data.name))
-    final = _fill(_temporary(model.path, "graph"), model.graph)
-    second_name = _temporary(model.path, "link")
+def _fill_data(model: Draft, threads: int, on_share: Callable[[float], None]) -> list[Path]:
+    files, done = [], 0
+
+    def report(share: float) -> None:
+        on_share((done + share * chunk.size) / max(model.size - model.graph.size, 1))
+
+    for chunk in model.data:
+        files.append(_fill(_temporary(model.path, "data"), chunk, threads, report))
+        done += chunk.size
+    return files
+
+
+def _second_name(file: Path, name: Path) -> Path:
     try:
-        os.link(new_data, second_name)
+        os.link(file, name)
     except OSError:  # a file system without hard links
-        shutil.copyfile(new_data, second_name)
-    interim.replace(model.path)
-    second_name.replace(model.data_path)
-    final.replace(model.path)
+        shutil.copyfile(file, name)
+    return name
 
 
 def _fill(
@@ -158,7 +173,7 @@ def _fill(
 
 
 def _temporary(path: Path, role: str) -> Path:
-    names = (path.with_name(f".{path.name}.onnxpress-{os.getpid()}-{role}{count}") for count in range(1000))
+    names = (path.with_name(f".{path.name}.onnxpress-{os.getpid()}-{role}{count}") for count in itertools.count())
     return next(name for name in names if not name.exists())
 
 
@@ -171,12 +186,14 @@ def _files_of_ours(path: Path) -> tuple[Path, ...]:
     return old.files if WRITER_KEY in old.model.metadata_props else ()
 
 
-def _owns_data(model: Draft) -> bool:
+def _own_data(path: Path) -> list[Path]:
+    """The data files that belong to the model at `path`, if onnxpress wrote it."""
+    found = data_files(path)
+    ours = _files_of_ours(path) if found else ()
     # A run that was killed between its renames leaves a graph that names temporary data, beside stale real data.
-    return model.data_path.is_file() and any(
-        file == model.data_path.resolve() or file.name.startswith(f".{model.path.name}.onnxpress-")
-        for file in _files_of_ours(model.path)
-    )
+    unfinished = sum(file.name.startswith(f".{path.name}.onnxpress-") for file in ours)
+    stale = [data_path(path, number) for number in range(unfinished)]
+    return [file for file in found if file.resolve() in ours or file in stale]
 
 
 def _clear_litter(path: Path) -> None:
@@ -189,10 +206,10 @@ def _clear_litter(path: Path) -> None:
         and (int(match[1]) == os.getpid() or not psutil.pid_exists(int(match[1])))
     ]
     needed = _files_of_ours(path) if litter else ()
-    data = _data_path(path)
     marks = [file for file in litter if file.name.rpartition("-")[2].startswith("stale")]
-    if data.is_file() and any(map(data.samefile, marks)) and data.resolve() not in needed:
-        data.unlink()
+    for data in data_files(path) if marks else ():
+        if any(map(data.samefile, marks)) and data.resolve() not in needed:
+            data.unlink()
     for file in litter:
         if file.resolve() not in needed:
             file.unlink(missing_ok=True)
