@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
 
 from onnxpress.bundle.manifest import file_hash
 from onnxpress.bundle.reading import Bundle, open_bundle
-from onnxpress.bundle.references import read_references
 from onnxpress.errors import OnnxpressError
-from onnxpress.measure.checks import decibels, none_failed, only_outputs
+from onnxpress.measure.checks import none_failed, only_outputs
 from onnxpress.measure.fidelity import Examiner, Judge
 from onnxpress.measure.session import Session, UnloadableError
 from onnxpress.pipeline.arguments import Names, PathLike, as_names, as_path, check_range
+from onnxpress.pipeline.browser_checks import BrowserReport, check_in_browser
 from onnxpress.pipeline.sampling import choose_samples
+from onnxpress.pipeline.stored_answers import StoredAnswers
 from onnxpress.pipeline.subjects import Subject, bundle_files, is_bundle, open_subject
 from onnxpress.precisions import FOUR_BIT_LEEWAY, find_precision
 from onnxpress.progress import Progress, silent
@@ -23,10 +25,9 @@ from onnxpress.results import Check, Comparison, VerifyResult
 from onnxpress.samples.reading import Data
 from onnxpress.samples.sample import Kind
 from onnxpress.sources.source import SourceRequest
+from onnxpress.web.folder import PAGE, SCRIPTS
 
-_PAGES = ("README.md", "report.html")  # a user may edit or remove these
-# Another processor rounds differently, which moves a quantized answer about as far as quantizing did.
-_LEEWAY_DB, _ENOUGH_DB = 6.0, 70.0
+_PAGES = ("README.md", "report.html", PAGE)  # a user may edit or remove these, and the page's scripts
 
 
 def verify(
@@ -38,6 +39,7 @@ def verify(
     columns: Mapping[str, str] | None = None,
     samples: int | None = None,
     min_agreement: float | None = None,
+    browser: bool = False,
     providers: Names = (),
     threads: int | None = None,
     trust_remote_code: bool = False,
@@ -47,20 +49,26 @@ def verify(
     """Check the bundle `model`, or hold `candidate` to `model`; each of those two may be anything that `bench` takes.
 
     A bundle alone is checked by its hashes and its stored answers, without PyTorch. With `data`, its files are also
-    compared with its own fp32 file, or with its source if it has none.
+    compared with its own fp32 file, or with its source if it has none. With `browser`, the stored answers are also
+    run in Chromium, on wasm and on WebGPU.
     """
     check_range(min_agreement, "--min-agreement", 0, 1)
+    if browser and candidate is not None:
+        raise OnnxpressError("--browser runs one bundle's stored answers. Give it the bundle alone.")
+    if candidate is None and data is None and min_agreement is not None:
+        raise OnnxpressError("--min-agreement needs samples to measure on. Give some with --data.")
     checks: list[Check] = []
+    web = BrowserReport()
     names = [os.fspath(model)] if candidate is None else [os.fspath(candidate), os.fspath(model)]
     bundle = next((open_bundle(Path(name)) for name in names if candidate is None or is_bundle(Path(name))), None)
     if candidate is None and bundle is not None:
         progress("Checking the bundle", None)
         checks = _check_files(bundle)
-        checks += _check_answers(bundle, as_names(providers), threads) if none_failed(checks) else []
-        if data is None and min_agreement is not None:
-            raise OnnxpressError("--min-agreement needs samples to measure on. Give some with --data.")
+        if none_failed(checks):
+            checks += _check_answers(bundle, as_names(providers), threads)
+            web = check_in_browser(bundle, threads, progress) if browser else web
         if data is None or not none_failed(checks):
-            return VerifyResult(none_failed(checks), tuple(checks), (), ())
+            return VerifyResult(none_failed(checks) and web.passed, (*checks, *web.checks), (), web.notes, web.runs)
 
     progress("Loading the models", None)
     request = SourceRequest(os.fspath(model), task, trust_remote_code=trust_remote_code, allow_pickle=allow_pickle)
@@ -98,9 +106,10 @@ def verify(
         f"Samples: {len(chosen.samples)}, {chosen.origin}{f'; {cut} truncated' if cut else ''}.",
         *chosen.notes,
         examiner.note,
+        *web.notes,
     ]
-    passed = all(comparison.passed for comparison in comparisons)
-    return VerifyResult(passed, tuple(checks), tuple(comparisons), tuple(filter(None, notes)))
+    passed = web.passed and all(comparison.passed for comparison in comparisons)
+    return VerifyResult(passed, (*checks, *web.checks), tuple(comparisons), tuple(filter(None, notes)), web.runs)
 
 
 def _reference_request(request: SourceRequest, bundle: Bundle | None, alone: bool) -> SourceRequest:
@@ -133,7 +142,11 @@ def _leeway(subject: Subject, bundle: Bundle | None) -> float:
 
 
 def _check_files(bundle: Bundle) -> list[Check]:
-    hashes = {name: digest for name, digest in bundle.manifest.hashes.items() if name not in _PAGES}
+    hashes = {
+        name: digest
+        for name, digest in bundle.manifest.hashes.items()
+        if name not in _PAGES and name.rpartition("/")[0] != SCRIPTS
+    }
     faults = [
         Check(
             name, False, note=f"it {'has changed' if path.is_file() else 'is missing'}; copy or build the bundle again"
@@ -145,18 +158,14 @@ def _check_files(bundle: Bundle) -> list[Check]:
 
 
 def _check_answers(bundle: Bundle, providers: tuple[str, ...], threads: int | None) -> list[Check]:
-    frontend, checks = bundle.frontend(), []
-    samples, expected = zip(*read_references(bundle.folder), strict=True)
+    stored, checks = StoredAnswers(bundle), []
     for precision, model in bundle.manifest.models.items():
-        name = f"{precision} on {len(samples)} stored answers"
         try:
-            session = Session(bundle.model_path(precision), providers, threads)
+            run = stored.runner(precision, functools.partial(Session, providers=providers, threads=threads))
         except UnloadableError as error:
-            checks.append(Check(name, False, note=str(error)))
+            checks.append(Check(stored.name(precision), False, note=str(error)))
             continue
-        db = decibels(expected, (answer.values for answer in frontend.answers(session, samples)))
-        passed = db >= min(model.reference_db - _LEEWAY_DB, _ENOUGH_DB)
-        checks.append(Check(name, passed, db, "" if passed else f"it reached {model.reference_db:.1f} dB when built"))
+        checks.append(stored.check(precision, run))
         if not model.passed:
             checks.append(Check(f"{precision} when built", False, note="it fell short then; report.html says how"))
     return checks

@@ -1,0 +1,34 @@
+"""Hold a bundle's files to the answers that it stores from the original, whatever engine runs them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+from onnxpress.bundle.reading import Bundle
+from onnxpress.bundle.references import read_references
+from onnxpress.measure.checks import decibels
+from onnxpress.results import Check
+from onnxpress.tasks.frontend import Runner
+
+# Another processor rounds differently, which moves a quantized answer about as far as quantizing did.
+_LEEWAY_DB, _ENOUGH_DB = 6.0, 70.0
+
+
+class StoredAnswers:
+    def __init__(self, bundle: Bundle) -> None:
+        self._bundle, self.frontend = bundle, bundle.frontend()
+        self.samples, self._expected = zip(*read_references(bundle.folder), strict=True)
+
+    def name(self, precision: str) -> str:
+        return f"{precision} on {len(self.samples)} stored answers"
+
+    def runner(self, precision: str, open_file: Callable[[Path], Runner]) -> Runner:
+        """The model in one precision. `open_file` opens an ONNX file in the engine that is to be checked."""
+        return open_file(self._bundle.model_path(precision))
+
+    def check(self, precision: str, run: Runner) -> Check:
+        built = self._bundle.manifest.models[precision].reference_db
+        db = decibels(self._expected, (answer.values for answer in self.frontend.answers(run, self.samples)))
+        passed = db >= min(built - _LEEWAY_DB, _ENOUGH_DB)
+        return Check(self.name(precision), passed, db, "" if passed else f"it reached {built:.1f} dB when built")

@@ -1,0 +1,31 @@
+"""What Transformers.js calls each precision and task, and which of a bundle's files each engine should get."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnxpress.precisions import FP32, find_precision
+from onnxpress.targets import WEB
+
+WASM, WEBGPU = "wasm", "webgpu"
+DTYPES = {"fp32": "fp32", "int8": "q8", "int4": "q4", "int4-fp16": "q4f16", "fp16": "fp16"}  # none for int8-weights
+_FASTEST_ON_WASM = ("int8", "fp32", "int8-weights", "int4", "fp16", "int4-fp16")
+# A cross-encoder is a classifier with one label, and is loaded as one.
+_PIPELINES = {"text-ranking": "text-classification", "tensors": None}
+
+
+def pipeline_name(task: str) -> str | None:
+    return _PIPELINES.get(task, task)
+
+
+def is_for_webgpu(precision: str) -> bool:
+    return WEB.for_precision(find_precision(precision)).on_gpu
+
+
+def default_precision(precisions: Sequence[str], device: str) -> str | None:
+    """The one that Transformers.js should load when it is not told, if it has a name for any of them."""
+    named = [name for name in precisions if name in DTYPES]
+    for_gpu = [name for name in named if is_for_webgpu(name)] or [name for name in named if name == FP32.name]
+    if device == WEBGPU and for_gpu:
+        return for_gpu[0]
+    return min(named, key=_FASTEST_ON_WASM.index, default=None)

@@ -1,0 +1,109 @@
+"""What a web bundle has beyond any other: settings for Transformers.js, a demo page and, if asked for, the runtime."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from onnxpress.graph.data_files import data_files
+from onnxpress.precisions import find_precision
+from onnxpress.results import BuildResult, FileReport
+from onnxpress.tasks.encoding.text import TextSettings
+from onnxpress.web.engines import DTYPES, WASM, WEBGPU, default_precision, is_for_webgpu, pipeline_name
+from onnxpress.web.memory import wasm_objection
+from onnxpress.web.runtime import FILES
+
+PAGE = "index.html"
+_PAGES = Path(__file__).parent / "pages"
+SCRIPTS = "demo"
+_ADDRESSES = f"{SCRIPTS}/runtime.json"
+_DEMO_NEEDS = ("transformers", "mjs", "wasm")  # Transformers.js has the rest of onnxruntime-web inside it
+
+
+def complete_web_folder(
+    folder: Path, result: BuildResult, text: TextSettings | None, runtime: Mapping[str, Path] | None
+) -> None:
+    """With `runtime`, the page uses a copy of it in the folder; without, the same version from the CDN."""
+    _declare_files(folder, result.files)
+    shutil.copyfile(_PAGES / PAGE, folder / PAGE)
+    (folder / SCRIPTS).mkdir()
+    for script in (_PAGES / SCRIPTS).iterdir():
+        shutil.copyfile(script, folder / SCRIPTS / script.name)
+    _write_json(folder / SCRIPTS / "model.json", _description(result, text))
+    if runtime is None:
+        _write_json(folder / _ADDRESSES, {role: FILES[role].url for role in _DEMO_NEEDS})
+        return
+    for name, content in local_runtime(runtime).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.read_bytes())
+
+
+def local_runtime(runtime: Mapping[str, Path]) -> dict[str, Path | bytes]:
+    """The files, by their paths in a bundle, that make its page use `runtime`."""
+    addresses = {role: f"./runtime/{runtime[role].name}" for role in _DEMO_NEEDS}
+    return {
+        _ADDRESSES: json.dumps(addresses, indent=1).encode(),
+        f"{SCRIPTS}/runtime/NOTICE.txt": _PAGES / "NOTICE.txt",
+        **{f"{SCRIPTS}/runtime/{runtime[role].name}": runtime[role] for role in _DEMO_NEEDS},
+    }
+
+
+def has_own_runtime(folder: Path) -> bool:
+    return (folder / SCRIPTS / "runtime").is_dir()
+
+
+def web_notes(result: BuildResult) -> Iterator[str]:
+    for file in result.files:
+        if objection := wasm_objection(find_precision(file.precision), file.size):
+            yield f"{file.precision} will not load on wasm, only on WebGPU: {objection}."
+        if file.precision not in DTYPES and pipeline_name(result.task):
+            yield (
+                f"Transformers.js has no dtype for {file.precision}. Load that file with the options "
+                f'{{ dtype: "fp32", model_file_name: "{Path(file.path).stem}" }}.'
+            )
+    if pipeline_name(result.task) is None:
+        yield f"Transformers.js has no pipeline for the task {result.task}. Load its files with onnxruntime-web."
+
+
+def _declare_files(folder: Path, files: Sequence[FileReport]) -> None:
+    """Transformers.js never looks at what is there: a file that it expects and does not find is an error."""
+    path = folder / "config.json"
+    config = json.loads(path.read_bytes()) if path.is_file() else {}
+    settings: dict[str, Any] = {}
+    if on_wasm := _default(files, WASM):
+        on_gpu = _default(files, WEBGPU) or on_wasm
+        settings = {"dtype": DTYPES[on_wasm], "device_config": {WEBGPU: {"dtype": DTYPES[on_gpu]}}}
+    chunks = {model.name: len(data_files(model)) for model in sorted((folder / "onnx").glob("*.onnx"))}
+    settings["use_external_data_format"] = {name: count for name, count in chunks.items() if count}
+    _write_json(path, {**config, "transformers.js_config": settings})  # the source's own named other files
+
+
+def _default(files: Sequence[FileReport], device: str) -> str | None:
+    passing = default_precision([file.precision for file in files if file.passed], device)
+    return passing or default_precision([file.precision for file in files], device)
+
+
+def _description(result: BuildResult, text: TextSettings | None) -> dict[str, Any]:
+    """What the page needs to know. The manifest has it too, but is large, and a site may leave it out."""
+    first = _default(result.files, WASM)
+    files = [
+        {
+            "precision": file.precision,
+            "path": file.path,
+            "size": file.size,
+            "dtype": DTYPES.get(file.precision),
+            "for_webgpu": is_for_webgpu(file.precision),
+            "half": find_precision(file.precision).half,
+            "fits_wasm": wasm_objection(find_precision(file.precision), file.size) is None,
+        }
+        for file in sorted(result.files, key=lambda file: file.precision != first)
+    ]
+    return {"name": result.source, "task": result.task, "text": text and dataclasses.asdict(text), "files": files}
+
+
+def _write_json(path: Path, content: object) -> None:
+    path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")

@@ -1,0 +1,95 @@
+"""Chromium with the pinned runtime at hand: tabs whose JavaScript functions Python can call."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from onnxpress.errors import OnnxpressError, first_line
+from onnxpress.progress import Progress, silent
+from onnxpress.web.chromium import launched_chromium
+from onnxpress.web.runtime import cached_runtime
+from onnxpress.web.server import Server
+
+if TYPE_CHECKING:
+    from playwright.sync_api import Browser, Page
+
+_PAGES = Path(__file__).parent / "pages" / "harness"
+_CALL = "async ([script, name, values]) => (await import(script))[name](...values)"
+
+
+class PageError(OnnxpressError):
+    """The JavaScript threw, or its tab crashed."""
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """What WebGPU runs on."""
+
+    name: str
+    software: bool
+    has_fp16: bool
+
+
+class Tab:
+    """Each has a wasm memory of its own, so one model's crash or leak cannot touch the next."""
+
+    def __init__(self, page: Page, script: str) -> None:
+        self.page, self._script = page, script
+
+    def call(self, function: str, *values: object) -> Any:
+        from playwright.sync_api import Error
+
+        try:
+            return self.page.evaluate(_CALL, [self._script, function, list(values)])
+        except Error as error:
+            raise PageError(first_line(error).removeprefix("Page.evaluate: ").removeprefix("Error: ")) from error
+
+    def close(self) -> None:
+        self.page.close()
+
+
+class Harness:
+    def __init__(self, browser: Browser, url: str, files: dict[str, Path | bytes]) -> None:
+        self._browser, self._url, self._files = browser, url, files
+        self._numbers = itertools.count()
+        self.version = browser.version
+
+    def share(self, files: Mapping[str, Path]) -> str:
+        """Let the tabs fetch `files`. Returns the name of a new folder under /models/ that holds them."""
+        folder = f"model-{next(self._numbers)}"
+        self._files.update({f"models/{folder}/{name}": path for name, path in files.items()})
+        return folder
+
+    def open(self, script: str) -> Tab:
+        """A tab for the functions that `script`, a file in pages/harness, exports."""
+        from playwright.sync_api import Error
+
+        try:
+            page = self._browser.new_page()
+            page.goto(self._url, timeout=0)
+        except Error as error:
+            raise PageError(f"Chromium could not open a tab ({first_line(error)}). Is memory short?") from error
+        return Tab(page, f"/{script}")
+
+    def adapter(self) -> Adapter | None:
+        with contextlib.closing(self.open("adapter.js")) as tab:
+            found = tab.call("describe")
+        return Adapter(**found) if found else None
+
+
+@contextlib.contextmanager
+def open_harness(progress: Progress = silent) -> Iterator[Harness]:
+    progress("Starting Chromium", None)
+    with launched_chromium() as browser:
+        runtime = cached_runtime(progress)
+        files: dict[str, Path | bytes] = {path.name: path for path in (*_PAGES.iterdir(), *runtime.values())}
+        addresses = {role: f"/{path.name}" for role, path in runtime.items()}
+        files["runtime.js"] = f"export default {json.dumps(addresses)};".encode()
+        with Server(files.get) as server:
+            yield Harness(browser, server.url, files)

@@ -1,0 +1,75 @@
+"""onnxruntime-web in a tab of Chromium, called like any other `Runner`."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.graph.data_files import data_files
+from onnxpress.graph.tensors import Array
+from onnxpress.web.engines import WASM
+from onnxpress.web.harness import Harness, PageError
+
+
+class BrowserLoadError(OnnxpressError):
+    pass
+
+
+class BrowserSession:
+    """`load_ms` and `run_ms` are taken inside the page, so they leave out the way to it and back."""
+
+    def __init__(self, harness: Harness, model: Path, device: str = WASM, threads: int | None = None) -> None:
+        self.name = model.name
+        chunks = data_files(model)
+        folder = harness.share({path.name: path for path in (model, *chunks)})
+        self.tab = harness.open("session.js")
+        try:
+            loaded = self.tab.call("load", folder, model.name, [path.name for path in chunks], device, threads or 0)
+        except PageError as error:
+            self.close()
+            raise BrowserLoadError(f"onnxruntime-web cannot load {self.name}: {error}") from error
+        self._types: dict[str, str] = loaded["inputs"]
+        self.outputs: list[str] = loaded["outputs"]
+        self.load_ms: float = loaded["milliseconds"]  # the runtime's start and the download included
+        self.run_ms: list[float] = []  # of each call so far
+
+    def __call__(self, feed: Mapping[str, Array]) -> dict[str, Array]:
+        """Takes what it needs from `feed`, in the types that it needs."""
+        ran = self._send("run", feed)
+        self.run_ms.append(ran["milliseconds"])
+        return {name: _array(ran["outputs"][name]) for name in self.outputs}
+
+    def time(self, feed: Mapping[str, Array], repeats: int = 1) -> list[float]:
+        """The milliseconds of calls made one straight after another, whose outputs stay in the page."""
+        return list(self._send("time", feed, repeats))
+
+    def close(self) -> None:
+        self.tab.close()
+
+    def _send(self, function: str, feed: Mapping[str, Array], *more: object) -> Any:
+        if missing := [name for name in self._types if name not in feed]:
+            raise OnnxpressError(f"{self.name} needs the input {', '.join(missing)}, but was given {', '.join(feed)}.")
+        try:
+            return self.tab.call(
+                function, {name: _plain(feed[name], type) for name, type in self._types.items()}, *more
+            )
+        except PageError as error:
+            raise OnnxpressError(f"{self.name} fails on this input: {error}") from error
+
+
+def _plain(values: Array, type: str) -> dict[str, object]:
+    """onnxruntime-web names the types as NumPy does, and JSON carries bytes fastest as base64."""
+    array = np.asarray(values, str if type == "string" else type)
+    data = array.ravel().tolist() if type == "string" else base64.b64encode(array.tobytes()).decode()
+    return {"type": type, "dims": list(array.shape), "data": data}
+
+
+def _array(tensor: Mapping[str, Any]) -> Array:
+    if tensor["type"] == "string":
+        return np.array(tensor["data"], object).reshape(tensor["dims"])
+    return np.frombuffer(bytearray(base64.b64decode(tensor["data"])), tensor["type"]).reshape(tensor["dims"])

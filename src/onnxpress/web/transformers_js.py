@@ -1,0 +1,45 @@
+"""Load a bundle as a web developer would: `pipeline(task, name)` in Transformers.js, with no options."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from onnxpress.results import Check
+from onnxpress.samples.sample import Sample
+from onnxpress.tasks.encoding.text import TextEncoder
+from onnxpress.tasks.frontend import Frontend
+from onnxpress.web.engines import pipeline_name
+from onnxpress.web.harness import Harness, PageError
+from onnxpress.web.runtime import TRANSFORMERS_JS_VERSION
+
+PIPELINE_CHECK = f"Transformers.js {TRANSFORMERS_JS_VERSION} pipeline"
+
+
+def check_pipeline(
+    harness: Harness, files: Mapping[str, Path], frontend: Frontend, samples: Sequence[Sample]
+) -> list[Check]:
+    """`files` are the bundle's, by their paths in it. The pipeline is called once, on the first sample."""
+    task, first = pipeline_name(frontend.task.name), samples[0]
+    if task is None:
+        return [Check(PIPELINE_CHECK, None, note=f"it has none for the task {frontend.task.name}")]
+    image = {"sample.png": first.image} if isinstance(first.image, Path) else {}
+    folder = harness.share({**files, **image})
+    with contextlib.closing(harness.open("pipeline.js")) as tab:
+        try:
+            tab.call("load", task, folder)
+            tab.call("call", first.text, first.text_pair, f"/models/{folder}/sample.png" if image else None)
+            checks = [Check(PIPELINE_CHECK, True, note=f'pipeline("{task}", name) loads and answers')]
+            if isinstance(frontend.encoder, TextEncoder):
+                tokenizer = frontend.encoder.tokenizer
+                texts = [text for sample in samples for text in (sample.text, sample.text_pair) if text]
+                ours = [tokenizer.encode(text) for text in texts]
+                theirs = tab.call("tokenize", texts)
+                # The two cut a long text differently, which is no fault of the bundle's.
+                same = [a.ids == b for a, b in zip(ours, theirs, strict=True) if not a.overflowing]
+                why = "" if all(same) else f"it makes other tokens than Python of {same.count(False)} of them"
+                checks.append(Check(f"Transformers.js tokenizer on {len(same)} texts", all(same), note=why))
+        except PageError as error:
+            return [Check(PIPELINE_CHECK, False, note=f'pipeline("{task}", name): {error}')]
+    return checks
