@@ -60,6 +60,11 @@ def test_a_model_that_fits_in_int8_is_not_refused():
         memory.refuse_too_large(7 * 10**9, [find_precision("fp32")], any_will_do=False)
 
 
+def test_a_bundle_that_was_never_run_is_not_said_to_pass_or_to_fail(tmp_path):
+    onnxpress.build(random_chain(tmp_path / "m.onnx"), tmp_path / "out", target="web", verify=False)
+    assert [check.passed for check in onnxpress.verify(tmp_path / "out").checks] == [True, None]
+
+
 def test_misuse_is_refused(bundle, tmp_path):
     source = random_chain(tmp_path / "m.onnx")
     with pytest.raises(OnnxpressError, match="Add --target web"):

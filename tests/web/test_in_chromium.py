@@ -60,7 +60,7 @@ def visit(server, path=""):
         assert page.inner_text("#status").startswith("Ready")
         yield page
     assert any(url.endswith(".wasm") for url in asked)
-    assert [url for url in asked if not url.removeprefix("blob:").startswith((server.url + path, "data:"))] == []
+    assert [url for url in asked if not url.startswith((server.url + path, f"blob:{server.url}", "data:"))] == []
     assert not faults
 
 

@@ -51,7 +51,7 @@ def check_in_browser(bundle: Bundle, threads: int | None, progress: Progress) ->
     if adapter is not None:
         software = ", which is software: its answers count, its times do not" if adapter.software else ""
         note += f" WebGPU is on {adapter.name}{software}."
-    if all(run.passed is None for run in runs):
+    if all(run.loads is None for run in runs):
         checks.append(Check("in the browser", False, note="no file could be run here"))
     return BrowserReport(tuple(runs), tuple(checks), (note,))
 
@@ -84,14 +84,14 @@ def _run(harness: Harness, stored: StoredAnswers, precision: str, device: str, t
         try:
             run = stored.runner(precision, open_file)
             check, times = stored.check(precision, run), list[float]()
-            while len(times) < _TIMED_CALLS and sum(times) < _TIMED_MS:
+            while stored.samples and len(times) < _TIMED_CALLS and sum(times) < _TIMED_MS:
                 before = spent()
                 stored.frontend.answers(run, stored.samples[:1])
                 times.append(spent() - before)
         except OnnxpressError as error:
             return BrowserRun(precision, device, not isinstance(error, BrowserLoadError), False, note=str(error))
-    load_ms = sum(session.load_ms for session in sessions)
-    return BrowserRun(precision, device, True, check.passed, check.db, load_ms, statistics.median(times), check.note)
+    load_ms, latency_ms = sum(session.load_ms for session in sessions), statistics.median(times) if times else None
+    return BrowserRun(precision, device, True, check.passed, check.db, load_ms, latency_ms, check.note)
 
 
 def _check_transformers_js(harness: Harness, bundle: Bundle, stored: StoredAnswers) -> list[Check]:

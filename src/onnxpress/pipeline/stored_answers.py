@@ -18,7 +18,8 @@ _LEEWAY_DB, _ENOUGH_DB = 6.0, 70.0
 class StoredAnswers:
     def __init__(self, bundle: Bundle) -> None:
         self._bundle, self.frontend = bundle, bundle.frontend()
-        self.samples, self._expected = zip(*read_references(bundle.folder), strict=True)
+        references = read_references(bundle.folder)
+        self.samples, self._expected = [sample for sample, _ in references], [values for _, values in references]
 
     def name(self, precision: str) -> str:
         return f"{precision} on {len(self.samples)} stored answers"
@@ -28,7 +29,13 @@ class StoredAnswers:
         return open_file(self._bundle.model_path(precision))
 
     def check(self, precision: str, run: Runner) -> Check:
+        if not self.samples:
+            return Check(self.name(precision), None, note="it loads, but the bundle was built without running it")
         built = self._bundle.manifest.models[precision].reference_db
         db = decibels(self._expected, (answer.values for answer in self.frontend.answers(run, self.samples)))
+        if built is None:
+            return Check(
+                self.name(precision), None, db, "it was not run when built, so there is no figure to hold it to"
+            )
         passed = db >= min(built - _LEEWAY_DB, _ENOUGH_DB)
         return Check(self.name(precision), passed, db, "" if passed else f"it reached {built:.1f} dB when built")

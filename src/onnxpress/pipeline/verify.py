@@ -166,6 +166,6 @@ def _check_answers(bundle: Bundle, providers: tuple[str, ...], threads: int | No
             checks.append(Check(stored.name(precision), False, note=str(error)))
             continue
         checks.append(stored.check(precision, run))
-        if not model.passed:
+        if model.passed is False:
             checks.append(Check(f"{precision} when built", False, note="it fell short then; report.html says how"))
     return checks

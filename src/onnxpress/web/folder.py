@@ -56,17 +56,17 @@ def has_own_runtime(folder: Path) -> bool:
     return (folder / SCRIPTS / "runtime").is_dir()
 
 
-def web_notes(result: BuildResult) -> Iterator[str]:
-    for file in result.files:
+def web_notes(task: str, files: Sequence[FileReport]) -> Iterator[str]:
+    for file in files:
         if objection := wasm_objection(find_precision(file.precision), file.size):
             yield f"{file.precision} will not load on wasm, only on WebGPU: {objection}."
-        if file.precision not in DTYPES and pipeline_name(result.task):
+        if file.precision not in DTYPES and pipeline_name(task):
             yield (
                 f"Transformers.js has no dtype for {file.precision}. Load that file with the options "
                 f'{{ dtype: "fp32", model_file_name: "{Path(file.path).stem}" }}.'
             )
-    if pipeline_name(result.task) is None:
-        yield f"Transformers.js has no pipeline for the task {result.task}. Load its files with onnxruntime-web."
+    if pipeline_name(task) is None:
+        yield f"Transformers.js has no pipeline for the task {task}. Load its files with onnxruntime-web."
 
 
 def _declare_files(folder: Path, files: Sequence[FileReport]) -> None:
@@ -83,7 +83,7 @@ def _declare_files(folder: Path, files: Sequence[FileReport]) -> None:
 
 
 def _default(files: Sequence[FileReport], device: str) -> str | None:
-    passing = default_precision([file.precision for file in files if file.passed], device)
+    passing = default_precision([file.precision for file in files if file.passed is not False], device)
     return passing or default_precision([file.precision for file in files], device)
 
 

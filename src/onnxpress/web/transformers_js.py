@@ -21,7 +21,7 @@ def check_pipeline(
     harness: Harness, files: Mapping[str, Path], frontend: Frontend, samples: Sequence[Sample]
 ) -> list[Check]:
     """`files` are the bundle's, by their paths in it. The pipeline is called once, on the first sample."""
-    task, first = pipeline_name(frontend.task.name), samples[0]
+    task, first = pipeline_name(frontend.task.name), samples[0] if samples else Sample()
     if task is None:
         return [Check(PIPELINE_CHECK, None, note=f"it has none for the task {frontend.task.name}")]
     image = {"sample.png": first.image} if isinstance(first.image, Path) else {}
@@ -29,6 +29,8 @@ def check_pipeline(
     with contextlib.closing(harness.open("pipeline.js")) as tab:
         try:
             tab.call("load", task, folder)
+            if not samples:
+                return [Check(PIPELINE_CHECK, True, note=f'pipeline("{task}", name) loads')]
             tab.call("call", first.text, first.text_pair, f"/models/{folder}/sample.png" if image else None)
             checks = [Check(PIPELINE_CHECK, True, note=f'pipeline("{task}", name) loads and answers')]
             if isinstance(frontend.encoder, TextEncoder):

@@ -20,15 +20,27 @@ export class Encoder {
   }
 
   async readText(first, second) {
-    const { prefix, lower_case, max_length } = this.text;
-    const cased = (text) => (lower_case ? text?.toLowerCase() : text);
-    const feed = this.prepare(cased(prefix + first), {
-      text_pair: cased(second), truncation: true, max_length, return_token_type_ids: true,
-    });
+    const { prefix, lower_case, max_length, prompt } = this.text;
+    const [text, text_pair] = [prefix + first, second].map((part) => (lower_case ? part?.toLowerCase() : part));
+    const feed = prompt
+      ? this.rerankerPrompt(text, text_pair)
+      : this.prepare(text, { text_pair, truncation: true, max_length, return_token_type_ids: true });
     const ids = Array.from(feed.input_ids.data, Number);
     this.cut ||= ids.length >= max_length;
     feed.position_ids = new this.library.Tensor("int64", feed.input_ids.data.map((_, at) => BigInt(at)), [1, ids.length]);
     return { ...(await this.model(feed)), ids };
+  }
+
+  // A language-model reranker reads both texts inside a template, whose end must never be cut off.
+  rerankerPrompt(query, document) {
+    const { prompt, max_length } = this.text;
+    const filled = prompt.replace(/\{query\}|\{document\}/g, (field) => (field === "{query}" ? query : document));
+    const feed = this.prepare(filled, { add_special_tokens: false });
+    if (feed.input_ids.size <= max_length || !(query + document)) return feed;
+    this.cut = true;
+    const shorter = (text) => text.slice(0, Math.floor(0.9 * text.length));
+    const texts = query.length > document.length ? [shorter(query), document] : [query, shorter(document)];
+    return this.rerankerPrompt(...texts);
   }
 
   async readImage(file) {
@@ -83,10 +95,9 @@ export const ENCODER_TASKS = {
   async "text-ranking"(encoder, { query, documents }) {
     const bars = [];
     for (const label of documents) {
-      const texts = encoder.text.prompt ? rerankerPrompt(encoder.text.prompt, query, label) : [query, label];
-      const { data } = (await encoder.readText(...texts)).logits;
+      const { data } = (await encoder.readText(query, label)).logits;
       const score = data.at(-1) - (data.length > 1 ? data[0] : 0);
-      bars.push({ label, score, share: sigmoid(score), figure: score.toFixed(2) });
+      bars.push({ label, score, share: sigmoid(score / (encoder.text.score_temperature ?? 1)), figure: score.toFixed(2) });
     }
     return { bars: bars.sort((a, b) => b.score - a.score) };
   },
@@ -110,11 +121,6 @@ export const ENCODER_TASKS = {
     return similarities(vectors, images.slice(1).map((image) => ({ label: image.name, image })));
   },
 };
-
-// A language-model reranker reads the query and the document inside the template that its bundle names.
-function rerankerPrompt(prompt, query, document) {
-  throw new Error("This reranker reads its texts inside a prompt, which this page cannot fill. Use `onnxpress run`.");
-}
 
 function similarities([first, ...others], rows) {
   const dot = (a, b) => a.reduce((sum, value, at) => sum + value * b[at], 0);
