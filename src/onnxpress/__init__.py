@@ -18,9 +18,10 @@ if TYPE_CHECKING:
     from onnxpress.pipeline.optimize import optimize
     from onnxpress.pipeline.quantize import quantize
     from onnxpress.pipeline.run import run
+    from onnxpress.pipeline.serve import serve
     from onnxpress.pipeline.verify import verify
 
-__all__ = ["OnnxpressError", "bench", "build", "inspect", "load", "optimize", "quantize", "run", "verify"]
+__all__ = ["OnnxpressError", "bench", "build", "inspect", "load", "optimize", "quantize", "run", "serve", "verify"]
 
 
 def __getattr__(name: str) -> Any:

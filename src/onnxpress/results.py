@@ -141,11 +141,26 @@ class Comparison:
 
 
 @dataclass(frozen=True)
+class BrowserRun:
+    """One file on one of the browser's engines. `loads` and `passed` are None if it was not run; `note` says why."""
+
+    precision: str
+    device: str  # wasm or webgpu
+    loads: bool | None
+    passed: bool | None
+    db: float | None = None  # against the bundle's stored answers
+    load_ms: float | None = None
+    latency_ms: float | None = None  # the median for one sample
+    note: str = ""
+
+
+@dataclass(frozen=True)
 class VerifyResult:
     passed: bool
     checks: tuple[Check, ...]
     comparisons: tuple[Comparison, ...]
     notes: tuple[str, ...]
+    browser: tuple[BrowserRun, ...] = ()
 
 
 @dataclass(frozen=True)

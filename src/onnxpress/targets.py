@@ -15,18 +15,23 @@ class Target:
     cheap_loops: bool  # an iteration of Loop costs microseconds, so attention can take one sequence at a time
     # On a GPU, integer products and shapes that depend on values are handed to the CPU, and wait for it.
     on_gpu: bool = False
+    on_wasm: bool = False  # each node costs tens of microseconds, so fused operators win where on a CPU they lose
+    max_file_bytes: int | None = None  # beyond this, weights go into data files of at most this size
 
     def for_precision(self, precision: Precision) -> Target:
         """A browser has two engines, and each precision is written for the one that runs it best."""
         return _WEBGPU if self is WEB and (precision.half or precision.scheme == "int4") else self
 
 
+# A browser holds one buffer to about 2 GB, and loading a file with its weights inline takes it three times over.
+_WEB_FILE_BYTES = 512 * 10**6
+
 CPU = Target("cpu", runtime_operators=True, cheap_loops=True)
-WEB = Target("web", runtime_operators=True, cheap_loops=True)
+WEB = Target("web", runtime_operators=True, cheap_loops=True, on_wasm=True, max_file_bytes=_WEB_FILE_BYTES)
 GPU = Target("gpu", runtime_operators=True, cheap_loops=False, on_gpu=True)
 PORTABLE = Target("portable", runtime_operators=False, cheap_loops=False)
 TARGETS = (CPU, WEB, GPU, PORTABLE)
-_WEBGPU = Target("web", runtime_operators=True, cheap_loops=False, on_gpu=True)
+_WEBGPU = Target("web", runtime_operators=True, cheap_loops=False, on_gpu=True, max_file_bytes=_WEB_FILE_BYTES)
 
 
 def find_target(name: str) -> Target:

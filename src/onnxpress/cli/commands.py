@@ -11,6 +11,7 @@ from typer import Argument, Exit, Option, Typer
 import onnxpress
 from onnxpress.cli import options as shared
 from onnxpress.cli.display import show, showing_progress
+from onnxpress.cli.serving import serve
 from onnxpress.precisions import PRECISIONS
 
 app = Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -86,6 +87,9 @@ def build(
         str | None,
         Option(metavar="SIZE", help="A model too large to tune in this is streamed.", show_default="all there is"),
     ] = None,
+    vendor_runtime: Annotated[
+        bool, Option("--vendor-runtime", help="Copy the JavaScript runtime into a web bundle, for offline use.")
+    ] = False,
     trust_remote_code: shared.TrustRemoteCode = False,
     allow_pickle: shared.AllowPickle = False,
     as_json: shared.Json = False,
@@ -119,6 +123,7 @@ def build(
             plan=plan,
             verify=verify,
             max_memory=max_memory,
+            vendor_runtime=vendor_runtime,
             trust_remote_code=trust_remote_code,
             allow_pickle=allow_pickle,
             progress=progress,
@@ -214,6 +219,7 @@ def verify(
     column: shared.Columns = None,
     samples: shared.Samples = None,
     min_agreement: shared.MinAgreement = None,
+    browser: Annotated[bool, Option("--browser", help="Also run the bundle in Chromium, on wasm and WebGPU.")] = False,
     provider: shared.Providers = None,
     threads: shared.Threads = None,
     trust_remote_code: shared.TrustRemoteCode = False,
@@ -230,6 +236,7 @@ def verify(
             columns=shared.parse_columns(column),
             samples=samples,
             min_agreement=min_agreement,
+            browser=browser,
             providers=provider or (),
             threads=threads,
             trust_remote_code=trust_remote_code,
@@ -312,3 +319,6 @@ def run(
         batch_size=batch_size,
     )
     show(predictions, as_json, inputs)
+
+
+app.command()(serve)

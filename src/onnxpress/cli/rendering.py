@@ -6,6 +6,7 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from onnxpress import results
+from onnxpress.cli.browser_rows import browser_rows
 from onnxpress.cli.text import printable, shortened
 from onnxpress.figures import agreement, decibels, interval, milliseconds, size
 
@@ -100,6 +101,7 @@ def _optimize(result: results.OptimizeResult) -> Lines:
 def _verify(result: results.VerifyResult) -> Lines:
     marks = {True: "ok", False: "FAILED", None: "not run"}
     yield from _table([[marks[c.passed], c.name, decibels(c.db), c.note] for c in result.checks], numbers_from=4)
+    yield from _table(browser_rows(result.browser), numbers_from=7)
     for item in result.comparisons:
         yield f"{marks[item.passed]}  {item.candidate} against {item.reference}"
         yield f"    {decibels(item.fidelity.db)}; {item.fidelity.measure} {_agreement(item.fidelity)}"

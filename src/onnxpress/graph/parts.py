@@ -74,13 +74,14 @@ def apart(model: ir.Model) -> tuple[ir.Model, ir.Model]:
     return encoder, decoder
 
 
-def drafts(model: ir.Model, path: Path) -> list[Draft]:
+def drafts(model: ir.Model, path: Path, max_file_bytes: int | None = None) -> list[Draft]:
     """`model` laid out for `path`, such as model_q4.onnx; or its decoder and then its encoder, named after that."""
     if not has_two_parts(model):
-        return [draft(model, path)]
+        return [draft(model, path, None, max_file_bytes)]
     encoder, decoder = apart(model)
     suffix = path.name.removeprefix("model")
-    return [draft(decoder, path.with_name(_DECODER + suffix)), draft(encoder, path.with_name(_ENCODER + suffix))]
+    named = ((decoder, _DECODER), (encoder, _ENCODER))
+    return [draft(part, path.with_name(stem + suffix), None, max_file_bytes) for part, stem in named]
 
 
 def encoder_beside(path: Path) -> Path | None:

@@ -29,6 +29,8 @@ from onnxpress.results import BuildResult
 from onnxpress.samples.reading import Data
 from onnxpress.sources.opening import open_source
 from onnxpress.sources.prompts import read_prompt
+from onnxpress.web.memory import refuse_too_large
+from onnxpress.web.runtime import cached_runtime
 
 
 def build(
@@ -59,6 +61,7 @@ def build(
     plan: PathLike | None = None,
     verify: bool = True,
     max_memory: int | str | None = None,
+    vendor_runtime: bool = False,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
     progress: Progress = silent,
@@ -91,6 +94,7 @@ def build(
         max_size=None if max_size is None else as_bytes(max_size, "--max-size"),
         no_verify=not verify,
         max_memory=None if max_memory is None else as_bytes(max_memory, "--max-memory"),
+        vendor_runtime=vendor_runtime,
         trust_remote_code=trust_remote_code,
         allow_pickle=allow_pickle,
     )
@@ -101,6 +105,10 @@ def build(
         raise OnnxpressError("With --no-verify the model is never run. Leave that out, or --data and --min-agreement.")
     if as_path(model).exists() and as_path(model).resolve().is_relative_to(as_path(output).resolve()):
         raise OnnxpressError(f"The model lies in the output folder {os.fspath(output)}. Choose another folder.")
+    if vendor_runtime and not request.is_for_web:
+        raise OnnxpressError("--vendor-runtime copies the browser's runtime. Add --target web, or leave it out.")
+    if request.vendor_runtime and request.is_for_web:
+        cached_runtime(progress)  # if it cannot be had, say so before the work
     with staged(as_path(output)) as stage:
         return _build(os.fspath(model), output, data, request, plans, search_seconds, stage, progress)
 
@@ -117,6 +125,8 @@ def _build(
 ) -> BuildResult:
     progress("Loading the model", None)
     source = open_source(request.source(model))
+    if request.is_for_web:
+        refuse_too_large(source.size, request.precisions, any_will_do=request.is_auto)
     chosen = choose_samples(source.frontend, source.inputs, data, request.column, request.samples)
     source = with_candidates(source, request.labels, chosen)
     split = split_samples(source.frontend, source.inputs, chosen)

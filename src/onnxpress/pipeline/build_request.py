@@ -18,7 +18,7 @@ from onnxpress.precisions import FOUR_BIT_LEEWAY, PRECISIONS, Precision, find_pr
 from onnxpress.quantization.apply import check_settings, needed_opset
 from onnxpress.quantization.settings import Filter, Settings
 from onnxpress.sources.source import SourceRequest
-from onnxpress.targets import find_target
+from onnxpress.targets import WEB, find_target
 from onnxpress.tasks.task import Task
 from onnxpress.tuning.tuner import Recipe
 
@@ -50,6 +50,7 @@ class BuildRequest:
     max_size: int | None
     no_verify: bool
     max_memory: int | None
+    vendor_runtime: bool
     trust_remote_code: bool
     allow_pickle: bool
 
@@ -70,6 +71,10 @@ class BuildRequest:
                 )
         if self.block_size and not any(precision.scheme == "int4" for precision in self.precisions):
             raise OnnxpressError("--block-size applies to int4 and int4-fp16. Leave it out, or add one of those.")
+
+    @property
+    def is_for_web(self) -> bool:
+        return self.target == WEB.name
 
     @property
     def is_auto(self) -> bool:

@@ -71,7 +71,7 @@ def optimize(
     result = finished(rewritten.model, settings)[0]
     for old, new in zip(graph.graph.inputs, result.graph.inputs, strict=True):
         new.shape = old.shape  # the names that callers know
-    file = draft(result, as_path(output), external_data)
+    file = draft(result, as_path(output), external_data, settings.target.max_file_bytes)
     write(file, source.files, on_share=lambda share: progress("Writing", share))
     checks = run_trials(trials, Session(file.path))
     notes = []

@@ -14,6 +14,8 @@ from onnxpress.measure.checks import none_failed
 from onnxpress.pipeline.job import Job, Outcome
 from onnxpress.results import BuildResult, SampleReport
 from onnxpress.targets import CPU
+from onnxpress.web.folder import complete_web_folder, web_notes
+from onnxpress.web.runtime import cached_runtime
 
 _LIBRARIES = (
     "onnxpress",
@@ -32,6 +34,7 @@ def build_result(job: Job, outcome: Outcome, output: Path, truncated: int) -> Bu
     source, files = job.source, tuple(item.report for item in outcome.made)
     verdicts = {none_failed(outcome.checks), *(file.passed for file in files)}
     judged_on = max(file.fidelity.samples if file.fidelity else 0 for file in files)
+    for_web = web_notes(source.frontend.task.name, files) if job.request.is_for_web else ()
     return BuildResult(
         output,
         source.name,
@@ -43,13 +46,16 @@ def build_result(job: Job, outcome: Outcome, output: Path, truncated: int) -> Bu
         outcome.rewrites,
         outcome.checks,
         SampleReport(job.split.origin, outcome.tuned_on, judged_on, truncated),
-        tuple(filter(None, (*source.notes, *job.split.notes, *outcome.notes))),
+        tuple(filter(None, (*source.notes, *job.split.notes, *outcome.notes, *for_web))),
     )
 
 
 def complete_bundle(job: Job, outcome: Outcome, result: BuildResult, command: str) -> None:
     folder, source, request, made = job.stage.bundle, job.source, job.request, outcome.made
     source.save_files(folder)
+    if request.is_for_web:
+        runtime = cached_runtime() if request.vendor_runtime else None
+        complete_web_folder(folder, result, source.frontend.feeder.text_settings, runtime)
     write_references(folder, outcome.references)
     write_card(folder, result, source.revision)
     write_report(folder, result, command, {item.report.precision: item.moved for item in made})

@@ -76,7 +76,7 @@ def quantize(
     graph.metadata_props[WRITER_KEY] = precision
     finish(graph)
 
-    result = draft(graph, as_path(output), external_data)
+    result = draft(graph, as_path(output), external_data, settings.target.max_file_bytes)
     if not dry_run:
         write(result, source.files, _threads(threads, memory), lambda share: progress("Writing", share))
     notes = []

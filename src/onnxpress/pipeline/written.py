@@ -52,7 +52,8 @@ class Written:
 
 
 def write_precision(job: Job, precision: Precision, model: ir.Model, weights: tuple[WeightReport, ...]) -> Written:
-    parts = drafts(model, job.stage.bundle / "onnx" / precision.file_name)
+    most = job.request.settings(precision).target.max_file_bytes
+    parts = drafts(model, job.stage.bundle / "onnx" / precision.file_name, most)
     for part in parts:
         write(part, on_share=lambda share: job.progress(f"Writing {precision.name}", share))
     files = tuple(file for part in parts for file in part.files)

@@ -20,6 +20,7 @@ from onnxpress.quantization.settings import Settings
 from onnxpress.quantization.sites import find_weights
 from onnxpress.results import WeightReport
 from onnxpress.rewrites.lowering import lower
+from onnxpress.rewrites.lowering.norms import fuse_skips
 from onnxpress.targets import WEB
 
 
@@ -34,6 +35,8 @@ def finished(
     `find_overflows` names the values of the lowered graph that are too large for fp16.
     """
     model = graph.clone()
+    if settings.target.on_wasm:
+        fuse_skips(model)  # while the shapes that it needs are known: quantized products hide them
     shapes, weights = Shapes(model), find_weights(model)
     has_our_cache = any(kind(node) == CACHED_ATTENTION for node in model.graph)
     plan = plan or plain_plan(weights, settings)

@@ -28,7 +28,7 @@ def lower(model: ir.Model, target: Target, exact: bool = True) -> None:
     if target.on_gpu:
         fuse_skips(model)
     shapes, build = Shapes(model), Builder(model)
-    spread = functools.partial(spread_attention, build, shapes=shapes)
+    spread = functools.partial(spread_attention, build, shapes=shapes, fused=target.on_wasm)
     packed = LoopedAttention(build, shapes).lower if target.cheap_loops else spread
     # From the end, so that each node still sees the inputs that `shapes` knows.
     for node in reversed(list(model.graph)):
@@ -45,7 +45,9 @@ def lower(model: ir.Model, target: Target, exact: bool = True) -> None:
         elif (attention := attention_at(node)).packing is None:
             results = [dense_attention(build, attention, target)]
         else:
-            results = [_with_repeats(build, attention, packed)]
+            # In wasm a loop costs a short text a twentieth of its time, and pays only by skipping a causal half.
+            attend = spread if target.on_wasm and not attention.causal else packed
+            results = [_with_repeats(build, attention, attend)]
         for old, new in zip(node.outputs, results, strict=True):
             new.dtype = old.dtype or ir.DataType.FLOAT
             replace(old, new)

@@ -13,7 +13,7 @@ from onnxpress.graph.edit import MICROSOFT, Builder
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import Attention, Packing
 from onnxpress.rewrites.lowering.dense_attention import ungrouped
-from onnxpress.rewrites.lowering.projections import Columns, projections
+from onnxpress.rewrites.lowering.projections import Columns, fill_one_source, projections
 
 INT64 = ir.DataType.INT64
 _GROUPED_MULTIPLE = 8  # of the head sizes that GroupQueryAttention takes
@@ -53,7 +53,7 @@ class LoopedAttention:
                 last = body.op("Gather", self._corners(bounds.stops, part.stop), row)
                 return body.op("Slice", part.source, first, last, [1, 2])
 
-            if attention.packed_queries and bounds.starts is bounds.key_starts and _fill_one_source(query, key, value):
+            if attention.packed_queries and bounds.starts is bounds.key_starts and fill_one_source(query, key, value):
                 # For one short text each node costs as much as its work, so take the way with the fewest.
                 first, last = body.op("Gather", bounds.starts, row), body.op("Gather", bounds.stops, row)
                 widths = [part.stop - part.start for part in (query, key, value)]
@@ -138,11 +138,6 @@ class LoopedAttention:
         after.type = tensors
         graph.outputs.extend([going, after])
         return build.op("Loop", batch, None, build.op("SequenceEmpty"), body=graph)
-
-
-def _fill_one_source(query: Columns, key: Columns, value: Columns) -> bool:
-    in_order = (0, query.stop, key.stop, value.stop) == (query.start, key.start, value.start, value.width)
-    return in_order and query.source is key.source is value.source
 
 
 def _for_every_query(build: Builder, bias: ir.Value, count: ir.Value) -> ir.Value:

@@ -26,6 +26,11 @@ class Columns:
         return self.source if is_whole else build.op("Slice", self.source, [self.start], [self.stop], [2])
 
 
+def fill_one_source(query: Columns, key: Columns, value: Columns) -> bool:
+    in_order = (0, query.stop, key.stop, value.stop) == (query.start, key.start, value.start, value.width)
+    return in_order and query.source is key.source is value.source
+
+
 def projections(build: Builder, attention: Attention) -> tuple[list[Columns], ir.Value | None]:
     """The query, key and value without their biases, and those biases as MultiHeadAttention takes them."""
     widths = [attention.heads * size for size in (attention.size, attention.size, attention.value_size)]
