@@ -19,9 +19,22 @@ if TYPE_CHECKING:
     from onnxpress.pipeline.push import push
     from onnxpress.pipeline.quantize import quantize
     from onnxpress.pipeline.run import run
+    from onnxpress.pipeline.serve import serve
     from onnxpress.pipeline.verify import verify
 
-__all__ = ["OnnxpressError", "bench", "build", "inspect", "load", "optimize", "push", "quantize", "run", "verify"]
+__all__ = [
+    "OnnxpressError",
+    "bench",
+    "build",
+    "inspect",
+    "load",
+    "optimize",
+    "push",
+    "quantize",
+    "run",
+    "serve",
+    "verify",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -12,6 +12,7 @@ import onnxpress
 from onnxpress.cli import options as shared
 from onnxpress.cli.display import show, showing_progress
 from onnxpress.cli.pushing import push
+from onnxpress.cli.serving import serve
 from onnxpress.cli.streaming import TextPrinter
 from onnxpress.precisions import PRECISIONS
 
@@ -95,6 +96,9 @@ def build(
     example_inputs: shared.ExampleInputs = None,
     dynamic_axes: shared.DynamicAxes = None,
     output_names: shared.OutputNames = None,
+    vendor_runtime: Annotated[
+        bool, Option("--vendor-runtime", help="Copy the JavaScript runtime into a web bundle, for offline use.")
+    ] = False,
     trust_remote_code: shared.TrustRemoteCode = False,
     allow_pickle: shared.AllowPickle = False,
     as_json: shared.Json = False,
@@ -135,6 +139,7 @@ def build(
             example_inputs=example_inputs,
             dynamic_axes=dynamic_axes,
             output_names=output_names,
+            vendor_runtime=vendor_runtime,
             trust_remote_code=trust_remote_code,
             allow_pickle=allow_pickle,
             progress=progress,
@@ -230,6 +235,7 @@ def verify(
     column: shared.Columns = None,
     samples: shared.Samples = None,
     min_agreement: shared.MinAgreement = None,
+    browser: Annotated[bool, Option("--browser", help="Also run the bundle in Chromium, on wasm and WebGPU.")] = False,
     provider: shared.Providers = None,
     threads: shared.Threads = None,
     init: shared.Init = None,
@@ -253,6 +259,7 @@ def verify(
             columns=shared.parse_columns(column),
             samples=samples,
             min_agreement=min_agreement,
+            browser=browser,
             providers=provider or (),
             threads=threads,
             init=init,
@@ -372,3 +379,4 @@ def run(
 
 
 app.command()(push)
+app.command()(serve)

@@ -18,7 +18,7 @@ from onnxpress.measure.workers import Worker, WorkerDiedError, in_own_process
 from onnxpress.pipeline.arguments import Names, PathLike, as_names, check_range
 from onnxpress.pipeline.contestant import Contestant
 from onnxpress.pipeline.module_arguments import DynamicAxes, Init, as_module, as_named, refuse_idle_options
-from onnxpress.pipeline.subjects import bundle_files
+from onnxpress.pipeline.subjects import bundle_files, bundle_of, like_bundle
 from onnxpress.progress import Progress, silent
 from onnxpress.results import BenchResult, Timing
 from onnxpress.sources.source import SourceRequest
@@ -70,6 +70,7 @@ def bench(
     _, module = as_module(names[0], init, weights, tokenizer, preprocessor, example_inputs, dynamic_axes, output_names)
     refuse_idle_options(module, names)
     request = SourceRequest("", task, trust_remote_code=trust_remote_code, allow_pickle=allow_pickle, module=module)
+    bundle = next(filter(None, map(bundle_of, names)), None)
     timings: list[Timing] = []
     notes: list[str] = []
     for count in threads:
@@ -77,7 +78,12 @@ def bench(
         with contextlib.ExitStack() as stack:
             workers = [_Entry(name, stack.enter_context(in_own_process(Contestant))) for name in names]
             facts = [
-                worker.ask("open", dataclasses.replace(request, model=worker.name), as_names(providers), count)
+                worker.ask(
+                    "open",
+                    like_bundle(dataclasses.replace(request, model=worker.name), bundle),
+                    as_names(providers),
+                    count,
+                )
                 for worker in workers
             ]
             notes += [fact["warning"] for fact in facts if fact["warning"]]

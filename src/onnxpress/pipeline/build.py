@@ -34,6 +34,8 @@ from onnxpress.samples.reading import Data
 from onnxpress.sources.module_request import ModuleRequest
 from onnxpress.sources.opening import open_source
 from onnxpress.sources.prompts import read_prompt
+from onnxpress.web.memory import refuse_too_large
+from onnxpress.web.runtime import cached_runtime
 
 
 def build(
@@ -71,6 +73,7 @@ def build(
     example_inputs: object = None,
     dynamic_axes: DynamicAxes | None = None,
     output_names: Names | None = None,
+    vendor_runtime: bool = False,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
     progress: Progress = silent,
@@ -104,6 +107,7 @@ def build(
         max_size=None if max_size is None else as_bytes(max_size, "--max-size"),
         no_verify=not verify,
         max_memory=None if max_memory is None else as_bytes(max_memory, "--max-memory"),
+        vendor_runtime=vendor_runtime,
         trust_remote_code=trust_remote_code,
         allow_pickle=allow_pickle,
     )
@@ -114,6 +118,10 @@ def build(
         raise OnnxpressError("With --no-verify the model is never run. Leave that out, or --data and --min-agreement.")
     if any(path.exists() and path.resolve().is_relative_to(as_path(output).resolve()) for path in files(model, module)):
         raise OnnxpressError(f"The model lies in the output folder {os.fspath(output)}. Choose another folder.")
+    if vendor_runtime and not request.is_for_web:
+        raise OnnxpressError("--vendor-runtime copies the browser's runtime. Add --target web, or leave it out.")
+    if request.vendor_runtime and request.is_for_web:
+        cached_runtime(progress)  # if it cannot be had, say so before the work
     with staged(as_path(output)) as stage:
         return _build(model, module, output, data, request, plans, search_seconds, stage, progress)
 
@@ -131,6 +139,8 @@ def _build(
 ) -> BuildResult:
     progress("Loading the model", None)
     source = open_source(dataclasses.replace(request.source(model), module=module))
+    if request.is_for_web:
+        refuse_too_large(source.size, request.precisions, any_will_do=request.is_auto)
     chosen = choose_samples(source.frontend, source.inputs, data, request.column, request.samples)
     source = with_candidates(source, request.labels, chosen)
     split = split_samples(source.frontend, source.inputs, chosen)

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 
 from onnxpress.bundle.manifest import MANIFEST
-from onnxpress.bundle.reading import open_bundle
-from onnxpress.graph.ports import InputSpec, input_specs, output_names
+from onnxpress.bundle.reading import Bundle, open_bundle
+from onnxpress.errors import OnnxpressError
+from onnxpress.graph.parts import encoder_beside
+from onnxpress.graph.ports import BATCH, LENGTH, InputSpec, input_specs, output_names
 from onnxpress.graph.reading import read_model
+from onnxpress.measure.decoding import open_model
 from onnxpress.measure.session import Session
 from onnxpress.sources.module_request import names_module
 from onnxpress.sources.opening import open_source
 from onnxpress.sources.source import SourceRequest
 from onnxpress.tasks.frontend import Frontend, Runner
+
+_PROMPT_INPUTS = ("input_ids", "input_features", "attention_mask")
 
 
 @dataclass(frozen=True)
@@ -28,7 +34,8 @@ class Subject:
 
     def open(self, providers: tuple[str, ...], threads: int | None) -> Runner:
         if isinstance(self.model, Path):
-            return Session(self.model, providers, threads)
+            open_file = functools.partial(Session, providers=providers, threads=threads)
+            return open_model(self.model, self.frontend.task.generates, open_file)
         from onnxpress.sources.torch_export import use_threads  # torch is loaded already
 
         use_threads(threads)
@@ -47,13 +54,35 @@ def bundle_files(name: str) -> list[str]:
     return [str(bundle.model_path(precision)) for precision in bundle.manifest.models]
 
 
+def like_bundle(request: SourceRequest, bundle: Bundle | None) -> SourceRequest:
+    """A checkpoint is read with the task, the pooling and the prompt that the bundle was built with."""
+    if bundle is None or request.model.lower().endswith(".onnx") or names_module(request.model):
+        return request
+    options = bundle.manifest.options
+    return dataclasses.replace(
+        request,
+        task=request.task or bundle.manifest.task,
+        pooling=options.get("pooling"),
+        prompt=options.get("prompt"),
+        score_tokens=tuple(options["score_tokens"]) if "score_tokens" in options else None,
+        score_temperature=options.get("score_temperature"),
+    )
+
+
+def bundle_of(name: str) -> Bundle | None:
+    """The bundle that `name` is, or is a file of."""
+    path = Path(name)
+    folder = path.absolute().parent.parent if path.is_file() else path
+    return open_bundle(folder) if is_bundle(folder) else None
+
+
 def open_subject(request: SourceRequest) -> Subject:
     path = Path(request.model)
-    folder = path.absolute().parent.parent if path.is_file() else path
-    if is_bundle(folder):
-        bundle = open_bundle(folder)
+    if bundle := bundle_of(request.model):
         path = path if path.is_file() else bundle.model_path()
         file, frontend = read_model(path), bundle.frontend()
+        if frontend.task.generates:
+            return _generating_subject(path, frontend)
         paddings = frontend.paddings or {}
         inputs = [dataclasses.replace(spec, padding=paddings.get(spec.name)) for spec in input_specs(file.model)]
         return Subject(str(path), frontend, inputs, output_names(file.model), file.size, path)
@@ -62,3 +91,13 @@ def open_subject(request: SourceRequest) -> Subject:
     source = open_source(request)
     name = request.model if isinstance(source.run, Path) else f"{request.model} (PyTorch)"
     return Subject(name, source.frontend, source.inputs, source.outputs, source.size, source.run)
+
+
+def _generating_subject(path: Path, frontend: Frontend) -> Subject:
+    """Its inputs are those of the prompt. The cache is the runner's own affair."""
+    if path.name.startswith("encoder_"):
+        raise OnnxpressError(f"{path} is half of a model. Name its decoder's file, or the bundle.")
+    files = [read_model(part) for part in (path, encoder_beside(path)) if part]
+    prompt = [spec for spec in input_specs(files[-1].model) if spec.name in _PROMPT_INPUTS]
+    inputs = [dataclasses.replace(spec, shape=(BATCH, LENGTH)) if len(spec.shape) == 2 else spec for spec in prompt]
+    return Subject(str(path), frontend, inputs, frontend.task.outputs, sum(file.size for file in files), path)

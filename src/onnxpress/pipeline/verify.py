@@ -7,14 +7,15 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from onnxpress.bundle.manifest import file_hash
 from onnxpress.bundle.reading import Bundle, open_bundle
-from onnxpress.bundle.references import read_references
 from onnxpress.errors import OnnxpressError
-from onnxpress.measure.checks import decibels, none_failed, only_outputs
+from onnxpress.measure.checks import none_failed, only_outputs
 from onnxpress.measure.fidelity import Examiner, Judge
-from onnxpress.measure.session import Session, UnloadableError
+from onnxpress.measure.memory import held_bytes, total_memory
 from onnxpress.pipeline.arguments import Names, PathLike, as_names, as_path, check_range
+from onnxpress.pipeline.browser_checks import BrowserReport, check_in_browser
+from onnxpress.pipeline.bundle_checks import check_answers, check_files
+from onnxpress.pipeline.continuing import with_continuations
 from onnxpress.pipeline.module_arguments import (
     DynamicAxes,
     Init,
@@ -24,17 +25,13 @@ from onnxpress.pipeline.module_arguments import (
     refuse_idle_options,
 )
 from onnxpress.pipeline.sampling import choose_samples
-from onnxpress.pipeline.subjects import Subject, bundle_files, is_bundle, open_subject
+from onnxpress.pipeline.subjects import Subject, bundle_files, bundle_of, like_bundle, open_subject
 from onnxpress.precisions import FOUR_BIT_LEEWAY, find_precision
 from onnxpress.progress import Progress, silent
 from onnxpress.results import Check, Comparison, VerifyResult
 from onnxpress.samples.reading import Data
 from onnxpress.samples.sample import Kind
 from onnxpress.sources.source import SourceRequest
-
-_PAGES = ("README.md", "report.html")  # a user may edit or remove these
-# Another processor rounds differently, which moves a quantized answer about as far as quantizing did.
-_LEEWAY_DB, _ENOUGH_DB = 6.0, 70.0
 
 
 def verify(
@@ -46,6 +43,7 @@ def verify(
     columns: Mapping[str, str] | None = None,
     samples: int | None = None,
     min_agreement: float | None = None,
+    browser: bool = False,
     providers: Names = (),
     threads: int | None = None,
     init: Init | None = None,
@@ -62,31 +60,41 @@ def verify(
     """Check the bundle `model`, or hold `candidate` to `model`; each of those two may be anything that `bench` takes.
 
     A bundle alone is checked by its hashes and its stored answers, without PyTorch. With `data`, its files are also
-    compared with its own fp32 file, or with its source if it has none.
+    compared with its own fp32 file, or with its source if it has none. With `browser`, the stored answers are also
+    run in Chromium, on wasm and on WebGPU.
     """
     check_range(min_agreement, "--min-agreement", 0, 1)
+    if browser and candidate is not None:
+        raise OnnxpressError("--browser runs one bundle's stored answers. Give it the bundle alone.")
+    if candidate is None and data is None and min_agreement is not None:
+        raise OnnxpressError("--min-agreement needs samples to measure on. Give some with --data.")
     checks: list[Check] = []
     model, module = as_module(model, init, weights, tokenizer, preprocessor, example_inputs, dynamic_axes, output_names)
+    web = BrowserReport()
     names = [os.fspath(model)] if candidate is None else [os.fspath(candidate), os.fspath(model)]
     refuse_idle_options(module, names)
-    bundle = next((open_bundle(Path(name)) for name in names if candidate is None or is_bundle(Path(name))), None)
+    bundle = open_bundle(Path(names[0])) if candidate is None else next(filter(None, map(bundle_of, names)), None)
     if candidate is None and bundle is not None:
         progress("Checking the bundle", None)
-        checks = _check_files(bundle)
-        checks += _check_answers(bundle, as_names(providers), threads) if none_failed(checks) else []
-        if data is None and min_agreement is not None:
-            raise OnnxpressError("--min-agreement needs samples to measure on. Give some with --data.")
+        checks = check_files(bundle)
+        if none_failed(checks):
+            checks += check_answers(bundle, as_names(providers), threads)
+            web = check_in_browser(bundle, threads, progress) if browser else web
+        if data is None and (unchecked := [name for name, m in bundle.manifest.models.items() if m.passed is None]):
+            way_out = f"compare it now with `onnxpress verify ORIGINAL {bundle.folder}`"
+            checks.append(Check(f"{', '.join(unchecked)} when built", False, note=f"it was not checked; {way_out}"))
         if data is None or not none_failed(checks):
-            return VerifyResult(none_failed(checks), tuple(checks), (), ())
+            return VerifyResult(none_failed(checks) and web.passed, (*checks, *web.checks), (), web.notes, web.runs)
 
     progress("Loading the models", None)
     request = SourceRequest(model, task, trust_remote_code=trust_remote_code, allow_pickle=allow_pickle, module=module)
+    request = dataclasses.replace(request, held_bytes=held_bytes(total_memory()))
     reference = open_subject(_reference_request(request, bundle, alone=candidate is None))
     others = [
         name for name in bundle_files(os.fspath(candidate or as_path(model))) if candidate or name != reference.name
     ]
     request = dataclasses.replace(request, module=for_other_model(module))
-    subjects = [open_subject(_like(dataclasses.replace(request, model=name), bundle)) for name in others]
+    subjects = [open_subject(like_bundle(dataclasses.replace(request, model=name), bundle)) for name in others]
     # A bundle knows the user's names for the labels.
     frontends = [*([bundle.frontend()] if bundle else []), *(subject.frontend for subject in (reference, *subjects))]
     frontend = next((item for item in frontends if item.task.kind is not Kind.FEED), reference.frontend)
@@ -99,8 +107,9 @@ def verify(
         raise OnnxpressError(
             f"The models have no output in common; {reference.name} has {', '.join(reference.outputs)}."
         )
-    original = only_outputs(reference.open((), threads), shared)
-    judge = Judge.of(original, frontend, chosen.samples)
+    opened = reference.open((), threads)
+    original = only_outputs(opened, shared)
+    judge = Judge.of(original, frontend, with_continuations(frontend, opened, chosen.samples))
     examiner = Examiner(original, judge)
     comparisons = []
     for subject in subjects:
@@ -116,14 +125,15 @@ def verify(
         f"Samples: {len(chosen.samples)}, {chosen.origin}{f'; {cut} truncated' if cut else ''}.",
         *chosen.notes,
         examiner.note,
+        *web.notes,
     ]
-    passed = all(comparison.passed for comparison in comparisons)
-    return VerifyResult(passed, tuple(checks), tuple(comparisons), tuple(filter(None, notes)))
+    passed = web.passed and all(comparison.passed for comparison in comparisons)
+    return VerifyResult(passed, (*checks, *web.checks), tuple(comparisons), tuple(filter(None, notes)), web.runs)
 
 
 def _reference_request(request: SourceRequest, bundle: Bundle | None, alone: bool) -> SourceRequest:
     if bundle is None or not alone:
-        return _like(request, bundle)
+        return like_bundle(request, bundle)
     manifest = bundle.manifest
     if "fp32" in manifest.models and len(manifest.models) > 1:
         return dataclasses.replace(request, model=str(bundle.model_path("fp32")))
@@ -132,49 +142,10 @@ def _reference_request(request: SourceRequest, bundle: Bundle | None, alone: boo
             f"{bundle.folder} has no fp32 file to compare with, and its source {manifest.source} was not on the Hub. "
             f"Name the original: onnxpress verify ORIGINAL {bundle.folder} --data ..."
         )
-    return _like(dataclasses.replace(request, model=manifest.source, revision=manifest.revision), bundle)
-
-
-def _like(request: SourceRequest, bundle: Bundle | None) -> SourceRequest:
-    """A checkpoint is read with the task and the pooling that the bundle was built with."""
-    if bundle is None or request.model.lower().endswith(".onnx"):
-        return request
-    return dataclasses.replace(
-        request, task=request.task or bundle.manifest.task, pooling=bundle.manifest.options.get("pooling")
-    )
+    return like_bundle(dataclasses.replace(request, model=manifest.source, revision=manifest.revision), bundle)
 
 
 def _leeway(subject: Subject, bundle: Bundle | None) -> float:
     """A bundle's four-bit file is held to the looser default that it was built to."""
     four_bits = [name for name in bundle.manifest.models if find_precision(name).scheme == "int4"] if bundle else []
     return FOUR_BIT_LEEWAY if bundle and any(subject.model == bundle.model_path(name) for name in four_bits) else 1
-
-
-def _check_files(bundle: Bundle) -> list[Check]:
-    hashes = {name: digest for name, digest in bundle.manifest.hashes.items() if name not in _PAGES}
-    faults = [
-        Check(
-            name, False, note=f"it {'has changed' if path.is_file() else 'is missing'}; copy or build the bundle again"
-        )
-        for name, digest in hashes.items()
-        if not (path := bundle.folder / name).is_file() or file_hash(path) != digest
-    ]
-    return faults or [Check(f"hashes of {len(hashes)} files", True)]
-
-
-def _check_answers(bundle: Bundle, providers: tuple[str, ...], threads: int | None) -> list[Check]:
-    frontend, checks = bundle.frontend(), []
-    samples, expected = zip(*read_references(bundle.folder), strict=True)
-    for precision, model in bundle.manifest.models.items():
-        name = f"{precision} on {len(samples)} stored answers"
-        try:
-            session = Session(bundle.model_path(precision), providers, threads)
-        except UnloadableError as error:
-            checks.append(Check(name, False, note=str(error)))
-            continue
-        db = decibels(expected, (answer.values for answer in frontend.answers(session, samples)))
-        passed = db >= min(model.reference_db - _LEEWAY_DB, _ENOUGH_DB)
-        checks.append(Check(name, passed, db, "" if passed else f"it reached {model.reference_db:.1f} dB when built"))
-        if not model.passed:
-            checks.append(Check(f"{precision} when built", False, note="it fell short then; report.html says how"))
-    return checks

@@ -49,7 +49,8 @@ def detect_task(request: SourceRequest, folder: Path, config: Mapping[str, Any])
         return find_task("image-feature-extraction" if sees else "feature-extraction")
     raise OnnxpressError(
         f"{request.model} is a {architecture}, whose task is not supported. The tasks are "
-        f"{', '.join(dict.fromkeys(task.name for task in TASKS if task.auto_class))}; if one of them fits, name it with --task."
+        f"{', '.join(dict.fromkeys(task.name for task in TASKS if task.auto_class))}; if one of them fits, name it "
+        "with --task."
     )
 
 

@@ -69,6 +69,7 @@ def open_generative(checkpoint: Checkpoint, task: Task) -> Source:
         export,
         save_files,
         streamed=loaded.streamed is not None,
+        licence=checkpoint.licence,
     )
 
 
