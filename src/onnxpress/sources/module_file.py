@@ -60,7 +60,7 @@ def importable(folder: Path) -> Iterator[None]:
 def _imported(path: Path) -> ModuleType:
     # Under a name of its own, so that a file called tokenizers.py hides no library. A file in a package keeps the
     # package, for its relative imports.
-    packages, root = [], path.parent
+    packages, root = list[str](), path.parent
     while (root / "__init__.py").is_file() and root != root.parent:
         packages, root = [root.name, *packages], root.parent
     spec = importlib.util.spec_from_file_location(".".join([*packages, f"_onnxpress_{path.stem}"]), path)

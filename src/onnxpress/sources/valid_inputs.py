@@ -43,7 +43,7 @@ def learn_inputs(probe: Probe, axes: FreeAxes, uses: Uses, longest: int) -> Vali
     for name, group in groups.items():  # short rows make the rest cheap
         short = probe.resized(group, min(lengths[name].start + _SHORT, max(lengths[name][-1] - _ADDED, 1)))
         probe = short if short.works() else probe
-    specs, paddings = [], {}
+    specs, paddings = [], dict[str, float]()
     for name, array in example.items():
         spec = InputSpec(name, array.dtype, shapes[name], uses.table_rows.get(name), lengths=lengths)
         along = groups.get(str(shapes[name][1])) if array.ndim == 2 else None
