@@ -35,7 +35,7 @@ def race(model: str, data: Path | None, work: Path, thread_counts: Sequence[int]
     print(f"Racing {model}...", file=sys.stderr)
     folder = work / model.replace("/", "--")
     source = open_source(SourceRequest(model))
-    frontend, original = source.frontend, original_runner(source)
+    frontend, original = source.frontend, original_runner(source, None, Session)
     samples = split_samples(frontend, source.inputs, choose_samples(frontend, source.inputs, data, None, None)).held_out
     ours = folder / "bundle/onnx/model_quantized.onnx"
     if not ours.exists():

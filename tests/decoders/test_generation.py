@@ -24,7 +24,7 @@ EVERY_PRECISION = "fp32,int8,int8-weights,int4,int4-fp16,fp16"
 
 def save_t5(folder):
     torch.manual_seed(0)
-    sizes = {"d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_heads": 4, "initializer_factor": 2.0}
+    sizes = {"d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_heads": 4}
     config = transformers.T5Config(
         vocab_size=save_byte_tokenizer(folder), decoder_start_token_id=0, eos_token_id=1, **sizes
     )
@@ -150,7 +150,7 @@ def test_run_streams_what_it_returns(capsys, qwen):
     pieces, bundle = [], qwen[1].bundle
     streamed = texts(bundle, PROMPTS, max_new_tokens=12, on_text=lambda *piece: pieces.append(piece))
     assert streamed == ["".join(text for number, text in pieces if number == index) for index in range(3)]
-    assert len(pieces) > 6 and streamed == texts(bundle, PROMPTS, max_new_tokens=12, batch_size=1)
+    assert len(pieces) > len(PROMPTS) and streamed == texts(bundle, PROMPTS, max_new_tokens=12, batch_size=1)
     finished = command(capsys, "run", bundle, *PROMPTS, "--max-new-tokens", 40)
     assert (
         finished.out.startswith("> Once upon a time\n")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from tiny_models import command, save_vit
+from tiny_models import command, save_decoder, save_vit
 
 import onnxpress
 from onnxpress.samples.built_in import built_in_samples
@@ -55,3 +55,10 @@ def test_the_image_embedder(tmp_path, capsys):
         open_image(sample.image).save(path)
     assert main_of("image_embedder")(save_vit(tmp_path / "vit"), tmp_path / "out", images, "cls").passed
     assert f"1.000 {images[0]}" in capsys.readouterr().out
+
+
+def test_the_reranker(tmp_path, capsys):
+    model = save_decoder(tmp_path / "zerank-tiny", num_hidden_layers=1)
+    result = main_of("reranker")(model, tmp_path / "out", samples=8)
+    assert [file.precision for file in result.files] == ["int8", "int4"] and result.files[0].fidelity.db > 20
+    assert "its prompt is zerank" in result.notes[0] and capsys.readouterr().out.count("Oslo is") == 2

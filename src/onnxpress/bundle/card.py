@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -52,6 +53,8 @@ _BROWSER_TASKS = {
             "image-feature-extraction",
         )
     },
+    "text-generation": '"Once upon a time", { max_new_tokens: 40 }',
+    "text2text-generation": '"translate English to German: Good morning."',
     "question-answering": '"Where was she born?", "Ada Lovelace was born in London."',
     "feature-extraction": '["A first sentence.", "And a second."], { padding: true, truncation: true }',
     "text-ranking": '["Where is Paris?"], { text_pair: ["Paris is in France."], padding: true, truncation: true, '
@@ -102,6 +105,6 @@ def write_card(
 
 def _needs_only_its_tokenizer(text: TextSettings) -> bool:
     """Every setting that tokenizer.json cannot hold, such as a prefix, has its default."""
-    return text == TextSettings(
+    return dataclasses.replace(text, chat_prompt=None) == TextSettings(
         text.max_length, text.pad_id, text.pad_left, text.mask_token, model_max_length=text.model_max_length
     )

@@ -28,6 +28,7 @@ def fill(template: str, **values: object) -> str:
     environment.filters.update(
         size=figures.size,
         db=figures.decibels,
+        closeness=figures.closeness,
         ms=figures.milliseconds,
         agreement=figures.agreement,
         interval=figures.interval,

@@ -33,6 +33,7 @@ def settle_tokenizer(bundle: Path, text: TextSettings, inputs: Sequence[str]) ->
     path = bundle / "tokenizer_config.json"
     config = {key: value for key, value in _read(path).items() if key not in _LEFTOVERS}
     config["model_max_length"] = text.max_length
+    config["padding_side"] = "left" if text.pad_left else "right"
     # Given token types that it lacks, ONNX Runtime refuses to run; not given them, Optimum fills in zeros.
     if "input_ids" in inputs:
         config["model_input_names"] = [name for name in _TOKENIZER_OUTPUTS if name in inputs]

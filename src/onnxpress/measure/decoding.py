@@ -22,7 +22,7 @@ def open_model(path: Path, generates: bool, open_file: Callable[[Path], Runner])
     if not generates:
         return open_file(path)
     encoder = encoder_beside(path)
-    return Decoder(open_file(path), input_specs(read_model(path).model), encoder and open_file(encoder))
+    return Decoder(open_file(path), input_specs(read_model(path).model), open_file(encoder) if encoder else None)
 
 
 class Decoder:

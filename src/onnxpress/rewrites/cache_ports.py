@@ -38,7 +38,8 @@ class CachePorts:
             for part, size in zip(_PARTS, sizes, strict=True)
         ]
         self.own_pasts += [] if crosses else pasts
-        result, *presents = attention.add_cached_to(self._build, Cache(*pasts, self.is_filled() if crosses else None))
+        cache = Cache(pasts[0], pasts[1], self.is_filled() if crosses else None)
+        result, *presents = attention.add_cached_to(self._build, cache)
         for present, part, size in zip(presents, _PARTS, sizes, strict=True):
             present.name, present.dtype = f"{names.PRESENT}{stem}{part}", ir.DataType.FLOAT
             present.shape = ir.Shape([self._batch, attention.key_heads, after, size])

@@ -41,7 +41,9 @@ def open_generative(checkpoint: Checkpoint, task: Task) -> Source:
     audio = audio_preprocessor(checkpoint, allow_mask=False) if task.kind is Kind.AUDIO else None
     inputs = audio.inputs if audio else text_inputs(model)[:2]
     rules = json.loads(model.generation_config.to_json_string())
-    feeder = generating_feeder(task, _text_encoder(loaded, preprocessor.encoder), rules, audio and audio.encoder)
+    feeder = generating_feeder(
+        task, _text_encoder(loaded, preprocessor.encoder), rules, audio.encoder if audio else None
+    )
 
     encoder = TorchRunner(TracedEncoder(model), inputs, [ENCODER_OUTPUT]) if model.config.is_encoder_decoder else None
     decoder = TorchRunner(TracedDecoder(model), _decoder_inputs(loaded, encoder) if encoder else inputs, ["logits"])
@@ -55,8 +57,9 @@ def open_generative(checkpoint: Checkpoint, task: Task) -> Source:
     def save_files(bundle: Path) -> None:
         write_config(bundle, config, ())
         (bundle / "generation_config.json").write_text(json.dumps(rules, indent=2) + "\n", encoding="utf-8")
-        for files in filter(None, (preprocessor, audio)):
-            files.save(bundle)
+        preprocessor.save(bundle)
+        if audio is not None:
+            audio.save(bundle)
 
     return Source(
         checkpoint.name,

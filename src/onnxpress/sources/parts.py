@@ -35,4 +35,6 @@ class Parts:
             functools.partial(loaded.export, self.runner, self.example),
             self.save_files,
             self.notes,
+            streamed=loaded.streamed is not None,
+            licence=loaded.checkpoint.licence,
         )

@@ -36,8 +36,14 @@ def cached_attention(
     query = by_head(build, query, heads)
     presents = [by_head(build, value, heads) for value in (attention.key, attention.value)]
     if cache.is_filled is None:
-        presents = [build.op("Concat", *pair, axis=2) for pair in zip((cache.key, cache.value), presents, strict=True)]
-        return [_unfold_result(build, attention, mixed(build, query, *presents, bias, attention.scale)), *presents]
+        keys, values = (
+            build.op("Concat", *two, axis=2) for two in zip((cache.key, cache.value), presents, strict=True)
+        )
+        return [
+            _unfold_result(build, attention, mixed(build, query, keys, values, bias, attention.scale)),
+            keys,
+            values,
+        ]
 
     def branch(key: ir.Value, value: ir.Value) -> ir.Graph:
         # With the products inside, neither branch has to copy the encoder's keys out.

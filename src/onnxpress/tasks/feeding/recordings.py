@@ -14,7 +14,7 @@ from onnxpress.tasks.task import Tensors
 
 _MAX_RECORDINGS = 8
 _MAX_SECONDS = 60  # in one batch, padding included
-_TRIAL_SECONDS = ((0.1,), (0.731, 0.731), (1.49, 0.4, 0.93), (11.3,))
+_TRIAL_SECONDS: tuple[tuple[float, ...], ...] = ((0.1,), (0.731, 0.731), (1.49, 0.4, 0.93), (11.3,))
 
 
 class AudioFeeder(Feeder):
