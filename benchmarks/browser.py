@@ -14,6 +14,7 @@ from huggingface_hub import hf_hub_download
 import onnxpress
 from onnxpress.graph.data_files import data_files
 from onnxpress.measure.checks import decibels, only_outputs
+from onnxpress.measure.session import Session
 from onnxpress.pipeline.sampling import choose_samples
 from onnxpress.pipeline.trials import original_runner
 from onnxpress.sources.opening import open_source
@@ -47,7 +48,7 @@ def race(model: str, files: dict[str, Path], data: Path | None, threads: int, ro
             values = [answer.values for answer in frontend.answers(only_outputs(run, shared), samples)]
             return list(map(unit, values)) if frontend.task.measure == "cosine" else values
 
-        expected = answers(original_runner(source))
+        expected = answers(original_runner(source, None, Session))
         dbs = [decibels(expected, answers(session)) for session in sessions]
         one, many = _fastest(sessions, singles, rounds, 3), _fastest(sessions, batches, rounds, 1)
         lines = [f"Chromium {harness.version}, wasm, threads: {threads}", ""]

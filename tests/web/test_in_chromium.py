@@ -175,5 +175,5 @@ def test_a_session_casts_its_inputs_and_says_what_went_wrong(tmp_path):
             session({"i": np.ones(2)})
         with pytest.raises(OnnxpressError, match=r"fails on this input.*rank"):
             session({"i": np.ones((2, 2)), "b": np.ones(2), "h": 0})
-        with pytest.raises(BrowserLoadError, match="99"):
+        with pytest.raises(BrowserLoadError, match=r"ERROR_MESSAGE: ONNX Runtime only .* 99"):
             BrowserSession(harness, tmp_path / "new.onnx")

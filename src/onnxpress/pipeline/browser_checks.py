@@ -51,6 +51,8 @@ def check_in_browser(bundle: Bundle, threads: int | None, progress: Progress) ->
     if adapter is not None:
         software = ", which is software: its answers count, its times do not" if adapter.software else ""
         note += f" WebGPU is on {adapter.name}{software}."
+        if adapter.narrow_subgroups:
+            note += " Its subgroups were turned off, as on the demo page: with them the runtime gets attention wrong."
     if all(run.loads is None for run in runs):
         checks.append(Check("in the browser", False, note="no file could be run here"))
     return BrowserReport(tuple(runs), tuple(checks), (note,))

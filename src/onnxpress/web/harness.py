@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 _PAGES = Path(__file__).parent / "pages" / "harness"
 _CALL = "async ([script, name, values]) => (await import(script))[name](...values)"
+# Before the cause come Playwright's prefix, and often the C++ file and function in which ONNX Runtime found it.
+_PREAMBLE = re.compile(r"^Page\.evaluate: (Error: )?|/\S+\.(cc|h):\d+ [^(]*\([^()]*\)( const)? ")
 
 
 class PageError(OnnxpressError):
@@ -34,6 +37,7 @@ class Adapter:
     name: str
     software: bool
     has_fp16: bool
+    narrow_subgroups: bool  # the runtime miscomputes with those, so the pages do without them
 
 
 class Tab:
@@ -48,7 +52,7 @@ class Tab:
         try:
             return self.page.evaluate(_CALL, [self._script, function, list(values)])
         except Error as error:
-            raise PageError(first_line(error).removeprefix("Page.evaluate: ").removeprefix("Error: ")) from error
+            raise PageError(_PREAMBLE.sub("", error.message.partition("\n")[0])[:600]) from error
 
     def close(self) -> None:
         self.page.close()
@@ -88,7 +92,8 @@ def open_harness(progress: Progress = silent) -> Iterator[Harness]:
     progress("Starting Chromium", None)
     with launched_chromium() as browser:
         runtime = cached_runtime(progress)
-        files: dict[str, Path | bytes] = {path.name: path for path in (*_PAGES.iterdir(), *runtime.values())}
+        scripts = (*_PAGES.iterdir(), _PAGES.parent / "demo" / "subgroups.js")
+        files: dict[str, Path | bytes] = {path.name: path for path in (*scripts, *runtime.values())}
         addresses = {role: f"/{path.name}" for role, path in runtime.items()}
         files["runtime.js"] = f"export default {json.dumps(addresses)};".encode()
         with Server(files.get) as server:

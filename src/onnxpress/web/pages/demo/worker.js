@@ -1,6 +1,7 @@
 // Loads and runs the model, away from the page's thread so that typing stays smooth.
 import { ENCODER_TASKS, Encoder } from "./encoders.js";
 import { PIPELINE_TASKS } from "./pipelines.js";
+import { avoidNarrowSubgroups } from "./subgroups.js";
 
 // A bundle that is built again keeps its file names, so the server is always asked whether a copy is still good.
 const fetchFresh = (address, options) => fetch(address, { cache: "no-cache", ...options });
@@ -22,6 +23,7 @@ onmessage = async ({ data }) => {
 };
 
 async function load({ model, file, device }, onProgress) {
+  avoidNarrowSubgroups();
   const library = await importRuntime();
   const folder = new URL("..", import.meta.url).pathname; // a path: Transformers.js takes a full URL for a remote model
   const loaded = {};

@@ -1,3 +1,5 @@
+import { hasNarrowSubgroups } from "./subgroups.js";
+
 export async function describe() {
   const adapter = await navigator.gpu?.requestAdapter({ powerPreference: "high-performance" });
   if (!adapter) return null;
@@ -7,5 +9,6 @@ export async function describe() {
     name,
     software: Boolean(isFallbackAdapter) || /swiftshader|llvmpipe|lavapipe|warp/i.test(name),
     has_fp16: adapter.features.has("shader-f16"),
+    narrow_subgroups: hasNarrowSubgroups(adapter),
   };
 }

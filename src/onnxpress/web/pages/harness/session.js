@@ -1,5 +1,6 @@
 // The page's half of BrowserSession: one model in plain onnxruntime-web.
 import runtime from "./runtime.js";
+import { avoidNarrowSubgroups } from "./subgroups.js";
 
 const ort = await import(runtime.ort);
 const ARRAYS = {
@@ -12,6 +13,7 @@ let session;
 export async function load(folder, name, chunks, device, threads) {
   ort.env.wasm.wasmPaths = { mjs: runtime.mjs, wasm: runtime.wasm };
   ort.env.webgpu.powerPreference = "high-performance";
+  avoidNarrowSubgroups();
   if (threads) ort.env.wasm.numThreads = threads;
   const address = (file) => `/models/${folder}/${encodeURIComponent(file)}`;
   const began = performance.now();
