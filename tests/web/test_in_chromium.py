@@ -15,6 +15,7 @@ from tiny_models import command, random_chain, save_bert, save_vit
 import onnxpress
 from onnxpress import OnnxpressError, targets
 from onnxpress.bundle.manifest import hash_files, read_manifest, write_manifest
+from onnxpress.measure.session import Session
 from onnxpress.pipeline import build_request
 from onnxpress.web.chromium import launched_chromium
 from onnxpress.web.harness import Harness, open_harness
@@ -177,3 +178,15 @@ def test_a_session_casts_its_inputs_and_says_what_went_wrong(tmp_path):
             session({"i": np.ones((2, 2)), "b": np.ones(2), "h": 0})
         with pytest.raises(BrowserLoadError, match=r"ERROR_MESSAGE: ONNX Runtime only .* 99"):
             BrowserSession(harness, tmp_path / "new.onnx")
+
+
+def test_attention_over_many_tokens_is_right_on_webgpu(tmp_path):
+    text = """<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>
+        g (float[1,40,64] x) => (float[1,40,64] y) { y = com.microsoft.MultiHeadAttention<num_heads=2>(x, x, x) }"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
+    feed = {"x": np.random.default_rng(0).standard_normal((1, 40, 64)) / 2}
+    with open_harness() as harness:
+        if harness.adapter() is None:
+            pytest.skip("Chromium found no WebGPU adapter")
+        actual = BrowserSession(harness, tmp_path / "m.onnx", "webgpu")(feed)
+    np.testing.assert_allclose(actual["y"], Session(tmp_path / "m.onnx")(feed)["y"], atol=1e-4)
