@@ -14,8 +14,10 @@ from onnxpress.graph.shapes import Shapes
 from onnxpress.quantization.activations import ActivationCoder
 from onnxpress.quantization.decoding import as_type, decode_rows, decode_whole
 from onnxpress.quantization.plan import Plan
+from onnxpress.quantization.qdq import quantize_trunk
 from onnxpress.quantization.schemes import find_scheme
 from onnxpress.quantization.schemes.blockwise import BLOCKED_DEQUANTIZE_OPSET
+from onnxpress.quantization.schemes.int8_static import STATIC
 from onnxpress.quantization.schemes.scheme import Multiplication, Scheme
 from onnxpress.quantization.settings import Settings
 from onnxpress.quantization.sites import Role, Site, find_weights
@@ -62,7 +64,7 @@ def apply_plan(model: ir.Model, plan: Plan, settings: Settings, shapes: Shapes |
     work: list[tuple[Site, Scheme, Store]] = []
     for weight in find_weights(model):
         choice = plan[weight.name]
-        if choice.scheme is not None:
+        if choice.scheme is not None and choice.scheme != STATIC:
             scheme = find_scheme(choice.scheme)
             store = Store(build, weight, choice, scheme.format(weight, settings))
             work += [(site, scheme, store) for site in weight.sites]
@@ -80,6 +82,7 @@ def apply_plan(model: ir.Model, plan: Plan, settings: Settings, shapes: Shapes |
             values = decode_whole(local, store, site.channel_axis, at_load=settings.target.runtime_operators)
             values = local.op("Transpose", values, perm=[1, 0]) if site.transposed else values
             site.node.replace_input_with(site.index, as_type(local, values, ir.DataType.FLOAT, site.dtype))
+    quantize_trunk(build, plan)
     # Only now, so that every site above saw the values that `shapes` and the plan know.
     for old, new in replaced:
         new.dtype = new.dtype or old.dtype or ir.DataType.FLOAT

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
@@ -11,7 +11,7 @@ from onnxpress.graph.edit import FLOATS
 from onnxpress.graph.tensors import Array
 from onnxpress.quantization.grid import Rounded
 from onnxpress.quantization.settings import DEFAULT_BLOCK_SIZE, Settings
-from onnxpress.quantization.sites import Role, Weight
+from onnxpress.quantization.sites import MIN_VALUES, Role, Weight
 
 # A classifier's few columns, or a table of token types: quantizing them saves nothing, and every answer feels it.
 _NARROW, _NARROW_MAX_VALUES = 32, 1 << 16
@@ -27,6 +27,14 @@ class Activations:
 
 
 @dataclass(frozen=True)
+class Range:
+    """The numbers that a value between convolutions can hold: `(code - zero_point) * scale`, for codes up to 255."""
+
+    scale: float
+    zero_point: int
+
+
+@dataclass(frozen=True)
 class Choice:
     scheme: str | None  # None leaves the weight in float
     reason: str = ""  # why that is not the scheme asked for
@@ -34,6 +42,7 @@ class Choice:
     activations: Activations | None = None
     rounded: Rounded | None = None
     bias_shift: Array | None = None  # takes out the mean error that rounding leaves
+    ranges: Mapping[str, Range] = field(default_factory=dict)  # of the values around a static convolution, by name
 
 
 Plan = dict[str, Choice]  # by the weight's name
@@ -60,6 +69,8 @@ def _choose(weight: Weight, settings: Settings) -> Choice:
         return Choice(None, f"read as it is by {', '.join(weight.other_readers)}")
     if any(site.dtype.bitwidth > 32 for site in weight.sites):
         return Choice(None, "computed in double precision")
+    if tensor.size < MIN_VALUES:
+        return Choice(None, "too small to gain size")
     if len(tensor.dims) == 2 and min(tensor.dims) < _NARROW and tensor.size <= _NARROW_MAX_VALUES:
         return Choice(None, "too narrow to gain size or speed")
     if weight.has(Role.DECODED) and scheme != "int8-weights":

@@ -89,11 +89,15 @@ class Weight:
 
 
 def find_weights(model: ir.Model) -> list[Weight]:
-    """Every constant with two axes or more and enough values to matter. Types must have been filled in."""
+    """Every constant with two axes or more and enough values to matter. Types must have been filled in.
+
+    A convolution's kernel matters at any size, since it is used at every position.
+    """
     weights = []
     for value in model.graph.initializers.values():
         tensor = stored_tensor(value)
-        if tensor is not None and len(tensor.shape) >= 2 and tensor.size >= MIN_VALUES:
+        is_kernel = any(kind(node) == "Conv" and index == 1 for node, index in value.uses())
+        if tensor is not None and len(tensor.shape) >= 2 and tensor.size >= (1 if is_kernel else MIN_VALUES):
             readers = list(_readers(value, len(tensor.shape)))
             sites = tuple(reader for reader in readers if isinstance(reader, Site))
             weights.append(Weight(value, sites, tuple(sorted({r for r in readers if isinstance(r, str)}))))

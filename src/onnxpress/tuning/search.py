@@ -10,9 +10,11 @@ from dataclasses import dataclass
 
 from onnxpress.progress import Progress
 from onnxpress.quantization.plan import Choice, Plan
+from onnxpress.quantization.schemes.int8_static import STATIC
 
 Raised = dict[str, str | None]  # the scheme that each raised weight goes to; None is float
 
+_Raise = tuple[str, str | None]
 _RANKING_SHARE = 0.6  # of the time
 
 
@@ -50,12 +52,21 @@ class Search:
 
     def fewest(self, is_good: Callable[[Plan], bool], is_allowed: Callable[[Plan], bool]) -> Found:
         """The fewest raises that are good enough; failing that, the most that are allowed."""
-        # Four bits go to eight, all of them if need be, before anything goes to float.
-        steps: list[tuple[str, str | None]] = [
-            (n, "int8-weights") for n in self.ranking if self._plan[n].scheme == "int4"
-        ]
-        steps += [(name, None) for name in self.ranking]
+        to_float: list[_Raise] = [(name, None) for name in self.ranking]
 
+        def to_eight_bits(scheme: str) -> list[_Raise]:
+            return [(name, "int8-weights") for name in self.ranking if self._plan[name].scheme == scheme]
+
+        # Four bits go to eight, all of them if need be, before anything goes to float.
+        found = self._fewest_of(to_eight_bits("int4") + to_float, is_good, is_allowed)
+        if found.good_enough or not to_eight_bits(STATIC):
+            return found
+        # There is no room for enough convolutions in float, but they can all compute in float from eight-bit weights.
+        return self._fewest_of(to_eight_bits(STATIC) + to_float, is_good, is_allowed)
+
+    def _fewest_of(
+        self, steps: Sequence[_Raise], is_good: Callable[[Plan], bool], is_allowed: Callable[[Plan], bool]
+    ) -> Found:
         def first(count: int) -> Plan:
             return with_raised(self._plan, dict(steps[:count]))
 

@@ -8,8 +8,7 @@ import numpy as np
 
 from onnxpress.graph.tensors import Array
 
-_KEPT_ROWS = 512
-_ROWS_AT_A_TIME = 512
+_USUAL_ROWS = 512
 _LOUDEST = 8  # times the median token
 
 
@@ -32,24 +31,26 @@ class Statistics:
 
 
 class Accumulator:
-    def __init__(self, width: int, with_covariance: bool) -> None:
+    def __init__(self, width: int, with_covariance: bool, rows: int = _USUAL_ROWS, own_scales: bool = True) -> None:
+        """It takes in `rows` tokens at a time, and keeps as many. Without `own_scales` they all share one."""
+        self._own_scales = own_scales
         self._random = np.random.default_rng(0)
-        self._waiting = np.empty((_ROWS_AT_A_TIME, width), np.float32)
+        self._waiting = np.empty((rows, width), np.float32)
         self._waiting_count = self._samples = self._count = 0
         self._origin: Array | None = None  # near the mean, so that squares about it keep their digits in fp32
         self._sum, self._squares = np.zeros(width), np.zeros(width)
         self._low, self._high = np.full(width, np.inf, np.float32), np.full(width, -np.inf, np.float32)
         self._products = np.zeros((width, width), np.float32) if with_covariance else None
-        self._kept = np.empty((_KEPT_ROWS, width), np.float32)
+        self._kept = np.empty((rows, width), np.float32)
 
     def add(self, values: Array) -> None:
         rows = values.reshape(-1, len(self._sum))
         self._samples += 1
         while len(rows):
-            taken, rows = np.split(rows, [_ROWS_AT_A_TIME - self._waiting_count])
+            taken, rows = np.split(rows, [len(self._waiting) - self._waiting_count])
             self._waiting[self._waiting_count : self._waiting_count + len(taken)] = taken
             self._waiting_count += len(taken)
-            if self._waiting_count == _ROWS_AT_A_TIME:
+            if self._waiting_count == len(self._waiting):
                 self._flush()
 
     def result(self) -> Statistics | None:
@@ -74,12 +75,12 @@ class Accumulator:
         # A language model's first token can be thousands of times as loud as the rest. It is scaled on its own, and
         # must not count for more than all the others together.
         sizes = np.linalg.norm(rows, axis=1, keepdims=True)
-        if (most := _LOUDEST * np.median(sizes)) > 0:
+        if self._own_scales and (most := _LOUDEST * np.median(sizes)) > 0:
             rows *= most / np.maximum(sizes, most)
         # Reservoir sampling: the n-th row takes a random place among n, and is kept if that is one of ours.
-        numbers = self._count + np.arange(len(rows))
-        places = np.where(numbers < _KEPT_ROWS, numbers, self._random.integers(0, numbers + 1))
-        self._kept[places[places < _KEPT_ROWS]] = rows[places < _KEPT_ROWS]
+        numbers, room = self._count + np.arange(len(rows)), len(self._kept)
+        places = np.where(numbers < room, numbers, self._random.integers(0, numbers + 1))
+        self._kept[places[places < room]] = rows[places < room]
         self._low, self._high = np.minimum(self._low, rows.min(0)), np.maximum(self._high, rows.max(0))
         if self._origin is None:
             self._origin = rows.mean(0)

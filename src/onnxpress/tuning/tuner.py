@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,11 +14,13 @@ from onnxpress.graph.dtypes import fill_dtypes
 from onnxpress.measure.fidelity import Judge
 from onnxpress.progress import Progress
 from onnxpress.quantization.plan import Plan, plain_plan
+from onnxpress.quantization.schemes.int8_static import STATIC
 from onnxpress.quantization.settings import Settings
 from onnxpress.quantization.sites import find_weights
 from onnxpress.samples.sample import Sample
 from onnxpress.tasks.task import Tensors
 from onnxpress.tuning.calibration import Calibrated, Observed, calibrate, observe, with_fixed_scales
+from onnxpress.tuning.convolutions import calibrate_convolutions, is_mostly_convolutions
 from onnxpress.tuning.margin import meets_with_margin
 from onnxpress.tuning.search import Raised, Search, with_raised
 from onnxpress.tuning.workbench import Workbench
@@ -29,6 +32,7 @@ _FEWEST_UNSEEN = 16
 _RANKING_SAMPLES = 12
 _MOST_IN_FLOAT = 0.5  # of the quantized values; beyond that the file would not be what its name says
 _CLOSER_DB, _MAX_SEARCHES = 3.0, 3
+_IN_FLOAT = "The convolutions are not calibrated and compute in float, so they are smaller but no faster."
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class Recipe:
     calibrated: bool = False
     fixed_scales: tuple[str, ...] = ()
     raised: Raised = field(default_factory=dict)
+    static: bool = False  # convolutions compute in integers
 
 
 @dataclass(frozen=True)
@@ -84,6 +89,8 @@ class Tuner:
 
     def replay(self, settings: Settings, recipe: Recipe) -> Tuned:
         base = self._calibrated(settings) if recipe.calibrated else self._plain(settings)
+        if recipe.static:
+            base = self._static(base, settings)[0] or base
         if unknown := {*recipe.fixed_scales} - {*base.fixed_scales} | {*recipe.raised} - {*base.plan}:
             raise OnnxpressError(f"The plan names {min(unknown)}, which this model lacks. Build without --plan.")
         return _tuned(base, recipe, [])
@@ -91,7 +98,9 @@ class Tuner:
     def proposals(self, goal: Goal) -> Iterator[Tuned]:
         """The fastest plan that should meet the budget; then, for as long as more are asked for, closer ones."""
         base = self._plain(goal.settings)
-        if not any(choice.scheme for choice in base.plan.values()):
+        feed = next(self.steering.frontend.batches(self.steering.samples[:1])).feed
+        convolutional = is_mostly_convolutions(self.graph, goal.settings, self.bench, feed)
+        if not convolutional and not any(choice.scheme for choice in base.plan.values()):
             yield _tuned(base, Recipe(), [])
             return
         self.progress("Measuring the plain plan", None)
@@ -100,18 +109,26 @@ class Tuner:
             calibrated = self._calibrated(goal.settings)
             self.progress("Measuring the calibrated plan", None)
             its_score = self._score(calibrated, calibrated.plan, goal)
+            subject = "Calibration of the products" if convolutional else "Calibration"
             if (gain := its_score.dbs[0] - score.dbs[0]) > 0:
                 base, score = calibrated, its_score
-                notes += [f"Calibration gained {gain:.1f} dB on the tuning samples.", *base.notes]
+                notes += [f"{subject} gained {gain:.1f} dB on the tuning samples.", *base.notes]
             else:
-                notes.append("Calibration gained nothing on the tuning samples, so it is not used.")
-        is_calibrated = bool(base.layer_db)
+                notes.append(f"{subject} gained nothing on the tuning samples, so it is not used.")
+        recipe = Recipe(calibrated=bool(base.layer_db))
+        if convolutional:
+            static, note = self._static(base, goal.settings)
+            notes += [note, *(static.notes if static else ())]
+            if static is not None:
+                base, recipe = static, dataclasses.replace(recipe, static=True)
+                score = self._score(base, base.plan, goal)
         if score.meets_budget:
             if fixed := self._fixed_scales(base, score, goal):
-                note = f"{len(fixed)} of {len(base.layer_db)} products have a fixed activation scale."
-                yield _tuned(base, Recipe(is_calibrated, fixed), [*notes, note])
-            yield _tuned(base, Recipe(is_calibrated), notes)
-        yield from self._searched(base, goal, score.dbs[0] + _CLOSER_DB * score.meets_budget, notes)
+                products = sum(base.plan[name].scheme != STATIC for name in base.layer_db)
+                note = f"{len(fixed)} of {products} products have a fixed activation scale."
+                yield _tuned(base, dataclasses.replace(recipe, fixed_scales=fixed), [*notes, note])
+            yield _tuned(base, recipe, notes)
+        yield from self._searched(base, recipe, goal, score.dbs[0] + _CLOSER_DB * score.meets_budget, notes)
 
     @functools.cached_property
     def _observed(self) -> Observed:
@@ -123,6 +140,16 @@ class Tuner:
 
     def _calibrated(self, settings: Settings) -> Calibrated:
         return calibrate(self.graph, self._observed, settings, self.progress)
+
+    def _static(self, base: Calibrated, settings: Settings) -> tuple[Calibrated | None, str]:
+        """`base` with integer convolutions if it can have them, and a note on that."""
+        if not self.calibration:
+            return None, f"{_IN_FLOAT} Give eight or more real inputs with --data, and leave calibration on."
+        static = calibrate_convolutions(base, settings, self.bench, self.feeds, self.progress)
+        if static is None:
+            return None, f"{_IN_FLOAT} The samples lead to empty or infinite values in the model. Check --data."
+        count = sum(choice.scheme == STATIC for choice in static.plan.values())
+        return static, f"{count} convolutions were calibrated for integers, on {len(self.calibration)} samples."
 
     def _score(self, base: Calibrated, plan: Plan, goal: Goal, with_unlike: bool = True) -> _Score:
         session = self.bench.open(base.graph, goal.settings, plan)
@@ -147,7 +174,9 @@ class Tuner:
                 return names
         return ()
 
-    def _searched(self, base: Calibrated, goal: Goal, least_db: float, notes: list[str]) -> Iterator[Tuned]:
+    def _searched(
+        self, base: Calibrated, start: Recipe, goal: Goal, least_db: float, notes: list[str]
+    ) -> Iterator[Tuned]:
         stride = -(-len(self.steering.samples) // _RANKING_SAMPLES)
         few = Judge(self.steering.frontend, self.steering.samples[::stride], self.steering.expected[::stride])
         sizes = {
@@ -172,7 +201,7 @@ class Tuner:
             found = search.fewest(is_good, is_allowed)
             why = "to meet the budget" if found.good_enough else "as many as the precision and --max-size allow"
             raised = f"{len(found.raised)} of {len(sizes)} layers were raised to a higher precision, {why}."
-            recipe = Recipe(bool(base.layer_db), raised=found.raised)
+            recipe = dataclasses.replace(start, raised=found.raised)
             tuned = _tuned(base, recipe, [*notes, *dict.fromkeys(search.notes), raised], search.ranking)
             yield tuned
             if not found.good_enough:

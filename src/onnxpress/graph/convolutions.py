@@ -1,0 +1,91 @@
+"""A convolution whose kernel and bias are constants that may be changed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpress.graph.edit import Builder, attribute, constant, kind, operand, optional, stored_tensor, weight_of
+from onnxpress.graph.tensors import Array, Chunked, Scaled, View
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """In fp32, with a kernel that nothing else reads."""
+
+    node: ir.Node
+
+    @property
+    def name(self) -> str:
+        """That of its weight."""
+        return operand(self.node, 1).name or ""
+
+    @property
+    def input(self) -> ir.Value:
+        return operand(self.node, 0)
+
+    @property
+    def output(self) -> ir.Value:
+        return self.node.outputs[0]
+
+    @property
+    def kernel(self) -> Chunked:
+        """[output channels, input channels of one group, *taps]"""
+        return weight_of(operand(self.node, 1))
+
+    @property
+    def channels(self) -> int:
+        return self.kernel.height
+
+    @property
+    def groups(self) -> int:
+        return int(attribute(self.node, "group", 1))
+
+    @property
+    def is_depthwise(self) -> bool:
+        """Each output channel comes from the same channel of the input alone."""
+        return self.groups == self.channels > 1 and self.kernel.dims[1] == 1
+
+    @property
+    def bias(self) -> Array:
+        values = constant(optional(self.node, 2))
+        return np.zeros(self.channels, np.float32) if values is None else values
+
+    def set_bias(self, bias: ir.Value) -> None:
+        self.node.resize_inputs(3)
+        self.node.replace_input_with(2, bias)
+
+    def scale_outputs(self, build: Builder, factors: Array, offsets: Array | float = 0) -> None:
+        """Make each output channel `factors` times what it was, plus `offsets`."""
+        operand(self.node, 1).const_value = Scaled(self.kernel, factors, axis=0)
+        self.set_bias(build.weight(f"{self.name}.bias", (self.bias * factors + offsets).astype(np.float32)))
+
+    def scale_inputs(self, factors: Array) -> None:
+        """As if each input channel were multiplied by its factor first."""
+        by_group = factors.astype(np.float32).reshape(self.groups, -1)
+        operand(self.node, 1).const_value = _ScaledByGroup(self.kernel, by_group)
+
+
+def convolution_at(node: ir.Node | None) -> Convolution | None:
+    if node is None or kind(node) != "Conv":
+        return None
+    weight, bias = operand(node, 1), optional(node, 2)
+    kernel = stored_tensor(weight)
+    if kernel is None or kernel.dtype != ir.DataType.FLOAT or not kernel.size or len(kernel.shape) < 3:
+        return None
+    is_own = len(weight.uses()) == 1 and not weight.is_graph_output()
+    return Convolution(node) if is_own and (bias is None or constant(bias) is not None) else None
+
+
+class _ScaledByGroup(View):
+    def __init__(self, kernel: Chunked, factors: Array) -> None:
+        super().__init__(kernel, kernel.dtype, kernel.dims)
+        self._factors = factors
+
+    def _tile(self, rows: slice, columns: slice) -> Array:
+        groups = np.arange(rows.start, rows.stop) // (self.height // len(self._factors))
+        channels = np.arange(columns.start, columns.stop) // (self.width // self.dims[1])
+        tile: Array = self.base.read(rows, columns) * self._factors[:, channels][groups]
+        return tile
