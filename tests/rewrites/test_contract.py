@@ -13,7 +13,8 @@ each_rewrite = pytest.mark.parametrize("rewrite", REWRITES, ids=[rewrite.name fo
 
 
 def classifier():
-    head = norm("h", "n") + gelu("n", "g") + "p = MatMul(g, @w(8,3))  s = Mul(p, @scale(3))  y = Gather<axis=1>(s, $0)"
+    head = norm("h", "n") + gelu("n", "g") + "p = MatMul(g, @w(8,3))  s = Mul(p, @scale(3))  z = Gather<axis=1>(s, $0)"
+    head += "  u = Unsqueeze(z, $[2])  c = Conv(u, @kernel(3,3,1))  m = Mul(c, @gain(3,1))  y = Squeeze(m, $[2])"
     return encoder("float[B,3] y", head)
 
 

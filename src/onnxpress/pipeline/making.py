@@ -90,7 +90,7 @@ class _Maker:
         return Tuner(self.rewritten[target].model, bench, calibration, self._steering, self._unlike, job.progress)
 
     def _refuse_other_samples(self, saved: SavedPlan, precision: Precision) -> None:
-        if saved.samples != self._fingerprint and (saved.recipe.calibrated or precision.half):
+        if saved.samples != self._fingerprint and (saved.recipe.calibrated or saved.recipe.static or precision.half):
             way_out = "Leave out --data" if saved.origin == "built-in" else "Give the same --data"
             raise OnnxpressError(
                 f"The plan was calibrated on other samples ({saved.origin}). {way_out}, or build without --plan."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from onnxpress.rewrites import (
     attention,
+    batch_norm,
     cache,
     causality,
     cleanup,
@@ -21,6 +22,7 @@ from onnxpress.rewrites import (
 # In the order they run. Products merge last, once it is settled which rows each of them computes.
 REWRITES = (
     cleanup.REWRITE,
+    batch_norm.REWRITE,
     norms.REWRITE,
     gelu.REWRITE,
     attention.REWRITE,

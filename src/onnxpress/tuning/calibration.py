@@ -61,10 +61,14 @@ class _Input:
     is_bounded: bool
 
 
+def widest_with_covariance(widths: Sequence[int]) -> int:
+    return max((w for w in set(widths) if sum(4 * v * v for v in widths if v <= w) <= _COVARIANCE_BYTES), default=0)
+
+
 def observe(graph: ir.Model, bench: Workbench, feeds: Iterable[Tensors]) -> Observed:
     groups = _groups(graph)
     widths = [weight_of(group[0].weight).height for group in groups]
-    widest = max((w for w in set(widths) if sum(4 * v * v for v in widths if v <= w) <= _COVARIANCE_BYTES), default=0)
+    widest = widest_with_covariance(widths)
     accumulators = [Accumulator(width, with_covariance=width <= widest) for width in widths]
     for values in bench.watch(graph, [group[0].input.name or "" for group in groups], feeds) if groups else ():
         for accumulator, value in zip(accumulators, values, strict=True):
