@@ -121,8 +121,8 @@ def race_generation(source, bundle, samples, work, rounds):
     for (name, path), run, own in zip(paths.items(), runs, times, strict=True):
         fidelity, (first, each) = judge.fidelity(judge.answers(run), 0), np.min(own, axis=0)
         print(
-            f"{name}: {path.stat().st_size / 1e6:.0f} MB, KL {fidelity.divergence:.3f}, top-1 {fidelity.agreement:.3f}, "
-            f"first token {1e3 * first:.0f} ms, {1 / each:.1f} tokens a second"
+            f"{name}: {path.stat().st_size / 1e6:.0f} MB, KL {fidelity.divergence:.3f}, "
+            f"top-1 {fidelity.agreement:.3f}, first token {1e3 * first:.0f} ms, {1 / each:.1f} tokens a second"
         )
 
 

@@ -188,3 +188,37 @@ def encoder(outputs, head, inputs=TEXT, bias=PADDING_BIAS, between="", **options
     body = EMBED + LENGTHS + KEYS + bias + attend("x", "a1", **options) + "h1a = Add(x, a1)\n"
     body += (between or "h1b = Tanh(h1a)") + attend("h1b", "a2", **options) + "h = Add(h1b, a2)\n"
     return graph(inputs, outputs, body + head)
+
+
+OUTPUT = "float[B,S,8] y"
+CAUSAL = f"earlier = GreaterOrEqual(distance, $0)  seen = And(earlier, keys)  bias = Where(seen, $0.0, ${HIDE})\n"
+
+
+def angles(second="half"):
+    return f"""
+        numbers = Cast<to=1>(column)  half = Mul(numbers, @rates(2))  other = Mul(numbers, @others(2))
+        both = Concat<axis=-1>(half, {second})  cosines = Cos(both)  sines = Sin(both)
+        cos = Unsqueeze(cosines, $[0,1])  sin = Unsqueeze(sines, $[0,1])
+    """
+
+
+def decoder(attention, bias=CAUSAL, before="", outputs=OUTPUT, head=""):
+    return graph(TEXT, outputs, EMBED + LENGTHS + KEYS + bias + before + attention + head)
+
+
+def grouped(axis):
+    """Four heads of size 8 share two. With `axis` 2 neighbours share one; with 1, every other head does."""
+    target = [1, 1, 1, 1, 1]
+    target[axis] = 2
+    text = "q0 = MatMul(x, @wq(8,32))  q1 = Reshape(q0, $[0,0,4,8])  q = Transpose<perm=[0,2,1,3]>(q1)\n"
+    for name in "kv":
+        text += f"""
+            #0 = MatMul(x, @w#(8,16))  #1 = Reshape(#0, $[0,0,2,8])  #2 = Transpose<perm=[0,2,1,3]>(#1)
+            #3 = Unsqueeze(#2, $[{axis}])  #4 = Expand(#3, ${str(target).replace(" ", "")})
+            # = Reshape(#4, $[0,4,-1,8])
+        """.replace("#", name)
+    return f"""{text}
+        kt = Transpose<perm=[0,1,3,2]>(k)  scores = MatMul(q, kt)  biased = Add(scores, bias)  p = Softmax(biased)
+        mixed = MatMul(p, v)  back = Transpose<perm=[0,2,1,3]>(mixed)  joined = Reshape(back, $[0,0,32])
+        out = MatMul(joined, @wo(32,8))  y = Add(out, x)
+    """

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +12,8 @@ from dataclasses import dataclass
 from onnxpress.progress import Progress
 from onnxpress.quantization.plan import Choice, Plan
 from onnxpress.quantization.schemes.int8_static import STATIC
+from onnxpress.tuning.calibration import Calibrated
+from onnxpress.tuning.sensitivity import find_sensitivity
 
 Raised = dict[str, str | None]  # the scheme that each raised weight goes to; None is float
 
@@ -33,29 +36,39 @@ class Search:
     """Ranks the layers once. It can then be asked for several standards, all within one time limit."""
 
     def __init__(
-        self, plan: Plan, suspects: Sequence[str], db: Callable[[Plan], float], seconds: float, progress: Progress
+        self,
+        base: Calibrated,
+        sizes: Mapping[str, int],
+        db: Callable[[Plan], float],
+        seconds: float,
+        progress: Progress,
     ) -> None:
-        """`suspects` are the quantized weights, in the order to measure them in case time runs out."""
-        self._plan, self._seconds, self._progress = plan, seconds, progress
+        """`sizes` are those of the quantized weights, in the graph's order."""
+        self._plan, self._seconds, self._progress = base.plan, seconds, progress
         self._began = time.monotonic()
+
+        def has_time() -> bool:
+            progress("Ranking layers by sensitivity", min(self._time_used() / _RANKING_SHARE, 1))
+            return self._time_used() <= _RANKING_SHARE
+
+        found = find_sensitivity(base.plan, list(sizes), base.layer_db, db, has_time)
+        self.ranking = tuple(sorted(sizes, key=lambda name: -found.errors[name]))
+        self._order = sorted(sizes, key=lambda name: -found.errors[name] / sizes[name])  # the most gain for the cost
+        gains = list(itertools.accumulate(found.errors[name] for name in self._order))
+        self._halving = bisect.bisect_left(gains, gains[-1] / 2) + 1 if gains else 0  # raises that halve the error
         self.notes: list[str] = []
-        alone: dict[str, float] = {}
-        for name in suspects:
-            if self._time_used() > _RANKING_SHARE:
-                self.notes.append(
-                    f"Time ran out with {len(alone)} of {len(suspects)} layers ranked; see --search-seconds."
-                )
-                break
-            progress("Ranking layers by sensitivity", len(alone) / len(suspects))
-            alone[name] = db({other: plan[name] if other == name else Choice(None) for other in plan})
-        self.ranking = (*sorted(alone, key=alone.__getitem__), *suspects[len(alone) :])
+        if found.measured_alone < len(sizes):
+            self.notes.append(
+                f"Time ran out with {found.measured_alone} of {len(sizes)} layers measured alone, and the others in "
+                "stretches; see --search-seconds."
+            )
 
     def fewest(self, is_good: Callable[[Plan], bool], is_allowed: Callable[[Plan], bool]) -> Found:
         """The fewest raises that are good enough; failing that, the most that are allowed."""
-        to_float: list[_Raise] = [(name, None) for name in self.ranking]
+        to_float: list[_Raise] = [(name, None) for name in self._order]
 
         def to_eight_bits(scheme: str) -> list[_Raise]:
-            return [(name, "int8-weights") for name in self.ranking if self._plan[name].scheme == scheme]
+            return [(name, "int8-weights") for name in self._order if self._plan[name].scheme == scheme]
 
         # Four bits go to eight, all of them if need be, before anything goes to float.
         found = self._fewest_of(to_eight_bits("int4") + to_float, is_good, is_allowed)
@@ -81,7 +94,7 @@ class Search:
                 )
                 break
             self._progress("Raising the most sensitive layers", self._time_used())
-            count = min(2 * failing + 2, (failing + good) // 2)  # usually a very few are to blame
+            count = self._halving if failing < self._halving < good else (failing + good) // 2
             failing, good = (failing, count) if is_good(first(count)) else (count, good)
         return Found(dict(steps[:good]), True)
 

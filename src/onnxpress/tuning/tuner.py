@@ -22,6 +22,7 @@ from onnxpress.tasks.task import Tensors
 from onnxpress.tuning.calibration import Calibrated, Observed, calibrate, observe, with_fixed_scales
 from onnxpress.tuning.convolutions import calibrate_convolutions, is_mostly_convolutions
 from onnxpress.tuning.margin import meets_with_margin
+from onnxpress.tuning.mixing import MIXER
 from onnxpress.tuning.search import Raised, Search, with_raised
 from onnxpress.tuning.workbench import Workbench
 
@@ -43,6 +44,7 @@ class Recipe:
     fixed_scales: tuple[str, ...] = ()
     raised: Raised = field(default_factory=dict)
     static: bool = False  # convolutions compute in integers
+    mixed: bool = False  # channels are mixed before the products that gain by it
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ class Tuner:
             yield batch.feed
 
     def replay(self, settings: Settings, recipe: Recipe) -> Tuned:
-        base = self._calibrated(settings) if recipe.calibrated else self._plain(settings)
+        base = self._calibrated(settings, recipe.mixed) if recipe.calibrated else self._plain(settings)
         if recipe.static:
             base = self._static(base, settings)[0] or base
         if unknown := {*recipe.fixed_scales} - {*base.fixed_scales} | {*recipe.raised} - {*base.plan}:
@@ -128,6 +130,11 @@ class Tuner:
                 note = f"{len(fixed)} of {products} products have a fixed activation scale."
                 yield _tuned(base, dataclasses.replace(recipe, fixed_scales=fixed), [*notes, note])
             yield _tuned(base, recipe, notes)
+        if not convolutional and (mixed := self._mixed(score, goal)):
+            notes.append(f"Mixing channels gained {mixed[1].dbs[0] - score.dbs[0]:.1f} dB more, for a little speed.")
+            (base, score), recipe = mixed, Recipe(calibrated=True, mixed=True)
+            if score.meets_budget:
+                yield _tuned(base, recipe, notes)
         yield from self._searched(base, recipe, goal, score.dbs[0] + _CLOSER_DB * score.meets_budget, notes)
 
     @functools.cached_property
@@ -138,8 +145,19 @@ class Tuner:
         fill_dtypes(self.graph)
         return Calibrated(self.graph, plain_plan(find_weights(self.graph), settings), {}, {})
 
-    def _calibrated(self, settings: Settings) -> Calibrated:
-        return calibrate(self.graph, self._observed, settings, self.progress)
+    def _calibrated(self, settings: Settings, may_mix: bool = False) -> Calibrated:
+        return calibrate(self.graph, self._observed, settings, self.progress, may_mix)
+
+    def _mixed(self, unmixed: _Score, goal: Goal) -> tuple[Calibrated, _Score] | None:
+        """The plan with mixed channels, if that is closer."""
+        if goal.settings.precision.scheme != "int8" or not self.calibration or not self._observed:
+            return None
+        base = self._calibrated(goal.settings, may_mix=True)
+        if MIXER not in base.plan:
+            return None
+        self.progress("Measuring the plan with mixed channels", None)
+        score = self._score(base, base.plan, goal, with_unlike=False)
+        return (base, score) if score.dbs[0] > unmixed.dbs[0] else None
 
     def _static(self, base: Calibrated, settings: Settings) -> tuple[Calibrated | None, str]:
         """`base` with integer convolutions if it can have them, and a note on that."""
@@ -179,9 +197,10 @@ class Tuner:
     ) -> Iterator[Tuned]:
         stride = -(-len(self.steering.samples) // _RANKING_SAMPLES)
         few = Judge(self.steering.frontend, self.steering.samples[::stride], self.steering.expected[::stride])
-        sizes = {
-            weight.name: weight.tensor.size for weight in find_weights(base.graph) if base.plan[weight.name].scheme
-        }
+        places = {node: place for place, node in enumerate(base.graph.graph.all_nodes())}
+        weights = [weight for weight in find_weights(base.graph) if base.plan[weight.name].scheme]
+        weights.sort(key=lambda weight: min(places[site.node] for site in weight.sites))
+        sizes = {weight.name: weight.tensor.size for weight in weights}
 
         def quick_db(plan: Plan) -> float:
             return few.db(few.answers(self.bench.open(base.graph, goal.settings, plan)))
@@ -195,8 +214,7 @@ class Tuner:
             fits = goal.max_size is None or self.bench.size(base.graph, goal.settings, plan) <= goal.max_size
             return fits and in_float <= _MOST_IN_FLOAT * sum(sizes.values())
 
-        suspects = sorted(sizes, key=lambda name: base.layer_db.get(name, 0))
-        search = Search(base.plan, suspects, quick_db, goal.search_seconds, self.progress)
+        search = Search(base, sizes, quick_db, goal.search_seconds, self.progress)
         for _ in range(_MAX_SEARCHES):
             found = search.fewest(is_good, is_allowed)
             why = "to meet the budget" if found.good_enough else "as many as the precision and --max-size allow"
