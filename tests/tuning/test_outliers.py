@@ -1,11 +1,15 @@
 """What tuning does about the outliers of language models."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from tiny_models import feeds, save_chain
 
 import onnxpress
+from onnxpress.quantization.channels import ChannelFormat
 from onnxpress.quantization.plan import Choice
+from onnxpress.tuning.rounding import round_weights
 from onnxpress.tuning.sensitivity import find_sensitivity
 from onnxpress.tuning.statistics import Accumulator
 
@@ -19,6 +23,16 @@ def test_one_huge_token_does_not_set_the_statistics():
     accumulator.add(rows)
     seen = accumulator.result()
     assert np.abs(seen.mean).max() < 0.5 and seen.variance.max() < 10 and rows[0, 3] == 30_000
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_rounding_takes_a_covariance_that_no_data_could_give(seed):
+    random, accumulator = np.random.default_rng(seed), Accumulator(16, with_covariance=True)
+    accumulator.add(random.standard_normal((2000, 16)).astype(np.float32))
+    wrong = random.standard_normal((16, 16)).astype(np.float32) * 10**seed
+    seen = dataclasses.replace(accumulator.result(), covariance=wrong + wrong.T)
+    weights = random.standard_normal((16, 8)).astype(np.float32)
+    assert np.abs(round_weights(weights, ChannelFormat(True, False), seen, "w")[1] - weights).max() < 0.2
 
 
 def test_spikes_in_any_channel_are_mixed_away_only_if_the_budget_needs_it(tmp_path):

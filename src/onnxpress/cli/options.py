@@ -7,11 +7,15 @@ import io
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from onnxpress.errors import OnnxpressError
+from onnxpress.precisions import PRECISIONS
 from onnxpress.targets import TARGETS
 
+PRECISION_NAMES = ", ".join(precision.name for precision in PRECISIONS)
+InputFile = Annotated[Path, Argument(metavar="IN", help="An ONNX file.")]
+OutputFile = Annotated[Path, Argument(metavar="OUT", help="The ONNX file to write.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Task = Annotated[str | None, Option(help="A Hub pipeline name, such as text-classification. Detected if left out.")]
 TARGET = Option(help=f"Where it will run: {', '.join(target.name for target in TARGETS)}.", show_default="cpu")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import numpy as np
 
 from onnxpress.graph.tensors import Array
@@ -64,6 +66,15 @@ def _feedback(seen: Statistics, order: Array) -> Array | None:
     deviation = np.sqrt(seen.variance + 1e-3 * np.median(seen.variance) + 1e-30)[order[::-1]]
     correlation = seen.covariance[np.ix_(order[::-1], order[::-1])] / deviation / deviation[:, None]
     # With few tokens for so many channels, much of the correlation is chance. Trust it that much less.
-    np.fill_diagonal(correlation, 1 + max(_LEAST_DAMPING, _DAMPING * len(order) / seen.count))
-    factor = np.linalg.cholesky(correlation) * deviation[:, None]
+    factor = _damped_root(correlation, max(_LEAST_DAMPING, _DAMPING * len(order) / seen.count)) * deviation[:, None]
     return np.ascontiguousarray((factor / np.diag(factor)).T[::-1, ::-1], np.float32)
+
+
+def _damped_root(correlation: Array, damping: float) -> Array:
+    """For channels that hardly vary, rounding error gives correlations that no data could, and more damping."""
+    np.clip(correlation, -1, 1, out=correlation)
+    while True:  # it ends at the latest when the diagonal outweighs the rest of its row
+        np.fill_diagonal(correlation, 1 + damping)
+        with contextlib.suppress(np.linalg.LinAlgError):
+            return np.linalg.cholesky(correlation)
+        damping *= 4

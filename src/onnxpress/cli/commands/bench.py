@@ -1,0 +1,60 @@
+"""The `bench` command."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+import onnxpress
+from onnxpress.cli import options as shared
+from onnxpress.cli.display import show, showing_progress
+
+
+def bench(
+    models: Annotated[
+        list[str], Argument(help="Bundles, .onnx files, or checkpoints and file.py:Class to run in PyTorch.")
+    ],
+    batch_sizes: Annotated[str, Option(metavar="N,N", help="Rows in a call.")] = "1,8",
+    lengths: Annotated[str, Option(metavar="N,N", help="Tokens in a row.")] = "32,128",
+    threads: Annotated[str, Option(metavar="N,N", help="Thread counts.")] = "1",
+    new_tokens: Annotated[int, Option(help="Tokens to generate in a call, for a model that does.")] = 32,
+    ragged: Annotated[bool, Option("--ragged", help="Give rows random lengths, and pad them.")] = False,
+    seconds: Annotated[float, Option(help="How long to time each shape.")] = 2.0,
+    task: shared.Task = None,
+    provider: shared.Providers = None,
+    init: shared.Init = None,
+    weights: shared.Weights = None,
+    tokenizer: shared.Tokenizer = None,
+    preprocessor: shared.Preprocessor = None,
+    example_inputs: shared.ExampleInputs = None,
+    dynamic_axes: shared.DynamicAxes = None,
+    output_names: shared.OutputNames = None,
+    trust_remote_code: shared.TrustRemoteCode = False,
+    allow_pickle: shared.AllowPickle = False,
+    as_json: shared.Json = False,
+) -> None:
+    """Time models side by side."""
+    with showing_progress("Starting", animated=False) as progress:
+        result = onnxpress.bench(
+            models,
+            batch_sizes=shared.parse_numbers(batch_sizes, "--batch-sizes"),
+            lengths=shared.parse_numbers(lengths, "--lengths"),
+            threads=shared.parse_numbers(threads, "--threads"),
+            new_tokens=new_tokens,
+            ragged=ragged,
+            seconds=seconds,
+            task=task,
+            providers=provider or (),
+            init=init,
+            weights=weights,
+            tokenizer=tokenizer,
+            preprocessor=preprocessor,
+            example_inputs=example_inputs,
+            dynamic_axes=dynamic_axes,
+            output_names=output_names,
+            trust_remote_code=trust_remote_code,
+            allow_pickle=allow_pickle,
+            progress=progress,
+        )
+    show(result, as_json)

@@ -1,0 +1,119 @@
+"""The `build` command."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+import onnxpress
+from onnxpress.cli import options as shared
+from onnxpress.cli.display import show, showing_progress
+
+
+def build(
+    model: Annotated[str, Argument(help="A Hub id, a model's folder, an .onnx file, or file.py:Class.")],
+    output: Annotated[Path, Option("--output", "-o", help="The folder for the bundle.")],
+    task: shared.Task = None,
+    precision: Annotated[
+        str | None,
+        Option(metavar="P,P", help=f"Any of {shared.PRECISION_NAMES}; or auto.", show_default="int8; fp16 for gpu"),
+    ] = None,
+    target: Annotated[str | None, shared.TARGET] = None,
+    data: shared.Data = None,
+    column: shared.Columns = None,
+    samples: shared.Samples = None,
+    min_agreement: shared.MinAgreement = None,
+    max_size: Annotated[
+        str | None, Option(metavar="SIZE", help="The largest that a file may be, such as 50MB.")
+    ] = None,
+    revision: Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")] = None,
+    pooling: Annotated[str | None, Option(help="How an embedding is made: cls, mean, last or pooler.")] = None,
+    labels: Annotated[
+        str | None, Option(metavar="A,B", help="New names for the classes, in order; or zero-shot candidates.")
+    ] = None,
+    prompt: Annotated[
+        str | None,
+        Option(help="For ranking by a language model: qwen3-reranker, zerank, or a template or its file."),
+    ] = None,
+    score_tokens: Annotated[
+        str | None, Option(metavar="YES,NO", help="The token whose logit ranks, or two whose difference does.")
+    ] = None,
+    score_temperature: Annotated[
+        float | None, Option(metavar="T", help="`run` gives sigmoid(logit / T) as the score.", show_default="1")
+    ] = None,
+    opset: Annotated[int | None, Option(help="The ONNX opset, from 18 to 23.", show_default="21")] = None,
+    outputs: shared.Outputs = None,
+    keep_padding: shared.KeepPadding = False,
+    exclude: shared.Exclude = None,
+    block_size: shared.BlockSize = None,
+    calibration: Annotated[bool, Option(help="Use the samples to quantize better.")] = True,
+    search_seconds: Annotated[
+        float, Option(help="How long to search for layers to raise, if the budget is missed.")
+    ] = 180,
+    plan: Annotated[
+        Path | None, Option(help="An earlier bundle, whose decisions are replayed to the same bytes.")
+    ] = None,
+    verify: Annotated[bool, Option(help="Run the model, to calibrate and to check the files.")] = True,
+    max_memory: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="A model too large to tune in this is streamed.", show_default="all there is"),
+    ] = None,
+    init: shared.Init = None,
+    weights: shared.Weights = None,
+    tokenizer: shared.Tokenizer = None,
+    preprocessor: shared.Preprocessor = None,
+    example_inputs: shared.ExampleInputs = None,
+    dynamic_axes: shared.DynamicAxes = None,
+    output_names: shared.OutputNames = None,
+    vendor_runtime: Annotated[
+        bool, Option("--vendor-runtime", help="Copy the JavaScript runtime into a web bundle, for offline use.")
+    ] = False,
+    trust_remote_code: shared.TrustRemoteCode = False,
+    allow_pickle: shared.AllowPickle = False,
+    as_json: shared.Json = False,
+) -> None:
+    """Export, rewrite, quantize and check a model."""
+    with showing_progress("Starting") as progress:
+        result = onnxpress.build(
+            model,
+            output,
+            task=task,
+            precision=precision,
+            target=target,
+            revision=revision,
+            pooling=pooling,
+            labels=labels,
+            prompt=prompt,
+            score_tokens=score_tokens,
+            score_temperature=score_temperature,
+            opset=opset,
+            outputs=outputs,
+            keep_padding=keep_padding,
+            exclude=exclude or (),
+            block_size=block_size,
+            data=data,
+            columns=shared.parse_columns(column),
+            samples=samples,
+            calibration=calibration,
+            min_agreement=min_agreement,
+            max_size=max_size,
+            search_seconds=search_seconds,
+            plan=plan,
+            verify=verify,
+            max_memory=max_memory,
+            init=init,
+            weights=weights,
+            tokenizer=tokenizer,
+            preprocessor=preprocessor,
+            example_inputs=example_inputs,
+            dynamic_axes=dynamic_axes,
+            output_names=output_names,
+            vendor_runtime=vendor_runtime,
+            trust_remote_code=trust_remote_code,
+            allow_pickle=allow_pickle,
+            progress=progress,
+        )
+    show(result, as_json)
+    raise Exit(0 if result.passed or (result.passed is None and not verify) else 1)

@@ -1,0 +1,59 @@
+"""The `quantize` command."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from typer import Option
+
+import onnxpress
+from onnxpress.cli import options as shared
+from onnxpress.cli.display import show, showing_progress
+
+
+def quantize(
+    model: shared.InputFile,
+    output: shared.OutputFile,
+    precision: Annotated[str, Option(help=f"One of {shared.PRECISION_NAMES.removeprefix('fp32, ')}.")] = "int8",
+    target: Annotated[str, shared.TARGET] = "cpu",
+    granularity: Annotated[
+        str | None,
+        Option(help="What shares a scale: tensor, channel or block.", show_default="channel; block for int4"),
+    ] = None,
+    block_size: shared.BlockSize = None,
+    symmetric: Annotated[bool, Option("--symmetric/--asymmetric", help="Asymmetric adds zero points.")] = True,
+    include: Annotated[
+        list[str] | None, Option(metavar="PATTERN", help="Quantize only matching weights, nodes or operators.")
+    ] = None,
+    exclude: shared.Exclude = None,
+    threads: Annotated[
+        int | None, Option(help="How many threads to use.", show_default="one for each core, up to 4")
+    ] = None,
+    max_memory: Annotated[
+        str | None, Option(metavar="SIZE", help="Use fewer threads to stay under this, such as 300MB.")
+    ] = None,
+    external_data: shared.ExternalData = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Show the plan and the resulting size, and write nothing.")
+    ] = False,
+    as_json: shared.Json = False,
+) -> None:
+    """Quantize an ONNX file of any size, without running it."""
+    with showing_progress("Starting") as progress:
+        result = onnxpress.quantize(
+            model,
+            output,
+            precision=precision,
+            target=target,
+            granularity=granularity,
+            block_size=block_size,
+            symmetric=symmetric,
+            include=include or (),
+            exclude=exclude or (),
+            threads=threads,
+            max_memory=max_memory,
+            external_data=external_data,
+            dry_run=dry_run,
+            progress=progress,
+        )
+    show(result, as_json)
