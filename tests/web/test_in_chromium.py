@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import numpy as np
 import onnx
 import pytest
 from PIL import Image
-from tiny_models import command, random_chain, save_bert, save_vit
+from tiny_models import command, random_chain, save_bert, save_decoder, save_vit
 
 import onnxpress
 from onnxpress import OnnxpressError, targets
@@ -109,6 +110,18 @@ def test_an_image_model_takes_a_file_and_refuses_what_is_no_image(tmp_path):
         assert "config.json is not an image" in page.inner_text("#result .error")
         page.set_input_files("input[type=file]", image)
         assert bars(page) == pytest.approx(percentages(onnxpress.run(result.bundle, [image])[0]), abs=1)
+
+
+def test_a_decoder_generates_pythons_text(tmp_path):
+    source = save_decoder(tmp_path / "model", num_hidden_layers=1, tie_word_embeddings=False)
+    bundle = onnxpress.build(source, tmp_path / "out", target="web", precision="fp32", verify=False).bundle
+    with visit(onnxpress.serve(bundle, port=0)) as page:
+        page.get_by_role("button", name="Run").click()
+        page.get_by_text("a second.").wait_for()
+        shown, prompt = page.text_content("#result"), page.input_value("textarea")
+    (expected,) = onnxpress.run(bundle, prompt, chat=True, max_new_tokens=128)
+    letters, expected_letters = (re.sub("[^A-Za-z]", "", text) for text in (shown, expected.text))
+    assert len(expected_letters) > 5 and letters.startswith(expected_letters)
 
 
 def test_entities_and_answers_are_found_in_the_visitors_own_text(classifier):

@@ -34,6 +34,8 @@ def settle_tokenizer(bundle: Path, text: TextSettings, inputs: Sequence[str]) ->
     config = {key: value for key, value in _read(path).items() if key not in _LEFTOVERS}
     config["model_max_length"] = text.max_length
     config["padding_side"] = "left" if text.pad_left else "right"
+    if (template := bundle / "chat_template.jinja").is_file():  # Transformers.js looks for it only here
+        config["chat_template"] = template.read_text(encoding="utf-8")
     # Given token types that it lacks, ONNX Runtime refuses to run; not given them, Optimum fills in zeros.
     if "input_ids" in inputs:
         config["model_input_names"] = [name for name in _TOKENIZER_OUTPUTS if name in inputs]
