@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from rewrite_kit import CAUSAL, PADDING_BIAS, RAGGED, angles, attend, decoder, grouped, rewritten, run, text_feed
 
 from onnxpress.graph.edit import kind
-from onnxpress.rewrites import causality, grouped_heads, rotary, shared_prefixes
+from onnxpress.rewrites import causality, grouped_heads, rotary, scales, shared_prefixes
 from onnxpress.targets import CPU
 
 
@@ -34,6 +34,15 @@ def test_what_only_looks_like_a_rotation_is_left(before, change):
 def test_shared_heads_are_not_copied(keep_padding):
     result = rewritten(decoder(grouped(2)), keep_padding=keep_padding)
     assert result.count(grouped_heads) == 1 and result.agrees(RAGGED, tokens=["y"], zeros=not keep_padding)
+
+
+@pytest.mark.parametrize(("factors", "count"), [([2, 2, 3, 3], 1), ([2, 3, 2, 3], 0)])
+def test_a_scale_folds_through_shared_heads_only_if_they_share_it(factors, count):
+    numbers = ",".join(f"{factor}.0" for factor in factors for _ in range(8))
+    result = rewritten(
+        decoder(grouped(2).replace("out = MatMul(joined", f"s = Mul(joined, $[{numbers}])  out = MatMul(s"))
+    )
+    assert result.count(scales) == count and result.agrees(RAGGED, tokens=["y"])
 
 
 def test_heads_shared_in_another_order_are_left():

@@ -63,8 +63,8 @@ def absorb(build: Builder, value: ir.Value, factors: Array) -> bool:
         for index in indices:
             _scale_input(build, node, index, factors)
         return True
-    if _mixes_values(node):  # each of its channels is a weighted mean of that channel of the values
-        return absorb(build, operand(node, VALUE), factors)
+    if (shared := _for_values(node, factors)) is not None:  # a channel is a weighted mean of one of the values'
+        return absorb(build, operand(node, VALUE), shared)
     if (widened := _across_split(node, value, factors, 1)) is not None:
         return absorb(build, operand(node, 0), widened)
     if kind(node) == "Relu" and (factors > 0).all():
@@ -86,15 +86,28 @@ def absorb_offsets(build: Builder, value: ir.Value, offsets: Array) -> bool:
     if kind(node) == "LayerNormalization" and (bias := constant(optional(node, 2))) is not None:
         _set_input(build, node, 2, bias + offsets)
         return True
-    if _mixes_values(node):  # its weights sum to 1
-        return absorb_offsets(build, operand(node, VALUE), offsets)
+    if (shared := _for_values(node, offsets)) is not None:  # attention's weights sum to 1
+        return absorb_offsets(build, operand(node, VALUE), shared)
     widened = _across_split(node, value, offsets, 0)
     return widened is not None and absorb_offsets(build, operand(node, 0), widened)
 
 
-def _mixes_values(node: ir.Node) -> bool:
-    """Attention in which each channel of the values goes to one channel of the result."""
-    return kind(node) in (ATTENTION, CACHED_ATTENTION) and attribute(node, "group") == 1
+def foldable(value: ir.Value, numbers: Array) -> Array:
+    """The numbers nearest to `numbers` that `value` can absorb: heads that share their values must share these."""
+    by_group = _by_group(value.producer(), numbers)
+    return numbers if by_group is None else np.broadcast_to(by_group.mean(1, keepdims=True), by_group.shape).flatten()
+
+
+def _for_values(node: ir.Node, numbers: Array) -> Array | None:
+    """`numbers` for attention's result, as numbers for its values."""
+    by_group = _by_group(node, numbers)
+    return by_group[:, 0].flatten() if by_group is not None and (by_group == by_group[:, :1]).all() else None
+
+
+def _by_group(node: ir.Node | None, numbers: Array) -> Array | None:
+    if node is None or kind(node) not in (ATTENTION, CACHED_ATTENTION):
+        return None
+    return numbers.reshape(-1, attribute(node, "group"), attribute(node, "value_size"))
 
 
 def _has_one_use(value: ir.Value) -> bool:

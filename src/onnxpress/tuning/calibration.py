@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -22,6 +23,7 @@ from onnxpress.quantization.schemes import find_scheme
 from onnxpress.quantization.settings import Settings
 from onnxpress.quantization.sites import Role, find_weights
 from onnxpress.quantization.store import Format
+from onnxpress.rewrites.scales import foldable
 from onnxpress.tasks.task import Tensors
 from onnxpress.tuning.equalisation import Equalisation, find_equalisation
 from onnxpress.tuning.mixing import MIXER, mix
@@ -101,7 +103,8 @@ def calibrate(
         joint = np.concatenate([weights[name].tensor.read() for name in names], axis=1)
         products = [product for name in names if (product := product_at(weights[name].sites[0].node))]
         x, steps = products[0].input, _steps(formats[names[0]])
-        equalisation = find_equalisation(observed[names[0]], joint, integer, steps, not made_by(x, GELU), may_mix)
+        tie = functools.partial(foldable, x)
+        equalisation = find_equalisation(observed[names[0]], joint, integer, steps, not made_by(x, GELU), may_mix, tie)
         has_floor, is_bounded = usual_activations(x).lowest is not None, bool(made_by(x, *_BOUNDED))
         inputs.append(_Input(equalisation, has_floor and not equalisation.mixed, is_bounded and not equalisation.mixed))
         rebalance(build, products, equalisation)

@@ -6,6 +6,7 @@ factor moves the trouble into the weights' rows, and the best factors are those 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,8 +46,12 @@ def find_equalisation(
     weight_steps: float,
     folds: bool = True,
     may_mix: bool = False,
+    tie: Callable[[Array], Array] = lambda numbers: numbers,
 ) -> Equalisation:
-    """`weights` is [channels, outputs], and `weight_steps` the number of codes on each side of zero."""
+    """`weights` is [channels, outputs], and `weight_steps` the number of codes on each side of zero.
+
+    `tie` makes equal the numbers of any channels that can be folded away only together.
+    """
     some = weights[:, :: -(-weights.shape[1] // _MAX_COLUMNS)]
     row_energy = np.square(weights).mean(1) * some.shape[1]
     weight_share = _COMPENSATED_SHARE / weight_steps**2
@@ -60,31 +65,35 @@ def find_equalisation(
             total += activation_noise(rows, best_per_token(rows), row_energy * factors**2)
         return total
 
-    best = Equalisation()
-    least = error(best)
-    for offsets in (None, seen.mean) if with_activations else (None,):
-        sizes = _activation_sizes(seen, offsets) if with_activations else None
-        factors = _factors(sizes, seen.variance, some, row_energy, weight_share)
+    def allowed(factors: Array) -> Array:
         # A channel that was quiet in a few samples may be very loud in the next, so it is not made louder still.
-        option = Equalisation(offsets, factors if seen.samples >= _ENOUGH_TO_AMPLIFY else np.maximum(factors, 1))
+        return np.exp(tie(np.log(factors if seen.samples >= _ENOUGH_TO_AMPLIFY else np.maximum(factors, 1))))
+
+    best = Equalisation()
+    least, centres = error(best), (None, tie(seen.mean))
+    for offsets in centres if with_activations else (None,):
+        sizes = _activation_sizes(seen, offsets) if with_activations else None
+        option = Equalisation(offsets, allowed(_factors(sizes, seen.variance, some, row_energy, weight_share)))
         if (its := error(option)) < least * (_WORTH_FOLDING if folds else _WORTH_A_PASS):
             best, least = option, its
-    if not may_mix or len(weights) % BLOCK:
-        return best
 
-    # Mixed channels are all about as loud, so what counts is the total power of the input and of the weights.
-    for offsets in (None, seen.mean):
-        power = seen.variance + (np.square(seen.mean) if offsets is None else 0)
-        factors = (
-            (power + 1e-3 * np.median(power) + 1e-30) / (row_energy + 1e-3 * np.median(row_energy) + 1e-30)
-        ) ** 0.25
-        factors = (factors / np.median(factors)).astype(np.float32)
-        rows, columns = mixed((seen.rows - (0 if offsets is None else offsets)) / factors), mixed(some.T * factors)
-        total = weight_share / 12 * np.square(np.abs(columns).max(1)).sum() * (seen.variance / factors**2).sum()
-        total += activation_noise(rows, best_per_token(rows), np.square(columns).sum(0))
-        if total < least * (_WORTH_A_PASS if best.mixed else _WORTH_MIXING):
-            best, least = Equalisation(offsets, factors, mixed=True), total
+    for offsets in centres if may_mix and len(weights) % BLOCK == 0 else ():
+        shift = 0 if offsets is None else offsets
+        factors = allowed(_factors_before_mixing(seen.variance + np.square(seen.mean - shift), row_energy))
+        rows, columns = mixed((seen.rows - shift) / factors), mixed(some.T * factors)
+        its = weight_share / 12 * np.square(np.abs(columns).max(1)).sum() * (seen.variance / factors**2).sum()
+        its += activation_noise(rows, best_per_token(rows), np.square(columns).sum(0))
+        if its < least * (_WORTH_A_PASS if best.mixed else _WORTH_MIXING):
+            best, least = Equalisation(offsets, factors, mixed=True), its
     return best
+
+
+def _factors_before_mixing(power: Array, row_energy: Array) -> Array:
+    """Mixed channels are all about as loud, so the error goes by the input's total power times the weights'."""
+    power, row_energy = (values + 1e-3 * np.median(values) + 1e-30 for values in (power, row_energy))
+    factors = (power.astype(np.float64) / row_energy) ** 0.25
+    result: Array = np.clip(factors / np.median(factors), 1 / _WIDEST_FACTOR, _WIDEST_FACTOR**2).astype(np.float32)
+    return result
 
 
 def _activation_sizes(seen: Statistics, offsets: Array | None) -> Array:
