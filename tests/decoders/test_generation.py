@@ -1,6 +1,6 @@
 """Decoders with a cache, alone and behind an encoder."""
 
-import json
+import shutil
 
 import numpy as np
 import pytest
@@ -15,6 +15,8 @@ from onnxpress.measure.decoding import with_empty_cache
 from onnxpress.measure.session import Session
 from onnxpress.samples.built_in import built_in_samples
 from onnxpress.samples.sample import Kind
+from onnxpress.sources.opening import open_source
+from onnxpress.sources.source import SourceRequest
 from onnxpress.tasks.generation.greedy import Rules, greedy
 
 PROMPTS = ["Once upon a time", "a", "The quick brown fox jumps over"]
@@ -121,6 +123,7 @@ def test_names_are_those_that_other_loaders_use(qwen, t5):
 
     files = {path.name for path in (t5[1].bundle / "onnx").iterdir()}
     assert {"encoder_model.onnx", "decoder_model_merged.onnx", "encoder_model_q4.onnx"} <= files and len(files) == 12
+    assert onnxpress.inspect(t5[1].bundle).size == t5[1].files[1].size
     inputs = {port.name for port in onnxpress.inspect(t5[1].bundle).inputs}
     assert {"input_ids", "encoder_hidden_states", "encoder_attention_mask", "use_cache_branch"} <= inputs
     assert {"past_key_values.1.encoder.key", "past_key_values.0.decoder.value"} <= inputs
@@ -223,11 +226,46 @@ def test_a_model_that_mixes_tokens_outside_attention_is_refused(capsys, tmp_path
     assert finished.status == 2 and "only attention can be cached" in finished.err and not (tmp_path / "out").exists()
 
 
+def test_a_long_prompt_does_not_cut_its_neighbours_short(qwen):
+    alone, beside = (texts(qwen[1].bundle, prompts, max_new_tokens=20) for prompts in ("a", ["a", "b" * 397]))
+    assert alone[0] == beside[0]
+
+
+def test_a_bare_file_is_not_set_beside_a_model_that_generates(qwen, tmp_path):
+    bare = shutil.copy(qwen[1].bundle / "onnx/model.onnx", tmp_path)
+    for compare in (onnxpress.verify, lambda *models: onnxpress.bench(models)):
+        with pytest.raises(onnxpress.OnnxpressError, match="generate"):
+            compare(qwen[1].bundle / "onnx/model.onnx", bare)
+
+
+def test_a_model_whose_angles_change_stops_before_they_do(tmp_path):
+    factors = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "rope_theta": 1e4}
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 100, **factors}
+    folder = save_decoder(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=100)
+    source = open_source(SourceRequest(str(folder)))
+    assert source.frontend.feeder.text_settings.max_length == 100 and "100 tokens" in source.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("stated", "opening"),
+    [
+        ({}, ((2, 3), (4,))),
+        ({"language": "de", "task": "translate"}, ((3,), (5,))),
+        ({"forced_decoder_ids": [[1, 3], [2, 5]]}, ((3,), (5,))),
+        ({"forced_decoder_ids": [[1, None], [2, 4]]}, ((2, 3), (4,))),
+        ({"is_multilingual": False}, ()),
+    ],
+)
+def test_a_speech_models_language_and_task_are_kept(stated, opening):
+    config = {"lang_to_id": {"<|en|>": 2, "<|de|>": 3}, "task_to_id": {"transcribe": 4, "translate": 5}}
+    assert Rules.of(config | stated).opening == opening
+
+
 def test_rules_force_suppress_and_end():
     def steps():
         for logits in ([9, 0, 1, 0], [9, 8, 7, 0], [0, 9, 8, 0], [9, 0, 0, 0], [0, 0, 0, 9]):
             yield np.array([logits], float)
 
     config = {"forced_bos_token_id": 3, "suppress_tokens": [1], "begin_suppress_tokens": [0], "eos_token_id": [0]}
-    *_, rows = greedy(steps(), Rules.of(json.loads(json.dumps(config))), 10)
+    *_, rows = greedy(steps(), Rules.of(config), 10)
     assert rows == [[3, 2, 2]]

@@ -5,6 +5,8 @@ import os
 
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 from tiny_models import command, random_chain, save_bert, save_decoder, save_vit
 
 import onnxpress
@@ -24,6 +26,17 @@ def sharded(tmp_path_factory):
     return save_decoder(tmp_path_factory.mktemp("qwen"), dtype="bfloat16", shard="40KB", num_hidden_layers=1)
 
 
+def resaved(folder):
+    """In bf16 but for the norms and one matrix, and with the tied table saved twice."""
+    torch.manual_seed(1)
+    tensors = {
+        name: item + 0.01 * torch.randn(item.shape) for name, item in load_file(folder / "model.safetensors").items()
+    }
+    tensors = {n: t if "norm" in n or "0.mlp.up" in n else t.bfloat16() for n, t in tensors.items()}
+    save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}, folder / "model.safetensors")
+    return folder
+
+
 @pytest.fixture
 def no_scratch_copies(monkeypatch):
     monkeypatch.delattr(Workbench, "open")
@@ -35,6 +48,7 @@ def no_scratch_copies(monkeypatch):
         lambda folder: (save_decoder(folder, dtype="bfloat16", shard="40KB"), RANKING),
         lambda folder: (save_decoder(folder, "gpt2", dtype="float16"), RANKING),
         lambda folder: (save_bert(folder, "BertForMaskedLM"), {}),
+        lambda folder: (resaved(save_decoder(folder)), RANKING),
         lambda folder: (save_vit(folder), {}),
     ],
 )
@@ -72,6 +86,26 @@ def test_a_model_too_large_to_tune_is_still_checked(sharded, tmp_path, monkeypat
     result = onnxpress.build(sharded, tmp_path, max_memory="500MB", samples=16, min_agreement=0.7, **RANKING)
     assert result.passed and result.files[0].fidelity.db > 20 and result.samples.tuned_on == 0
     assert any("too large" in note for note in result.notes) and onnxpress.verify(tmp_path).passed
+
+
+class Branching(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * (-1 if x.shape[1] > 100 else 1)
+
+
+def test_a_streamed_graph_that_is_wrong_at_another_shape_fails(tmp_path, monkeypatch):
+    monkeypatch.setattr(streaming, "spare_memory", lambda allowed: 10**10)
+    example = {"x": torch.randn(2, 7, 64)}
+    result = onnxpress.build(Branching(64, 64), tmp_path, example_inputs=example, max_memory="500MB")
+    assert result.passed is False and result.files[0].fidelity.met
+
+
+def test_an_unmeasured_fp16_file_says_so_and_can_be_replayed(tmp_path):
+    model = random_chain(tmp_path / "in" / "model.onnx")
+    assert any(
+        "fp16's range" in note for note in onnxpress.build(model, tmp_path / "a", precision="fp16", verify=False).notes
+    )
+    assert onnxpress.build(model, tmp_path / "b", plan=tmp_path / "a").passed
 
 
 def test_checks_that_cannot_fit_are_not_run(capsys, tmp_path):

@@ -109,6 +109,7 @@ def test_presets_bring_their_tokens_and_scaling(tmp_path):
         (["--score-tokens", "yes,no,a"], "difference of two"),
         (["--score-tokens", "yes", "--prompt", "Only {query}"], "once each"),
         (["--score-tokens", "yes", "--prompt", "{query}{document}" + "x" * 500], "fills the model's 400 tokens"),
+        (["--score-tokens", "yes", "--prompt", "x" * 300], "once each"),
         (["--score-tokens", "yes", "--score-temperature", "0"], "above 0"),
         (["--score-tokens", "yes", "--task", "feature-extraction"], "--task text-ranking"),
     ],

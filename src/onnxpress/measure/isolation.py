@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from onnxpress.errors import OnnxpressError
 from onnxpress.measure.session import Session
 from onnxpress.measure.workers import in_own_process
 from onnxpress.tasks.frontend import Runner
@@ -18,15 +19,23 @@ class _Sessions:
         self._opened: dict[Path, Session] = {}
 
     def open(self, path: Path) -> None:
-        self._opened[path] = Session(path)
+        with _telling_want_of_memory():
+            self._opened[path] = Session(path)
 
     def run(self, path: Path, feed: Tensors) -> Tensors:
-        try:
+        with _telling_want_of_memory():
             return self._opened[path](feed)
-        except Exception as error:
-            if any(words in str(error) for words in ("Failed to allocate", "bad_alloc", "bad allocation")):
-                raise MemoryError from error
-            raise
+
+
+@contextlib.contextmanager
+def _telling_want_of_memory() -> Iterator[None]:
+    """ONNX Runtime reports it as it does any other error."""
+    try:
+        yield
+    except OnnxpressError as error:
+        if any(words in str(error) for words in ("Failed to allocate", "bad_alloc", "bad allocation")):
+            raise MemoryError from error
+        raise
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ import os
 import pickle  # only ever between these two processes, over their own pipes
 import subprocess
 import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -60,6 +61,10 @@ def _serve(module: str, name: str) -> None:
             pickle.dump((getattr(served, method)(*arguments), None), answers)
         except OnnxpressError as error:
             pickle.dump((None, error), answers)
+        except MemoryError:
+            pickle.dump((None, WorkerDiedError()), answers)
+        except Exception:  # a fault of ours, which must not pass for want of memory
+            pickle.dump((None, RuntimeError(traceback.format_exc())), answers)
         answers.flush()
 
 

@@ -87,6 +87,12 @@ def bench(
                 for worker in workers
             ]
             notes += [fact["warning"] for fact in facts if fact["warning"]]
+            if len({fact["generates"] for fact in facts}) > 1:
+                other = next(fact["name"] for fact in facts if not fact["generates"])
+                raise OnnxpressError(
+                    f"{other} would be called once, and the others would generate, so their times cannot be compared. "
+                    "Name only bundles and checkpoints that generate."
+                )
             has_length = any(fact["has_length"] for fact in facts)
             cases = list(itertools.product(sizes, lengths if has_length else lengths[:1]))
             for index, (size, length) in enumerate(cases):

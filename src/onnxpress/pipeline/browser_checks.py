@@ -101,6 +101,8 @@ def _check_transformers_js(harness: Harness, bundle: Bundle, stored: StoredAnswe
     precision = default_precision(list(manifest.models), WASM)
     if manifest.target != WEB.name:
         reason = f"the bundle is for {manifest.target}; --target web adds the settings that it needs"
+    elif manifest.text is not None and manifest.text.prompt is not None:
+        reason = "it has none for ranking by a language model"
     elif precision is None:
         reason = f"it has no dtype for {', '.join(manifest.models)}"
     elif is_for_webgpu(precision) and _too_large_for_wasm(bundle, precision):

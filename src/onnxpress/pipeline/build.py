@@ -27,7 +27,7 @@ from onnxpress.pipeline.making import make_tuned
 from onnxpress.pipeline.module_arguments import DynamicAxes, Init, Module, as_module, files
 from onnxpress.pipeline.publishing import build_result, complete_bundle
 from onnxpress.pipeline.sampling import choose_samples, split_samples
-from onnxpress.pipeline.streaming import make_streamed
+from onnxpress.pipeline.streaming import make_streamed, refuse_what_needs_tuning
 from onnxpress.progress import Progress, silent
 from onnxpress.results import BuildResult
 from onnxpress.samples.reading import Data
@@ -141,10 +141,13 @@ def _build(
     source = open_source(dataclasses.replace(request.source(model), module=module))
     if request.is_for_web:
         refuse_too_large(source.size, request.precisions, any_will_do=request.is_auto)
+    request.refuse_dropping_the_answer(source.frontend.task)
+    if not (is_held := not source.streamed and source.size <= request.held_bytes):
+        refuse_what_needs_tuning(request, plans)
+
     chosen = choose_samples(source.frontend, source.inputs, data, request.column, request.samples)
     source = with_candidates(source, request.labels, chosen)
     split = split_samples(source.frontend, source.inputs, chosen)
-    is_held = not source.streamed and source.size <= request.held_bytes
     if source.frontend.task.generates and not request.no_verify:
         progress("Letting the original write", None)
         split = continued_split(source, split, for_tuning=is_held)

@@ -110,6 +110,16 @@ class BuildRequest:
             return self.min_agreement
         return task.default_budget(samples, FOUR_BIT_LEEWAY if precision.scheme == "int4" and not self.is_auto else 1)
 
+    def refuse_dropping_the_answer(self, task: Task) -> None:
+        outputs = self.outputs
+        if outputs is not None and task.generates:
+            raise OnnxpressError(f"{task.name} needs all its outputs. Leave out --outputs.")
+        if outputs is None or set(task.outputs) <= set(outputs):
+            return
+        # An embedder's answer can be read from its pooled output alone. No other task's can do without any.
+        if "sentence_embedding" not in task.outputs or "sentence_embedding" not in outputs:
+            raise OnnxpressError(f"The checks of {task.name} read {task.outputs[-1]}. Add it to --outputs.")
+
     def source(self, model: str) -> SourceRequest:
         return SourceRequest(
             model,

@@ -11,15 +11,14 @@ from onnxpress.pipeline.stored_answers import StoredAnswers
 from onnxpress.results import Check
 from onnxpress.web.folder import PAGE, SCRIPTS
 
-_PAGES = ("README.md", "report.html", PAGE)  # a user may edit or remove these, and the page's scripts
+
+def may_be_edited(name: str) -> bool:
+    """Or removed: the pages, and the demo's scripts."""
+    return name in ("README.md", "report.html", PAGE) or name.rpartition("/")[0] == SCRIPTS
 
 
 def check_files(bundle: Bundle) -> list[Check]:
-    hashes = {
-        name: digest
-        for name, digest in bundle.manifest.hashes.items()
-        if name not in _PAGES and name.rpartition("/")[0] != SCRIPTS
-    }
+    hashes = {name: digest for name, digest in bundle.manifest.hashes.items() if not may_be_edited(name)}
     faults = [
         Check(
             name, False, note=f"it {'has changed' if path.is_file() else 'is missing'}; copy or build the bundle again"

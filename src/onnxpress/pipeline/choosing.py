@@ -24,7 +24,9 @@ def fastest(tried: list[Made]) -> tuple[Made, list[str]]:
 
 
 def _time(made: Made) -> float:
-    return sum(speed.milliseconds for speed in made.report.speeds)
+    speeds, fidelity = made.report.speeds, made.report.fidelity
+    generates = fidelity is not None and fidelity.divergence is not None  # then it is the later tokens that count
+    return speeds[-1].milliseconds if generates else sum(speed.milliseconds for speed in speeds)
 
 
 def _why_not(made: Made) -> str:

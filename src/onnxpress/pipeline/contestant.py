@@ -21,6 +21,7 @@ class Contestant:
         return {
             "name": self._subject.name,
             "size": self._subject.size,
+            "generates": isinstance(self._run, Generator),
             "has_length": has_length(self._subject.inputs),
             "warning": getattr(self._run, "warning", ""),
         }

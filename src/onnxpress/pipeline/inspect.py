@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnxpress.bundle.reading import open_bundle
 from onnxpress.graph.edit import attribute, kind
+from onnxpress.graph.parts import encoder_beside
 from onnxpress.graph.reading import read_model
 from onnxpress.graph.runtime_versions import oldest_runtime
 from onnxpress.pipeline.arguments import PathLike, as_path
@@ -19,18 +20,21 @@ _LARGEST = 8
 
 
 def inspect(model: PathLike, *, precision: str | None = None) -> InspectResult:
-    """Describe an ONNX file, or a bundle's file of one precision."""
+    """Describe an ONNX file, or a bundle's file of one precision. Of two files, the ports are the decoder's."""
     path = as_path(model)
-    file = read_model(open_bundle(path).model_path(precision) if path.is_dir() else path)
-    graphs = [file.model.graph, *(function.graph for function in file.model.functions.values())]
+    main = open_bundle(path).model_path(precision) if path.is_dir() else path
+    parts = [read_model(part) for part in (main, encoder_beside(main) if path.is_dir() else None) if part]
+    file, size = parts[0], sum(part.size for part in parts)
+    graphs = [g for part in parts for g in (part.model.graph, *(f.graph for f in part.model.functions.values()))]
+    needs = [oldest_runtime(part.model) for part in parts]
     tensors = sorted((tensor for graph in graphs for tensor in _tensors(graph)), key=lambda tensor: -tensor.size)
     by_type: Counter[str] = Counter()
     for tensor in tensors:
         by_type[tensor.dtype] += tensor.size
-    by_type["graph and padding"] = max(file.size - by_type.total(), 0)
+    by_type["graph and padding"] = max(size - by_type.total(), 0)
     return InspectResult(
-        file.files,
-        file.size,
+        tuple(name for part in parts for name in part.files),
+        size,
         file.model.ir_version,
         {domain or "ai.onnx": version for domain, version in file.model.opset_imports.items()},
         f"{file.model.producer_name or ''} {file.model.producer_version or ''}".strip(),
@@ -40,7 +44,7 @@ def inspect(model: PathLike, *, precision: str | None = None) -> InspectResult:
         dict(Counter(kind(node) for graph in graphs for node in graph.all_nodes()).most_common()),
         dict(by_type.most_common()),
         tuple(tensors[:_LARGEST]),
-        oldest_runtime(file.model),
+        max(needs, key=lambda need: tuple(map(int, need.version.split(".")))),
     )
 
 

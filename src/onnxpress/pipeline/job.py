@@ -10,7 +10,6 @@ import onnx_ir as ir
 
 from onnxpress.bundle.report import MovedSample
 from onnxpress.bundle.staging import Stage
-from onnxpress.errors import OnnxpressError
 from onnxpress.graph.opsets import with_opset
 from onnxpress.pipeline.build_request import BuildRequest, SavedPlan
 from onnxpress.pipeline.rewriting import REWRITING_OPSET, keep_outputs
@@ -35,7 +34,6 @@ class Job:
 
     def float_graph(self) -> ir.Model:
         request = self.request
-        self._refuse_dropping_the_answer()
         self.progress("Exporting", None)
         graph = self.source.export()
         keep_outputs(graph, request.outputs)
@@ -48,16 +46,6 @@ class Job:
         if saved is not None and self.request.min_agreement is None:
             return saved.budget
         return self.request.budget(self.source.frontend.task, precision, len(self.split.held_out))
-
-    def _refuse_dropping_the_answer(self) -> None:
-        task, outputs = self.source.frontend.task, self.request.outputs
-        if outputs is not None and task.generates:
-            raise OnnxpressError(f"{task.name} needs all its outputs. Leave out --outputs.")
-        if outputs is None or set(task.outputs) <= set(outputs):
-            return
-        # An embedder's answer can be read from its pooled output alone. No other task's can do without any.
-        if "sentence_embedding" not in task.outputs or "sentence_embedding" not in outputs:
-            raise OnnxpressError(f"The checks of {task.name} read {task.outputs[-1]}. Add it to --outputs.")
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from onnxpress.tasks.task import Answer, Tensors
 
 _STEADY_DB, _STEADY_SAMPLES = 60.0, 6
 _MOVED_SAMPLES = 8
+_MADE_UP_LEEWAY_DB, _PLAINLY_WRONG_DB, _TELLING_NUMBERS = 12.0, 10.0, 16
 _TIMING_SECONDS, _TIMING_ROUNDS, _TIMED_TOKENS = 0.7, 3, 12
 
 
@@ -51,11 +52,14 @@ class Jury:
         self.references = Judge.of(original, frontend, references)
         self.examiner = Examiner(original, self._judge)
 
-    def verdict(self, run: Runner, budget: float, exact: bool) -> Verdict:
+    def verdict(self, run: Runner, budget: float, exact: bool, graph_checked: bool = True) -> Verdict:
+        """Unless the graph was checked in fp32, this file's trials are all that can show it wrong at other shapes."""
         answers = self._judge.answers(run)
         fidelity = dataclasses.replace(self._judge.fidelity(answers, budget), score=self.examiner.score(run, answers))
         # On made-up inputs a quantized file need only give finite answers of the right shape.
-        checks = run_trials(self._trials, run, CLOSE_DB if exact else 1 - EXACT_DB)
+        least = CLOSE_DB if exact else 1 - EXACT_DB
+        floor = least if exact or graph_checked else min(fidelity.db - _MADE_UP_LEEWAY_DB, _PLAINLY_WRONG_DB)
+        checks = [run_trials([trial], run, floor if _is_telling(trial) else least)[0] for trial in self._trials]
         if self._frontend.task.kind is not Kind.FEED:
             checks.append(self._steadiness(run, answers, fidelity.db))
         reference_db = self.references.db(self.references.answers(run))
@@ -107,6 +111,11 @@ class Jury:
             for index in sorted(range(len(answers)), key=errors.__getitem__)[:_MOVED_SAMPLES]
             if errors[index] > -EXACT_DB
         )
+
+
+def _is_telling(trial: Trial) -> bool:
+    """A few numbers may all lie near zero by chance, and then any error looks large."""
+    return bool(trial.suspect) or sum(map(np.size, (trial.expected or {}).values())) >= _TELLING_NUMBERS
 
 
 def _time_all(run: Runner, feeds: Sequence[Tensors]) -> float:

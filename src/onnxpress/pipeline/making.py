@@ -32,8 +32,9 @@ def make_tuned(job: Job) -> Outcome:
     maker, request = _Maker(job), job.request
     made: list[Made] = []
     for precision in request.precisions:
-        # For auto, the ones after the first two are smaller or closer than those, but never faster.
-        if not request.is_auto or len(made) < 2 or not any(item.report.passed for item in made):
+        # For auto, the ones after the first two are smaller or closer, but faster only a token at a time.
+        may_be_faster = len(made) < 2 or (job.source.frontend.task.generates and precision.scheme is not None)
+        if not request.is_auto or may_be_faster or not any(item.report.passed for item in made):
             made.append(maker.make(precision))
     notes: list[str] = []
     if request.is_auto:
@@ -90,7 +91,9 @@ class _Maker:
         return Tuner(self.rewritten[target].model, bench, calibration, self._steering, self._unlike, job.progress)
 
     def _refuse_other_samples(self, saved: SavedPlan, precision: Precision) -> None:
-        if saved.samples != self._fingerprint and (saved.recipe.calibrated or saved.recipe.static or precision.half):
+        if saved.samples not in ("", self._fingerprint) and (
+            saved.recipe.calibrated or saved.recipe.static or precision.half
+        ):
             way_out = "Leave out --data" if saved.origin == "built-in" else "Give the same --data"
             raise OnnxpressError(
                 f"The plan was calibrated on other samples ({saved.origin}). {way_out}, or build without --plan."
@@ -100,8 +103,9 @@ class _Maker:
         def find_overflows(lowered: ir.Model) -> set[str]:
             return tuner.bench.overflows(lowered, tuner.feeds("Measuring ranges for fp16"))
 
-        job = self._job
-        model, weights = finished(tuned.graph, job.request.settings(precision), tuned.plan, find_overflows)
+        job, saved = self._job, self._job.saved_plans.get(precision.name)
+        measure = None if saved and not saved.samples else find_overflows  # a streamed build measured nothing
+        model, weights = finished(tuned.graph, job.request.settings(precision), tuned.plan, measure)
         weights = tuple(dataclasses.replace(weight, db=tuned.layer_db.get(weight.name)) for weight in weights)
         written = write_precision(job, precision, model, weights)
         job.progress(f"Checking {precision.name}", None)

@@ -12,6 +12,7 @@ from onnxpress.bundle.manifest import MANIFEST, file_hash
 from onnxpress.bundle.reading import Bundle, open_bundle
 from onnxpress.errors import OnnxpressError
 from onnxpress.pipeline.arguments import PathLike, as_path
+from onnxpress.pipeline.bundle_checks import may_be_edited
 from onnxpress.progress import Progress, silent
 from onnxpress.results import PushResult
 from onnxpress.sources.hub_repo import HubRepo, Snapshot
@@ -96,7 +97,7 @@ def _faults(bundle: Bundle, hashes: Mapping[str, str]) -> list[str]:
     faults = [
         f"{name} {'has changed' if name in hashes else 'is missing'}"
         for name, digest in bundle.manifest.hashes.items()
-        if name not in (_CARD, _REPORT) and hashes.get(name) != digest
+        if not may_be_edited(name) and hashes.get(name) != digest
     ]
     return faults + [
         f"{precision} {'was not checked' if model.passed is None else 'fell short of its checks'} when it was built"

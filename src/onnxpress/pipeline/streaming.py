@@ -6,6 +6,7 @@ So nothing is calibrated or searched for. The written files are checked afterwar
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Mapping
 from pathlib import Path
 
 from onnxpress.errors import OnnxpressError
@@ -13,6 +14,7 @@ from onnxpress.figures import size
 from onnxpress.measure.decoding import open_model
 from onnxpress.measure.isolation import isolated
 from onnxpress.measure.memory import spare_memory
+from onnxpress.pipeline.build_request import BuildRequest, SavedPlan
 from onnxpress.pipeline.job import Job, Outcome
 from onnxpress.pipeline.judging import Jury, Verdict
 from onnxpress.pipeline.rewriting import rewrite_unchecked, rewriting_context
@@ -24,17 +26,29 @@ from onnxpress.tuning.finishing import finished
 from onnxpress.tuning.tuner import Recipe
 
 _CHECK = "against the original"
+_UNMEASURED_HALF = (
+    "No activation was measured against fp16's range, and a CPU does not show an overflow. Run `onnxpress verify` "
+    "with the --provider that will serve the file."
+)
 _LONGEST_TRIAL = 256  # tokens; a model this large takes minutes for each thousand
 # ONNX Runtime repacks weights as it loads them, and on a CPU it widens fp16.
 _LOADED_SHARE, _LOADED_HALF_SHARE, _PROCESS_BYTES = 2, 3, 200_000_000
 
 
-def make_streamed(job: Job) -> Outcome:
-    request, task = job.request, job.source.frontend.task
-    why = "--no-verify was given" if request.no_verify else "the model is too large to hold in fp32; see --max-memory"
-    if request.is_auto or any(saved.recipe != Recipe() for saved in job.saved_plans.values()):
+def refuse_what_needs_tuning(request: BuildRequest, plans: Mapping[str, SavedPlan]) -> None:
+    if request.is_auto or any(saved.recipe != Recipe() for saved in plans.values()):
         asked = "--precision auto" if request.is_auto else "This --plan"
-        raise OnnxpressError(f"{asked} has to run the model in fp32, but {why}. Name a --precision instead.")
+        raise OnnxpressError(
+            f"{asked} has to run the model in fp32, but {_why_streamed(request)}. Name a --precision instead."
+        )
+
+
+def _why_streamed(request: BuildRequest) -> str:
+    return "--no-verify was given" if request.no_verify else "the model is too large to hold in fp32; see --max-memory"
+
+
+def make_streamed(job: Job) -> Outcome:
+    request, task, why = job.request, job.source.frontend.task, _why_streamed(job.request)
     graph = job.float_graph()
     settings = [request.settings(precision) for precision in request.precisions]
     rewritten = {
@@ -55,7 +69,11 @@ def make_streamed(job: Job) -> Outcome:
         (Check("at unseen shapes", None, note=why),),
         jury.references.expected if jury else (),
         0,
-        [f"Nothing was calibrated, searched for or timed, because {why}.", jury.examiner.note if jury else ""],
+        [
+            f"Nothing was calibrated, searched for or timed, because {why}.",
+            _UNMEASURED_HALF if any(file.precision.half for file in files) else "",
+            jury.examiner.note if jury else "",
+        ],
     )
 
 
@@ -82,5 +100,5 @@ def _verdict(job: Job, jury: Jury, file: Written) -> Verdict | Check:
     job.progress(f"Checking {file.precision.name}", None)
     with contextlib.suppress(MemoryError), isolated() as open_file:
         run = open_model(file.path, job.source.frontend.task.generates, open_file)
-        return jury.verdict(run, job.budget(file.precision), exact=file.precision is FP32)
+        return jury.verdict(run, job.budget(file.precision), exact=file.precision is FP32, graph_checked=False)
     return Check(_CHECK, None, note="its process died, probably for want of memory")

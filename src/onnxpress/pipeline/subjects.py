@@ -58,15 +58,11 @@ def like_bundle(request: SourceRequest, bundle: Bundle | None) -> SourceRequest:
     """A checkpoint is read with the task, the pooling and the prompt that the bundle was built with."""
     if bundle is None or request.model.lower().endswith(".onnx") or names_module(request.model):
         return request
-    options = bundle.manifest.options
-    return dataclasses.replace(
-        request,
-        task=request.task or bundle.manifest.task,
-        pooling=options.get("pooling"),
-        prompt=options.get("prompt"),
-        score_tokens=tuple(options["score_tokens"]) if "score_tokens" in options else None,
-        score_temperature=options.get("score_temperature"),
-    )
+    manifest, text = bundle.manifest, bundle.manifest.text
+    request = dataclasses.replace(request, task=request.task or manifest.task, pooling=manifest.options.get("pooling"))
+    if text is None or text.prompt is None:
+        return request
+    return dataclasses.replace(request, prompt=text.prompt, score_tokens=tuple(text.score_tokens or ()))
 
 
 def bundle_of(name: str) -> Bundle | None:

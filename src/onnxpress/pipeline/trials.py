@@ -9,11 +9,9 @@ from onnxpress.graph.ports import InputSpec
 from onnxpress.measure.checks import CLOSE_DB, Trial, make_trial, only_outputs, output_db
 from onnxpress.measure.feeds import LONGEST_CHECK, Case, make_feed, unseen_cases
 from onnxpress.sources.source import Source
-from onnxpress.tasks.encoding.text import TextEncoder
+from onnxpress.tasks.encoding.text import USUAL_MAX_LENGTH, TextEncoder
 from onnxpress.tasks.frontend import Runner
 from onnxpress.tasks.padding import Paddings
-
-_USUAL_MAX_LENGTH = 512
 
 
 def original_runner(source: Source, outputs: Sequence[str] | None, open_file: Callable[[Path], Runner]) -> Runner:
@@ -26,7 +24,7 @@ def source_trials(source: Source, original: Runner, longest: int = LONGEST_CHECK
     if feeds := source.frontend.feeder.trial_feeds():
         return [make_trial(name, feed, original) for name, feed in feeds.items()]
     encoder, paddings = source.frontend.encoder, source.frontend.paddings
-    limit, pad_id = _USUAL_MAX_LENGTH, None
+    limit, pad_id = USUAL_MAX_LENGTH, None
     if isinstance(encoder, TextEncoder):
         limit, pad_id = encoder.settings.model_max_length or encoder.settings.max_length, encoder.settings.pad_id
     breaking = []
@@ -42,7 +40,7 @@ def source_trials(source: Source, original: Runner, longest: int = LONGEST_CHECK
 def shape_trials(
     inputs: Sequence[InputSpec],
     original: Runner,
-    max_length: int = _USUAL_MAX_LENGTH,
+    max_length: int = USUAL_MAX_LENGTH,
     pad_id: int | None = None,
     paddings: Paddings | None = None,
 ) -> list[Trial]:

@@ -103,6 +103,8 @@ def verify(
     progress(f"Running {reference.name}", None)
     # Only outputs that every model has can be compared.
     shared = set(reference.outputs).intersection(*(subject.outputs for subject in subjects))
+    if len({subject.frontend.task.generates for subject in (reference, *subjects)}) > 1:
+        raise OnnxpressError("A model that generates can be compared only with a bundle or a checkpoint that does too.")
     if not shared:
         raise OnnxpressError(
             f"The models have no output in common; {reference.name} has {', '.join(reference.outputs)}."

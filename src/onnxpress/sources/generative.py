@@ -6,9 +6,11 @@ import contextlib
 import dataclasses
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.graph.decoder_ports import DECODER_IDS, ENCODER_MASK, ENCODER_OUTPUT, ENCODER_STATES
@@ -31,6 +33,8 @@ from onnxpress.tasks.frontend import Frontend
 from onnxpress.tasks.generation.feeders import generating_feeder
 from onnxpress.tasks.task import Task
 
+_SHORTENED = "Past {:,} tokens this model changes its position angles, which a cache cannot follow. `run` stops there."
+
 
 def open_generative(checkpoint: Checkpoint, task: Task) -> Source:
     config = read_json(checkpoint.folder / "config.json")
@@ -41,6 +45,8 @@ def open_generative(checkpoint: Checkpoint, task: Task) -> Source:
     audio = audio_preprocessor(checkpoint, allow_mask=False) if task.kind is Kind.AUDIO else None
     inputs = audio.inputs if audio else text_inputs(model)[:2]
     rules = json.loads(model.generation_config.to_json_string())
+    if isinstance(language := rules.get("language"), str):  # it may be spelled out, as "german"
+        rules["language"] = TO_LANGUAGE_CODE.get(language.lower(), language)
     feeder = generating_feeder(
         task, _text_encoder(loaded, preprocessor.encoder), rules, audio.encoder if audio else None
     )
@@ -71,6 +77,7 @@ def open_generative(checkpoint: Checkpoint, task: Task) -> Source:
         TorchGenerator(loaded),
         export,
         save_files,
+        (_SHORTENED.format(length),) if (length := _angles_change_at(model.config)) else (),
         streamed=loaded.streamed is not None,
         licence=checkpoint.licence,
     )
@@ -84,7 +91,17 @@ def _text_encoder(loaded: Loaded, plain: TextEncoder) -> TextEncoder:
     chat = None
     with contextlib.suppress(OnnxpressError):  # `run --chat` says so, if it is ever wanted
         chat = as_chat((("user", TEXT),), load_tokenizer(loaded.checkpoint))
-    return TextEncoder(plain.tokenizer.to_str(), dataclasses.replace(settings, pad_left=True, chat_prompt=chat))
+    most = min(settings.max_length, _angles_change_at(config) or settings.max_length)
+    return TextEncoder(
+        plain.tokenizer.to_str(), dataclasses.replace(settings, max_length=most, pad_left=True, chat_prompt=chat)
+    )
+
+
+def _angles_change_at(config: Any) -> int | None:
+    """Past this length the model turns all its tokens by other angles, so the keys in a cache are wrong."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    length: int | None = rope.get("original_max_position_embeddings")
+    return length if rope.get("rope_type") == "longrope" else None
 
 
 def _decoder_inputs(loaded: Loaded, encoder: TorchRunner) -> list[InputSpec]:

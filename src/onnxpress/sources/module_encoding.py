@@ -21,10 +21,10 @@ from onnxpress.sources.module_examples import PIXELS, image_example, text_exampl
 from onnxpress.sources.module_request import ModuleRequest
 from onnxpress.sources.preprocessors import Preprocessor, image_preprocessor, position_limit, tokenizer_preprocessor
 from onnxpress.sources.source import SourceRequest
-from onnxpress.tasks.encoding.text import TextEncoder
+from onnxpress.tasks.encoding.text import USUAL_MAX_LENGTH, TextEncoder
 from onnxpress.tasks.task import Task
 
-_USUAL_LONGEST, _LONGEST_TRIED = 512, 2048
+_LONGEST_TRIED = 2048
 
 
 class Encoding:
@@ -34,7 +34,7 @@ class Encoding:
         given = [name for name in ("tokenizer", "preprocessor") if name in options.given()]
         if len(given) > 1:
             raise OnnxpressError("Give --tokenizer or --preprocessor, not both. Other inputs go in --example-inputs.")
-        if (task.kind is not Kind.FEED and needed is None) or "text_embeds" in task.outputs:  # that takes both
+        if (task.kind is not Kind.FEED and needed is None) or task.takes_candidates or task.generates:
             raise OnnxpressError(f"A module cannot be built for {task.name}. Leave out --task.")
         if needed and given != [needed]:
             raise OnnxpressError(f"For {task.name}, a module needs --{needed}: a Hub id, or a folder that holds one.")
@@ -49,7 +49,9 @@ class Encoding:
     def longest(self) -> int:
         """How long a row is worth trying."""
         encoder = self._first.encoder if self._first else None
-        return min(encoder.settings.max_length, _LONGEST_TRIED) if isinstance(encoder, TextEncoder) else _USUAL_LONGEST
+        return (
+            min(encoder.settings.max_length, _LONGEST_TRIED) if isinstance(encoder, TextEncoder) else USUAL_MAX_LENGTH
+        )
 
     def example(self, module: torch.nn.Module) -> tuple[Call, dict[str, Array]]:
         if self._options.example_inputs is not None:

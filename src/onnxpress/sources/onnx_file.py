@@ -20,7 +20,7 @@ from onnxpress.sources.hub import read_json
 from onnxpress.sources.source import Source, SourceRequest
 from onnxpress.tasks import find_task
 from onnxpress.tasks.encoding.image import ImageEncoder
-from onnxpress.tasks.encoding.text import TextEncoder, TextSettings
+from onnxpress.tasks.encoding.text import USUAL_MAX_LENGTH, TextEncoder, TextSettings
 from onnxpress.tasks.frontend import Frontend
 from onnxpress.tasks.task import Task
 
@@ -30,7 +30,6 @@ _COMPANIONS = {
     Kind.IMAGE: ("preprocessor_config.json",),
     Kind.FEED: (),
 }
-_USUAL_LIMIT = 512
 # Other exporters' embedders have one of these in place of ours.
 _EMBEDDINGS = {"last_hidden_state", "sentence_embedding", "image_embeds", "pooler_output"}
 
@@ -109,8 +108,8 @@ def _task(request: SourceRequest, folder: Path, config: dict[str, Any], model: i
 
 
 def _needs_checkpoint(task: Task) -> bool:
-    """How its inputs are padded is learnt by running the original."""
-    return task.kind is Kind.AUDIO or task.takes_candidates
+    """How its inputs are padded, or how it generates, is learnt from the original."""
+    return task.generates or task.kind is Kind.AUDIO or task.takes_candidates
 
 
 def _encoder(task: Task, folder: Path, config: dict[str, Any]) -> TextEncoder | ImageEncoder | None:
@@ -119,7 +118,7 @@ def _encoder(task: Task, folder: Path, config: dict[str, Any]) -> TextEncoder | 
     if task.kind is Kind.IMAGE:
         return ImageEncoder(read_json(folder / "preprocessor_config.json"))
     stated = read_json(folder / "tokenizer_config.json") if (folder / "tokenizer_config.json").is_file() else {}
-    mask, positions = stated.get("mask_token"), config.get("max_position_embeddings") or _USUAL_LIMIT
+    mask, positions = stated.get("mask_token"), config.get("max_position_embeddings") or USUAL_MAX_LENGTH
     settings = TextSettings(
         int(min(stated.get("model_max_length") or positions, positions)),
         config.get("pad_token_id") or 0,

@@ -17,12 +17,11 @@ from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.sources.hub import Checkpoint, read_json
 from onnxpress.sources.torch_export import quiet
 from onnxpress.tasks.encoding.image import ImageEncoder
-from onnxpress.tasks.encoding.text import TextEncoder, TextSettings
+from onnxpress.tasks.encoding.text import USUAL_MAX_LENGTH, TextEncoder, TextSettings
 from onnxpress.tasks.task import Task
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.*", "*.model")
 _NO_LIMIT = 1_000_000  # Transformers gives 1e30 for a maximum length that it does not know
-_USUAL_LIMIT = 512
 _SAME_PIXELS = 0.02  # resizing in torchvision and in Pillow differs by less
 
 
@@ -56,7 +55,7 @@ def tokenizer_preprocessor(
     prompts = _sentence_settings(folder / "config_sentence_transformers.json", task)
     limits = [sentence.get("max_seq_length"), tokenizer.model_max_length, positions]
     settings = TextSettings(
-        int(min((limit for limit in limits if limit and limit < _NO_LIMIT), default=_USUAL_LIMIT)),
+        int(min((limit for limit in limits if limit and limit < _NO_LIMIT), default=USUAL_MAX_LENGTH)),
         (model_pad_id or 0) if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
         tokenizer.padding_side == "left",
         tokenizer.mask_token,

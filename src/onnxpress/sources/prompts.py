@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,6 +41,7 @@ _QUESTION = f"Query: {QUERY}\nDocument: {DOCUMENT}\nDoes the document answer the
 @dataclass(frozen=True)
 class Scoring:
     prompt: str  # whole, with any special tokens
+    tokens: tuple[str, ...]
     token_ids: tuple[int, ...]
     temperature: float
     notes: tuple[str, ...]
@@ -72,7 +74,7 @@ def find_scoring(request: SourceRequest, tokenizer: Any) -> Scoring:
             f"--prompt takes {' or '.join(_PRESETS)}, or a template (or its file) that holds {QUERY} and {DOCUMENT} "
             "once each."
         )
-    return Scoring(prompt, tuple(_token_id(token, tokenizer) for token in tokens), temperature, notes)
+    return Scoring(prompt, tokens, tuple(_token_id(token, tokenizer) for token in tokens), temperature, notes)
 
 
 def as_chat(messages: Messages, tokenizer: Any) -> str:
@@ -102,7 +104,7 @@ def _preset_by_name(request: SourceRequest) -> str | None:
 
 def read_prompt(prompt: str) -> str:
     """The template itself, if `prompt` names a file."""
-    if prompt in _PRESETS or QUERY in prompt or DOCUMENT in prompt or not Path(prompt).is_file():
+    if prompt in _PRESETS or QUERY in prompt or DOCUMENT in prompt or not os.path.isfile(prompt):  # noqa: PTH113 (any text will do)
         return prompt
     try:
         if Path(prompt).stat().st_size > _MAX_PROMPT_BYTES:

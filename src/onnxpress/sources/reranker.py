@@ -23,7 +23,12 @@ def open_reranker(checkpoint: Checkpoint, task: Task) -> Source:
     loaded = load_model(checkpoint, task, "AutoModelForCausalLM")
     plain = text_preprocessor(checkpoint, loaded.model, task)
     assert isinstance(plain.encoder, TextEncoder)
-    settings = dataclasses.replace(plain.encoder.settings, prompt=scoring.prompt, score_temperature=scoring.temperature)
+    settings = dataclasses.replace(
+        plain.encoder.settings,
+        prompt=scoring.prompt,
+        score_tokens=scoring.tokens,
+        score_temperature=scoring.temperature,
+    )
     preprocessor = dataclasses.replace(plain, encoder=TextEncoder(plain.encoder.tokenizer.to_str(), settings))
 
     projection, ids = loaded.model.get_output_embeddings(), torch.tensor(scoring.token_ids)

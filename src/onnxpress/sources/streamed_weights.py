@@ -27,8 +27,10 @@ class StreamedWeights:
         """`model` is as Transformers maps it from the files that hold `stored`. It is in fp32 afterwards."""
         self._real: dict[int, Chunked] = {}  # by the address of the stand-in
         for parameter in model.parameters():
-            found = _place_of(parameter, stored) if parameter.dim() > 1 else None
-            if found is not None:
+            found = _place_of(parameter, stored) or _before_narrowing(parameter, stored)
+            if found is not None and parameter.dim() < 2:
+                parameter.data = torch.from_numpy(found.numpy().astype(np.float32))
+            elif found is not None:
                 parameter.data = torch.zeros(1).expand(parameter.shape)
                 is_wide = found.dtype == ir.DataType.FLOAT
                 self._real[parameter.data_ptr()] = found if is_wide else Converted(found, ir.DataType.FLOAT)
@@ -87,7 +89,7 @@ def _values(weight: Chunked, rows: slice) -> torch.Tensor:
 
 def _place_of(parameter: torch.Tensor, stored: Sequence[FileTensor]) -> FileTensor | None:
     """Names are no guide, since Transformers renames tensors. One that it has rearranged lies in no file."""
-    if not parameter.is_contiguous():
+    if not parameter.is_contiguous() or not parameter.numel():
         return None
     start = parameter.detach().view(-1).view(torch.uint8)[:_COMPARED_BYTES].numpy()
     matches = [
@@ -97,4 +99,24 @@ def _place_of(parameter: torch.Tensor, stored: Sequence[FileTensor]) -> FileTens
         and (parameter.data_ptr() - tensor.offset) % mmap.PAGESIZE == 0  # a file is mapped from a page's start
         and np.array_equal(tensor.read_bytes(slice(0, len(start))), start)
     ]
-    return matches[0] if len(matches) == 1 else None
+    return _the_one(matches)
+
+
+def _before_narrowing(parameter: torch.Tensor, stored: Sequence[FileTensor]) -> FileTensor | None:
+    """A checkpoint may keep a few tensors in fp32, which Transformers has rounded to the type of the rest."""
+    if parameter.dtype == torch.float32:
+        return None
+    wide = [t for t in stored if (t.dtype, t.dims) == (ir.DataType.FLOAT, tuple(parameter.shape))]
+    rows = parameter.detach().reshape(wide[0].height, -1) if wide else parameter
+
+    def rounds_to_it(tensor: FileTensor) -> bool:
+        return all(torch.equal(_values(tensor, band).to(parameter.dtype), rows[band]) for band in tensor.bands())
+
+    return _the_one(list(filter(rounds_to_it, wide)))
+
+
+def _the_one(matches: Sequence[FileTensor]) -> FileTensor | None:
+    """Several will do if they hold the same values, as a tied table that was saved twice does."""
+    pairs = ((matches[0], other, band) for other in matches[1:] for band in other.bands())
+    same = all(np.array_equal(first.read(band), other.read(band)) for first, other, band in pairs)
+    return matches[0] if matches and same else None

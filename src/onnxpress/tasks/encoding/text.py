@@ -12,6 +12,8 @@ from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.graph.tensors import Array
 from onnxpress.tasks.encoding.prompt import PairPrompt
 
+USUAL_MAX_LENGTH = 512  # for a model that names none
+
 
 @dataclass(frozen=True)
 class TextSettings:
@@ -24,8 +26,10 @@ class TextSettings:
     lower_case: bool = False
     prefix: str = ""
     model_max_length: int | None = None  # what the graph can take, which may be more than texts are cut to
-    # For a language model that ranks: the template around a query and a document, and what its logit is divided by.
+    # For a language model that ranks: the template around a query and a document, the tokens whose logits it gives,
+    # and what that is divided by.
     prompt: str | None = None
+    score_tokens: Sequence[str] | None = None
     score_temperature: float | None = None
     chat_prompt: str | None = None  # for a model that generates: what its chat template makes of one message
 

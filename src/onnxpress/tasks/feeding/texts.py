@@ -13,7 +13,7 @@ from onnxpress.tasks.encoding.text import TextEncoder
 from onnxpress.tasks.feeding.feeder import Batch, Feeder, by_length
 from onnxpress.tasks.task import Task, Tensors, Vocabulary
 
-_MAX_TOKENS = 2048  # in one batch, padding included
+MAX_TOKENS = 2048  # in one batch, padding included
 
 
 class TextFeeder(Feeder):
@@ -31,7 +31,7 @@ class TextFeeder(Feeder):
 
     def batches(self, samples: Sequence[Sample], size: int) -> Iterator[Batch]:
         tokens = [self.tokenize(sample) for sample in samples]
-        for indices in by_length(list(map(len, tokens)), size, _MAX_TOKENS):
+        for indices in by_length(list(map(len, tokens)), size, MAX_TOKENS):
             rows = [tokens[index] for index in indices]
             yield Batch(indices, self.encoder.pad(rows), rows)
 

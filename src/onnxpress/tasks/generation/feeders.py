@@ -19,12 +19,11 @@ from onnxpress.tasks.encoding.prompt import TEXT
 from onnxpress.tasks.encoding.text import TextEncoder, valid_text
 from onnxpress.tasks.feeding.feeder import Batch, Feeder, by_length
 from onnxpress.tasks.feeding.recordings import AudioFeeder
-from onnxpress.tasks.feeding.texts import TextFeeder
+from onnxpress.tasks.feeding.texts import MAX_TOKENS, TextFeeder
 from onnxpress.tasks.generation import tasks
 from onnxpress.tasks.generation.greedy import Rules
 from onnxpress.tasks.task import Task, Tensors, Vocabulary
 
-_MAX_TOKENS = 2048  # in one batch, padding included
 _TRIAL_LENGTHS = (1, 9, 4, 37)  # of a decoder's ids; none is also a length of the encoder's
 
 
@@ -47,7 +46,7 @@ class DecoderFeeder(GeneratingFeeder):
     def batches(self, samples: Sequence[Sample], size: int) -> Iterator[Batch]:
         most = self.text.settings.max_length
         rows = [[*self._prompt(sample).ids, *(sample.continuation or ())][:most] for sample in samples]
-        for indices in by_length(list(map(len, rows)), size, _MAX_TOKENS):
+        for indices in by_length(list(map(len, rows)), size, MAX_TOKENS):
             shape = (len(indices), max(len(rows[indices[0]]), 1))
             ids, mask = np.full(shape, self.text.settings.pad_id), np.zeros(shape, np.int64)
             for place, index in enumerate(indices):

@@ -22,18 +22,22 @@ class Rules:
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> Rules:
+        forced = {place: token for place, token in config.get("forced_decoder_ids") or () if token is not None}
         opening = [_ids(config.get("forced_bos_token_id"))]
-        # A speech model first names the language that it hears, and is then told to transcribe without timestamps.
-        if config.get("is_multilingual", True):
-            opening.append(tuple((config.get("lang_to_id") or {}).values()))
-            opening.append(_ids((config.get("task_to_id") or {}).get("transcribe")))
+        # A speech model first names the language that it hears, and is then told its task and to give no timestamps.
+        if (languages := config.get("lang_to_id")) and config.get("is_multilingual", True):
+            language, tasks = config.get("language"), config.get("task_to_id") or {}
+            named = languages.get(language, languages.get(f"<|{language}|>", forced.get(1)))
+            opening.append(_ids(named) or tuple(languages.values()))
+            opening.append(_ids(tasks.get(config.get("task"), forced.get(2, tasks.get("transcribe")))))
         opening.append(_ids(config.get("no_timestamps_token_id")))
+        bad_words = (word[0] for word in config.get("bad_words_ids") or () if len(word) == 1)
         starts = _ids(config.get("decoder_start_token_id")) or _ids(config.get("bos_token_id"))
         return cls(
             starts[0] if starts else None,
             _ids(config.get("eos_token_id")),
             tuple(filter(None, opening)),
-            _ids(config.get("suppress_tokens")),
+            (*_ids(config.get("suppress_tokens")), *bad_words),
             _ids(config.get("begin_suppress_tokens")),
         )
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
+from onnxpress.graph.decoder_ports import DECODER_IDS
 from onnxpress.results import Prediction
 from onnxpress.samples.sample import Sample
 from onnxpress.tasks.feeding.feeder import Batch
@@ -39,7 +40,7 @@ def write(
         feeder.refuse_unsuited(sample)
     texts = [""] * len(samples)
     if on_text is None:
-        for batch in feeder.batches(samples, batch_size):
+        for batch in _with_room(feeder, samples, batch_size, tokens):
             *_, rows = _growing(feeder, model, batch, tokens)
             for index, row in zip(batch.indices, rows, strict=True):
                 texts[index] = feeder.spelled(row)
@@ -49,6 +50,15 @@ def write(
                 texts[index] += piece
                 on_text(index, piece)
     return [Prediction(text=text, truncated=feeder.is_truncated(s)) for text, s in zip(texts, samples, strict=True)]
+
+
+def _with_room(feeder: GeneratingFeeder, samples: Sequence[Sample], size: int, tokens: int) -> Iterator[Batch]:
+    """A batch stops when its longest row reaches the model's limit, so where that may happen each row goes alone."""
+    for batch in feeder.batches(samples, size):
+        if feeder.room(batch.feed) >= tokens or DECODER_IDS in batch.feed:
+            yield batch
+        else:
+            yield from (dataclasses.replace(next(feeder.batches([samples[i]], 1)), indices=[i]) for i in batch.indices)
 
 
 def _growing(feeder: GeneratingFeeder, model: Generator, batch: Batch, tokens: int) -> Iterator[list[list[int]]]:
