@@ -1,0 +1,98 @@
+"""A tiny checkpoint of an architecture, with random weights through which any mistake shows."""
+
+from __future__ import annotations
+
+import json
+import math
+import string
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
+
+from benchmarks.architectures.catalogue import Architecture
+from benchmarks.architectures.shrinking import IMAGE_SIDE, POSITIONS, small_config
+
+_PIECES = string.ascii_lowercase + string.digits
+_WORDS = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]", *_PIECES, *(f"##{piece}" for piece in _PIECES), ".", ","]
+_VOCABULARY = {
+    "vocab_size": len(_WORDS),
+    **dict.fromkeys(("bos_token_id", "cls_token_id"), 0),
+    **dict.fromkeys(("pad_token_id", "pad_index"), 1),
+    **dict.fromkeys(("eos_token_id", "sep_token_id"), 2),
+    "mask_token_id": 4,
+}
+
+
+def save_checkpoint(architecture: Architecture, folder: Path) -> None:
+    torch.manual_seed(0)
+    config = small_config(architecture.name, {} if architecture.name == "imagegpt" else _VOCABULARY)
+    model = getattr(transformers, architecture.class_name)(config).eval()
+    _randomise(model)
+    if architecture.sees:
+        _settle_batch_norms(model)
+    model.save_pretrained(folder)
+    if architecture.sees:
+        _save_image_processor(architecture.name, folder)
+    else:
+        vocabulary = {word: index for index, word in enumerate(_WORDS)}
+        words = transformers.BertTokenizer(vocab=vocabulary).backend_tokenizer
+        special = {f"{name}_token": f"[{name.upper()}]" for name in ("cls", "pad", "sep", "unk", "mask")}
+        tokenizer = transformers.TokenizersBackend(tokenizer_object=words, model_max_length=POSITIONS, **special)
+        tokenizer.save_pretrained(folder)
+
+
+def random_pixels(count: int, height: int = IMAGE_SIDE, width: int = IMAGE_SIDE) -> torch.Tensor:
+    """Blobs and not noise, which would average out to the same answer for every image."""
+    coarse = torch.from_numpy(np.random.default_rng(count).standard_normal((count, 3, 3, 3), np.float32))
+    return torch.nn.functional.interpolate(coarse, (height, width), mode="bilinear")
+
+
+@torch.no_grad()
+def _randomise(model: torch.nn.Module) -> None:
+    """A model's own start has gates and scales at or near zero, behind which a wrong graph would hide."""
+    for module in model.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            if not weight.is_floating_point():
+                continue
+            if isinstance(module, torch.nn.Embedding) or (weight.dim() > 1 and name != "weight" and len(weight) == 1):
+                weight.normal_(0, 0.5)  # tables, class tokens and positions
+            elif weight.squeeze().dim() > 1:
+                weight.normal_(0, 1 / math.sqrt(weight[0].numel()))
+            elif "bias" in name:
+                weight.normal_(0, 0.1)
+            else:
+                weight.uniform_(0.7, 1.3)
+
+
+@torch.no_grad()
+def _settle_batch_norms(model: torch.nn.Module) -> None:
+    norms = [module for module in model.modules() if isinstance(module, torch.nn.modules.batchnorm._BatchNorm)]
+    if not norms:
+        return
+    for norm in norms:
+        norm.train().momentum = 1.0
+        # With most units on the straight side of their ReLU, a deep random network does not amplify every rounding.
+        if norm.bias is not None:
+            norm.bias.add_(1.0)
+    model(pixel_values=random_pixels(16))
+    model.eval()
+
+
+def _save_image_processor(name: str, folder: Path) -> None:
+    """Its own, at the small size. One that has none in Transformers' mapping gets ViT's."""
+    classes = IMAGE_PROCESSOR_MAPPING_NAMES.get(name) or IMAGE_PROCESSOR_MAPPING_NAMES["vit"]
+    if classes.get("pil"):
+        settings = json.loads(getattr(transformers, classes["pil"])().to_json_string())
+    else:  # it cannot be made without torchvision
+        settings = {"image_processor_type": classes["torchvision"], "size": {"height": 224, "width": 224}}
+        settings |= {"do_resize": True, "do_rescale": True, "do_normalize": True, "resample": 2}
+        settings |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    last = settings["crop_size"] if settings.get("do_center_crop") else settings.get("size")
+    for key in ("size", "crop_size"):
+        if isinstance(settings.get(key), dict):
+            scale = IMAGE_SIDE / min(last.values())
+            settings[key] = {side: round(length * scale) for side, length in settings[key].items()}
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings), encoding="utf-8")
