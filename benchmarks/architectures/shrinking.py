@@ -18,7 +18,8 @@ _NUMBERS = {
     r"num_attention_heads|n_heads?|num_key_value_heads": HEADS,
     r"head_dim|d_head|attention_head_size": WIDTH // HEADS,
     r"max_position_embeddings": POSITIONS,
-    r"local_attention|sliding_window|attention_window": WINDOW,
+    r"sliding_window": 20,  # to each side, so that left padding in a short check still sees a token
+    r"local_attention|attention_window": 40,
     r"num_local_experts": 4,
     r"num_experts_per_tok": 2,
     r"image_size|input_size|pretrain_image_size": IMAGE_SIDE,

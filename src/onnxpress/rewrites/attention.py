@@ -13,12 +13,13 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from onnxpress.graph.edit import Builder, constant, kind, made_by, operand, replace, scalar, sole_reader, tidy
+from onnxpress.graph.edit import Builder, constant, kind, made_by, operand, replace, sole_reader, tidy
 from onnxpress.graph.operators import RESHAPES
 from onnxpress.graph.shapes import Shapes
-from onnxpress.rewrites.attention_match import Match, factor_of, match_at, mixing_product
+from onnxpress.rewrites.attention_match import Match, factor_of, match_at, weighs_values
 from onnxpress.rewrites.attention_node import Attention
 from onnxpress.rewrites.cleanup import clean
+from onnxpress.rewrites.layouts import batch_first, fold_heads, heads_apart, keys_last, unfold_heads
 from onnxpress.rewrites.masks import leaves_a_key, padding_mask
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
 from onnxpress.rewrites.standard_attention import spell_out_attention
@@ -29,35 +30,58 @@ _LOWEST = float(np.finfo(np.float32).min)
 def raise_attention(model: ir.Model, context: Context) -> Outcome:
     if spell_out_attention(model):
         clean(model, context)
-    shapes, build = Shapes(model), Builder(model)
-    candidates = [(node, mix) for node in model.graph if kind(node) == "Softmax" and (mix := mixing_product(node))]
-    matches = [match for softmax, mix in candidates if (match := match_at(softmax, mix, shapes))]
+    shapes, found = _find(model)
+    for relay in (heads_apart, keys_last):
+        if None in found and relay(model):
+            tidy(model)
+            clean(model, context)
+            shapes, found = _find(model)
+    build, matches = Builder(model), [match for match in found if match]
     op = functools.cache(build.op)  # layers that share a mask share what is made of it, which is then probed once
     terms = [_terms(op, build, shapes, match) for match in matches]
     model.graph.sort()
     raiser = _Raiser(build, Shapes(model), context)
-    results = [raiser.result(match, biases) for match, biases in zip(matches, terms, strict=True)]
-    for match, result in zip(matches, results, strict=True):
+    results = [
+        (match, raiser.result(match, biases))
+        for match, biases in zip(matches, terms, strict=True)
+        if not (context.keep_padding and raiser.hides_queries(biases))
+    ]
+    for match, result in results:
         replace(match.mix.outputs[0], result)
     tidy(model)
-    if matches:
+    if results:
+        clean(model, context)
+    if batch_first(model):
+        tidy(model)
         clean(model, context)
     fused = sum(node.domain != "onnxpress" and node.op_type.endswith("Attention") for node in model.graph)
-    reasons = ["their scores are not one product plus biases"] * (len(matches) < len(candidates))
+    reasons = ["their scores are not one product plus biases"] * (None in found)
+    reasons += ["what they give at padded positions was to be kept"] * (len(results) < len(matches))
     reasons += ["they are fused operators that cannot be taken apart"] * bool(fused)
-    return Outcome(len(matches), len(candidates) + fused, ", or ".join(reasons))
+    return Outcome(len(results), len(found) + fused, ", or ".join(reasons))
+
+
+def _find(model: ir.Model) -> tuple[Shapes, list[Match | None]]:
+    """For each softmax that looks like attention, its match if it has one."""
+    shapes = Shapes(model)
+    return shapes, [match_at(node, shapes) for node in model.graph if kind(node) == "Softmax" and weighs_values(node)]
 
 
 def _terms(op: Callable[..., ir.Value], build: Builder, shapes: Shapes, match: Match) -> list[ir.Value]:
     """Every bias and fill as a term to add, with four axes, so that it can be run on its own."""
-    terms = [(bias, shapes.of(bias) or ()) for bias in match.scores.biases if _only_number(bias) != 0]
+    terms = [
+        (bias if factor == 1 else op("Mul", bias, factor), shapes.of(bias) or ())
+        for bias, factor in match.scores.biases
+        if _only_number(bias) != 0
+    ]
     for fill in match.scores.fills:
-        numbers = [scalar(value) or 0.0 for value in fill.inputs[1:]]
-        terms.append((op("Where", fill.inputs[0], *numbers), shapes.of(fill.inputs[0]) or ()))
+        number = fill.number if fill.number == -math.inf else max(fill.number, _LOWEST)
+        numbers = (number, 0.0) if fill.when else (0.0, number)
+        terms.append((op("Where", fill.condition, *numbers), shapes.of(fill.condition) or ()))
     results = []
     for term, shape in terms:
         if match.folded and len(shape) == 3 and shape[0] != 1:
-            results.append(_unfold_heads(build, term, match.heads))
+            results.append(unfold_heads(build, term, match.heads))
         else:
             results.append(term if len(shape) == 4 else op("Unsqueeze", term, tuple(range(4 - len(shape)))))
     return results
@@ -81,6 +105,10 @@ class _Raiser:
         self._leaves_a_key = functools.cache(functools.partial(leaves_a_key, build.model, shapes, context.evaluate))
         self._real_tokens = functools.cache(functools.partial(_real_tokens, build))
 
+    def hides_queries(self, biases: list[ir.Value]) -> bool:
+        """Such a query sees no key. What the original gives there is an accident of how it hid them."""
+        return any(mask and mask.hides_queries for mask in map(self._mask_of, biases))
+
     def result(self, match: Match, biases: list[ir.Value]) -> ir.Value:
         """What takes the place of the match's second product."""
         build, masks = self._build, {bias: self._mask_of(bias) for bias in biases}
@@ -99,7 +127,7 @@ class _Raiser:
         result = _attend(build, match, bias, self._real_tokens(mask.source, mask.padding) if mask else None)
         if blind is not None:
             result = build.op("Where", blind, 0.0, result)
-        return _fold_heads(build, result) if match.folded else result
+        return fold_heads(build, result) if match.folded else result
 
 
 def _attend(build: Builder, match: Match, bias: ir.Value | None, real: ir.Value | None) -> ir.Value:
@@ -107,7 +135,7 @@ def _attend(build: Builder, match: Match, bias: ir.Value | None, real: ir.Value 
     (query, query_scale), (key, key_scale) = (_take_scale(operand(match.scores.product, index)) for index in (0, 1))
 
     def joined(value: ir.Value, perm: list[int], width: int) -> ir.Value:
-        split = _unfold_heads(build, value, match.heads) if match.folded else value
+        split = unfold_heads(build, value, match.heads) if match.folded else value
         return build.op("Reshape", build.op("Transpose", split, perm=perm), [0, 0, match.heads * width])
 
     result = Attention(
@@ -122,16 +150,6 @@ def _attend(build: Builder, match: Match, bias: ir.Value | None, real: ir.Value 
         match.scores.scale * query_scale * key_scale,
     ).add_to(build)
     return build.op("Transpose", build.op("Reshape", result, [0, 0, match.heads, match.value_size]), perm=[0, 2, 1, 3])
-
-
-def _unfold_heads(build: Builder, value: ir.Value, heads: int) -> ir.Value:
-    target = build.op("Concat", [-1, heads], build.op("Gather", build.op("Shape", value), [1, 2]), axis=0)
-    return build.op("Reshape", value, target)
-
-
-def _fold_heads(build: Builder, value: ir.Value) -> ir.Value:
-    target = build.op("Concat", [-1], build.op("Gather", build.op("Shape", value), [2, 3]), axis=0)
-    return build.op("Reshape", value, target)
 
 
 def _real_tokens(build: Builder, source: ir.Value, padding: int) -> ir.Value:

@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
 from onnxpress.graph import dims
 from onnxpress.graph.dims import Dim
-from onnxpress.graph.edit import attribute, kind, operand, other_operand, scalar, sole_reader
+from onnxpress.graph.edit import attribute, kind, operand, other_operand, scalar, sole_reader, stored_tensor
+from onnxpress.graph.operators import RESHAPES
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.masks import HIDDEN
 
 _MAX_STEPS = 6
+
+
+@dataclass(frozen=True)
+class Fill:
+    """`number` takes the place of each element at which `condition` is `when`."""
+
+    condition: ir.Value
+    when: bool
+    number: float
 
 
 @dataclass
@@ -21,8 +32,14 @@ class Scores:
 
     product: ir.Node  # query @ key
     scale: float = 1.0
-    biases: list[ir.Value] = field(default_factory=list)
-    fills: list[ir.Node] = field(default_factory=list)  # Where nodes that put a very low score in place of some
+    biases: list[tuple[ir.Value, float]] = field(default_factory=list)  # each with the factor that it is added with
+    fills: list[Fill] = field(default_factory=list)
+
+    def times(self, factor: float) -> Scores | None:
+        fills = [replace(fill, number=fill.number * factor) for fill in self.fills]
+        if any(fill.number >= HIDDEN for fill in fills):
+            return None
+        return Scores(self.product, self.scale * factor, [(bias, own * factor) for bias, own in self.biases], fills)
 
 
 @dataclass(frozen=True)
@@ -38,23 +55,44 @@ class Match:
     value_size: int
 
 
-def mixing_product(softmax: ir.Node) -> ir.Node | None:
-    """The product that reads the softmax's weights, straight away or after SDPA's guard against NaN."""
-    weights = softmax.outputs[0]
+def weighs_values(softmax: ir.Node) -> bool:
+    """Whether the softmax looks like attention of any kind: its weights soon reach a product with other activations."""
+    nodes = [softmax]
+    for _ in range(_MAX_STEPS):
+        nodes = [reader for node in nodes for reader in node.successors()]
+        if any(kind(node) in ("MatMul", "Einsum") and not any(map(stored_tensor, node.inputs)) for node in nodes):
+            return True
+        nodes = [node for node in nodes if kind(node) in (*RESHAPES, "Transpose", "Where", "Mul", "Slice", "Cast")]
+    return False
+
+
+def _mixing(softmax: ir.Node) -> tuple[ir.Node, Fill | None] | None:
+    """The product that reads the weights, and what puts zeros among them first: a mask, or SDPA's guard against NaN."""
+    weights, zeros = softmax.outputs[0], None
     readers = {kind(node): node for node in weights.consumers()}
-    if set(readers) == {"IsNaN", "Where"} and len(weights.uses()) == 2 and not weights.is_graph_output():
-        flags, fill, _ = readers["Where"].inputs
-        if flags is not readers["IsNaN"].outputs[0] or scalar(fill) != 0:
+    if "Where" in readers and len(weights.uses()) == len(readers) and not weights.is_graph_output():
+        zeros = _fill(readers["Where"], list(readers["Where"].inputs).index(weights))
+        if zeros is None or zeros.number != 0:
             return None
-        weights = readers["Where"].outputs[0]
+        guard = readers.get("IsNaN")
+        if len(readers) != 1 + bool(guard) or (guard and zeros != Fill(guard.outputs[0], True, 0)):
+            return None
+        weights, zeros = readers["Where"].outputs[0], None if guard else zeros
     mix = sole_reader(weights, "MatMul")
-    return mix if mix is not None and mix.inputs[0] is weights and mix.inputs[1] is not weights else None
+    return (mix, zeros) if mix is not None and mix.inputs[0] is weights and mix.inputs[1] is not weights else None
 
 
-def match_at(softmax: ir.Node, mix: ir.Node, shapes: Shapes) -> Match | None:
-    scores = _scores(operand(softmax, 0), shapes, _MAX_STEPS)
-    if scores is None or softmax.outputs[0].dtype != ir.DataType.FLOAT:
+def match_at(softmax: ir.Node, shapes: Shapes) -> Match | None:
+    scores, mixing = _scores(operand(softmax, 0), shapes, _MAX_STEPS), _mixing(softmax)
+    if scores is None or mixing is None or softmax.outputs[0].dtype != ir.DataType.FLOAT:
         return None
+    mix, zeros = mixing
+    if zeros is not None:
+        # Zeros at keys that were hidden anyway change only a query that sees no key, as the guard does.
+        hiding = [fill for fill in scores.fills if replace(fill, number=0) == zeros]
+        if not hiding:
+            return None
+        scores.fills[scores.fills.index(hiding[0])] = replace(zeros, number=-math.inf)
     query, key, value = (shapes.of(item) or () for item in (*scores.product.inputs, mix.inputs[1]))
     if len(query) not in (3, 4) or not query[:-2] == key[:-2] == value[:-2]:
         return None
@@ -87,24 +125,25 @@ def _scores(value: ir.Value, shapes: Shapes, steps: int) -> Scores | None:
     if kind(node) == "MatMul":
         return Scores(node)
     for index, source in enumerate(node.inputs):
-        if source is None or shapes.of(source) != shapes.of(value) or not _passes_scores(node, index):
+        if source is None or shapes.of(source) != shapes.of(value):
             continue
-        scores = _scores(source, shapes, steps - 1)
+        fill, factor = _fill(node, index), factor_of(node, source)
+        adds = kind(node) == "Add" or (kind(node) == "Sub" and index == 0)
+        passes = adds or factor is not None or (fill is not None and fill.number < HIDDEN)
+        scores = _scores(source, shapes, steps - 1) if passes else None
         if scores is None:
             continue
-        if kind(node) == "Add":
-            scores.biases.append(other_operand(node, source))
-        elif kind(node) == "Where":
-            scores.fills.append(node)
-        elif scores.biases or scores.fills:  # a scale after a bias scales the bias too
-            return None
+        if factor is not None:
+            return scores.times(factor)
+        if fill is not None:
+            scores.fills.append(fill)
         else:
-            scores.scale *= factor_of(node, source) or 1.0
+            scores.biases.append((other_operand(node, source), 1.0 if kind(node) == "Add" else -1.0))
         return scores
     return None
 
 
-def _passes_scores(node: ir.Node, index: int) -> bool:
-    if kind(node) == "Where":
-        return index > 0 and (scalar(node.inputs[3 - index]) or 0) < HIDDEN
-    return kind(node) == "Add" or factor_of(node, operand(node, index)) is not None
+def _fill(node: ir.Node, index: int) -> Fill | None:
+    """What `node` puts in place of some elements of its input `index`."""
+    number = scalar(node.inputs[3 - index]) if kind(node) == "Where" and index else None
+    return None if number is None else Fill(operand(node, 0), index == 2, number)

@@ -157,6 +157,10 @@ def _gather(node: ir.Node, axis: int, inputs: dict[int, Shape], result: Shape) -
     return {1: axis - first} if axis < first + count else {0: axis - count + 1}
 
 
+def _gather_elements(node: ir.Node, axis: int, inputs: dict[int, Shape], result: Shape) -> Sources:
+    return {1: axis} if axis == attribute(node, "axis", 0) % len(result) else {0: axis, 1: axis}
+
+
 def _attention(node: ir.Node, axis: int, inputs: dict[int, Shape], result: Shape) -> Sources | None:
     if axis == 2 or optional(node, REAL + 1) is not None:
         return None
@@ -188,6 +192,7 @@ _RULES: dict[str, Callable[[ir.Node, int, dict[int, Shape], Shape], Sources | No
     "Split": _concat_or_split,
     "Slice": _slice,
     "Gather": _gather,
+    "GatherElements": _gather_elements,
     "RotaryEmbedding": _rotary,
     ROTARY: _rotary,
     ATTENTION: _attention,

@@ -33,6 +33,7 @@ class PaddingMask:
     source: ir.Value
     padding: int
     nothing_else: bool  # and it is zero at all other keys
+    hides_queries: bool  # except that a padded query sees no key at all
 
 
 def padding_mask(model: ir.Model, shapes: Shapes, evaluate: Evaluate, bias: ir.Value) -> PaddingMask | None:
@@ -46,10 +47,11 @@ def padding_mask(model: ir.Model, shapes: Shapes, evaluate: Evaluate, bias: ir.V
         results = [probe.run(length, padding, one) for length in _SHORT_LENGTHS for one in ones]
         if all(values is not None and (values[~keys] < HIDDEN).all() for values, keys in results):
             reach = 0 if isinstance((shapes.of(source) or ())[1], int) else _reach(bias, source)
-            plain = reach is not None and all(_untouched(*result) for result in results)
+            blinds = all(_hides_queries(*result) for result in results)
+            plain = reach is not None and all(_untouched(*result, blinds) for result in results)
             if plain and reach and reach > _SHORT_LENGTHS[-1]:
-                plain = _untouched(*probe.run(reach, padding, turns=1))
-            return PaddingMask(source, padding, plain)
+                plain = _untouched(*probe.run(reach, padding, turns=1), blinds)
+            return PaddingMask(source, padding, plain, blinds)
     return None
 
 
@@ -101,8 +103,14 @@ class _Probe:
         return np.concatenate([values for values, _ in results]), np.concatenate([keys for _, keys in results])
 
 
-def _untouched(values: Array | None, keys: Array) -> bool:
-    return values is not None and not values[keys].any()
+def _hides_queries(values: Array | None, keys: Array) -> bool:
+    if values is None or values.shape[-2] != values.shape[-1] or keys.all():
+        return False
+    return bool((values[~keys.swapaxes(-1, -2)] < HIDDEN).all())
+
+
+def _untouched(values: Array | None, keys: Array, at_real_queries: bool) -> bool:
+    return values is not None and not values[keys & keys.swapaxes(-1, -2) if at_real_queries else keys].any()
 
 
 def _can_probe(bias: ir.Value) -> bool:

@@ -11,7 +11,7 @@ from onnxpress.graph.edit import FLOATS, is_used, kind, made_by, operand, option
 from onnxpress.graph.extract import inputs_behind, upstream
 from onnxpress.graph.operators import ATTENTION, ELEMENTWISE, RESHAPES
 from onnxpress.graph.shapes import Shapes
-from onnxpress.rewrites.attention_node import KEY, QUERY, REAL, VALUE
+from onnxpress.rewrites.attention_node import BIAS, KEY, QUERY, REAL, VALUE
 from onnxpress.rewrites.axes import can_resize, sources_of, traced
 from onnxpress.rewrites.selections import Selection, selection_at
 
@@ -28,6 +28,8 @@ class Region:
     attentions: list[ir.Node] = field(default_factory=list)  # whose keys and values to pack
     entries: dict[Use, Entry] = field(default_factory=dict)  # inputs that must be packed
     selections: dict[ir.Node, Selection] = field(default_factory=dict)  # positions to keep even if they are padding
+    # Uses that only lead to an attention's bias, and the axes along which that is not read at padded positions.
+    for_biases: dict[Use, set[Axes]] = field(default_factory=dict)
     pays: bool = True
 
 
@@ -59,12 +61,19 @@ class _Search:
 
     def visit(self, node: ir.Node) -> None:
         votes = {axes for value in node.outputs if is_used(value) for axes in self._unneeded_axes(value)}
-        axes = votes.pop() if len(votes) == 1 and self._before_packing.isdisjoint(node.outputs) else None
+        tolerated = [self.region.for_biases[use] for use in _uses(node) if use in self.region.for_biases]
+        agreed = len(votes) == 1 and all(votes <= axes for axes in tolerated)
+        axes = next(iter(votes)) if agreed and self._before_packing.isdisjoint(node.outputs) else None
         if self._is_masked(node):
             self.region.attentions.append(node)
             if axes == _FRONT:
                 self.region.nodes[node] = _FRONT
             self._enter(node, dict.fromkeys((QUERY, KEY, VALUE) if axes == _FRONT else (KEY, VALUE), _FRONT))
+            bias = self._shapes.of(optional(node, BIAS)) or (1,) * 4
+            unread = [(0, 3), (0, 2)] if axes == _FRONT else [(0, 3)]
+            self.region.for_biases[node, BIAS] = {(0, axis) for _, axis in unread if (bias[0], bias[axis]) == self._shape}
+        elif tolerated and not votes:
+            self._pass_on(node, set.intersection(*tolerated))
         elif axes is not None and (inputs := _row_wise_inputs(node, axes, self._shapes)):
             self.region.nodes[node] = axes
             self._enter(node, inputs)
@@ -80,8 +89,16 @@ class _Search:
             if batch_axis is not None and (self._shapes.of(node.inputs[index]) or ())[axis] == self._shape[1]:
                 self._unneeded[node, index] = (batch_axis, axis)
 
+    def _pass_on(self, node: ir.Node, unread: set[Axes]) -> None:
+        """A bias made from queries and keys has two axes of positions, so it is worked out unpacked."""
+        for batch_axis, axis in unread:
+            rows, positions = (sources_of(node, item, self._shapes) or {} for item in (batch_axis, axis))
+            for index in rows.keys() & positions.keys():
+                self.region.for_biases.setdefault((node, index), set()).add((rows[index], positions[index]))
+
     def _unneeded_axes(self, value: ir.Value) -> set[Axes | None]:
-        axes = {self._unneeded.get((reader, index)) for reader, index in value.uses()}
+        uses = [(reader, index) for reader, index in value.uses()]
+        axes = {self._unneeded.get(use) for use in uses if use not in self.region.for_biases}
         if value.is_graph_output():  # promised to be zero there
             axes.add(_FRONT if value.dtype in FLOATS and self._holds_tokens(value) else None)
         return axes
@@ -102,6 +119,10 @@ class _Search:
             return False
         sources = (source.producer() for source, axis in traced(value, 1, self._shapes) if axis == 1)
         return any(node and self._is_masked(node) and _attends_to_itself(node, self._shapes) for node in sources)
+
+
+def _uses(node: ir.Node) -> list[Use]:
+    return [(reader, index) for value in node.outputs for reader, index in value.uses()]
 
 
 def _attends_to_itself(attention: ir.Node, shapes: Shapes) -> bool:

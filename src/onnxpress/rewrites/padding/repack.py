@@ -44,6 +44,8 @@ def repack(model: ir.Model, shapes: Shapes, region: Region) -> None:
             if reader in region.selections:
                 slots = region.selections[reader].apply(build, packing.slots, 2, 1, 0)
                 picked.append((reader.outputs[0], _at_slots(build, value, slots)))
+            elif (reader, index) in region.for_biases:  # padded positions that are kept count here, and no others do
+                reader.replace_input_with(index, _unpacked(build, value, shapes.rank(value) or 0, axes, packing.slots))
             else:
                 reader.replace_input_with(index, spread)
         if value.is_graph_output():
@@ -104,6 +106,11 @@ def _spread(build: Builder, value: ir.Value, rank: int, axes: Axes, slots: ir.Va
     order = front_order(rank, *axes)
     with_zeros = build.op("Pad", permuted(build, value, order), [0] * rank + [0, 1] + [0] * (rank - 2))
     return permuted(build, _at_slots(build, with_zeros, slots), inverse(order))
+
+
+def _unpacked(build: Builder, value: ir.Value, rank: int, axes: Axes, slots: ir.Value) -> ir.Value:
+    order = front_order(rank, *axes)
+    return permuted(build, _at_slots(build, permuted(build, value, order), slots), inverse(order))
 
 
 def _at_slots(build: Builder, value: ir.Value, slots: ir.Value) -> ir.Value:
