@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import ast
 import json
 import math
+import operator
 import string
 from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
+from transformers.models.auto.configuration_auto import model_type_to_module_name
 from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
 
 from benchmarks.architectures.catalogue import Architecture
@@ -28,7 +31,7 @@ _VOCABULARY = {
 
 def save_checkpoint(architecture: Architecture, folder: Path) -> None:
     torch.manual_seed(0)
-    config = small_config(architecture.name, {} if architecture.name == "imagegpt" else _VOCABULARY)
+    config = small_config(architecture.name, _VOCABULARY)
     model = getattr(transformers, architecture.class_name)(config).eval()
     _randomise(model)
     if architecture.sees:
@@ -86,13 +89,25 @@ def _save_image_processor(name: str, folder: Path) -> None:
     classes = IMAGE_PROCESSOR_MAPPING_NAMES.get(name) or IMAGE_PROCESSOR_MAPPING_NAMES["vit"]
     if classes.get("pil"):
         settings = json.loads(getattr(transformers, classes["pil"])().to_json_string())
-    else:  # it cannot be made without torchvision
-        settings = {"image_processor_type": classes["torchvision"], "size": {"height": 224, "width": 224}}
-        settings |= {"do_resize": True, "do_rescale": True, "do_normalize": True, "resample": 2}
-        settings |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
-    last = settings["crop_size"] if settings.get("do_center_crop") else settings.get("size")
-    for key in ("size", "crop_size"):
-        if isinstance(settings.get(key), dict):
-            scale = IMAGE_SIDE / min(last.values())
-            settings[key] = {side: round(length * scale) for side, length in settings[key].items()}
+    else:
+        settings = _stated_settings(name, classes["torchvision"])
+    sizes = [key for key in ("size", "crop_size") if isinstance(settings.get(key), dict)]
+    last = "crop_size" if settings.get("do_center_crop") and "crop_size" in sizes else "size"
+    scale = IMAGE_SIDE / min(settings[last].values()) if sizes else 1
+    for key in sizes:
+        settings[key] = {side: round(length * scale) for side, length in settings[key].items()}
     (folder / "preprocessor_config.json").write_text(json.dumps(settings), encoding="utf-8")
+
+
+def _stated_settings(name: str, class_name: str) -> dict[str, object]:
+    """The defaults of a processor that cannot be imported without torchvision, read from its source."""
+    module = model_type_to_module_name(name)
+    source = Path(transformers.__file__).parent / "models" / module / f"image_processing_{module}.py"
+    classes = [item for item in ast.parse(source.read_bytes()).body if isinstance(item, ast.ClassDef)]
+    settings: dict[str, object] = {"image_processor_type": class_name}
+    for item in next(item for item in classes if item.name == class_name).body:
+        if isinstance(item, ast.Assign) and (key := ast.unparse(item.targets[0])) != "valid_kwargs":
+            text = ast.unparse(item.value)
+            named = text[0].isupper() and text not in ("True", "False", "None")
+            settings[key] = operator.attrgetter(text)(transformers.image_utils) if named else ast.literal_eval(text)
+    return settings

@@ -37,6 +37,7 @@ class Outcome:
     attention: Share = Share()
     padding: Share = Share()
     backed_off: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # what the build told its user
     fp32_db: float | None = None
     int8_db: float | None = None
     seconds: float = 0.0  # of processor time
@@ -56,4 +57,5 @@ def stored(name: str, folder: Path) -> Outcome | None:
         return None
     fields = json.loads((folder / f"{name}.json").read_text(encoding="utf-8"))
     fields |= {key: Share(**fields[key]) for key in ("attention", "padding")}
-    return Outcome(**fields | {"status": Status(fields["status"]), "backed_off": tuple(fields["backed_off"])})
+    fields |= {key: tuple(fields[key]) for key in ("backed_off", "notes")}
+    return Outcome(**fields | {"status": Status(fields["status"])})

@@ -54,7 +54,7 @@ def _outcome(architecture: Architecture, folder: Path) -> Outcome:
         with quiet():
             save_checkpoint(architecture, checkpoint)
     except ImportError as error:
-        return Outcome(name, Status.LEFT_OUT, reason=first_line(error).partition(" but ")[0])
+        return Outcome(name, Status.LEFT_OUT, reason=" ".join(first_line(error).partition(" but ")[0].split()[1:]))
     try:
         with _without_waiting():
             result = onnxpress.build(
@@ -77,6 +77,7 @@ def _outcome(architecture: Architecture, folder: Path) -> Outcome:
         attention=_share(reports[attention.REWRITE.name]),
         padding=_share(reports[padding.REWRITE.name]),
         backed_off=tuple(f"{report.name}: {report.reason}" for report in result.rewrites if report.backed_off),
+        notes=_notes(result),
         fp32_db=result.files[0].fidelity.db,
         int8_db=result.files[1].fidelity.db,
     )
@@ -92,6 +93,11 @@ def _without_waiting() -> Iterator[None]:
         yield
 
 
+def _notes(result: BuildResult) -> tuple[str, ...]:
+    unmade = {f"{check.name}: {check.note}" for check in result.files[0].checks if check.passed is None}
+    return *(note for note in result.notes if "sample" not in note), *(f"Not checked: {n}." for n in sorted(unmade))
+
+
 def _share(report: RewriteReport) -> Share:
     return Share(report.count, report.candidates or 0, report.reason)
 
@@ -102,19 +108,20 @@ def _verdict(architecture: Architecture, checkpoint: Path, result: BuildResult) 
     if not result.passed:
         failed = next(check for check in checks if check.passed is False)
         return Status.FALLS_SHORT, f"It fails the check '{failed.name}': {failed.note}"
-    if not any(check.passed for check in result.checks):
-        return Status.WRONG, f"No check could be made: {result.checks[0].note}"
+    if not any(check.passed for check in result.checks):  # and with a budget, such a build misses it
+        return Status.FALLS_SHORT, f"No check can be made: {result.checks[0].note}."
     if not any(weight.stored_as.startswith("int8") for weight in int8.weights):
         return Status.WRONG, "No weight is in int8."
     if int8.fidelity.db < SANE_INT8_DB:
         return Status.WRONG, f"int8 is at {int8.fidelity.db:.0f} dB."
-    fault = _second_opinion(architecture, checkpoint, Session(result.bundle / fp32.path, threads=1))
+    fault = _second_opinion(architecture, checkpoint, result.bundle / fp32.path)
     return (Status.WRONG, fault) if fault else (Status.BUILDS, "")
 
 
-def _second_opinion(architecture: Architecture, checkpoint: Path, session: Session) -> str:
+def _second_opinion(architecture: Architecture, checkpoint: Path, file: Path) -> str:
     """On a freshly loaded model and at yet another shape, since a model may change itself while it is traced."""
-    feed = {"pixel_values": random_pixels(5).numpy()} if architecture.sees else _ragged_text()
+    session, sides = Session(file, threads=1), (onnxpress.inspect(file).inputs[0].shape or ())[2:]
+    feed = {"pixel_values": random_pixels(5, *sides).numpy()} if architecture.sees else _ragged_text()
     with torch.no_grad(), quiet():
         model = getattr(transformers, architecture.class_name).from_pretrained(checkpoint)
         given = {name: torch.from_numpy(array) for name, array in feed.items() if name != "token_type_ids"}

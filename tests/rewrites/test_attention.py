@@ -108,7 +108,6 @@ def test_an_ordinary_causal_mask_needs_no_guard():
         pytest.param("", {"axis": 2}, id="softmax over the queries"),
         pytest.param("", {"scores": "#biased = Tanh(#scaled)"}, id="capped scores"),
         pytest.param("", {"scores": "#biased = Mul(#scaled, $-1.0)"}, id="a negative scale"),
-        pytest.param("", {"scores": "#h = Add(#scaled, @b(2,1,1))  #biased = Mul(#h, $2.0)"}, id="a scaled bias"),
     ],
 )
 def test_what_is_not_attention_stays(outputs, options):

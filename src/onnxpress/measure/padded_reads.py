@@ -24,6 +24,6 @@ def with_an_answer(trial: Trial, original: Runner) -> Trial:
     if decibels((trial.expected[name] for name in pooled), (again[name] for name in pooled)) >= CLOSE_DB:
         return trial
     feed = {name: array.copy() for name, array in trial.feed.items()}
-    for name in by_token:  # the last token of each row's real ones lends its values
-        feed[name][:, 0] = feed[name][np.arange(len(mask)), mask.cumsum(1).argmax(1)]
+    for name in by_token:  # a copy of each row's first real token
+        feed[name][:, 0] = feed[name][np.arange(len(mask)), mask.argmax(1)]
     return make_trial(f"{trial.name}, first token real", feed, original)

@@ -44,7 +44,7 @@ def raise_attention(model: ir.Model, context: Context) -> Outcome:
     results = [
         (match, raiser.result(match, biases))
         for match, biases in zip(matches, terms, strict=True)
-        if not (context.keep_padding and raiser.hides_queries(biases))
+        if not (context.why_keep_padding and raiser.hides_queries(biases))
     ]
     for match, result in results:
         replace(match.mix.outputs[0], result)

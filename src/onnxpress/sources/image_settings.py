@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import transformers
 from PIL import Image
+from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
 
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.graph.tensors import Array
+from onnxpress.sources.hub import read_json
 from onnxpress.sources.torch_export import quiet
 from onnxpress.tasks.encoding.image import PLAIN_SETTINGS, ImageEncoder
 
@@ -64,13 +67,23 @@ def matching_settings(processor: Any, name: str, model_size: object) -> ImageSet
     )
 
 
+def needs_torchvision(folder: Path) -> bool:
+    """Whether Transformers has this folder's image processor only in a form that cannot be loaded here."""
+    path = folder / "preprocessor_config.json"
+    if transformers.utils.is_torchvision_available() or not path.is_file():
+        return False
+    kind = str(read_json(path).get("image_processor_type")).removesuffix("Fast")
+    forms = [classes for classes in IMAGE_PROCESSOR_MAPPING_NAMES.values() if classes.get("torchvision") == kind]
+    return bool(forms) and not any(classes.get("pil") for classes in forms)
+
+
 def unchecked_settings(config: Mapping[str, Any], name: str) -> ImageSettings:
     """For a processor that Transformers has only with torchvision: its file, if that asks for nothing unusual."""
     kind = config.get("image_processor_type", "its image processor")
     unknown = sorted(key for key, value in config.items() if value and key not in PLAIN_SETTINGS)
     if unknown or len({ImageEncoder(config).encode(_probe(size)).shape for size in _PROBES}) > 1:
         what = ", ".join(unknown) or "size"
-        raise OnnxpressError(f"{name} needs torchvision, since only {kind} knows what {what} means. Install it.")
+        raise OnnxpressError(f"{name} needs torchvision, since only {kind} can read its {what}. Install it.")
     note = f"Images are prepared as preprocessor_config.json says. Install torchvision to check that against {kind}."
     return ImageSettings(config, (note,))
 

@@ -15,8 +15,11 @@ from onnxpress.graph.edit import (
     operand,
     optional,
     replace,
+    sole_reader,
     tidy,
+    weight_of,
 )
+from onnxpress.graph.operators import ATTENTION
 from onnxpress.graph.products import product_behind
 from onnxpress.graph.shapes import Shapes
 
@@ -34,6 +37,38 @@ def slice_parts(model: ir.Model) -> int:
     return len(results)
 
 
+def split_parts(model: ir.Model) -> int:
+    """Three such slices that one attention reads become one Split, as if three products had been merged."""
+    build, count = None, 0
+    for node in [node for node in model.graph if kind(node) == ATTENTION]:
+        parts = [operand(node, index) for index in range(3)]
+        slices = [cut for part in parts if (cut := made_by(part, "Slice")) and sole_reader(part)]
+        source = operand(slices[0], 0) if len(slices) == 3 else None
+        product = product_behind(source) if source else None
+        if source is None or product is None or any(cut.inputs[0] is not source for cut in slices):
+            continue
+        columns = range(weight_of(product.weight).shape.numpy()[1])
+        spans = [columns[cut[1]] if (cut := _cut(item)) and cut[0] in (-1, 2) else range(0) for item in slices]
+        if all(spans) and [column for span in spans for column in span] == list(columns):
+            build = build or Builder(model)
+            for old, new in zip(
+                parts, build.node("Split", source, [*map(len, spans)], outputs=3, axis=-1), strict=True
+            ):
+                replace(old, new)
+            count += 1
+    if count:
+        tidy(model)
+    return count
+
+
+def _cut(node: ir.Node) -> tuple[int, slice] | None:
+    """The one axis along which a Slice takes neighbouring positions, and those."""
+    if kind(node) != "Slice" or (optional(node, 4) is not None and integers(node, 4, "steps") != [1]):
+        return None
+    starts, stops, axes = (integers(node, index, name) for index, name in enumerate(("starts", "ends", "axes"), 1))
+    return (axes[0], slice(starts[0], stops[0])) if starts and stops and axes and len(axes) == 1 else None
+
+
 def _picks(value: ir.Value) -> list[ir.Node]:
     """Its readers, after at most one transpose, if there are several and they all index it."""
     readers = value.consumers()
@@ -46,10 +81,8 @@ def _place(node: ir.Node) -> tuple[int, int] | None:
     """The axis along which `node` takes one position, and that position."""
     if kind(node) == "Gather" and (index := constant(node.inputs[1], 1)) is not None and not index.ndim:
         return attribute(node, "axis", 0), int(index)
-    if kind(node) != "Slice" or (optional(node, 4) is not None and integers(node, 4, "steps") != [1]):
-        return None
-    starts, stops, axes = (integers(node, index, name) for index, name in enumerate(("starts", "ends", "axes"), 1))
-    return (axes[0], starts[0]) if axes and starts and starts[0] >= 0 and stops == [starts[0] + 1] else None
+    cut = _cut(node)
+    return (cut[0], cut[1].start) if cut and 0 <= cut[1].start == cut[1].stop - 1 else None
 
 
 def _part(build: Builder, shapes: Shapes, node: ir.Node, view: ir.Node) -> ir.Value | None:

@@ -5,7 +5,18 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnxpress.graph import dims
-from onnxpress.graph.edit import Builder, attribute, kind, made_by, operand, optional, replace, sole_reader, stored_tensor, tidy
+from onnxpress.graph.edit import (
+    Builder,
+    attribute,
+    kind,
+    made_by,
+    operand,
+    optional,
+    replace,
+    sole_reader,
+    stored_tensor,
+    tidy,
+)
 from onnxpress.graph.products import Product, add_product, product_at
 from onnxpress.graph.shapes import Shapes
 

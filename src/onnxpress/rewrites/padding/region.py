@@ -71,7 +71,9 @@ class _Search:
             self._enter(node, dict.fromkeys((QUERY, KEY, VALUE) if axes == _FRONT else (KEY, VALUE), _FRONT))
             bias = self._shapes.of(optional(node, BIAS)) or (1,) * 4
             unread = [(0, 3), (0, 2)] if axes == _FRONT else [(0, 3)]
-            self.region.for_biases[node, BIAS] = {(0, axis) for _, axis in unread if (bias[0], bias[axis]) == self._shape}
+            self.region.for_biases[node, BIAS] = {
+                (0, axis) for _, axis in unread if (bias[0], bias[axis]) == self._shape
+            }
         elif tolerated and not votes:
             self._pass_on(node, set.intersection(*tolerated))
         elif axes is not None and (inputs := _row_wise_inputs(node, axes, self._shapes)):

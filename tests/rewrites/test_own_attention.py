@@ -1,0 +1,52 @@
+"""Attention as people write it in their own modules gets the same graph as BERT's does."""
+
+import numpy as np
+import onnx
+import own_attention as own
+import pytest
+import torch
+from rewrite_kit import RAGGED, rewritten, run, text_feed
+
+from onnxpress.graph.layout import to_bytes
+from onnxpress.graph.operators import ATTENTION
+from onnxpress.graph.ports import BATCH, LENGTH, InputSpec
+from onnxpress.measure.checks import CLOSE_DB, output_db
+from onnxpress.rewrites import attention, padding, row_pruning
+from onnxpress.rewrites.attention_node import attention_at
+from onnxpress.sources.torch_export import TorchRunner
+from onnxpress.targets import find_target
+
+INPUTS = [InputSpec(name, np.dtype(np.int64), (BATCH, LENGTH)) for name in ("input_ids", "attention_mask")]
+# One export holds several blocks, since exporting is what takes the time.
+STACKS = {
+    "nn.MultiheadAttention": lambda: [own.Multihead(True, need_weights=True), own.Multihead(False, need_weights=False)],
+    "nn.TransformerEncoder": lambda: [own.Encoder(True, norm_first=False), own.Encoder(False, norm_first=True)],
+    "scaled_dot_product_attention": lambda: map(own.Written, [own.sdpa_with_flags, own.sdpa_with_a_bias]),
+    "einsum": lambda: map(own.Written, [own.fill_then_scale, own.einsum_on_pairs, own.keys_before_heads]),
+    "products": lambda: map(
+        own.Written, [own.masked_fill, own.additive, own.heads_in_the_batch, own.one_head, own.zeroed_after]
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:enable_nested_tensor")
+@pytest.mark.parametrize("name", STACKS)
+def test_attention_is_recognised_and_padding_removed(name):
+    torch.manual_seed(0)
+    pooled = name == "nn.TransformerEncoder"
+    runner = TorchRunner(own.Stack(STACKS[name](), pooled), INPUTS, ["y"])
+    exported = runner.export({spec.name: np.ones((3, 7), np.int64) for spec in INPUTS}, 21)
+    result = rewritten(onnx.load_from_string(to_bytes(exported)))
+
+    assert result.count(attention) == len(runner.module.blocks)
+    assert all(attention_at(node).bias is None and attention_at(node).packing for node in result.nodes(ATTENTION))
+    assert result.count(padding) == result.outcomes[padding.REWRITE].candidates
+    assert bool(result.count(row_pruning)) == pooled
+    assert not {"Softmax", "Einsum"} & {*result.operators}
+    if name != "einsum":  # there, one block has Q, K and V interleaved
+        assert result.operators.count("Transpose") == 1  # of the real tokens' places
+        assert len(result.nodes("Split")) == len(runner.module.blocks) - pooled
+    for target in ("cpu", "portable"):
+        lowered = result.lowered(find_target(target))
+        for feed in (RAGGED, text_feed("1"), text_feed("1" * 30, "1" * 9 + "0" * 21)):
+            assert output_db(runner(feed)["y"], run(lowered, feed, optimized=True)["y"], feed) > CLOSE_DB
