@@ -31,6 +31,7 @@ def assert_same(theirs, config, image):
         ("EfficientNet", {"size": SQUARE}),
         ("EfficientNet", {"size": SQUARE, "include_top": False, "rescale_offset": True}),
         ("Levit", {}),
+        ("MobileViT", {}),
         ("PoolFormer", {}),
         ("PoolFormer", {"size": {"shortest_edge": 384}, "crop_size": {"height": 384, "width": 384}}),
         ("ConvNext", {"size": {"shortest_edge": 224}}),

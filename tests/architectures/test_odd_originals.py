@@ -1,7 +1,10 @@
 """Originals whose answers depend on padding, and models without the usual table of tokens."""
 
+import sys
+
 import numpy as np
 import pytest
+import torch
 import transformers
 from rewrite_kit import text_feed
 
@@ -10,7 +13,7 @@ from benchmarks.architectures.shrinking import small_config
 from benchmarks.architectures.trial import try_architecture
 from onnxpress.measure.checks import make_trial
 from onnxpress.measure.padded_reads import with_an_answer
-from onnxpress.sources.tracing import id_limit
+from onnxpress.sources.tracing import id_limit, symbolic_len
 
 LEFT = text_feed("1111", "0011", "0100")
 
@@ -43,3 +46,15 @@ def test_a_model_that_mixes_padding_in_builds_and_says_so(tmp_path):
 @pytest.mark.parametrize(("name", "limit"), [("bert", 50), ("ibert", 50), ("canine", 0x110000)])
 def test_the_highest_token_id(name, limit):
     assert id_limit(transformers.AutoModel.from_config(small_config(name, {"vocab_size": 50}))) == limit
+
+
+def test_len_gives_a_shape_only_while_tracing():
+    model = transformers.AutoModel.from_config(small_config("bert", {"vocab_size": 50}))
+    scope = vars(sys.modules[type(model).__module__])
+
+    class Tensor(torch.Tensor):
+        shape = ("free",)
+
+    with symbolic_len(model):
+        assert (scope["len"](Tensor(3)), scope["len"]([1, 2])) == ("free", 2)
+    assert "len" not in scope

@@ -98,8 +98,10 @@ def test_slices_become_a_split_only_if_they_are_q_k_and_v_in_order(starts, split
         ("#h = Where(keys, #scaled, $-1.0e9)  #biased = Div(#h, $8.0)", 2),
         ("#h = Where(keys, #scaled, $-10000.0)  #biased = Div(#h, $10000.0)", 0),
         ("#biased = Sub(@b(2,1,1), #scaled)", 0),
+        ("#h = Mul(#scores, @s(2,1,1))  #biased = Add(#h, bias)", 2),
+        ("by_key# = Cast<to=1>(distance)  #h = Mul(#scores, by_key#)  #biased = Add(#h, bias)", 0),
     ],
-    ids=["a scaled bias", "a subtracted bias", "a scaled fill", "a fill scaled until it shows", "negated scores"],
+    ids=["scaled bias", "subtracted", "scaled fill", "fill that shows", "negated", "scale by head", "scale by key"],
 )
 def test_arithmetic_on_scores(scores, found):
     result = rewritten(encoder(*TOKENS, scores=scores))
@@ -114,7 +116,7 @@ def test_arithmetic_on_scores(scores, found):
 )
 def test_weights_set_to_zero_after_the_softmax(zeros, found):
     body = attend("x", "y", f"#biased = Where(flags, #scaled, ${HIDE})").replace("Identity(y_soft)", zeros)
-    result = rewritten(graph("float[B,S,8] x, bool[B,1,S,S] flags, bool[B,1,S,S] others", "float[B,S,8] y", body))
+    result = rewritten(graph("float[2,5,8] x, bool[2,1,5,5] flags, bool[2,1,5,5] others", "float[2,5,8] y", body))
     assert result.count(attention) == found
     assert result.agrees(X | {"flags": floats(2, 1, 5, 5) > 0.5, "others": floats(2, 1, 5, 5, seed=3) > 0})
 
@@ -173,3 +175,13 @@ def test_tokens_before_the_batch(step):
     result = rewritten(graph("float[S,B,8] x", "float[S,B,8] y", body), cleanup, attention)
     assert attention_at(*result.nodes(ATTENTION)).query.producer().op_type == "MatMul"
     assert result.agrees(X, {"x": floats(3, 3, 8)})
+
+
+def test_a_position_picked_after_the_heads_are_split():
+    head = """
+        p = MatMul(h, @w(8,8))  split = Reshape(p, $[0,0,2,4])  by_head = Transpose<perm=[0,2,1,3]>(split)
+        y = Gather<axis=2>(by_head, $[0,-1])  seen = Mul(by_head, queries)  z = ReduceSum<keepdims=0>(seen, $[2])
+    """
+    result = rewritten(encoder("float[B,2,2,4] y, float[B,2,4] z", "queries = Unsqueeze(flags, $[1,3])" + head))
+    assert result.count(padding) == result.outcomes[padding.REWRITE].candidates > 0
+    assert result.agrees(RAGGED)

@@ -13,7 +13,7 @@ from onnxpress.graph.edit import attribute, kind, operands
 Content = tuple[Dim, ...]
 
 _UNCHANGED = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
-_ELEMENT_BY_ELEMENT = ("Add", "Sub", "Mul", "Div", "Equal", "Where", "Abs", "Max")
+_ELEMENT_BY_ELEMENT = ("Add", "Sub", "Mul", "Div", "Equal", "Where", "Abs", "Max", "Neg")
 
 
 def content_of(
@@ -68,6 +68,8 @@ def _element(operator: str, row: tuple[Dim, ...]) -> Dim | None:
         return dims.total(first, last)
     if operator == "Sub":
         return dims.total(first, dims.product([-1, last]))
+    if operator == "Neg":
+        return dims.product([-1, first])
     if operator == "Mul":
         return dims.product(row)
     if operator == "Div":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,7 @@ class Symbolic:
 
     names: tuple[str, ...]
     factor: int = 1
+    shifted: tuple[Symbolic, int] | None = field(default=None, compare=False)  # if it is a length plus a number
 
     def __str__(self) -> str:
         return "*".join([str(self.factor)] * (self.factor != 1) + list(self.names))
@@ -53,10 +54,16 @@ def quotient(whole: Dim, part: Dim) -> Dim | None:
 
 
 def total(left: Dim, right: Dim) -> Dim:
+    if left == 0 or right == 0:
+        return left or right
     (a, a_names), (b, b_names) = _parts(left), _parts(right)
-    if a_names == b_names or not a or not b:
-        return _dim(a + b, a_names or b_names)
-    return named(f"({'+'.join(sorted([str(left), str(right)]))})")  # equal sums get equal names
+    if a_names == b_names:
+        return _dim(a + b, a_names)
+    length, number = (right, left) if isinstance(left, int) else (left, right)
+    shifted = (length, number) if isinstance(length, Symbolic) and isinstance(number, int) else None
+    if shifted and (earlier := shifted[0].shifted):
+        return total(earlier[0], earlier[1] + shifted[1])
+    return Symbolic((f"({'+'.join(sorted([str(left), str(right)]))})",), 1, shifted)  # equal sums get equal names
 
 
 def is_length(dim: Dim) -> bool:

@@ -182,8 +182,10 @@ class Shapes:
         to_the_end = stop == length or (isinstance(stop, int) and stop >= _TO_THE_END)
         if step != 1:
             return self._fresh()
-        if start == 0 and to_the_end:
+        if to_the_end and start in (0, dims.product([-1, length])):
             return length
+        if dims.is_length(length) and ((start == 1 and to_the_end) or (start, stop) == (0, -1)):
+            return dims.total(length, -1)
         if (start, stop) == (0, 1) or (start == -1 and to_the_end):
             return 1
         # A table of positions, cut to the input's length: past the table's end the model fails anyway.
@@ -196,6 +198,12 @@ class Shapes:
         ):
             return stop
         return self._fresh()
+
+    def _pad(self, node: ir.Node) -> Shape | None:
+        source, pads = self.of(node.inputs[0]), integers(node, 1, "pads")
+        if source is None or pads is None or optional(node, 3) is not None:
+            return next(iter(self._by_onnx(node)), None) if None not in map(self.of, operands(node)) else None
+        return tuple(dims.total(dim, pads[axis] + pads[len(source) + axis]) for axis, dim in enumerate(source))
 
     def _matmul(self, node: ir.Node) -> Shape | None:
         left, right = self.of(node.inputs[0]), self.of(node.inputs[1])
@@ -245,6 +253,7 @@ _RULES: dict[str, Callable[[Shapes, ir.Node], Shape | None]] = {
     "Range": Shapes._range,
     "Concat": Shapes._concat,
     "Slice": Shapes._slice,
+    "Pad": Shapes._pad,
     "MatMul": Shapes._matmul,
     "Conv": Shapes._conv,
     "Transpose": Shapes._transpose,

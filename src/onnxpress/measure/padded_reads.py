@@ -26,4 +26,4 @@ def with_an_answer(trial: Trial, original: Runner) -> Trial:
     feed = {name: array.copy() for name, array in trial.feed.items()}
     for name in by_token:  # a copy of each row's first real token
         feed[name][:, 0] = feed[name][np.arange(len(mask)), mask.argmax(1)]
-    return make_trial(f"{trial.name}, first token real", feed, original)
+    return make_trial(f"{trial.name}, first token real", feed, original, trial.paddings)

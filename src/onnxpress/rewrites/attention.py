@@ -21,6 +21,7 @@ from onnxpress.rewrites.attention_node import Attention
 from onnxpress.rewrites.cleanup import clean
 from onnxpress.rewrites.layouts import batch_first, fold_heads, heads_apart, keys_last, unfold_heads
 from onnxpress.rewrites.masks import leaves_a_key, padding_mask
+from onnxpress.rewrites.query_scales import scale_queries
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
 from onnxpress.rewrites.standard_attention import spell_out_attention
 
@@ -31,8 +32,8 @@ def raise_attention(model: ir.Model, context: Context) -> Outcome:
     if spell_out_attention(model):
         clean(model, context)
     shapes, found = _find(model)
-    for relay in (heads_apart, keys_last):
-        if None in found and relay(model):
+    for respell in (heads_apart, keys_last, scale_queries):
+        if None in found and respell(model):
             tidy(model)
             clean(model, context)
             shapes, found = _find(model)
@@ -55,7 +56,7 @@ def raise_attention(model: ir.Model, context: Context) -> Outcome:
         tidy(model)
         clean(model, context)
     fused = sum(node.domain != "onnxpress" and node.op_type.endswith("Attention") for node in model.graph)
-    reasons = ["their scores are not one product plus biases"] * (None in found)
+    reasons = ["their scores are not one product plus biases, by row and head"] * (None in found)
     reasons += ["what they give at padded positions was to be kept"] * (len(results) < len(matches))
     reasons += ["they are fused operators that cannot be taken apart"] * bool(fused)
     return Outcome(len(results), len(found) + fused, ", or ".join(reasons))

@@ -91,6 +91,7 @@ def unchecked_settings(config: Mapping[str, Any], name: str) -> ImageSettings:
 def _readings(config: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
     yield config
     yield {**config, "crop_pct": _USUAL_CROP}
+    yield {**config, "do_normalize": False}  # some hold a mean that they never use
 
 
 def _squared(config: Mapping[str, Any], side: int) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,6 +34,21 @@ def _modes(model: torch.nn.Module) -> dict[tuple[str, str], str]:
         for setting, value in vars(module).items()
         if isinstance(value, str) and hasattr(getattr(module, "config", None), setting)
     }
+
+
+@contextlib.contextmanager
+def symbolic_len(model: torch.nn.Module) -> Iterator[None]:
+    """Python's len() must give a plain number, which freezes an axis. Transformers gets one that need not."""
+    names = {type(module).__module__ for module in model.modules()}
+    scopes = [vars(sys.modules[name]) for name in names if name.startswith("transformers.models.")]
+    scopes = [scope for scope in scopes if "len" not in scope]
+    for scope in scopes:
+        scope["len"] = lambda sized: sized.shape[0] if isinstance(sized, torch.Tensor) else len(sized)
+    try:
+        yield
+    finally:
+        for scope in scopes:
+            del scope["len"]
 
 
 def token_table(model: Any) -> Any:

@@ -61,6 +61,8 @@ def _unchanged_input(node: ir.Node, shapes: Shapes) -> ir.Value | None:
     if operator == "Dropout":
         training = optional(node, 2) is not None and scalar(node.inputs[2]) != 0
         return None if training or any(mask.uses() for mask in node.outputs[1:]) else first
+    if operator == "Pad":
+        return first if set(integers(node, 1, "pads") or ()) == {0} else None
     if operator == "Transpose":
         perm = attribute(node, "perm")
         return first if perm is not None and list(perm) == sorted(perm) else None

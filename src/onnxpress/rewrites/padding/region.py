@@ -55,7 +55,9 @@ class _Search:
         self._shapes, self._shape = shapes, shapes.of(real) or ()
         self._masks = _mask_views(real, shapes)
         self._unneeded: dict[Use, Axes] = {}  # uses that ignore their value at padded positions
-        self._selections = {node: found for node in model.graph if (found := self._token_selection(node))}
+        found = {node: item for node in model.graph if (item := self._token_selection(node))}
+        self._selections = {node: selection for node, (selection, _) in found.items()}
+        self._selected_axes = {node: (0, axis) for node, (_, axis) in found.items()}
         # The packing is made from these, so they cannot be packed themselves.
         self._before_packing = upstream(selection.indices for selection in self._selections.values())
 
@@ -81,7 +83,7 @@ class _Search:
             self._enter(node, inputs)
         elif node in self._selections:
             self.region.selections[node] = self._selections[node]
-            self._unneeded[node, 0] = _FRONT
+            self._unneeded[node, 0] = self._selected_axes[node]
         else:
             self._unneeded |= _masked_uses(node, self._masks, self._shapes)
 
@@ -105,21 +107,22 @@ class _Search:
             axes.add(_FRONT if value.dtype in FLOATS and self._holds_tokens(value) else None)
         return axes
 
-    def _token_selection(self, node: ir.Node) -> Selection | None:
+    def _token_selection(self, node: ir.Node) -> tuple[Selection, int] | None:
         found = selection_at(node, self._shapes)
-        if found is None or found[1] != 1 or not self._holds_tokens(operand(node, 0)):
+        if found is None or found[1] == 0 or not self._holds_tokens(operand(node, 0), found[1]):
             return None
         # Positions that the model itself picks are not known before it has run.
-        return None if any(made_by(v, ATTENTION, "MatMul") for v in upstream([found[0].indices])) else found[0]
+        return None if any(made_by(v, ATTENTION, "MatMul") for v in upstream([found[0].indices])) else found
 
     def _is_masked(self, node: ir.Node | None) -> bool:
         return node is not None and kind(node) == ATTENTION and optional(node, REAL) is self.region.real
 
-    def _holds_tokens(self, value: ir.Value) -> bool:
-        """Whether its first two axes are the mask's. Equal lengths do not show that: it must come from the tokens."""
-        if (self._shapes.of(value) or ())[:2] != self._shape:
+    def _holds_tokens(self, value: ir.Value, place: int = 1) -> bool:
+        """Whether axes 0 and `place` are the mask's. Equal lengths do not show that: it must come from the tokens."""
+        shape = self._shapes.of(value) or ()
+        if shape[:1] + shape[place : place + 1] != self._shape:
             return False
-        sources = (source.producer() for source, axis in traced(value, 1, self._shapes) if axis == 1)
+        sources = (source.producer() for source, axis in traced(value, place, self._shapes) if axis == 1)
         return any(node and self._is_masked(node) and _attends_to_itself(node, self._shapes) for node in sources)
 
 

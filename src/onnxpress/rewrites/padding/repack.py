@@ -43,7 +43,7 @@ def repack(model: ir.Model, shapes: Shapes, region: Region) -> None:
         for reader, index in uses:
             if reader in region.selections:
                 slots = region.selections[reader].apply(build, packing.slots, 2, 1, 0)
-                picked.append((reader.outputs[0], _at_slots(build, value, slots)))
+                picked.append((reader.outputs[0], _unpacked(build, value, shapes.rank(value) or 0, axes, slots)))
             elif (reader, index) in region.for_biases:  # padded positions that are kept count here, and no others do
                 reader.replace_input_with(index, _unpacked(build, value, shapes.rank(value) or 0, axes, packing.slots))
             else:
