@@ -29,7 +29,7 @@ from onnxpress.rewrites import attention, padding
 from onnxpress.sources.torch_export import quiet
 
 SANE_INT8_DB = 15.0  # a wrong scale or a swapped axis gives about 0
-_SAMPLES = 8
+_SAMPLES = 20  # a third of them calibrate, and fixed scales need a few pictures
 _ALIKE_DB = 40.0  # if different inputs' answers were closer than this, agreement would mean little
 _operator_table = functools.cache(ONNXRegistry.from_torchlib)
 

@@ -48,7 +48,7 @@ def split_parts(model: ir.Model) -> int:
         if source is None or product is None or any(cut.inputs[0] is not source for cut in slices):
             continue
         columns = range(weight_of(product.weight).shape.numpy()[1])
-        spans = [columns[cut[1]] if (cut := _cut(item)) and cut[0] in (-1, 2) else range(0) for item in slices]
+        spans = [columns[at[1]] if (at := _cut(item)) and at[0] in (-1, 2) else range(0) for item in slices]
         if all(spans) and [column for span in spans for column in span] == list(columns):
             build = build or Builder(model)
             for old, new in zip(
