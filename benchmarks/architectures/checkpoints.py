@@ -17,6 +17,10 @@ from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPI
 
 from benchmarks.architectures.catalogue import Architecture
 from benchmarks.architectures.shrinking import IMAGE_SIDE, POSITIONS, small_config
+from onnxpress.samples.built_in import built_in_samples
+from onnxpress.samples.images import open_image
+from onnxpress.samples.sample import Kind
+from onnxpress.sources.image_settings import needs_torchvision
 
 _PIECES = string.ascii_lowercase + string.digits
 _WORDS = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]", *_PIECES, *(f"##{piece}" for piece in _PIECES), ".", ","]
@@ -34,17 +38,17 @@ def save_checkpoint(architecture: Architecture, folder: Path) -> None:
     config = small_config(architecture.name, _VOCABULARY)
     model = getattr(transformers, architecture.class_name)(config).eval()
     _randomise(model)
-    if architecture.sees:
-        _settle_batch_norms(model)
-    model.save_pretrained(folder)
+    model.config.save_pretrained(folder)
     if architecture.sees:
         _save_image_processor(architecture.name, folder)
+        _settle_batch_norms(model, folder)
     else:
         vocabulary = {word: index for index, word in enumerate(_WORDS)}
         words = transformers.BertTokenizer(vocab=vocabulary).backend_tokenizer
         special = {f"{name}_token": f"[{name.upper()}]" for name in ("cls", "pad", "sep", "unk", "mask")}
         tokenizer = transformers.TokenizersBackend(tokenizer_object=words, model_max_length=POSITIONS, **special)
         tokenizer.save_pretrained(folder)
+    model.save_pretrained(folder)
 
 
 def random_pixels(count: int, height: int = IMAGE_SIDE, width: int = IMAGE_SIDE) -> torch.Tensor:
@@ -71,16 +75,19 @@ def _randomise(model: torch.nn.Module) -> None:
 
 
 @torch.no_grad()
-def _settle_batch_norms(model: torch.nn.Module) -> None:
+def _settle_batch_norms(model: torch.nn.Module, folder: Path) -> None:
+    """On photos as its own processor gives them, as training would have."""
     norms = [module for module in model.modules() if isinstance(module, torch.nn.modules.batchnorm._BatchNorm)]
-    if not norms:
+    if not norms or needs_torchvision(folder):
         return
     for norm in norms:
         norm.train().momentum = 1.0
         # With most units on the straight side of their ReLU, a deep random network does not amplify every rounding.
         if norm.bias is not None:
             norm.bias.add_(1.0)
-    model(pixel_values=random_pixels(16))
+    photos = [open_image(sample.image).resize((96, 96)) for sample in built_in_samples(Kind.IMAGE).samples[:16]]
+    processor = transformers.AutoImageProcessor.from_pretrained(folder)
+    model(pixel_values=processor(photos, return_tensors="pt")["pixel_values"])
     model.eval()
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 class Status(enum.StrEnum):
     BUILDS = "builds"
     REFUSED = "refused"  # `build` raised its own error, which says why
-    FALLS_SHORT = "falls short"  # the bundle was written, and its own checks say that it is not right
+    FALLS_SHORT = "falls short"  # the bundle was written, and its own report shows that it is not right
     LEFT_OUT = "left out"
     # The rest are faults, of the product or of the sweep.
     WRONG = "wrong"  # it passed its own checks, but not the sweep's

@@ -26,7 +26,7 @@ names, such as `bert swin`, to try only those.
 
 Each gets its default config with two layers, or one block a stage, and with windows shorter than the longest input. Its
 gates and layer scales are far from zero. It is built in `fp32` and `int8`, for classification where it has such a head
-and for embeddings otherwise. It counts as built if all of these hold:
+and for embeddings otherwise, with no budget and no search. It counts as built if all of these hold:
 
 - The bundle passes its own checks, at shapes and paddings that tracing never saw.
 - `fp32` is within 70 dB of a freshly loaded PyTorch model at yet another shape, and different inputs get different
@@ -42,7 +42,7 @@ models share one small tokenizer here; a real one must be a tokenizer that can b
 run on real tokens only, of those that would run on every token. A dash means that there are none. A model without
 either is still right, only slower; see [Rewrites](rewrites.md).
 """
-_ANSWERS = {Status.BUILDS: "yes", Status.REFUSED: "no, refused", Status.FALLS_SHORT: "no, fails its checks"}
+_ANSWERS = {Status.BUILDS: "yes", Status.REFUSED: "no, refused", Status.FALLS_SHORT: "no, falls short"}
 # What agreeing with PyTorch on a CPU cannot show.
 _CAVEATS = {"mra": "Without its CUDA kernel, Transformers gives zeros for its attention, and so does the graph."}
 

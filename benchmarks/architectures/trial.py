@@ -113,7 +113,7 @@ def _verdict(architecture: Architecture, checkpoint: Path, result: BuildResult) 
     if not any(weight.stored_as.startswith("int8") for weight in int8.weights):
         return Status.WRONG, "No weight is in int8."
     if int8.fidelity.db < SANE_INT8_DB:
-        return Status.WRONG, f"int8 is at {int8.fidelity.db:.0f} dB."
+        return Status.FALLS_SHORT, f"fp32 passes, but without a search int8 is at only {int8.fidelity.db:.0f} dB."
     fault = _second_opinion(architecture, checkpoint, result.bundle / fp32.path)
     return (Status.WRONG, fault) if fault else (Status.BUILDS, "")
 
