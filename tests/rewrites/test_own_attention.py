@@ -45,7 +45,7 @@ def test_attention_is_recognised_and_padding_removed(name):
     assert not {"Softmax", "Einsum"} & {*result.operators}
     if name != "einsum":  # there, one block has Q, K and V interleaved
         assert result.operators.count("Transpose") == 1  # of the real tokens' places
-        assert len(result.nodes("Split")) == len(runner.module.blocks) - pooled
+        assert len(result.nodes("Split")) == len(runner.module.blocks)
     for target in ("cpu", "portable"):
         lowered = result.lowered(find_target(target))
         for feed in (RAGGED, text_feed("1"), text_feed("1" * 30, "1" * 9 + "0" * 21)):
