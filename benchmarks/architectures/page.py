@@ -13,7 +13,7 @@ _OPENING = """\
 
 onnxpress has no code for any one architecture. This page says what became of a tiny random model of each encoder and
 vision architecture in Transformers {transformers}, with PyTorch {torch} and ONNX Runtime {onnxruntime}:
-**{built} of {tried} build and verify ({share:.0%}).** `python -m benchmarks.architectures` writes it; give that command
+**{built} of {tried} build and verify ({share:.1%}).** `python -m benchmarks.architectures` writes it; give that command
 names, such as `bert swin`, to try only those.
 
 ## What is swept
