@@ -99,7 +99,13 @@ class Jury:
         db = decibels((answer.values for answer in batched[: len(alone)]), (answer.values for answer in alone))
         # A last-digit difference in a sum can flip an eight-bit code, which moves an answer as quantizing does.
         passed = db >= min(_STEADY_DB, fidelity_db - 6)
+        if not passed and self._original_db(len(alone)) < CLOSE_DB:
+            return Check("alone and in a batch", None, db, "the original's answers depend on padding too")
         return Check("alone and in a batch", passed, db, "" if passed else "an answer depends on its neighbours")
+
+    def _original_db(self, count: int) -> float:
+        alone = self._frontend.answers(self._original, self._judge.samples[:count], batch_size=1)
+        return decibels((answer.values for answer in self._judge.expected[:count]), (answer.values for answer in alone))
 
     def _moved(self, answers: Sequence[Answer]) -> tuple[MovedSample, ...]:
         errors, task, vocabulary = self._judge.errors(answers), self._frontend.task, self._frontend.vocabulary

@@ -8,6 +8,7 @@ from pathlib import Path
 from onnxpress.graph.ports import InputSpec
 from onnxpress.measure.checks import CLOSE_DB, Trial, make_trial, only_outputs, output_db
 from onnxpress.measure.feeds import LONGEST_CHECK, Case, make_feed, unseen_cases
+from onnxpress.measure.padded_reads import with_an_answer
 from onnxpress.sources.source import Source
 from onnxpress.tasks.encoding.text import USUAL_MAX_LENGTH, TextEncoder
 from onnxpress.tasks.frontend import Runner
@@ -46,6 +47,7 @@ def shape_trials(
 ) -> list[Trial]:
     cases = unseen_cases(inputs, max_length)
     trials = [make_trial(case.describe(inputs), make_feed(inputs, case, pad_id), original, paddings) for case in cases]
+    trials = [with_an_answer(trial, original) for trial in trials]
     sound = next((trial for trial in trials[1:] + trials[:1] if trial.expected), None)
     if sound is not None and sound.expected is not None:
         again = original(sound.feed)

@@ -78,7 +78,7 @@ class ImageEmbedder(torch.nn.Module):  # type: ignore[misc]
             return (_pooler(results).flatten(1),)
         hidden = results.last_hidden_state
         if hidden.dim() == 3:
-            return (hidden[:, 0] if self.pooling == "cls" else hidden.mean(1),)
+            return (hidden.mean(1) if self.pooling == "mean" else hidden[:, 0],)
         if self.pooling == "cls":
             raise OnnxpressError("This model makes a feature map, with no class token. Use --pooling mean or pooler.")
         return (hidden.flatten(2).mean(2),)

@@ -20,6 +20,7 @@ from onnxpress.sources.safetensors_index import stored_floats
 from onnxpress.sources.source import DEFAULT_OPSET
 from onnxpress.sources.streamed_weights import StreamedWeights
 from onnxpress.sources.torch_export import TorchRunner, check_opset, quiet
+from onnxpress.sources.tracing import symbolic_len
 from onnxpress.tasks.frontend import Runner
 from onnxpress.tasks.task import Task, Tensors
 
@@ -80,7 +81,7 @@ class Loaded:
         return sum(used.values())
 
     def export(self, runner: TorchRunner, example: Tensors) -> ir.Model:
-        with quiet(), self._eager_attention():
+        with quiet(), self._eager_attention(), symbolic_len(self.model):
             graph = runner.export(example, self.checkpoint.request.opset or DEFAULT_OPSET)
         if self.streamed is not None:
             self.streamed.bind(graph)

@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
-from PIL import Image
 
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.sources.hub import Checkpoint, read_json
+from onnxpress.sources.image_settings import matching_settings, needs_torchvision, unchecked_settings
 from onnxpress.sources.torch_export import quiet
+from onnxpress.sources.tracing import token_table
 from onnxpress.tasks.encoding.image import ImageEncoder
 from onnxpress.tasks.encoding.text import USUAL_MAX_LENGTH, TextEncoder, TextSettings
 from onnxpress.tasks.task import Task
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.*", "*.model")
 _NO_LIMIT = 1_000_000  # Transformers gives 1e30 for a maximum length that it does not know
-_SAME_PIXELS = 0.02  # resizing in torchvision and in Pillow differs by less
 
 
 @dataclass(frozen=True)
@@ -30,6 +28,7 @@ class Preprocessor:
     encoder: TextEncoder | ImageEncoder
     save: Callable[[Path], object]
     image_shape: tuple[int, ...] = ()
+    notes: tuple[str, ...] = ()
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
@@ -75,28 +74,25 @@ def position_limit(model: Any) -> int | None:
     limit: int | None = getattr(model.config, "max_position_embeddings", None)
     for module in model.modules():
         # Some models number positions from just after their padding id.
-        is_table = isinstance(module, torch.nn.Embedding) and module is not model.get_input_embeddings()
-        if limit and is_table and module.num_embeddings == limit and module.padding_idx is not None:
+        is_table = getattr(module, "padding_idx", None) is not None and module is not token_table(model)
+        if (
+            limit
+            and is_table
+            and isinstance(weight := getattr(module, "weight", None), torch.Tensor)
+            and len(weight) == limit
+        ):
             return limit - int(module.padding_idx) - 1
     return limit if limit and limit > 0 else None
 
 
 def image_preprocessor(checkpoint: Checkpoint) -> Preprocessor:
-    processor = load_processor(checkpoint, transformers.AutoImageProcessor, "image processor")
-    encoder = ImageEncoder(json.loads(processor.to_json_string()))
-    shapes = set()
-    for size in ((301, 223), (190, 333)):
-        blobs = np.random.default_rng(0).integers(0, 256, (12, 12, 3), np.uint8)
-        image = Image.fromarray(blobs).resize(size, Image.Resampling.BICUBIC)
-        with quiet():
-            theirs, ours = np.asarray(processor(image, return_tensors="np")["pixel_values"][0]), encoder.encode(image)
-        shapes |= {theirs.shape, ours.shape}
-        if len(shapes) > 1 or np.abs(theirs - ours).mean() > _SAME_PIXELS * theirs.std():
-            raise OnnxpressError(
-                f"{checkpoint.request.model} prepares images with {type(processor).__name__}, which does more than "
-                "resize, crop and normalise to one size. Export it with another tool and give onnxpress the .onnx file."
-            )
-    return Preprocessor(encoder, processor.save_pretrained, shapes.pop())
+    name, folder = checkpoint.request.model, checkpoint.folder
+    if needs_torchvision(folder):
+        settings = unchecked_settings(read_json(folder / "preprocessor_config.json"), name)
+    else:
+        processor = load_processor(checkpoint, transformers.AutoImageProcessor, "image processor")
+        settings = matching_settings(processor, name, read_json(folder / "config.json").get("image_size"))
+    return Preprocessor(ImageEncoder(settings.config), settings.save, settings.shape, settings.notes)
 
 
 def load_processor(checkpoint: Checkpoint, loader: Any, what: str) -> Any:

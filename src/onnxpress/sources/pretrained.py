@@ -23,6 +23,7 @@ from onnxpress.sources.pooling import sentence_modules, write_sentence_files
 from onnxpress.sources.preprocessors import Preprocessor, image_preprocessor, text_preprocessor
 from onnxpress.sources.source import Source
 from onnxpress.sources.torch_export import TorchRunner
+from onnxpress.sources.tracing import id_limit, refusing_switches
 from onnxpress.tasks.frontend import Frontend
 from onnxpress.tasks.task import Task, Tensors
 
@@ -38,8 +39,9 @@ def open_pretrained(checkpoint: Checkpoint, task: Task) -> Source:
     else:
         preprocessor = text_preprocessor(checkpoint, loaded.model, task)
         inputs = text_inputs(loaded.model)
-    runner, notes = _runner(loaded, inputs)
-    return as_source(loaded, runner, preprocessor, notes)
+    with refusing_switches(loaded.model, checkpoint.request.model):
+        runner, notes = _runner(loaded, inputs)
+        return as_source(loaded, runner, preprocessor, (*notes, *preprocessor.notes))
 
 
 def as_source(loaded: Loaded, runner: TorchRunner, preprocessor: Preprocessor, notes: tuple[str, ...]) -> Source:
@@ -74,7 +76,7 @@ def as_source(loaded: Loaded, runner: TorchRunner, preprocessor: Preprocessor, n
 
 def text_inputs(model: Any) -> list[InputSpec]:
     types = getattr(model.config, "type_vocab_size", 0)
-    limits = {"input_ids": model.get_input_embeddings().num_embeddings, "attention_mask": None}
+    limits = {"input_ids": id_limit(model), "attention_mask": None}
     if types > 1 and "token_type_ids" in inspect.signature(model.forward).parameters:
         limits["token_type_ids"] = types
     return [InputSpec(name, np.dtype(np.int64), (BATCH, LENGTH), limit) for name, limit in limits.items()]
@@ -102,8 +104,10 @@ def _runner(loaded: Loaded, inputs: list[InputSpec]) -> tuple[TorchRunner, tuple
         first_choice = runner(ImageEmbedder(model, request.pooling or "pooler"))
         if request.pooling or _has_pooler(loaded, first_choice):
             return first_choice, ()
-        assumed = "The model has no trained pooler, so image_embeds is its first token; see --pooling."
-        return runner(ImageEmbedder(model, "cls")), (assumed,)
+        assumed = (
+            "The model has no trained pooler, so image_embeds is its first token or its map's mean; see --pooling."
+        )
+        return runner(ImageEmbedder(model, "cls or mean")), (assumed,)
     return runner(Named(model, task.outputs)), ()
 
 
