@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -10,7 +11,12 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 @pytest.fixture(autouse=True, scope="session")
 def _thrifty_builds():
-    """No test reads a build's times, so they get the fewest rounds; and a session gets one thread unless asked."""
+    """No test reads a build's times, so they get the fewest rounds; and a session gets one thread unless asked.
+
+    torch would also make its table of operators anew for each export, which takes longer than a tiny model does.
+    """
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
     from onnxpress.measure import session
     from onnxpress.pipeline import judging
 
@@ -18,4 +24,5 @@ def _thrifty_builds():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(judging, "_TIMING_SECONDS", 0)
         patch.setattr(session, "_checked_threads", lambda threads: checked(threads) or 1)
+        patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib)))
         yield

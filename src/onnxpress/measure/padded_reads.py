@@ -10,12 +10,15 @@ import numpy as np
 
 from onnxpress.measure.checks import CLOSE_DB, Trial, decibels, make_trial
 from onnxpress.tasks.frontend import Runner
+from onnxpress.tasks.generation.generator import Generator
 
 
 def with_an_answer(trial: Trial, original: Runner) -> Trial:
     """`trial`, or if one more column of padding changes the original's answer, the same with a real first token."""
     mask = trial.feed.get("attention_mask")
     if trial.expected is None or mask is None or mask.ndim != 2 or mask[:, 0].all():
+        return trial
+    if isinstance(original, Generator):  # it reads the last positions, which a further column would move
         return trial
     by_token = [name for name, array in trial.feed.items() if array.shape == mask.shape]
     longer = {name: np.pad(trial.feed[name], [(0, 0), (0, 1)]) for name in by_token}

@@ -51,6 +51,9 @@ class Jury:
         self._judge = Judge.of(original, frontend, held_out)
         self.references = Judge.of(original, frontend, references)
         self.examiner = Examiner(original, self._judge)
+        self._original_is_steady = (
+            frontend.task.kind is Kind.FEED or self._alone_db(original, self._judge.expected) >= CLOSE_DB
+        )
 
     def verdict(self, run: Runner, budget: float, exact: bool, graph_checked: bool = True) -> Verdict:
         """Unless the graph was checked in fp32, this file's trials are all that can show it wrong at other shapes."""
@@ -95,17 +98,16 @@ class Jury:
         )
 
     def _steadiness(self, run: Runner, batched: Sequence[Answer], fidelity_db: float) -> Check:
-        alone = self._frontend.answers(run, self._judge.samples[:_STEADY_SAMPLES], batch_size=1)
-        db = decibels((answer.values for answer in batched[: len(alone)]), (answer.values for answer in alone))
+        db = self._alone_db(run, batched)
         # A last-digit difference in a sum can flip an eight-bit code, which moves an answer as quantizing does.
         passed = db >= min(_STEADY_DB, fidelity_db - 6)
-        if not passed and self._original_db(len(alone)) < CLOSE_DB:
+        if not passed and not self._original_is_steady:
             return Check("alone and in a batch", None, db, "the original's answers depend on padding too")
         return Check("alone and in a batch", passed, db, "" if passed else "an answer depends on its neighbours")
 
-    def _original_db(self, count: int) -> float:
-        alone = self._frontend.answers(self._original, self._judge.samples[:count], batch_size=1)
-        return decibels((answer.values for answer in self._judge.expected[:count]), (answer.values for answer in alone))
+    def _alone_db(self, run: Runner, batched: Sequence[Answer]) -> float:
+        alone = self._frontend.answers(run, self._judge.samples[:_STEADY_SAMPLES], batch_size=1)
+        return decibels((answer.values for answer in batched[: len(alone)]), (answer.values for answer in alone))
 
     def _moved(self, answers: Sequence[Answer]) -> tuple[MovedSample, ...]:
         errors, task, vocabulary = self._judge.errors(answers), self._frontend.task, self._frontend.vocabulary

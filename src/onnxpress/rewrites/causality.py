@@ -14,10 +14,10 @@ from onnxpress.graph.extract import extract, inputs_behind
 from onnxpress.graph.operators import ATTENTION
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import attention_at
-from onnxpress.rewrites.masks import HIDDEN, _can_probe, _reach, _some_masks
+from onnxpress.rewrites.masks import HIDDEN, MASK_KINDS, can_probe, reach_of, some_masks
 from onnxpress.rewrites.rewrite import Context, Evaluate, Outcome, Rewrite
 
-_MASK_KINDS, _SHORT_LENGTH = 5, 13
+_SHORT_LENGTH = 13
 
 
 def mark_causal(model: ir.Model, context: Context) -> Outcome:
@@ -40,15 +40,15 @@ def _is_causal(
 ) -> bool:
     """Learnt by running the nodes that make the bias. No padded token may be kept: it would be a query but no key."""
     sources = {source for value in (bias, keys, kept) for source in inputs_behind(value)}
-    if len(sources) != 1 or not _can_probe(bias):
+    if len(sources) != 1 or not can_probe(bias):
         return False
     mask, part = sources.pop(), extract(model, list(dict.fromkeys([bias, keys, kept])))
-    reach, inputs = _reach(bias, mask), [value for value in model.graph.inputs if value.const_value is None]
+    reach, inputs = reach_of(bias, mask), [value for value in model.graph.inputs if value.const_value is None]
     needed = [value for value in inputs if any(value.name == own.name for own in part.graph.inputs)]
     if reach is None or any(shapes.of(value) != shapes.of(keys) for value in needed):
         return False
     # A window shows only beyond its size, which is among the constants.
-    for real in (_some_masks(range(_MASK_KINDS), _SHORT_LENGTH), np.ones((1, max(reach, 1)), bool)):
+    for real in (some_masks(range(MASK_KINDS), _SHORT_LENGTH), np.ones((1, max(reach, 1)), bool)):
         feed = {value.name or "": real.astype((value.dtype or ir.DataType.INT64).numpy()) for value in needed}
         try:
             values, *flags = evaluate(part, feed)

@@ -23,7 +23,7 @@ from onnxpress.rewrites.rewrite import Evaluate
 HIDDEN = -5000.0  # a bias below this leaves a key no weight
 _SHORT_LENGTHS = (4, 13)
 _LONGEST_PROBE = 4096
-_MASK_KINDS = 5
+MASK_KINDS = 5
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def padding_mask(model: ir.Model, shapes: Shapes, evaluate: Evaluate, bias: ir.V
     for padding in (0, 1):
         results = [probe.run(length, padding, one) for length in _SHORT_LENGTHS for one in ones]
         if all(values is not None and (values[~keys] < HIDDEN).all() for values, keys in results):
-            reach = 0 if isinstance((shapes.of(source) or ())[1], int) else _reach(bias, source)
+            reach = 0 if isinstance((shapes.of(source) or ())[1], int) else reach_of(bias, source)
             blinds = all(_hides_queries(*result) for result in results)
             plain = reach is not None and all(_untouched(*result, blinds) for result in results)
             if plain and reach and reach > _SHORT_LENGTHS[-1]:
@@ -58,7 +58,7 @@ def padding_mask(model: ir.Model, shapes: Shapes, evaluate: Evaluate, bias: ir.V
 def leaves_a_key(model: ir.Model, shapes: Shapes, evaluate: Evaluate, bias: ir.Value, mask: PaddingMask | None) -> bool:
     """Whether the bias is sure to be finite where a real token looks at itself, or else at every real key."""
     source = _source(bias, shapes)
-    if not _can_probe(bias) or (inputs_behind(bias) and (mask is None or source is not mask.source)):
+    if not can_probe(bias) or (inputs_behind(bias) and (mask is None or source is not mask.source)):
         return False
     probe = _Probe(model, shapes, evaluate, bias, source)
     for length in _SHORT_LENGTHS:
@@ -83,9 +83,9 @@ class _Probe:
         by_name = {value.name: value for value in (*model.graph.inputs, *given)}
         self._inputs = [by_name[value.name] for value in self._part.graph.inputs]
 
-    def run(self, length: int, padding: int, one: float = 1, turns: int = _MASK_KINDS) -> tuple[Array | None, Array]:
+    def run(self, length: int, padding: int, one: float = 1, turns: int = MASK_KINDS) -> tuple[Array | None, Array]:
         """The bias, and which of its elements belong to real keys. None if it needs inputs that we cannot make up."""
-        sizes = dict(zip(self._shapes.of(self._source) or (), (_MASK_KINDS, length), strict=False))
+        sizes = dict(zip(self._shapes.of(self._source) or (), (MASK_KINDS, length), strict=False))
         feed = {value.name or "": _zeros(value, self._shapes.of(value) or (), sizes) for value in self._inputs}
         try:
             if self._source is None:
@@ -95,7 +95,7 @@ class _Probe:
             rows, length = feed[name].shape
             results = []
             for first in range(0, turns, rows):  # a small fixed batch takes the masks in turns
-                real = _some_masks(range(first, first + rows), length)
+                real = some_masks(range(first, first + rows), length)
                 feed[name] = (one * (real != padding)).astype(feed[name].dtype)
                 results.append(np.broadcast_arrays(self._evaluate(self._part, feed)[0], real[:, None, None, :]))
         except (OnnxpressError, ValueError):
@@ -113,14 +113,14 @@ def _untouched(values: Array | None, keys: Array, at_real_queries: bool) -> bool
     return values is not None and not values[keys & keys.swapaxes(-1, -2) if at_real_queries else keys].any()
 
 
-def _can_probe(bias: ir.Value) -> bool:
+def can_probe(bias: ir.Value) -> bool:
     nodes = [node for value in upstream([bias]) if (node := value.producer()) is not None]
     return not any(kind(node) in (ATTENTION, "Softmax") or node.domain or any(subgraphs(node)) for node in nodes)
 
 
 def _source(bias: ir.Value, shapes: Shapes) -> ir.Value | None:
     """The one [batch, length] value that the bias depends on, apart from shapes and constants."""
-    if not _can_probe(bias):
+    if not can_probe(bias):
         return None
 
     def is_flags(value: ir.Value) -> bool:
@@ -143,7 +143,7 @@ def _is_indices(value: ir.Value) -> bool:
     )
 
 
-def _reach(bias: ir.Value, source: ir.Value) -> int | None:
+def reach_of(bias: ir.Value, source: ir.Value) -> int | None:
     """A length at which any window or block in the mask would show, or None if none is short enough to try.
 
     Its size has to be among the constants.
@@ -166,7 +166,7 @@ def _zeros(value: ir.Value, shape: Shape, sizes: dict[Dim, int]) -> Array:
     return np.zeros(lengths, (value.dtype or ir.DataType.FLOAT).numpy())
 
 
-def _some_masks(rows: range, length: int) -> Array:
+def some_masks(rows: range, length: int) -> Array:
     """Holes, no padding, padding on the right and on the left, and more holes."""
     positions = np.arange(length)
     kinds = [positions % 3 != 1, positions >= 0, positions < 2, positions >= length - 2, positions % 2 == 1]
