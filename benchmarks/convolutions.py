@@ -87,7 +87,7 @@ def main() -> None:
     peers = peer_files(fp32, [batch.feed for batch in frontend.batches(tune, 1)], folder)
     paths = {"fp32": fp32, "onnxpress": ours, **peers}
 
-    judge = Judge.of(original_runner(source), frontend, test)
+    judge = Judge.of(original_runner(source, None, Session), frontend, test)
     sessions = [Session(path, threads=options.threads) for path in paths.values()]
     single, batch = (
         milliseconds(sessions, next(frontend.batches(test, size)).feed, max(options.rounds // size, 3), options.threads)

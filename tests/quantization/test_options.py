@@ -45,7 +45,7 @@ def test_the_bytes_do_not_depend_on_threads_or_bands(tmp_path, monkeypatch, prec
         ({"include": "Gemm"}, {"table", "up"}),
         ({"include": ["table", "up"], "exclude": "look"}, {"table", "down"}),
     ],
-    ids=str,
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),
 )
 def test_patterns_leave_weights_exactly_as_they_were(tmp_path, precision, options, left):
     result = quantized(MODEL, tmp_path, precision, **options)

@@ -67,6 +67,7 @@ def _open(request: SourceRequest, options: ModuleRequest) -> Source:
     valid = learn_inputs(probe, axes, uses, encoding.longest)
     preprocessor = encoding.fitted(module, valid.specs, axes.notes)
     notes += [f"Inputs: {'; '.join(map(_describe, valid.specs))}.", *axes.notes]
+    notes += preprocessor.notes if preprocessor else ()
 
     config = module_config(module, results[outputs["logits"]].shape[-1] if task.has_labels else None)
     config |= {PADDINGS_KEY: valid.paddings} if task.kind is Kind.FEED else {}

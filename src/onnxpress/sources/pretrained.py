@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from onnxpress.sources.detection import class_names, has_independent_labels, wri
 from onnxpress.sources.heads import ImageEmbedder, Named, NoPoolerError, TextEmbedder, is_causal
 from onnxpress.sources.hub import Checkpoint, read_json
 from onnxpress.sources.loading import Loaded, load_model
+from onnxpress.sources.parts import Parts
 from onnxpress.sources.pooling import sentence_modules, write_sentence_files
 from onnxpress.sources.preprocessors import Preprocessor, image_preprocessor, text_preprocessor
 from onnxpress.sources.source import Source
@@ -45,10 +45,9 @@ def open_pretrained(checkpoint: Checkpoint, task: Task) -> Source:
 
 
 def as_source(loaded: Loaded, runner: TorchRunner, preprocessor: Preprocessor, notes: tuple[str, ...]) -> Source:
-    checkpoint, task, example = loaded.checkpoint, loaded.task, traced_example(runner)
+    checkpoint, task = loaded.checkpoint, loaded.task
     config = read_json(checkpoint.folder / "config.json")
     labels = class_names(checkpoint.request, task, config)
-    loaded.refuse_untrained(runner, example)
 
     def save_files(bundle: Path) -> None:
         write_config(bundle, with_common_sizes(config, loaded.model.config), labels)
@@ -58,20 +57,8 @@ def as_source(loaded: Loaded, runner: TorchRunner, preprocessor: Preprocessor, n
             usual = _usual_pooling(loaded.model)[0]
             write_sentence_files(checkpoint.folder, bundle, request.pooling, usual, width, request.allow_pickle)
 
-    return Source(
-        checkpoint.name,
-        checkpoint.revision,
-        Frontend(task, preprocessor.encoder, labels, has_independent_labels(config)),
-        list(runner.inputs),
-        task.outputs,
-        loaded.size(runner, example),
-        loaded.running(runner),
-        functools.partial(loaded.export, runner, example),
-        save_files,
-        notes,
-        streamed=loaded.streamed is not None,
-        licence=checkpoint.licence,
-    )
+    frontend = Frontend(task, preprocessor.encoder, labels, has_independent_labels(config))
+    return Parts(frontend, runner, traced_example(runner), save_files, notes).as_source(loaded)
 
 
 def text_inputs(model: Any) -> list[InputSpec]:

@@ -69,7 +69,7 @@ def open_towers(checkpoint: Checkpoint, task: Task) -> Source:
     chosen = feeder(reads_padding)
     traced = runner(settings.max_length if reads_padding else LENGTH)
     frontend = Frontend(task, chosen, labels, independent)
-    return Parts(frontend, traced, _probe(chosen, _TRACED_IMAGES), save_files).as_source(loaded)
+    return Parts(frontend, traced, _probe(chosen, _TRACED_IMAGES), save_files, images.notes).as_source(loaded)
 
 
 def _tokenizer(checkpoint: Checkpoint) -> Any:

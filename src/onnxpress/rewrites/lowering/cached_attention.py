@@ -6,6 +6,8 @@ long contexts is faster than GroupQueryAttention, and works with any padding on 
 
 from __future__ import annotations
 
+import dataclasses
+
 import onnx_ir as ir
 
 from onnxpress.graph.edit import MICROSOFT, Builder
@@ -33,22 +35,16 @@ def cached_attention(
         )
         return [_unfold_result(build, attention, result), *presents]
 
-    query = by_head(build, query, heads)
-    presents = [by_head(build, value, heads) for value in (attention.key, attention.value)]
+    query, *presents = by_head(build, dataclasses.replace(attention, query=query))
     if cache.is_filled is None:
-        keys, values = (
-            build.op("Concat", *two, axis=2) for two in zip((cache.key, cache.value), presents, strict=True)
-        )
-        return [
-            _unfold_result(build, attention, mixed(build, query, keys, values, bias, attention.scale)),
-            keys,
-            values,
-        ]
+        keys = build.op("Concat", cache.key, presents[0], axis=2)
+        values = build.op("Concat", cache.value, presents[1], axis=2)
+        return [_unfold_result(build, attention, mixed(build, attention, query, keys, values, bias)), keys, values]
 
     def branch(key: ir.Value, value: ir.Value) -> ir.Graph:
         # With the products inside, neither branch has to copy the encoder's keys out.
         graph = ir.Graph([], [], nodes=[], name=build.name("keys_from"))
-        graph.outputs.append(mixed(build.within(graph), query, key, value, bias, attention.scale))
+        graph.outputs.append(mixed(build.within(graph), attention, query, key, value, bias))
         graph.outputs[0].dtype = ir.DataType.FLOAT
         return graph
 

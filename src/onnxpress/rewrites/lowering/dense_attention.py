@@ -33,23 +33,27 @@ def dense_attention(build: Builder, attention: Attention, target: Target) -> ir.
 
 def plain_attention(build: Builder, attention: Attention) -> ir.Value:
     attention = ungrouped(build, attention)
-    query, key, value = (
-        by_head(build, item, attention.heads) for item in (attention.query, attention.key, attention.value)
-    )
-    return mixed(build, query, key, value, masking_bias(build, attention), attention.scale)
+    return mixed(build, attention, *by_head(build, attention), masking_bias(build, attention))
 
 
-def by_head(build: Builder, value: ir.Value, heads: int) -> ir.Value:
-    return build.op("Transpose", build.op("Reshape", value, [0, 0, heads, -1]), perm=[0, 2, 1, 3])
+def by_head(build: Builder, attention: Attention) -> tuple[ir.Value, ir.Value, ir.Value]:
+    """The query, key and value as [batch, key heads, length, size]."""
+
+    def split(value: ir.Value, size: int) -> ir.Value:
+        return build.op("Transpose", build.op("Reshape", value, [0, 0, attention.key_heads, size]), perm=[0, 2, 1, 3])
+
+    size = attention.size
+    return split(attention.query, size), split(attention.key, size), split(attention.value, attention.value_size)
 
 
 def mixed(
-    build: Builder, query: ir.Value, key: ir.Value, value: ir.Value, bias: ir.Value | None, scale: float
+    build: Builder, attention: Attention, query: ir.Value, key: ir.Value, value: ir.Value, bias: ir.Value | None
 ) -> ir.Value:
     """From inputs by head, to a result with its heads joined."""
-    scores = build.op("Mul", build.op("MatMul", query, build.op("Transpose", key, perm=[0, 1, 3, 2])), scale)
+    scores = build.op("Mul", build.op("MatMul", query, build.op("Transpose", key, perm=[0, 1, 3, 2])), attention.scale)
     weights = build.op("Softmax", scores if bias is None else build.op("Add", scores, bias), axis=-1)
-    return build.op("Reshape", build.op("Transpose", build.op("MatMul", weights, value), perm=[0, 2, 1, 3]), [0, 0, -1])
+    joined = build.op("Transpose", build.op("MatMul", weights, value), perm=[0, 2, 1, 3])
+    return build.op("Reshape", joined, [0, 0, attention.key_heads * attention.value_size])
 
 
 def masking_bias(build: Builder, attention: Attention) -> ir.Value | None:
