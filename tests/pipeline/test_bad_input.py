@@ -63,7 +63,8 @@ DAMAGE = {
     "Cannot read": lambda folder: (folder / "config.json").write_text("{"),
     "no tokenizer": lambda folder: (folder / "tokenizer.json").unlink(),
     "--allow-pickle": lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"),
-    "cannot load": lambda folder: os.truncate(folder / "model.safetensors", 100),
+    "is damaged": lambda folder: os.truncate(folder / "model.safetensors", 100),
+    "cannot load": lambda folder: os.truncate(folder / "model.safetensors", 20_000),
     "not supported": lambda folder: rewrite_config(folder, architectures=["BertForMultipleChoice"]),
     "--trust-remote-code": lambda folder: rewrite_config(
         folder, model_type="novel", auto_map={"AutoConfig": "own.Config"}

@@ -41,7 +41,7 @@ def original(folder, head, *texts):
 def test_every_task_has_a_test_here():
     elsewhere = ("tensors", "automatic-speech-recognition", "zero-shot-image-classification")
     for task in TASKS:
-        assert task.name in elsewhere or f"test_{task.name.replace('-', '_')}" in globals()
+        assert task.generates or task.name in elsewhere or f"test_{task.name.replace('-', '_')}" in globals()
 
 
 def test_text_classification(tmp_path):

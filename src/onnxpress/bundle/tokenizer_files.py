@@ -27,9 +27,9 @@ _LEFTOVERS = (
 _TOKENIZER_OUTPUTS = ("input_ids", "token_type_ids", "attention_mask")
 
 
-def settle_tokenizer(bundle: Path, text: TextSettings, inputs: Sequence[str]) -> None:
-    """`inputs` are the names of the graph's inputs."""
-    _store_lengths(bundle / "tokenizer.json", text)
+def settle_tokenizer(bundle: Path, text: TextSettings, inputs: Sequence[str], fixed_length: bool = False) -> None:
+    """`inputs` are the names of the graph's inputs. With `fixed_length`, it takes texts only at their maximum."""
+    _store_lengths(bundle / "tokenizer.json", text, fixed_length)
     path = bundle / "tokenizer_config.json"
     config = {key: value for key, value in _read(path).items() if key not in _LEFTOVERS}
     config["model_max_length"] = text.max_length
@@ -58,7 +58,7 @@ def _write(path: Path, config: dict[str, Any]) -> None:
     path.write_bytes((json.dumps(config, indent=2, sort_keys=True) + "\n").encode())
 
 
-def _store_lengths(path: Path, text: TextSettings) -> None:
+def _store_lengths(path: Path, text: TextSettings, fixed_length: bool) -> None:
     """Checkpoints often store their training's lengths here: all-MiniLM-L6-v2 pads and cuts every text to 128."""
     stored = path.read_text(encoding="utf-8")
     content = json.loads(stored)  # edited as JSON, since saving it again could move it to a newer format
@@ -69,7 +69,7 @@ def _store_lengths(path: Path, text: TextSettings) -> None:
         "stride": 0,
     }
     content["padding"] = {
-        "strategy": "BatchLongest",
+        "strategy": {"Fixed": text.max_length} if fixed_length else "BatchLongest",
         "direction": "Left" if text.pad_left else "Right",
         "pad_to_multiple_of": None,
         "pad_id": text.pad_id,

@@ -60,7 +60,8 @@ def complete_bundle(job: Job, outcome: Outcome, result: BuildResult, command: st
     write_references(folder, outcome.references)
     text = source.frontend.feeder.text_settings
     if text is not None:
-        settle_tokenizer(folder, text, [spec.name for spec in source.inputs])
+        is_fixed = any(spec.name == "input_ids" and spec.shape[1:] == (text.max_length,) for spec in source.inputs)
+        settle_tokenizer(folder, text, [spec.name for spec in source.inputs], is_fixed)
     write_card(folder, result, source.revision, source.licence(), text, source.inputs)
     write_report(folder, result, command, {item.report.precision: item.moved for item in made})
     # A bundle gets published, so it keeps neither the user's paths nor the notes, which may quote their data.

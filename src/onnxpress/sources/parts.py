@@ -35,6 +35,7 @@ class Parts:
             functools.partial(loaded.export, self.runner, self.example),
             self.save_files,
             self.notes,
+            assumptions=lambda: self.runner.assumptions(),
             streamed=loaded.streamed is not None,
             licence=loaded.checkpoint.licence,
         )

@@ -91,7 +91,8 @@ def image_preprocessor(checkpoint: Checkpoint) -> Preprocessor:
         settings = unchecked_settings(read_json(folder / "preprocessor_config.json"), name)
     else:
         processor = load_processor(checkpoint, transformers.AutoImageProcessor, "image processor")
-        settings = matching_settings(processor, name, read_json(folder / "config.json").get("image_size"))
+        config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}  # a module has none
+    settings = matching_settings(processor, name, config.get("image_size"))
     return Preprocessor(ImageEncoder(settings.config), settings.save, settings.shape, settings.notes)
 
 
