@@ -1,6 +1,6 @@
 """A convolutional network in fp32, in our int8, and from ONNX Runtime's `quantize_static`.
 
-python -m benchmarks.convolutions microsoft/resnet-50 --tune tune.jsonl --test test.jsonl --work /tmp/race
+python -m benchmarks.convolutions microsoft/resnet-50 --tune tune.jsonl --test test.jsonl --work out/race
 """
 
 from __future__ import annotations

@@ -92,7 +92,7 @@ def image_preprocessor(checkpoint: Checkpoint) -> Preprocessor:
     else:
         processor = load_processor(checkpoint, transformers.AutoImageProcessor, "image processor")
         config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}  # a module has none
-    settings = matching_settings(processor, name, config.get("image_size"))
+        settings = matching_settings(processor, name, config.get("image_size"))
     return Preprocessor(ImageEncoder(settings.config), settings.save, settings.shape, settings.notes)
 
 
