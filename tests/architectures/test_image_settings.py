@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from PIL import Image
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.sources.image_settings import matching_settings, needs_torchvision, unchecked_settings
+from onnxpress.sources.preprocessors import image_preprocessor
 from onnxpress.tasks.encoding.image import ImageEncoder
 
 SQUARE = {"height": 48, "width": 48}
@@ -79,3 +81,12 @@ def test_without_torchvision_only_plain_settings_are_taken_on_trust():
     for odd in ({"resize_short": 256}, {"size": {"shortest_edge": 48}}):
         with pytest.raises(OnnxpressError, match=f"needs torchvision.*{next(iter(odd))}"):
             unchecked_settings(plain | odd, "model")
+
+
+@pytest.mark.parametrize(("kind", "on_trust"), [("DINOv3ViTImageProcessorFast", True), ("ViTImageProcessor", False)])
+def test_a_checkpoint_gets_its_preprocessor_with_or_without_the_check(kind, on_trust, tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.utils, "is_torchvision_available", lambda: False)
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps({"image_processor_type": kind, "size": SQUARE}))
+    checkpoint = SimpleNamespace(folder=tmp_path, request=SimpleNamespace(model="model", trust_remote_code=False))
+    notes = image_preprocessor(checkpoint).notes
+    assert any("Install torchvision" in note for note in notes) == on_trust
