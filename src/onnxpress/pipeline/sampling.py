@@ -19,6 +19,7 @@ from onnxpress.tasks.frontend import Frontend
 _MAX_SAMPLES = 100_000
 _FEWEST_TO_SPLIT, _UNSEEN_EVERY = 8, 3
 _GENERATED_REFERENCES = 2  # each answer is several times as long as the vocabulary
+_LONG_CHARACTERS = 250  # well over the 32 tokens at which WebGPU turns to flash attention
 _MADE_UP_LENGTH, _MADE_UP_SEEDS = 32, 4
 
 
@@ -107,12 +108,20 @@ def split_samples(frontend: Frontend, inputs: Sequence[InputSpec], chosen: Sampl
     else:  # ours widen the user's, so that the file also holds on inputs unlike theirs
         calibration += [frontend.feeder.for_calibration(sample, next(numbers)) for sample in ours_tuning]
         unlike = ours_rest[: AMOUNTS[kind].unlike]
-    references = ours_rest[: _GENERATED_REFERENCES if frontend.task.generates else AMOUNTS[kind].references]
+    references = _with_a_long_one(
+        ours_rest, _GENERATED_REFERENCES if frontend.task.generates else AMOUNTS[kind].references
+    )
     if kind is Kind.FEED and chosen.origin != ours.origin:  # the user's shapes are known to suit the model
         references = [
             Sample(feed=feed_like(inputs, sample.feed or {}, seed)) for seed, sample in enumerate(held_out[:3])
         ]
     return Split(chosen.origin, calibration, steering, unlike, held_out, references, len(tuning), tuple(notes))
+
+
+def _with_a_long_one(samples: Sequence[Sample], count: int) -> list[Sample]:
+    """The first few, the last of them a long text: engines change kernels with the length, and some get those wrong."""
+    long = (s for s in samples[count - 1 :] if len(s.text or "") + len(s.text_pair or "") >= _LONG_CHARACTERS)
+    return [*samples[: count - 1], *itertools.islice(itertools.chain(long, samples[count - 1 :]), 1)]
 
 
 def _halves(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
