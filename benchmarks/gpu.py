@@ -25,7 +25,7 @@ from onnxpress.figures import decibels as shown_decibels
 from onnxpress.graph.ports import input_specs
 from onnxpress.graph.reading import read_model
 from onnxpress.measure.checks import decibels
-from onnxpress.measure.feeds import Case, make_feed
+from onnxpress.measure.made_up import Case, make_feed
 from onnxpress.measure.session import Session
 from onnxpress.measure.timing import take_turns, timed
 from onnxpress.sources.opening import open_source
@@ -71,7 +71,7 @@ def _files(checkpoint: Path, folder: Path) -> dict[str, Path]:
     from onnxruntime.transformers.float16 import convert_float_to_float16  # after onnxpress has turned telemetry off
 
     plain, theirs = folder / "plain.onnx", folder / "theirs.onnx"
-    ir.save(open_source(SourceRequest(str(checkpoint))).export(), plain)
+    ir.save(open_source(SourceRequest(str(checkpoint))).export().graph, plain)
     converted = ir.from_proto(convert_float_to_float16(onnx.load(plain), keep_io_types=True))
     converted.graph.sort()  # it appends its casts at the end
     ir.save(converted, theirs)

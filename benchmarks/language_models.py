@@ -28,10 +28,10 @@ from onnxpress.measure.timing import take_turns, time_generating, timed
 from onnxpress.pipeline.continuing import with_continuations
 from onnxpress.pipeline.sampling import choose_samples
 from onnxpress.pipeline.subjects import like_bundle
+from onnxpress.sources.checkpoints.prompts import find_scoring
 from onnxpress.sources.opening import open_source
-from onnxpress.sources.prompts import find_scoring
 from onnxpress.sources.source import SourceRequest
-from onnxpress.sources.torch_export import quiet, use_threads
+from onnxpress.sources.tracing.runner import quiet, use_threads
 
 BATCH, PROMPT_TOKENS, NEW_TOKENS = 32, 32, 48
 one_thread = functools.partial(Session, threads=1)

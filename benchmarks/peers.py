@@ -15,7 +15,7 @@ from transformers.exporters import OnnxConfig, OnnxExporter
 
 from benchmarks.results import FLOAT, PEERS
 from onnxpress.sources.source import Source
-from onnxpress.sources.torch_export import quiet
+from onnxpress.sources.tracing.runner import quiet
 from onnxpress.tasks.task import Tensors
 
 

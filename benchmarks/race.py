@@ -21,7 +21,7 @@ from onnxpress.pipeline.trials import original_runner
 from onnxpress.samples.sample import Sample
 from onnxpress.sources.opening import open_source
 from onnxpress.sources.source import SourceRequest
-from onnxpress.sources.torch_export import use_threads
+from onnxpress.sources.tracing.runner import use_threads
 from onnxpress.tasks.encoding.text import TextEncoder
 from onnxpress.tasks.frontend import Frontend, Runner
 from onnxpress.tasks.scoring import unit

@@ -18,7 +18,7 @@ def _thrifty_builds():
     from torch.onnx._internal.exporter._registration import ONNXRegistry
 
     from onnxpress.measure import session
-    from onnxpress.pipeline import judging
+    from onnxpress.pipeline.building import judging
 
     checked = session._checked_threads
     with pytest.MonkeyPatch.context() as patch:

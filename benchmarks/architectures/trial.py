@@ -26,7 +26,7 @@ from onnxpress.measure.checks import CLOSE_DB, decibels, output_db
 from onnxpress.measure.session import Session
 from onnxpress.results import BuildResult, RewriteReport
 from onnxpress.rewrites import attention, padding
-from onnxpress.sources.torch_export import quiet
+from onnxpress.sources.tracing.runner import quiet
 
 SANE_INT8_DB = 15.0  # a wrong scale or a swapped axis gives about 0
 _SAMPLES = 20  # a third of them calibrate, and fixed scales need a few pictures
@@ -87,7 +87,7 @@ def _outcome(architecture: Architecture, folder: Path) -> Outcome:
 def _without_waiting() -> Iterator[None]:
     """A tiny model's speed tells nothing, and torch's table of operators need not be made anew for each export."""
     with (
-        mock.patch("onnxpress.pipeline.judging._TIMING_SECONDS", 0),
+        mock.patch("onnxpress.pipeline.building.judging._TIMING_SECONDS", 0),
         mock.patch.object(ONNXRegistry, "from_torchlib", staticmethod(_operator_table)),
     ):
         yield

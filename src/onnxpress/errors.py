@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from numbers import Real
 
 
 class OnnxpressError(Exception):
@@ -11,6 +12,15 @@ class OnnxpressError(Exception):
 
 def unknown_choice(what: str, given: object, known: Iterable[str]) -> OnnxpressError:
     return OnnxpressError(f"Unknown {what} {given!r}. Choose one of: {', '.join(known)}.")
+
+
+def check_range(value: float | None, flag: str, least: float, most: float) -> None:
+    if value is not None and not (isinstance(value, Real) and least <= value <= most):
+        raise OnnxpressError(f"{flag} must be between {least:,} and {most:,}, not {value!r}.")
+
+
+def check_threads(threads: int | None) -> None:
+    check_range(threads, "--threads", 1, 1024)
 
 
 def first_line(error: BaseException) -> str:

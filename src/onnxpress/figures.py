@@ -1,8 +1,10 @@
-"""Numbers as the terminal, the report and the model card write them."""
+"""Results as the terminal, the report and the model card write them."""
 
 from __future__ import annotations
 
-from onnxpress.results import EXACT_DB, Fidelity
+from collections.abc import Sequence
+
+from onnxpress.results import EXACT_DB, Fidelity, WeightReport
 
 _UNITS = ((10**9, "GB", 2), (10**6, "MB", 1), (10**3, "kB", 1), (1, "B", 0))
 
@@ -34,3 +36,12 @@ def agreement(fidelity: Fidelity) -> str:
 
 def interval(bounds: tuple[float, float]) -> str:
     return f"{bounds[0]:.3f} to {bounds[1]:.3f}"
+
+
+def left_alone(weights: Sequence[WeightReport]) -> dict[tuple[str, str], list[str]]:
+    """The names of the weights that are not in the precision asked for, by how they are stored and why."""
+    groups: dict[tuple[str, str], list[str]] = {}
+    for weight in weights:
+        if weight.reason:
+            groups.setdefault((weight.stored_as, weight.reason), []).append(weight.name)
+    return groups

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from onnxpress.errors import unknown_choice
-
-FOUR_BIT_LEEWAY = 4  # by default, four bits may disagree with the original this many times as much as eight
 
 
 @dataclass(frozen=True)
@@ -15,6 +14,7 @@ class Precision:
     file_name: str  # as Transformers.js spells it
     scheme: str | None = None  # how weights are quantized
     half: bool = False  # what is not quantized computes in fp16
+    leeway: int = 1  # by default it may disagree with the original this many times as much as int8
 
 
 FP32 = Precision("fp32", "model.onnx")
@@ -23,10 +23,15 @@ PRECISIONS = (
     FP32,
     INT8,
     Precision("int8-weights", "model_w8.onnx", "int8-weights"),
-    Precision("int4", "model_q4.onnx", "int4"),
-    Precision("int4-fp16", "model_q4f16.onnx", "int4", half=True),
+    Precision("int4", "model_q4.onnx", "int4", leeway=4),
+    Precision("int4-fp16", "model_q4f16.onnx", "int4", half=True, leeway=4),
     Precision("fp16", "model_fp16.onnx", half=True),
 )
+
+
+def default_among(names: Iterable[str]) -> str:
+    """The file of a bundle to use when none is named: the first, passing over fp32 if there is another."""
+    return next((name for name in names if name != FP32.name), FP32.name)
 
 
 def find_precision(name: str) -> Precision:

@@ -266,4 +266,4 @@ class Prediction:
     vector: tuple[float, ...] | None = None
     outputs: dict[str, list[object]] | None = None  # for a model without a task
     truncated: bool = False  # the text or recording was too long, and its end was not read
-    text: str | None = None  # a transcript
+    text: str | None = None  # a transcript, or generated text

@@ -18,6 +18,10 @@ class Target:
     on_wasm: bool = False  # each node costs tens of microseconds, so fused operators win where on a CPU they lose
     max_file_bytes: int | None = None  # beyond this, weights go into data files of at most this size
 
+    @property
+    def usual_precision(self) -> str:
+        return "fp16" if self.on_gpu else "int8"
+
     def for_precision(self, precision: Precision) -> Target:
         """A browser has two engines, and each precision is written for the one that runs it best."""
         return _WEBGPU if self is WEB and (precision.half or precision.scheme == "int4") else self

@@ -13,7 +13,7 @@ from benchmarks.architectures.shrinking import small_config
 from benchmarks.architectures.trial import try_architecture
 from onnxpress.measure.checks import make_trial
 from onnxpress.measure.padded_reads import with_an_answer
-from onnxpress.sources.tracing import id_limit, symbolic_len
+from onnxpress.sources.checkpoints.quirks import id_limit, symbolic_len
 
 LEFT = text_feed("1111", "0011", "0100")
 

@@ -123,7 +123,7 @@ def test_snippets_suit_the_target_and_the_model(card):
     assert 'pipeline("fill-mask"' in body
     assert "[MASK]" not in body
     assert "import openvino" in card(given=plain, target="portable")[1]
-    assert 'providers="webgpu"' in card(given=plain, target="gpu")[1]
+    assert 'provider="webgpu"' in card(given=plain, target="gpu")[1]
     prefixed = card(given=({}, TextSettings(8, prefix="query: ")), target="web")[1]
     assert "Tokenizer" not in prefixed
     assert "pipeline(" not in prefixed

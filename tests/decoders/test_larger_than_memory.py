@@ -11,9 +11,9 @@ from tiny_models import command, random_chain, save_bert, save_decoder, save_vit
 
 import onnxpress
 from onnxpress.graph.tensors import Chunked
-from onnxpress.measure.feeds import Case, make_feed
+from onnxpress.measure.made_up import Case, make_feed
 from onnxpress.measure.workers import WorkerDiedError, in_own_process
-from onnxpress.pipeline import streaming
+from onnxpress.pipeline.building import streamed
 from onnxpress.sources.opening import open_source
 from onnxpress.sources.source import SourceRequest
 from onnxpress.tuning.workbench import Workbench
@@ -62,7 +62,7 @@ def test_a_streamed_original_answers_as_a_held_one(tmp_path, save):
 
 
 def test_every_matrix_of_the_graph_is_still_in_its_file(sharded):
-    graph = open_source(SourceRequest(str(sharded), held_bytes=0, **RANKING)).export().graph
+    graph = open_source(SourceRequest(str(sharded), held_bytes=0, **RANKING)).export().graph.graph
     matrices = [value.const_value for value in graph.initializers.values() if value.const_value.size > 1000]
     assert len(matrices) == 8 and all(isinstance(tensor, Chunked) and tensor.in_file for tensor in matrices)
 
@@ -82,7 +82,7 @@ def test_no_verify_is_never_reported_as_passed(capsys, sharded, tmp_path, no_scr
 
 
 def test_a_model_too_large_to_tune_is_still_checked(sharded, tmp_path, monkeypatch, no_scratch_copies):
-    monkeypatch.setattr(streaming, "spare_memory", lambda allowed: 10**10)
+    monkeypatch.setattr(streamed, "spare_memory", lambda allowed: 10**10)
     result = onnxpress.build(sharded, tmp_path, max_memory="500MB", samples=16, min_agreement=0.7, **RANKING)
     assert result.passed and result.files[0].fidelity.db > 20 and result.samples.tuned_on == 0
     assert any("too large" in note for note in result.notes) and onnxpress.verify(tmp_path).passed
@@ -94,7 +94,7 @@ class Branching(torch.nn.Linear):
 
 
 def test_a_streamed_graph_that_is_wrong_at_another_shape_fails(tmp_path, monkeypatch):
-    monkeypatch.setattr(streaming, "spare_memory", lambda allowed: 10**10)
+    monkeypatch.setattr(streamed, "spare_memory", lambda allowed: 10**10)
     example = {"x": torch.randn(2, 7, 64)}
     result = onnxpress.build(Branching(64, 64), tmp_path, example_inputs=example, max_memory="500MB")
     assert result.passed is False and result.files[0].fidelity.met
@@ -120,8 +120,8 @@ def test_a_check_whose_process_dies_is_not_run(tmp_path, monkeypatch):
     def die(*arguments):
         raise WorkerDiedError
 
-    monkeypatch.setattr(streaming, "spare_memory", lambda allowed: 10**10)
-    monkeypatch.setattr(streaming, "open_model", die)
+    monkeypatch.setattr(streamed, "spare_memory", lambda allowed: 10**10)
+    monkeypatch.setattr(streamed, "open_model", die)
     result = onnxpress.build(random_chain(tmp_path / "in" / "model.onnx"), tmp_path / "out", max_memory="100MB")
     assert result.passed is None and "died" in result.files[0].checks[0].note
 

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 import onnxpress
 from onnxpress.measure.session import Session
-from onnxpress.sources.prompts import find_scoring
+from onnxpress.sources.checkpoints.prompts import find_scoring
 from onnxpress.sources.source import SourceRequest
 from onnxpress.tasks.encoding.prompt import PairPrompt
 

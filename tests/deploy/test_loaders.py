@@ -17,7 +17,7 @@ from tiny_models import save_bert
 import onnxpress
 from onnxpress.bundle.tokenizer_files import settle_tokenizer
 from onnxpress.precisions import PRECISIONS
-from onnxpress.sources.common_sizes import with_common_sizes
+from onnxpress.sources.config import with_common_sizes
 from onnxpress.tasks.encoding.text import TextSettings
 
 PAGE = (Path(__file__).parents[2] / "docs/deploy.md").read_text(encoding="utf-8")

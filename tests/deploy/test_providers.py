@@ -53,7 +53,7 @@ def test_what_is_left_to_the_cpu_is_listed_and_reaches_bench(chain, tmp_path):
 import onnxpress, pathlib
 from onnxpress.measure.session import Session
 print([node.operator for node in Session(pathlib.Path({str(mixed)!r}), ["webgpu"]).left_to_cpu() if node.is_heavy])
-print(*onnxpress.bench([{str(mixed)!r}], providers="webgpu", batch_sizes=[1], seconds=0.1).notes)"""
+print(*onnxpress.bench([{str(mixed)!r}], provider="webgpu", batch_sizes=[1], seconds=0.1).notes)"""
     done = in_software("-c", script)
     assert "['MatMulIntegerToFloat', 'MatMulIntegerToFloat']" in done.stdout
     assert "leaves 2 of 3 heavy nodes" in done.stdout

@@ -6,8 +6,9 @@ import torch
 import transformers
 
 from onnxpress import OnnxpressError
-from onnxpress.measure.feeds import Case, feed_like, make_feed, unseen_cases
+from onnxpress.measure.made_up import Case, feed_like, make_feed, unseen_cases
 from onnxpress.pipeline.trials import source_trials
+from onnxpress.sources.export import Export
 from onnxpress.tasks.padding import at_real_tokens
 
 B, L = "batch_size", "sequence_length"
@@ -22,7 +23,7 @@ def shapes(source):
 
 
 def takes_every_trial(source):
-    trials = source_trials(source, source.run)
+    trials = source_trials(source, Export(None), source.run)
     assert [trial.reason for trial in trials if trial.expected is None] == []
     assert all(np.isfinite(array).all() for trial in trials for array in trial.expected.values())
     return trials

@@ -52,15 +52,16 @@ def test_text_classification(tmp_path):
         2,
         4,
     )
-    assert {check.name for check in result.checks} == {
-        "1 x 1",
+    assert [check.name for check in result.checks] == [
+        "1 x 7",
         "3 x 1",
+        "1 x 1",
         "2 x 13",
         "5 x 23, right padding",
         "4 x 17, left padding",
         "2 x 11, holes in the mask",
         "2 x 48, right padding",
-    }
+    ]
     assert json.loads((result.bundle / "config.json").read_text())["label2id"] == {"low": 0, "mid": 1, "high": 2}
     for texts in ([TEXT], [TEXT, "bad"]):
         expected = original(folder, "BertForSequenceClassification", *texts)[0].logits.softmax(-1)[0]

@@ -9,7 +9,7 @@ from tiny_models import command
 from tiny_senses import save_towers
 
 import onnxpress
-from onnxpress.pipeline.candidates import with_candidates
+from onnxpress.pipeline.building.candidates import with_candidates
 from onnxpress.pipeline.sampling import choose_samples, split_samples
 from onnxpress.samples.built_in import built_in_candidates, built_in_samples
 from onnxpress.samples.sample import Kind

@@ -13,7 +13,7 @@ from onnxpress.graph.ports import BATCH, LENGTH, InputSpec
 from onnxpress.measure.checks import CLOSE_DB, output_db
 from onnxpress.rewrites import attention, padding, row_pruning
 from onnxpress.rewrites.attention_node import attention_at
-from onnxpress.sources.torch_export import TorchRunner
+from onnxpress.sources.tracing.runner import TorchRunner
 from onnxpress.targets import find_target
 
 INPUTS = [InputSpec(name, np.dtype(np.int64), (BATCH, LENGTH)) for name in ("input_ids", "attention_mask")]
@@ -35,7 +35,7 @@ def test_attention_is_recognised_and_padding_removed(name):
     torch.manual_seed(0)
     pooled = name == "nn.TransformerEncoder"
     runner = TorchRunner(own.Stack(STACKS[name](), pooled), INPUTS, ["y"])
-    exported = runner.export({spec.name: np.ones((3, 7), np.int64) for spec in INPUTS}, 21)
+    exported = runner.export({spec.name: np.ones((3, 7), np.int64) for spec in INPUTS}, 21).graph
     result = rewritten(onnx.load_from_string(to_bytes(exported)))
 
     assert result.count(attention) == len(runner.module.blocks)

@@ -8,9 +8,9 @@ from onnxpress.errors import OnnxpressError
 from onnxpress.samples.audio import Recording, open_audio
 from onnxpress.samples.built_in import built_in_samples
 from onnxpress.samples.sample import Kind, Sample
+from onnxpress.sources.checkpoints.speech import audio_preprocessor
 from onnxpress.sources.hub import find_checkpoint
 from onnxpress.sources.source import SourceRequest
-from onnxpress.sources.speech import audio_preprocessor
 from onnxpress.tasks.encoding.audio import AudioEncoder
 from onnxpress.tasks.feeding.recordings import AudioFeeder, noise
 from onnxpress.tasks.task import Answer, Vocabulary

@@ -17,7 +17,7 @@ import onnxpress
 from onnxpress import OnnxpressError, targets
 from onnxpress.bundle.manifest import hash_files, read_manifest, write_manifest
 from onnxpress.measure.session import Session
-from onnxpress.pipeline import build_request
+from onnxpress.pipeline.building import request as build_request
 from onnxpress.web.chromium import launched_chromium
 from onnxpress.web.harness import Harness, open_harness
 from onnxpress.web.server import Server, file_inside

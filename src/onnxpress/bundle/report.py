@@ -13,7 +13,8 @@ from markupsafe import Markup
 from onnxpress.bundle.layer_chart import layer_bars
 from onnxpress.bundle.previews import first_numbers, thumbnail
 from onnxpress.bundle.templating import fill
-from onnxpress.results import BuildResult, Prediction, WeightReport
+from onnxpress.figures import left_alone
+from onnxpress.results import BuildResult, Prediction
 from onnxpress.samples.sample import Sample
 
 
@@ -37,17 +38,8 @@ def write_report(folder: Path, result: BuildResult, command: str, moved: Mapping
         # The page's policy allows this one style sheet and embedded images, and nothing else.
         style_hash=Markup(base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()),
         layer_bars=layer_bars,
-        left_alone=_left_alone,
+        left_alone=left_alone,
         thumbnail=thumbnail,
         first_numbers=first_numbers,
     )
     (folder / "report.html").write_bytes(page.encode())
-
-
-def _left_alone(weights: Sequence[WeightReport]) -> dict[tuple[str, str], list[str]]:
-    """The names of the weights that are not in the precision asked for, by how they are stored and why."""
-    groups: dict[tuple[str, str], list[str]] = {}
-    for weight in weights:
-        if weight.reason:
-            groups.setdefault((weight.stored_as, weight.reason), []).append(weight.name)
-    return groups

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 
@@ -9,9 +10,7 @@ import jinja2
 from markupsafe import Markup
 
 from onnxpress import figures
-
-# UTF-8 cannot hold lone surrogates, YAML refuses control characters, and direction marks reorder what follows them.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+from onnxpress.text import printable_lines, shortened
 
 
 def fill(template: str, **values: object) -> str:
@@ -32,7 +31,7 @@ def fill(template: str, **values: object) -> str:
         ms=figures.milliseconds,
         agreement=figures.agreement,
         interval=figures.interval,
-        shortened=_shortened,
+        shortened=functools.partial(shortened, mark="…"),
         code=_code,
         cell=_cell,
         yaml=_yaml,
@@ -43,16 +42,8 @@ def fill(template: str, **values: object) -> str:
 
 def _finalize(value: object) -> object:
     if isinstance(value, Markup):  # what a filter or a macro has escaped must not be escaped again
-        return Markup(_visible(str(value)))
-    return _visible(value) if isinstance(value, str) else value
-
-
-def _visible(text: str) -> str:
-    return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
-
-
-def _shortened(text: str, width: int) -> str:
-    return text if len(text) <= width else text[: width - 1] + "…"
+        return Markup(printable_lines(str(value)))
+    return printable_lines(value) if isinstance(value, str) else value
 
 
 def _code(text: str) -> str:
@@ -70,4 +61,4 @@ def _cell(text: str) -> str:
 
 
 def _yaml(text: str) -> str:
-    return json.dumps(_visible(text), ensure_ascii=False).replace("<", r"\u003c")
+    return json.dumps(printable_lines(text), ensure_ascii=False).replace("<", r"\u003c")

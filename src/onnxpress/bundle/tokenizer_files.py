@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from tokenizers import Tokenizer
 
+from onnxpress.json_files import read_settings, write_json
 from onnxpress.tasks.encoding.text import TextSettings
 
 # Left by the tokenizer's last call, or by how it was loaded. fastembed would cut texts to `max_length`.
@@ -31,7 +31,7 @@ def settle_tokenizer(bundle: Path, text: TextSettings, inputs: Sequence[str], fi
     """`inputs` are the names of the graph's inputs. With `fixed_length`, it takes texts only at their maximum."""
     _store_lengths(bundle / "tokenizer.json", text, fixed_length)
     path = bundle / "tokenizer_config.json"
-    config = {key: value for key, value in _read(path).items() if key not in _LEFTOVERS}
+    config = {key: value for key, value in read_settings(path).items() if key not in _LEFTOVERS}
     config["model_max_length"] = text.max_length
     config["padding_side"] = "left" if text.pad_left else "right"
     if (template := bundle / "chat_template.jinja").is_file():  # Transformers.js looks for it only here
@@ -44,18 +44,10 @@ def settle_tokenizer(bundle: Path, text: TextSettings, inputs: Sequence[str], fi
         config["tokenizer_class"] = "PreTrainedTokenizerFast"
     if isinstance(config.get("extra_special_tokens"), list):
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
-    _write(path, config)
+    write_json(path, dict(sorted(config.items())))
     if (bundle / "modules.json").is_file():  # text-embeddings-inference takes its length from here alone
         path = bundle / "sentence_bert_config.json"
-        _write(path, _read(path) | {"max_seq_length": text.max_length})
-
-
-def _read(path: Path) -> dict[str, Any]:
-    return dict(json.loads(path.read_bytes())) if path.is_file() else {}
-
-
-def _write(path: Path, config: dict[str, Any]) -> None:
-    path.write_bytes((json.dumps(config, indent=2, sort_keys=True) + "\n").encode())
+        write_json(path, read_settings(path) | {"max_seq_length": text.max_length})
 
 
 def _store_lengths(path: Path, text: TextSettings, fixed_length: bool) -> None:

@@ -8,8 +8,8 @@ import signal
 import sys
 
 from onnxpress.cli.commands import app
-from onnxpress.cli.text import printable
 from onnxpress.errors import OnnxpressError
+from onnxpress.text import printable
 
 
 def main() -> None:

@@ -9,8 +9,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from onnxpress.cli.text import printable
 from onnxpress.progress import Progress
+from onnxpress.text import printable
 
 
 @contextlib.contextmanager

@@ -14,6 +14,8 @@ from onnxpress.precisions import PRECISIONS
 from onnxpress.targets import TARGETS
 
 PRECISION_NAMES = ", ".join(precision.name for precision in PRECISIONS)
+USUAL_PRECISION = "int8; fp16 for gpu"
+
 InputFile = Annotated[Path, Argument(metavar="IN", help="An ONNX file.")]
 OutputFile = Annotated[Path, Argument(metavar="OUT", help="The ONNX file to write.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
@@ -67,20 +69,6 @@ DynamicAxes = Annotated[
     Option(metavar="JSON", help='For a module: the free axes, as in {"x": [0, 1]}.', show_default="inferred"),
 ]
 OutputNames = Annotated[str | None, Option(metavar="A,B", help="For a module: a name for each tensor that it returns.")]
-
-
-def parse_columns(columns: list[str] | None) -> dict[str, str]:
-    for column in columns or ():
-        if "=" not in column:
-            raise OnnxpressError(f"--column takes ROLE=NAME, as in text={column}.")
-    return {role.strip(): name for role, _, name in (column.partition("=") for column in columns or ())}
-
-
-def parse_numbers(text: str, flag: str) -> list[int]:
-    try:
-        return [int(part) for part in text.split(",")]
-    except ValueError:
-        raise OnnxpressError(f"{flag} takes whole numbers parted by commas, not {text!r}.") from None
 
 
 def parse_lines(content: bytes) -> list[str]:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from onnxpress.graph.edit import FLOATS, MICROSOFT, attribute, kind, operands, opset, subgraphs
 
+_FLOAT_NAMES = {"FLOAT": "fp32", "FLOAT16": "fp16", "BFLOAT16": "bf16", "DOUBLE": "fp64"}
 # Operators without a signature in `onnx` whose float inputs and first output all share one type.
 ONE_FLOAT_TYPE = frozenset(
     {"SimplifiedLayerNormalization", "LayerNormalization"}
@@ -125,7 +126,15 @@ def _tensor_type(value: ir.Value | None) -> ir.DataType | None:
 
 
 def _only_type(allowed: frozenset[str]) -> ir.DataType | None:
-    name = next(iter(allowed))
-    if len(allowed) != 1 or not name.startswith("tensor("):
-        return None
-    return ir.DataType[name.removeprefix("tensor(").removesuffix(")").upper()]
+    return element_type(next(iter(allowed))) if len(allowed) == 1 else None
+
+
+def element_type(spelled: str) -> ir.DataType | None:
+    """From a type as signatures spell it, such as "tensor(float)". None for a sequence or a map."""
+    is_tensor = spelled.startswith("tensor(")
+    return ir.DataType[spelled.removeprefix("tensor(").removesuffix(")").upper()] if is_tensor else None
+
+
+def type_name(dtype: ir.DataType) -> str:
+    """As reports spell it."""
+    return _FLOAT_NAMES.get(dtype.name, dtype.name.lower())

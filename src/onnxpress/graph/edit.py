@@ -104,6 +104,14 @@ def integers(node: ir.Node, index: int, name: str) -> list[int] | None:
     return None if array is None else [int(item) for item in array.reshape(-1)]
 
 
+def plain_slice(node: ir.Node | None) -> tuple[int, slice] | None:
+    """The one axis along which a Slice takes neighbouring positions, and those."""
+    if node is None or kind(node) != "Slice" or (optional(node, 4) is not None and integers(node, 4, "steps") != [1]):
+        return None
+    starts, stops, axes = (integers(node, index, name) for index, name in enumerate(("starts", "ends", "axes"), 1))
+    return (axes[0], slice(starts[0], stops[0])) if starts and stops and axes and len(axes) == 1 else None
+
+
 def opset(model: ir.Model) -> int:
     return model.opset_imports.get("", model.opset_imports.get("ai.onnx", 1))
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.graph import wire
-from onnxpress.graph.streaming import Placed
+from onnxpress.graph.pouring import Placed
 from onnxpress.graph.tensors import Computed, Deferred, Reinterpreted
 
 PROTOBUF_LIMIT = 2**31 - 1

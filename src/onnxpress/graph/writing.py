@@ -18,8 +18,8 @@ import psutil
 from onnxpress.errors import OnnxpressError
 from onnxpress.graph import layout
 from onnxpress.graph.data_files import data_files, data_path
+from onnxpress.graph.pouring import pour
 from onnxpress.graph.reading import read_model
-from onnxpress.graph.streaming import pour
 
 # In a model's metadata, this marks a file as ours, and so its data files as ours to replace.
 WRITER_KEY = "onnxpress.precision"

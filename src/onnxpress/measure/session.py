@@ -10,11 +10,19 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
-from onnxpress.errors import OnnxpressError, first_line
+from onnxpress.errors import OnnxpressError, check_threads, first_line
+from onnxpress.graph.dtypes import element_type
 from onnxpress.graph.layout import to_bytes
 from onnxpress.graph.tensors import Array
-from onnxpress.measure.providers import CPU_PROVIDER, PlacedNode, check_placement, configure, find_provider, placement
-from onnxpress.measure.providers import UnloadableError as UnloadableError
+from onnxpress.measure.providers import (
+    CPU_PROVIDER,
+    PlacedNode,
+    UnloadableError,
+    check_placement,
+    configure,
+    find_provider,
+    placement,
+)
 
 ort.disable_telemetry_events()
 
@@ -83,8 +91,7 @@ def evaluate(model: ir.Model, feed: Mapping[str, Array]) -> list[Array]:
 
 
 def _checked_threads(threads: int | None) -> int:
-    if threads is not None and not 1 <= threads <= 1024:
-        raise OnnxpressError(f"--threads must be between 1 and 1024, not {threads}.")
+    check_threads(threads)
     return threads or 0
 
 
@@ -94,5 +101,5 @@ def _tail(error: Exception) -> str:
 
 
 def _numpy_type(name: str) -> np.dtype[np.generic] | None:
-    is_tensor = name.startswith("tensor(")
-    return ir.DataType[name.removeprefix("tensor(").removesuffix(")").upper()].numpy() if is_tensor else None
+    dtype = element_type(name)
+    return None if dtype is None else dtype.numpy()

@@ -4,37 +4,33 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import shlex
-from collections.abc import Mapping
+from pathlib import Path
 
-from onnxpress.bundle.staging import Stage, staged
-from onnxpress.errors import OnnxpressError
+from onnxpress.bundle.staging import staged
+from onnxpress.errors import OnnxpressError, check_range
 from onnxpress.pipeline.arguments import (
+    Columns,
     Names,
     PathLike,
     as_bytes,
+    as_columns,
     as_names,
     as_path,
     as_patterns,
     as_tokens,
-    check_range,
 )
-from onnxpress.pipeline.build_request import BuildRequest, SavedPlan, read_plans
-from onnxpress.pipeline.candidates import with_candidates
-from onnxpress.pipeline.continuing import continued_split
-from onnxpress.pipeline.job import Job
-from onnxpress.pipeline.making import make_tuned
+from onnxpress.pipeline.building.completing import build_result, complete_bundle
+from onnxpress.pipeline.building.preparing import prepare_job
+from onnxpress.pipeline.building.request import BuildRequest
+from onnxpress.pipeline.building.saved_plans import read_plans
+from onnxpress.pipeline.building.streamed import make_streamed
+from onnxpress.pipeline.building.tuned import make_tuned
 from onnxpress.pipeline.module_arguments import DynamicAxes, Init, Module, as_module, files
-from onnxpress.pipeline.publishing import build_result, complete_bundle
-from onnxpress.pipeline.sampling import choose_samples, split_samples
-from onnxpress.pipeline.streaming import make_streamed, refuse_what_needs_tuning
 from onnxpress.progress import Progress, silent
 from onnxpress.results import BuildResult
 from onnxpress.samples.reading import Data
-from onnxpress.sources.module_request import ModuleRequest
+from onnxpress.sources.checkpoints.prompts import read_prompt
 from onnxpress.sources.opening import open_source
-from onnxpress.sources.prompts import read_prompt
-from onnxpress.web.memory import refuse_too_large
 from onnxpress.web.runtime import cached_runtime
 
 
@@ -57,7 +53,7 @@ def build(
     exclude: Names = (),
     block_size: int | None = None,
     data: Data | None = None,
-    columns: Mapping[str, str] | None = None,
+    column: Columns | None = None,
     samples: int | None = None,
     calibration: bool = True,
     min_agreement: float | None = None,
@@ -100,7 +96,7 @@ def build(
         keep_padding=keep_padding,
         exclude=as_patterns(exclude) or None,
         block_size=block_size,
-        column=dict(columns) if columns else None,
+        column=as_columns(column) or None,
         samples=samples,
         no_calibration=not calibration,
         min_agreement=min_agreement,
@@ -111,52 +107,30 @@ def build(
         trust_remote_code=trust_remote_code,
         allow_pickle=allow_pickle,
     )
-    request, plans = (request, {}) if plan is None else read_plans(as_path(plan), os.fspath(model), request)
-    if isinstance(data, str | os.PathLike) and not as_path(data).exists():
-        raise OnnxpressError(f"The data file {os.fspath(data)} does not exist. Check the path given to --data.")
-    if request.no_verify and (data is not None or min_agreement is not None):
-        raise OnnxpressError("With --no-verify the model is never run. Leave that out, or --data and --min-agreement.")
-    if any(path.exists() and path.resolve().is_relative_to(as_path(output).resolve()) for path in files(model, module)):
-        raise OnnxpressError(f"The model lies in the output folder {os.fspath(output)}. Choose another folder.")
-    if vendor_runtime and not request.is_for_web:
+    request, plans = (request, {}) if plan is None else read_plans(as_path(plan), model, request)
+    if vendor_runtime and not request.is_for_web:  # a plan's own is dropped with its target
         raise OnnxpressError("--vendor-runtime copies the browser's runtime. Add --target web, or leave it out.")
+    folder = as_path(output)
+    _refuse_early(request, data, files(model, module), folder)
     if request.vendor_runtime and request.is_for_web:
         cached_runtime(progress)  # if it cannot be had, say so before the work
-    with staged(as_path(output)) as stage:
-        return _build(model, module, output, data, request, plans, search_seconds, stage, progress)
 
-
-def _build(
-    model: str,
-    module: ModuleRequest | None,
-    output: PathLike,
-    data: Data | None,
-    request: BuildRequest,
-    plans: dict[str, SavedPlan],
-    search_seconds: float,
-    stage: Stage,
-    progress: Progress,
-) -> BuildResult:
-    progress("Loading the model", None)
-    source = open_source(dataclasses.replace(request.source(model), module=module))
-    if request.is_for_web:
-        refuse_too_large(source.size, request.precisions, any_will_do=request.is_auto)
-    request.refuse_dropping_the_answer(source.frontend.task)
-    if not (is_held := not source.streamed and source.size <= request.held_bytes):
-        refuse_what_needs_tuning(request, plans)
-
-    chosen = choose_samples(source.frontend, source.inputs, data, request.column, request.samples)
-    source = with_candidates(source, request.labels, chosen)
-    split = split_samples(source.frontend, source.inputs, chosen)
-    if source.frontend.task.generates and not request.no_verify:
-        progress("Letting the original write", None)
-        split = continued_split(source, split, for_tuning=is_held)
-
-    job = Job(request, source, split, plans, search_seconds, stage, progress)
-    outcome = make_tuned(job) if is_held else make_streamed(job)
-
-    progress("Writing the bundle", None)
-    result = build_result(job, outcome, as_path(output), source.frontend.count_truncated(chosen.samples))
-    command = f"{request.command(model, as_path(output), data)} {shlex.join(module.words() if module else ())}".strip()
-    complete_bundle(job, outcome, result, command)
+    with staged(folder) as stage:
+        progress("Loading the model", None)
+        source = open_source(dataclasses.replace(request.source(model), module=module))
+        job = prepare_job(request, source, data, plans, search_seconds, stage, progress)
+        outcome = make_tuned(job) if job.is_tuned else make_streamed(job)
+        progress("Writing the bundle", None)
+        result = build_result(job, outcome, folder)
+        complete_bundle(job, outcome, result, request.command(model, folder, data, module))
     return result
+
+
+def _refuse_early(request: BuildRequest, data: Data | None, model_files: list[Path], output: Path) -> None:
+    """What can be seen to be wrong before the model is loaded."""
+    if isinstance(data, str | os.PathLike) and not as_path(data).exists():
+        raise OnnxpressError(f"The data file {os.fspath(data)} does not exist. Check the path given to --data.")
+    if request.no_verify and (data is not None or request.min_agreement is not None):
+        raise OnnxpressError("With --no-verify the model is never run. Leave that out, or --data and --min-agreement.")
+    if any(path.exists() and path.resolve().is_relative_to(output.resolve()) for path in model_files):
+        raise OnnxpressError(f"The model lies in the output folder {output}. Choose another folder.")

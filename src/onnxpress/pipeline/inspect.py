@@ -8,12 +8,13 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnxpress.bundle.reading import open_bundle
+from onnxpress.errors import OnnxpressError
+from onnxpress.graph.dtypes import type_name
 from onnxpress.graph.edit import attribute, kind
 from onnxpress.graph.parts import encoder_beside
 from onnxpress.graph.reading import read_model
 from onnxpress.graph.runtime_versions import oldest_runtime
 from onnxpress.pipeline.arguments import PathLike, as_path
-from onnxpress.quantization.quantizer import type_name
 from onnxpress.results import InspectResult, Port, TensorReport
 
 _LARGEST = 8
@@ -22,6 +23,8 @@ _LARGEST = 8
 def inspect(model: PathLike, *, precision: str | None = None) -> InspectResult:
     """Describe an ONNX file, or a bundle's file of one precision. Of two files, the ports are the decoder's."""
     path = as_path(model)
+    if precision is not None and path.is_file():
+        raise OnnxpressError(f"--precision chooses among a bundle's files, and {path} is one file. Leave it out.")
     main = open_bundle(path).model_path(precision) if path.is_dir() else path
     parts = [read_model(part) for part in (main, encoder_beside(main) if path.is_dir() else None) if part]
     file, size = parts[0], sum(part.size for part in parts)

@@ -13,12 +13,13 @@ import numpy as np
 from PIL.Image import Image
 
 from onnxpress.bundle.reading import Bundle, open_bundle
-from onnxpress.errors import OnnxpressError
+from onnxpress.errors import OnnxpressError, check_range
 from onnxpress.measure.decoding import open_model
 from onnxpress.measure.session import Session
-from onnxpress.pipeline.arguments import Names, PathLike, as_names, as_path, check_range
+from onnxpress.pipeline.arguments import Names, PathLike, as_names, as_path, as_providers
 from onnxpress.results import Prediction
 from onnxpress.samples.audio import Recording, decode_audio
+from onnxpress.samples.formats.feeds import read_arrays
 from onnxpress.samples.row import shown
 from onnxpress.samples.sample import Kind, Sample
 from onnxpress.samples.values import as_audio
@@ -93,7 +94,7 @@ class Model:
         if task.kind is Kind.FEED and isinstance(item, Mapping):
             return Sample(feed={name: np.asarray(array) for name, array in item.items()})
         if task.kind is Kind.FEED and isinstance(item, str | os.PathLike):
-            return Sample(feed=_arrays(Path(item)))
+            return Sample(feed=read_arrays(Path(item)))
         if reads_pairs and query is not None and isinstance(item, str):
             return Sample(query, item)
         if reads_pairs and query is None and isinstance(item, tuple | list) and _is_pair(item):
@@ -123,14 +124,6 @@ def _audio(item: object) -> Path | Recording:
     return decode_audio(audio, "given as bytes") if isinstance(audio, bytes) else audio
 
 
-def _arrays(path: Path) -> dict[str, Any]:
-    try:
-        with np.load(path, allow_pickle=False) as arrays:
-            return dict(arrays)
-    except Exception as error:  # NumPy and zipfile fail in many ways
-        raise OnnxpressError(f"Cannot read {path} as an .npz file of arrays named after the model's inputs.") from error
-
-
-def load(bundle: PathLike, *, precision: str | None = None, providers: Names = (), threads: int | None = None) -> Model:
+def load(bundle: PathLike, *, precision: str | None = None, provider: Names = (), threads: int | None = None) -> Model:
     """Open a bundle's file of one precision: by default its first quantized one. Imports no PyTorch."""
-    return Model(open_bundle(as_path(bundle)), precision, as_names(providers), threads)
+    return Model(open_bundle(as_path(bundle)), precision, as_providers(provider), threads)

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.pipeline.arguments import Names, PathLike, as_names, as_path
-from onnxpress.sources.module_request import ModuleRequest, names_module, split_code
+from onnxpress.pipeline.arguments import Names, PathLike, as_model_name, as_names, as_path
+from onnxpress.sources.modules.request import ModuleRequest, names_module, split_code
 
 Init = str | Mapping[str, Any]  # a text is JSON
 DynamicAxes = str | Mapping[str, Mapping[int, str] | Sequence[int]]
@@ -48,16 +48,16 @@ def as_module(
     if model is None:
         raise OnnxpressError("The model is None. Give a Hub id, a path or a torch.nn.Module.")
     if isinstance(model, str | os.PathLike):
-        return os.fspath(model), request if request.given() else None
+        return as_model_name(model), request if request.given() else None
     return type(model).__name__, request
 
 
-def as_named(models: PathLike | Iterable[PathLike]) -> list[PathLike]:
+def as_named(models: PathLike | Iterable[PathLike]) -> list[str]:
     """For models that are each opened in a process of their own."""
     named = list(models) if isinstance(models, Iterable) and not isinstance(models, str) else [models]
     if not all(isinstance(model, str | os.PathLike) for model in named):
         raise OnnxpressError("Each model is timed in a process of its own, so name a module as file.py:Class.")
-    return named
+    return [as_model_name(model) for model in named]
 
 
 def files(model: str, request: ModuleRequest | None) -> list[Path]:

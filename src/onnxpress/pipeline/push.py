@@ -12,7 +12,7 @@ from onnxpress.bundle.manifest import MANIFEST, file_hash
 from onnxpress.bundle.reading import Bundle, open_bundle
 from onnxpress.errors import OnnxpressError
 from onnxpress.pipeline.arguments import PathLike, as_path
-from onnxpress.pipeline.bundle_checks import may_be_edited
+from onnxpress.pipeline.verifying.stored_files import may_be_edited
 from onnxpress.progress import Progress, silent
 from onnxpress.results import PushResult
 from onnxpress.sources.hub_repo import HubRepo, Snapshot

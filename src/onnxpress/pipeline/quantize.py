@@ -6,17 +6,19 @@ import os
 
 import psutil
 
-from onnxpress.errors import OnnxpressError, unknown_choice
+from onnxpress.errors import OnnxpressError, check_threads, unknown_choice
+from onnxpress.graph.dtypes import type_name
 from onnxpress.graph.edit import opset
 from onnxpress.graph.normalize import finish, normalize
 from onnxpress.graph.reading import read_model
 from onnxpress.graph.writing import MAX_DEFAULT_THREADS, WRITER_KEY, check_destination, draft, write
-from onnxpress.pipeline.arguments import Names, PathLike, as_bytes, as_path, as_patterns, check_range
+from onnxpress.pipeline.arguments import Names, PathLike, as_bytes, as_path, as_patterns
 from onnxpress.precisions import FP32, PRECISIONS
 from onnxpress.progress import Progress, silent
 from onnxpress.quantization.apply import apply_plan, check_settings, ready_for
+from onnxpress.quantization.half import to_half
 from onnxpress.quantization.plan import plain_plan
-from onnxpress.quantization.quantizer import report_weights, to_half, type_name
+from onnxpress.quantization.reports import report_weights
 from onnxpress.quantization.settings import Filter, Settings
 from onnxpress.quantization.sites import find_weights
 from onnxpress.results import QuantizeResult
@@ -30,7 +32,7 @@ def quantize(
     model: PathLike,
     output: PathLike,
     *,
-    precision: str = "int8",
+    precision: str | None = None,
     target: str = "cpu",
     granularity: str | None = None,
     block_size: int | None = None,
@@ -45,8 +47,10 @@ def quantize(
 ) -> QuantizeResult:
     """Quantize the ONNX file `model` into `output`, in memory that does not grow with the model.
 
-    The model is never run, so the result is not checked: use `verify` for that, or `build`.
+    The precision is int8 unless given, or fp16 for a GPU. The model is never run, so the result is not checked:
+    use `verify` for that, or `build`.
     """
+    precision = find_target(target).usual_precision if precision is None else precision
     if precision not in _PRECISIONS:
         raise unknown_choice("precision", precision, _PRECISIONS)
     names = Filter(as_patterns(include), as_patterns(exclude))
@@ -59,7 +63,7 @@ def quantize(
         names,
     )
     check_settings(settings)
-    check_range(threads, "--threads", 1, 1024)
+    check_threads(threads)
     memory = None if max_memory is None else as_bytes(max_memory, "--max-memory")
 
     progress("Reading the graph", None)

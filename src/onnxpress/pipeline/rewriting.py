@@ -11,7 +11,8 @@ from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.graph.edit import tidy
 from onnxpress.graph.ports import name_lengths
 from onnxpress.measure.checks import Trial, none_failed, run_trials
-from onnxpress.measure.session import UnloadableError, evaluate
+from onnxpress.measure.providers import UnloadableError
+from onnxpress.measure.session import evaluate
 from onnxpress.progress import Progress
 from onnxpress.results import Check, RewriteReport
 from onnxpress.rewrites import REWRITES, cache

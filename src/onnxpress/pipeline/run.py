@@ -17,7 +17,7 @@ def run(
     query: str | None = None,
     labels: Names | None = None,
     precision: str | None = None,
-    providers: Names = (),
+    provider: Names = (),
     threads: int | None = None,
     batch_size: int = 32,
     chat: bool = False,
@@ -25,7 +25,7 @@ def run(
     on_text: OnText | None = None,
 ) -> list[Prediction]:
     """One prediction for each input. To call a model more than once, use `load`."""
-    return load(bundle, precision=precision, providers=providers, threads=threads)(
+    return load(bundle, precision=precision, provider=provider, threads=threads)(
         inputs,
         query=query,
         labels=labels,

@@ -7,10 +7,9 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from onnxpress.errors import OnnxpressError
+from onnxpress.errors import OnnxpressError, check_range
 from onnxpress.graph.ports import InputSpec
-from onnxpress.measure.feeds import feed_like, make_feed, unseen_cases
-from onnxpress.pipeline.arguments import check_range
+from onnxpress.measure.made_up import feed_like, make_feed, unseen_cases
 from onnxpress.samples.built_in import built_in_samples
 from onnxpress.samples.reading import Data, read_samples
 from onnxpress.samples.sample import Kind, Sample, SampleSet

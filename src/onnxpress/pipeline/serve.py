@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from onnxpress.bundle.reading import open_bundle
-from onnxpress.errors import OnnxpressError
-from onnxpress.pipeline.arguments import PathLike, as_path, check_range
+from onnxpress.errors import OnnxpressError, check_range
+from onnxpress.pipeline.arguments import PathLike, as_path
 from onnxpress.progress import Progress, silent
 from onnxpress.targets import WEB
 from onnxpress.web.folder import PAGE, has_own_runtime, local_runtime

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from onnxpress.graph.ports import BATCH, LENGTH, InputSpec, input_specs, output_
 from onnxpress.graph.reading import read_model
 from onnxpress.measure.decoding import open_model
 from onnxpress.measure.session import Session
-from onnxpress.sources.module_request import names_module
+from onnxpress.sources.modules.request import names_module
 from onnxpress.sources.opening import open_source
 from onnxpress.sources.source import SourceRequest
 from onnxpress.tasks.frontend import Frontend, Runner
@@ -36,19 +37,19 @@ class Subject:
         if isinstance(self.model, Path):
             open_file = functools.partial(Session, providers=providers, threads=threads)
             return open_model(self.model, self.frontend.task.generates, open_file)
-        from onnxpress.sources.torch_export import use_threads  # torch is loaded already
+        from onnxpress.sources.tracing.runner import use_threads  # torch is loaded already
 
         use_threads(threads)
         return self.model
 
 
-def is_bundle(path: Path) -> bool:
+def _is_bundle(path: Path) -> bool:
     return (path / MANIFEST).is_file()
 
 
 def bundle_files(name: str) -> list[str]:
     """The path of each model in the bundle `name`, or `name` itself if that is no bundle."""
-    if not is_bundle(Path(name)):
+    if not _is_bundle(Path(name)):
         return [name]
     bundle = open_bundle(Path(name))
     return [str(bundle.model_path(precision)) for precision in bundle.manifest.models]
@@ -65,16 +66,20 @@ def like_bundle(request: SourceRequest, bundle: Bundle | None) -> SourceRequest:
     return dataclasses.replace(request, prompt=text.prompt, score_tokens=tuple(text.score_tokens or ()))
 
 
-def bundle_of(name: str) -> Bundle | None:
+def first_bundle(names: Iterable[str]) -> Bundle | None:
+    return next(filter(None, map(_bundle_of, names)), None)
+
+
+def _bundle_of(name: str) -> Bundle | None:
     """The bundle that `name` is, or is a file of."""
     path = Path(name)
     folder = path.absolute().parent.parent if path.is_file() else path
-    return open_bundle(folder) if is_bundle(folder) else None
+    return open_bundle(folder) if _is_bundle(folder) else None
 
 
 def open_subject(request: SourceRequest) -> Subject:
     path = Path(request.model)
-    if bundle := bundle_of(request.model):
+    if bundle := _bundle_of(request.model):
         path = path if path.is_file() else bundle.model_path()
         file, frontend = read_model(path), bundle.frontend()
         if frontend.task.generates:

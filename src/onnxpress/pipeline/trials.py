@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 
 from onnxpress.graph.ports import InputSpec
 from onnxpress.measure.checks import CLOSE_DB, Trial, make_trial, only_outputs, output_db
-from onnxpress.measure.feeds import LONGEST_CHECK, Case, make_feed, unseen_cases
+from onnxpress.measure.made_up import Case, make_feed, unseen_cases
 from onnxpress.measure.padded_reads import with_an_answer
+from onnxpress.sources.export import Export
 from onnxpress.sources.source import Source
 from onnxpress.tasks.encoding.text import USUAL_MAX_LENGTH, TextEncoder
 from onnxpress.tasks.frontend import Runner
@@ -20,22 +23,19 @@ def original_runner(source: Source, outputs: Sequence[str] | None, open_file: Ca
     return only_outputs(run, outputs) if outputs else run
 
 
-def source_trials(source: Source, original: Runner, longest: int = LONGEST_CHECK) -> list[Trial]:
-    """Call it after the export, which is what finds the source's assumptions."""
+def source_trials(source: Source, export: Export, original: Runner, longest: int = sys.maxsize) -> list[Trial]:
     if feeds := source.frontend.feeder.trial_feeds():
         return [make_trial(name, feed, original) for name, feed in feeds.items()]
-    encoder, paddings = source.frontend.encoder, source.frontend.paddings
-    limit, pad_id = USUAL_MAX_LENGTH, None
+    encoder, usual_longest, pad_id = source.frontend.encoder, USUAL_MAX_LENGTH, None
     if isinstance(encoder, TextEncoder):
-        limit, pad_id = encoder.settings.model_max_length or encoder.settings.max_length, encoder.settings.pad_id
-    breaking = []
-    for assumption in source.assumptions():
-        case = Case.of(source.inputs, assumption.broken_at)
-        feed = make_feed(source.inputs, case, pad_id)
-        breaking.append(make_trial(case.describe(source.inputs), feed, original, paddings, assumption.description))
-    # Where the original refuses the other side too, the assumption is only the model's own limit.
-    taken = [trial for trial in breaking if trial.expected is not None]
-    return taken + shape_trials(source.inputs, original, min(limit, longest), pad_id, paddings)
+        text = encoder.settings
+        longest = min(longest, text.model_max_length or longest)
+        usual_longest, pad_id = text.model_max_length or text.max_length, text.pad_id
+    breaking = {Case.of(source.inputs, item.broken_at): item.description for item in reversed(export.assumptions())}
+    suspects = {case: description for case, description in reversed(breaking.items()) if case.length <= longest}
+    return shape_trials(
+        source.inputs, original, min(usual_longest, longest), pad_id, source.frontend.paddings, suspects
+    )
 
 
 def shape_trials(
@@ -44,11 +44,21 @@ def shape_trials(
     max_length: int = USUAL_MAX_LENGTH,
     pad_id: int | None = None,
     paddings: Paddings | None = None,
+    suspects: Mapping[Case, str] = MappingProxyType({}),
 ) -> list[Trial]:
+    """`suspects` are the shapes that break an assumption of the trace, each with that assumption."""
+
+    def trial_at(case: Case) -> Trial:
+        feed = make_feed(inputs, case, pad_id)
+        return with_an_answer(
+            make_trial(case.describe(inputs), feed, original, paddings, suspects.get(case, "")), original
+        )
+
     cases = unseen_cases(inputs, max_length)
-    trials = [make_trial(case.describe(inputs), make_feed(inputs, case, pad_id), original, paddings) for case in cases]
-    trials = [with_an_answer(trial, original) for trial in trials]
-    sound = next((trial for trial in trials[1:] + trials[:1] if trial.expected), None)
+    usual, further = [*map(trial_at, cases)], (trial_at(case) for case in suspects if case not in cases)
+    # Where the original refuses the other side too, the assumption is only the model's own limit.
+    trials = [trial for trial in further if trial.expected is not None] + usual
+    sound = next((trial for trial in usual[1:] + usual[:1] if trial.expected), None)
     if sound is not None and sound.expected is not None:
         again = original(sound.feed)
         if any(output_db(array, again[name], sound.feed) < CLOSE_DB for name, array in sound.expected.items()):

@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxpress.graph.dtypes import fill_dtypes
 from onnxpress.graph.edit import Builder, attribute, kind, made_by, operand, replace, stored_tensor, tidy
 from onnxpress.graph.tensors import Converted, chunked
-from onnxpress.quantization.half_plan import MASKED, HalfPlan
+from onnxpress.quantization.half_plan import MASKED, HalfPlan, plan_half
+from onnxpress.quantization.settings import Settings
 
 HALF, FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
 
-def apply_half(model: ir.Model, plan: HalfPlan) -> None:
+def to_half(model: ir.Model, settings: Settings, overflowing: Iterable[str] = ()) -> dict[str, str]:
+    """Turn to fp16 what may, if the precision asks for it. Returns why each weight that did not turn stayed."""
+    if not settings.precision.half:
+        return {}
+    fill_dtypes(model)
+    plan = plan_half(model, settings.filter, overflowing)
+    _apply(model, plan)
+    return plan.reasons
+
+
+def _apply(model: ir.Model, plan: HalfPlan) -> None:
     # Wrap each chosen node in casts, then let the casts between two of them cancel.
     build = Builder(model)
     for mask in plan.masks:

@@ -6,7 +6,18 @@ import functools
 
 import onnx_ir as ir
 
-from onnxpress.graph.edit import Builder, attribute, integers, made_by, operand, operands, replace, scalar, tidy
+from onnxpress.graph.edit import (
+    Builder,
+    attribute,
+    integers,
+    made_by,
+    operand,
+    operands,
+    plain_slice,
+    replace,
+    scalar,
+    tidy,
+)
 from onnxpress.graph.operators import ROTARY
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.cleanup import clean
@@ -53,12 +64,9 @@ def _match(node: ir.Node, shapes: Shapes) -> tuple[ir.Value, ir.Value, ir.Value]
 
 def _is_swapped(value: ir.Value, x: ir.Value, size: int) -> bool:
     def columns(part: ir.Value | None) -> range | None:
-        cut = made_by(part, "Slice")
-        if cut is None or cut.inputs[0] is not x or integers(cut, 3, "axes") not in ([3], [-1]):
-            return None
-        start, stop = integers(cut, 1, "starts"), integers(cut, 2, "ends")
-        by_one = len(cut.inputs) < 5 or integers(cut, 4, "steps") == [1]
-        return range(size)[start[0] : stop[0]] if start and stop and by_one else None
+        node = made_by(part, "Slice")
+        cut = plain_slice(node) if node and node.inputs[0] is x else None
+        return range(size)[cut[1]] if cut and cut[0] in (3, -1) else None
 
     pair = made_by(value, "Concat")
     negated = made_by(pair.inputs[0], "Neg") if pair and len(pair.inputs) == 2 else None

@@ -12,11 +12,11 @@ from onnxpress.graph.edit import (
     Builder,
     attribute,
     constant,
-    integers,
     kind,
     made_by,
     operand,
     optional,
+    plain_slice,
     replace,
     scalar,
     tidy,
@@ -152,14 +152,12 @@ def _spelling(build: Builder, shapes: Shapes, node: ir.Node) -> _Spelling | None
 
 
 def _sliced(build: Builder, shapes: Shapes, node: ir.Node) -> _Spelling | None:
-    starts, stops, axes = (integers(node, index, name) for index, name in enumerate(("starts", "ends", "axes"), 1))
-    steps = [1] if optional(node, 4) is None else integers(node, 4, "steps")
-    source, result = shapes.of(node.inputs[0]) or (), shapes.of(node.outputs[0])
-    if not starts or not stops or not axes or len(axes) > 1 or steps != [1] or result is None:
+    cut, source, result = plain_slice(node), shapes.of(node.inputs[0]) or (), shapes.of(node.outputs[0])
+    if cut is None or result is None:
         return None
-    axis = axes[0] % len(source)
+    axis, span = cut[0] % len(source), cut[1]
     length = source[axis]
-    positions = list(range(length)[starts[0] : stops[0]]) if isinstance(length, int) else starts
+    positions = list(range(length)[span]) if isinstance(length, int) else [span.start]
     if result[axis] != len(positions) or not positions:
         return None
     return _Spelling(node, axis, build.constant(positions), False, len(positions), drops_axis=False)

@@ -45,7 +45,7 @@ def name_key(name: str) -> str:
 def given_columns(columns: Mapping[str, str], kind: Kind) -> dict[str, str]:
     """The user's choices by role, without synonyms. An empty name means that no column has the role."""
     if not isinstance(columns, Mapping) or not all(isinstance(part, str) for pair in columns.items() for part in pair):
-        raise OnnxpressError('`columns` must map roles to column names, such as {"text": "review"}.')
+        raise OnnxpressError('`column` must map roles to column names, such as {"text": "review"}.')
     given: dict[str, str] = {}
     for spelled, name in columns.items():
         role = spelled.strip().lower().replace("-", "_")

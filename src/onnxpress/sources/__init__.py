@@ -1,5 +1,9 @@
 """Models in: from the Hub, a folder or an ONNX file, to a float graph. The only user of torch and Transformers."""
 
 import os
+import sys
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # huggingface_hub reads this once, at import
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# huggingface_hub reads that once, at import, which in the caller's program may have happened already.
+if (_hub_settings := sys.modules.get("huggingface_hub.constants")) is not None:
+    vars(_hub_settings)["HF_HUB_DISABLE_TELEMETRY"] = True

@@ -1,8 +1,7 @@
-"""Tell a model's task and labels from its config.json."""
+"""Tell a model's task from its config.json."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,25 +11,12 @@ from onnxpress.sources.source import SourceRequest
 from onnxpress.tasks import TASKS, find_task
 from onnxpress.tasks.task import Task
 
-# Transformers names each class after its head.
-_HEADS = {
-    "ForSequenceClassification": "text-classification",
-    "ForTokenClassification": "token-classification",
-    "ForQuestionAnswering": "question-answering",
-    "ForMaskedLM": "fill-mask",
-    "ForImageClassification": "image-classification",
-    "ForImageClassificationWithTeacher": "image-classification",
-    "ForCTC": "automatic-speech-recognition",
-    "ForCausalLM": "text-generation",
-    "LMHeadModel": "text-generation",
-}
-
 
 def detect_task(request: SourceRequest, folder: Path, config: Mapping[str, Any]) -> Task:
     if request.task is not None:
         return find_task(request.task, bool(config.get("is_encoder_decoder")))
     architecture = str((config.get("architectures") or ["Model"])[0])
-    name = next((task for head, task in _HEADS.items() if architecture.endswith(head)), None)
+    name = next((task.name for task in TASKS if architecture.endswith(task.heads)), None)
     if name == "text-classification" and len(config.get("id2label") or "01") == 1:
         return find_task("text-ranking")
     if (folder / "modules.json").is_file() and name != "text-classification":
@@ -52,35 +38,3 @@ def detect_task(request: SourceRequest, folder: Path, config: Mapping[str, Any])
         f"{', '.join(dict.fromkeys(task.name for task in TASKS if task.auto_class))}; if one of them fits, name it "
         "with --task."
     )
-
-
-def class_names(request: SourceRequest, task: Task, config: Mapping[str, Any]) -> tuple[str, ...]:
-    """The user's names for the classes if there are any, else the model's."""
-    if not task.has_labels:
-        if request.labels is not None:
-            raise OnnxpressError(f"{task.name} has no classes to name. Leave out --labels.")
-        return ()
-    named = {int(index): str(name) for index, name in (config.get("id2label") or {}).items()}
-    own = tuple(named.get(index, f"LABEL_{index}") for index in range(len(named) or config.get("num_labels", 2)))
-    if request.labels is None:
-        return own
-    if len(request.labels) != len(own):
-        shown = ", ".join(own[:12]) + (", ..." if len(own) > 12 else "")
-        raise OnnxpressError(
-            f"--labels gives {len(request.labels)} names, but the model has {len(own)} classes ({shown}). "
-            "Give one name for each, in that order."
-        )
-    if "" in request.labels or len(set(request.labels)) < len(own):
-        raise OnnxpressError("--labels has a name that is empty or given twice. Give each class a name of its own.")
-    return request.labels
-
-
-def write_config(bundle: Path, config: Mapping[str, Any], labels: tuple[str, ...]) -> None:
-    public = {key: value for key, value in config.items() if key != "_name_or_path"}  # it may be the user's path
-    if labels:
-        public |= {"id2label": dict(enumerate(labels)), "label2id": {name: index for index, name in enumerate(labels)}}
-    (bundle / "config.json").write_text(json.dumps(public, indent=2) + "\n", encoding="utf-8")
-
-
-def has_independent_labels(config: Mapping[str, Any]) -> bool:
-    return config.get("problem_type") == "multi_label_classification"

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub
 import yaml
@@ -88,13 +86,6 @@ def find_files(request: SourceRequest) -> Checkpoint:
     else:
         checkpoint = Checkpoint(request, _download(request.model, request.revision, _SETTINGS), on_hub=True)
     return checkpoint
-
-
-def read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise OnnxpressError(f"Cannot read {path}: {first_line(error)}. Fetch or save the model again.") from error
 
 
 def _download(model: str, revision: str | None, patterns: list[str]) -> Path:

@@ -15,8 +15,8 @@ from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPI
 
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.graph.tensors import Array
-from onnxpress.sources.hub import read_json
-from onnxpress.sources.torch_export import quiet
+from onnxpress.json_files import read_json, write_json
+from onnxpress.sources.tracing.runner import quiet
 from onnxpress.tasks.encoding.image import PLAIN_SETTINGS, ImageEncoder
 
 _SAME_PIXELS = 0.02  # resizing in torchvision and in Pillow differs by less
@@ -37,7 +37,7 @@ class ImageSettings:
         return ImageEncoder(self.config).encode(_probe(_PROBES[0])).shape
 
     def save(self, folder: Path) -> None:
-        (folder / "preprocessor_config.json").write_text(json.dumps(self.config, indent=2) + "\n", encoding="utf-8")
+        write_json(folder / "preprocessor_config.json", self.config)
 
 
 def matching_settings(processor: Any, name: str, model_size: object) -> ImageSettings:

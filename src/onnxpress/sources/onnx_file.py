@@ -14,15 +14,17 @@ from onnxpress.graph.normalize import normalize, strip_traces
 from onnxpress.graph.opsets import with_opset
 from onnxpress.graph.ports import TEXT_INPUTS, input_specs, output_names
 from onnxpress.graph.reading import read_model
+from onnxpress.json_files import read_json, read_settings
 from onnxpress.samples.sample import Kind
-from onnxpress.sources.detection import class_names, detect_task, has_independent_labels, write_config
-from onnxpress.sources.hub import read_json
+from onnxpress.sources.config import class_names, write_config
+from onnxpress.sources.detection import detect_task
+from onnxpress.sources.export import Export
 from onnxpress.sources.source import Source, SourceRequest
 from onnxpress.tasks import find_task
 from onnxpress.tasks.encoding.image import ImageEncoder
 from onnxpress.tasks.encoding.text import USUAL_MAX_LENGTH, TextEncoder, TextSettings
 from onnxpress.tasks.frontend import Frontend
-from onnxpress.tasks.task import Task
+from onnxpress.tasks.task import Task, has_independent_labels
 
 _COMPANIONS = {
     Kind.TEXT: ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
@@ -51,7 +53,7 @@ def open_onnx(request: SourceRequest) -> Source:
         raise OnnxpressError(f"{path} is in opset {opset(file.model)}, which cannot be lowered. Leave out --opset.")
     folder = path.absolute().parent
     folder = folder.parent if folder.name == "onnx" and not (folder / "config.json").is_file() else folder
-    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    config = read_settings(folder / "config.json")
     inputs, outputs = input_specs(file.model), output_names(file.model)
     task = _task(request, folder, config, file.model)
     labels = class_names(request, task, config)
@@ -62,9 +64,9 @@ def open_onnx(request: SourceRequest) -> Source:
             if (folder / name).is_file():
                 shutil.copyfile(folder / name, bundle / name)
 
-    def export() -> ir.Model:
+    def export() -> Export:
         strip_traces(file.model)
-        return with_opset(file.model, request.opset or 1, "--opset")
+        return Export(with_opset(file.model, request.opset or 1, "--opset"))
 
     frontend = Frontend(task, _encoder(task, folder, config), labels, has_independent_labels(config))
     note = "No config.json with a tokenizer or preprocessor that fits lies beside the file, so it is taken as arrays."
@@ -81,7 +83,7 @@ def _task(request: SourceRequest, folder: Path, config: dict[str, Any], model: i
         if _needs_checkpoint(task):
             return False
         known = ("pixel_values",) if task.kind is Kind.IMAGE else TEXT_INPUTS
-        readable = set(task.outputs) <= outputs or ("extraction" in task.name and bool(_EMBEDDINGS & outputs))
+        readable = set(task.outputs) <= outputs or (task.embeds and bool(_EMBEDDINGS & outputs))
         takes_any_batch = all(
             spec.name in known and any(isinstance(dim, str) for dim in spec.shape[:1]) for spec in specs
         )
@@ -117,7 +119,7 @@ def _encoder(task: Task, folder: Path, config: dict[str, Any]) -> TextEncoder | 
         return None
     if task.kind is Kind.IMAGE:
         return ImageEncoder(read_json(folder / "preprocessor_config.json"))
-    stated = read_json(folder / "tokenizer_config.json") if (folder / "tokenizer_config.json").is_file() else {}
+    stated = read_settings(folder / "tokenizer_config.json")
     mask, positions = stated.get("mask_token"), config.get("max_position_embeddings") or USUAL_MAX_LENGTH
     settings = TextSettings(
         int(min(stated.get("model_max_length") or positions, positions)),

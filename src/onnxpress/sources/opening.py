@@ -5,12 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 
 from onnxpress.errors import OnnxpressError, unknown_choice
+from onnxpress.json_files import read_json
 from onnxpress.samples.sample import Kind
+from onnxpress.sources.checkpoints.prompts import ranks_by_prompt
 from onnxpress.sources.detection import detect_task
-from onnxpress.sources.hub import find_checkpoint, read_json
-from onnxpress.sources.module_request import ModuleRequest, names_module
+from onnxpress.sources.hub import find_checkpoint
+from onnxpress.sources.modules.request import ModuleRequest, names_module
 from onnxpress.sources.onnx_file import open_onnx
-from onnxpress.sources.prompts import ranks_by_prompt
 from onnxpress.sources.source import POOLINGS, Source, SourceRequest
 from onnxpress.tasks import find_task
 from onnxpress.tasks.task import Task
@@ -35,19 +36,19 @@ def open_source(request: SourceRequest) -> Source:
     task = find_task(request.task or "text-ranking") if prompted else detect_task(request, checkpoint.folder, config)
     _refuse_idle_options(request, task, prompted)
     if prompted:
-        from onnxpress.sources.reranker import open_reranker
+        from onnxpress.sources.checkpoints.reranker import open_reranker
 
         return open_reranker(checkpoint, task)
     if task.generates:
-        from onnxpress.sources.generative import open_generative
+        from onnxpress.sources.checkpoints.generative import open_generative
 
         return open_generative(checkpoint, task)
     if task.kind is Kind.AUDIO:
-        from onnxpress.sources.ctc import open_ctc
+        from onnxpress.sources.checkpoints.ctc import open_ctc
 
         return open_ctc(checkpoint, task)
     if task.takes_candidates:
-        from onnxpress.sources.towers import open_towers
+        from onnxpress.sources.checkpoints.towers import open_towers
 
         return open_towers(checkpoint, task)
     if not task.auto_class:
@@ -55,7 +56,7 @@ def open_source(request: SourceRequest) -> Source:
             f"The task {task.name} is for ONNX files and PyTorch modules. Leave out --task, or choose another."
         )
 
-    from onnxpress.sources.pretrained import open_pretrained  # torch takes seconds to import
+    from onnxpress.sources.checkpoints.pretrained import open_pretrained  # torch takes seconds to import
 
     return open_pretrained(checkpoint, task)
 
@@ -69,13 +70,13 @@ def _open_module(request: SourceRequest) -> Source:
     if request.prompt or request.score_tokens or request.score_temperature is not None:
         raise OnnxpressError("A module's forward makes its own score. Leave out --prompt and the --score options.")
 
-    from onnxpress.sources.module import open_module  # torch takes seconds to import
+    from onnxpress.sources.modules.opening import open_module  # torch takes seconds to import
 
     return open_module(request, request.module or ModuleRequest())
 
 
 def _refuse_idle_options(request: SourceRequest, task: Task, prompted: bool) -> None:
-    if request.pooling and "extraction" not in task.name:
+    if request.pooling and not task.embeds:
         raise OnnxpressError(f"{task.name} makes no embedding to pool. Leave out --pooling.")
     if (prompted and task.name != "text-ranking") or (not prompted and request.score_temperature is not None):
         raise OnnxpressError(

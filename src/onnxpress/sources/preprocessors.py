@@ -11,10 +11,11 @@ import torch
 import transformers
 
 from onnxpress.errors import OnnxpressError, first_line
-from onnxpress.sources.hub import Checkpoint, read_json
+from onnxpress.json_files import read_json, read_settings
+from onnxpress.sources.checkpoints.quirks import token_table
+from onnxpress.sources.hub import Checkpoint
 from onnxpress.sources.image_settings import matching_settings, needs_torchvision, unchecked_settings
-from onnxpress.sources.torch_export import quiet
-from onnxpress.sources.tracing import token_table
+from onnxpress.sources.tracing.runner import quiet
 from onnxpress.tasks.encoding.image import ImageEncoder
 from onnxpress.tasks.encoding.text import USUAL_MAX_LENGTH, TextEncoder, TextSettings
 from onnxpress.tasks.task import Task
@@ -67,7 +68,7 @@ def tokenizer_preprocessor(
 
 
 def _sentence_settings(path: Path, task: Task) -> dict[str, Any]:
-    return dict(read_json(path)) if path.is_file() and task.name == "feature-extraction" else {}
+    return read_settings(path) if task.name == "feature-extraction" else {}
 
 
 def position_limit(model: Any) -> int | None:
@@ -91,7 +92,7 @@ def image_preprocessor(checkpoint: Checkpoint) -> Preprocessor:
         settings = unchecked_settings(read_json(folder / "preprocessor_config.json"), name)
     else:
         processor = load_processor(checkpoint, transformers.AutoImageProcessor, "image processor")
-        config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}  # a module has none
+        config = read_settings(folder / "config.json")  # a module has none
         settings = matching_settings(processor, name, config.get("image_size"))
     return Preprocessor(ImageEncoder(settings.config), settings.save, settings.shape, settings.notes)
 

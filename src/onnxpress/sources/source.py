@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import onnx_ir as ir
-
 from onnxpress.graph.ports import InputSpec
-from onnxpress.sources.assumption import Assumption
-from onnxpress.sources.module_request import ModuleRequest
+from onnxpress.sources.export import Export
+from onnxpress.sources.modules.request import ModuleRequest
 from onnxpress.tasks.frontend import Frontend, Runner
 
 DEFAULT_OPSET = 21  # the newest that ONNX Runtime 1.22 and the browser both load with IR version 10
@@ -43,9 +41,8 @@ class Source:
     outputs: tuple[str, ...]
     size: int
     run: Runner | Path  # the original itself; an ONNX file is opened by whoever measures
-    export: Callable[[], ir.Model]
+    export: Callable[[], Export]
     save_files: Callable[[Path], None]  # the config, and the tokenizer or preprocessor
     notes: tuple[str, ...] = ()
     streamed: bool = False  # the weights were left in their files
     licence: Callable[[], dict[str, str]] = dict  # as its model card states it; this may download the card
-    assumptions: Callable[[], Sequence[Assumption]] = tuple  # about shapes; known after `export`

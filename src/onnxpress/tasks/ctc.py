@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnxpress.results import Prediction
 from onnxpress.samples.sample import Kind
 from onnxpress.tasks.scoring import same_label
-from onnxpress.tasks.task import Answer, Task, Vocabulary
+from onnxpress.tasks.task import Answer, Task, Usage, Vocabulary
 from onnxpress.tasks.transcripts import word_error_rate
 
 
@@ -23,5 +23,7 @@ TASK = Task(
     measure="frame agreement",
     agreement=same_label,
     budget=0.98,  # a letter that moves by one frame counts against it, and changes no word
+    usage=Usage('["speech.wav"]', "text"),
+    heads=("ForCTC",),
     scorer=word_error_rate(_transcribe),
 )

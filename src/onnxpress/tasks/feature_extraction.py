@@ -11,7 +11,7 @@ from onnxpress.graph.tensors import Array
 from onnxpress.results import Prediction
 from onnxpress.samples.sample import Kind, Sample
 from onnxpress.tasks.scoring import cosine, spearman, unit
-from onnxpress.tasks.task import Answer, Scorer, Task, Tensors, Vocabulary
+from onnxpress.tasks.task import Answer, Scorer, Task, Tensors, Usage, Vocabulary
 
 
 def _read(outputs: Tensors, tokens: Encoding | None, vocabulary: Vocabulary) -> Array:
@@ -31,6 +31,8 @@ def _similarities(answers: Sequence[Answer], vocabulary: Vocabulary) -> Array:
     return np.array([(unit(a.values) @ unit(b.values), a.sample.score) for a, b in pairs], float)
 
 
+_EXAMPLE = '["A first sentence.", "And a second."]'
+
 TASK = Task(
     "feature-extraction",
     Kind.TEXT,
@@ -41,6 +43,13 @@ TASK = Task(
     measure="cosine",
     agreement=cosine,
     budget=0.99,
+    usage=Usage(
+        _EXAMPLE,
+        "vector",
+        tokenizer_arguments=_EXAMPLE,
+        browser_arguments=_EXAMPLE + ", { padding: true, truncation: true }",
+    ),
+    embeds=True,
     scorer=Scorer("Spearman", _both_texts, _similarities, lambda rows: spearman(rows[:, 0], rows[:, 1])),
     token_outputs=("last_hidden_state",),
     takes_pairs=False,

@@ -9,7 +9,7 @@ from onnxpress.graph.tensors import Array
 from onnxpress.results import Label, Prediction
 from onnxpress.samples.sample import Kind
 from onnxpress.tasks.scoring import same_label, softmax
-from onnxpress.tasks.task import Answer, Task, Tensors, Vocabulary
+from onnxpress.tasks.task import Answer, Task, Tensors, Usage, Vocabulary
 
 _TOP_WORDS = 5
 
@@ -26,6 +26,8 @@ def _predict(answer: Answer, vocabulary: Vocabulary) -> Prediction:
     return Prediction(labels=tuple(Label(vocabulary.word(int(index)), float(scores[index])) for index in best))
 
 
+_EXAMPLE = '["Paris is the [MASK] of France."]'
+
 TASK = Task(
     "fill-mask",
     Kind.TEXT,
@@ -36,6 +38,8 @@ TASK = Task(
     measure="top word agreement",
     agreement=same_label,
     budget=0.95,  # among a whole vocabulary, near ties are common
+    usage=Usage(_EXAMPLE, "labels[0]", tokenizer_arguments=_EXAMPLE, browser_arguments=_EXAMPLE),
+    heads=("ForMaskedLM",),
     counts_samples=True,
     token_outputs=("logits",),
     takes_pairs=False,

@@ -8,7 +8,7 @@ from onnxpress.graph.tensors import Array
 from onnxpress.results import Prediction
 from onnxpress.samples.sample import Kind
 from onnxpress.tasks.scoring import cosine
-from onnxpress.tasks.task import Task, Tensors, Vocabulary
+from onnxpress.tasks.task import Task, Tensors, Usage, Vocabulary
 
 
 def _read(outputs: Tensors, tokens: Encoding | None, vocabulary: Vocabulary) -> Array:
@@ -29,4 +29,6 @@ TASK = Task(
     measure="cosine",
     agreement=cosine,
     budget=0.99,
+    usage=Usage('["photo.jpg"]', "vector", browser_arguments='["photo.jpg"]'),
+    embeds=True,
 )

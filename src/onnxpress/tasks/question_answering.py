@@ -9,7 +9,7 @@ import numpy as np
 from onnxpress.results import Prediction, Span
 from onnxpress.samples.sample import Kind
 from onnxpress.tasks.scoring import softmax
-from onnxpress.tasks.task import Answer, Task
+from onnxpress.tasks.task import Answer, Task, Usage
 
 _LONGEST_ANSWER = 30  # tokens
 
@@ -41,6 +41,13 @@ TASK = Task(
     measure="answer agreement",
     agreement=_same_answer,
     budget=0.95,  # where a context holds no answer, the best span is nearly a tie
+    usage=Usage(
+        '["Ada Lovelace was born in London."], query="Where was she born?"',
+        "spans",
+        tokenizer_arguments='[("Where was she born?", "Ada Lovelace was born in London.")]',
+        browser_arguments='"Where was she born?", "Ada Lovelace was born in London."',
+    ),
+    heads=("ForQuestionAnswering",),
     counts_samples=True,
     token_outputs=("start_logits", "end_logits"),
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tokenizers import Encoding
 
@@ -42,6 +43,11 @@ class Vocabulary:
     text: Callable[[Sequence[int]], str] = str  # what a run of ids spells
 
 
+def has_independent_labels(config: Mapping[str, Any]) -> bool:
+    """By a model's config.json."""
+    return config.get("problem_type") == "multi_label_classification"
+
+
 @dataclass(frozen=True)
 class Scorer:
     """How answers are marked against the data's own labels."""
@@ -52,6 +58,16 @@ class Scorer:
     # One row for each independent unit (a sample, a query), so that rows can be resampled for an interval.
     tally: Callable[[Sequence[Answer], Vocabulary], Array]
     total: Callable[[Array], float]
+
+
+@dataclass(frozen=True)
+class Usage:
+    """How a model card shows the task, in source code."""
+
+    arguments: str  # to a loaded model
+    field: str  # of a prediction
+    tokenizer_arguments: str | None = None  # for running it with a tokenizer and no onnxpress
+    browser_arguments: str | None = None  # to Transformers.js
 
 
 @dataclass(frozen=True)
@@ -66,8 +82,11 @@ class Task:
     measure: str
     agreement: Callable[[Sequence[Answer], Sequence[Answer]], float]
     budget: float
+    usage: Usage
+    heads: tuple[str, ...] = ()  # how the names of its classes in Transformers end
     scorer: Scorer | None = None
     has_labels: bool = False
+    embeds: bool = False  # its answer is a vector
     token_outputs: tuple[str, ...] = ()
     takes_pairs: bool = True
     needs_mask_token: bool = False

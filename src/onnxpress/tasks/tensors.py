@@ -10,7 +10,7 @@ from onnxpress.graph.tensors import Array
 from onnxpress.results import Prediction
 from onnxpress.samples.sample import Kind
 from onnxpress.tasks.scoring import cosine
-from onnxpress.tasks.task import Answer, Task, Vocabulary
+from onnxpress.tasks.task import Answer, Task, Usage, Vocabulary
 
 
 def _worst_cosine(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
@@ -43,4 +43,5 @@ TASK = Task(
     measure="cosine",
     agreement=_worst_cosine,
     budget=0.99,
+    usage=Usage('["inputs.npz"]', "outputs"),
 )

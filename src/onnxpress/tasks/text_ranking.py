@@ -11,7 +11,7 @@ from onnxpress.graph.tensors import Array
 from onnxpress.results import Prediction
 from onnxpress.samples.sample import Kind
 from onnxpress.tasks.scoring import labelled, mean, sigmoid, spearman
-from onnxpress.tasks.task import Answer, Scorer, Task, Vocabulary
+from onnxpress.tasks.task import Answer, Scorer, Task, Usage, Vocabulary
 
 
 def _score(answer: Answer) -> float:
@@ -52,5 +52,12 @@ TASK = Task(
     measure="rank correlation",
     agreement=_rank_correlation,
     budget=0.98,
+    usage=Usage(
+        '["Paris is in France.", "Bees make honey."], query="Where is Paris?"',
+        "score",
+        tokenizer_arguments='[("Where is Paris?", "Paris is in France.")]',
+        browser_arguments='["Where is Paris?"], { text_pair: ["Paris is in France."], padding: true, truncation: true, '
+        "return_token_type_ids: true }",
+    ),
     scorer=Scorer("MRR", labelled, _reciprocal_ranks, mean),
 )

@@ -11,7 +11,7 @@ from onnxpress.graph.tensors import Array
 from onnxpress.results import Prediction, Span
 from onnxpress.samples.sample import Kind, Sample
 from onnxpress.tasks.scoring import label_index, label_name, same_label, softmax
-from onnxpress.tasks.task import Answer, Scorer, Task, Vocabulary
+from onnxpress.tasks.task import Answer, Scorer, Task, Usage, Vocabulary
 
 
 def _entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
@@ -64,6 +64,8 @@ def _counts(answers: Sequence[Answer], vocabulary: Vocabulary) -> Array:
     return np.array(rows, float)
 
 
+_EXAMPLE = '["Ada Lovelace was born in London."]'
+
 TASK = Task(
     "token-classification",
     Kind.TEXT,
@@ -74,6 +76,8 @@ TASK = Task(
     measure="tag agreement",
     agreement=same_label,
     budget=0.98,
+    usage=Usage(_EXAMPLE, "spans", tokenizer_arguments=_EXAMPLE, browser_arguments=_EXAMPLE),
+    heads=("ForTokenClassification",),
     scorer=Scorer("entity F1", _tagged, _counts, lambda rows: float(2 * rows[:, 0].sum() / max(rows[:, 1:].sum(), 1))),
     has_labels=True,
     token_outputs=("logits",),

@@ -11,7 +11,7 @@ from onnxpress.results import Prediction
 from onnxpress.samples.built_in import built_in_candidates
 from onnxpress.samples.sample import Kind
 from onnxpress.tasks.scoring import ACCURACY, classify, same_label
-from onnxpress.tasks.task import Answer, Task, Vocabulary
+from onnxpress.tasks.task import Answer, Task, Usage, Vocabulary
 
 
 def _predict(answer: Answer, vocabulary: Vocabulary) -> Prediction:
@@ -40,6 +40,7 @@ TASK = Task(
     measure="label agreement",
     agreement=lambda expected, actual: same_label(_as_choices(expected), _as_choices(actual)),
     budget=0.95,  # where no label fits, near ties are common
+    usage=Usage('["photo.jpg"], labels=["a cat", "a dog"]', "labels[0]"),
     counts_samples=True,
     scorer=dataclasses.replace(ACCURACY, tally=_hits),
     has_labels=True,

@@ -13,9 +13,9 @@ from onnxpress.graph.operators import CACHED_ATTENTION
 from onnxpress.graph.shapes import Shapes
 from onnxpress.graph.writing import WRITER_KEY
 from onnxpress.quantization.apply import apply_plan
-from onnxpress.quantization.half import narrow_ports
+from onnxpress.quantization.half import narrow_ports, to_half
 from onnxpress.quantization.plan import Plan, plain_plan
-from onnxpress.quantization.quantizer import report_weights, to_half
+from onnxpress.quantization.reports import report_weights
 from onnxpress.quantization.settings import Settings
 from onnxpress.quantization.sites import find_weights
 from onnxpress.results import WeightReport

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxpress.graph.data_files import data_files
+from onnxpress.json_files import read_settings, write_json
 from onnxpress.precisions import find_precision
 from onnxpress.results import BuildResult, FileReport
 from onnxpress.tasks.encoding.text import TextSettings
@@ -33,9 +34,9 @@ def complete_web_folder(
     (folder / SCRIPTS).mkdir()
     for script in (_PAGES / SCRIPTS).iterdir():
         shutil.copyfile(script, folder / SCRIPTS / script.name)
-    _write_json(folder / SCRIPTS / "model.json", _description(result, text))
+    write_json(folder / SCRIPTS / "model.json", _description(result, text))
     if runtime is None:
-        _write_json(folder / _ADDRESSES, {role: FILES[role].url for role in _DEMO_NEEDS})
+        write_json(folder / _ADDRESSES, {role: FILES[role].url for role in _DEMO_NEEDS})
         return
     for name, content in local_runtime(runtime).items():
         (folder / name).parent.mkdir(exist_ok=True)
@@ -72,14 +73,14 @@ def web_notes(task: str, files: Sequence[FileReport]) -> Iterator[str]:
 def _declare_files(folder: Path, files: Sequence[FileReport]) -> None:
     """Transformers.js never looks at what is there: a file that it expects and does not find is an error."""
     path = folder / "config.json"
-    config = json.loads(path.read_bytes()) if path.is_file() else {}
+    config = read_settings(path)
     settings: dict[str, Any] = {}
     if on_wasm := _default(files, WASM):
         on_gpu = _default(files, WEBGPU) or on_wasm
         settings = {"dtype": DTYPES[on_wasm], "device_config": {WEBGPU: {"dtype": DTYPES[on_gpu]}}}
     chunks = {model.name: len(data_files(model)) for model in sorted((folder / "onnx").glob("*.onnx"))}
     settings["use_external_data_format"] = {name: count for name, count in chunks.items() if count}
-    _write_json(path, {**config, "transformers.js_config": settings})  # the source's own named other files
+    write_json(path, {**config, "transformers.js_config": settings})  # the source's own named other files
 
 
 def _default(files: Sequence[FileReport], device: str) -> str | None:
@@ -103,7 +104,3 @@ def _description(result: BuildResult, text: TextSettings | None) -> dict[str, An
         for file in sorted(result.files, key=lambda file: file.precision != first)
     ]
     return {"name": result.source, "task": result.task, "text": text and dataclasses.asdict(text), "files": files}
-
-
-def _write_json(path: Path, content: object) -> None:
-    path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")

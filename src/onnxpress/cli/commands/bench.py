@@ -38,14 +38,14 @@ def bench(
     with showing_progress("Starting", animated=False) as progress:
         result = onnxpress.bench(
             models,
-            batch_sizes=shared.parse_numbers(batch_sizes, "--batch-sizes"),
-            lengths=shared.parse_numbers(lengths, "--lengths"),
-            threads=shared.parse_numbers(threads, "--threads"),
+            batch_sizes=batch_sizes,
+            lengths=lengths,
+            threads=threads,
             new_tokens=new_tokens,
             ragged=ragged,
             seconds=seconds,
             task=task,
-            providers=provider or (),
+            provider=provider or (),
             init=init,
             weights=weights,
             tokenizer=tokenizer,

@@ -18,7 +18,7 @@ def build(
     task: shared.Task = None,
     precision: Annotated[
         str | None,
-        Option(metavar="P,P", help=f"Any of {shared.PRECISION_NAMES}; or auto.", show_default="int8; fp16 for gpu"),
+        Option(metavar="P,P", help=f"Any of {shared.PRECISION_NAMES}; or auto.", show_default=shared.USUAL_PRECISION),
     ] = None,
     target: Annotated[str | None, shared.TARGET] = None,
     data: shared.Data = None,
@@ -94,7 +94,7 @@ def build(
             exclude=exclude or (),
             block_size=block_size,
             data=data,
-            columns=shared.parse_columns(column),
+            column=column,
             samples=samples,
             calibration=calibration,
             min_agreement=min_agreement,

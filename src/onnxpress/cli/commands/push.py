@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -11,9 +10,6 @@ from typer import Argument, Option
 import onnxpress
 from onnxpress.cli import options as shared
 from onnxpress.cli.display import show, showing_progress
-from onnxpress.cli.text import printable
-from onnxpress.figures import size
-from onnxpress.results import PushResult
 
 
 def push(
@@ -34,18 +30,4 @@ def push(
         result = onnxpress.push(
             bundle, repo, private=private, with_report=with_report, dry_run=dry_run, force=force, progress=progress
         )
-    if as_json:
-        show(result, as_json)
-    else:
-        print("\n".join(map(printable, _lines(result))))
-
-
-def _lines(result: PushResult) -> Iterator[str]:
-    yield from (f"{size(count):>10}  {name}" for name, count in result.files.items())
-    yield from (f"{'removed':>10}  {name}" for name in result.removed)
-    yield from result.notes
-    what = f"{len(result.files)} files, {size(sum(result.files.values()))}, to {result.url}"
-    if result.commit is None:
-        yield f"Would push {what}{', private' if result.private else ''}. The Hub was not contacted."
-    else:
-        yield f"Pushed {what}, which is {'private' if result.private else 'public'}. Commit {result.commit[:7]}."
+    show(result, as_json)

@@ -14,7 +14,10 @@ from onnxpress.cli.display import show, showing_progress
 def quantize(
     model: shared.InputFile,
     output: shared.OutputFile,
-    precision: Annotated[str, Option(help=f"One of {shared.PRECISION_NAMES.removeprefix('fp32, ')}.")] = "int8",
+    precision: Annotated[
+        str | None,
+        Option(help=f"One of {shared.PRECISION_NAMES.removeprefix('fp32, ')}.", show_default=shared.USUAL_PRECISION),
+    ] = None,
     target: Annotated[str, shared.TARGET] = "cpu",
     granularity: Annotated[
         str | None,

@@ -11,7 +11,7 @@ from typer import Argument, Option
 import onnxpress
 from onnxpress.cli import options as shared
 from onnxpress.cli.display import show
-from onnxpress.cli.streaming import TextPrinter
+from onnxpress.cli.generated_text import TextPrinter
 
 
 def run(
@@ -41,7 +41,7 @@ def run(
         query=query,
         labels=labels,
         precision=precision,
-        providers=provider or (),
+        provider=provider or (),
         threads=threads,
         batch_size=batch_size,
         chat=chat,

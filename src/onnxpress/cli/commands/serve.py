@@ -12,7 +12,7 @@ from typer import Argument, Option
 import onnxpress
 from onnxpress.cli import options as shared
 from onnxpress.cli.display import showing_progress
-from onnxpress.cli.text import printable
+from onnxpress.text import printable
 
 
 def serve(

@@ -9,8 +9,8 @@ from onnxpress.rewrites.cleanup.einsums import plain_einsums
 from onnxpress.rewrites.cleanup.flattening import undo_flattening
 from onnxpress.rewrites.cleanup.lengths import settle_lengths
 from onnxpress.rewrites.cleanup.no_ops import drop_no_ops, merge_twins
-from onnxpress.rewrites.cleanup.parts import slice_parts, split_parts
 from onnxpress.rewrites.cleanup.plain_products import plain_products
+from onnxpress.rewrites.cleanup.qkv_slices import slice_parts, split_parts
 from onnxpress.rewrites.cleanup.sequences import slice_sequences
 from onnxpress.rewrites.cleanup.views import merge_views
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite

@@ -69,6 +69,19 @@ def choose_npz_feeds(path: Path, limit: int) -> tuple[list[Sample], int]:
     return [Sample(feed={name: rows[name][index] for name in rows}) for index in range(len(chosen))], available
 
 
+def read_arrays(path: Path) -> dict[str, npt.NDArray[Any]]:
+    """All of an .npz file, as the inputs of one call."""
+    try:
+        with np.load(path.expanduser(), allow_pickle=False) as arrays:
+            return dict(arrays)
+    except Exception as error:  # NumPy and zipfile fail in many ways
+        cause = error.strerror if isinstance(error, OSError) else first_line(error)
+        raise OnnxpressError(
+            f"Cannot read {path} as an .npz file ({cause}). Write it with numpy.savez, with an array named after "
+            "each of the model's inputs."
+        ) from error
+
+
 def _given_feed(item: object, number: int) -> Sample:
     where = f"The data, item {number}"
     if not isinstance(item, Mapping) or not item or not all(isinstance(name, str) for name in item):

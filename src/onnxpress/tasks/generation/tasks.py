@@ -11,7 +11,7 @@ from onnxpress.graph.tensors import Array
 from onnxpress.results import Prediction
 from onnxpress.samples.sample import Kind
 from onnxpress.tasks.scoring import same_label
-from onnxpress.tasks.task import Answer, Task
+from onnxpress.tasks.task import Answer, Task, Usage
 
 
 def _log_shares(logits: Array) -> Array:
@@ -39,11 +39,32 @@ TEXT = Task(
     measure="next token agreement",
     agreement=same_label,
     budget=0.9,  # among a whole vocabulary, near ties are common
+    usage=Usage(
+        '["Once upon a time"], max_new_tokens=40',
+        "text",
+        browser_arguments='"Once upon a time", { max_new_tokens: 40 }',
+    ),
+    heads=("ForCausalLM", "LMHeadModel"),
     divergence=_divergence,
     takes_pairs=False,
     generates=True,
 )
-TEXT_TO_TEXT = dataclasses.replace(TEXT, name="text2text-generation", auto_class="AutoModelForSeq2SeqLM")
+TEXT_TO_TEXT = dataclasses.replace(
+    TEXT,
+    name="text2text-generation",
+    auto_class="AutoModelForSeq2SeqLM",
+    usage=Usage(
+        '["translate English to German: Good morning."]',
+        "text",
+        browser_arguments='"translate English to German: Good morning."',
+    ),
+    heads=(),
+)
 SPEECH = dataclasses.replace(
-    TEXT, name="automatic-speech-recognition", kind=Kind.AUDIO, auto_class="AutoModelForSpeechSeq2Seq"
+    TEXT,
+    name="automatic-speech-recognition",
+    kind=Kind.AUDIO,
+    auto_class="AutoModelForSpeechSeq2Seq",
+    usage=Usage('["speech.wav"]', "text"),
+    heads=(),
 )

@@ -1,0 +1,1 @@
+"""What `bench` does: each model lives in a process of its own, and they take turns."""

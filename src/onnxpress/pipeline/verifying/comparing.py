@@ -1,0 +1,88 @@
+"""Hold some models to a reference's answers, on the user's samples or on ours."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from onnxpress.bundle.reading import Bundle
+from onnxpress.errors import OnnxpressError
+from onnxpress.measure.checks import only_outputs
+from onnxpress.measure.fidelity import Examiner, Judge
+from onnxpress.measure.memory import held_bytes, total_memory
+from onnxpress.pipeline.continuing import with_continuations
+from onnxpress.pipeline.module_arguments import for_other_model
+from onnxpress.pipeline.sampling import choose_samples
+from onnxpress.pipeline.subjects import Subject, like_bundle, open_subject
+from onnxpress.precisions import find_precision
+from onnxpress.progress import Progress
+from onnxpress.results import Comparison, VerifyResult
+from onnxpress.samples.reading import Data
+from onnxpress.samples.sample import Kind
+from onnxpress.sources.source import SourceRequest
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the candidates are run on, where, and how close they must come."""
+
+    data: Data | None
+    columns: Mapping[str, str]
+    samples: int | None
+    min_agreement: float | None
+    providers: tuple[str, ...]
+    threads: int | None
+
+
+def compare(
+    request: SourceRequest, candidates: Sequence[str], bundle: Bundle | None, terms: Terms, progress: Progress
+) -> VerifyResult:
+    """`request` is for the reference. `bundle` is the one that any of the models belongs to."""
+    progress("Loading the models", None)
+    request = dataclasses.replace(request, held_bytes=held_bytes(total_memory()))
+    reference = open_subject(request)
+    for_others = dataclasses.replace(request, revision=None, module=for_other_model(request.module))
+    subjects = [open_subject(like_bundle(dataclasses.replace(for_others, model=name), bundle)) for name in candidates]
+    shared = _shared_outputs(reference, subjects)
+    # A bundle knows the user's names for the labels.
+    frontends = [*([bundle.frontend()] if bundle else []), *(subject.frontend for subject in (reference, *subjects))]
+    frontend = next((item for item in frontends if item.task.kind is not Kind.FEED), reference.frontend)
+    chosen = choose_samples(frontend, reference.inputs, terms.data, terms.columns, terms.samples)
+
+    progress(f"Running {reference.name}", None)
+    opened = reference.open((), terms.threads)
+    original = only_outputs(opened, shared)
+    judge = Judge.of(original, frontend, with_continuations(frontend, opened, chosen.samples))
+    examiner, comparisons = Examiner(original, judge), []
+    for subject in subjects:
+        progress(f"Running {subject.name}", None)
+        run = only_outputs(subject.open(terms.providers, terms.threads), shared)
+        usual = frontend.task.default_budget(len(chosen.samples), _leeway(subject, bundle))
+        answers = judge.answers(run)
+        fidelity = judge.fidelity(answers, usual if terms.min_agreement is None else terms.min_agreement)
+        fidelity = dataclasses.replace(fidelity, score=examiner.score(run, answers))
+        comparisons.append(Comparison(reference.name, subject.name, fidelity.met, fidelity))
+
+    cut = frontend.count_truncated(chosen.samples)
+    drawn = f"Samples: {len(chosen.samples)}, {chosen.origin}{f'; {cut} truncated' if cut else ''}."
+    notes = tuple(filter(None, (drawn, *chosen.notes, examiner.note)))
+    return VerifyResult(all(item.passed for item in comparisons), (), tuple(comparisons), notes)
+
+
+def _shared_outputs(reference: Subject, subjects: Sequence[Subject]) -> set[str]:
+    """Only outputs that every model has can be compared."""
+    if len({subject.frontend.task.generates for subject in (reference, *subjects)}) > 1:
+        raise OnnxpressError("A model that generates can be compared only with a bundle or a checkpoint that does too.")
+    shared = set(reference.outputs).intersection(*(subject.outputs for subject in subjects))
+    if not shared:
+        raise OnnxpressError(
+            f"The models have no output in common; {reference.name} has {', '.join(reference.outputs)}."
+        )
+    return shared
+
+
+def _leeway(subject: Subject, bundle: Bundle | None) -> float:
+    """A bundle's file is held to the default that it was built to."""
+    own = [name for name in bundle.manifest.models if subject.model == bundle.model_path(name)] if bundle else []
+    return find_precision(own[0]).leeway if own else 1

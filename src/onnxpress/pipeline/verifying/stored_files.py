@@ -1,0 +1,44 @@
+"""Check a bundle on this machine, by its hashes and its stored answers. No PyTorch is needed."""
+
+from __future__ import annotations
+
+import functools
+
+from onnxpress.bundle.manifest import file_hash
+from onnxpress.bundle.reading import Bundle
+from onnxpress.measure.providers import UnloadableError
+from onnxpress.measure.session import Session
+from onnxpress.pipeline.verifying.stored_answers import StoredAnswers
+from onnxpress.results import Check
+from onnxpress.web.folder import PAGE, SCRIPTS
+
+
+def may_be_edited(name: str) -> bool:
+    """Or removed: the pages, and the demo's scripts."""
+    return name in ("README.md", "report.html", PAGE) or name.rpartition("/")[0] == SCRIPTS
+
+
+def check_files(bundle: Bundle) -> list[Check]:
+    hashes = {name: digest for name, digest in bundle.manifest.hashes.items() if not may_be_edited(name)}
+    faults = [
+        Check(
+            name, False, note=f"it {'has changed' if path.is_file() else 'is missing'}; copy or build the bundle again"
+        )
+        for name, digest in hashes.items()
+        if not (path := bundle.folder / name).is_file() or file_hash(path) != digest
+    ]
+    return faults or [Check(f"hashes of {len(hashes)} files", True)]
+
+
+def check_answers(bundle: Bundle, providers: tuple[str, ...], threads: int | None) -> list[Check]:
+    stored, checks = StoredAnswers(bundle), []
+    for precision, model in bundle.manifest.models.items():
+        try:
+            run = stored.runner(precision, functools.partial(Session, providers=providers, threads=threads))
+        except UnloadableError as error:
+            checks.append(Check(stored.name(precision), False, note=str(error)))
+            continue
+        checks.append(stored.check(precision, run))
+        if model.passed is False:
+            checks.append(Check(f"{precision} when built", False, note="it fell short then; report.html says how"))
+    return checks

@@ -1,0 +1,95 @@
+"""One product that gives Q, K and V is often viewed as [3, ...] and indexed. Make each part a slice of its columns."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxpress.graph import dims
+from onnxpress.graph.edit import (
+    Builder,
+    attribute,
+    constant,
+    kind,
+    made_by,
+    operand,
+    plain_slice,
+    replace,
+    sole_reader,
+    tidy,
+    weight_of,
+)
+from onnxpress.graph.operators import ATTENTION
+from onnxpress.graph.products import product_behind
+from onnxpress.graph.shapes import Shapes
+
+
+def slice_parts(model: ir.Model) -> int:
+    views = [node for node in model.graph if kind(node) == "Reshape" and product_behind(operand(node, 0))]
+    picks = [(node, view) for view in views for node in _picks(view.outputs[0])]
+    if not picks:
+        return 0
+    shapes, build = Shapes(model), Builder(model)
+    results = [(node.outputs[0], result) for node, view in picks if (result := _part(build, shapes, node, view))]
+    for old, new in results:
+        replace(old, new)
+    tidy(model)
+    return len(results)
+
+
+def split_parts(model: ir.Model) -> int:
+    """Three such slices that one attention reads become one Split, as if three products had been merged."""
+    build, count = None, 0
+    for node in [node for node in model.graph if kind(node) == ATTENTION]:
+        parts = [operand(node, index) for index in range(3)]
+        slices = [cut for part in parts if (cut := made_by(part, "Slice")) and sole_reader(part)]
+        source = operand(slices[0], 0) if len(slices) == 3 else None
+        product = product_behind(source) if source else None
+        if source is None or product is None or any(cut.inputs[0] is not source for cut in slices):
+            continue
+        columns = range(weight_of(product.weight).shape.numpy()[1])
+        spans = [columns[at[1]] if (at := plain_slice(item)) and at[0] in (-1, 2) else range(0) for item in slices]
+        if all(spans) and [column for span in spans for column in span] == list(columns):
+            build = build or Builder(model)
+            for old, new in zip(
+                parts, build.node("Split", source, [*map(len, spans)], outputs=3, axis=-1), strict=True
+            ):
+                replace(old, new)
+            count += 1
+    if count:
+        tidy(model)
+    return count
+
+
+def _picks(value: ir.Value) -> list[ir.Node]:
+    """Its readers, after at most one transpose, if there are several and they all index it."""
+    readers = value.consumers()
+    if len(readers) == 1 and kind(readers[0]) == "Transpose":
+        readers = readers[0].outputs[0].consumers()
+    return list(readers) if len(readers) > 1 and all(map(_place, readers)) else []
+
+
+def _place(node: ir.Node) -> tuple[int, int] | None:
+    """The axis along which `node` takes one position, and that position."""
+    if kind(node) == "Gather" and (index := constant(node.inputs[1], 1)) is not None and not index.ndim:
+        return attribute(node, "axis", 0), int(index)
+    cut = plain_slice(node)
+    return (cut[0], cut[1].start) if cut and 0 <= cut[1].start == cut[1].stop - 1 else None
+
+
+def _part(build: Builder, shapes: Shapes, node: ir.Node, view: ir.Node) -> ir.Value | None:
+    # x.view(..., n, *rest)[..., i, :] == x[..., i * width : (i + 1) * width].view(..., *rest)
+    source, split, place = shapes.of(view.inputs[0]), shapes.of(view.outputs[0]), _place(node)
+    if not source or not split or place is None:
+        return None
+    transpose, outer = made_by(node.inputs[0], "Transpose"), len(source) - 1
+    perm = list(attribute(transpose, "perm", range(len(split))[::-1]) if transpose else range(len(split)))
+    if split[:outer] != source[:outer] or perm[place[0]] != outer:
+        return None
+    count, rest = split[outer], [dim for dim in split[outer + 1 :] if isinstance(dim, int)]
+    width = dims.product(split[outer + 1 :])
+    if not isinstance(count, int) or not isinstance(width, int) or not rest or not -count <= place[1] < count:
+        return None
+    start = place[1] % count * width
+    columns = build.op("Slice", view.inputs[0], [start], [start + width], [outer])
+    result = build.op("Transpose", build.op("Reshape", columns, [0] * outer + [1, *rest]), perm=perm)
+    return result if kind(node) == "Slice" else build.op("Squeeze", result, [place[0]])

@@ -1,0 +1,1 @@
+"""Running a PyTorch module on arrays, and tracing it into a graph."""
