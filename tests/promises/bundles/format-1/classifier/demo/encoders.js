@@ -1,0 +1,144 @@
+// The tasks that take one pass through one graph. They read its outputs as `onnxpress run` does, which the stock
+// pipelines do not: those ignore the bundle's own pooling, give no places in the text, and know only listed models.
+import { bestAnswer, entities, locate } from "./spans.js";
+
+const SHOWN = 5;
+
+export class Encoder {
+  static async load(library, folder, options, text) {
+    const [model, prepare] = await Promise.all([
+      library.PreTrainedModel.from_pretrained(folder, options),
+      (text ? library.AutoTokenizer : library.AutoImageProcessor).from_pretrained(folder),
+    ]);
+    return Object.assign(new Encoder(), { library, model, prepare, text });
+  }
+
+  async answer(task, inputs) {
+    this.cut = false;
+    const answer = await task(this, inputs);
+    return this.cut ? { ...answer, note: `Only the first ${this.text.max_length} tokens were read.` } : answer;
+  }
+
+  async readText(first, second) {
+    const { prefix, lower_case, max_length, prompt } = this.text;
+    const [text, text_pair] = [prefix + first, second].map((part) => (lower_case ? part?.toLowerCase() : part));
+    const feed = prompt
+      ? this.rerankerPrompt(text, text_pair)
+      : this.prepare(text, { text_pair, truncation: true, max_length, return_token_type_ids: true });
+    const ids = Array.from(feed.input_ids.data, Number);
+    this.cut ||= ids.length >= max_length;
+    feed.position_ids = new this.library.Tensor("int64", feed.input_ids.data.map((_, at) => BigInt(at)), [1, ids.length]);
+    return { ...(await this.model(feed)), ids };
+  }
+
+  // A language-model reranker reads both texts inside a template, whose end must never be cut off.
+  rerankerPrompt(query, document) {
+    const { prompt, max_length } = this.text;
+    const filled = prompt.replace(/\{query\}|\{document\}/g, (field) => (field === "{query}" ? query : document));
+    const feed = this.prepare(filled, { add_special_tokens: false });
+    if (feed.input_ids.size <= max_length || !(query + document)) return feed;
+    this.cut = true;
+    const shorter = (text) => text.slice(0, Math.floor(0.9 * text.length));
+    const texts = query.length > document.length ? [shorter(query), document] : [query, shorter(document)];
+    return this.rerankerPrompt(...texts);
+  }
+
+  async readImage(file) {
+    const image = await this.library.RawImage.fromBlob(file).catch(() => {
+      throw new Error(`${file.name} is not an image that this browser can read.`);
+    });
+    return this.model(await this.prepare(image.rgb()));
+  }
+
+  piece(id) {
+    return this.prepare.decode([id], { skip_special_tokens: true }).trim();
+  }
+
+  label(index) {
+    return this.model.config.id2label?.[index] ?? `LABEL_${index}`;
+  }
+
+  classes({ logits: { data } }) {
+    const independent = data.length === 1 || this.model.config.problem_type === "multi_label_classification";
+    return top(independent ? data.map(sigmoid) : softmax(data), (index) => this.label(index));
+  }
+}
+
+export const ENCODER_TASKS = {
+  "text-classification": async (encoder, { text }) => encoder.classes(await encoder.readText(text)),
+  "image-classification": async (encoder, { images }) => encoder.classes(await encoder.readImage(images[0])),
+
+  async "token-classification"(encoder, { text }) {
+    const { logits, ids } = await encoder.readText(text);
+    const tags = logits.tolist()[0].map((row) => top(softmax(row), (index) => encoder.label(index)).bars[0]);
+    const spans = entities(text, locate(text, ids.map((id) => encoder.piece(id))), tags);
+    return { text, spans, note: !spans.length && "Nothing was found." };
+  },
+
+  async "question-answering"(encoder, { question, context }) {
+    const { start_logits, end_logits, ids } = await encoder.readText(question, context);
+    const asked = encoder.prepare.encode(question).length;
+    const places = locate(context, ids.map((id, at) => (at < asked ? "" : encoder.piece(id))));
+    const among = ({ data }) => softmax(data.map((logit, at) => (places[at] ? logit : -Infinity)));
+    const span = bestAnswer(places, among(start_logits), among(end_logits));
+    if (!span) return { note: "No answer was found." };
+    return { headline: context.slice(span.start, span.end), text: context, spans: [span] };
+  },
+
+  async "fill-mask"(encoder, { text }) {
+    const { logits, ids } = await encoder.readText(text);
+    const { mask_token_id: mask, mask_token } = encoder.prepare;
+    if (ids.filter((id) => id === mask).length !== 1) throw new Error(`The text must hold ${mask_token} exactly once.`);
+    return top(softmax(logits[0][ids.indexOf(mask)].data), (id) => encoder.prepare.decode([id]).trim());
+  },
+
+  async "text-ranking"(encoder, { query, documents }) {
+    const bars = [];
+    for (const label of documents) {
+      const { data } = (await encoder.readText(query, label)).logits;
+      const score = data.at(-1) - (data.length > 1 ? data[0] : 0);
+      bars.push({ label, score, share: sigmoid(score / (encoder.text.score_temperature ?? 1)), figure: score.toFixed(2) });
+    }
+    return { bars: bars.sort((a, b) => b.score - a.score) };
+  },
+
+  async "feature-extraction"(encoder, { query, documents }) {
+    const vectors = [];
+    for (const text of [query, ...documents]) {
+      const outputs = await encoder.readText(text);
+      vectors.push((outputs.sentence_embedding ?? outputs.last_hidden_state.mean(1)).data);
+    }
+    return similarities(vectors, documents.map((label) => ({ label })));
+  },
+
+  async "image-feature-extraction"(encoder, { images }) {
+    if (images.length < 2) return { note: "Add another image to compare with this one." };
+    const vectors = [];
+    for (const image of images) {
+      const outputs = await encoder.readImage(image);
+      vectors.push((outputs.image_embeds ?? outputs.pooler_output ?? outputs.last_hidden_state[0][0]).data);
+    }
+    return similarities(vectors, images.slice(1).map((image) => ({ label: image.name, image })));
+  },
+};
+
+function similarities([first, ...others], rows) {
+  const dot = (a, b) => a.reduce((sum, value, at) => sum + value * b[at], 0);
+  const cosines = others.map((other) => dot(first, other) / (Math.sqrt(dot(first, first) * dot(other, other)) || 1));
+  const bars = rows.map((row, at) => ({ ...row, share: cosines[at], figure: cosines[at].toFixed(3) }));
+  return { bars: bars.sort((a, b) => b.share - a.share), note: `Cosines between vectors of ${first.length} numbers.` };
+}
+
+function top(shares, name) {
+  const best = [...shares.keys()].sort((a, b) => shares[b] - shares[a]).slice(0, SHOWN);
+  return { bars: best.map((index) => ({ label: name(index), share: shares[index] })) };
+}
+
+function softmax(logits) {
+  const most = logits.reduce((a, b) => Math.max(a, b));
+  const powers = logits.map((logit) => Math.exp(logit - most));
+  const total = powers.reduce((a, b) => a + b);
+  return powers.map((power) => power / total);
+}
+
+const sigmoid = (logit) => 1 / (1 + Math.exp(-logit));

@@ -1,0 +1,132 @@
+// The page: it reads the form, has a worker run the model, and shows what comes back.
+import { element } from "./elements.js";
+import { FORMS } from "./fields.js";
+import { view } from "./views.js";
+
+const UNASKED_BYTES = 300e6; // a larger download waits for a click
+const TYPING_MS = 250;
+const byId = (id) => document.getElementById(id);
+let model, fields, engines, worker, typing;
+let state = "idle"; // or loading, ready, running
+let wanted = false; // a run was asked for and has not started
+
+start().catch((error) => setStatus(`This page could not start: ${error.message}`, true));
+
+async function start() {
+  model = await (await fetch(new URL("model.json", import.meta.url), { cache: "no-cache" })).json();
+  document.title = byId("name").textContent = model.name;
+  byId("task").textContent = model.task.replaceAll("-", " ");
+  if (!FORMS[model.task]) {
+    const paths = model.files.map((file) => file.path).join(" or ");
+    return setStatus(`This model takes plain arrays, so there is nothing to try here. Load ${paths} with onnxruntime-web.`);
+  }
+  engines = await findEngines();
+  if (!engines.length) return setStatus("This model needs a WebGPU that this browser does not have.", true);
+  fields = FORMS[model.task](model);
+  byId("fields").append(...Object.values(fields).map((field) => field.element));
+  byId("engine").append(...engines.map((engine) => element("option", {}, engine.title)));
+  byId("engine").hidden = byId("work").hidden = false;
+  byId("engine").addEventListener("change", choose);
+  byId("form").addEventListener("submit", (event) => {
+    event.preventDefault();
+    wanted = true;
+    state === "idle" ? load() : run();
+  });
+  byId("form").addEventListener("input", () => {
+    clearTimeout(typing);
+    if (followsTyping()) typing = setTimeout(() => ((wanted = true), run()), TYPING_MS);
+  });
+  choose();
+}
+
+// The ways in which this browser can run the bundle's files, the best first.
+async function findEngines() {
+  const adapter = await navigator.gpu?.requestAdapter().catch(() => null);
+  const found = [];
+  for (const file of model.files) {
+    const add = (device, name, rank) =>
+      found.push({ file, device, rank, title: `${file.precision} on ${name}, ${megabytes(file.size)}` });
+    if (file.fits_wasm) add("wasm", "wasm", file.for_webgpu ? 2 : 0);
+    if (adapter && (file.for_webgpu || file.precision === "fp32") && (!file.half || adapter.features.has("shader-f16"))) {
+      add("webgpu", "WebGPU", adapter.info?.isFallbackAdapter ? 3 : 1);
+    }
+  }
+  return found.sort((a, b) => a.rank - b.rank);
+}
+
+function choose() {
+  stop();
+  wanted = followsTyping();
+  if (engine().file.size <= UNASKED_BYTES) load();
+  else setStatus(`Press Run to download the model (${megabytes(engine().file.size)}).`);
+}
+
+function load() {
+  state = "loading";
+  setStatus("Starting…");
+  byId("progress").hidden = false;
+  byId("progress").removeAttribute("value");
+  worker = new Worker(new URL("worker.js", import.meta.url), { type: "module" });
+  worker.onmessage = ({ data }) => HANDLERS[data.type](data);
+  worker.onerror = (event) => HANDLERS.unloadable({ message: event.message ?? "its script did not start" });
+  worker.postMessage({ type: "load", model, file: engine().file, device: engine().device });
+}
+
+function stop() {
+  worker?.terminate();
+  state = "idle";
+  byId("progress").hidden = true;
+}
+
+async function run() {
+  if (state !== "ready" || !wanted) return;
+  [state, wanted] = ["running", false];
+  try {
+    const inputs = {};
+    for (const [name, field] of Object.entries(fields)) inputs[name] = await field.read();
+    if (Object.values(inputs).includes(null)) return finish(view({ note: "Waiting for your input." }), "");
+    byId("timing").textContent = "Running…";
+    worker.postMessage({ type: "run", inputs });
+  } catch (error) {
+    HANDLERS.failed(error);
+  }
+}
+
+const HANDLERS = {
+  progress({ loaded }) {
+    const { size } = engine().file;
+    byId("progress").value = loaded / size;
+    setStatus(loaded < size ? `Downloading: ${megabytes(loaded)} of ${megabytes(size)}` : "Preparing the model…");
+  },
+  ready({ milliseconds }) {
+    const threads = crossOriginIsolated || engine().device !== "wasm" ? "" : " This server's headers allow one thread.";
+    setStatus(`Ready: loaded in ${duration(milliseconds)}.${threads}`);
+    byId("progress").hidden = true;
+    state = "ready";
+    run();
+  },
+  unloadable({ message }) {
+    stop();
+    setStatus(`The model did not load: ${message}`, true);
+  },
+  partial: ({ answer }) => byId("result").replaceChildren(...view(answer)),
+  answer: ({ answer, milliseconds }) => finish(view(answer), duration(milliseconds)),
+  failed: ({ message }) => finish([element("p", { className: "error" }, message)], ""),
+};
+
+function finish(elements, timing) {
+  byId("result").replaceChildren(...elements);
+  byId("timing").textContent = timing;
+  state = "ready";
+  run();
+}
+
+function setStatus(text, failed = false) {
+  byId("status").textContent = text;
+  byId("status").classList.toggle("error", failed);
+}
+
+const engine = () => engines[byId("engine").selectedIndex];
+const followsTyping = () => !model.task.endsWith("generation");
+const megabytes = (bytes) => `${(bytes / 1e6).toFixed(bytes < 1e8 ? 1 : 0)} MB`;
+const duration = (ms) => (ms < 1000 ? `${ms.toFixed(ms < 10 ? 1 : 0)} ms` : `${(ms / 1000).toFixed(1)} s`);

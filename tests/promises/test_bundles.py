@@ -1,0 +1,87 @@
+"""A bundle of each released format, kept as it was written. These must always open: never write them again."""
+
+import dataclasses
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from tiny_models import command, random_chain, snapshot
+
+import onnxpress
+from onnxpress.bundle.manifest import FORMAT_VERSION, MANIFEST
+
+KEPT = Path(__file__).parent / "bundles"
+each_bundle = pytest.mark.parametrize(
+    "kept", [path.parent for path in sorted(KEPT.glob(f"*/*/{MANIFEST}"))], ids=lambda path: "/".join(path.parts[-2:])
+)
+
+
+def assert_same(actual, expected):
+    """Another processor rounds a little differently, and a later version may add fields."""
+    if isinstance(expected, dict):
+        for key, value in expected.items():
+            assert_same(actual[key], value)
+    elif isinstance(expected, list):
+        for pair in zip(actual, expected, strict=True):
+            assert_same(*pair)
+    else:
+        assert actual == (pytest.approx(expected, abs=0.02) if isinstance(expected, float) else expected)
+
+
+def test_every_format_so_far_has_its_bundles():
+    versions = {json.loads(path.read_bytes())["format_version"] for path in KEPT.glob(f"*/*/{MANIFEST}")}
+    assert versions == set(range(1, FORMAT_VERSION + 1))
+
+
+@each_bundle
+def test_it_answers_as_it_did(kept, monkeypatch):
+    monkeypatch.chdir(kept.parent)
+    record = json.loads(kept.with_suffix(".json").read_bytes())
+    assert_same([dataclasses.asdict(item) for item in onnxpress.run(kept, **record["call"])], record["predictions"])
+
+
+@each_bundle
+def test_every_command_opens_it_whole_and_leaves_it_alone(kept, tmp_path):
+    bundle = shutil.copytree(kept, tmp_path / "bundle")
+    assert all(check.passed for check in onnxpress.verify(bundle).checks)
+    assert onnxpress.inspect(bundle).outputs
+    sent = onnxpress.push(bundle, "owner/name", with_report=True, dry_run=True).files
+    assert set(sent) == {path.as_posix() for path in snapshot(bundle)}
+    assert snapshot(bundle) == snapshot(kept)
+
+
+def test_its_plan_is_replayed_and_a_new_build_replaces_it(tmp_path):
+    bundle = shutil.copytree(KEPT / "format-1/arrays", tmp_path / "bundle")
+    feed = {"x": np.ones((1, 64))}
+    (before,) = onnxpress.run(bundle, feed)
+    onnxpress.build(random_chain(tmp_path / "in/chain.onnx"), bundle, plan=bundle)
+    assert_same(onnxpress.run(bundle, feed)[0].outputs, before.outputs)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["run", "{newer}", "text"],
+        ["verify", "{newer}"],
+        ["verify", "{newer}", "{newer}/onnx/model_q4.onnx"],
+        ["bench", "{newer}"],
+        ["inspect", "{newer}"],
+        ["serve", "{newer}"],
+        ["push", "{newer}", "owner/name", "--dry-run"],
+        ["build", "{file}", "-o", "{newer}"],
+        ["build", "{file}", "-o", "{out}", "--plan", "{newer}"],
+    ],
+    ids=" ".join,
+)
+def test_a_newer_format_is_named_as_such_whatever_else_it_holds(words, tmp_path, capsys):
+    newer = shutil.copytree(KEPT / "format-1/classifier", tmp_path / "newer")
+    (newer / MANIFEST).write_text(json.dumps({"format_version": FORMAT_VERSION + 1, "models": "laid out anew"}))
+    before = snapshot(newer)
+    places = {"newer": newer, "file": random_chain(tmp_path / "in/model.onnx"), "out": tmp_path / "out"}
+    finished = command(capsys, *(word.format(**places) for word in words))
+    assert finished.status == 2
+    assert f"format {FORMAT_VERSION + 1}" in finished.err
+    assert "Upgrade onnxpress" in finished.err
+    assert snapshot(newer) == before

@@ -1,0 +1,50 @@
+"""Write the bundles of a new format version, once: python tests/promises/write_bundles.py
+
+The models are random. Beside each bundle go a call and what it returned, which every later version must return too.
+"""
+
+import contextlib
+import dataclasses
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import onnxpress
+from onnxpress.bundle.manifest import FORMAT_VERSION
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+import tiny_models
+
+CASES = {
+    "classifier": (
+        lambda folder: tiny_models.save_bert(folder, "BertForSequenceClassification", num_labels=3),
+        {"target": "web", "precision": "int8,int4", "labels": "low,mid,high"},
+        {"inputs": ["the good film", "bad"]},
+    ),
+    "generator": (tiny_models.save_decoder, {}, {"inputs": ["yes"], "chat": True, "max_new_tokens": 3}),
+    "ranker": (
+        tiny_models.save_decoder,
+        {"prompt": "zerank"},
+        {"inputs": ["a document", "another"], "query": "which?"},
+    ),
+    "images": (tiny_models.save_vit, {}, {"inputs": ["images/reference/0.png"]}),
+    "arrays": (lambda folder: tiny_models.random_chain(folder / "chain.onnx"), {}, {"inputs": [{"x": [[0.5] * 64]}]}),
+}
+
+
+def main():
+    kept = Path(__file__).absolute().parent / f"bundles/format-{FORMAT_VERSION}"
+    kept.mkdir(parents=True)
+    tiny_models.SIZES["num_hidden_layers"] = 1
+    for name, (save, options, call) in CASES.items():
+        with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):  # so that no path is recorded
+            onnxpress.build(save(Path("tiny")), name, samples=16, min_agreement=0, **options)
+            predictions = [dataclasses.asdict(item) for item in onnxpress.run(name, **call)]
+            shutil.copytree(name, kept / name)
+        (kept / f"{name}.json").write_text(json.dumps({"call": call, "predictions": predictions}) + "\n")
+
+
+if __name__ == "__main__":
+    main()
