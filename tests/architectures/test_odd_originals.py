@@ -7,7 +7,9 @@ import pytest
 import torch
 import transformers
 from rewrite_kit import text_feed
+from tiny_models import save_bert
 
+import onnxpress
 from benchmarks.architectures.outcome import Status
 from benchmarks.architectures.shrinking import small_config
 from benchmarks.architectures.trial import try_architecture
@@ -58,3 +60,15 @@ def test_len_gives_a_shape_only_while_tracing():
     with symbolic_len(model):
         assert (scope["len"](Tensor(3)), scope["len"]([1, 2])) == ("free", 2)
     assert "len" not in scope
+
+
+def test_a_checkpoint_that_branches_on_its_length_is_checked_on_the_other_side(tmp_path, monkeypatch):
+    folder = save_bert(tmp_path / "model", "BertForSequenceClassification")
+    pooler = transformers.models.bert.modeling_bert.BertPooler
+    plain = pooler.forward
+    # No usual check has this length.
+    monkeypatch.setattr(pooler, "forward", lambda self, x: -plain(self, x) if x.shape[1] == 30 else plain(self, x))
+    result = onnxpress.build(folder, tmp_path / "out", precision="fp32", samples=8)
+    (failed,) = (check for check in result.checks if not check.passed)
+    assert (result.passed, failed.name) == (False, "3 x 30")
+    assert "Python branch" in failed.note

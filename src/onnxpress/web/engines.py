@@ -8,8 +8,8 @@ from onnxpress.precisions import FP32, find_precision
 from onnxpress.targets import WEB
 
 WASM, WEBGPU = "wasm", "webgpu"
-DTYPES = {"fp32": "fp32", "int8": "q8", "int4": "q4", "int4-fp16": "q4f16", "fp16": "fp16"}  # none for int8-weights
-_FASTEST_ON_WASM = ("int8", "fp32", "int8-weights", "int4", "fp16", "int4-fp16")
+# The fastest on wasm first. It has no name for int8-weights.
+DTYPES = {"int8": "q8", "fp32": "fp32", "int4": "q4", "fp16": "fp16", "int4-fp16": "q4f16"}
 # A cross-encoder is a classifier with one label, and is loaded as one.
 _PIPELINES = {"text-ranking": "text-classification", "tensors": None}
 
@@ -28,4 +28,4 @@ def default_precision(precisions: Sequence[str], device: str) -> str | None:
     for_gpu = [name for name in named if is_for_webgpu(name)] or [name for name in named if name == FP32.name]
     if device == WEBGPU and for_gpu:
         return for_gpu[0]
-    return min(named, key=_FASTEST_ON_WASM.index, default=None)
+    return min(named, key=list(DTYPES).index, default=None)

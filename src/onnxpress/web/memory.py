@@ -6,21 +6,19 @@ from collections.abc import Sequence
 
 from onnxpress import figures
 from onnxpress.errors import OnnxpressError
-from onnxpress.precisions import Precision
+from onnxpress.precisions import INT8, Precision
 from onnxpress.web.engines import is_for_webgpu
 
 WASM_WEIGHT_BYTES = 3_500_000_000  # the rest is for the runtime, a weight being repacked, and activations
-# Of the fp32 size. Four bits come with a scale for each block.
-_SHARES = {"fp32": 1, "int8": 1 / 4, "int8-weights": 1 / 4, "int4": 5 / 32, "int4-fp16": 9 / 64, "fp16": 1 / 2}
 _LIMIT = f"wasm has 4 GiB of memory, which leaves about {WASM_WEIGHT_BYTES / 1e9:g} GB for weights"
 
 
 def refuse_too_large(fp32_size: int, precisions: Sequence[Precision], any_will_do: bool) -> None:
     """Before any work is done. A precision that is written for WebGPU is not bound by wasm's memory."""
-    sizes = {precision.name: int(fp32_size * _SHARES[precision.name]) for precision in precisions}
+    sizes = {precision.name: int(fp32_size * precision.share) for precision in precisions}
     too_large = [name for name, size in sizes.items() if size > WASM_WEIGHT_BYTES and not is_for_webgpu(name)]
     if too_large and not any_will_do:
-        fits = fp32_size * _SHARES["int8"] <= WASM_WEIGHT_BYTES
+        fits = fp32_size * INT8.share <= WASM_WEIGHT_BYTES
         raise OnnxpressError(
             f"In {too_large[0]} this model takes about {figures.size(sizes[too_large[0]])}, and {_LIMIT}. Use "
             f"--precision {'int8, or ' if fits else ''}int4-fp16 for WebGPU, or a smaller model."

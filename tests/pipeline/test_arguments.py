@@ -1,0 +1,67 @@
+"""Python takes what the command line takes, and neither ignores an option."""
+
+import numpy as np
+import pytest
+from tiny_models import random_chain
+
+import onnxpress
+from onnxpress import OnnxpressError
+from onnxpress.pipeline.arguments import as_columns, as_numbers, as_providers
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("home")
+    onnxpress.build(random_chain(folder / "in/model.onnx"), folder / "out", min_agreement=0)
+    return folder
+
+
+@pytest.mark.parametrize("given", ["8, 1", [8, 1, 8], np.array([1, 8]), ("1", "8")])
+def test_numbers_in_any_form(given):
+    assert as_numbers(given, "--lengths", 10) == [1, 8]
+    assert as_numbers(8, "--lengths", 10) == [8]
+
+
+@pytest.mark.parametrize("given", ["", "a", [], 1.5, [1.5], None, True, 0, "1,11"])
+def test_what_is_no_number_in_range_is_refused(given):
+    with pytest.raises(OnnxpressError, match="--lengths"):
+        as_numbers(given, "--lengths", 10)
+
+
+@pytest.mark.parametrize("given", ["cuda,cpu", ["cuda", "cpu"], ["cuda, cpu"]])
+def test_providers_in_any_form(given):
+    assert as_providers(given) == ("cuda", "cpu")
+
+
+@pytest.mark.parametrize("given", ["text=a, b=c", ["text=a, b=c"], {"text": "a, b=c"}])
+def test_columns_in_any_form(given):
+    assert as_columns(given) == {"text": "a, b=c"}
+
+
+def test_a_tilde_is_the_home_folder_everywhere(home, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(home))
+    assert onnxpress.verify("~/out").passed
+    assert onnxpress.verify("~/in/model.onnx", "~/out", min_agreement=0).passed
+    assert onnxpress.bench("~/out", batch_sizes=1, seconds=0).timings[0].size == onnxpress.inspect("~/out").size
+
+
+def test_quantize_has_the_default_precision_that_build_has(home):
+    plans = (
+        onnxpress.quantize(home / "in/model.onnx", home / "x.onnx", target=t, dry_run=True) for t in ("cpu", "gpu")
+    )
+    assert [plan.precision for plan in plans] == ["int8", "fp16"]
+
+
+@pytest.mark.parametrize(
+    ("function", "path", "option", "value"),
+    [
+        (onnxpress.inspect, "in/model.onnx", "precision", "int8"),
+        (onnxpress.verify, "out", "samples", 8),
+        (onnxpress.verify, "out", "column", "text=a"),
+        (onnxpress.load, "out", "threads", "two"),
+    ],
+)
+def test_an_option_that_cannot_apply_is_refused(home, function, path, option, value):
+    with pytest.raises(OnnxpressError, match=f"--{option}"):
+        function(home / path, **{option: value})
