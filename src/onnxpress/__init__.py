@@ -40,6 +40,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # Each function brings only the libraries that it needs, and only when it is first asked for.
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version(__name__)
     if name not in __all__:
         raise AttributeError(f"module 'onnxpress' has no attribute {name!r}")
     return getattr(importlib.import_module(f"onnxpress.pipeline.{name}"), name)

@@ -1,6 +1,7 @@
 """Python takes what the command line takes, and neither ignores an option."""
 
 import numpy as np
+import onnx
 import pytest
 from tiny_models import random_chain
 
@@ -65,3 +66,20 @@ def test_quantize_has_the_default_precision_that_build_has(home):
 def test_an_option_that_cannot_apply_is_refused(home, function, path, option, value):
     with pytest.raises(OnnxpressError, match=f"--{option}"):
         function(home / path, **{option: value})
+
+
+@pytest.mark.parametrize(
+    ("call", "mentions"),
+    [
+        (lambda home: onnxpress.quantize(onnx.ModelProto(), home / "x.onnx"), "Save it to a file"),
+        (lambda home: onnxpress.load(None), "A path is needed"),
+        (lambda home: onnxpress.quantize(home / "in/model.onnx", home / "x.onnx", precision=["int4"]), "Choose one"),
+        (lambda home: onnxpress.quantize(home / "in/model.onnx", home / "x.onnx", max_memory=3e6), "is 3 MB"),
+        (lambda home: onnxpress.quantize(home / "in/model.onnx", home / "x.onnx", max_memory=-1), "such as 300MB"),
+        (lambda home: onnxpress.verify(home / "in/model.onnx"), "two models"),
+        (lambda home: onnxpress.build(home / "out", home / "again"), "model_quantized.onnx"),
+    ],
+)
+def test_the_wrong_kind_of_thing_gets_advice(home, call, mentions):
+    with pytest.raises(OnnxpressError, match=mentions):
+        call(home)

@@ -73,6 +73,11 @@ def test_nothing_became_public_by_accident():
     assert sorted(set(surface()) - set(PROMISED)) == [], "add these to surface.txt if they are meant to last"
 
 
+def test_the_version(capsys):
+    assert command(capsys, "--version").out == f"onnxpress {onnxpress.__version__}\n"
+    assert onnxpress.__version__[0].isdigit()
+
+
 def test_the_objects_that_load_and_serve_return_keep_their_attributes():
     model = onnxpress.load(BUNDLE)
     assert {name: getattr(model, name) for name in dir(model) if name[0] != "_"} == {

@@ -115,7 +115,7 @@ def _register_webgpu() -> bool:
     try:
         import onnxruntime_ep_webgpu as plugin
     except ImportError as error:
-        raise OnnxpressError("The provider webgpu is a plug-in. Install it: pip install 'onnxpress[webgpu]'") from error
+        raise OnnxpressError("The provider webgpu is a plug-in. Run: pip install onnxruntime-ep-webgpu") from error
     try:
         ort.register_execution_provider_library("webgpu", plugin.get_library_path())
     except Exception as error:  # ONNX Runtime's errors share no narrower base

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -18,6 +19,8 @@ _UNITS = {"": 10**6, "b": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "m
 
 
 def as_path(path: PathLike) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise OnnxpressError(f"A path is needed, not an object of the type {type(path).__name__}. Save it to a file.")
     if not os.fspath(path):
         raise OnnxpressError("A path is empty. Give the name of a file or folder.")
     return Path(path).expanduser()
@@ -72,11 +75,11 @@ def as_patterns(patterns: Names) -> tuple[str, ...]:
     return (patterns,) if isinstance(patterns, str) else tuple(patterns)
 
 
-def as_bytes(size: int | str, flag: str) -> int:
-    """An int counts bytes. A text has a unit, or counts megabytes."""
-    if isinstance(size, int):
-        return size
-    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmg]i?)b?|(b))?", size.strip().lower())
+def as_bytes(size: float | str, flag: str) -> int:
+    """A number counts bytes. A text has a unit, or counts megabytes."""
+    if isinstance(size, int | float) and 0 <= size < math.inf:
+        return int(size)
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmg]i?)b?|(b))?", str(size).strip().lower())
     if found is None:
         raise OnnxpressError(f"{flag} takes a size such as 300MB or 2GB, not {size!r}.")
     return int(float(found[1]) * _UNITS[found[2] or found[3] or ""])

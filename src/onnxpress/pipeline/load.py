@@ -107,7 +107,7 @@ class Model:
             Kind.IMAGE: "images or their paths",
             Kind.FEED: ".npz files, or mappings of arrays",
         }
-        raise OnnxpressError(f"{task.name} takes {wanted[task.kind]}, but was given a {type(item).__name__} alone.")
+        raise OnnxpressError(f"{task.name} takes {wanted[task.kind]}, but was given one {type(item).__name__} alone.")
 
 
 def _is_pair(item: tuple[object, ...] | list[object]) -> bool:

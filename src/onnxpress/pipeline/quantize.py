@@ -51,7 +51,7 @@ def quantize(
     use `verify` for that, or `build`.
     """
     precision = find_target(target).usual_precision if precision is None else precision
-    if precision not in _PRECISIONS:
+    if precision not in tuple(_PRECISIONS):
         raise unknown_choice("precision", precision, _PRECISIONS)
     names = Filter(as_patterns(include), as_patterns(exclude))
     settings = Settings(

@@ -70,6 +70,8 @@ def verify(
         return compare(like_bundle(request, bundle), bundle_files(names[0]), bundle, terms, progress)
 
     refuse_idle_options(module, [name])
+    if as_path(name).is_file():
+        raise OnnxpressError(f"{name} is one file. Name a bundle, or two models: onnxpress verify ORIGINAL {name}")
     bundle = open_bundle(as_path(name))
     alone = _check_alone(bundle, terms, browser, progress)
     if data is None or not none_failed(alone.checks):

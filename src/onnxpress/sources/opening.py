@@ -9,7 +9,7 @@ from onnxpress.json_files import read_json
 from onnxpress.samples.sample import Kind
 from onnxpress.sources.checkpoints.prompts import ranks_by_prompt
 from onnxpress.sources.detection import detect_task
-from onnxpress.sources.hub import find_checkpoint
+from onnxpress.sources.hub import Checkpoint, find_checkpoint
 from onnxpress.sources.modules.request import ModuleRequest, names_module
 from onnxpress.sources.onnx_file import open_onnx
 from onnxpress.sources.source import POOLINGS, Source, SourceRequest
@@ -29,6 +29,7 @@ def open_source(request: SourceRequest) -> Source:
     if Path(request.model).suffix.lower() == ".onnx" and not Path(request.model).is_dir():
         return open_onnx(request)
     checkpoint = find_checkpoint(request)
+    _refuse_exported(checkpoint)
     config = read_json(checkpoint.folder / "config.json")
     if not isinstance(config, dict):
         raise OnnxpressError(f"The config.json of {request.model} is not a model's config. Save the model again.")
@@ -59,6 +60,14 @@ def open_source(request: SourceRequest) -> Source:
     from onnxpress.sources.checkpoints.pretrained import open_pretrained  # torch takes seconds to import
 
     return open_pretrained(checkpoint, task)
+
+
+def _refuse_exported(checkpoint: Checkpoint) -> None:
+    """A bundle, or another exporter's output, looks like a checkpoint until its weights are needed."""
+    folder = checkpoint.folder
+    has_weights = checkpoint.on_hub or any(folder.glob("*.safetensors")) or any(folder.glob("*.bin"))
+    if not has_weights and (exported := sorted([*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")])):
+        raise OnnxpressError(f"{folder} holds ONNX files and no checkpoint. Name one of them, such as {exported[0]}.")
 
 
 def _open_module(request: SourceRequest) -> Source:

@@ -129,10 +129,10 @@ def calibrate(
 
 def _notes(left: Sequence[str], too_wide: Sequence[str]) -> tuple[str, ...]:
     kinds = (
-        (left, "were not calibrated, because their weights are shared or out of reach"),
-        (too_wide, "were rounded without compensation, because their covariance would take too much memory"),
+        (left, "not calibrated, because their weights are shared or out of reach"),
+        (too_wide, "rounded without compensation, because their covariance would take too much memory"),
     )
-    return tuple(f"{len(names)} products {what}, such as {names[0]}." for names, what in kinds if names)
+    return tuple(f"Products {what}: {len(names)}, such as {names[0]}." for names, what in kinds if names)
 
 
 def _groups(graph: ir.Model) -> list[list[Product]]:

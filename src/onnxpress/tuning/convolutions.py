@@ -87,7 +87,7 @@ def calibrate_convolutions(
         plan[item.name], layer_db[item.name] = _round(item, patches, ranges)
     notes: tuple[str, ...] = ()
     if too_wide := [item.name for item in convolutions if item.groups == 1 and item.kernel.width > widest]:
-        notes += (f"{len(too_wide)} kernels were too wide for compensated rounding, such as {too_wide[0]}.",)
+        notes += (f"Kernels too wide for compensated rounding: {len(too_wide)}, such as {too_wide[0]}.",)
     return dataclasses.replace(base, graph=graph, plan=plan, layer_db=layer_db, notes=notes)
 
 

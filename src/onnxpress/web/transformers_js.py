@@ -40,8 +40,14 @@ def check_pipeline(
                 theirs = tab.call("tokenize", texts)
                 # The two cut a long text differently, which is no fault of the bundle's.
                 same = [a.ids == b for a, b in zip(ours, theirs, strict=True) if not a.overflowing]
-                why = "" if all(same) else f"it makes other tokens than Python of {same.count(False)} of them"
-                checks.append(Check(f"Transformers.js tokenizer on {len(same)} texts", all(same), note=why))
+                checks.append(_tokenizer_check(same))
         except PageError as error:
             return [Check(PIPELINE_CHECK, False, note=f'pipeline("{task}", name): {error}')]
     return checks
+
+
+def _tokenizer_check(same: Sequence[bool]) -> Check:
+    if not same:
+        return Check("Transformers.js tokenizer", None, note="every stored text is too long for the model")
+    why = "" if all(same) else f"it makes other tokens than Python of {same.count(False)} of them"
+    return Check(f"Transformers.js tokenizer on {len(same)} texts", all(same), note=why)

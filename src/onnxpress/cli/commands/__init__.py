@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Exit, Option, Typer
 
+import onnxpress
 from onnxpress.cli.commands.bench import bench
 from onnxpress.cli.commands.build import build
 from onnxpress.cli.commands.inspect import inspect
@@ -23,9 +24,7 @@ for command in (build, quantize, optimize, verify, bench, inspect, run, serve, p
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        print(f"onnxpress {version('onnxpress')}")
+        print(f"onnxpress {onnxpress.__version__}")
         raise Exit
 
 

@@ -58,7 +58,11 @@ def build(
     verify: Annotated[bool, Option(help="Run the model, to calibrate and to check the files.")] = True,
     max_memory: Annotated[
         str | None,
-        Option(metavar="SIZE", help="A model too large to tune in this is streamed.", show_default="all there is"),
+        Option(
+            metavar="SIZE",
+            help="For the whole process. A model too large to tune in this is streamed.",
+            show_default="all there is",
+        ),
     ] = None,
     init: shared.Init = None,
     weights: shared.Weights = None,

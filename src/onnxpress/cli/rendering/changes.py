@@ -94,7 +94,10 @@ def _rewrites(reports: Sequence[results.RewriteReport]) -> Lines:
 def _checks(title: str, checks: Sequence[results.Check]) -> Lines:
     passed = [check for check in checks if check.passed]
     worst = decibels(min((check.db for check in passed if check.db is not None), default=None))
-    yield f"{title}: {len(passed)} of {len(checks)} checks passed{f', at worst {worst}' if worst else ''}"
+    if all(check.passed is None for check in checks):
+        yield f"{title}: no check was run"
+    else:
+        yield f"{title}: {len(passed)} of {len(checks)} checks passed{f', at worst {worst}' if worst else ''}"
     for check in checks:
         if not check.passed:
             mark = "Not run" if check.passed is None else "FAILED"

@@ -15,7 +15,7 @@ def parquet_rows(path: Path, known: frozenset[str]) -> Iterator[Row]:
         import pyarrow
         import pyarrow.parquet
     except ImportError:
-        raise OnnxpressError(f"Reading {path.name} needs pyarrow. Run: pip install 'onnxpress[parquet]'") from None
+        raise OnnxpressError(f"Reading {path.name} needs pyarrow. Run: pip install pyarrow") from None
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             names = tuple(file.schema_arrow.names)
