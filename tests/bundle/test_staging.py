@@ -55,38 +55,22 @@ def test_a_build_that_stops_leaves_the_old_bundle(bundles, old, fault):
     assert not list(old.glob(".onnxpress*"))
 
 
-def test_death_at_any_step_of_publishing_leaves_one_whole_bundle(bundles, tmp_path):
-    outcomes = set()
-    for steps in range(24):
-        output, left = shutil.copytree(bundles[0], tmp_path / str(steps)), iter(range(steps))
+def test_every_file_is_on_the_disk_before_the_old_bundle_is_touched(bundles, old, monkeypatch):
+    synced = set()
 
-        def mortal(operation, left=left):
-            def run(*arguments, **options):
-                if next(left, None) is None:
-                    raise SystemExit
-                return operation(*arguments, **options)
+    def note(descriptor):
+        assert snapshot(bundles[0]).items() <= snapshot(old).items()
+        synced.add(os.fstat(descriptor).st_ino)
 
-            return run
-
-        with pytest.MonkeyPatch.context() as patch:
-            for name in ("rename", "replace", "unlink"):
-                patch.setattr(Path, name, mortal(getattr(Path, name)))
-            try:
-                publish(bundles[1], output)
-            except SystemExit:
-                outcomes.add("died")
-        assert onnxpress.verify(output).passed
-        outcomes.add([snapshot(bundle) for bundle in bundles].index(snapshot(output)))
-    assert outcomes == {"died", 0, 1}
+    monkeypatch.setattr(os, "fsync", note)
+    publish(bundles[1], old)
+    assert {(old / name).stat().st_ino for name in snapshot(bundles[1])} <= synced
 
 
-def test_a_dead_builds_litter_is_cleared_and_a_live_build_is_respected(bundles, old):
-    (old / ".onnxpress-999999999-dead/bundle").mkdir(parents=True)
-    with staged(old) as stage:
-        assert not (old / ".onnxpress-999999999-dead").exists()
-        with pytest.raises(onnxpress.OnnxpressError, match=f"process {os.getpid()}"):
-            publish(bundles[1], old)
-        shutil.copytree(bundles[0], stage.bundle, dirs_exist_ok=True)
+def test_a_damaged_manifest_stops_a_build_with_a_way_out_other_than_building_again(bundles, old):
+    (old / "onnxpress.json").write_text("{")
+    with pytest.raises(onnxpress.OnnxpressError, match="Empty the folder"):
+        publish(bundles[1], old)
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from onnxpress.disk.failures import way_out
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.tasks.encoding.text import TextSettings
 
 MANIFEST = "onnxpress.json"
 FORMAT_VERSION = 1
+_TEXT_SUFFIXES = (".json", ".txt", ".jinja", ".md", ".html", ".css", ".js", ".mjs")
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,8 @@ def read_manifest(folder: Path) -> Manifest:
         for name in (*manifest.hashes, *(model.path for model in manifest.models.values())):
             if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or "\\" in name or ":" in name:
                 raise ValueError(f"{name} is outside the bundle")
+    except OSError as error:
+        raise OnnxpressError(f"Cannot read {path}: {error.strerror}. {way_out(error)}.") from error
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise OnnxpressError(f"{path} is damaged ({first_line(error)}). Copy or build the bundle again.") from error
     return manifest
@@ -74,6 +78,18 @@ def read_manifest(folder: Path) -> Manifest:
 def file_hash(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def has_hash(path: Path, digest: str) -> bool:
+    """A text file may have either kind of line end, since Git changes them between Windows and other systems."""
+    if not path.is_file():
+        return False
+    if file_hash(path) == digest:
+        return True
+    if path.suffix not in _TEXT_SUFFIXES:
+        return False
+    plain = path.read_bytes().replace(b"\r\n", b"\n")
+    return any(hashlib.sha256(text).hexdigest() == digest for text in (plain, plain.replace(b"\n", b"\r\n")))
 
 
 def hash_files(folder: Path) -> dict[str, str]:

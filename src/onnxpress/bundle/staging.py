@@ -2,29 +2,33 @@
 
 The new bundle is made in a hidden folder inside the output folder, which may be a mount point or the working
 directory and so cannot be swapped for another. One rename marks it ready. From then on, moving its files into
-place is safe to repeat, and whoever next comes across a ready folder finishes the job.
+place is safe to repeat, and whoever next comes across a ready folder finishes the job. Whoever changes the output
+folder holds its lock.
 """
 
 from __future__ import annotations
 
 import contextlib
 import errno
-import re
+import gc
+import os
 import shutil
-import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
-from onnxpress.bundle.manifest import MANIFEST, file_hash, read_manifest
+from onnxpress.bundle.manifest import MANIFEST, has_hash, read_manifest
+from onnxpress.disk.failures import disk_failure, way_out
+from onnxpress.disk.locks import BusyError, locked
+from onnxpress.disk.scratch import lock_of, scratch_folder
+from onnxpress.disk.syncing import sync_names, sync_tree
 from onnxpress.errors import OnnxpressError
 
-_READY = ".onnxpress-ready"
-_WORKING = re.compile(r"\.onnxpress-(\d{1,9})-\w+")
+_READY, _WORKING = ".onnxpress-ready", ".onnxpress-working"
 # Git and file browsers leave these. They are no sign of a mistaken folder, and they are never touched.
-_BYSTANDERS = (".git", ".gitattributes", ".gitignore", ".DS_Store", "Thumbs.db", ".cache", "lost+found")
+_BYSTANDERS = (".git", ".gitattributes", ".gitignore", ".DS_Store", "Thumbs.db", "desktop.ini", ".cache", "lost+found")
+_PATIENCE_SECONDS = 10  # for another process to end its move, which is a rename for each file
 
 
 @dataclass(frozen=True)
@@ -35,80 +39,130 @@ class Stage:
 
 @contextlib.contextmanager
 def staged(output: Path) -> Iterator[Stage]:
-    if output.exists() and not output.is_dir():
-        raise OnnxpressError(f"{output} is a file. Give a folder for the bundle, new or empty.")
-    made = [folder for folder in (output, *output.parents) if not folder.exists()]
-    working = None
-    try:
-        output.mkdir(parents=True, exist_ok=True)
-        finish_publishing(output)
-        _clear_dead_builds(output)
-        _refuse_strangers(output)
-        working = Path(tempfile.mkdtemp(prefix=f".onnxpress-{psutil.Process().pid}-", dir=output))
-        stage = Stage(working / "bundle", working / "scratch")
-        stage.bundle.mkdir()
-        stage.scratch.mkdir()
-        yield stage
-        _refuse_strangers(output)
-        stage.bundle.rename(output / _READY)
-        finish_publishing(output)
-    except OSError as error:
-        if error.filename and not any(Path(error.filename).is_relative_to(folder) for folder in (output, *made)):
-            raise OnnxpressError(f"Cannot use {error.filename}: {error.strerror}. Check its permissions.") from error
-        way_out = "Free some disk space" if error.errno == errno.ENOSPC else "Check its permissions"
-        raise OnnxpressError(
-            f"Cannot write to {output}: {error.strerror or error}. {way_out}, or choose another folder."
-        ) from error
-    finally:
-        if working is not None:
-            shutil.rmtree(working, ignore_errors=True)
-        for folder in made:
-            with contextlib.suppress(OSError):  # it is not empty: the build went through
-                folder.rmdir()
+    with _explained(output):
+        if output.exists() and not output.is_dir():
+            raise OnnxpressError(f"{output} is a file. Give a folder for the bundle, new or empty.")
+        with scratch_folder(output / _WORKING) as working:
+            _move_into_place(output)
+            _refuse_unless_replaceable(output)
+            stage = Stage(working / "bundle", working / "scratch")
+            stage.bundle.mkdir()
+            stage.scratch.mkdir()
+            yield stage
+            sync_tree(stage.bundle)
+            _refuse_unless_replaceable(output)
+            _mark_ready(stage.bundle, output)
+            _move_into_place(output)
+
+
+def is_publishing(output: Path) -> bool:
+    return (output / _READY).is_dir()
 
 
 def finish_publishing(output: Path) -> None:
+    """Wait for a build that is moving its files into `output`, or do that in its place if it has died."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while is_publishing(output):
+        try:
+            with locked(lock_of(output / _WORKING)):
+                _move_into_place(output)
+        except (BusyError, OSError) as error:  # without the right to write, we cannot tell whether the build lives
+            if time.monotonic() < deadline:
+                time.sleep(0.02)
+            elif isinstance(error, OSError):
+                raise OnnxpressError(
+                    f"A build stopped while it moved its files into {output}, and the move cannot be finished: "
+                    f"{error.strerror}. {way_out(error)}, or copy the folder with its hidden files and use the copy."
+                ) from error
+            else:
+                raise OnnxpressError(f"A build is moving its files into {output}. Try again once it ends.") from None
+
+
+@contextlib.contextmanager
+def _explained(output: Path) -> Iterator[None]:
+    try:
+        yield
+    except BusyError:
+        raise OnnxpressError(f"Another build is writing to {output}. Wait for it, or choose another folder.") from None
+    except (OnnxpressError, BrokenPipeError):  # a closed pipe is the progress's, and no fault of the folder
+        raise
+    except Exception as error:
+        failure = disk_failure(error) or error
+        if not isinstance(failure, OSError):
+            raise
+        reason, folder = failure.strerror or failure, output.absolute()
+        # A failed copy names its source first.
+        path = Path(str(failure.filename2 or failure.filename or folder)).absolute()
+        if not path.is_relative_to(folder) and not folder.is_relative_to(path):
+            raise OnnxpressError(f"Cannot use {failure.filename}: {reason}. {way_out(failure)}.") from error
+        raise OnnxpressError(
+            f"Cannot write to {output}: {reason}. {way_out(failure)}, or choose another folder."
+        ) from error
+
+
+def _mark_ready(bundle: Path, output: Path) -> None:
+    try:
+        bundle.rename(output / _READY)
+    except PermissionError:  # Windows moves no folder while a session maps a file in it, even one that is garbage
+        gc.collect()
+        bundle.rename(output / _READY)
+    sync_names(output)
+
+
+def _move_into_place(output: Path) -> None:
     ready = output / _READY
     if (ready / MANIFEST).is_file():
-        if (output / MANIFEST).is_file():
-            for name in read_manifest(output).hashes:
-                (output / name).unlink(missing_ok=True)
-                with contextlib.suppress(OSError):  # other files are still in its folder
-                    (output / name).parent.rmdir()
-            (output / MANIFEST).unlink()
-        for name in (*read_manifest(ready).hashes, MANIFEST):
-            if (ready / name).exists():
-                (output / name).parent.mkdir(parents=True, exist_ok=True)
-                (ready / name).replace(output / name)
+        for name in _own_files(output).keys() - read_manifest(ready).hashes.keys():
+            (output / name).unlink(missing_ok=True)
+            for folder in Path(name).parents[:-1]:
+                with contextlib.suppress(OSError):  # other files are still in it
+                    (output / folder).rmdir()
+        _merge(ready, output)
     if ready.is_dir():
         shutil.rmtree(ready)
 
 
-def _clear_dead_builds(output: Path) -> None:
-    for folder in output.iterdir():
-        if found := _WORKING.fullmatch(folder.name):
-            # In a container every run may get the same id, so a process younger than the folder is not its maker.
-            with contextlib.suppress(psutil.NoSuchProcess):
-                if psutil.Process(int(found[1])).create_time() <= folder.stat().st_mtime + 2:
-                    raise OnnxpressError(
-                        f"Another build (process {found[1]}) is writing to {output}. Wait for it, or choose "
-                        "another folder."
-                    )
-            shutil.rmtree(folder)
+def _merge(source: Path, target: Path) -> None:
+    """By renames alone, since a full disk may have no room for a new folder. The manifest goes last."""
+    for path in sorted(source.iterdir(), key=lambda path: path.name == MANIFEST):
+        if path.is_dir() and (target / path.name).is_dir():
+            _merge(path, target / path.name)
+        elif path.name not in _BYSTANDERS:
+            path.replace(target / path.name)
 
 
-def _refuse_strangers(output: Path) -> None:
-    ours = read_manifest(output).hashes if (output / MANIFEST).is_file() else {}
+def _own_files(output: Path) -> Mapping[str, str]:
+    if not (output / MANIFEST).is_file():
+        return {}
+    try:
+        return read_manifest(output).hashes
+    except OnnxpressError as error:
+        raise OnnxpressError(
+            f"{output / MANIFEST} is damaged or in a newer format, so onnxpress cannot tell which files there are "
+            "its own. Nothing was touched. Empty the folder, or choose another."
+        ) from error
+
+
+def _refuse_unless_replaceable(output: Path) -> None:
+    ours = _own_files(output)
     for top in sorted(output.iterdir()):
-        if top.name in (*_BYSTANDERS, MANIFEST) or _WORKING.fullmatch(top.name):
+        if top.name in (*_BYSTANDERS, MANIFEST, _WORKING, lock_of(output / _WORKING).name):
             continue
         for path in top.rglob("*") if top.is_dir() and not top.is_symlink() else [top]:
             name = path.relative_to(output).as_posix()
             if (path.is_dir() and not path.is_symlink()) or path.name in _BYSTANDERS:
                 continue
-            if name not in ours or not path.is_file() or file_hash(path) != ours[name]:
+            if name not in ours or not has_hash(path, ours[name]):
                 whose = "has changed since onnxpress wrote it" if name in ours else "onnxpress did not write"
                 raise OnnxpressError(
                     f"{output} holds {name}, which {whose}. Nothing was touched. Move that file, or choose a new "
                     "or empty folder."
                 )
+            _refuse_if_held(path)
+
+
+def _refuse_if_held(path: Path) -> None:
+    """Found out during the move, this would leave half of each bundle."""
+    if not os.access(path.parent, os.W_OK):
+        raise PermissionError(errno.EACCES, f"its folder {path.parent.name} is read-only")
+    path.rename(path)  # which changes nothing, but fails on Windows if the file is open

@@ -8,13 +8,14 @@ import itertools
 import os
 import re
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx_ir as ir
-import psutil
 
+from onnxpress.disk.failures import way_out
+from onnxpress.disk.locks import BusyError, locked
 from onnxpress.errors import OnnxpressError
 from onnxpress.graph import layout
 from onnxpress.graph.data_files import data_files, data_path
@@ -93,29 +94,42 @@ def write(
     """Write `model`, never over any of `inputs` or over a data file that is not the old output's own."""
     check_destination(model.path, inputs)
     threads = threads or min(os.cpu_count() or 1, MAX_DEFAULT_THREADS)
-    try:
+    with explaining_writes(model.path):
         model.path.parent.mkdir(parents=True, exist_ok=True)
-        _clear_litter(model.path)
-        old_data = [file for file in _own_data(model.path) if not any(map(file.samefile, inputs))]
-        for file in model.data_paths:
-            if file not in old_data and os.path.lexists(file):
-                raise OnnxpressError(
-                    f"The weights would go to {file}, which holds something else. Move it, or choose another name."
-                )
-        free = shutil.disk_usage(model.path.parent).free
-        if free < model.size:
-            raise OSError(
-                errno.ENOSPC, f"it needs {model.size / 1e6:,.0f} MB and the disk has {free / 1e6:,.0f} MB free"
-            )
-        _replace(model, old_data, threads, on_share)
+        with locked(model.path.with_name(f".{model.path.name}.onnxpress.lock")):
+            try:
+                _clear_litter(model.path)
+                old_data = [file for file in _own_data(model.path) if not any(map(file.samefile, inputs))]
+                _check_room(model, old_data)
+                _replace(model, old_data, threads, on_share)
+            finally:
+                with contextlib.suppress(OSError):  # the next run tries again
+                    _clear_litter(model.path)
+
+
+@contextlib.contextmanager
+def explaining_writes(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BusyError:
+        raise OnnxpressError(f"Another run is writing {path}. Wait for it, or choose another name.") from None
+    except BrokenPipeError:  # the progress's, and no fault of the file
+        raise
     except OSError as error:
-        way_out = "Free some disk space" if error.errno == errno.ENOSPC else "Check the folder's permissions and quota"
         raise OnnxpressError(
-            f"Cannot write {model.path}: {error.strerror}. {way_out}, or write somewhere else."
+            f"Cannot write {path}: {error.strerror}. {way_out(error)}, or write somewhere else."
         ) from error
-    finally:
-        with contextlib.suppress(OSError):  # the next run tries again
-            _clear_litter(model.path)
+
+
+def _check_room(model: Draft, old_data: Sequence[Path]) -> None:
+    for file in model.data_paths:
+        if file not in old_data and os.path.lexists(file):
+            raise OnnxpressError(
+                f"The weights would go to {file}, which holds something else. Move it, or choose another name."
+            )
+    free = shutil.disk_usage(model.path.parent).free
+    if free < model.size:
+        raise OSError(errno.ENOSPC, f"it needs {model.size / 1e6:,.2f} MB and the disk has {free / 1e6:,.2f} MB free")
 
 
 def _replace(model: Draft, old_data: Sequence[Path], threads: int, on_share: Callable[[float], None]) -> None:
@@ -173,7 +187,7 @@ def _fill(
 
 
 def _temporary(path: Path, role: str) -> Path:
-    names = (path.with_name(f".{path.name}.onnxpress-{os.getpid()}-{role}{count}") for count in itertools.count())
+    names = (path.with_name(f".{path.name}.onnxpress-{role}{count}") for count in itertools.count())
     return next(name for name in names if not name.exists())
 
 
@@ -197,14 +211,9 @@ def _own_data(path: Path) -> list[Path]:
 
 
 def _clear_litter(path: Path) -> None:
-    """Remove this run's temporary files and those of dead runs, unless the model at `path` depends on them."""
-    pattern = re.compile(re.escape(f".{path.name}.onnxpress-") + r"(\d{1,9})-[a-z]+\d+")
-    litter = [
-        file
-        for file in (path.parent.iterdir() if path.parent.is_dir() else ())
-        if (match := pattern.fullmatch(file.name))
-        and (int(match[1]) == os.getpid() or not psutil.pid_exists(int(match[1])))
-    ]
+    """Remove the temporary files that the model at `path` does not need. Under its lock, none is a live run's."""
+    pattern = re.compile(re.escape(f".{path.name}.onnxpress-") + r"[a-z]+\d+")
+    litter = [file for file in path.parent.iterdir() if pattern.fullmatch(file.name)]
     needed = _files_of_ours(path) if litter else ()
     marks = [file for file in litter if file.name.rpartition("-")[2].startswith("stale")]
     for data in data_files(path) if marks else ():

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import tempfile
-from pathlib import Path
-
+from onnxpress.disk.scratch import scratch_folder
 from onnxpress.errors import OnnxpressError
 from onnxpress.graph.edit import opset
 from onnxpress.graph.normalize import normalize
 from onnxpress.graph.opsets import with_opset
 from onnxpress.graph.ports import input_specs
 from onnxpress.graph.reading import read_model
-from onnxpress.graph.writing import check_destination, draft, write
+from onnxpress.graph.writing import check_destination, draft, explaining_writes, write
 from onnxpress.measure.checks import make_trial, none_failed, run_trials
 from onnxpress.measure.session import Session
 from onnxpress.pipeline.arguments import Names, PathLike, as_names, as_path
@@ -47,8 +45,8 @@ def optimize(
     """
     settings = Settings(FP32, find_target(target))
     progress("Reading the graph", None)
-    source = read_model(as_path(model))
-    check_destination(as_path(output), source.files)
+    source, path = read_model(as_path(model)), as_path(output)
+    check_destination(path, source.files)
     normalize(source.model)
     keep_outputs(source.model, None if outputs is None else as_names(outputs))
     graph = with_opset(source.model, REWRITING_OPSET, "Rewriting")
@@ -58,8 +56,9 @@ def optimize(
     given = () if data is None else read_samples(data, Kind.FEED, {}, _GIVEN_FEEDS).samples
     trials = shape_trials(input_specs(graph), original)
     trials += [make_trial(f"sample {index}", sample.feed or {}, original) for index, sample in enumerate(given, 1)]
-    with tempfile.TemporaryDirectory(prefix="onnxpress-", ignore_cleanup_errors=True) as scratch:
-        check = fp32_checker(Workbench(Path(scratch), settings.target), trials)
+    # Beside the output, where there must be room for a copy of the model, and where the next run will look.
+    with explaining_writes(path), scratch_folder(path.with_name(f".{path.name}.onnxpress-scratch")) as scratch:
+        check = fp32_checker(Workbench(scratch, settings.target), trials)
         rewritten = rewrite_checked(graph, rewriting_context(settings.target, keep_padding), check, progress)
     if not none_failed(rewritten.checks):
         failed = next(check for check in rewritten.checks if check.passed is False)
@@ -71,7 +70,7 @@ def optimize(
     result = finished(rewritten.model, settings)[0]
     for old, new in zip(graph.graph.inputs, result.graph.inputs, strict=True):
         new.shape = old.shape  # the names that callers know
-    file = draft(result, as_path(output), external_data, settings.target.max_file_bytes)
+    file = draft(result, path, external_data, settings.target.max_file_bytes)
     write(file, source.files, on_share=lambda share: progress("Writing", share))
     checks = run_trials(trials, Session(file.path))
     notes = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import http.client
 import os
@@ -9,12 +10,13 @@ import shutil
 import subprocess
 import sys
 import tarfile
-import tempfile
 import urllib.request
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from onnxpress.disk.failures import way_out
+from onnxpress.disk.scratch import scratch_folder
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.progress import Progress, silent
 
@@ -69,11 +71,11 @@ def cached_runtime(progress: Progress = silent) -> dict[str, Path]:
         missing = [file for file in FILES.values() if not _is_whole(folder / file.name, file)]
         for package in dict.fromkeys(file.package for file in missing):
             progress(f"Fetching {package}", None)
-            folder.mkdir(parents=True, exist_ok=True)
             _fetch([file for file in missing if file.package == package], folder)
     except OSError as error:
         raise OnnxpressError(
-            f"Cannot keep the JavaScript runtime in {folder}: {error.strerror}. Set {CACHE_VARIABLE} to another folder."
+            f"Cannot keep the JavaScript runtime in {folder}: {error.strerror}. {way_out(error)}, or set "
+            f"{CACHE_VARIABLE} to another folder."
         ) from error
     return {role: folder / file.name for role, file in FILES.items()}
 
@@ -92,8 +94,9 @@ def _is_whole(path: Path, file: RuntimeFile) -> bool:
 def _fetch(files: Sequence[RuntimeFile], folder: Path) -> None:
     """By npm if there is one, since it knows the user's mirror, proxy and certificates."""
     npm = shutil.which("npm")
-    with tempfile.TemporaryDirectory(prefix=".fetching-", dir=folder) as name:
-        scratch = Path(name)
+    with scratch_folder(folder / ".fetching", wait=True) as scratch:
+        if all(_is_whole(folder / file.name, file) for file in files):  # the run that we waited for fetched them
+            return
         try:
             if npm:
                 _unpack_from_npm(npm, files, scratch)
@@ -117,6 +120,8 @@ def _unpack_from_npm(npm: str, files: Sequence[RuntimeFile], scratch: Path) -> N
             command, cwd=scratch, stdin=subprocess.DEVNULL, capture_output=True, timeout=_NPM_SECONDS, check=False
         )
         packed = next(scratch.glob("*.tgz"), None)
+        if done.returncode and b"ENOSPC" in done.stderr:
+            raise OSError(errno.ENOSPC, "npm found no space left")
         if done.returncode or packed is None:
             raise _FetchError(" ".join(done.stderr.decode(errors="replace").split())[:300] or "it packed nothing")
         wanted = {f"package/dist/{file.name}": scratch / file.name for file in files}

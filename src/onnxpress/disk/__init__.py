@@ -1,0 +1,1 @@
+"""Locks, scratch folders and failed writes, the same on every system."""
