@@ -71,7 +71,7 @@ def read_references(bundle: Path) -> list[tuple[Sample, Array]]:
                 )
                 for index, record in enumerate(json.loads((folder / _INPUTS).read_bytes()))
             ]
-    except (OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
+    except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
         raise OnnxpressError(
             f"The reference answers in {folder} are damaged ({first_line(error)}). Copy or build the bundle again."
         ) from error

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 
-from onnxpress.bundle.manifest import file_hash
 from onnxpress.bundle.reading import Bundle
 from onnxpress.measure.session import Session, UnloadableError
 from onnxpress.pipeline.stored_answers import StoredAnswers
@@ -17,16 +16,18 @@ def may_be_edited(name: str) -> bool:
     return name in ("README.md", "report.html", PAGE) or name.rpartition("/")[0] == SCRIPTS
 
 
+def fixed_files(bundle: Bundle) -> list[str]:
+    return [name for name in bundle.manifest.hashes if not may_be_edited(name)]
+
+
 def check_files(bundle: Bundle) -> list[Check]:
-    hashes = {name: digest for name, digest in bundle.manifest.hashes.items() if not may_be_edited(name)}
+    names = fixed_files(bundle)
     faults = [
-        Check(
-            name, False, note=f"it {'has changed' if path.is_file() else 'is missing'}; copy or build the bundle again"
-        )
-        for name, digest in hashes.items()
-        if not (path := bundle.folder / name).is_file() or file_hash(path) != digest
+        Check(name, False, note=f"it {fault}; copy or build the bundle again")
+        for name in names
+        if (fault := bundle.fault(name))
     ]
-    return faults or [Check(f"hashes of {len(hashes)} files", True)]
+    return faults or [Check(f"hashes of {len(names)} files", True)]
 
 
 def check_answers(bundle: Bundle, providers: tuple[str, ...], threads: int | None) -> list[Check]:
