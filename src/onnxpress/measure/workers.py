@@ -8,9 +8,13 @@ import os
 import pickle  # only ever between these two processes, over their own pipes
 import subprocess
 import sys
+import threading
+import time
 import traceback
 from collections.abc import Iterator
 from typing import Any
+
+import psutil
 
 from onnxpress.errors import OnnxpressError
 
@@ -42,7 +46,8 @@ def in_own_process(kind: type) -> Iterator[Worker]:
     """`kind()` in a new process."""
     # Idle OpenMP threads would spin, and take the cores from whatever runs next.
     environment = {**os.environ, "GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
-    command, pipe = [sys.executable, "-P", "-m", __name__, kind.__module__, kind.__name__], subprocess.PIPE
+    command = [sys.executable, "-P", "-m", __name__, kind.__module__, kind.__name__, str(os.getpid())]
+    pipe = subprocess.PIPE
     process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=environment)
     try:
         yield Worker(process)
@@ -51,7 +56,16 @@ def in_own_process(kind: type) -> Iterator[Worker]:
         process.communicate()
 
 
-def _serve(module: str, name: str) -> None:
+def _die_with(parent: psutil.Process) -> None:
+    """A parent that is killed cannot end us, and the call in hand may hold gigabytes for minutes."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.5)
+    os._exit(1)
+
+
+def _serve(module: str, name: str, parent: str) -> None:
+    threading.Thread(target=_die_with, args=(psutil.Process(int(parent)),), daemon=True).start()
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a library's stray print must not pass for an answer
     served = getattr(importlib.import_module(module), name)()
