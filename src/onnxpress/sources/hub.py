@@ -13,7 +13,9 @@ import huggingface_hub
 import yaml
 from huggingface_hub import errors as hub_errors
 
+from onnxpress.disk.failures import disk_failure, way_out
 from onnxpress.errors import OnnxpressError, first_line
+from onnxpress.sources.hub_weights import download_one_by_one
 from onnxpress.sources.source import SourceRequest
 
 _SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja"]
@@ -59,7 +61,7 @@ class Checkpoint:
 
     def fetch_weights(self) -> None:
         if self.on_hub:
-            _download(self.request.model, self.revision, [*_WEIGHTS, *(["*.py"] * self.request.trust_remote_code)])
+            self._download_weights([*_WEIGHTS, *(["*.py"] * self.request.trust_remote_code)])
         needs_pickles = not any(self.folder.glob("model*.safetensors"))
         if needs_pickles and not self.request.allow_pickle:
             raise OnnxpressError(
@@ -67,7 +69,12 @@ class Checkpoint:
                 "trust where it came from, pass --allow-pickle."
             )
         if self.on_hub and self.request.allow_pickle:
-            _download(self.request.model, self.revision, _PICKLES[not needs_pickles :])
+            self._download_weights(_PICKLES[not needs_pickles :])
+
+    def _download_weights(self, patterns: list[str]) -> None:
+        with _explained(self.name, self.revision):
+            download_one_by_one(self.name, self.folder, patterns, _OTHER_RUNTIMES)
+        _download(self.name, self.revision, patterns)
 
 
 def find_checkpoint(request: SourceRequest) -> Checkpoint:
@@ -123,6 +130,11 @@ def _explained(model: str, revision: str | None) -> Iterator[None]:
             "with `hf auth login`."
         ) from error
     except Exception as error:  # the HTTP client's own errors come through as they are
+        if failure := disk_failure(error):
+            raise OnnxpressError(
+                f"Cannot keep {model} in {huggingface_hub.constants.HF_HUB_CACHE}: {failure.strerror}. "
+                f"{way_out(failure)}, or set HF_HUB_CACHE to another folder."
+            ) from error
         refusal = error if isinstance(error, hub_errors.HfHubHTTPError) else error.__cause__
         status = refusal.response.status_code if isinstance(refusal, hub_errors.HfHubHTTPError) else None
         if status in (401, 403, 404):

@@ -13,6 +13,7 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
+from onnxpress.disk.failures import disk_failure, way_out
 from onnxpress.errors import OnnxpressError
 
 _SIGN_IN = "Sign in with `hf auth login`, or set HF_TOKEN, using a token that may write."
@@ -85,6 +86,9 @@ class HubRepo:
             raise OnnxpressError(self._explanation(error)) from error
 
     def _explanation(self, error: Exception) -> str:
+        if failure := disk_failure(error):
+            place = failure.filename or tempfile.gettempdir()
+            return f"Cannot use {place}: {failure.strerror}. {way_out(failure)}, and push again."
         refusal = error if isinstance(error, hub_errors.HfHubHTTPError) else error.__cause__
         said = " ".join(str(error).split())[:300] or type(error).__name__
         if not isinstance(refusal, hub_errors.HfHubHTTPError):

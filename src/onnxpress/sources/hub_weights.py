@@ -1,0 +1,47 @@
+"""Download large files so that Ctrl-C stops at once, and a killed download leaves nothing for good.
+
+`snapshot_download` works on threads, and waits for each to end its file before it lets an interruption through.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
+
+
+def download_one_by_one(model: str, snapshot: Path, wanted: list[str], unwanted: list[str]) -> None:
+    """Add files to `snapshot`, a commit's folder in the cache. It adds none if the cache has no list of them."""
+    try:
+        listed = huggingface_hub.get_cached_repo_tree(model, revision=snapshot.name)
+    except hub_errors.CachedRepoTreeNotFoundError:
+        return
+    for name in filter_repo_objects([file.path for file in listed], allow_patterns=wanted, ignore_patterns=unwanted):
+        if not (snapshot / name).exists():
+            with _clearing_partial_copies(snapshot.parent.parent):
+                huggingface_hub.hf_hub_download(model, name, revision=snapshot.name)
+
+
+@contextlib.contextmanager
+def _clearing_partial_copies(repository: Path) -> Iterator[None]:
+    """The Hub's client neither resumes nor removes the partial copy that a killed process leaves."""
+    locks = repository.parent / ".locks" / repository.name
+    locks.mkdir(parents=True, exist_ok=True)
+    mark = locks / "onnxpress-downloading"  # it outlasts only a download of ours that was killed
+    for partial in (repository / "blobs").glob("*.incomplete") if mark.exists() else ():
+        # Whoever is downloading a blob holds the client's lock on it.
+        lock = filelock.FileLock(locks / f"{partial.name.partition('.')[0]}.lock", timeout=0)
+        with contextlib.suppress(OSError), lock:
+            if partial.stat().st_mtime >= mark.stat().st_mtime:
+                partial.unlink()
+    mark.unlink(missing_ok=True)  # in a shared cache it may be another user's, whose time we cannot set
+    mark.touch()
+    try:
+        yield
+    finally:
+        mark.unlink(missing_ok=True)
