@@ -52,6 +52,8 @@ class StandInHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.objects, self.requests = {}, {}, []
         self.before_commit = lambda: None
+        self.cut_at = lambda path: None  # how many bytes of an answer are sent before the connection is dropped
+        self.before_hanging_up = lambda: None
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def stop(self):
@@ -73,6 +75,7 @@ class Handler(BaseHTTPRequestHandler):
             "/api/repos/create": self.create,
             "/api/validate-yaml": self.validate,
             "/api/models/([^/]+/[^/]+)(?:/revision/.+)?": self.info,
+            "/api/models/([^/]+/[^/]+)/tree/[^/]+": self.tree,
             "/api/models/(.+)/preupload/main": self.preupload,
             "/api/models/(.+)/commit/main": self.commit,
             r"/(.+)\.git/info/lfs/objects/batch": self.batch,
@@ -94,7 +97,10 @@ class Handler(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(content), "Content-Type": "application/json", **self.extra}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(b"" if self.command == "HEAD" else content)
+        if self.command != "HEAD":
+            self.wfile.write(content[: (cut := self.server.cut_at(path))])
+            if cut is not None:
+                self.server.before_hanging_up()
 
     do_GET = do_HEAD = do_POST = do_PUT = answer
 
@@ -132,6 +138,12 @@ class Handler(BaseHTTPRequestHandler):
             for path, content in repo.files.items()
         ]
         return {"id": name, "sha": repo.head, "private": repo.private, "siblings": siblings}
+
+    def tree(self, name):
+        return [
+            {"type": "file", "path": path, "size": len(content), "oid": object_id(path, content)}
+            for path, content in self.repo(name).files.items()
+        ]
 
     def download(self, name, path):
         repo = self.repo(name)
