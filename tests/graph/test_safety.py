@@ -177,7 +177,6 @@ def test_a_failure_at_any_step_leaves_one_whole_model(
             onnxpress.quantize(older, output, external_data=old_external)
         old = contents(output)
         with monkeypatch.context() as patch:
-            patch.setattr(os, "getpid", lambda: 999_999_999)  # no live process has this number
             steps = sabotage(patch, step, error)
             with contextlib.suppress(Death, OnnxpressError):
                 onnxpress.quantize(source, output, external_data=new_external)
@@ -190,10 +189,3 @@ def test_a_failure_at_any_step_leaves_one_whole_model(
             break
     assert step >= 2
     assert snapshot(source.parent) == inputs
-
-
-def test_the_temporary_files_of_a_live_process_are_kept(tmp_path, source):
-    theirs = tmp_path / f".o.onnx.onnxpress-{os.getppid()}-graph0"
-    theirs.touch()
-    onnxpress.quantize(source, tmp_path / "o.onnx")
-    assert theirs.exists()

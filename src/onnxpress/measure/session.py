@@ -22,11 +22,15 @@ _FATAL_ONLY = 4  # errors reach us as exceptions; logged as well, they would lan
 
 
 class Session:
-    def __init__(self, model: Path | bytes, providers: Sequence[str] = (), threads: int | None = None) -> None:
+    def __init__(
+        self, model: Path | bytes, providers: Sequence[str] = (), threads: int | None = None, lasting: bool = False
+    ) -> None:
         self.name = model.name if isinstance(model, Path) else "the graph"
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         options.intra_op_num_threads = _checked_threads(threads)
+        # ONNX Runtime would keep a plan of memory for every shape that it is ever given.
+        options.enable_mem_pattern = not lasting
         # Threads that spin after a call would take the cores from whatever runs next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if isinstance(model, bytes):

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnxpress.bundle.manifest import MANIFEST, read_manifest
+from onnxpress.bundle.manifest import MANIFEST
+from onnxpress.bundle.reading import open_bundle
 from onnxpress.errors import OnnxpressError, first_line, unknown_choice
 from onnxpress.measure.memory import held_bytes, total_memory
 from onnxpress.pipeline.arguments import check_range
@@ -172,7 +173,7 @@ class SavedPlan:
 
 def read_plans(path: Path, model: str, request: BuildRequest) -> tuple[BuildRequest, dict[str, SavedPlan]]:
     """An earlier bundle's plans, and `request` with that bundle's options wherever it has none of its own."""
-    manifest = read_manifest(path.parent if path.name == MANIFEST else path)
+    manifest = open_bundle(path.parent if path.name == MANIFEST else path).manifest
     try:
         plans = {
             name: SavedPlan(

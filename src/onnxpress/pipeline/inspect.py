@@ -22,7 +22,7 @@ _LARGEST = 8
 def inspect(model: PathLike, *, precision: str | None = None) -> InspectResult:
     """Describe an ONNX file, or a bundle's file of one precision. Of two files, the ports are the decoder's."""
     path = as_path(model)
-    main = open_bundle(path).model_path(precision) if path.is_dir() else path
+    main = open_bundle(path).model_path(precision, hashed=False) if path.is_dir() else path
     parts = [read_model(part) for part in (main, encoder_beside(main) if path.is_dir() else None) if part]
     file, size = parts[0], sum(part.size for part in parts)
     graphs = [g for part in parts for g in (part.model.graph, *(f.graph for f in part.model.functions.values()))]

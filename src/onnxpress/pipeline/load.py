@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from PIL.Image import Image
 
-from onnxpress.bundle.reading import Bundle, open_bundle
+from onnxpress.bundle.reading import Bundle, read_one_version
 from onnxpress.errors import OnnxpressError
 from onnxpress.measure.decoding import open_model
 from onnxpress.measure.session import Session
@@ -38,7 +38,7 @@ class Model:
         self.task = bundle.manifest.task
         self.precision = precision or bundle.default_precision
         self._frontend = bundle.frontend()
-        open_file = functools.partial(Session, providers=providers, threads=threads)
+        open_file = functools.partial(Session, providers=providers, threads=threads, lasting=True)
         self._run = open_model(bundle.model_path(precision), self._frontend.task.generates, open_file)
 
     def __call__(
@@ -133,4 +133,5 @@ def _arrays(path: Path) -> dict[str, Any]:
 
 def load(bundle: PathLike, *, precision: str | None = None, providers: Names = (), threads: int | None = None) -> Model:
     """Open a bundle's file of one precision: by default its first quantized one. Imports no PyTorch."""
-    return Model(open_bundle(as_path(bundle)), precision, as_names(providers), threads)
+    names = as_names(providers)
+    return read_one_version(as_path(bundle), lambda opened: Model(opened, precision, names, threads))

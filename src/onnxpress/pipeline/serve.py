@@ -5,6 +5,7 @@ from __future__ import annotations
 from onnxpress.bundle.reading import open_bundle
 from onnxpress.errors import OnnxpressError
 from onnxpress.pipeline.arguments import PathLike, as_path, check_range
+from onnxpress.pipeline.bundle_checks import fixed_files
 from onnxpress.progress import Progress, silent
 from onnxpress.targets import WEB
 from onnxpress.web.folder import PAGE, has_own_runtime, local_runtime
@@ -20,7 +21,8 @@ def serve(bundle: PathLike, *, port: int = 8000, progress: Progress = silent) ->
     """
     check_range(port, "--port", 0, 65535)
     folder = as_path(bundle).absolute()
-    manifest = open_bundle(as_path(bundle)).manifest
+    opened = open_bundle(as_path(bundle))
+    manifest = opened.manifest
     if manifest.target != WEB.name:
         raise OnnxpressError(f"{bundle} was built for {manifest.target}, so it has no page. Build with --target web.")
     if file_inside(folder, PAGE) is None:
@@ -28,5 +30,6 @@ def serve(bundle: PathLike, *, port: int = 8000, progress: Progress = silent) ->
             f"{PAGE} is missing from {bundle}, or is a link out of it. Copy the bundle with its links resolved, or "
             "build it again."
         )
+    opened.refuse_damaged(fixed_files(opened))
     runtime = {} if has_own_runtime(folder) else local_runtime(cached_runtime(progress))
     return Server(lambda name: runtime.get(name) or file_inside(folder, name), port)

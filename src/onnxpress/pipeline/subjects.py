@@ -9,6 +9,7 @@ from pathlib import Path
 
 from onnxpress.bundle.manifest import MANIFEST
 from onnxpress.bundle.reading import Bundle, open_bundle
+from onnxpress.bundle.staging import is_publishing
 from onnxpress.errors import OnnxpressError
 from onnxpress.graph.parts import encoder_beside
 from onnxpress.graph.ports import BATCH, LENGTH, InputSpec, input_specs, output_names
@@ -43,7 +44,7 @@ class Subject:
 
 
 def is_bundle(path: Path) -> bool:
-    return (path / MANIFEST).is_file()
+    return (path / MANIFEST).is_file() or is_publishing(path)
 
 
 def bundle_files(name: str) -> list[str]:
