@@ -25,7 +25,7 @@ def inspect(model: PathLike, *, precision: str | None = None) -> InspectResult:
     path = as_path(model)
     if precision is not None and path.is_file():
         raise OnnxpressError(f"--precision chooses among a bundle's files, and {path} is one file. Leave it out.")
-    main = open_bundle(path).model_path(precision) if path.is_dir() else path
+    main = open_bundle(path).model_path(precision, hashed=False) if path.is_dir() else path
     parts = [read_model(part) for part in (main, encoder_beside(main) if path.is_dir() else None) if part]
     file, size = parts[0], sum(part.size for part in parts)
     graphs = [g for part in parts for g in (part.model.graph, *(f.graph for f in part.model.functions.values()))]

@@ -6,7 +6,8 @@ import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnxpress.bundle.manifest import MANIFEST, read_manifest
+from onnxpress.bundle.manifest import MANIFEST
+from onnxpress.bundle.reading import open_bundle
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.pipeline.building.request import BuildRequest
 from onnxpress.tuning.tuner import Recipe
@@ -23,7 +24,7 @@ class SavedPlan:
 
 def read_plans(path: Path, model: str, request: BuildRequest) -> tuple[BuildRequest, dict[str, SavedPlan]]:
     """An earlier bundle's plans, and `request` with that bundle's options wherever it has none of its own."""
-    manifest = read_manifest(path.parent if path.name == MANIFEST else path)
+    manifest = open_bundle(path.parent if path.name == MANIFEST else path).manifest
     try:
         plans = {
             name: SavedPlan(
