@@ -13,6 +13,7 @@ from onnxpress.bundle.staging import finish_publishing, is_publishing
 from onnxpress.disk.failures import way_out
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.graph.parts import encoder_beside
+from onnxpress.precisions import default_among
 from onnxpress.samples.sample import Kind
 from onnxpress.tasks import find_task
 from onnxpress.tasks.encoding.audio import AudioEncoder
@@ -23,7 +24,7 @@ from onnxpress.tasks.feeding.towers import TowersFeeder
 from onnxpress.tasks.frontend import Encoder, Frontend
 from onnxpress.tasks.generation.feeders import generating_feeder
 from onnxpress.tasks.padding import read_paddings
-from onnxpress.tasks.task import Task
+from onnxpress.tasks.task import Task, has_independent_labels
 
 Read = TypeVar("Read")
 
@@ -36,8 +37,7 @@ class Bundle:
 
     @property
     def default_precision(self) -> str:
-        """The first that was asked for, passing over fp32 if there is another."""
-        return next((name for name in self.manifest.models if name != "fp32"), "fp32")
+        return default_among(self.manifest.models)
 
     def model_path(self, precision: str | None = None, hashed: bool = True) -> Path:
         """Unless `hashed` is False, all of the model's files are checked first."""
@@ -82,7 +82,7 @@ class Bundle:
             raise OnnxpressError(
                 f"A file of {self.folder} is missing or damaged ({first_line(error)}). Copy or build the bundle again."
             ) from error
-        return Frontend(task, encoder, labels, config.get("problem_type") == "multi_label_classification", paddings)
+        return Frontend(task, encoder, labels, has_independent_labels(config), paddings)
 
     def _encoder(self, task: Task, config: Mapping[str, Any], labels: Sequence[str]) -> Encoder:
         settings = self.manifest.text

@@ -14,6 +14,7 @@ import numpy as np
 
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.graph.tensors import Array
+from onnxpress.json_files import write_json
 from onnxpress.samples.audio import Recording, open_audio
 from onnxpress.samples.images import open_image
 from onnxpress.samples.sample import Sample
@@ -46,7 +47,7 @@ def write_references(bundle: Path, answers: Sequence[Answer]) -> None:
         )
         arrays[f"answer_{index}"] = answer.values
         arrays |= {f"input_{index}_{place}": array for place, array in enumerate(feed.values())}
-    (folder / _INPUTS).write_text(json.dumps(records, indent=1) + "\n", encoding="utf-8")
+    write_json(folder / _INPUTS, records)
     with zipfile.ZipFile(folder / _ARRAYS, "w") as archive:  # as np.savez, but without the time of day in it
         for name, array in arrays.items():
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as file:

@@ -24,7 +24,7 @@ from onnxpress.graph.reading import read_model
 
 # In a model's metadata, this marks a file as ours, and so its data files as ours to replace.
 WRITER_KEY = "onnxpress.precision"
-MAX_DEFAULT_THREADS = 4
+DEFAULT_THREADS = min(os.cpu_count() or 1, 4)
 
 
 @dataclass(frozen=True)
@@ -88,12 +88,11 @@ def check_destination(path: Path, inputs: Sequence[Path]) -> None:
 def write(
     model: Draft,
     inputs: Sequence[Path] = (),
-    threads: int | None = None,
+    threads: int = DEFAULT_THREADS,
     on_share: Callable[[float], None] = lambda share: None,
 ) -> None:
     """Write `model`, never over any of `inputs` or over a data file that is not the old output's own."""
     check_destination(model.path, inputs)
-    threads = threads or min(os.cpu_count() or 1, MAX_DEFAULT_THREADS)
     with explaining_writes(model.path):
         model.path.parent.mkdir(parents=True, exist_ok=True)
         with locked(model.path.with_name(f".{model.path.name}.onnxpress.lock")):

@@ -12,7 +12,7 @@ from onnxpress.bundle.manifest import MANIFEST, file_hash
 from onnxpress.bundle.reading import Bundle, open_bundle
 from onnxpress.errors import OnnxpressError
 from onnxpress.pipeline.arguments import PathLike, as_path
-from onnxpress.pipeline.verifying.stored_files import may_be_edited
+from onnxpress.pipeline.verifying.stored_files import fixed_files
 from onnxpress.progress import Progress, silent
 from onnxpress.results import PushResult
 from onnxpress.sources.hub_repo import HubRepo, Snapshot
@@ -95,9 +95,9 @@ def _with_record(manifest: Path, hashes: Mapping[str, str]) -> bytes:
 
 def _faults(bundle: Bundle, hashes: Mapping[str, str]) -> list[str]:
     faults = [
-        f"{name} {'has changed' if name in hashes else 'is missing'}"
-        for name, digest in bundle.manifest.hashes.items()
-        if not may_be_edited(name) and hashes.get(name) != digest
+        f"{name} {fault}"
+        for name in fixed_files(bundle)
+        if hashes.get(name) != bundle.manifest.hashes[name] and (fault := bundle.fault(name))  # no second hashing
     ]
     return faults + [
         f"{precision} {'was not checked' if model.passed is None else 'fell short of its checks'} when it was built"

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 import psutil
 
 from onnxpress.errors import OnnxpressError, check_threads, unknown_choice
@@ -11,7 +9,7 @@ from onnxpress.graph.dtypes import type_name
 from onnxpress.graph.edit import opset
 from onnxpress.graph.normalize import finish, normalize
 from onnxpress.graph.reading import read_model
-from onnxpress.graph.writing import MAX_DEFAULT_THREADS, WRITER_KEY, check_destination, draft, write
+from onnxpress.graph.writing import DEFAULT_THREADS, WRITER_KEY, check_destination, draft, write
 from onnxpress.pipeline.arguments import Names, PathLike, as_bytes, as_path, as_patterns
 from onnxpress.precisions import FP32, PRECISIONS
 from onnxpress.progress import Progress, silent
@@ -94,7 +92,7 @@ def quantize(
 
 
 def _threads(asked: int | None, max_memory: int | None) -> int:
-    threads = asked or min(os.cpu_count() or 1, MAX_DEFAULT_THREADS)
+    threads = asked or DEFAULT_THREADS
     if max_memory is None:
         return threads
     held = psutil.Process().memory_info().rss

@@ -12,13 +12,13 @@ from onnxpress.results import Check
 from onnxpress.web.folder import PAGE, SCRIPTS
 
 
-def may_be_edited(name: str) -> bool:
+def _may_be_edited(name: str) -> bool:
     """Or removed: the pages, and the demo's scripts."""
     return name in ("README.md", "report.html", PAGE) or name.rpartition("/")[0] == SCRIPTS
 
 
 def fixed_files(bundle: Bundle) -> list[str]:
-    return [name for name in bundle.manifest.hashes if not may_be_edited(name)]
+    return [name for name in bundle.manifest.hashes if not _may_be_edited(name)]
 
 
 def check_files(bundle: Bundle) -> list[Check]:

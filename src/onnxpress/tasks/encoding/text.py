@@ -34,12 +34,16 @@ class TextSettings:
     chat_prompt: str | None = None  # for a model that generates: what its chat template makes of one message
 
 
+def parse_tokenizer(tokenizer_json: str) -> Tokenizer:
+    try:
+        return Tokenizer.from_str(tokenizer_json)
+    except Exception as error:  # the library raises nothing narrower
+        raise OnnxpressError(f"tokenizer.json is damaged ({first_line(error)}). Fetch it again.") from error
+
+
 class TextEncoder:
     def __init__(self, tokenizer_json: str, settings: TextSettings) -> None:
-        try:
-            self.tokenizer = Tokenizer.from_str(tokenizer_json)
-        except Exception as error:  # the library raises nothing narrower
-            raise OnnxpressError(f"tokenizer.json is damaged ({first_line(error)}). Fetch it again.") from error
+        self.tokenizer = parse_tokenizer(tokenizer_json)
         self.tokenizer.no_padding()
         self._prompt = None
         if settings.prompt is None:

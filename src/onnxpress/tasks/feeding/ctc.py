@@ -6,10 +6,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tokenizers import Tokenizer
-
-from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.tasks.encoding.audio import AudioEncoder
+from onnxpress.tasks.encoding.text import parse_tokenizer
 from onnxpress.tasks.feeding.feeder import Batch
 from onnxpress.tasks.feeding.recordings import AudioFeeder
 from onnxpress.tasks.task import Tensors, Vocabulary
@@ -20,10 +18,7 @@ class CtcFeeder(AudioFeeder):
 
     def __init__(self, encoder: AudioEncoder, tokenizer_json: str, config: Mapping[str, Any]) -> None:
         super().__init__(encoder)
-        try:
-            self._tokenizer = Tokenizer.from_str(tokenizer_json)
-        except Exception as error:  # the library raises nothing narrower
-            raise OnnxpressError(f"tokenizer.json is damaged ({first_line(error)}). Fetch it again.") from error
+        self._tokenizer = parse_tokenizer(tokenizer_json)
         self._convolutions = list(zip(config.get("conv_kernel", ()), config.get("conv_stride", ()), strict=True))
 
     def row(self, batch: Batch, outputs: Tensors, row: int) -> Tensors:
