@@ -32,6 +32,7 @@ _FLAGS = (
     "--disable-component-update",
     "--enable-gpu",  # headless Chromium would pass over a real one
     "--enable-unsafe-webgpu",  # allows the software adapter where there is no other
+    "--enable-unsafe-swiftshader",  # which that needs, and which only recent releases of Playwright pass
 )
 
 
