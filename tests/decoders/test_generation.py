@@ -161,6 +161,15 @@ def test_run_streams_what_it_returns(capsys, qwen):
     )
 
 
+@pytest.mark.parametrize("template", [None, "{{ raise_exception('no users') }}", "{% if %}"])
+def test_a_chat_template_that_fails_is_noted(tmp_path, template):
+    path = save_decoder(tmp_path) / "chat_template.jinja"
+    path.write_text(template) if template else path.unlink()
+    source = open_source(SourceRequest(str(tmp_path), task="text-generation"))
+    assert source.frontend.encoder.text.settings.chat_prompt is None
+    assert ["chat template fails" in note for note in source.notes] == ([True] if template else [])
+
+
 def test_chat_goes_through_the_template(qwen):
     chat = "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"
     assert texts(qwen[1].bundle, "Hello", chat=True, max_new_tokens=8) == texts(qwen[1].bundle, chat, max_new_tokens=8)

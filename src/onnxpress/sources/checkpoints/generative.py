@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import json
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-from onnxpress.errors import OnnxpressError
+from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.graph.decoder_ports import DECODER_IDS, ENCODER_MASK, ENCODER_OUTPUT, ENCODER_STATES
 from onnxpress.graph.parts import DECODER_BATCH, DECODER_LENGTH, ENCODER_LENGTH, side_by_side
 from onnxpress.graph.ports import InputSpec
@@ -48,9 +47,11 @@ def open_generative(checkpoint: Checkpoint, task: Task) -> Source:
     rules = json.loads(model.generation_config.to_json_string())
     if isinstance(language := rules.get("language"), str):  # it may be spelled out, as "german"
         rules["language"] = TO_LANGUAGE_CODE.get(language.lower(), language)
-    feeder = generating_feeder(
-        task, _text_encoder(loaded, preprocessor.encoder), rules, audio.encoder if audio else None
-    )
+    chat, notes = _chat_prompt(loaded)
+    if length := _angles_change_at(model.config):
+        notes += (_SHORTENED.format(length),)
+    text = _text_encoder(model.config, preprocessor.encoder, chat)
+    feeder = generating_feeder(task, text, rules, audio.encoder if audio else None)
 
     encoder = TorchRunner(TracedEncoder(model), inputs, [ENCODER_OUTPUT]) if model.config.is_encoder_decoder else None
     decoder = TorchRunner(TracedDecoder(model), _decoder_inputs(loaded, encoder) if encoder else inputs, ["logits"])
@@ -78,20 +79,27 @@ def open_generative(checkpoint: Checkpoint, task: Task) -> Source:
         TorchGenerator(loaded),
         export,
         save_files,
-        (_SHORTENED.format(length),) if (length := _angles_change_at(model.config)) else (),
+        notes,
         streamed=loaded.streamed is not None,
         licence=checkpoint.licence,
     )
 
 
-def _text_encoder(loaded: Loaded, plain: TextEncoder) -> TextEncoder:
-    config, settings = loaded.model.config, plain.settings
+def _chat_prompt(loaded: Loaded) -> tuple[str | None, tuple[str, ...]]:
+    """What the chat template makes of one message, if there is one; or a note on why it made nothing."""
+    if loaded.model.config.is_encoder_decoder or not (tokenizer := load_tokenizer(loaded.checkpoint)).chat_template:
+        return None, ()
+    try:
+        return as_chat((("user", TEXT),), tokenizer), ()
+    except OnnxpressError as error:
+        return None, (f"The chat template fails ({first_line(error.__cause__ or error)}), so `run` has no --chat.",)
+
+
+def _text_encoder(config: Any, plain: TextEncoder, chat: str | None) -> TextEncoder:
+    settings = plain.settings
     if config.is_encoder_decoder:
         most = min(settings.max_length, getattr(config, "max_target_positions", settings.max_length))
         return TextEncoder(plain.tokenizer.to_str(), dataclasses.replace(settings, max_length=most))
-    chat = None
-    with contextlib.suppress(OnnxpressError):  # `run --chat` says so, if it is ever wanted
-        chat = as_chat((("user", TEXT),), load_tokenizer(loaded.checkpoint))
     most = min(settings.max_length, _angles_change_at(config) or settings.max_length)
     return TextEncoder(
         plain.tokenizer.to_str(), dataclasses.replace(settings, max_length=most, pad_left=True, chat_prompt=chat)

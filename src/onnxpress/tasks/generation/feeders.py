@@ -79,7 +79,7 @@ class DecoderFeeder(GeneratingFeeder):
         if not sample.is_chat:
             return self.text.tokenize(sample.text or "", None)
         if self.text.settings.chat_prompt is None:
-            raise OnnxpressError("This model has no chat template. Leave out --chat.")
+            raise OnnxpressError("This model has no chat template that works. Leave out --chat.")
         prompt = self.text.settings.chat_prompt.replace(TEXT, valid_text(sample.text or ""))
         return self.text.tokenizer.encode(prompt, add_special_tokens=False)
 
