@@ -22,9 +22,8 @@ def save_bert(folder, head="BertModel", **config):
     import transformers
 
     torch.manual_seed(0)
-    settings = transformers.BertConfig(
-        vocab_size=len(WORDS), max_position_embeddings=48, initializer_range=0.1, **SIZES, **config
-    )
+    config = {"max_position_embeddings": 48, **config}
+    settings = transformers.BertConfig(vocab_size=len(WORDS), initializer_range=0.1, **SIZES, **config)
     getattr(transformers, head)(settings).save_pretrained(folder)
     transformers.BertTokenizer(vocab={word: index for index, word in enumerate(WORDS)}).save_pretrained(folder)
     return folder

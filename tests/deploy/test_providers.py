@@ -73,11 +73,11 @@ def test_no_device_is_an_error(chain, monkeypatch):
         Session(chain, ["webgpu"])
 
 
-def test_a_missing_plug_in_names_its_extra(chain, monkeypatch):
+def test_a_missing_plug_in_names_its_package(chain, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime_ep_webgpu", None)
     monkeypatch.setattr(ort, "get_available_providers", lambda: [CPU_PROVIDER])
     monkeypatch.setattr(providers, "_register_webgpu", providers._register_webgpu.__wrapped__)
-    with pytest.raises(OnnxpressError, match=r"onnxpress\[webgpu\]"):
+    with pytest.raises(OnnxpressError, match="pip install onnxruntime-ep-webgpu"):
         Session(chain, ["webgpu"])
 
 

@@ -220,7 +220,7 @@ def test_parquet_gives_the_same_choice(read_file):
         read_file("a.parquet", out.getvalue()[:-20])
 
 
-def test_parquet_without_pyarrow_names_the_extra(read_file, monkeypatch):
+def test_parquet_without_pyarrow_names_the_package(read_file, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(OnnxpressError, match=r"onnxpress\[parquet\]"):
+    with pytest.raises(OnnxpressError, match="pip install pyarrow"):
         read_file("a.parquet", b"PAR1")

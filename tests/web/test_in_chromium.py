@@ -45,7 +45,8 @@ def classifier(tmp_path_factory):
 @pytest.fixture(scope="module")
 def embedder(tmp_path_factory):
     root = tmp_path_factory.mktemp("embedder")
-    return onnxpress.build(save_bert(root / "model"), root / "out", pooling="cls", precision="int4", **QUICK).bundle
+    model = save_bert(root / "model", max_position_embeddings=72)  # tokenizers are compared only on texts that fit
+    return onnxpress.build(model, root / "out", pooling="cls", precision="int4", **QUICK).bundle
 
 
 @contextlib.contextmanager

@@ -138,8 +138,8 @@ def _own_files(output: Path) -> Mapping[str, str]:
         return read_manifest(output).hashes
     except OnnxpressError as error:
         raise OnnxpressError(
-            f"{output / MANIFEST} is damaged or in a newer format, so onnxpress cannot tell which files there are "
-            "its own. Nothing was touched. Empty the folder, or choose another."
+            f"{error} Without its manifest, onnxpress cannot tell which files in {output} are its own, so nothing was "
+            "touched. Empty the folder, or choose another."
         ) from error
 
 
