@@ -67,6 +67,19 @@ def save_decoder(folder, family="qwen3", dtype="float32", shard="1GB", **config)
     return folder
 
 
+def save_t5(folder):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_heads": 4}
+    config = transformers.T5Config(
+        vocab_size=save_byte_tokenizer(folder), decoder_start_token_id=0, eos_token_id=1, **sizes
+    )
+    transformers.T5ForConditionalGeneration(config).save_pretrained(folder)
+    return folder
+
+
 def save_vit(folder, head="ViTModel", **config):
     import torch
     import transformers

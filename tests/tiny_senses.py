@@ -4,9 +4,10 @@ import json
 
 import torch
 import transformers
-from tiny_models import SIZES, WORDS, save_image_processor
+from tiny_models import SIZES, WORDS, save_byte_tokenizer, save_image_processor
 
 LETTERS = ["<pad>", "<s>", "</s>", "<unk>", "|", *"ABCDEFGHIJKLMNOPQRSTUVWXYZ'"]
+WHISPER_SIZES = {"layers": 1, "attention_heads": 2, "ffn_dim": 96}
 
 
 def save_wav2vec2(folder, masked=False, norm=None, lower_case=False, head="Wav2Vec2ForCTC"):
@@ -27,6 +28,30 @@ def save_wav2vec2(folder, masked=False, norm=None, lower_case=False, head="Wav2V
     (folder / "vocab.json").write_text(json.dumps({letter: index for index, letter in enumerate(LETTERS)}))
     transformers.Wav2Vec2CTCTokenizer(folder / "vocab.json", do_lower_case=lower_case).save_pretrained(folder)
     transformers.Wav2Vec2FeatureExtractor(return_attention_mask=masked).save_pretrained(folder)
+    return folder
+
+
+def save_whisper(folder):
+    torch.manual_seed(0)
+    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in WHISPER_SIZES.items()}
+    ids = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0, "decoder_start_token_id": 1}
+    config = transformers.WhisperConfig(
+        vocab_size=save_byte_tokenizer(folder),
+        d_model=64,
+        max_source_positions=100,
+        max_target_positions=40,
+        init_std=0.2,
+        **{"begin_suppress_tokens": None, **sizes, **ids},
+    )
+    model = transformers.WhisperForConditionalGeneration(config)
+    model.generation_config = transformers.GenerationConfig(
+        lang_to_id={"<|en|>": 2, "<|de|>": 3},
+        task_to_id={"transcribe": 4},
+        no_timestamps_token_id=262,
+        **{"is_multilingual": True, "suppress_tokens": [1, 2, 3, 4, 262], "begin_suppress_tokens": [0], **ids},
+    )
+    model.save_pretrained(folder)
+    transformers.WhisperFeatureExtractor(chunk_length=2).save_pretrained(folder)
     return folder
 
 

@@ -4,9 +4,9 @@ import shutil
 
 import numpy as np
 import pytest
-import torch
 import transformers
-from tiny_models import command, save_byte_tokenizer, save_decoder
+from tiny_models import command, save_decoder, save_t5
+from tiny_senses import save_whisper
 
 import onnxpress
 from onnxpress.graph.ports import input_specs
@@ -22,43 +22,6 @@ from onnxpress.tasks.generation.greedy import Rules, greedy
 PROMPTS = ["Once upon a time", "a", "The quick brown fox jumps over"]
 QUICK = {"samples": 8, "min_agreement": 0.0, "search_seconds": 0}
 EVERY_PRECISION = "fp32,int8,int8-weights,int4,int4-fp16,fp16"
-
-
-def save_t5(folder):
-    torch.manual_seed(0)
-    sizes = {"d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_heads": 4}
-    config = transformers.T5Config(
-        vocab_size=save_byte_tokenizer(folder), decoder_start_token_id=0, eos_token_id=1, **sizes
-    )
-    transformers.T5ForConditionalGeneration(config).save_pretrained(folder)
-    return folder
-
-
-def save_whisper(folder):
-    torch.manual_seed(0)
-    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in WHISPER_SIZES.items()}
-    ids = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0, "decoder_start_token_id": 1}
-    config = transformers.WhisperConfig(
-        vocab_size=save_byte_tokenizer(folder),
-        d_model=64,
-        max_source_positions=100,
-        max_target_positions=40,
-        init_std=0.2,
-        **{"begin_suppress_tokens": None, **sizes, **ids},
-    )
-    model = transformers.WhisperForConditionalGeneration(config)
-    model.generation_config = transformers.GenerationConfig(
-        lang_to_id={"<|en|>": 2, "<|de|>": 3},
-        task_to_id={"transcribe": 4},
-        no_timestamps_token_id=262,
-        **{"is_multilingual": True, "suppress_tokens": [1, 2, 3, 4, 262], "begin_suppress_tokens": [0], **ids},
-    )
-    model.save_pretrained(folder)
-    transformers.WhisperFeatureExtractor(chunk_length=2).save_pretrained(folder)
-    return folder
-
-
-WHISPER_SIZES = {"layers": 1, "attention_heads": 2, "ffn_dim": 96}
 
 
 def pytorch_texts(folder, loader, prompts, tokens):

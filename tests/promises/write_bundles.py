@@ -1,4 +1,4 @@
-"""Write the bundles of a new format version, once: python tests/promises/write_bundles.py
+"""Write the bundles that the current format version lacks: python tests/promises/write_bundles.py
 
 The models are random. Beside each bundle go a call and what it returned, which every later version must return too.
 """
@@ -16,7 +16,10 @@ from onnxpress.bundle.manifest import FORMAT_VERSION
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import tiny_models
+import tiny_senses
 
+SOUND = {"array": [(step * step % 41 - 20) / 20 for step in range(500)], "sampling_rate": 4000}
+EXACT = {"precision": "fp32"}  # in int8, another processor might choose another token
 CASES = {
     "classifier": (
         lambda folder: tiny_models.save_bert(folder, "BertForSequenceClassification", num_labels=3),
@@ -31,18 +34,29 @@ CASES = {
     ),
     "images": (tiny_models.save_vit, {}, {"inputs": ["images/reference/0.png"]}),
     "arrays": (lambda folder: tiny_models.random_chain(folder / "chain.onnx"), {}, {"inputs": [{"x": [[0.5] * 64]}]}),
+    "zero-shot": (
+        lambda folder: tiny_senses.save_towers(folder, "CLIP"),
+        {"task": "zero-shot-image-classification", "labels": "good,bad"},
+        {"inputs": ["images/reference/0.png"], "labels": ["film", "the film"]},
+    ),
+    "translator": (tiny_models.save_t5, EXACT, {"inputs": ["yes"], "max_new_tokens": 3}),
+    "speller": (tiny_senses.save_wav2vec2, EXACT, {"inputs": [SOUND]}),
+    "transcriber": (tiny_senses.save_whisper, EXACT, {"inputs": [SOUND], "max_new_tokens": 3}),
 }
 
 
 def main():
     kept = Path(__file__).absolute().parent / f"bundles/format-{FORMAT_VERSION}"
-    kept.mkdir(parents=True)
+    kept.mkdir(parents=True, exist_ok=True)
     tiny_models.SIZES["num_hidden_layers"] = 1
     for name, (save, options, call) in CASES.items():
+        if (kept / name).exists():
+            continue
         with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):  # so that no path is recorded
             onnxpress.build(save(Path("tiny")), name, samples=16, min_agreement=0, **options)
-            predictions = [dataclasses.asdict(item) for item in onnxpress.run(name, **call)]
             shutil.copytree(name, kept / name)
+        with contextlib.chdir(kept):
+            predictions = [dataclasses.asdict(item) for item in onnxpress.run(name, **call)]
         (kept / f"{name}.json").write_text(json.dumps({"call": call, "predictions": predictions}) + "\n")
 
 
