@@ -108,9 +108,10 @@ class Rewritten:
         return True
 
 
-def rewritten(proto, *modules, keep_padding=False):
-    """After the rewrites of `modules`, or all. Nothing is backed off, so a failure shows."""
-    model, context = loaded(proto), Context(evaluate, "asked to keep padding" * keep_padding)
+def rewritten(proto, *modules, keep_padding=False, exact=False, binary=("attention_mask",)):
+    """After the rewrites of `modules`, or all, by default as for a known task. Nothing is backed off."""
+    why = "asked to keep padding" * keep_padding
+    model, context = loaded(proto), Context(evaluate, why, False, exact or keep_padding, frozenset(binary))
     chosen = [module.REWRITE for module in modules] or REWRITES
     return Rewritten(proto, model, {rewrite: rewrite.apply(model, context) for rewrite in chosen})
 

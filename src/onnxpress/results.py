@@ -137,7 +137,7 @@ class OptimizeResult:
 class Comparison:
     reference: str
     candidate: str
-    passed: bool
+    passed: bool | None  # None if it is lossy, and met its budget only on random inputs
     fidelity: Fidelity
 
 
@@ -157,7 +157,7 @@ class BrowserRun:
 
 @dataclass(frozen=True)
 class VerifyResult:
-    passed: bool
+    passed: bool | None  # None if nothing fell short, but a comparison proves nothing
     checks: tuple[Check, ...]
     comparisons: tuple[Comparison, ...]
     notes: tuple[str, ...]

@@ -40,6 +40,10 @@ Outputs = Annotated[
 KeepPadding = Annotated[
     bool, Option("--keep-padding", help="Compute padded positions too, for callers that read them.")
 ]
+DropPadding = Annotated[
+    bool,
+    Option("--drop-padding", help="For a model without a task: skip padded positions, and give zeros there."),
+]
 Exclude = Annotated[
     list[str] | None, Option(metavar="PATTERN", help="Leave matching weights, nodes or operators in float.")
 ]

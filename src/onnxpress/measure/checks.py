@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.graph.tensors import Array
+from onnxpress.measure.providers import UnloadableError
 from onnxpress.results import EXACT_DB, Check
 from onnxpress.tasks.frontend import Runner
 from onnxpress.tasks.padding import Paddings, at_real_tokens
@@ -17,6 +18,8 @@ from onnxpress.tasks.task import Tensors
 
 CLOSE_DB = 70.0  # reordered fp32 sums stay above 90 dB; a wrong rewrite falls below 50
 _CLOSE_IN_HALF_DB = 40.0
+# Real inputs have outliers and scales that random ones lack, and those are what quantizing gets wrong.
+ONLY_RANDOM_INPUTS = Check("on real inputs", None, note="random inputs cannot vouch for a lossy file; give --data")
 
 
 def decibels(expected: Iterable[Array], actual: Iterable[Array]) -> float:
@@ -43,6 +46,9 @@ class Trial:
     reason: str = ""
     paddings: Paddings | None = None
     suspect: str = ""  # what to blame if it fails
+    least_db: float = CLOSE_DB
+    marks: Tensors | None = None  # the inputs to read padding from, if not `feed`
+    is_long: bool = False  # it reaches positions far beyond those of the other trials
 
 
 def make_trial(
@@ -58,12 +64,25 @@ def run_trials(trials: Sequence[Trial], run: Runner, least_db: float = CLOSE_DB)
     return [_run_trial(trial, run, least_db) for trial in trials]
 
 
+def check_file(trials: Sequence[Trial], open_file: Callable[[], Runner]) -> list[Check]:
+    try:
+        run = open_file()
+    except UnloadableError as error:
+        return [Check("loading", False, note=str(error))]
+    return run_trials(trials, run)
+
+
 def only_outputs(run: Runner, names: Collection[str]) -> Runner:
     return lambda feed: {name: array for name, array in run(feed).items() if name in names}
 
 
 def none_failed(checks: Iterable[Check]) -> bool:
     return all(check.passed is not False for check in checks)
+
+
+def overall(verdicts: Collection[bool | None]) -> bool | None:
+    """False if any failed; else None if any was not checked."""
+    return False if False in verdicts else None if None in verdicts else True
 
 
 def _run_trial(trial: Trial, run: Runner, least_db: float) -> Check:
@@ -76,7 +95,7 @@ def _run_trial(trial: Trial, run: Runner, least_db: float) -> Check:
         return Check(trial.name, False, note=f"{error}{suspect}")
     expected = trial.expected
     by_output = {
-        name: output_db(expected[name], array, trial.feed, trial.paddings)
+        name: output_db(expected[name], array, trial.marks or trial.feed, trial.paddings)
         for name, array in actual.items()
         if name in expected
     }
@@ -85,7 +104,7 @@ def _run_trial(trial: Trial, run: Runner, least_db: float) -> Check:
     worst = min(by_output, key=by_output.__getitem__)
     if any(getattr(array, "dtype", None) == np.float16 for array in expected.values()):
         least_db = min(least_db, _CLOSE_IN_HALF_DB)
-    passed = by_output[worst] >= least_db
+    passed = by_output[worst] >= min(least_db, trial.least_db)
     return Check(trial.name, passed, by_output[worst], "" if passed else f"{worst} differs{suspect}")
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from onnxpress.graph.ports import BATCH, LENGTH, InputSpec, is_mask, usual_padding
 from onnxpress.graph.tensors import Array
 
+MADE_UP = "made-up"  # the origin of such samples, as results name it
 _IMAGE_SIDE = 224
 _SPECIAL_IDS = 4  # tokenizers put padding and the like first
 _LONGEST_CHECK = 2048

@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import os
 import pickle  # only ever between these two processes, over their own pipes
+import signal
 import subprocess
 import sys
 import threading
@@ -18,9 +19,16 @@ import psutil
 
 from onnxpress.errors import OnnxpressError
 
+_DYING_SECONDS = 60  # a core dump of a large model takes a while
+_WINDOWS_FAULTS = 0xC0000000  # exit statuses from here up are exceptions, such as an access violation
+
 
 class WorkerDiedError(MemoryError):
-    """The system ends a process that takes too much memory without a word, so that is the likeliest cause."""
+    """`crash` names the fault that ended it. Without one, the system most likely killed it for taking memory."""
+
+    def __init__(self, crash: str = "") -> None:
+        super().__init__(crash)
+        self.crash = crash
 
 
 class Worker:
@@ -35,10 +43,23 @@ class Worker:
             self._process.stdin.flush()
             answer, error = pickle.load(self._process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
-            raise WorkerDiedError from None
+            raise WorkerDiedError(self._cause()) from None
         if error is not None:
             raise error
         return answer
+
+    def _cause(self) -> str:
+        try:
+            return _crash(self._process.wait(_DYING_SECONDS))
+        except subprocess.TimeoutExpired:
+            return "a garbled answer"
+
+
+def _crash(status: int) -> str:
+    if status >= _WINDOWS_FAULTS:
+        return f"status {status:#x}"
+    name = signal.Signals(-status).name if status < 0 else ""
+    return "" if name == "SIGKILL" else name
 
 
 @contextlib.contextmanager

@@ -10,10 +10,18 @@ from onnxpress.graph.opsets import with_opset
 from onnxpress.graph.ports import input_specs
 from onnxpress.graph.reading import read_model
 from onnxpress.graph.writing import check_destination, draft, explaining_writes, write
-from onnxpress.measure.checks import make_trial, none_failed, run_trials
-from onnxpress.measure.session import Session
+from onnxpress.measure.checks import check_file, make_trial, none_failed
+from onnxpress.measure.isolation import Sandbox
+from onnxpress.measure.odd_masks import odd_mask_trials
 from onnxpress.pipeline.arguments import Names, PathLike, as_names, as_path
-from onnxpress.pipeline.rewriting import REWRITING_OPSET, fp32_checker, keep_outputs, rewrite_checked, rewriting_context
+from onnxpress.pipeline.rewriting import (
+    REWRITING_OPSET,
+    fp32_checker,
+    keep_outputs,
+    refuse_both_paddings,
+    rewrite_checked,
+    rewriting_context,
+)
 from onnxpress.pipeline.trials import shape_trials
 from onnxpress.precisions import FP32
 from onnxpress.progress import Progress, silent
@@ -22,6 +30,8 @@ from onnxpress.results import OptimizeResult
 from onnxpress.samples.reading import Data, read_samples
 from onnxpress.samples.sample import Kind
 from onnxpress.targets import find_target
+from onnxpress.tasks import find_task
+from onnxpress.tasks.padding import PADDINGS_KEY
 from onnxpress.tuning.finishing import finished
 from onnxpress.tuning.workbench import Workbench
 
@@ -35,14 +45,17 @@ def optimize(
     target: str = "cpu",
     outputs: Names | None = None,
     keep_padding: bool = False,
+    drop_padding: bool = False,
     data: Data | None = None,
     external_data: bool | None = None,
     progress: Progress = silent,
 ) -> OptimizeResult:
     """Rewrite the ONNX file `model` into `output`, and check the result against it.
 
+    Every output keeps every value, unless `drop_padding` lets those at padded positions become zeros.
     The checks make up their inputs; `data` adds real ones, as an .npz file or as mappings of arrays.
     """
+    refuse_both_paddings(keep_padding, drop_padding)
     settings = Settings(FP32, find_target(target))
     progress("Reading the graph", None)
     source, path = read_model(as_path(model)), as_path(output)
@@ -52,14 +65,19 @@ def optimize(
     graph = with_opset(source.model, REWRITING_OPSET, "Rewriting")
 
     progress("Running the original", None)
-    original = Session(as_path(model))
     given = () if data is None else read_samples(data, Kind.FEED, {}, _GIVEN_FEEDS).samples
-    trials = shape_trials(input_specs(graph), original)
-    trials += [make_trial(f"sample {index}", sample.feed or {}, original) for index, sample in enumerate(given, 1)]
+    inputs, paddings = input_specs(graph), None if drop_padding else dict[str, float]()
+    context = rewriting_context(settings.target, find_task("tensors"), keep_padding, drop_padding)
     # Beside the output, where there must be room for a copy of the model, and where the next run will look.
-    with explaining_writes(path), scratch_folder(path.with_name(f".{path.name}.onnxpress-scratch")) as scratch:
-        check = fp32_checker(Workbench(scratch, settings.target), trials)
-        rewritten = rewrite_checked(graph, rewriting_context(settings.target, keep_padding), check, progress)
+    working = scratch_folder(path.with_name(f".{path.name}.onnxpress-scratch"))
+    with explaining_writes(path), working as scratch, Sandbox() as sandbox:
+        original = sandbox.open(as_path(model))
+        trials = shape_trials(inputs, original, paddings=paddings) + odd_mask_trials(inputs, lambda: original, paddings)
+        trials += [
+            make_trial(f"sample {n}", sample.feed or {}, original, paddings) for n, sample in enumerate(given, 1)
+        ]
+        check = fp32_checker(Workbench(scratch, sandbox, settings.target), trials)
+        rewritten = rewrite_checked(graph, context, check, progress)
     if not none_failed(rewritten.checks):
         failed = next(check for check in rewritten.checks if check.passed is False)
         raise OnnxpressError(
@@ -70,9 +88,11 @@ def optimize(
     result = finished(rewritten.model, settings)[0]
     for old, new in zip(graph.graph.inputs, result.graph.inputs, strict=True):
         new.shape = old.shape  # the names that callers know
+    result.metadata_props.update({PADDINGS_KEY: "dropped"} if drop_padding else {})
     file = draft(result, path, external_data, settings.target.max_file_bytes)
     write(file, source.files, on_share=lambda share: progress("Writing", share))
-    checks = run_trials(trials, Session(file.path))
+    with Sandbox() as sandbox:
+        checks = check_file(trials, lambda: sandbox.open(file.path))
     notes = []
     if opset(result) != opset(source.model):
         notes.append(

@@ -8,20 +8,23 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxpress.errors import OnnxpressError, first_line
+from onnxpress.graph.decoder_ports import ENCODER_MASK
 from onnxpress.graph.edit import tidy
 from onnxpress.graph.ports import name_lengths
-from onnxpress.measure.checks import Trial, none_failed, run_trials
-from onnxpress.measure.providers import UnloadableError
+from onnxpress.measure.checks import Trial, check_file, none_failed
 from onnxpress.measure.session import evaluate
 from onnxpress.progress import Progress
 from onnxpress.results import Check, RewriteReport
 from onnxpress.rewrites import REWRITES, cache
 from onnxpress.rewrites.norms import LAYER_NORM_OPSET
 from onnxpress.rewrites.rewrite import Context, Rewrite
+from onnxpress.samples.sample import Kind
 from onnxpress.targets import Target
+from onnxpress.tasks.task import Task
 from onnxpress.tuning.workbench import Workbench
 
 REWRITING_OPSET = LAYER_NORM_OPSET  # older files are converted first
+_DROP_PADDING = "if nothing reads the outputs at padded positions, --drop-padding makes padded batches faster"
 
 # Writes a graph as fp32, runs the file, and compares it with the original.
 Checker = Callable[[ir.Model], list[Check]]
@@ -35,14 +38,7 @@ class Rewritten:
 
 
 def fp32_checker(bench: Workbench, trials: Sequence[Trial]) -> Checker:
-    def check(model: ir.Model) -> list[Check]:
-        try:
-            session = bench.open(model)
-        except UnloadableError as error:
-            return [Check("loading", False, note=str(error))]
-        return run_trials(trials, session)
-
-    return check
+    return lambda model: check_file(trials, lambda: bench.open(model))
 
 
 def keep_outputs(model: ir.Model, names: Sequence[str] | None) -> None:
@@ -55,9 +51,22 @@ def keep_outputs(model: ir.Model, names: Sequence[str] | None) -> None:
     tidy(model)
 
 
-def rewriting_context(target: Target, keep_padding: bool, generates: bool = False) -> Context:
+def refuse_both_paddings(keep_padding: bool, drop_padding: bool) -> None:
+    if keep_padding and drop_padding:
+        raise OnnxpressError("--keep-padding and --drop-padding are opposites. Give one of them.")
+
+
+def rewriting_context(target: Target, task: Task, keep_padding: bool, drop_padding: bool) -> Context:
+    """Only a task can say that its masks hold 0 and 1, and that outputs at padded positions mean nothing."""
     for_gpu = "a GPU would wait for the CPU to count the tokens" if target.on_gpu else ""
-    return Context(evaluate, "asked to keep padding" if keep_padding else for_gpu, generates)
+    has_task = task.kind is not Kind.FEED
+    return Context(
+        evaluate,
+        "asked to keep padding" if keep_padding else for_gpu,
+        task.generates,
+        exact_at_padding=keep_padding or not (has_task or drop_padding),
+        binary_inputs=frozenset(("attention_mask", ENCODER_MASK) if has_task else ()),
+    )
 
 
 def rewrite_unchecked(model: ir.Model, context: Context, progress: Progress) -> Rewritten:
@@ -108,4 +117,5 @@ def _attempt(
     failed = next((item for item in check(changed) if item.passed is False), None) if check else None
     if failed is not None:
         return model, RewriteReport(rewrite.name, 0, None, f"it broke the check at {failed.name}: {failed.note}", True)
-    return changed, RewriteReport(rewrite.name, outcome.count, outcome.candidates, outcome.reason)
+    reason = "; ".join(filter(None, [outcome.reason, _DROP_PADDING * outcome.keeps_padding]))
+    return changed, RewriteReport(rewrite.name, outcome.count, outcome.candidates, reason)

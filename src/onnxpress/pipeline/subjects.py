@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,9 +34,9 @@ class Subject:
     size: int
     model: Runner | Path
 
-    def open(self, providers: tuple[str, ...], threads: int | None) -> Runner:
+    def open(self, providers: tuple[str, ...], threads: int | None, engine: Callable[..., Runner] = Session) -> Runner:
         if isinstance(self.model, Path):
-            open_file = functools.partial(Session, providers=providers, threads=threads)
+            open_file = functools.partial(engine, providers=providers, threads=threads)
             return open_model(self.model, self.frontend.task.generates, open_file)
         from onnxpress.sources.tracing.runner import use_threads  # torch is loaded already
 

@@ -81,7 +81,9 @@ def verify(
         reference, [file for file in bundle_files(name) if file != reference.model], bundle, terms, progress
     )
     passed, notes = alone.passed and compared.passed, (*compared.notes, *alone.notes)
-    return dataclasses.replace(alone, passed=passed, comparisons=compared.comparisons, notes=notes)
+    return dataclasses.replace(
+        alone, passed=passed, checks=(*alone.checks, *compared.checks), comparisons=compared.comparisons, notes=notes
+    )
 
 
 def _check_alone(bundle: Bundle, terms: Terms, browser: bool, progress: Progress) -> VerifyResult:
@@ -92,7 +94,7 @@ def _check_alone(bundle: Bundle, terms: Terms, browser: bool, progress: Progress
         web = check_in_browser(bundle, terms.threads, progress) if browser else web
     unchecked = [precision for precision, model in bundle.manifest.models.items() if model.passed is None]
     if unchecked and terms.data is None:
-        way_out = f"compare it now with `onnxpress verify ORIGINAL {bundle.folder}`"
+        way_out = f"compare it now with `onnxpress verify ORIGINAL {bundle.folder} --data FILE`"
         checks.append(Check(f"{', '.join(unchecked)} when built", False, note=f"it was not checked; {way_out}"))
     return VerifyResult(none_failed(checks) and web.passed, (*checks, *web.checks), (), web.notes, web.runs)
 

@@ -12,34 +12,46 @@ from onnxpress.graph.dims import Dim
 from onnxpress.graph.edit import attribute, kind, operand, other_operand, scalar, sole_reader, stored_tensor
 from onnxpress.graph.operators import RESHAPES
 from onnxpress.graph.shapes import Shapes
-from onnxpress.rewrites.masks import HIDDEN
+from onnxpress.rewrites.masks.expressions import HIDDEN
 
 _MAX_STEPS = 6
 
 
 @dataclass(frozen=True)
 class Fill:
-    """`number` takes the place of each element at which `condition` is `when`."""
+    """`number` takes the place of each score at which the condition `value` is `when`."""
 
-    condition: ir.Value
+    value: ir.Value
     when: bool
     number: float
 
 
+@dataclass(frozen=True)
+class Addend:
+    value: ir.Value
+    factor: float
+
+
+Step = Fill | Addend
+
+
 @dataclass
 class Scores:
-    """What the softmax reads."""
+    """What the softmax reads: a scaled product, and then each of `steps` in turn."""
 
     product: ir.Node  # query @ key
     scale: float = 1.0
-    biases: list[tuple[ir.Value, float]] = field(default_factory=list)  # each with the factor that it is added with
-    fills: list[Fill] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
 
     def times(self, factor: float) -> Scores | None:
-        fills = [replace(fill, number=fill.number * factor) for fill in self.fills]
-        if any(fill.number >= HIDDEN for fill in fills):
-            return None
-        return Scores(self.product, self.scale * factor, [(bias, own * factor) for bias, own in self.biases], fills)
+        steps = [
+            replace(step, number=step.number * factor)
+            if isinstance(step, Fill)
+            else Addend(step.value, step.factor * factor)
+            for step in self.steps
+        ]
+        hides = all(step.number < HIDDEN for step in steps if isinstance(step, Fill))
+        return Scores(self.product, self.scale * factor, steps) if hides else None
 
 
 @dataclass(frozen=True)
@@ -49,6 +61,7 @@ class Match:
     guarded: bool  # a query whose keys are all at minus infinity gets zeros, not NaN
     folded: bool  # there are three axes, with the heads folded into the batch
     batch: Dim
+    queries: Dim
     length: Dim  # of the keys
     heads: int
     size: int
@@ -89,10 +102,10 @@ def match_at(softmax: ir.Node, shapes: Shapes) -> Match | None:
     mix, zeros = mixing
     if zeros is not None:
         # Zeros at keys that were hidden anyway change only a query that sees no key, as the guard does.
-        hiding = [fill for fill in scores.fills if replace(fill, number=0) == zeros]
+        hiding = [step for step in scores.steps if isinstance(step, Fill) and replace(step, number=0) == zeros]
         if not hiding:
             return None
-        scores.fills[scores.fills.index(hiding[0])] = replace(zeros, number=-math.inf)
+        scores.steps[scores.steps.index(hiding[0])] = replace(zeros, number=-math.inf)
     query, key, value = (shapes.of(item) or () for item in (*scores.product.inputs, mix.inputs[1]))
     if len(query) not in (3, 4) or not query[:-2] == key[:-2] == value[:-2]:
         return None
@@ -105,7 +118,7 @@ def match_at(softmax: ir.Node, shapes: Shapes) -> Match | None:
     if not (isinstance(heads, int) and isinstance(size, int) and isinstance(value_size, int)):
         return None
     guarded = mix.inputs[0] is not softmax.outputs[0]
-    return Match(scores, mix, guarded, folded, batch, key[-1], heads, size, value_size)
+    return Match(scores, mix, guarded, folded, batch, query[-2], key[-1], heads, size, value_size)
 
 
 def factor_of(node: ir.Node, source: ir.Value) -> float | None:
@@ -136,9 +149,9 @@ def _scores(value: ir.Value, shapes: Shapes, steps: int) -> Scores | None:
         if factor is not None:
             return scores.times(factor)
         if fill is not None:
-            scores.fills.append(fill)
+            scores.steps.append(fill)
         else:
-            scores.biases.append((other_operand(node, source), 1.0 if kind(node) == "Add" else -1.0))
+            scores.steps.append(Addend(other_operand(node, source), 1.0 if kind(node) == "Add" else -1.0))
         return scores
     return None
 

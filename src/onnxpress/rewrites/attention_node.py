@@ -59,7 +59,8 @@ class Attention:
     packing: Packing | None = None  # keys and values are packed, as [1, T, width]
     packed_queries: bool = False  # so are the queries and the result
     group: int = 1  # this many query heads in a row share one head of keys and values
-    causal: bool = False  # all that the bias does is hide later tokens, and every packed token is a key
+    causal_bias: bool = False  # between real tokens, all that the bias does is hide later ones
+    causal: bool = False  # and every packed token is real, so a kernel can do without the bias
     sharing: Sharing | None = None  # what is packed is [1, D, width]
 
     @property
@@ -86,6 +87,7 @@ class Attention:
             scale=self.scale,
             packed_queries=int(self.packed_queries),
             group=self.group,
+            causal_bias=int(self.causal_bias),
             causal=int(self.causal),
         )
 
@@ -109,6 +111,7 @@ def attention_at(node: ir.Node) -> Attention:
         packing=Packing(*(operand(node, REAL + offset) for offset in (1, 2, 3))) if packed else None,
         packed_queries=bool(attribute(node, "packed_queries")),
         group=attribute(node, "group"),
+        causal_bias=bool(attribute(node, "causal_bias")),
         causal=bool(attribute(node, "causal")),
         sharing=Sharing(operand(node, REAL + 4), operand(node, REAL + 5)) if len(node.inputs) > REAL + 4 else None,
     )

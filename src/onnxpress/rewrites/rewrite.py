@@ -18,6 +18,8 @@ class Context:
     evaluate: Evaluate
     why_keep_padding: str = ""  # if it is to be kept
     generates: bool = False  # the graph is a decoder, or ends in one, and is to get a cache
+    exact_at_padding: bool = True  # outputs keep their values at padded positions, and in rows that are all padding
+    binary_inputs: frozenset[str] = frozenset()  # masks that a tokenizer makes, which hold only 0 and 1
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Outcome:
     count: int
     candidates: int | None = None  # how many places looked as if they might match, where that can be told
     reason: str = ""  # why some did not
+    keeps_padding: bool = False  # it would do more if the values at padded positions could change
 
 
 @dataclass(frozen=True)

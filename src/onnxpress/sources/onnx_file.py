@@ -24,6 +24,7 @@ from onnxpress.tasks import find_task
 from onnxpress.tasks.encoding.image import ImageEncoder
 from onnxpress.tasks.encoding.text import USUAL_MAX_LENGTH, TextEncoder, TextSettings
 from onnxpress.tasks.frontend import Frontend
+from onnxpress.tasks.padding import PADDINGS_KEY, read_paddings
 from onnxpress.tasks.task import Task, has_independent_labels
 
 _COMPANIONS = {
@@ -57,6 +58,8 @@ def open_onnx(request: SourceRequest) -> Source:
     inputs, outputs = input_specs(file.model), output_names(file.model)
     task = _task(request, folder, config, file.model)
     labels = class_names(request, task, config)
+    is_exact = task.kind is Kind.FEED and not request.drop_padding and PADDINGS_KEY not in file.model.metadata_props
+    config = {**config, PADDINGS_KEY: {}} if is_exact else {k: v for k, v in config.items() if k != PADDINGS_KEY}
 
     def save_files(bundle: Path) -> None:
         write_config(bundle, config, labels)
@@ -68,7 +71,9 @@ def open_onnx(request: SourceRequest) -> Source:
         strip_traces(file.model)
         return Export(with_opset(file.model, request.opset or 1, "--opset"))
 
-    frontend = Frontend(task, _encoder(task, folder, config), labels, has_independent_labels(config))
+    frontend = Frontend(
+        task, _encoder(task, folder, config), labels, has_independent_labels(config), read_paddings(config)
+    )
     note = "No config.json with a tokenizer or preprocessor that fits lies beside the file, so it is taken as arrays."
     notes: tuple[str, ...] = (note,) if task.kind is Kind.FEED and request.task is None else ()
     if task.name == "feature-extraction" and "sentence_embedding" not in outputs:

@@ -10,6 +10,7 @@ from onnxpress.graph.ports import InputSpec
 from onnxpress.sources.export import Export
 from onnxpress.sources.modules.request import ModuleRequest
 from onnxpress.tasks.frontend import Frontend, Runner
+from onnxpress.tasks.task import Tensors
 
 DEFAULT_OPSET = 21  # the newest that ONNX Runtime 1.22 and the browser both load with IR version 10
 POOLINGS = ("cls", "mean", "last", "pooler")
@@ -30,6 +31,7 @@ class SourceRequest:
     score_temperature: float | None = None
     held_bytes: int | None = None  # a checkpoint that takes more than this in fp32 is read from its files as it runs
     module: ModuleRequest | None = None
+    drop_padding: bool = False  # for a model without a task: outputs at padded positions are not compared
 
 
 @dataclass(frozen=True)
@@ -46,3 +48,4 @@ class Source:
     notes: tuple[str, ...] = ()
     streamed: bool = False  # the weights were left in their files
     licence: Callable[[], dict[str, str]] = dict  # as its model card states it; this may download the card
+    example: Tensors | None = None  # the user's own example inputs

@@ -12,7 +12,9 @@ from onnxpress.graph.tensors import Array
 from onnxpress.tasks.task import Tensors
 
 Paddings = Mapping[str, float]  # the inputs that mark padding, and what each holds there
-PADDINGS_KEY = "onnxpress_paddings"  # in a bundle's config.json
+PADDINGS_KEY = (
+    "onnxpress_paddings"  # in a bundle's config.json, and in the metadata of a file whose padding was dropped
+)
 
 
 def read_paddings(config: Mapping[str, Any]) -> Paddings | None:
@@ -30,6 +32,8 @@ def at_real_tokens(output: Array, feed: Tensors, paddings: Paddings | None = Non
             continue
         # A mask that is added to the scores hides a key with any large negative number.
         real = feed[name] != padding if padding >= 0 else feed[name] == 0
+        if padding == 0 and (feed[name] > 0).any():  # some masks pad with -1
+            real = feed[name] > 0
         if output.shape[:2] == real.shape:
             return np.asarray(output[real])
         if output.ndim == 4 and output.shape[::2] == real.shape:  # a cache of keys, by head

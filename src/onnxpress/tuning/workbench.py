@@ -18,7 +18,7 @@ from onnxpress.graph.ports import input_specs
 from onnxpress.graph.tensors import Array
 from onnxpress.graph.writing import write
 from onnxpress.measure.decoding import open_model, with_empty_cache
-from onnxpress.measure.session import Session
+from onnxpress.measure.isolation import Sandbox
 from onnxpress.precisions import FP32
 from onnxpress.quantization.plan import Plan
 from onnxpress.quantization.settings import Settings
@@ -32,8 +32,8 @@ _SAFE_IN_HALF = float(np.finfo(np.float16).max) / 4
 
 
 class Workbench:
-    def __init__(self, scratch: Path, target: Target, generates: bool = False) -> None:
-        self._scratch, self._generates = scratch, generates
+    def __init__(self, scratch: Path, sandbox: Sandbox, target: Target, generates: bool = False) -> None:
+        self._scratch, self._sandbox, self._generates = scratch, sandbox, generates
         self._float = Settings(FP32, target)
 
     def open(self, graph: ir.Model, settings: Settings | None = None, plan: Plan | None = None) -> Runner:
@@ -79,7 +79,7 @@ class Workbench:
         parts = drafts(model, Path(tempfile.mkdtemp(dir=self._scratch)) / "model.onnx")
         for part in parts:
             write(part)
-        run = open_model(parts[0].path, steps, Session)
+        run = open_model(parts[0].path, steps, self._sandbox.open)
         for part in parts:
             part.path.unlink()  # a data file may still be mapped, and goes with the scratch folder
         return run

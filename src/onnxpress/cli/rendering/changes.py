@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnxpress import results
-from onnxpress.cli.rendering.pieces import Lines, against_budget, score_lines, shape_text, table
+from onnxpress.cli.rendering.pieces import VERDICTS, Lines, against_budget, score_lines, shape_text, table
 from onnxpress.figures import closeness, decibels, left_alone, milliseconds, size
 
 _NAMES_SHOWN = 4
@@ -26,7 +26,7 @@ def build_lines(result: results.BuildResult) -> Lines:
     for file in result.files:
         has_failure = any(check.passed is False for check in file.checks)
         lines = [*score_lines(file.fidelity), *file.notes, *_left_alone(file.weights, _NAMES_SHOWN)]
-        lines += _checks("Checks", file.checks) if not file.fidelity or has_failure else []
+        lines += _checks("Checks", file.checks) if file.passed is None or has_failure else []
         if file.fidelity and not file.fidelity.met:
             lines.append(f"FAILED: {file.fidelity.measure} is {against_budget(file.fidelity)}.")
             lines += [f"Most to blame: {', '.join(file.to_blame)}"] if file.to_blame else []
@@ -36,8 +36,7 @@ def build_lines(result: results.BuildResult) -> Lines:
         yield from [f"{file.precision}:", *(f"  {line}" for line in lines)] if lines else []
     yield from result.notes
     yield ""
-    verdict = {True: "Passed.", False: "FELL SHORT: see above.", None: "NOT CHECKED: see above."}[result.passed]
-    yield f"{verdict} The bundle is in {result.bundle}; details are in {result.bundle / 'report.html'}."
+    yield f"{VERDICTS[result.passed]} The bundle is in {result.bundle}; details are in {result.bundle / 'report.html'}."
 
 
 def quantize_lines(result: results.QuantizeResult) -> Lines:

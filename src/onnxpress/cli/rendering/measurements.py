@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnxpress import results
-from onnxpress.cli.rendering.pieces import Lines, against_budget, score_lines, table
+from onnxpress.cli.rendering.pieces import VERDICTS, Lines, against_budget, score_lines, table
 from onnxpress.figures import closeness, decibels, milliseconds, size
 
-_MARKS = {True: "ok", False: "FAILED", None: "not run"}
+_MARKS = {True: "ok", False: "FAILED", None: "not checked"}
 
 
 def verify_lines(result: results.VerifyResult) -> Lines:
@@ -19,7 +19,7 @@ def verify_lines(result: results.VerifyResult) -> Lines:
         yield f"    {closeness(item.fidelity)}; {item.fidelity.measure} {against_budget(item.fidelity)}"
         yield from (f"    {line}" for line in score_lines(item.fidelity))
     yield from result.notes
-    yield "Passed." if result.passed else "FELL SHORT: see above."
+    yield VERDICTS[result.passed]
 
 
 def bench_lines(result: results.BenchResult) -> Lines:

@@ -8,6 +8,7 @@ from onnxpress import results
 from onnxpress.figures import agreement, interval
 
 Lines = Iterator[str]
+VERDICTS = {True: "Passed.", False: "FELL SHORT: see above.", None: "NOT CHECKED: see above."}
 
 
 def table(rows: Sequence[Sequence[str]], numbers_from: int = 1) -> Lines:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from onnxpress.measure.checks import none_failed
 from onnxpress.pipeline.building.job import Made
 
+_UNPASSED = {False: "misses the budget", None: "cannot be checked without --data"}
+
 
 def fastest(tried: list[Made]) -> tuple[Made, list[str]]:
     """The fastest that passed, or else the nearest miss; and notes that say why."""
@@ -31,4 +33,4 @@ def _time(made: Made) -> float:
 
 def _why_not(made: Made) -> str:
     failed = next((f"fails '{check.name}'" for check in made.report.checks if check.passed is False), None)
-    return "is slower" if made.report.passed else failed or "misses the budget"
+    return "is slower" if made.report.passed else failed or _UNPASSED[made.report.passed]

@@ -23,6 +23,7 @@ from onnxpress.tasks.generation.generator import Generator
 from onnxpress.tasks.task import Answer, Tensors
 
 _STEADY_DB, _STEADY_SAMPLES = 60.0, 6
+_GOOD_WHEN_LONG_DB = 20.0
 _MOVED_SAMPLES = 8
 _MADE_UP_LEEWAY_DB, _PLAINLY_WRONG_DB, _TELLING_NUMBERS = 12.0, 10.0, 16
 _TIMING_SECONDS, _TIMING_ROUNDS, _TIMED_TOKENS = 0.7, 3, 12
@@ -47,7 +48,7 @@ class Jury:
         references: Sequence[Sample],
         trials: Sequence[Trial],
     ) -> None:
-        self._original, self._frontend, self._trials = original, frontend, trials
+        self._frontend, self._trials = frontend, trials
         self._judge = Judge.of(original, frontend, held_out)
         self.references = Judge.of(original, frontend, references)
         self.examiner = Examiner(original, self._judge)
@@ -63,14 +64,15 @@ class Jury:
         least = CLOSE_DB if exact else 1 - EXACT_DB
         floor = least if exact or graph_checked else min(fidelity.db - _MADE_UP_LEEWAY_DB, _PLAINLY_WRONG_DB)
         checks = [run_trials([trial], run, floor if _is_telling(trial) else least)[0] for trial in self._trials]
+        checks = _holding_at_long_positions(self._trials, checks)
         if self._frontend.task.kind is not Kind.FEED:
             checks.append(self._steadiness(run, answers, fidelity.db))
         reference_db = self.references.db(self.references.answers(run))
         return Verdict(fidelity, tuple(checks), self._moved(answers), reference_db)
 
-    def speeds(self, run: Runner) -> tuple[Speed, ...]:
-        if isinstance(run, Generator) and isinstance(self._original, Generator):
-            return self._generating_speeds((run, self._original))
+    def speeds(self, run: Runner, original: Runner) -> tuple[Speed, ...]:
+        if isinstance(run, Generator) and isinstance(original, Generator):
+            return self._generating_speeds((run, original))
         few = self._judge.samples[: AMOUNTS[self._frontend.task.kind].timed]
         workloads = {"one at a time": list(self._frontend.batches(few[: max(1, len(few) // 4)], size=1))}
         batch = max(self._frontend.batches(few), key=lambda batch: len(batch.indices))
@@ -79,7 +81,7 @@ class Jury:
         speeds = []
         for name, batches in workloads.items():
             feeds, count = [batch.feed for batch in batches], sum(len(batch.indices) for batch in batches)
-            timers = [functools.partial(_time_all, runner, feeds) for runner in (run, self._original)]
+            timers = [functools.partial(_time_all, runner, feeds) for runner in (run, original)]
             ours, theirs = (
                 1e3 * statistics.median(times) / count for times in take_turns(timers, _TIMING_SECONDS, _TIMING_ROUNDS)
             )
@@ -119,6 +121,16 @@ class Jury:
             for index in sorted(range(len(answers)), key=errors.__getitem__)[:_MOVED_SAMPLES]
             if errors[index] > -EXACT_DB
         )
+
+
+def _holding_at_long_positions(trials: Sequence[Trial], checks: Sequence[Check]) -> list[Check]:
+    """Samples are mostly short, and the error of a rounded position or angle grows with the position."""
+    telling = {check: trial for trial, check in zip(trials, checks, strict=True) if check.passed and _is_telling(trial)}
+    short = [check.db for check, trial in telling.items() if not trial.is_long and check.db is not None]
+    floor = min(min(short, default=-EXACT_DB) - _MADE_UP_LEEWAY_DB, _GOOD_WHEN_LONG_DB)
+    lost = [check for check, trial in telling.items() if trial.is_long and check.db is not None and check.db < floor]
+    note = f"long positions are far less faithful than short ones, at {min(short, default=0):.0f} dB or more"
+    return [dataclasses.replace(check, passed=False, note=note) if check in lost else check for check in checks]
 
 
 def _is_telling(trial: Trial) -> bool:

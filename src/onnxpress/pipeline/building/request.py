@@ -12,6 +12,7 @@ from typing import Any
 
 from onnxpress.errors import OnnxpressError, check_range, unknown_choice
 from onnxpress.measure.memory import held_bytes, total_memory
+from onnxpress.pipeline.rewriting import refuse_both_paddings
 from onnxpress.precisions import PRECISIONS, Precision, find_precision
 from onnxpress.quantization.apply import check_settings, needed_opset
 from onnxpress.quantization.settings import Filter, Settings
@@ -39,6 +40,7 @@ class BuildRequest:
     opset: int | None
     outputs: tuple[str, ...] | None
     keep_padding: bool
+    drop_padding: bool
     exclude: tuple[str, ...] | None
     block_size: int | None
     column: Mapping[str, str] | None
@@ -59,6 +61,7 @@ class BuildRequest:
                 raise unknown_choice("precision", name, known)
         if self.is_auto and len(self.precision or ()) > 1:
             raise OnnxpressError("--precision auto picks one precision, so it cannot be listed with others.")
+        refuse_both_paddings(self.keep_padding, self.drop_padding)
         check_range(self.min_agreement, "--min-agreement", 0, 1)
         for settings in map(self.settings, self.precisions):
             check_settings(settings)
@@ -136,6 +139,7 @@ class BuildRequest:
             score_tokens=self.score_tokens,
             score_temperature=self.score_temperature,
             held_bytes=self.held_bytes,
+            drop_padding=self.drop_padding,
         )
 
     def given(self) -> dict[str, Any]:

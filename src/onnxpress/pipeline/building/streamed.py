@@ -11,8 +11,7 @@ from pathlib import Path
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.figures import size
-from onnxpress.measure.decoding import open_model
-from onnxpress.measure.isolation import isolated
+from onnxpress.measure.isolation import Sandbox
 from onnxpress.measure.memory import spare_memory
 from onnxpress.pipeline.building.job import Job, Outcome
 from onnxpress.pipeline.building.judging import Jury, Verdict
@@ -21,7 +20,6 @@ from onnxpress.pipeline.building.saved_plans import SavedPlan
 from onnxpress.pipeline.building.written import Written, write_precision
 from onnxpress.pipeline.rewriting import rewrite_unchecked, rewriting_context
 from onnxpress.pipeline.trials import original_runner, source_trials
-from onnxpress.precisions import FP32
 from onnxpress.results import Check
 from onnxpress.sources.export import Export
 from onnxpress.tuning.finishing import finished
@@ -55,7 +53,7 @@ def make_streamed(job: Job) -> Outcome:
     settings = [request.settings(precision) for precision in request.precisions]
     rewritten = {
         target: rewrite_unchecked(
-            export.graph, rewriting_context(target, request.keep_padding, task.generates), job.progress
+            export.graph, rewriting_context(target, task, request.keep_padding, request.drop_padding), job.progress
         )
         for target in dict.fromkeys(item.target for item in settings)
     }
@@ -93,8 +91,8 @@ def _ask_original(job: Job, export: Export) -> tuple[Jury | None, str]:
     if isinstance(source.run, Path) and (reason := _too_large(job, source.size, half=False)):
         return None, reason.replace("running it", "running the original")
     job.progress("Running the original", None)
-    with contextlib.suppress(MemoryError), isolated() as open_file:
-        original = original_runner(source, job.request.outputs, open_file)
+    with contextlib.suppress(MemoryError), Sandbox() as sandbox:
+        original = original_runner(source, job.request.outputs, sandbox.open)
         trials = source_trials(source, export, original, _LONGEST_TRIAL)
         return Jury(original, source.frontend, split.held_out, split.references, trials), ""
     return None, "the original's process died, probably for want of memory"
@@ -102,7 +100,6 @@ def _ask_original(job: Job, export: Export) -> tuple[Jury | None, str]:
 
 def _verdict(job: Job, jury: Jury, file: Written) -> Verdict | Check:
     job.progress(f"Checking {file.precision.name}", None)
-    with contextlib.suppress(MemoryError), isolated() as open_file:
-        run = open_model(file.path, job.source.frontend.task.generates, open_file)
-        return jury.verdict(run, job.budget(file.precision), exact=file.precision is FP32, graph_checked=False)
+    with contextlib.suppress(MemoryError), Sandbox() as sandbox:
+        return file.judged(jury, sandbox, graph_checked=False)
     return Check(_CHECK, None, note="its process died, probably for want of memory")

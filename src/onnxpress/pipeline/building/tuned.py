@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 
 import onnx_ir as ir
 
 from onnxpress.errors import OnnxpressError
+from onnxpress.measure.checks import Trial, make_trial
 from onnxpress.measure.decoding import open_model
 from onnxpress.measure.fidelity import Judge
+from onnxpress.measure.isolation import CrashError, Sandbox
+from onnxpress.measure.made_up import MADE_UP
+from onnxpress.measure.odd_masks import odd_mask_trials
 from onnxpress.measure.session import Session
 from onnxpress.pipeline.building.choosing import fastest
 from onnxpress.pipeline.building.job import Job, Made, Outcome
@@ -19,17 +24,26 @@ from onnxpress.pipeline.building.written import write_precision
 from onnxpress.pipeline.rewriting import Rewritten, fp32_checker, rewrite_checked, rewriting_context
 from onnxpress.pipeline.sampling import fingerprint
 from onnxpress.pipeline.trials import original_runner, source_trials
-from onnxpress.precisions import FP32, Precision
-from onnxpress.targets import Target
+from onnxpress.precisions import Precision
+from onnxpress.quantization.settings import Settings
+from onnxpress.results import Check
+from onnxpress.samples.sample import Kind
+from onnxpress.targets import PORTABLE, Target
+from onnxpress.tasks.frontend import Runner
 from onnxpress.tuning.finishing import finished
-from onnxpress.tuning.tuner import Goal, Tuned, Tuner
+from onnxpress.tuning.tuner import Goal, Recipe, Tuned, Tuner
 from onnxpress.tuning.workbench import Workbench
 
-_BLAMED = 5
+_BLAMED, _GIVEN_FEEDS = 5, 4
 
 
 def make_tuned(job: Job) -> Outcome:
-    maker, request = _Maker(job), job.request
+    with Sandbox() as sandbox:
+        return _make_all(_Maker(job, sandbox), job)
+
+
+def _make_all(maker: _Maker, job: Job) -> Outcome:
+    request = job.request
     made: list[Made] = []
     for precision in request.precisions:
         # For auto, the ones after the first two are smaller or closer, but faster only a token at a time.
@@ -50,20 +64,39 @@ def make_tuned(job: Job) -> Outcome:
     )
 
 
+def _or_untuned(proposals: Iterator[Tuned], tuner: Tuner, settings: Settings) -> Iterator[Tuned]:
+    try:
+        yield from proposals
+    except CrashError as error:
+        yield dataclasses.replace(tuner.replay(settings, Recipe()), notes=(f"Tuning was given up: {error}",))
+
+
 class _Maker:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, sandbox: Sandbox) -> None:
         export = job.export()
-        self._job, self._graph = job, export.graph
+        self._job, self._graph, self._sandbox = job, export.graph, sandbox
         frontend, split = job.source.frontend, job.split
         job.progress("Running the original", None)
-        original = original_runner(job.source, job.request.outputs, Session)
+        original = original_runner(job.source, job.request.outputs, sandbox.open)
         self._trials = source_trials(job.source, export, original)
+        self._graph_trials = self._trials + self._trials_without_a_task(original)
         self.jury = Jury(original, frontend, split.held_out, split.references, self._trials)
         self._steering = Judge.of(original, frontend, split.steering)
         self._unlike = Judge.of(original, frontend, split.unlike) if split.unlike else None
         self._fingerprint = fingerprint(frontend, split.calibration)
         self.rewritten: dict[Target, Rewritten] = {}  # a browser's two engines each get a graph of their own
         self._tuner = functools.cache(self._new_tuner)
+
+    def _trials_without_a_task(self, original: Runner) -> list[Trial]:
+        """No tokenizer vouches for the masks, so the rewrites are also checked on the user's own and on odd ones."""
+        source, split = self._job.source, self._job.split
+        if source.frontend.task.kind is not Kind.FEED:
+            return []
+        paddings, bench = source.frontend.paddings, Workbench(self._job.stage.scratch, self._sandbox, PORTABLE)
+        given = () if split.origin == MADE_UP else split.held_out[:_GIVEN_FEEDS]
+        trials = [make_trial("one of your samples", sample.feed or {}, original, paddings) for sample in given]
+        # The exported graph is the reference, since PyTorch's own kernels disagree on a query that sees no key.
+        return trials + odd_mask_trials(source.inputs, lambda: bench.open(self._graph), paddings)
 
     def make(self, precision: Precision) -> Made:
         job = self._job
@@ -75,19 +108,24 @@ class _Maker:
         else:
             proposals = tuner.proposals(Goal(settings, job.budget(precision), job.request.max_size, job.search_seconds))
         # All that tuning learns from the judging samples is that a plan missed.
-        for misses, tuned in enumerate(proposals):
+        for misses, tuned in enumerate(_or_untuned(proposals, tuner, settings)):
             made = self._write(tuner, tuned, precision, misses)
-            if made.report.fidelity and made.report.fidelity.met:
+            if made.report.fidelity is None:  # it does not load, or it crashes
+                return made
+            if made.report.fidelity.met:
                 break
         job.progress(f"Timing {precision.name}", None)
         run = open_model(job.stage.bundle / made.report.path, job.source.frontend.task.generates, Session)
-        return dataclasses.replace(made, report=dataclasses.replace(made.report, speeds=self.jury.speeds(run)))
+        speeds = self.jury.speeds(run, original_runner(job.source, job.request.outputs, Session))
+        return dataclasses.replace(made, report=dataclasses.replace(made.report, speeds=speeds))
 
     def _new_tuner(self, target: Target) -> Tuner:
-        job, generates = self._job, self._job.source.frontend.task.generates
-        bench = Workbench(job.stage.scratch, target, generates)
-        context = rewriting_context(target, job.request.keep_padding, generates)
-        self.rewritten[target] = rewrite_checked(self._graph, context, fp32_checker(bench, self._trials), job.progress)
+        job, task = self._job, self._job.source.frontend.task
+        bench = Workbench(job.stage.scratch, self._sandbox, target, task.generates)
+        context = rewriting_context(target, task, job.request.keep_padding, job.request.drop_padding)
+        self.rewritten[target] = rewrite_checked(
+            self._graph, context, fp32_checker(bench, self._graph_trials), job.progress
+        )
         calibration = () if job.request.no_calibration else job.split.calibration
         return Tuner(self.rewritten[target].model, bench, calibration, self._steering, self._unlike, job.progress)
 
@@ -110,10 +148,9 @@ class _Maker:
         weights = tuple(dataclasses.replace(weight, db=tuned.layer_db.get(weight.name)) for weight in weights)
         written = write_precision(job, precision, model, weights)
         job.progress(f"Checking {precision.name}", None)
-        run = open_model(written.path, job.source.frontend.task.generates, Session)
-        verdict = self.jury.verdict(run, job.budget(precision), exact=precision is FP32)
+        verdict = written.judged(self.jury, self._sandbox)
         made, notes = written.made(verdict, tuned.recipe, self._fingerprint), tuned.notes
         if earlier_misses:
             notes += (f"This is plan {earlier_misses + 1}: the judging samples failed each faster one.",)
-        to_blame = () if verdict.fidelity.met else tuned.ranking[:_BLAMED]
+        to_blame = () if isinstance(verdict, Check) or verdict.fidelity.met else tuned.ranking[:_BLAMED]
         return dataclasses.replace(made, report=dataclasses.replace(made.report, notes=notes, to_blame=to_blame))

@@ -11,11 +11,15 @@ import onnx_ir as ir
 from onnxpress.bundle.manifest import file_hash
 from onnxpress.graph.parts import drafts
 from onnxpress.graph.writing import write
-from onnxpress.measure.checks import none_failed
+from onnxpress.measure.checks import ONLY_RANDOM_INPUTS, none_failed
+from onnxpress.measure.decoding import open_model
+from onnxpress.measure.isolation import Sandbox
+from onnxpress.measure.made_up import MADE_UP
+from onnxpress.measure.providers import UnloadableError
 from onnxpress.pipeline.building.job import Job, Made
-from onnxpress.pipeline.building.judging import Verdict
+from onnxpress.pipeline.building.judging import Jury, Verdict
 from onnxpress.pipeline.building.saved_plans import SavedPlan
-from onnxpress.precisions import Precision
+from onnxpress.precisions import FP32, Precision
 from onnxpress.results import Check, FileReport, WeightReport
 from onnxpress.tuning.tuner import Recipe
 
@@ -29,6 +33,13 @@ class Written:
     size: int
     weights: tuple[WeightReport, ...]
 
+    def judged(self, jury: Jury, sandbox: Sandbox, graph_checked: bool = True) -> Verdict | Check:
+        try:
+            run = open_model(self.path, self.job.source.frontend.task.generates, sandbox.open)
+            return jury.verdict(run, self.job.budget(self.precision), self.precision is FP32, graph_checked)
+        except UnloadableError as error:
+            return Check("loading and running", False, note=str(error))
+
     def made(self, verdict: Verdict | Check, recipe: Recipe, samples: str) -> Made:
         """In place of a verdict, a check says why there is none. `samples` is the fingerprint of calibration's."""
         job, digest = self.job, "+".join(map(file_hash, self.files))
@@ -39,6 +50,8 @@ class Written:
         if not isinstance(verdict, Verdict):
             return Made(report, plan, self.files)
         report = dataclasses.replace(report, passed=verdict.fidelity.met and passed is None, fidelity=verdict.fidelity)
+        if report.passed and job.split.origin == MADE_UP and self.precision is not FP32:
+            report = dataclasses.replace(report, passed=None, checks=(*checks, ONLY_RANDOM_INPUTS))
         return Made(report, plan, self.files, verdict.moved, verdict.reference_db)
 
     def _own_checks(self, digest: str) -> list[Check]:

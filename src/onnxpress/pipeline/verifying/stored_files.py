@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 
 from onnxpress.bundle.reading import Bundle
+from onnxpress.measure.isolation import Sandbox
 from onnxpress.measure.providers import UnloadableError
-from onnxpress.measure.session import Session
 from onnxpress.pipeline.verifying.stored_answers import StoredAnswers
 from onnxpress.results import Check
 from onnxpress.web.folder import PAGE, SCRIPTS
@@ -35,11 +35,12 @@ def check_answers(bundle: Bundle, providers: tuple[str, ...], threads: int | Non
     stored, checks = StoredAnswers(bundle), []
     for precision, model in bundle.manifest.models.items():
         try:
-            run = stored.runner(precision, functools.partial(Session, providers=providers, threads=threads))
+            with Sandbox() as sandbox:
+                run = stored.runner(precision, functools.partial(sandbox.open, providers=providers, threads=threads))
+                checks.append(stored.check(precision, run))
         except UnloadableError as error:
             checks.append(Check(stored.name(precision), False, note=str(error)))
             continue
-        checks.append(stored.check(precision, run))
         if model.passed is False:
             checks.append(Check(f"{precision} when built", False, note="it fell short then; report.html says how"))
     return checks

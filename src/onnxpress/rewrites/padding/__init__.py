@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import onnx_ir as ir
 
 from onnxpress.graph.decoder_ports import has_cache
 from onnxpress.graph.edit import kind, optional
 from onnxpress.graph.operators import ATTENTION
+from onnxpress.graph.ports import is_mask
 from onnxpress.graph.products import product_at
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import REAL
-from onnxpress.rewrites.padding.region import find_region
+from onnxpress.rewrites.padding.region import Region, find_region
 from onnxpress.rewrites.padding.repack import repack
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
 
@@ -18,26 +21,34 @@ from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
 def remove_padding(model: ir.Model, context: Context) -> Outcome:
     attentions = [node for node in model.graph if kind(node) == ATTENTION]
     masks = list(dict.fromkeys(real for node in attentions if (real := optional(node, REAL)) is not None))
-    if not masks:
-        has_mask = any("mask" in (value.name or "") for value in model.graph.inputs) and not has_cache(model)
-        return Outcome(0, reason="no attention was found that hides padded keys" if has_mask else "")
-    if context.why_keep_padding:
-        return Outcome(0, reason=context.why_keep_padding)
-    count = left = 0
+    has_mask = any(is_mask(value.name or "") for value in model.graph.inputs) and not has_cache(model)
+    if not masks and not has_mask:
+        return Outcome(0)
+    if context.why_keep_padding or not masks:
+        return Outcome(0, reason=context.why_keep_padding or "no mask could be shown to hide only unused keys")
+    count = left = if_dropped = 0
     for real in masks:
         shapes = Shapes(model)
         length = (shapes.of(real) or (1, 1))[1]
         if length == 1:  # nothing to remove
             continue
-        region = find_region(model, shapes, real)
-        per_token = [
+        per_token = {
             node for node in model.graph if product_at(node) and length in (shapes.of(node.inputs[0]) or ())[:-1]
-        ]
-        packed = [node for node in per_token if node in region.nodes] if region.pays else []
+        }
+        region = find_region(model, shapes, real, context)
+        packed = _packed(region, per_token)
+        dropping = dataclasses.replace(context, exact_at_padding=False)
+        if_dropped += packed if context == dropping else _packed(find_region(model, shapes, real, dropping), per_token)
         if packed:
             repack(model, shapes, region)
-        count, left = count + len(packed), left + len(per_token) - len(packed)
-    return Outcome(count, count + left, "padded positions reach the answer through the others" if left else "")
+        count, left = count + packed, left + len(per_token) - packed
+    reason = "the outputs keep their values at padded positions" if if_dropped > count else ""
+    reason = reason or "padded positions reach the answer through the others" * bool(left)
+    return Outcome(count, count + left, reason, keeps_padding=if_dropped > count)
+
+
+def _packed(region: Region, products: set[ir.Node]) -> int:
+    return len(products & region.nodes.keys()) if region.pays else 0
 
 
 REWRITE = Rewrite("products run without padding", remove_padding)

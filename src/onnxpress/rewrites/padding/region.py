@@ -7,12 +7,15 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from onnxpress.graph.edit import FLOATS, is_used, kind, made_by, operand, optional
+from onnxpress.graph.edit import FLOATS, is_used, kind, made_by, operand, operands, optional
 from onnxpress.graph.extract import inputs_behind, upstream
 from onnxpress.graph.operators import ATTENTION, ELEMENTWISE, RESHAPES
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import BIAS, KEY, QUERY, REAL, VALUE
 from onnxpress.rewrites.axes import can_resize, sources_of, traced
+from onnxpress.rewrites.masks.expressions import Reader, Role
+from onnxpress.rewrites.masks.padding import zero_at_padding
+from onnxpress.rewrites.rewrite import Context
 from onnxpress.rewrites.selections import Selection, selection_at
 
 Use = tuple[ir.Node, int]
@@ -33,8 +36,8 @@ class Region:
     pays: bool = True
 
 
-def find_region(model: ir.Model, shapes: Shapes, real: ir.Value) -> Region:
-    search = _Search(model, shapes, real)
+def find_region(model: ir.Model, shapes: Shapes, real: ir.Value, context: Context) -> Region:
+    search = _Search(model, shapes, real, context)
     for node in reversed(model.graph):
         search.visit(node)
     region = search.region
@@ -50,10 +53,10 @@ def find_region(model: ir.Model, shapes: Shapes, real: ir.Value) -> Region:
 class _Search:
     """Sees each node after all its readers."""
 
-    def __init__(self, model: ir.Model, shapes: Shapes, real: ir.Value) -> None:
+    def __init__(self, model: ir.Model, shapes: Shapes, real: ir.Value, context: Context) -> None:
         self.region = Region(real)
         self._shapes, self._shape = shapes, shapes.of(real) or ()
-        self._masks = _mask_views(real, shapes)
+        self._masks, self._is_exact = _mask_views(real, shapes, context), context.exact_at_padding
         self._unneeded: dict[Use, Axes] = {}  # uses that ignore their value at padded positions
         found = {node: item for node in model.graph if (item := self._token_selection(node))}
         self._selections = {node: selection for node, (selection, _) in found.items()}
@@ -103,8 +106,9 @@ class _Search:
     def _unneeded_axes(self, value: ir.Value) -> set[Axes | None]:
         uses = [(reader, index) for reader, index in value.uses()]
         axes = {self._unneeded.get(use) for use in uses if use not in self.region.for_biases}
-        if value.is_graph_output():  # promised to be zero there
-            axes.add(_FRONT if value.dtype in FLOATS and self._holds_tokens(value) else None)
+        if value.is_graph_output():
+            may_be_zeroed = not self._is_exact and value.dtype in FLOATS and self._holds_tokens(value)
+            axes.add(_FRONT if may_be_zeroed else None)
         return axes
 
     def _token_selection(self, node: ir.Node) -> tuple[Selection, int] | None:
@@ -154,10 +158,13 @@ def _row_wise_inputs(node: ir.Node, axes: Axes, shapes: Shapes) -> dict[int, Ent
     return None if kind(node) == "MatMul" and 1 in inputs else inputs
 
 
-def _mask_views(real: ir.Value, shapes: Shapes) -> dict[ir.Value, Axes]:
+def _mask_views(real: ir.Value, shapes: Shapes, context: Context) -> dict[ir.Value, Axes]:
     """The values that are the mask in another type or shape, and so are zero at padded positions."""
-    cast = made_by(real, "Cast")
-    views = {real: _FRONT} | ({operand(cast, 0): _FRONT} if cast else {})
+    batch, length = shapes.of(real) or ()
+    is_real = Reader(shapes, dict(zip(Role, (batch, length, length), strict=True)), ()).keys(real)
+    # Where `a or b` is false, so is `a`.
+    narrower = operands(either)[:1] if (either := made_by(real, "Or")) else []
+    views = dict.fromkeys([real, *narrower, *zero_at_padding(is_real, context.binary_inputs)], _FRONT)
     pending = list(views)
     while pending:
         value = pending.pop()

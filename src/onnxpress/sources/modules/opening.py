@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,14 +27,19 @@ from onnxpress.sources.modules.probing import Probe
 from onnxpress.sources.modules.request import ModuleRequest, split_code
 from onnxpress.sources.modules.state_dicts import load_weights, read_saved
 from onnxpress.sources.modules.stated_axes import stated_axes
-from onnxpress.sources.modules.valid_inputs import learn_inputs
+from onnxpress.sources.modules.valid_inputs import learn_inputs, same_values
 from onnxpress.sources.modules.working_copy import eager_attention, made_ready, working_copy
 from onnxpress.sources.source import DEFAULT_OPSET, Source, SourceRequest
-from onnxpress.sources.tracing.runner import TorchRunner, check_opset, quiet
+from onnxpress.sources.tracing.runner import TorchRunner, check_opset, plain_layers, quiet
 from onnxpress.tasks import find_task
 from onnxpress.tasks.frontend import Frontend
-from onnxpress.tasks.padding import PADDINGS_KEY
+from onnxpress.tasks.padding import PADDINGS_KEY, Paddings
 from onnxpress.tasks.task import has_independent_labels
+
+_UNDEFINED_AT_PADDING = (
+    "PyTorch's fused and plain attention give this module different outputs at padded positions. The graph follows "
+    "the plain one, and the checks compare real tokens only."
+)
 
 
 def open_module(request: SourceRequest, options: ModuleRequest) -> Source:
@@ -71,7 +77,13 @@ def _open(request: SourceRequest, options: ModuleRequest) -> Source:
     notes += preprocessor.notes if preprocessor else ()
 
     config = module_config(module, results[outputs["logits"]].shape[-1] if task.has_labels else None)
-    config |= {PADDINGS_KEY: valid.paddings} if task.kind is Kind.FEED else {}
+    paddings = valid.paddings
+    if task.kind is Kind.FEED and not request.drop_padding:
+        if _padded_values_are_defined(module, probe, paddings):
+            paddings = {}
+        else:
+            notes.append(_UNDEFINED_AT_PADDING)
+    config |= {PADDINGS_KEY: paddings} if task.kind is Kind.FEED else {}
     labels = class_names(request, task, config)
     runner = TorchRunner(Bound(module, call, list(outputs.values())), valid.specs, tuple(outputs))
 
@@ -89,10 +101,34 @@ def _open(request: SourceRequest, options: ModuleRequest) -> Source:
             preprocessor.save(bundle)
 
     encoder = preprocessor.encoder if preprocessor is not None and task.kind is not Kind.FEED else None
-    frontend = Frontend(task, encoder, labels, has_independent_labels(config), valid.paddings)
+    frontend = Frontend(task, encoder, labels, has_independent_labels(config), paddings)
     return Source(
-        name, None, frontend, valid.specs, tuple(outputs), uses.weight_bytes, run, export, save_files, tuple(notes)
+        name,
+        None,
+        frontend,
+        valid.specs,
+        tuple(outputs),
+        uses.weight_bytes,
+        run,
+        export,
+        save_files,
+        tuple(notes),
+        example=None if options.example_inputs is None else example,
     )
+
+
+def _padded_values_are_defined(module: torch.nn.Module, probe: Probe, paddings: Paddings) -> bool:
+    """PyTorch's fused attention kernels leave other values at padded positions than its plain operators do."""
+    for (name, padding), place in itertools.product(paddings.items(), (0, -1)):
+        padded = probe.changed({name: probe.feed[name].copy()})
+        padded.feed[name][0, place] = padding
+        if padded.works():
+            fused = padded.run(padded.feed)
+            with eager_attention(module), plain_layers(module):
+                plain = padded.run(padded.feed)
+            if not all(same_values(np.nan_to_num(fused[key]), np.nan_to_num(plain[key])) for key in fused):
+                return False
+    return True
 
 
 def _module(request: SourceRequest, options: ModuleRequest) -> tuple[str, torch.nn.Module, list[str]]:

@@ -118,12 +118,12 @@ def _hides(probe: Probe, along: Group, name: str, padding: float, real: float | 
     except OnnxpressError:
         return False
     return all(
-        long[key].ndim == array.ndim and _same(array, long[key][tuple(map(slice, array.shape))])
+        long[key].ndim == array.ndim and same_values(array, long[key][tuple(map(slice, array.shape))])
         for key, array in short.items()
     )
 
 
-def _same(left: np.ndarray, right: np.ndarray) -> bool:
+def same_values(left: np.ndarray, right: np.ndarray) -> bool:
     if left.shape != right.shape or not np.isfinite(left).all():
         return False
     return bool(np.allclose(left, right, rtol=0, atol=1e-4 * float(np.abs(left).max(initial=0))))

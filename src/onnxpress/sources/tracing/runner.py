@@ -59,7 +59,7 @@ class TorchRunner:
             for spec in self.inputs
         }
         try:
-            with torch.no_grad(), quiet(), _plain_layers(self.module), contextlib.redirect_stderr(io.StringIO()):
+            with torch.no_grad(), quiet(), plain_layers(self.module), contextlib.redirect_stderr(io.StringIO()):
                 traced = torch.export.export(
                     self.module, (self._tensors(example),), dynamic_shapes=(dynamic,), strict=False
                 )
@@ -114,7 +114,7 @@ def _export_error(error: BaseException) -> OnnxpressError:
 
 
 @contextlib.contextmanager
-def _plain_layers(module: torch.nn.Module) -> Iterator[None]:
+def plain_layers(module: torch.nn.Module) -> Iterator[None]:
     """Otherwise torch.nn's attention layers call fused kernels that ONNX lacks, and recurrent ones get unrolled."""
     before = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
