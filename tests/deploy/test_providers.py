@@ -96,3 +96,52 @@ def test_light_nodes_neither_excuse_a_provider_nor_count_against_it():
     with pytest.raises(OnnxpressError, match="1 FusedConv"):
         check(CPU_PROVIDER, "GPU")
     assert "cannot tell" in check_placement("m", ["GPU"], None)
+
+
+@pytest.mark.parametrize(
+    ("names", "advice"),
+    [
+        *(([name], "--target gpu") for name in ("CUDA", "Dml", "WebGpu")),
+        *(([name], "--target portable") for name in ("CoreML", "Tensorrt", "OpenVINO", "QNN", "Unheard")),
+        (["Tensorrt", "CUDA"], "--target gpu"),
+    ],
+)
+def test_the_gpu_target_is_advised_only_for_a_provider_that_has_its_operators(names, advice):
+    asked = [f"{name}ExecutionProvider" for name in names]
+    left, taken = PlacedNode("a", "MultiHeadAttention", CPU_PROVIDER), PlacedNode("b", "MatMul", asked[0])
+    with pytest.raises(OnnxpressError) as refusal:
+        check_placement("m", asked, [left])
+    for message in (str(refusal.value), check_placement("m", asked, [left, taken])):
+        assert advice in message and message.count("--target") == 1
+
+
+@pytest.fixture
+def preloading_anew(monkeypatch):
+    monkeypatch.setattr(providers, "_preload_cuda", providers._preload_cuda.__wrapped__)
+
+
+@pytest.mark.parametrize("name", ["cuda", "CUDAExecutionProvider"])
+def test_cuda_gets_pips_libraries_and_full_fp32(chain, monkeypatch, capsys, preloading_anew, name):
+    available, asked, real = [CPU_PROVIDER], [], ort.InferenceSession
+
+    def preload():
+        print("Failed to load libcufft")
+        available.append("CUDAExecutionProvider")
+
+    def on_the_cpu(source, options, providers, **others):
+        asked.extend(providers)
+        return real(source, options, providers=[CPU_PROVIDER], **others)
+
+    monkeypatch.setattr(ort, "preload_dlls", preload)
+    monkeypatch.setattr(ort, "get_available_providers", lambda: available)
+    monkeypatch.setattr(ort, "InferenceSession", on_the_cpu)
+    with pytest.raises(OnnxpressError, match="CUDAExecutionProvider did not start"):
+        Session(chain, [name])
+    assert asked == [("CUDAExecutionProvider", {"use_tf32": "0"})]
+    assert tuple(capsys.readouterr()) == ("", "Failed to load libcufft\n")
+
+
+def test_without_cuda_the_message_removes_the_cpu_build_first(chain, monkeypatch, preloading_anew):
+    monkeypatch.setattr(ort, "get_available_providers", lambda: [CPU_PROVIDER])
+    with pytest.raises(OnnxpressError, match=r"pip uninstall -y onnxruntime .*pip install .onnxruntime-gpu\[cuda"):
+        Session(chain, ["cuda"])

@@ -1,13 +1,19 @@
-"""One loaded model, called from many threads and many times."""
+"""One loaded model, called from many threads, from forked processes and many times."""
 
+import gc
+import os
+import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import own_process
 import pytest
 from made_up_bundles import KINDS, call, measure_growth
 
 import onnxpress
+from onnxpress.measure import session
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -32,3 +38,26 @@ def test_memory_stays_flat(made_up, kind):
     resident_bytes, objects = results.get()
     assert resident_bytes < (8e5 if kind == "audio" else 6e6)  # the tokenizer keeps its first 10,000 words
     assert objects < 250
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.parametrize("kind", ["text", "image", "generation"])
+def test_a_forked_child_can_call_drop_reload_and_exit(tmp_path, kind):
+    words = [sys.executable, Path(own_process.__file__).with_name("forked_servers.py"), kind]
+    done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("has changed or gone") == 2 and "Exception" not in done.stderr
+
+
+def test_a_session_is_freed_by_the_process_that_made_it(made_up):
+    opened = session.Session(made_up["text"] / "onnx/model.onnx", threads=2)
+    with opened._session.use() as runtime:
+        watched = weakref.ref(runtime)
+    del opened, runtime
+    gc.collect()
+    assert watched() is None
+
+
+def test_a_device_is_refused_after_a_fork():
+    with pytest.raises(onnxpress.OnnxpressError, match="Load the model only after forking"):
+        session._for_child(None, ["CUDAExecutionProvider"], None, None)

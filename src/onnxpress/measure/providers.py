@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import sys
 import threading
 from collections import Counter
 from collections.abc import Sequence
@@ -14,7 +16,14 @@ import onnxruntime as ort
 from onnxpress.errors import OnnxpressError, first_line
 
 CPU_PROVIDER = "CPUExecutionProvider"
+CUDA_PROVIDER = "CUDAExecutionProvider"
 WEBGPU_PROVIDER = "WebGpuExecutionProvider"
+
+_NEED_CUDA_LIBRARIES = ("cuda", "tensorrt")
+# These have ONNX Runtime's fused operators, such as MultiHeadAttention, which the gpu target writes.
+_RUN_THE_GPU_TARGET = frozenset({CUDA_PROVIDER, "DmlExecutionProvider", WEBGPU_PROVIDER})
+# By default CUDA rounds the inputs of fp32 products to ten bits (TF32), and a good fp32 file would fail its checks.
+_OPTIONS = {CUDA_PROVIDER: {"use_tf32": "0"}}
 
 # Parts of the names of products, convolutions and attention, in all their fused and quantized forms.
 _HEAVY = ("MatMul", "Gemm", "Einsum", "Conv", "Attention", "LSTM", "GRU", "RNN", "MoE")
@@ -40,24 +49,28 @@ class PlacedNode:
 
 def find_provider(name: str) -> str:
     """The full name for `cuda`, `webgpu` and the like."""
+    if _short(name) in _NEED_CUDA_LIBRARIES:
+        _preload_cuda()  # first, since a CUDA provider that is a plug-in is listed only once its libraries load
     available: list[str] = ort.get_available_providers()
     for provider in (*available, WEBGPU_PROVIDER):
-        if name.lower() in (provider.lower(), provider.lower().removesuffix("executionprovider")):
+        if _short(name) == _short(provider):
             return provider
-    raise OnnxpressError(
-        f"This ONNX Runtime has no provider {name!r}, only {', '.join(available)}. "
-        "Install a build that has it, such as onnxruntime-gpu; or use webgpu, which is a plug-in."
+    way_out = (
+        "The CPU and CUDA builds overwrite each other's files, so run both: pip uninstall -y onnxruntime "
+        'onnxruntime-gpu; pip install "onnxruntime-gpu[cuda,cudnn]"'
+        if _short(name) == "cuda"
+        else "Uninstall onnxruntime and install a build that has it; or use webgpu, which is a plug-in."
     )
+    raise OnnxpressError(f"This ONNX Runtime has no provider {name!r}, only {', '.join(available)}. {way_out}")
 
 
-def configure(options: ort.SessionOptions, providers: Sequence[str]) -> list[str] | None:
+def configure(options: ort.SessionOptions, providers: Sequence[str]) -> list[tuple[str, dict[str, str]]] | None:
     """Set `options` up for `providers`. Returns what to name to the session, which is nothing for a plug-in."""
     if set(providers) != {CPU_PROVIDER}:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    with _REGISTERING:
-        device = _webgpu_device() if WEBGPU_PROVIDER in providers else None
+    device = _webgpu_device() if WEBGPU_PROVIDER in providers else None
     if device is None:
-        return list(providers)
+        return [(provider, _OPTIONS.get(provider, {})) for provider in providers]
     if list(providers) not in ([WEBGPU_PROVIDER], [WEBGPU_PROVIDER, CPU_PROVIDER]):
         raise OnnxpressError("The webgpu plug-in cannot share a model with other providers. Name it alone.")
     options.add_provider_for_devices([device], {})
@@ -84,7 +97,11 @@ def check_placement(model: str, providers: Sequence[str], nodes: Sequence[Placed
     work = heavy or nodes
     left = Counter(node.operator for node in work if node.provider == CPU_PROVIDER)
     listed = ", ".join(f"{count} {operator}" for operator, count in left.most_common(6))
-    way_out = "For a GPU, build with --target gpu"
+    way_out = (
+        "For a GPU, build with --target gpu"
+        if _RUN_THE_GPU_TARGET.intersection(providers)
+        else "For standard operators alone, build with --target portable --precision fp32"
+    )
     if work and left.total() == len(work):
         raise UnloadableError(
             f"{asked} started, but leaves all the work of {model} to the CPU ({listed}). "
@@ -95,10 +112,22 @@ def check_placement(model: str, providers: Sequence[str], nodes: Sequence[Placed
     return ""
 
 
+def _short(provider: str) -> str:
+    return provider.lower().removesuffix("executionprovider")
+
+
+@functools.cache
+def _preload_cuda() -> None:
+    """The system's loader does not look where pip puts CUDA and cuDNN."""
+    with contextlib.redirect_stdout(sys.stderr):  # it prints what it cannot load, which would spoil --json
+        ort.preload_dlls()
+
+
 def _webgpu_device() -> Any:
     """None if this build of the runtime has WebGPU within it."""
-    if not _register_webgpu():
-        return None
+    with _REGISTERING:
+        if not _register_webgpu():
+            return None
     device = next((device for device in ort.get_ep_devices() if device.ep_name == WEBGPU_PROVIDER), None)
     if device is None:
         raise OnnxpressError(

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,7 @@ from onnxpress.errors import OnnxpressError, check_threads, first_line
 from onnxpress.graph.dtypes import element_type
 from onnxpress.graph.layout import to_bytes
 from onnxpress.graph.tensors import Array
+from onnxpress.measure.forks import ForkSafe
 from onnxpress.measure.providers import (
     CPU_PROVIDER,
     PlacedNode,
@@ -33,50 +36,36 @@ class Session:
     def __init__(
         self, model: Path | bytes, providers: Sequence[str] = (), threads: int | None = None, lasting: bool = False
     ) -> None:
-        self.name = model.name if isinstance(model, Path) else "the graph"
-        options = ort.SessionOptions()
-        options.log_severity_level = _FATAL_ONLY
-        options.intra_op_num_threads = _checked_threads(threads)
-        # ONNX Runtime would keep a plan of memory for every shape that it is ever given.
-        options.enable_mem_pattern = not lasting
-        # Threads that spin after a call would take the cores from whatever runs next.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        if isinstance(model, bytes):
-            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        self.name = _name(model)
+        threads = _checked_threads(threads)
         chosen = list(dict.fromkeys(map(find_provider, providers))) or [CPU_PROVIDER]
-        named = configure(options, chosen)
-        try:
-            source = str(model) if isinstance(model, Path) else model
-            self._session = ort.InferenceSession(source, options, providers=named, enable_fallback=False)
-        except Exception as error:  # ONNX Runtime's errors share no narrower base
-            if "Failed to get a WebGPU" in str(error):
-                raise OnnxpressError(
-                    f"WebGPU did not start: {_tail(error)} Check the graphics driver, or leave out --provider."
-                ) from error
-            raise UnloadableError(
-                f"ONNX Runtime {ort.__version__} cannot load {self.name}: {first_line(error)}"
-            ) from error
-        if missing := set(chosen) - set(self._session.get_providers()):
-            raise OnnxpressError(f"{', '.join(sorted(missing))} did not start. Check its drivers, or use the CPU.")
-        self._placement = placement(self._session) if chosen != [CPU_PROVIDER] else None
+        file = _File.at(model) if isinstance(model, Path) else None
+        session = _open(model, chosen, threads, lasting)
+        has_threads = threads != 1 or chosen != [CPU_PROVIDER]
+        self._session = ForkSafe(session, has_threads, functools.partial(_for_child, file, chosen, threads))
+        self._placement = placement(session) if chosen != [CPU_PROVIDER] else None
         self.warning = check_placement(self.name, chosen, self._placement) if chosen != [CPU_PROVIDER] else ""
         if self.warning:
             logging.getLogger("onnxpress").warning(self.warning)
-        self._types = {item.name: _numpy_type(item.type) for item in self._session.get_inputs()}
-        self._optional = {item.name: _numpy_type(item.type) for item in self._session.get_overridable_initializers()}
-        self.outputs: list[str] = [item.name for item in self._session.get_outputs()]
+        self._types = {item.name: _numpy_type(item.type) for item in session.get_inputs()}
+        self._optional = {item.name: _numpy_type(item.type) for item in session.get_overridable_initializers()}
+        self.outputs: list[str] = [item.name for item in session.get_outputs()]
 
     def __call__(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         """Takes what it needs from `feed`, in the types that it needs."""
         if missing := [name for name in self._types if name not in feed]:
             raise OnnxpressError(f"{self.name} needs the input {', '.join(missing)}, but was given {', '.join(feed)}.")
+        with self._session.use() as session:
+            return self._run(session, feed)
+
+    def _run(self, session: ort.InferenceSession, feed: Mapping[str, Array]) -> dict[str, Array]:
         try:
             own = {
                 name: np.asarray(feed[name], dtype)
                 for name, dtype in (self._types | self._optional).items()
                 if name in feed
             }
-            return dict(zip(self.outputs, self._session.run(None, own), strict=True))
+            return dict(zip(self.outputs, session.run(None, own), strict=True))
         except Exception as error:
             raise OnnxpressError(f"{self.name} fails on this input: {' '.join(str(error).split())[:400]}") from error
 
@@ -92,6 +81,77 @@ class Session:
 def evaluate(model: ir.Model, feed: Mapping[str, Array]) -> list[Array]:
     """Run a small graph once."""
     return list(Session(to_bytes(model), threads=1)(feed).values())
+
+
+def _open(model: Path | bytes, providers: Sequence[str], threads: int, lasting: bool) -> ort.InferenceSession:
+    options = ort.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = threads
+    # ONNX Runtime would keep a plan of memory for every shape that it is ever given.
+    options.enable_mem_pattern = not lasting
+    # Threads that spin after a call would take the cores from whatever runs next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if isinstance(model, bytes):
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    named = configure(options, providers)
+    try:
+        source = str(model) if isinstance(model, Path) else model
+        session = ort.InferenceSession(source, options, providers=named, enable_fallback=False)
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        if "Failed to get a WebGPU" in str(error):
+            raise OnnxpressError(
+                f"WebGPU did not start: {_tail(error)} Check the graphics driver, or leave out --provider."
+            ) from error
+        raise UnloadableError(
+            f"ONNX Runtime {ort.__version__} cannot load {_name(model)}: {first_line(error)}"
+        ) from error
+    if missing := set(providers) - set(session.get_providers()):
+        raise OnnxpressError(f"{', '.join(sorted(missing))} did not start. Check its drivers, or use the CPU.")
+    return session
+
+
+@dataclass(frozen=True)
+class _File:
+    """A file as it was at one moment."""
+
+    path: Path
+    version: tuple[int, int, int] | None  # None if it was not there
+
+    @classmethod
+    def at(cls, path: Path) -> _File:
+        try:
+            status = path.stat()
+        except OSError:
+            return cls(path.absolute(), None)
+        return cls(path.absolute(), (status.st_ino, status.st_size, status.st_mtime_ns))
+
+    def is_unchanged(self) -> bool:
+        return self == _File.at(self.path)
+
+
+def _for_child(
+    file: _File | None, providers: Sequence[str], threads: int, inherited: ort.InferenceSession
+) -> ort.InferenceSession:
+    """A forked child's own session for the same model."""
+    if list(providers) != [CPU_PROVIDER]:
+        raise OnnxpressError(
+            f"{providers[0]} was started before this process was forked, and a device does not survive a fork. "
+            "Load the model only after forking, or start processes by spawning."
+        )
+    if file is not None and file.is_unchanged():
+        session = _open(file.path, providers, threads, lasting=True)
+        if file.is_unchanged():
+            return session
+    # Another file would not match the tokenizer and labels in memory. Calls do the missing threads' work themselves.
+    logging.getLogger("onnxpress").warning(
+        "The model's file has changed or gone since it was loaded, so this forked process runs its parent's copy, on "
+        "one thread. Load the model again to run the file that is there now."
+    )
+    return inherited
+
+
+def _name(model: Path | bytes) -> str:
+    return model.name if isinstance(model, Path) else "the graph"
 
 
 def _checked_threads(threads: int | None) -> int:
