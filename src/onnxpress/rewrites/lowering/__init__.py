@@ -43,7 +43,7 @@ def lower(model: ir.Model, target: Target, exact: bool = True) -> None:
         elif kind(node) != ATTENTION:
             continue
         elif (attention := attention_at(node)).packing is None:
-            results = [dense_attention(build, attention, target)]
+            results = [dense_attention(build, attention, target, shapes)]
         else:
             # In wasm a loop costs a short text a twentieth of its time, and pays only by skipping a causal half.
             attend = spread if target.on_wasm and not attention.causal else packed

@@ -2,6 +2,10 @@
 
 Query heads that share their keys are taken as further queries of one head. Each key is then read once, which at
 long contexts is faster than GroupQueryAttention, and works with any padding on every provider.
+
+The gpu target spells it out in products. CUDA's MultiHeadAttention fails on a bias for some numbers of queries unless
+there are as many keys, and both folding and a cache make the two differ. For one new token with a bias, CUDA would
+run the same products anyway.
 """
 
 from __future__ import annotations
@@ -14,7 +18,7 @@ from onnxpress.graph.edit import MICROSOFT, Builder
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import Attention, Cache
 from onnxpress.rewrites.lowering.dense_attention import by_head, masking_bias, mixed
-from onnxpress.targets import Target
+from onnxpress.targets import GPU, Target
 
 
 def cached_attention(
@@ -25,7 +29,7 @@ def cached_attention(
     query = _fold_queries(build, attention)
     if bias is not None and attention.group > 1:
         bias = _fold_bias(build, attention, bias, shapes.of(attention.bias) or (1, 1, 1, 1))
-    if target.runtime_operators and cache.is_filled is None:
+    if target.runtime_operators and target != GPU and cache.is_filled is None:
         result, *presents = build.node(
             f"{MICROSOFT}.MultiHeadAttention",
             *(query, attention.key, attention.value, None, None, bias, cache.key, cache.value),

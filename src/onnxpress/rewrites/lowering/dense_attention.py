@@ -8,24 +8,33 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpress.graph.edit import MICROSOFT, Builder
+from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import Attention
 from onnxpress.rewrites.lowering.projections import projections
-from onnxpress.targets import Target
+from onnxpress.targets import GPU, Target
 
 # Low enough to hide a key, and high enough that adding another mask to it stays finite.
 _HIDDEN_KEY = float(np.finfo(np.float32).min) / 4
+# CUDA takes its CUTLASS kernel for a bias if the queries are a multiple of this. That kernel reads the bias in blocks
+# along the keys, and fails unless they are a multiple too.
+_CUTLASS_BLOCK = 8
 
 
-def dense_attention(build: Builder, attention: Attention, target: Target) -> ir.Value:
+def dense_attention(build: Builder, attention: Attention, target: Target, shapes: Shapes) -> ir.Value:
+    given = attention  # `shapes` knows nothing of the copies that follow
     attention, bias = ungrouped(build, attention), masking_bias(build, attention)
     # Without a mask MultiHeadAttention takes its flash path. With one, on a CPU, it is slower than plain operators.
     if not target.runtime_operators or (bias is not None and not target.on_gpu):
         return plain_attention(build, attention)
+    if bias is not None and target == GPU and not _suits_cutlass(given, shapes):
+        return plain_attention(build, attention)
     parts, projection_bias = projections(build, attention)
     inputs = [part.cut(build) for part in parts]
+    if bias is not None:
+        bias = _in_full(build, bias, given, shapes) if target == GPU else _for_every_pair(build, bias, attention)
     return build.op(
         f"{MICROSOFT}.MultiHeadAttention",
-        *(*inputs, projection_bias, None, bias and _for_every_pair(build, bias, attention)),
+        *(*inputs, projection_bias, None, bias),
         num_heads=attention.heads,
         scale=attention.scale,
     )
@@ -81,3 +90,29 @@ def _for_every_pair(build: Builder, bias: ir.Value, attention: Attention) -> ir.
     """MultiHeadAttention does not broadcast a bias over the queries or the keys."""
     lengths = [build.op("Gather", build.op("Shape", value), [1]) for value in (attention.query, attention.key)]
     return build.op("Expand", bias, build.op("Concat", *lengths, axis=0))
+
+
+def _suits_cutlass(attention: Attention, shapes: Shapes) -> bool:
+    """Whether no input can bring CUDA's kernel a bias that it cannot read."""
+    query, key = shapes.of(attention.query), shapes.of(attention.key)
+    if query is None or key is None:
+        return False
+    never_taken = isinstance(query[1], int) and query[1] % _CUTLASS_BLOCK != 0
+    always_fits = isinstance(key[1], int) and key[1] % _CUTLASS_BLOCK == 0
+    return query[1] == key[1] or never_taken or always_fits
+
+
+def _in_full(build: Builder, bias: ir.Value, attention: Attention, shapes: Shapes) -> ir.Value:
+    """As [batch, heads, queries, keys], since DirectML broadcasts a bias along no axis."""
+
+    def length(value: ir.Value, axis: int) -> ir.Value:
+        dim = (shapes.of(value) or ())[axis]
+        if isinstance(dim, int):
+            return build.constant([dim])
+        # Read off an input of the graph, the lengths are the same nodes in every layer, and one large bias serves all.
+        inputs = ((item, shapes.of(item) or ()) for item in build.model.graph.inputs)
+        value, axis = next(((item, shape.index(dim)) for item, shape in inputs if dim in shape), (value, axis))
+        return build.op("Gather", build.op("Shape", value), [axis])
+
+    batch, queries, keys = length(attention.query, 0), length(attention.query, 1), length(attention.key, 1)
+    return build.op("Expand", bias, build.op("Concat", batch, [attention.heads], queries, keys, axis=0))
