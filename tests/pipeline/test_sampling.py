@@ -1,8 +1,11 @@
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+from PIL import Image
 
-from onnxpress.pipeline.sampling import choose_samples, split_samples
+from onnxpress.pipeline.sampling import choose_samples, fingerprint, split_samples
+from onnxpress.samples.built_in import built_in_samples
 from onnxpress.samples.sample import Kind
 
 
@@ -16,3 +19,51 @@ def test_stored_answers_cover_short_and_long_texts(kind, generates, count):
     words = [len(f"{sample.text} {sample.text_pair or ''}".split()) for sample in references]
     assert len({(sample.text, sample.text_pair) for sample in references}) == count
     assert min(words) < 32 < max(words)
+
+
+PICTURES = SimpleNamespace(
+    task=SimpleNamespace(kind=Kind.IMAGE, generates=False),
+    feeder=SimpleNamespace(suited=lambda sample: sample, for_calibration=lambda sample, number: sample),
+    batches=lambda samples, size: (SimpleNamespace(feed={"pixels": np.asarray(item.image)}) for item in samples),
+)
+
+
+def split_pictures(data=None, limit=None, replayed=()):
+    return split_samples(PICTURES, [], choose_samples(PICTURES, [], data, None, limit), replayed)
+
+
+def lights(samples):
+    greys = [np.asarray(sample.image.convert("L")) for sample in samples]
+    kinds = {
+        "dark": lambda grey: grey.max() < 45,
+        "bright": lambda grey: grey.mean() > 170,
+        "flat": lambda grey: grey.mean() > 70 and np.ptp(grey) < 100,
+        "ordinary": lambda grey: 70 < grey.mean() < 170 and np.ptp(grey) > 200,
+    }
+    return {name for name, holds in kinds.items() if any(map(holds, greys))}
+
+
+def test_without_data_every_light_calibrates_and_judges():
+    split = split_pictures()
+    for part in (split.calibration, split.steering, split.held_out):
+        assert lights(part) == {"dark", "bright", "flat", "ordinary"}
+    assert not {item.image.tobytes() for item in split.steering} & {item.image.tobytes() for item in split.held_out}
+    few = split_pictures(limit=8)
+    assert "dark" in lights(few.calibration) & lights(few.held_out)
+
+
+@pytest.mark.parametrize(("count", "varied"), [(3, True), (12, False)])
+def test_the_users_photographs_set_the_light_if_they_are_enough_to_tune_on(count, varied):
+    split = split_pictures([{"image": Image.new("RGB", (8, 8), (120, 120, shade))} for shade in range(count)])
+    assert ("dark" in lights(split.steering)) == varied and "dark" not in lights(split.held_out)
+
+
+@pytest.mark.parametrize("limit", [None, 12])
+def test_a_plan_from_unvaried_photographs_gets_those_again_but_is_judged_in_every_light(limit):
+    tuning = built_in_samples(Kind.IMAGE).samples[:limit:2]
+    saved = fingerprint(PICTURES, [photo for index, photo in enumerate(tuning) if index % 3])
+    split = split_pictures(limit=limit, replayed={saved})
+    assert fingerprint(PICTURES, split.calibration) == saved
+    assert "dark" in lights(split.held_out) and "good light only" in split.notes[-1]
+    fresh = fingerprint(PICTURES, split_pictures(limit=limit).calibration)
+    assert fingerprint(PICTURES, split_pictures(limit=limit, replayed={fresh}).calibration) == fresh != saved

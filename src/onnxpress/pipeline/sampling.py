@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxpress.errors import OnnxpressError, check_range
 from onnxpress.graph.ports import InputSpec
 from onnxpress.measure.made_up import feed_like, make_feed, unseen_cases
 from onnxpress.samples.built_in import built_in_samples
+from onnxpress.samples.lighting import in_varied_light
 from onnxpress.samples.reading import Data, read_samples
 from onnxpress.samples.sample import Kind, Sample, SampleSet
 from onnxpress.tasks.frontend import Frontend
@@ -74,13 +76,33 @@ def choose_samples(
         found = SampleSet(tuple(feeds), "made-up", len(feeds), (note,))
     else:
         found = built_in_samples(kind)
+        if kind is Kind.IMAGE:
+            photos = in_varied_light(found.samples)
+            found = SampleSet(tuple(photos), found.origin, len(photos))
     samples = tuple(frontend.feeder.suited(sample) for sample in found.samples[:limit])
     return SampleSet(samples, found.origin, found.available, found.notes)
 
 
-def split_samples(frontend: Frontend, inputs: Sequence[InputSpec], chosen: SampleSet) -> Split:
+def split_samples(
+    frontend: Frontend, inputs: Sequence[InputSpec], chosen: SampleSet, replayed: Collection[str] = ()
+) -> Split:
+    """`replayed` are the fingerprints in the plans that `--plan` gave."""
+    if frontend.task.kind is not Kind.IMAGE:
+        return _split(frontend, inputs, chosen, choose_samples(frontend, inputs, None, None, None))
+    photos = built_in_samples(Kind.IMAGE)
+    unvaried = dataclasses.replace(photos, samples=photos.samples[: len(chosen.samples)]) if chosen.built_in else chosen
+    in_own_light = _split(frontend, inputs, unvaried, photos)
+    if in_own_light.tuned_on and not chosen.built_in:  # the user's photographs show what light to expect
+        return in_own_light
+    split = _split(frontend, inputs, chosen, choose_samples(frontend, inputs, None, None, None))
+    if not replayed or fingerprint(frontend, in_own_light.calibration) not in replayed:
+        return dataclasses.replace(split, references=in_own_light.references)
+    note = "The plan was tuned on photographs in good light only. Build without --plan to tune on dark ones too."
+    return dataclasses.replace(in_own_light, held_out=split.held_out, notes=(*split.notes, note))
+
+
+def _split(frontend: Frontend, inputs: Sequence[InputSpec], chosen: SampleSet, ours: SampleSet) -> Split:
     kind = frontend.task.kind
-    ours = choose_samples(frontend, inputs, None, None, None)
     ours_tuning, ours_rest = _halves(ours.samples)
     tuning, held_out = _halves(chosen.samples)
     notes = list(chosen.notes)
