@@ -21,6 +21,7 @@ from onnxpress.samples.sample import Sample
 from onnxpress.tasks.task import Tensors
 from onnxpress.tuning.calibration import Calibrated, Observed, calibrate, observe, with_fixed_scales
 from onnxpress.tuning.convolutions import calibrate_convolutions, is_mostly_convolutions
+from onnxpress.tuning.darkness import layers_for_the_dark
 from onnxpress.tuning.margin import meets_with_margin
 from onnxpress.tuning.mixing import MIXER
 from onnxpress.tuning.search import Raised, Search, with_raised
@@ -122,7 +123,8 @@ class Tuner:
             static, note = self._static(base, goal.settings)
             notes += [note, *(static.notes if static else ())]
             if static is not None:
-                base, recipe = static, dataclasses.replace(recipe, static=True)
+                base, raised, for_the_dark = self._for_the_dark(static, goal)
+                recipe, notes = dataclasses.replace(recipe, static=True, raised=raised), [*notes, *for_the_dark]
                 score = self._score(base, base.plan, goal)
         if score.meets_budget:
             if fixed := self._fixed_scales(base, score, goal):
@@ -169,6 +171,20 @@ class Tuner:
         count = sum(choice.scheme == STATIC for choice in static.plan.values())
         return static, f"{count} convolutions were calibrated for integers, on {len(self.calibration)} samples."
 
+    def _for_the_dark(self, base: Calibrated, goal: Goal) -> tuple[Calibrated, Raised, list[str]]:
+        """`base` with its first convolutions in float if dark photographs need that, those layers, and a note."""
+        self.progress("Measuring the integer convolutions", None)
+        open_plan = functools.partial(self.bench.open, base.graph, goal.settings)
+        names, gain = layers_for_the_dark(base, self.steering, open_plan, functools.partial(self._fits, base, goal))
+        raised: Raised = dict.fromkeys(names)
+        layer_db = {name: db for name, db in base.layer_db.items() if name not in raised}
+        note = f"The first {len(names)} of them stay in float, which gains {gain:.1f} dB on dark photographs."
+        plan = with_raised(base.plan, raised)
+        return dataclasses.replace(base, plan=plan, layer_db=layer_db), raised, [note] if names else []
+
+    def _fits(self, base: Calibrated, goal: Goal, plan: Plan) -> bool:
+        return goal.max_size is None or self.bench.size(base.graph, goal.settings, plan) <= goal.max_size
+
     def _score(self, base: Calibrated, plan: Plan, goal: Goal, with_unlike: bool = True) -> _Score:
         session = self.bench.open(base.graph, goal.settings, plan)
         answers = self.steering.answers(session)
@@ -211,15 +227,14 @@ class Tuner:
 
         def is_allowed(plan: Plan) -> bool:
             in_float = sum(size for name, size in sizes.items() if plan[name].scheme is None)
-            fits = goal.max_size is None or self.bench.size(base.graph, goal.settings, plan) <= goal.max_size
-            return fits and in_float <= _MOST_IN_FLOAT * sum(sizes.values())
+            return self._fits(base, goal, plan) and in_float <= _MOST_IN_FLOAT * sum(sizes.values())
 
         search = Search(base, sizes, quick_db, goal.search_seconds, self.progress)
         for _ in range(_MAX_SEARCHES):
             found = search.fewest(is_good, is_allowed)
             why = "to meet the budget" if found.good_enough else "as many as the precision and --max-size allow"
             raised = f"{len(found.raised)} of {len(sizes)} layers were raised to a higher precision, {why}."
-            recipe = dataclasses.replace(start, raised=found.raised)
+            recipe = dataclasses.replace(start, raised=start.raised | found.raised)
             tuned = _tuned(base, recipe, [*notes, *dict.fromkeys(search.notes), raised], search.ranking)
             yield tuned
             if not found.good_enough:

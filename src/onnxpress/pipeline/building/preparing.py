@@ -34,7 +34,7 @@ def prepare_job(
 
     chosen = choose_samples(source.frontend, source.inputs, data, request.column, request.samples)
     source = with_candidates(source, request.labels, chosen)
-    split = split_samples(source.frontend, source.inputs, chosen)
+    split = split_samples(source.frontend, source.inputs, chosen, {plan.samples for plan in plans.values()})
     if source.frontend.task.generates and not request.no_verify:
         progress("Letting the original write", None)
         split = continued_split(source, split, for_tuning=is_tuned)
