@@ -38,7 +38,7 @@ def check_pipeline(
                 texts = [text for sample in samples for text in (sample.text, sample.text_pair) if text]
                 ours = [tokenizer.encode(text) for text in texts]
                 theirs = tab.call("tokenize", texts)
-                # The two cut a long text differently, which is no fault of the bundle's.
+                # On its own, Transformers.js cuts a long text differently. check_page_tokens covers those.
                 same = [a.ids == b for a, b in zip(ours, theirs, strict=True) if not a.overflowing]
                 checks.append(_tokenizer_check(same))
         except PageError as error:

@@ -17,6 +17,7 @@ from onnxpress.targets import WEB
 from onnxpress.web.engines import WASM, WEBGPU, default_precision, is_for_webgpu
 from onnxpress.web.harness import Adapter, Harness, open_harness
 from onnxpress.web.memory import wasm_objection
+from onnxpress.web.page_tokens import check_page_tokens
 from onnxpress.web.session import BrowserLoadError, BrowserSession
 from onnxpress.web.transformers_js import PIPELINE_CHECK, check_pipeline
 
@@ -47,6 +48,8 @@ def check_in_browser(bundle: Bundle, threads: int | None, progress: Progress) ->
                     runs.append(_run(harness, stored, precision, device, threads))
         progress("Loading it with Transformers.js", None)
         checks = _check_transformers_js(harness, bundle, stored)
+        if bundle.manifest.target == WEB.name:
+            checks += check_page_tokens(harness, _files(bundle), stored.frontend, stored.samples)
         note = f"Chromium {harness.version}."
     if adapter is not None:
         software = ", which is software: its answers count, its times do not" if adapter.software else ""
@@ -108,6 +111,9 @@ def _check_transformers_js(harness: Harness, bundle: Bundle, stored: StoredAnswe
     elif is_for_webgpu(precision) and _too_large_for_wasm(bundle, precision):
         reason = f"with no options it uses wasm, where {precision} does not fit"
     else:
-        files = {name: bundle.folder / name for name in manifest.hashes}
-        return check_pipeline(harness, files, stored.frontend, stored.samples)
+        return check_pipeline(harness, _files(bundle), stored.frontend, stored.samples)
     return [Check(PIPELINE_CHECK, None, note=reason)]
+
+
+def _files(bundle: Bundle) -> dict[str, Path]:
+    return {name: bundle.folder / name for name in bundle.manifest.hashes}

@@ -1,6 +1,7 @@
 // The tasks that take one pass through one graph. They read its outputs as `onnxpress run` does, which the stock
 // pipelines do not: those ignore the bundle's own pooling, give no places in the text, and know only listed models.
 import { bestAnswer, entities, locate } from "./spans.js";
+import { TextTokenizer } from "./tokens.js";
 
 const SHOWN = 5;
 
@@ -10,37 +11,20 @@ export class Encoder {
       library.PreTrainedModel.from_pretrained(folder, options),
       (text ? library.AutoTokenizer : library.AutoImageProcessor).from_pretrained(folder),
     ]);
-    return Object.assign(new Encoder(), { library, model, prepare, text });
+    return Object.assign(new Encoder(), { library, model, prepare, text, tokens: text && new TextTokenizer(prepare, text) });
   }
 
   async answer(task, inputs) {
     this.cut = false;
     const answer = await task(this, inputs);
-    return this.cut ? { ...answer, note: `Only the first ${this.text.max_length} tokens were read.` } : answer;
+    return { ...answer, cutTo: this.cut && this.text.max_length };
   }
 
-  async readText(first, second) {
-    const { prefix, lower_case, max_length, prompt } = this.text;
-    const [text, text_pair] = [prefix + first, second].map((part) => (lower_case ? part?.toLowerCase() : part));
-    const feed = prompt
-      ? this.rerankerPrompt(text, text_pair)
-      : this.prepare(text, { text_pair, truncation: true, max_length, return_token_type_ids: true });
-    const ids = Array.from(feed.input_ids.data, Number);
-    this.cut ||= ids.length >= max_length;
-    feed.position_ids = new this.library.Tensor("int64", feed.input_ids.data.map((_, at) => BigInt(at)), [1, ids.length]);
-    return { ...(await this.model(feed)), ids };
-  }
-
-  // A language-model reranker reads both texts inside a template, whose end must never be cut off.
-  rerankerPrompt(query, document) {
-    const { prompt, max_length } = this.text;
-    const filled = prompt.replace(/\{query\}|\{document\}/g, (field) => (field === "{query}" ? query : document));
-    const feed = this.prepare(filled, { add_special_tokens: false });
-    if (feed.input_ids.size <= max_length || !(query + document)) return feed;
-    this.cut = true;
-    const shorter = (text) => text.slice(0, Math.floor(0.9 * text.length));
-    const texts = query.length > document.length ? [shorter(query), document] : [query, shorter(document)];
-    return this.rerankerPrompt(...texts);
+  // The graph's outputs, and the row of tokens that it read.
+  async readText(text, pair) {
+    const row = this.tokens.tokenize(text, pair);
+    this.cut ||= row.cut.includes(true);
+    return { ...(await this.model(this.tokens.feed([row], this.library.Tensor))), ...row };
   }
 
   async readImage(file) {
@@ -69,46 +53,53 @@ export const ENCODER_TASKS = {
   "image-classification": async (encoder, { images }) => encoder.classes(await encoder.readImage(images[0])),
 
   async "token-classification"(encoder, { text }) {
-    const { logits, ids } = await encoder.readText(text);
+    const { logits, ids, cut } = await encoder.readText(text);
     const tags = logits.tolist()[0].map((row) => top(softmax(row), (index) => encoder.label(index)).bars[0]);
-    const spans = entities(text, locate(text, ids.map((id) => encoder.piece(id))), tags);
-    return { text, spans, note: !spans.length && "Nothing was found." };
+    const places = locate(text, ids.map((id) => encoder.piece(id))), spans = entities(text, places, tags);
+    return { text, spans, readTo: cut[0] ? lastEnd(places) : null, note: !spans.length && "Nothing was found." };
   },
 
   async "question-answering"(encoder, { question, context }) {
-    const { start_logits, end_logits, ids } = await encoder.readText(question, context);
-    const asked = encoder.prepare.encode(question).length;
-    const places = locate(context, ids.map((id, at) => (at < asked ? "" : encoder.piece(id))));
+    const { start_logits, end_logits, ids, sequences, cut } = await encoder.readText(question, context);
+    const places = locate(context, ids.map((id, at) => (sequences[at] === 1 ? encoder.piece(id) : "")));
     const among = ({ data }) => softmax(data.map((logit, at) => (places[at] ? logit : -Infinity)));
     const span = bestAnswer(places, among(start_logits), among(end_logits));
     if (!span) return { note: "No answer was found." };
-    return { headline: context.slice(span.start, span.end), text: context, spans: [span] };
+    const readTo = cut[1] ? lastEnd(places) : null, note = cut[0] && "The end of the question was not read.";
+    return { headline: context.slice(span.start, span.end), text: context, spans: [span], readTo, note };
   },
 
   async "fill-mask"(encoder, { text }) {
     const { logits, ids } = await encoder.readText(text);
     const { mask_token_id: mask, mask_token } = encoder.prepare;
-    if (ids.filter((id) => id === mask).length !== 1) throw new Error(`The text must hold ${mask_token} exactly once.`);
+    if (ids.filter((id) => id === mask).length !== 1) {
+      throw new Error(`The text must hold ${mask_token} exactly once, within its first ${encoder.text.max_length} tokens.`);
+    }
     return top(softmax(logits[0][ids.indexOf(mask)].data), (id) => encoder.prepare.decode([id]).trim());
   },
 
   async "text-ranking"(encoder, { query, documents }) {
     const bars = [];
+    let note;
     for (const label of documents) {
-      const { data } = (await encoder.readText(query, label)).logits;
+      const { logits: { data }, cut } = await encoder.readText(query, label);
       const score = data.at(-1) - (data.length > 1 ? data[0] : 0);
-      bars.push({ label, score, share: sigmoid(score / (encoder.text.score_temperature ?? 1)), figure: score.toFixed(2) });
+      const share = sigmoid(score / (encoder.text.score_temperature ?? 1));
+      bars.push({ label, score, share, figure: score.toFixed(2), cut: cut[1] });
+      note ||= cut[0] && "The end of the query was not read.";
     }
-    return { bars: bars.sort((a, b) => b.score - a.score) };
+    return { bars: bars.sort((a, b) => b.score - a.score), note };
   },
 
   async "feature-extraction"(encoder, { query, documents }) {
-    const vectors = [];
-    for (const text of [query, ...documents]) {
-      const outputs = await encoder.readText(text);
+    const vectors = [], rows = [];
+    for (const label of [query, ...documents]) {
+      const outputs = await encoder.readText(label);
       vectors.push((outputs.sentence_embedding ?? outputs.last_hidden_state.mean(1)).data);
+      rows.push({ label, cut: outputs.cut[0] });
     }
-    return similarities(vectors, documents.map((label) => ({ label })));
+    const { bars, note } = similarities(vectors, rows.slice(1));
+    return { bars, note: rows[0].cut ? `${note} The end of the first text was not read.` : note };
   },
 
   async "image-feature-extraction"(encoder, { images }) {
@@ -134,11 +125,12 @@ function top(shares, name) {
   return { bars: best.map((index) => ({ label: name(index), share: shares[index] })) };
 }
 
-function softmax(logits) {
+export function softmax(logits) {
   const most = logits.reduce((a, b) => Math.max(a, b));
   const powers = logits.map((logit) => Math.exp(logit - most));
   const total = powers.reduce((a, b) => a + b);
   return powers.map((power) => power / total);
 }
 
-const sigmoid = (logit) => 1 / (1 + Math.exp(-logit));
+export const sigmoid = (logit) => 1 / (1 + Math.exp(-logit));
+const lastEnd = (places) => places.findLast(Boolean)?.end ?? 0;

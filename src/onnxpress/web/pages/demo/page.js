@@ -1,4 +1,5 @@
 // The page: it reads the form, has a worker run the model, and shows what comes back.
+import { Downloads } from "./downloads.js";
 import { element } from "./elements.js";
 import { FORMS } from "./fields.js";
 import { view } from "./views.js";
@@ -6,14 +7,17 @@ import { view } from "./views.js";
 const UNASKED_BYTES = 300e6; // a larger download waits for a click
 const TYPING_MS = 250;
 const byId = (id) => document.getElementById(id);
-let model, fields, engines, worker, typing;
+let model, fields, engines, worker, downloads, typing;
+let loaded; // bytes so far, by file
 let state = "idle"; // or loading, ready, running
 let wanted = false; // a run was asked for and has not started
 
-start().catch((error) => setStatus(`This page could not start: ${error.message}`, true));
+byId("retry").addEventListener("click", () => (engines?.length ? load() : location.reload()));
+start().catch((error) => fail(`This page could not start. ${error.message}`));
 
 async function start() {
-  model = await (await fetch(new URL("model.json", import.meta.url), { cache: "no-cache" })).json();
+  setStatus("Starting…");
+  model = await (await new Downloads(fail).fetch(new URL("model.json", import.meta.url))).json();
   document.title = byId("name").textContent = model.name;
   byId("task").textContent = model.task.replaceAll("-", " ");
   if (!FORMS[model.task]) {
@@ -66,16 +70,29 @@ function load() {
   setStatus("Starting…");
   byId("progress").hidden = false;
   byId("progress").removeAttribute("value");
-  worker = new Worker(new URL("worker.js", import.meta.url), { type: "module" });
-  worker.onmessage = ({ data }) => HANDLERS[data.type](data);
-  worker.onerror = (event) => HANDLERS.unloadable({ message: event.message ?? "its script did not start" });
+  const script = new URL("worker.js", import.meta.url);
+  [loaded, downloads, worker] = [{}, new Downloads(fail), new Worker(script, { type: "module" })];
+  const started = new Promise((resolve, reject) => {
+    worker.addEventListener("message", resolve);
+    worker.addEventListener("error", () => reject(new Error("it, or a script that it imports, did not load")));
+  });
+  downloads.watch(script, started).then(() => (worker.onerror = (event) => fail(`The model stopped: ${event.message}`)), () => {});
+  worker.onmessage = ({ data }) => HANDLERS[data.type]?.(data);
   worker.postMessage({ type: "load", model, file: engine().file, device: engine().device });
 }
 
 function stop() {
+  if (worker) worker.onmessage = null; // what it has sent already would still arrive
   worker?.terminate();
+  downloads?.close();
   state = "idle";
   byId("progress").hidden = true;
+}
+
+function fail(message) {
+  stop();
+  setStatus(message, true);
+  byId("retry").hidden = false;
 }
 
 async function run() {
@@ -93,10 +110,13 @@ async function run() {
 }
 
 const HANDLERS = {
-  progress({ loaded }) {
-    const { size } = engine().file;
-    byId("progress").value = loaded / size;
-    setStatus(loaded < size ? `Downloading: ${megabytes(loaded)} of ${megabytes(size)}` : "Preparing the model…");
+  progress({ name, bytes }) {
+    if (name.endsWith(".wasm")) return setStatus(`Downloading the runtime: ${megabytes(bytes)}`);
+    if (!name.includes(".onnx")) return;
+    loaded[name] = bytes;
+    const { size } = engine().file, sofar = Object.values(loaded).reduce((sum, more) => sum + more);
+    byId("progress").value = sofar / size;
+    setStatus(sofar < size ? `Downloading: ${megabytes(sofar)} of ${megabytes(size)}` : "Preparing the model…");
   },
   ready({ milliseconds }) {
     const threads = crossOriginIsolated || engine().device !== "wasm" ? "" : " This server's headers allow one thread.";
@@ -105,10 +125,7 @@ const HANDLERS = {
     state = "ready";
     run();
   },
-  unloadable({ message }) {
-    stop();
-    setStatus(`The model did not load: ${message}`, true);
-  },
+  unloadable: ({ message }) => fail(message),
   partial: ({ answer }) => byId("result").replaceChildren(...view(answer)),
   answer: ({ answer, milliseconds }) => finish(view(answer), duration(milliseconds)),
   failed: ({ message }) => finish([element("p", { className: "error" }, message)], ""),
@@ -124,6 +141,7 @@ function finish(elements, timing) {
 function setStatus(text, failed = false) {
   byId("status").textContent = text;
   byId("status").classList.toggle("error", failed);
+  byId("retry").hidden = true;
 }
 
 const engine = () => engines[byId("engine").selectedIndex];

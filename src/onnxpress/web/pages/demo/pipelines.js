@@ -1,23 +1,33 @@
-// The tasks that Transformers.js's own pipelines run from end to end.
+// The tasks whose models Transformers.js's own pipelines load. The tokens are ours: see tokens.js.
+import { sigmoid, softmax } from "./encoders.js";
+
 const NEW_TOKENS = 128, SPEECH_SECONDS = 30;
 
 export const PIPELINE_TASKS = {
   "text-generation"(context, { text }) {
-    const isChat = Boolean(context.pipe.tokenizer.chat_template);
-    return generate(context, isChat ? [{ role: "user", content: text }] : text, isChat ? "" : text);
+    const row = context.tokens.prompt(text), { max_length, chat_prompt } = context.tokens.settings;
+    return generate(context, row, max_length - row.ids.length + 1, chat_prompt ? "" : text); // the last is not fed back
   },
-  "text2text-generation": (context, { text }) => generate(context, text, ""),
+  async "text2text-generation"(context, { text }) {
+    const row = context.tokens.tokenize(text), { max_length } = context.tokens.settings;
+    return { ...(await generate(context, row, max_length - 1, "")), cutTo: row.cut[0] && max_length };
+  },
   async "automatic-speech-recognition"({ pipe }, { audio }) {
     const { text } = await pipe(audio, { chunk_length_s: SPEECH_SECONDS });
     return text.trim() ? { text: text.trim() } : { note: "No speech was heard." };
   },
-  async "zero-shot-image-classification"({ library, pipe }, { images, labels }) {
-    const scored = await pipe(await library.RawImage.fromBlob(images[0]), labels);
-    return { bars: scored.map(({ label, score }) => ({ label, share: score })) };
+  async "zero-shot-image-classification"({ library, pipe, tokens }, { images, labels }) {
+    const rows = labels.map((label) => tokens.label(label));
+    const { input_ids, attention_mask } = tokens.feed(rows, library.Tensor);
+    const { pixel_values } = await pipe.processor([await library.RawImage.fromBlob(images[0])]);
+    const { data } = (await pipe.model({ input_ids, attention_mask, pixel_values })).logits_per_image;
+    const shares = pipe.model.config.model_type.startsWith("siglip") ? data.map(sigmoid) : softmax(data);
+    const bars = labels.map((label, at) => ({ label, share: shares[at], cut: rows[at].cut[0] }));
+    return { bars: bars.sort((a, b) => b.share - a.share), cutTo: bars.some((bar) => bar.cut) && tokens.settings.max_length };
   },
 };
 
-async function generate({ library, pipe, show }, prompt, text) {
+async function generate({ library, pipe, tokens, show }, row, room, text) {
   const times = [];
   const streamer = new library.TextStreamer(pipe.tokenizer, {
     skip_prompt: true,
@@ -25,7 +35,8 @@ async function generate({ library, pipe, show }, prompt, text) {
     callback_function: (piece) => show({ text: (text += piece) }),
     token_callback_function: () => times.push(performance.now()),
   });
-  await pipe(prompt, { max_new_tokens: NEW_TOKENS, streamer });
+  const { input_ids, attention_mask } = tokens.feed([row], library.Tensor);
+  await pipe.model.generate({ input_ids, attention_mask, max_new_tokens: Math.min(NEW_TOKENS, room), streamer });
   const rate = (1000 * (times.length - 1)) / (times.at(-1) - times[0]);
   return { text, note: times.length > 1 && `${times.length} tokens, ${rate.toFixed(1)} a second.` };
 }

@@ -2,38 +2,48 @@
 import { element, picture } from "./elements.js";
 
 const HUES = [215, 140, 30, 290, 350, 180, 60];
+const SHOWN = 160; // characters of a label, and on each side of a marked span
 
-export function view({ headline, bars, text, spans, note }) {
+// `cutTo` is the model's limit, if some text was cut to it. `readTo` is where in `text` that happened.
+export function view({ headline, bars, text, spans, readTo, note, cutTo }) {
   return [
     headline && element("p", { className: "answer" }, headline),
     bars && element("ol", { className: "bars" }, ...bars.map(bar)),
-    text && element("p", { className: "passage", dir: "auto" }, ...marked(text, spans ?? [])),
+    text && element("p", { className: "passage", dir: "auto" }, ...(spans ? marked(text, spans, readTo) : [text])),
+    cutTo && element("p", { className: "warning" }, `Only the first ${cutTo} tokens were read, which is the model's limit.`),
     note && element("p", { className: "quiet" }, note),
   ].filter(Boolean);
 }
 
-function bar({ label, image, share, figure = percent(share) }) {
+function bar({ label, image, cut, share, figure = percent(share) }) {
+  const shown = label.length > SHOWN ? `${opening(label)}…` : label;
   const fill = element("div");
   fill.style.width = percent(Math.min(Math.max(share, 0), 1));
   return element(
     "li",
     {},
-    element("span", { className: "label" }, image && picture(image), label),
+    element("span", { className: "label" }, image && picture(image), element("span", { dir: "auto" }, shown), cut && cutMark("cut")),
     element("span", { className: "score" }, figure),
     element("div", { className: "track" }, fill),
   );
 }
 
-function* marked(text, spans) {
+function* marked(text, spans, readTo) {
   const labels = [...new Set(spans.map((span) => span.label))];
   let done = 0;
   for (const { start, end, label, score } of spans) {
     const mark = element("mark", { title: percent(score) }, text.slice(start, end), label && element("small", {}, label));
     mark.style.setProperty("--hue", HUES[labels.indexOf(label) % HUES.length]);
-    yield* [text.slice(done, start), mark];
+    yield* [shortened(text.slice(done, start)), mark];
     done = end;
   }
-  yield text.slice(done);
+  yield shortened(text.slice(done, readTo ?? text.length));
+  if (readTo !== null) yield cutMark("cut here");
 }
 
+// Neither splits a character that takes two code units.
+const opening = (text) => text.slice(0, SHOWN).replace(/\p{Surrogate}$/u, "").trimEnd();
+const ending = (text) => text.slice(-SHOWN).replace(/^\p{Surrogate}/u, "").trimStart();
+const shortened = (text) => (text.length > 3 * SHOWN ? `${opening(text)} […] ${ending(text)}` : text);
+const cutMark = (words) => element("small", { className: "cut", title: "The model did not read this to its end." }, words);
 const percent = (share) => `${(100 * share).toFixed(1)}%`;

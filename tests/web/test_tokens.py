@@ -1,0 +1,128 @@
+"""The page's tokens, against those of the `tokenizers` library, for each way that a tokenizer joins and cuts texts."""
+
+import dataclasses
+import json
+import random
+from pathlib import Path
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+from onnxpress import web
+from onnxpress.tasks.encoding.text import TextEncoder, TextSettings
+from onnxpress.web.harness import open_harness
+
+pytestmark = pytest.mark.usefixtures("browser_at_hand")
+
+WORDS = ["The", "ferry", "left", "Malmö", "cafe\u0301", "北京", "😀", "7:45,", "wasn't", " ", "$&", "{document}", "a\nb"]
+SPECIAL = ["<pad>", "<s>", "</s>", "<unk>"]
+START, END = ("<s>", 1), ("</s>", 2)
+TEMPLATE = processors.TemplateProcessing("<s> $A </s>", "<s> $A </s> $B:1 </s>:1", [START, END])
+PROCESSORS = {
+    "none": None,
+    "template": TEMPLATE,
+    "second first": processors.TemplateProcessing("$A </s> <s>", "$B:1 </s> $A </s> <s>:2", [START, END]),
+    "bert": processors.BertProcessing(END, START),
+    "roberta": processors.RobertaProcessing(END, START),
+    "bytes": processors.ByteLevel(trim_offsets=False),
+    "trimmed bytes": processors.ByteLevel(trim_offsets=True),
+    "sequence": processors.Sequence([TEMPLATE, processors.ByteLevel(trim_offsets=False)]),
+}
+PROMPT = "Query: {query}\nDocument:{document}\nSo?"
+SCRIPT = """async ([folder, settings, batches]) => {
+    const { AutoTokenizer, Tensor } = await import((await import("/runtime.js")).default.transformers);
+    const { TextTokenizer, tokenizeLikePython } = await import(`/models/${folder}/tokens.js`);
+    await import("/tokens.js");  // says where models are
+    const tokenizer = await AutoTokenizer.from_pretrained(folder), ours = new TextTokenizer(tokenizer, settings ?? {});
+    if (!settings) tokenizeLikePython(tokenizer);
+    const feeds = JSON.parse(batches).map((batch) => {
+        const [texts, pairs] = [0, 1].map((at) => batch.map((row) => row[at]));
+        const options = { text_pair: pairs[0] === null ? null : pairs, padding: true, truncation: true };
+        const rows = batch.map((row) => ours.tokenize(...row));
+        const feed = settings ? ours.feed(rows, Tensor) : tokenizer(texts, options);
+        const lists = Object.entries(feed).map(([name, tensor]) => [name, tensor.tolist().map((r) => r.map(Number))]);
+        return { ...Object.fromEntries(lists), cut: rows.map((row) => row.cut.includes(true)) };
+    });
+    return JSON.stringify(feeds);
+}"""
+
+
+@pytest.fixture(scope="module")
+def harness():
+    with open_harness() as opened:
+        yield opened
+
+
+def trained(processor, spaces="bytes"):
+    """It knows half of the words, so the others fall apart into letters and bytes."""
+    tokenizer = Tokenizer(models.BPE(unk_token="<unk>"))
+    tokenizer.normalizer = normalizers.NFC()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    if spaces == "bytes":
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.decoder = decoders.ByteLevel()
+    else:
+        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+        alphabet = [*"".join(WORDS), *PROMPT, "é"]
+    trainer = trainers.BpeTrainer(special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator([" ".join(WORDS[:4] * 2), PROMPT], trainer)
+    tokenizer.post_processor = processor
+    return tokenizer.to_str()
+
+
+def random_batches(count, most_words):
+    chance = random.Random(0)
+
+    def text():
+        return " ".join(chance.choices(WORDS, k=chance.randint(1, most_words)))
+
+    pairs = [[(text(), text()), (text(), text())] for _ in range(count)]
+    singles = [[(text(), None), (text(), None)] for _ in range(count // 4)]
+    return [*pairs, *singles, [("left " * 40, "left " * 40), ("half \ud83d", "")]]
+
+
+def assert_same_feeds(harness, folder, tokenizer_json, settings, batches, plain=False):
+    """With `plain`, the texts go through Transformers.js's own tokenizer object, as its pipelines call it."""
+    config = {
+        "model_max_length": settings.max_length,
+        "pad_token": "<pad>",
+        "padding_side": "left" if settings.pad_left else "right",
+        "model_input_names": ["input_ids", "token_type_ids", "attention_mask"],
+    }
+    (folder / "tokenizer.json").write_text(tokenizer_json, encoding="utf-8")
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    files = {path.name: path for path in (*folder.iterdir(), Path(web.__file__).parent / "pages/demo/tokens.js")}
+    tab = harness.open("tokens.js")
+    given = [harness.share(files), None if plain else dataclasses.asdict(settings), json.dumps(batches)]
+    feeds = json.loads(tab.page.evaluate(SCRIPT, given))
+    tab.close()
+    encoder = TextEncoder(tokenizer_json, settings)
+    for batch, feed in zip(batches, feeds, strict=True):
+        rows = [encoder.tokenize(*row) for row in batch]
+        expected = {name: array.tolist() for name, array in encoder.pad(rows).items()}
+        if plain:
+            del expected["position_ids"]
+        assert feed == {**expected, "cut": [bool(row.overflowing) for row in rows]}, batch
+    assert {cut for feed in feeds for cut in feed["cut"]} == {True, False}
+
+
+@pytest.mark.parametrize(("processor", "limit"), list(zip(PROCESSORS, range(24, 32), strict=True)))
+def test_texts_and_pairs_are_cut_and_joined_as_in_python(harness, tmp_path, processor, limit):
+    assert_same_feeds(harness, tmp_path, trained(PROCESSORS[processor]), TextSettings(limit), random_batches(40, 12))
+
+
+def test_a_prefix_lower_case_and_left_padding(harness, tmp_path):
+    settings = TextSettings(40, pad_id=3, pad_left=True, lower_case=True, prefix="Query: ")
+    assert_same_feeds(harness, tmp_path, trained(TEMPLATE), settings, random_batches(40, 12))
+
+
+@pytest.mark.parametrize(("processor", "spaces"), [("bytes", "bytes"), ("trimmed bytes", "bytes"), ("template", "▁")])
+def test_a_rankers_prompt_is_kept_whole_around_the_same_words(harness, tmp_path, processor, spaces):
+    settings = TextSettings(45, pad_left=True, prompt=PROMPT)
+    assert_same_feeds(harness, tmp_path, trained(PROCESSORS[processor], spaces), settings, random_batches(80, 16))
+
+
+@pytest.mark.parametrize("pad_left", [False, True])
+def test_one_call_mends_the_tokenizer_of_plain_transformers_js(harness, tmp_path, pad_left):
+    settings = TextSettings(30, pad_left=pad_left)
+    assert_same_feeds(harness, tmp_path, trained(TEMPLATE), settings, random_batches(40, 12), plain=True)
