@@ -87,6 +87,7 @@ def test_a_classifier_in_chunks_runs_from_a_sub_path_and_its_labels_stay_text(cl
         assert (page.locator("#result img, #result b").count(), page.title()) == (0, "model")
         page.fill("textarea", "bad " * 100)
         page.get_by_text("Only the first 48 tokens").wait_for()
+        assert bars(page) == pytest.approx(percentages(onnxpress.run(classifier, ["bad " * 100])[0]), abs=0.5)
 
 
 def test_an_embedder_is_served_with_threads_and_uses_its_own_pooling(embedder):
@@ -147,11 +148,33 @@ def test_verify_runs_each_engine_and_transformers_js(embedder, capsys):
     result = json.loads(done.out)
     assert done.status == 0
     assert [check["passed"] for check in result["checks"] if "Transformers.js" in check["name"]] == [True, True]
+    assert [check["passed"] for check in result["checks"] if "demo page" in check["name"]] == [True]
     wasm, webgpu = result["browser"]
     assert (wasm["device"], wasm["passed"], webgpu["device"]) == ("wasm", True, "webgpu")
     assert webgpu["passed"] or webgpu["note"] == "Chromium found no WebGPU adapter"
     assert wasm["db"] == pytest.approx(read_manifest(embedder).models["int4"].reference_db, abs=2)
     assert wasm["load_ms"] > wasm["latency_ms"] > 0
+
+
+def test_verify_fails_a_page_that_cuts_long_texts_differently(classifier, tmp_path, monkeypatch):
+    script = shutil.copytree(classifier, tmp_path / "out") / "demo/tokens.js"
+    script.write_bytes(script.read_bytes().replace(b"part.slice(0, kept[at])", b"part.slice(-kept[at])"))
+    monkeypatch.setattr(Harness, "adapter", lambda self: None)
+    result = onnxpress.verify(tmp_path / "out", browser=True)
+    (failed,) = [check for check in result.checks if check.passed is False]
+    assert not result.passed and "demo page" in failed.name
+    assert "a long text" in failed.note and "a short text" not in failed.note
+
+
+def test_a_released_bundle_is_served_and_verified_with_a_word_on_its_older_page(monkeypatch):
+    bundle = Path(__file__).parents[1] / "promises/bundles/format-1/classifier"
+    with visit(onnxpress.serve(bundle, port=0)) as page:
+        (expected,) = onnxpress.run(bundle, [page.input_value("textarea")], precision="int8")
+        assert bars(page) == pytest.approx(percentages(expected), abs=0.5)
+    monkeypatch.setattr(Harness, "adapter", lambda self: None)
+    result = onnxpress.verify(bundle, browser=True)
+    (check,) = [check for check in result.checks if "demo page" in check.name]
+    assert result.passed and check.passed is None and "build the bundle again" in check.note
 
 
 def test_chunks_load_in_onnxruntime_web_and_undeclared_ones_fail_the_pipeline(

@@ -49,8 +49,9 @@ SCRIPT = """async ([folder, settings, batches]) => {
 
 @pytest.fixture(scope="module")
 def harness():
+    """With one tab for all the tests."""
     with open_harness() as opened:
-        yield opened
+        yield opened, opened.open("tokens.js").page
 
 
 def trained(processor, spaces="bytes"):
@@ -92,10 +93,9 @@ def assert_same_feeds(harness, folder, tokenizer_json, settings, batches, plain=
     (folder / "tokenizer.json").write_text(tokenizer_json, encoding="utf-8")
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     files = {path.name: path for path in (*folder.iterdir(), Path(web.__file__).parent / "pages/demo/tokens.js")}
-    tab = harness.open("tokens.js")
-    given = [harness.share(files), None if plain else dataclasses.asdict(settings), json.dumps(batches)]
-    feeds = json.loads(tab.page.evaluate(SCRIPT, given))
-    tab.close()
+    opened, page = harness
+    given = [opened.share(files), None if plain else dataclasses.asdict(settings), json.dumps(batches)]
+    feeds = json.loads(page.evaluate(SCRIPT, given))
     encoder = TextEncoder(tokenizer_json, settings)
     for batch, feed in zip(batches, feeds, strict=True):
         rows = [encoder.tokenize(*row) for row in batch]

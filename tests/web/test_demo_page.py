@@ -1,0 +1,220 @@
+"""The demo page as a visitor meets it: with texts that are too long, and with downloads that go wrong."""
+
+import collections
+import contextlib
+import re
+import threading
+from pathlib import Path
+
+import pytest
+from PIL import Image
+from tiny_models import save_bert, save_decoder, save_t5
+from tiny_senses import save_towers
+
+import onnxpress
+from onnxpress.bundle.reading import open_bundle
+from onnxpress.web import server as serving
+from onnxpress.web.folder import local_runtime
+from onnxpress.web.harness import open_harness
+from onnxpress.web.page_tokens import check_page_tokens
+from onnxpress.web.runtime import FILES, cached_runtime
+from onnxpress.web.server import Server, file_inside
+
+pytestmark = pytest.mark.usefixtures("browser_at_hand")
+
+LONG, OTHER = "the good film was bad, " * 40, "bad 12 film? " * 60 + "end"
+MODEL = "model.onnx"
+
+
+@pytest.fixture(scope="module")
+def harness():
+    with open_harness() as opened:
+        yield opened
+
+
+@pytest.fixture
+def page(harness):
+    with contextlib.closing(harness.open("tokens.js").page) as opened:
+        opened.set_default_timeout(180_000)
+        yield opened
+
+
+def built(source, **options):
+    return onnxpress.build(source, source.parent / "out", target="web", precision="fp32", verify=False, **options).bundle
+
+
+@pytest.fixture(scope="module")
+def ranker(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranker") / "model"
+    return built(save_bert(folder, "BertForSequenceClassification", num_labels=1), task="text-ranking")
+
+
+class Host:
+    """A file server that counts what it is asked for. `instead` has what to send in place of some files."""
+
+    def __init__(self, bundle):
+        self.bundle, self.runtime = bundle, local_runtime(cached_runtime())
+        self.asked, self.instead = collections.Counter(), {}
+
+    def __call__(self, name):
+        self.asked[Path(name).name] += 1
+        return self.instead.get(Path(name).name, self.runtime.get(name) or file_inside(self.bundle, name))
+
+
+@contextlib.contextmanager
+def visit(harness, page, bundle):
+    """Every page must also pass the check of `verify --browser`, and fetch each of the model's files once."""
+    opened, host = open_bundle(bundle), Host(bundle)
+    files = {name: bundle / name for name in opened.manifest.hashes}
+    (check,) = check_page_tokens(harness, files, opened.frontend(), [])
+    assert check.passed, check
+    with Server(host) as server:
+        page.goto(server.url)
+        assert status(page).startswith("Ready")
+        yield
+    counts = [count for name, count in host.asked.items() if re.search(r"\.(onnx|json|wasm)$", name)]
+    assert len(counts) > 5 and set(counts) == {1}, host.asked
+
+
+def status(page):
+    page.locator("#status:has-text('Ready'), #status.error").wait_for()
+    return page.inner_text("#status")
+
+
+def enter(page, *texts, until):
+    """All at once, so that the page answers for no mixture of old and new texts."""
+    page.locator("textarea").evaluate_all("(boxes, texts) => boxes.forEach((box, at) => box.value = texts[at])", texts)
+    page.get_by_role("button", name="Run").click()
+    page.locator("#result").get_by_text(until).first.wait_for()
+
+
+def figures(page):
+    return [float(figure.rstrip("%")) for figure in page.locator(".bars .score").all_inner_texts()]
+
+
+def pythons_scores(bundle, query, documents):
+    return sorted((prediction.score for prediction in onnxpress.run(bundle, documents, query=query)), reverse=True)
+
+
+def test_a_long_query_leaves_room_for_documents_and_long_ones_are_shortened_and_marked(harness, page, ranker):
+    documents = ["good", "the bad film", OTHER]
+    with visit(harness, page, ranker):
+        enter(page, LONG, "\n".join(documents), until="The end of the query was not read")
+        assert figures(page) == pytest.approx(pythons_scores(ranker, LONG, documents), abs=0.006)
+        assert len(set(figures(page))) == 3
+        (cut,) = page.locator(".bars li:has(.cut) .label > span").all_inner_texts()
+        assert cut.endswith("…") and OTHER.startswith(cut[:-1]) and len(cut) < 200
+        enter(page, "good", "film " * 44, until="film film")  # exactly the model's 48 tokens
+        assert page.locator(".cut, .warning").count() == 0
+
+
+def test_a_language_model_ranks_long_texts_inside_its_prompt(harness, page, tmp_path):
+    source = save_decoder(tmp_path / "model", num_hidden_layers=1, max_position_embeddings=96)
+    bundle = built(source, prompt="Q: {query}\nD: {document}\nRelevant?", score_tokens="yes,no")
+    documents = ["no", OTHER, "北京 " * 50]
+    with visit(harness, page, bundle):
+        enter(page, LONG, "\n".join(documents), until="Only the first 96 tokens")
+        assert figures(page) == pytest.approx(pythons_scores(bundle, LONG, documents), abs=0.006)
+        assert page.locator(".bars .cut").count() == 2
+
+
+def test_a_long_question_is_answered_from_the_context_whose_cut_is_shown(harness, page, tmp_path):
+    bundle = built(save_bert(tmp_path / "model", "BertForQuestionAnswering"))
+    (expected,) = onnxpress.run(bundle, [OTHER], query=LONG)
+    with visit(harness, page, bundle):
+        enter(page, LONG, OTHER, until="cut here")
+        assert page.inner_text(".answer") == expected.spans[0].text
+        # 48 tokens less 3 special ones are shared, and the longer question gets the odd one: the context keeps 22.
+        assert page.inner_text(".passage") == "bad 12 film? " * 4 + "bad 1" + "cut here"
+
+
+def test_a_prompt_may_fill_the_model_but_not_overflow_it(harness, page, tmp_path):
+    source = save_decoder(tmp_path / "model", num_hidden_layers=1, max_position_embeddings=64)
+    with visit(harness, page, built(source)):
+        enter(page, LONG, until="longer than the model's 64 tokens")
+        enter(page, "x" * 42, until="a second.")  # the chat template adds 19 tokens, and the last is not fed back
+        assert page.inner_text("#result .quiet").startswith("4 tokens")
+
+
+def test_an_encoder_decoder_says_that_it_cut(harness, page, tmp_path):
+    with visit(harness, page, built(save_t5(tmp_path / "model"), max_length=24)):
+        enter(page, LONG, until="Only the first 24 tokens")
+
+
+@pytest.mark.parametrize("family", ["CLIP", "Siglip"])
+def test_labels_for_an_image_get_pythons_prompt_and_padding(harness, page, tmp_path, family):
+    bundle, labels = built(save_towers(tmp_path / "model", family)), ["good", "bad film", OTHER]
+    image = tmp_path / "image.png"
+    Image.linear_gradient("L").resize((32, 32)).convert("RGB").save(image)
+    (expected,) = onnxpress.run(bundle, [image], labels=labels)
+    with visit(harness, page, bundle):
+        page.set_input_files("input[type=file]", image)
+        enter(page, "\n".join(labels), until="bad film")
+        assert figures(page) == pytest.approx([100 * label.score for label in expected.labels], abs=0.1)
+        assert page.locator(".bars .cut").count() == 1
+
+
+def test_the_cards_snippet_gives_pythons_score_for_a_long_pair(page, ranker):
+    (snippet,) = re.findall(r"```js\n(.*?)```", (ranker / "README.md").read_text(encoding="utf-8"), re.DOTALL)
+    library = f"/demo/runtime/{FILES['transformers'].name}"
+    paths = {role: f"/demo/runtime/{FILES[role].name}" for role in ("mjs", "wasm")}
+    for old, new in {
+        "@huggingface/transformers": library,
+        "./tokens.js": "/demo/tokens.js",
+        "OWNER/REPOSITORY": "/.",
+        "Where is Paris?": LONG,
+        "console.log(": "export default (",
+    }.items():
+        assert old in snippet
+        snippet = snippet.replace(old, new)
+    script = """async ([library, wasmPaths]) => {
+        const { env } = await import(library);
+        Object.assign(env, { allowLocalModels: true, allowRemoteModels: false, useBrowserCache: false });
+        env.backends.onnx.wasm.wasmPaths = wasmPaths;
+        return (await import("/snippet.js")).default.logits.item();
+    }"""
+    host = Host(ranker)
+    host.instead["snippet.js"] = snippet.encode()
+    with Server(host) as server:
+        page.goto(f"{server.url}config.json")
+        score = page.evaluate(script, [library, paths])
+    assert [score] == pytest.approx(pythons_scores(ranker, LONG, ["Paris is in France."]), abs=1e-4)
+
+
+def test_each_missing_file_is_named_and_trying_again_goes_on(page, ranker):
+    names = ["model.json", "worker.js", "runtime.json", FILES["transformers"].name, "config.json", "tokenizer.json"]
+    names += ["tokenizer_config.json", MODEL, FILES["mjs"].name, FILES["wasm"].name]
+    host = Host(ranker)
+    with Server(host) as server:
+        for name in names:
+            host.instead = {name: None}
+            page.goto(server.url) if name == names[0] else page.get_by_role("button", name="Try again").click()
+            page.locator("#status.error", has_text=f"Could not download {name}:").wait_for()
+        host.instead = {}
+        page.get_by_role("button", name="Try again").click()
+        page.locator(".bars").wait_for()
+        assert not page.is_visible("#retry")
+
+
+@pytest.mark.parametrize(("stalls", "reason"), [(False, "the connection broke"), (True, "nothing came for 3 seconds")])
+def test_a_download_that_stops_halfway_is_named(page, ranker, monkeypatch, stalls, reason):
+    host, over, copy = Host(ranker), threading.Event(), serving.shutil.copyfileobj
+    script = (ranker / "demo/downloads.js").read_text(encoding="utf-8")
+
+    def send_a_part(content, connection, *more):
+        if over.is_set() or not str(getattr(content, "name", "")).endswith(MODEL):
+            return copy(content, connection, *more)
+        connection.write(content.read(1000))
+        return stalls and over.wait(180)
+
+    monkeypatch.setattr(serving.shutil, "copyfileobj", send_a_part)
+    if stalls:
+        host.instead["downloads.js"] = script.replace("STALL_SECONDS = 30", "STALL_SECONDS = 3").encode()
+    with Server(host) as server:
+        page.goto(server.url)
+        # On a busy machine, another file may take longer than this short patience.
+        while MODEL not in (said := status(page)) and "nothing came" in said:
+            page.get_by_role("button", name="Try again").click()
+        over.set()
+        assert said == f"Could not download {MODEL}: {reason}."
+        assert page.is_visible("#retry") and not page.is_visible("#progress")
