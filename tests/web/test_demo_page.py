@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import json
 import re
 import threading
 from pathlib import Path
@@ -35,12 +36,14 @@ def harness():
 @pytest.fixture
 def page(harness):
     with contextlib.closing(harness.open("tokens.js").page) as opened:
-        opened.set_default_timeout(180_000)
+        opened.set_default_timeout(90_000)
         yield opened
 
 
 def built(source, **options):
-    return onnxpress.build(source, source.parent / "out", target="web", precision="fp32", verify=False, **options).bundle
+    return onnxpress.build(
+        source, source.parent / "out", target="web", precision="fp32", verify=False, **options
+    ).bundle
 
 
 @pytest.fixture(scope="module")
@@ -114,7 +117,7 @@ def test_a_language_model_ranks_long_texts_inside_its_prompt(harness, page, tmp_
     documents = ["no", OTHER, "北京 " * 50]
     with visit(harness, page, bundle):
         enter(page, LONG, "\n".join(documents), until="Only the first 96 tokens")
-        assert figures(page) == pytest.approx(pythons_scores(bundle, LONG, documents), abs=0.006)
+        assert figures(page) == pytest.approx(pythons_scores(bundle, LONG, documents), abs=0.0006)
         assert page.locator(".bars .cut").count() == 2
 
 
@@ -137,13 +140,16 @@ def test_a_prompt_may_fill_the_model_but_not_overflow_it(harness, page, tmp_path
 
 
 def test_an_encoder_decoder_says_that_it_cut(harness, page, tmp_path):
-    with visit(harness, page, built(save_t5(tmp_path / "model"), max_length=24)):
+    settings = save_t5(tmp_path / "model") / "tokenizer_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"model_max_length": 24}))
+    with visit(harness, page, built(settings.parent)):
         enter(page, LONG, until="Only the first 24 tokens")
 
 
 @pytest.mark.parametrize("family", ["CLIP", "Siglip"])
 def test_labels_for_an_image_get_pythons_prompt_and_padding(harness, page, tmp_path, family):
-    bundle, labels = built(save_towers(tmp_path / "model", family)), ["good", "bad film", OTHER]
+    bundle = built(save_towers(tmp_path / "model", family), task="zero-shot-image-classification")
+    labels = ["good", "bad film", OTHER]
     image = tmp_path / "image.png"
     Image.linear_gradient("L").resize((32, 32)).convert("RGB").save(image)
     (expected,) = onnxpress.run(bundle, [image], labels=labels)

@@ -14,7 +14,21 @@ from onnxpress.web.harness import open_harness
 
 pytestmark = pytest.mark.usefixtures("browser_at_hand")
 
-WORDS = ["The", "ferry", "left", "Malmö", "cafe\u0301", "北京", "😀", "7:45,", "wasn't", " ", "$&", "{document}", "a\nb"]
+WORDS = [
+    "The",
+    "ferry",
+    "left",
+    "Malmö",
+    "cafe\u0301",
+    "北京",
+    "😀",
+    "7:45,",
+    "wasn't",
+    " ",
+    "$&",
+    "{document}",
+    "a\nb",
+]
 SPECIAL = ["<pad>", "<s>", "</s>", "<unk>"]
 START, END = ("<s>", 1), ("</s>", 2)
 TEMPLATE = processors.TemplateProcessing("<s> $A </s>", "<s> $A </s> $B:1 </s>:1", [START, END])

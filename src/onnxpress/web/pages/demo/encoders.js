@@ -84,8 +84,8 @@ export const ENCODER_TASKS = {
     for (const label of documents) {
       const { logits: { data }, cut } = await encoder.readText(query, label);
       const score = data.at(-1) - (data.length > 1 ? data[0] : 0);
-      const share = sigmoid(score / (encoder.text.score_temperature ?? 1));
-      bars.push({ label, score, share, figure: score.toFixed(2), cut: cut[1] });
+      const { score_temperature } = encoder.text, share = sigmoid(score / (score_temperature ?? 1));
+      bars.push({ label, score, share, figure: score_temperature ? share.toFixed(3) : score.toFixed(2), cut: cut[1] });
       note ||= cut[0] && "The end of the query was not read.";
     }
     return { bars: bars.sort((a, b) => b.score - a.score), note };

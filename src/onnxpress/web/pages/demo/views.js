@@ -10,7 +10,7 @@ export function view({ headline, bars, text, spans, readTo, note, cutTo }) {
     headline && element("p", { className: "answer" }, headline),
     bars && element("ol", { className: "bars" }, ...bars.map(bar)),
     text && element("p", { className: "passage", dir: "auto" }, ...(spans ? marked(text, spans, readTo) : [text])),
-    cutTo && element("p", { className: "warning" }, `Only the first ${cutTo} tokens were read, which is the model's limit.`),
+    cutTo && element("p", { className: "warning" }, `Only the first ${cutTo} tokens of a long input were read.`),
     note && element("p", { className: "quiet" }, note),
   ].filter(Boolean);
 }
