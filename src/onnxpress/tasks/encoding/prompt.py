@@ -7,6 +7,7 @@ import re
 from tokenizers import Encoding, Tokenizer
 
 from onnxpress.errors import OnnxpressError
+from onnxpress.tasks.encoding.truncation import TruncatingTokenizer
 
 QUERY, DOCUMENT = "{query}", "{document}"
 TEXT = "{text}"  # in the prompt of a chat
@@ -14,10 +15,10 @@ TEXT = "{text}"  # in the prompt of a chat
 
 class PairPrompt:
     def __init__(self, template: str, tokenizer: Tokenizer, max_length: int) -> None:
-        """`tokenizer` must not truncate."""
         # The prompt's three stretches of text, with the two fields between them.
         self._parts = re.split(f"({re.escape(QUERY)}|{re.escape(DOCUMENT)})", template)
-        self._tokenizer, self._max_length = tokenizer, max_length
+        # It sees past the limit, to tell by how much a filled prompt is too long.
+        self._tokenizer, self._max_length = TruncatingTokenizer(tokenizer, 2 * max_length), max_length
         self._room = max_length - len(self._filled("", ""))
         if self._room < 2:
             raise OnnxpressError(f"The prompt alone fills the model's {max_length} tokens. Give a shorter --prompt.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from tokenizers import Encoding, Tokenizer
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.graph.tensors import Array
 from onnxpress.tasks.encoding.prompt import PairPrompt
+from onnxpress.tasks.encoding.truncation import TruncatingTokenizer
 
 USUAL_MAX_LENGTH = 512  # for a model that names none
 
@@ -43,22 +45,37 @@ def parse_tokenizer(tokenizer_json: str) -> Tokenizer:
 
 class TextEncoder:
     def __init__(self, tokenizer_json: str, settings: TextSettings) -> None:
-        self.tokenizer = parse_tokenizer(tokenizer_json)
-        self.tokenizer.no_padding()
-        self._prompt = None
+        self.settings, self._json = settings, tokenizer_json
+        bare = parse_tokenizer(tokenizer_json)
+        self._encoder: TruncatingTokenizer | PairPrompt
         if settings.prompt is None:
-            self.tokenizer.enable_truncation(settings.max_length)
+            self._encoder = TruncatingTokenizer(bare, settings.max_length)
         else:
-            self.tokenizer.no_truncation()
-            self._prompt = PairPrompt(settings.prompt, self.tokenizer, settings.max_length)
-        self.settings = settings
+            self._encoder = PairPrompt(settings.prompt, bare, settings.max_length)
+        self.decode, self.token_to_id = bare.decode, bare.token_to_id
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        """The library's own, to save or compare with. A user's text goes to `tokenize`, which bounds the memory."""
+        tokenizer = parse_tokenizer(self._json)
+        tokenizer.no_padding()
+        if self.settings.prompt is None:
+            tokenizer.enable_truncation(self.settings.max_length)
+        else:
+            tokenizer.no_truncation()
+        return tokenizer
 
     def tokenize(self, text: str, pair: str | None) -> Encoding:
         parts = [self.settings.prefix + text, *([] if pair is None else [pair])]
         parts = [valid_text(part.lower() if self.settings.lower_case else part) for part in parts]
-        if self._prompt is not None:
-            return self._prompt.tokenize(parts[0], "" if pair is None else parts[1])
-        return self.tokenizer.encode(parts[0], None if pair is None else parts[1])
+        if isinstance(self._encoder, PairPrompt):
+            return self._encoder.tokenize(parts[0], "" if pair is None else parts[1])
+        return self._encoder.encode(parts[0], None if pair is None else parts[1])
+
+    def tokenize_chat(self, prompt: str) -> Encoding:
+        """A chat's prompt spells out its own special tokens."""
+        assert isinstance(self._encoder, TruncatingTokenizer)
+        return self._encoder.encode(valid_text(prompt), add_special_tokens=False)
 
     def pad(self, rows: Sequence[Encoding]) -> dict[str, Array]:
         shape = (len(rows), max(1, *map(len, rows)))

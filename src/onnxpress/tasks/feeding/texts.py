@@ -20,7 +20,8 @@ class TextFeeder(Feeder):
     def __init__(self, task: Task, encoder: TextEncoder) -> None:
         self.task, self.encoder, self.text_settings = task, encoder, encoder.settings
         self._mask = encoder.settings.mask_token or ""
-        self._mask_id = encoder.tokenizer.get_vocab().get(self._mask, -1) if task.needs_mask_token else -1
+        found = encoder.token_to_id(self._mask) if task.needs_mask_token else None
+        self._mask_id: int = -1 if found is None else found
         if task.needs_mask_token and self._mask_id < 0:
             raise OnnxpressError(
                 "The model's tokenizer_config.json names no mask token. Add it, or choose another --task."
@@ -43,7 +44,7 @@ class TextFeeder(Feeder):
 
     def with_words(self, vocabulary: Vocabulary) -> Vocabulary:
         def word(index: int) -> str:
-            return str(self.encoder.tokenizer.decode([index], skip_special_tokens=False)).strip()
+            return str(self.encoder.decode([index], skip_special_tokens=False)).strip()
 
         return dataclasses.replace(
             vocabulary, mask_id=self._mask_id, word=word, temperature=self.encoder.settings.score_temperature

@@ -16,7 +16,7 @@ from onnxpress.graph.decoder_ports import DECODER_IDS
 from onnxpress.samples.sample import Sample
 from onnxpress.tasks.encoding.audio import AudioEncoder
 from onnxpress.tasks.encoding.prompt import TEXT
-from onnxpress.tasks.encoding.text import TextEncoder, valid_text
+from onnxpress.tasks.encoding.text import TextEncoder
 from onnxpress.tasks.feeding.feeder import Batch, Feeder, by_length
 from onnxpress.tasks.feeding.recordings import AudioFeeder
 from onnxpress.tasks.feeding.texts import MAX_TOKENS, TextFeeder
@@ -36,7 +36,7 @@ class GeneratingFeeder(Feeder):
         """How many tokens can follow those in `feed`."""
 
     def spelled(self, ids: Sequence[int]) -> str:
-        return str(self.text.tokenizer.decode(list(ids), skip_special_tokens=True))
+        return str(self.text.decode(list(ids), skip_special_tokens=True))
 
     def with_words(self, vocabulary: Vocabulary) -> Vocabulary:
         return dataclasses.replace(vocabulary, text=self.spelled)
@@ -80,8 +80,7 @@ class DecoderFeeder(GeneratingFeeder):
             return self.text.tokenize(sample.text or "", None)
         if self.text.settings.chat_prompt is None:
             raise OnnxpressError("This model has no chat template that works. Leave out --chat.")
-        prompt = self.text.settings.chat_prompt.replace(TEXT, valid_text(sample.text or ""))
-        return self.text.tokenizer.encode(prompt, add_special_tokens=False)
+        return self.text.tokenize_chat(self.text.settings.chat_prompt.replace(TEXT, sample.text or ""))
 
 
 class EncoderDecoderFeeder(GeneratingFeeder):
