@@ -66,9 +66,77 @@ def test_encodings_and_line_ends_change_nothing(read_file, encoding, line_end):
     assert bool(found.notes) == (encoding == "cp1252")
 
 
-def test_markdown_fences_change_nothing(read_file):
-    for name, content in in_every_format(RECORDS):
-        assert labelled(read_file(name, f"```data\n{content}\n```\n")) == EXPECTED
+@pytest.mark.parametrize("text", ["Try:\n```python\nx = 1\n```\nand see", "```\n```", "end\x1a", "\x1b[31mred"])
+def test_what_is_in_a_value_stays_in_it(read_file, text):
+    records = [{"label": 1, "text": text}]
+    for name, content in in_every_format(records):
+        assert labelled(read_file(name, content.rstrip("\n"))) == [(text, "1")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le"])
+@pytest.mark.parametrize("before", [65_530, 65_531, 65_532, 300_000])
+def test_the_first_accent_may_come_anywhere(read_file, encoding, before):
+    text = ("a fine film " * 30_000)[:before] + " café très bon"
+    assert labelled(read_file("a.txt", text.encode(encoding))) == [(text, None)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["It\u2019s fine", "Müller", "£5 for a señor", "çà et là, où ça?", "so… good", "Größe", "não é ação", "Århus"],
+)
+@pytest.mark.parametrize("others", [0, 20, 2000])
+def test_western_text_is_read_however_few_its_accents(read_file, text, others):
+    content = text + "\nThe plot was thin, but we stayed to the end." * others
+    assert read_file("a.txt", content.encode("cp1252"), limit=9999).samples[0].text == text
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Жизнь прекрасна и удивительна", "cp1251"),
+        ("今日はとても良い天気ですね", "cp932"),
+        ("今天天气很好我们去公园", "gbk"),
+        ("오늘 날씨가 정말 좋네요", "cp949"),
+        ("Zażółć gęślą jaźń, to jest świetny film", "cp1250"),
+    ],
+)
+def test_other_code_pages_are_not_read_as_western(read_file, text, encoding):
+    with pytest.raises(OnnxpressError, match="Save it as UTF-8"):
+        read_file("a.csv", f"text\n{text}\n".encode(encoding))
+
+
+@pytest.mark.parametrize("label", ["question", "Review", "comment", "text", "message", "document"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "{0}{s}What time is it?\nstatement{s}It is late.\n",
+        "What time is it{s}{0}\nIt is late{s}statement\n",
+        "{0}{s}why\nstatement{s}it is late\n{0}{s}who\n",
+        "{0}{s}why\nstatement{s}it is late\nstatement{s}so be it\n",
+        "7{s}{0}{s}why\n8{s}statement{s}because\n",
+        "{0}{s}query{s}why\n{0}{s}other{s}who\n",
+        "{0}{s}何時ですか。\nstatement{s}遅い\n",
+    ],
+)
+def test_a_first_label_is_not_taken_for_a_header(read_file, label, layout):
+    for name, separator in (("a.csv", ","), ("a.csv", ";"), ("a.tsv", "\t"), ("a.txt", "\t")):
+        with pytest.raises(OnnxpressError, match=f"line 1: '{label}' looks like a label.* Add a header row"):
+            read_file(name, layout.format(label, s=separator))
+
+
+@pytest.mark.parametrize(
+    ("content", "columns", "texts"),
+    [
+        ("question,answer\nWhat time is it?,It is late.\n", {}, ["What time is it?"]),
+        ("question,How sure are you?\nWhat time is it?,very\n", {}, ["What time is it?"]),
+        ("query,notes\nshoes,red ones for running\nhats,a warm one\n", {}, ["shoes", "hats"]),
+        ("text,label,0\ngood,1,5\n", {}, ["good"]),
+        ("id,text\n1,text\n2,this one is longer\n", {}, ["text", "this one is longer"]),
+        ("question,What did they say?\nwhy,no\n", {"text": "question"}, ["why"]),
+    ],
+)
+def test_a_real_header_is_not_taken_for_values(read_file, content, columns, texts):
+    assert [sample.text for sample in read_file("a.csv", content, **columns).samples] == texts
 
 
 @SEEDED
@@ -141,8 +209,8 @@ def test_unusual_but_clear_files(read_file, name, content, texts):
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.yaml", "a: b", r"\.jsonl"),
         ("a.txt", bytes(range(256)), "binary"),
-        ("a.txt", b"ok\n" + "жизнь".encode("cp1251"), "line 2: .* UTF-8"),
-        ("a.txt", "é".encode() + b"\xe9 ", "line 1: .* UTF-8"),
+        ("a.txt", b"ok\n" + "жизнь".encode("cp1251"), "Save it as UTF-8"),
+        ("a.txt", "é".encode() + b"\xe9 ", "Save it as UTF-8"),
         ("a.txt", "abc".encode("utf-16")[:-1], "damaged"),
         ("a.txt", "x" * 1_000_001, "1,000,000 characters"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": \n', "line 3, column"),

@@ -19,7 +19,7 @@ from onnxpress.samples.formats.recognition import Format, format_of
 from onnxpress.samples.formats.tables import is_table, table_rows
 from onnxpress.samples.records import RecordReader
 from onnxpress.samples.row import Row, shown
-from onnxpress.samples.sample import Kind, Sample, SampleSet
+from onnxpress.samples.sample import OUR_ORIGINS, Kind, Sample, SampleSet
 
 Data = str | os.PathLike[str] | Iterable[object]
 
@@ -43,8 +43,8 @@ def read_samples(data: Data, kind: Kind, columns: Mapping[str, str], limit: int)
     else:
         origin = "given in Python"
         samples, available = _from_objects(data, kind, given, limit, notes)
-    # A file that happens to have this name must not pass for the built-in samples.
-    origin = "./built-in" if origin == "built-in" else origin
+    # A file that happens to have such a name must not pass for our own samples.
+    origin = f"./{origin}" if origin in OUR_ORIGINS else origin
     return SampleSet(tuple(samples), origin, available, tuple(dict.fromkeys(notes)))
 
 
@@ -72,12 +72,13 @@ def _from_path(
     found = format_of(path, kind)
     if found is Format.NPZ:
         return choose_npz_feeds(path, limit)
-    rows = _rows(path, found, kind, known_keys(given), notes)
+    rows = _rows(path, found, kind, given, notes)
     media_folder = path if found is Format.FOLDER else path.parent
     return RecordReader(kind, given, path.name or str(path), media_folder, notes).read(rows, limit)
 
 
-def _rows(path: Path, found: Format, kind: Kind, known: frozenset[str], notes: list[str]) -> Iterable[Row]:
+def _rows(path: Path, found: Format, kind: Kind, given: Mapping[str, str], notes: list[str]) -> Iterable[Row]:
+    known = known_keys(given)
     match found:
         case Format.FOLDER:
             return recording_rows(path, notes) if kind is Kind.AUDIO else image_rows(path, notes)
@@ -89,4 +90,4 @@ def _rows(path: Path, found: Format, kind: Kind, known: frozenset[str], notes: l
             return parquet_rows(path, known)
         case Format.PLAIN if not is_table(path, known):
             return plain_rows(path, notes)
-    return table_rows(path, known, notes)
+    return table_rows(path, given, notes)

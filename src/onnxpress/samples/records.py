@@ -26,7 +26,8 @@ _UNNAMED = {Kind.IMAGE: {"image": 0}, Kind.AUDIO: {"audio": 0, "transcript": 1}}
 
 
 class _Usable(NamedTuple):
-    where: str
+    source: Row
+    number: int
     fields: dict[str, Any]  # by role
 
 
@@ -67,7 +68,7 @@ class RecordReader:
             total += 1
             fields = self._fields(row, positions(row.names))
             if all(fields.get(role) is not None for role in required):
-                yield _Usable(row.where, fields)
+                yield _Usable(row, total, fields)
             else:
                 skipped, first_skipped = skipped + 1, first_skipped or row.where
         needed = " or ".join(required)
@@ -134,15 +135,15 @@ class RecordReader:
 
 def _sample(usable: _Usable) -> Sample:
     """A file is opened now, so that a bad one stops the run before the slow steps. It stays a path, to save memory."""
-    fields = usable.fields
+    fields, row = usable.fields, usable.source.place(usable.number)
     try:
         if "image" in fields:
-            return Sample(image=_checked_image(fields["image"]), label=fields.get("label"))
+            return Sample(image=_checked_image(fields["image"]), label=fields.get("label"), row=row)
         if "audio" in fields:
-            return Sample(audio=_checked_audio(fields["audio"]), label=fields.get("transcript"))
+            return Sample(audio=_checked_audio(fields["audio"]), label=fields.get("transcript"), row=row)
     except OnnxpressError as error:
-        raise OnnxpressError(f"{usable.where}: {error}") from None
-    return Sample(**fields)
+        raise OnnxpressError(f"{usable.source.where}: {error}") from None
+    return Sample(**fields, row=row)
 
 
 def _checked_image(image: Path | Image | bytes) -> Path | Image:

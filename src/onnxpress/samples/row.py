@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,11 @@ class Row:
     names: tuple[str, ...] | None  # None for a bare text, pair or image
     values: Sequence[object]
     separator: str = ""  # set for CSV and TSV, where numbers, booleans and lists are spelled as text
+
+    def place(self, number: int) -> str:
+        """`where` without the file's name. The rows of a folder have none, and go by their `number`."""
+        found = re.search(r", ((?:line|item|row) \d+)$", self.where)
+        return found[1] if found else f"file {number}"
 
 
 def row_of(item: Any, where: str) -> Row:

@@ -13,6 +13,8 @@ from PIL.Image import Image
 
 from onnxpress.samples.audio import Recording
 
+OUR_ORIGINS = ("built-in", "made-up")  # of the samples that are not the user's
+
 
 class Kind(enum.Enum):
     """What a task needs of each sample."""
@@ -39,6 +41,7 @@ class Sample:
     score: float | None = None  # how alike the two texts are
     tokens: tuple[str, ...] | None = None  # the words of `text`
     tags: tuple[str, ...] | None = None  # one for each word
+    row: str | None = None  # where the user's data has it, in words that quote nothing: "line 7"
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,11 @@ def choose_npz_feeds(path: Path, limit: int) -> tuple[list[Sample], int]:
         raise OnnxpressError(
             f"{path.name} cannot be read as an .npz file ({first_line(error)}). Write it again with numpy.savez."
         ) from None
-    return [Sample(feed={name: rows[name][index] for name in rows}) for index in range(len(chosen))], available
+    samples = [
+        Sample(feed={name: rows[name][place] for name in rows}, row=f"row {index + 1}")
+        for place, index in enumerate(chosen)
+    ]
+    return samples, available
 
 
 def read_arrays(path: Path) -> dict[str, npt.NDArray[Any]]:
@@ -86,7 +90,8 @@ def _given_feed(item: object, number: int) -> Sample:
     where = f"The data, item {number}"
     if not isinstance(item, Mapping) or not item or not all(isinstance(name, str) for name in item):
         raise OnnxpressError(f"{where}: this model takes arrays. Give a mapping of its inputs' names to arrays.")
-    return Sample(feed={name: given_array(value, f"{where}: {name!r}") for name, value in item.items()})
+    feed = {name: given_array(value, f"{where}: {name!r}") for name, value in item.items()}
+    return Sample(feed=feed, row=f"item {number}")
 
 
 def given_array(value: Any, what: str) -> npt.NDArray[Any]:

@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
-import codecs
-import contextlib
+import functools
 import re
 from collections.abc import Generator, Iterator
 from pathlib import Path
+
+import chardet
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.samples.row import Row
 
 MAX_LINE = 1_000_000  # characters
-_NOT_UTF8 = re.compile("[\udc80-\udcff]")  # how "surrogateescape" keeps such bytes
-# Western text has an accent here and there. A long run is another script, and valid UTF-8 beside one is damage.
-_NOT_WESTERN = re.compile("[\udc80-\udcff]{5}|[^\x00-\x7f\udc80-\udcff]")
-_FENCE = re.compile(r"```\w*\s*")
+_BLOCK = 65_536  # bytes
+_EXAMINED = 100_000  # less than two blocks, so that chardet sees that its last character may be cut in two
+_WESTERN = "cp1252"
+_READ = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", _WESTERN)
+# Known only to be refused: a few accents do not tell code pages apart, and a wrong guess would change the text.
+_REFUSED = ("cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp874", "cp932", "cp949", "gb18030", "big5")
+_LEAST_SHARE = 0.25  # of the best guess's confidence
 _BINARY = re.compile("[\x00-\x02]")
 
 
 def read_lines(path: Path, notes: list[str], max_line: int = MAX_LINE) -> Generator[str, None, None]:
     """Each line, ending in "\\n" if it has an end."""
     encoding = _encoding(path)
+    if encoding == _WESTERN:
+        notes.append(f"{path.name} is not UTF-8 and was read as Windows-1252. If that is wrong, save it as UTF-8.")
     number = 0
-    with path.open(encoding=encoding, errors="surrogateescape" if encoding == "utf-8-sig" else "strict") as file:
+    with path.open(encoding=encoding) as file:
         try:
             while line := file.readline(max_line + 1):
                 number += 1
@@ -34,14 +40,11 @@ def read_lines(path: Path, notes: list[str], max_line: int = MAX_LINE) -> Genera
                         f"{path.name}, line {number}: the line has more than {max_line:,} characters. "
                         "Put one sample on each line, and shorten very long ones."
                     )
-                # Files that were joined keep their byte-order marks, and DOS tools end a file with Ctrl-Z.
-                line = line.lstrip("\ufeff").removesuffix("\x1a")
-                if _FENCE.fullmatch(line):  # The data was pasted from Markdown.
-                    line = "\n"
-                yield _as_western(line, path, number, notes) if _NOT_UTF8.search(line) else line
+                yield line.lstrip("\ufeff")  # Files that were joined keep their byte-order marks.
         except UnicodeError:
             raise OnnxpressError(
-                f"{path.name} starts as {encoding.upper()} but is damaged. Save it as UTF-8."
+                f"{path.name} is damaged, binary or in more than one encoding: not all of it is {encoding.upper()}. "
+                "Save it as UTF-8 text."
             ) from None
 
 
@@ -57,21 +60,16 @@ def plain_rows(path: Path, notes: list[str]) -> Iterator[Row]:
 
 def _encoding(path: Path) -> str:
     with path.open("rb") as file:
-        start = file.read(4)
-    if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-        return "utf-32"
-    if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return "utf-16"
-    zeros = tuple(place for place, byte in enumerate(start) if byte == 0)
-    return "utf-16-le" if zeros == (1, 3) else "utf-16-be" if zeros == (0, 2) else "utf-8-sig"
-
-
-def _as_western(line: str, path: Path, number: int, notes: list[str]) -> str:
-    if not _NOT_WESTERN.search(line):
-        with contextlib.suppress(UnicodeDecodeError):
-            western = line.encode("utf-8", "surrogateescape").decode("cp1252")
-            note = f"{path.name} is not UTF-8 and was read as Windows-1252. If that is wrong, save it as UTF-8."
-            if note not in notes:
-                notes.append(note)
-            return western
-    raise OnnxpressError(f"{path.name}, line {number}: the text is neither UTF-8 nor Windows-1252. Save it as UTF-8.")
+        first = file.read(_BLOCK)
+        file.seek(0)
+        # ASCII tells nothing, and a large file's first accent may come late.
+        block = next((block for block in iter(functools.partial(file.read, _BLOCK), b"") if not block.isascii()), first)
+        block += file.read(_BLOCK)  # the accent may be in the block's last byte
+    guesses = chardet.detect_all(
+        block, ignore_threshold=True, max_bytes=_EXAMINED, compat_names=False, include_encodings=(*_READ, *_REFUSED)
+    )
+    for guess in guesses:
+        encoding = guess["encoding"] or "utf-8"  # None for control characters, such as a terminal's colours
+        if encoding in _READ and guess["confidence"] >= _LEAST_SHARE * guesses[0]["confidence"]:
+            return encoding
+    raise OnnxpressError(f"{path.name} is not UTF-8, and looks like {guesses[0]['encoding']}. Save it as UTF-8.")

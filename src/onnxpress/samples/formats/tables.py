@@ -6,16 +6,18 @@ import contextlib
 import csv
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.samples.columns import name_key
+from onnxpress.samples.columns import known_keys, name_key
+from onnxpress.samples.formats.headerless import label_in_header
 from onnxpress.samples.formats.lines import MAX_LINE, read_lines
 from onnxpress.samples.row import Row
 
 HEADER_WITHIN_LINES = 30
+_ROWS_THAT_TELL_A_HEADER = 100
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\0"  # for a table of one column, whose commas are text; no line can hold it
 _TOTAL = re.compile(r"\s*(grand total|totals?|sum):?\s*", re.IGNORECASE)
@@ -36,14 +38,16 @@ def is_table(path: Path, known: frozenset[str]) -> bool:
     return header is not None and header.known > 0 and header.separator == "\t"
 
 
-def table_rows(path: Path, known: frozenset[str], notes: list[str]) -> Iterator[Row]:
-    header = _find_header(path, known)
+def table_rows(path: Path, given: Mapping[str, str], notes: list[str]) -> Iterator[Row]:
+    header = _find_header(path, known_keys(given))
     if header is None:
         return
     if header.index:
         notes.append(f"The header of {path.name} is on line {header.index + 1}; what is above it was skipped.")
     width, short, first_short = len(header.names), 0, 0
     quoted = header.separator != "\t" or _follows_quoting(path, header)
+    if not {name_key(name) for name in given.values() if name}.intersection(map(name_key, header.names)):
+        _refuse_values_as_header(path, header, quoted)
     filled = (record for record in _records(path, header, quoted, notes) if any(map(str.strip, record[1])))
     for (number, cells), following in itertools.pairwise(itertools.chain(filled, [(0, ())])):
         where = f"{path.name}, line {number}"
@@ -64,6 +68,18 @@ def table_rows(path: Path, known: frozenset[str], notes: list[str]) -> Iterator[
         notes.append(
             f"Rows with fewer fields than the header: {short:,} (first: {path.name}, line {first_short}). "
             "Their last columns were taken as empty."
+        )
+
+
+def _refuse_values_as_header(path: Path, header: _Header, quoted: bool) -> None:
+    with contextlib.closing(_records(path, header, quoted, [])) as records:
+        first = [cells for _, cells in itertools.islice(records, _ROWS_THAT_TELL_A_HEADER)]
+    rows = [cells for cells in first if tuple(map(str.strip, cells[: len(header.names)])) != header.names]
+    if label := label_in_header(header.names, rows, known_keys({})):
+        raise OnnxpressError(
+            f"{path.name}, line {header.index + 1}: {label!r} looks like a label in a row of values, and not like the "
+            "name of a column. Add a header row, such as text,label. If that line is the header, confirm it with "
+            f"--column ROLE={label}, where ROLE is what the column holds, such as text."
         )
 
 
@@ -120,7 +136,7 @@ class _QuotingError(OnnxpressError):
     pass
 
 
-def _records(path: Path, header: _Header, quoted: bool, notes: list[str]) -> Iterator[tuple[int, Sequence[str]]]:
+def _records(path: Path, header: _Header, quoted: bool, notes: list[str]) -> Generator[tuple[int, Sequence[str]]]:
     """The records below the header, each with the number of its first line."""
     reader = csv.reader(
         itertools.islice(read_lines(path, notes), header.index + 1, None),
