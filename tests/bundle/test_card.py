@@ -45,6 +45,15 @@ def test_every_task_has_a_snippet(card, task):
     assert metadata.get("pipeline_tag") == (None if task == "tensors" else task)
 
 
+def test_the_snippet_loads_a_file_that_fell_short_only_by_name(card):
+    failed = replace(FILE, passed=False)
+    assert 'load("path/to/bundle", precision="int8")' in card(files=(failed,))[1]
+    exact = replace(FILE, precision="fp32", path="onnx/exact.onnx")
+    body = card(given=(None, TextSettings(8)), files=(failed, exact), task="feature-extraction")[1]
+    assert 'load("path/to/bundle")' in body
+    assert '"path/to/bundle/onnx/exact.onnx"' in body
+
+
 def test_the_table_says_where_its_figures_came_from(card):
     body = card()[1]
     assert "| int8 | `onnx/model.onnx` | 23.0 MB | 28.2 dB | 0.9992 (needs 0.99) | 5.0 ms, 4.0x |" in body

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from onnxpress.bundle.templating import fill
 from onnxpress.graph.ports import InputSpec
-from onnxpress.precisions import default_among
 from onnxpress.results import BuildResult
 from onnxpress.rewrites import padding
 from onnxpress.tasks import find_task
 from onnxpress.tasks.encoding.text import TextSettings
+from onnxpress.verdicts import default_file, verdicts_of
 
 REPO_PLACEHOLDER = "OWNER/REPOSITORY"  # `push` puts the real name in its place
 
@@ -33,6 +33,8 @@ def write_card(
     """`revision` is the source's commit on the Hub, or None if it came from a local file or folder."""
     usage = find_task(result.task).usage
     files = {file.precision: file for file in result.files}
+    verdicts = verdicts_of(result)
+    default = default_file(verdicts)
     is_plain = text is None or _needs_only_its_tokenizer(text)
     can_be_fed = text is not None and is_plain and all(spec.name in _ENCODING_FIELDS for spec in inputs)
     card = fill(
@@ -52,7 +54,8 @@ def write_card(
         field=usage.field,
         licence=licence or {},
         repo=REPO_PLACEHOLDER,
-        default_file=files.get(default_among(files)),
+        default_file=files.get(default),
+        named_precision=default if verdicts.get(default) is False else None,  # `load` would refuse
         is_plain=is_plain,
         browser_arguments=usage.browser_arguments if is_plain else None,
         texts=usage.tokenizer_arguments if can_be_fed else None,

@@ -13,7 +13,6 @@ from onnxpress.bundle.staging import finish_publishing, is_publishing
 from onnxpress.disk.failures import way_out
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.graph.parts import encoder_beside
-from onnxpress.precisions import default_among
 from onnxpress.samples.sample import Kind
 from onnxpress.tasks import find_task
 from onnxpress.tasks.encoding.audio import AudioEncoder
@@ -25,6 +24,7 @@ from onnxpress.tasks.frontend import Encoder, Frontend
 from onnxpress.tasks.generation.feeders import generating_feeder
 from onnxpress.tasks.padding import read_paddings
 from onnxpress.tasks.task import Task, has_independent_labels
+from onnxpress.verdicts import default_file
 
 Read = TypeVar("Read")
 
@@ -37,7 +37,7 @@ class Bundle:
 
     @property
     def default_precision(self) -> str:
-        return default_among(self.manifest.models)
+        return default_file({precision: model.passed for precision, model in self.manifest.models.items()})
 
     def model_path(self, precision: str | None = None, hashed: bool = True) -> Path:
         """Unless `hashed` is False, all of the model's files are checked first."""

@@ -38,6 +38,12 @@ class Model:
     def __init__(self, bundle: Bundle, precision: str | None, providers: tuple[str, ...], threads: int | None) -> None:
         self.task = bundle.manifest.task
         self.precision = precision or bundle.default_precision
+        if not precision and bundle.manifest.models[self.precision].passed is False:
+            raise OnnxpressError(
+                f"Every file of {bundle.folder} fell short of its checks when it was built. Build it again with a "
+                f"higher precision, or name one to use it anyway: --precision {self.precision} "
+                f'(precision="{self.precision}" in Python).'
+            )
         self._frontend = bundle.frontend()
         open_file = functools.partial(Session, providers=providers, threads=threads, lasting=True)
         self._run = open_model(bundle.model_path(precision), self._frontend.task.generates, open_file)
@@ -125,6 +131,10 @@ def _audio(item: object) -> Path | Recording:
 
 
 def load(bundle: PathLike, *, precision: str | None = None, provider: Names = (), threads: int | None = None) -> Model:
-    """Open a bundle's file of one precision: by default its first quantized one. Imports no PyTorch."""
+    """Open a bundle's file of one precision. Imports no PyTorch.
+
+    By default that is the first quantized one that passed its checks, or fp32 if only that did. One that was not
+    checked comes after those, and one that fell short is opened only if `precision` names it.
+    """
     providers = as_providers(provider)
     return read_one_version(as_path(bundle), lambda opened: Model(opened, precision, providers, threads))

@@ -4,10 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from onnxpress.pipeline.arguments import Names, PathLike
+from onnxpress.bundle.reading import open_bundle
+from onnxpress.pipeline.arguments import Names, PathLike, as_path
 from onnxpress.pipeline.load import Input, load
 from onnxpress.results import Prediction
+from onnxpress.samples.sample import Kind
+from onnxpress.tasks import find_task
 from onnxpress.tasks.generation.writing import OnText
+
+
+def takes_texts(bundle: PathLike) -> bool:
+    return find_task(open_bundle(as_path(bundle)).manifest.task).kind in (Kind.TEXT, Kind.PAIR)
 
 
 def run(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +14,8 @@ import onnxpress
 from onnxpress.cli import options as shared
 from onnxpress.cli.display import show
 from onnxpress.cli.generated_text import TextPrinter
+from onnxpress.errors import OnnxpressError
+from onnxpress.pipeline.run import takes_texts
 
 
 def run(
@@ -32,6 +36,7 @@ def run(
     as_json: shared.Json = False,
 ) -> None:
     """Run a bundle on texts, images or recordings."""
+    _refuse_files_as_texts(bundle, [] if inputs == ["-"] else inputs, query)
     if inputs == ["-"]:
         inputs = shared.parse_lines(sys.stdin.buffer.read())
     printer = TextPrinter(inputs)
@@ -52,3 +57,27 @@ def run(
         printer.finish(predictions)
     else:
         show(predictions, as_json, inputs)
+
+
+def _refuse_files_as_texts(bundle: Path, inputs: list[str], query: str | None) -> None:
+    """Whoever types a file's name almost always means what is in it, and an answer about the name would look right."""
+    named = next(filter(_names_a_file, [*inputs, query or ""]), None)
+    if named is None or not takes_texts(bundle):
+        return
+    file, command = shlex.quote(named), f"onnxpress run {shlex.quote(str(bundle))} -"
+    if named not in inputs:
+        raise OnnxpressError(
+            f'--query takes a text, and {file} names a file. For what is in it, pass --query "$(cat {file})". '
+            "For the name itself, run the command from another folder, or call onnxpress.run in Python."
+        )
+    raise OnnxpressError(
+        f"This model takes texts, and {file} names a file or a folder. For each line of a file, use `{command} < "
+        f"{'FILE' if Path(named).is_dir() else file}`. For the name itself, use `echo {file} | {command}`."
+    )
+
+
+def _names_a_file(argument: str) -> bool:
+    """A folder counts only if it is spelled with a slash, since many are named by a common word."""
+    path = os.path.expanduser(argument)  # noqa: PTH111 (here and below, pathlib raises for some texts)
+    is_word = os.path.isdir(path) and not {"/", os.sep} & set(argument)  # noqa: PTH112
+    return os.path.exists(path) and not is_word  # noqa: PTH110
