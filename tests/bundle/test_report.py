@@ -62,7 +62,7 @@ def moved_image(image):
 
 
 def test_the_verdict_comes_first(report):
-    sections = report(replace(RESULT, notes=("A note.",))).sections
+    sections = report(with_file(notes=("A note.",))).sections
     assert " ".join(sections) == "verdict samples measurements layers moved changes checks notes command"
     assert sections["verdict"].split()[0] == "Passed"
 
@@ -131,6 +131,15 @@ def test_every_kind_of_prediction_is_shown_briefly(report, sample, prediction, s
     assert len(text) < 800
 
 
+def test_the_users_sample_goes_by_its_row_and_its_answers_by_their_scores(report):
+    sample = Sample("secret", "secret", Image.new("RGB", (8, 8)), label="secret", row="line 7")
+    before = Prediction((Label("secret", 0.75),), (Span("secret", 0, 6, 0.5),), text="secret", outputs={"y": [7373]})
+    moved = [MovedSample(sample, 20.0, before, replace(before, labels=(Label("secret too", 0.5),)))]
+    page = report(replace(RESULT, samples=replace(SAMPLES, origin="own"), notes=("secret",)), moved)
+    assert "line 7 0.7500 0.5000 20.0 dB changed" in page.sections["moved"]
+    assert not re.search("secret|7373|<img", page.html)
+
+
 def test_an_image_is_embedded_small_and_nothing_is_fetched(report):
     image = Image.new("RGB", (800, 400))
     page = report(moved=moved_image(image))
@@ -157,7 +166,7 @@ def test_hostile_text_stays_text(report):
         checks, weights = (Check(text, False, 1.0, text),), (WeightReport(text, (1,), text, text, 9.0),)
         fidelity, speeds = replace(FIDELITY, measure=text, agreement=0.5), (replace(SPEEDS[0], workload=text),)
         file = results.FileReport(text, text, 1, False, fidelity, checks, speeds, weights, (text,), (text,))
-        rewrites, samples = (RewriteReport(text, 1, 2, text), RewriteReport(text, 0)), replace(SAMPLES, origin=text)
+        rewrites, samples = (RewriteReport(text, 1, 2, text), RewriteReport(text, 0)), SAMPLES
         result = results.BuildResult(
             Path(text), text, text, text, False, 1, (file,), rewrites, checks, samples, (text,)
         )
@@ -168,4 +177,5 @@ def test_hostile_text_stays_text(report):
     plain, hostile = page_of("plain"), page_of(f"{HOSTILE} \ud800\x00\u202e")
     assert hostile.tags == plain.tags
     assert [name for name, _ in hostile.attributes] == [name for name, _ in plain.attributes]
+    del hostile.sections["samples"]  # it has only our own words
     assert all(rf"{HOSTILE} \ud800\x00\u202e" in text for text in hostile.sections.values())

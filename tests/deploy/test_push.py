@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 
@@ -68,13 +69,24 @@ def test_what_arrives_is_a_bundle_that_verifies(hub, bundle, tmp_path):
     repo = hub.repos[REPO]
     assert (len(repo.commits), repo.private, result.commit) == (1, False, repo.head)
     assert {name: len(content) for name, content in repo.files.items() if name != ".gitattributes"} == result.files
-    assert {path.as_posix() for path in before} - set(repo.files) == {"secret.csv", "report.html"}
+    assert {path.as_posix() for path in before} - set(repo.files) == {"secret.csv"}
     assert f"hf download {REPO} ".encode() in repo.files["README.md"]
     assert snapshot(bundle) == before
     for name, content in repo.files.items():
         (tmp_path / "copy" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "copy" / name).write_bytes(content)
     assert onnxpress.verify(tmp_path / "copy").passed
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_report_that_may_quote_data_goes_only_when_asked_for(hub, bundle, is_old):
+    (bundle / "report.html").write_bytes(content := b"<p>My own sample</p>")
+    if is_old:  # it is as its build wrote it
+        edit_manifest(bundle, lambda it: it["hashes"].update({"report.html": hashlib.sha256(content).hexdigest()}))
+    assert "--with-report" in onnxpress.push(bundle, REPO).notes[0]
+    assert "report.html" not in hub.repos[REPO].files
+    onnxpress.push(bundle, REPO, with_report=True)
+    assert hub.repos[REPO].files["report.html"] == content
 
 
 def test_the_command(hub, bundle, capsys):

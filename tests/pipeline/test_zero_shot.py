@@ -37,7 +37,7 @@ def scores(prediction):
     return {label.label: label.score for label in prediction.labels}
 
 
-def test_clip_takes_its_candidates_from_the_data_and_runs_without_padding(tmp_path, capsys):
+def test_clip_is_judged_on_the_datas_labels_and_runs_without_padding(tmp_path, capsys):
     folder = save_towers(tmp_path / "model", "CLIP")
     data = [{"image": photo, "label": ["good film", "cat", "Cat"][index % 3]} for index, photo in enumerate(PHOTOS)]
     options = {"precision": "fp32,int8", "data": data, "samples": 16, "min_agreement": 0}
@@ -51,7 +51,7 @@ def test_clip_takes_its_candidates_from_the_data_and_runs_without_padding(tmp_pa
 
     model = onnxpress.load(result.bundle, precision="fp32")
     (usual,) = model(PHOTOS[0])
-    assert sorted(map(str.lower, scores(usual))) == ["cat", "good film"]
+    assert set(scores(usual)) == set(built_in_candidates("default"))
     labels = ["a", "the bad dog", "{b}"]
     for photo, prediction in zip(PHOTOS, model(PHOTOS[:2], labels=labels), strict=False):
         assert scores(prediction) == expected_scores(folder, photo, labels)

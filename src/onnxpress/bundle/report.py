@@ -1,4 +1,4 @@
-"""report.html: one self-contained page on how a build went. It may quote the user's samples."""
+"""report.html: one self-contained page on how a build went. It shows our samples, and only the rows of the user's."""
 
 from __future__ import annotations
 
@@ -15,7 +15,11 @@ from onnxpress.bundle.previews import first_numbers, thumbnail
 from onnxpress.bundle.templating import fill
 from onnxpress.figures import left_alone
 from onnxpress.results import BuildResult, Prediction
-from onnxpress.samples.sample import Sample
+from onnxpress.samples.sample import OUR_ORIGINS, Sample
+
+REPORT = "report.html"
+# Reports without this were written when they still quoted samples and paths.
+PUBLIC_MARK = '<meta name="onnxpress-report" content="public">'
 
 
 @dataclass(frozen=True)
@@ -25,15 +29,33 @@ class MovedSample:
     before: Prediction
     after: Prediction
 
+    @property
+    def changed(self) -> bool:
+        """Whether the answer itself is another, and not only its score."""
+        return _answer(self.before) != _answer(self.after)
+
+
+@dataclass(frozen=True)
+class _MovedRow:
+    """All that is told of one of the user's samples. An answer would quote it too: as a span, a word or a label."""
+
+    row: str
+    db: float
+    changed: bool
+    before: float | None
+    after: float | None
+
 
 def write_report(folder: Path, result: BuildResult, command: str, moved: Mapping[str, Sequence[MovedSample]]) -> None:
     """`moved` holds, for each precision, the samples whose answers changed most."""
-    style = fill("report.css")
+    style, is_ours = fill("report.css"), result.samples.origin in OUR_ORIGINS
     page = fill(
         "report.html",
         result=result,
         command=command,
-        moved=moved,
+        is_ours=is_ours,
+        moved=moved if is_ours else {name: [_as_row(item) for item in items] for name, items in moved.items()},
+        public_mark=Markup(PUBLIC_MARK),
         style=Markup(style),
         # The page's policy allows this one style sheet and embedded images, and nothing else.
         style_hash=Markup(base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()),
@@ -42,4 +64,18 @@ def write_report(folder: Path, result: BuildResult, command: str, moved: Mapping
         thumbnail=thumbnail,
         first_numbers=first_numbers,
     )
-    (folder / "report.html").write_bytes(page.encode())
+    (folder / REPORT).write_bytes(page.encode())
+
+
+def _as_row(item: MovedSample) -> _MovedRow:
+    return _MovedRow(item.sample.row or "a sample", item.db, item.changed, _score(item.before), _score(item.after))
+
+
+def _answer(prediction: Prediction) -> object:
+    spans = [(span.start, span.end, span.label) for span in prediction.spans or ()]
+    return prediction.text, [label.label for label in (prediction.labels or ())[:1]], spans
+
+
+def _score(prediction: Prediction) -> float | None:
+    best = prediction.labels or prediction.spans
+    return best[0].score if best else prediction.score

@@ -20,7 +20,6 @@ _LEFTOVERS = (
     "pad_to_multiple_of",
     "is_local",
     "local_files_only",
-    "name_or_path",
     "special_tokens_map_file",
     "tokenizer_file",
 )

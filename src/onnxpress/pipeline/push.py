@@ -10,6 +10,7 @@ from pathlib import Path
 from onnxpress.bundle.card import REPO_PLACEHOLDER
 from onnxpress.bundle.manifest import MANIFEST, file_hash
 from onnxpress.bundle.reading import Bundle, open_bundle
+from onnxpress.bundle.report import PUBLIC_MARK, REPORT
 from onnxpress.errors import OnnxpressError
 from onnxpress.pipeline.arguments import PathLike, as_path
 from onnxpress.pipeline.verifying.stored_files import fixed_files
@@ -17,7 +18,7 @@ from onnxpress.progress import Progress, silent
 from onnxpress.results import PushResult
 from onnxpress.sources.hub_repo import HubRepo, Snapshot
 
-_CARD, _REPORT = "README.md", "report.html"
+_CARD = "README.md"
 # The uploaded manifest gains this key: the hash of each file as it was sent. It tells the next push which are ours.
 _PUSHED = "pushed"
 
@@ -34,12 +35,14 @@ def push(
 ) -> PushResult:
     """Upload the files that the bundle's manifest lists to the model repository `repo`, creating it if need be.
 
-    report.html may quote the user's data, so it goes only `with_report`. `force` pushes a bundle whose hashes or
-    checks fail, and replaces remote files that onnxpress did not write. A dry run needs no token and no network.
+    A report.html that was edited, or is from a version that quoted the user's data, goes only `with_report`. `force`
+    pushes a bundle whose hashes or checks fail, and replaces remote files that onnxpress did not write. A dry run
+    needs no token and no network.
     """
     opened, remote = open_bundle(as_path(bundle)), HubRepo(repo)
     progress("Checking the bundle", None)
-    names = [name for name in opened.manifest.hashes if with_report or name != _REPORT]
+    with_report = with_report or _has_public_report(opened)
+    names = [name for name in opened.manifest.hashes if with_report or name != REPORT]
     files: dict[str, Path | bytes] = {name: path for name in names if (path := opened.folder / name).is_file()}
     if _CARD in files:
         files[_CARD] = (opened.folder / _CARD).read_bytes().replace(REPO_PLACEHOLDER.encode(), repo.encode())
@@ -52,9 +55,9 @@ def push(
             f"{opened.folder} was not pushed: {'; '.join(faults)}. Build it again, or pass --force to push it as it is."
         )
     notes = [f"Forced, although {fault}." for fault in faults]
-    notes += [f"{name} is not in the bundle." for name in (_CARD, _REPORT) if name in names and name not in files]
-    if not with_report and (opened.folder / _REPORT).is_file():
-        notes.append(f"{_REPORT} is left out, since it may quote your data; --with-report sends it.")
+    notes += [f"{name} is not in the bundle." for name in (_CARD, REPORT) if name in names and name not in files]
+    if not with_report and (opened.folder / REPORT).is_file():
+        notes.append(f"{REPORT} is left out, since an old or edited one may quote your data; --with-report sends it.")
     sizes = {name: len(item) if isinstance(item, bytes) else item.stat().st_size for name, item in files.items()}
     if dry_run:
         return PushResult(repo, remote.url, None, private, sizes, (), tuple(notes))
@@ -83,6 +86,10 @@ def push(
         )
     notes += ["The repository held all this already, so no commit was made."] if commit == before.commit else []
     return PushResult(repo, remote.url, commit, before.private, sizes, tuple(removed), tuple(notes))
+
+
+def _has_public_report(bundle: Bundle) -> bool:
+    return bundle.fault(REPORT) is None and PUBLIC_MARK.encode() in (bundle.folder / REPORT).read_bytes()
 
 
 def _hash(content: Path | bytes) -> str:

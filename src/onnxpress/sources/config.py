@@ -1,4 +1,4 @@
-"""A model's config.json as its bundle gets it: with the user's labels, and without their paths."""
+"""A model's config.json as its bundle gets it, with the user's labels."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def class_names(request: SourceRequest, task: Task, config: Mapping[str, Any]) -
 
 
 def write_config(bundle: Path, config: Mapping[str, Any], labels: tuple[str, ...]) -> None:
-    public = {key: value for key, value in config.items() if key != "_name_or_path"}  # it may be the user's path
+    public = dict(config)
     if labels:
         public |= {"id2label": dict(enumerate(labels)), "label2id": {name: index for index, name in enumerate(labels)}}
     write_json(bundle / "config.json", public)

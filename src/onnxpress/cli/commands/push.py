@@ -17,7 +17,7 @@ def push(
     repo: Annotated[str, Argument(help="The model repository, as owner/name. It is created if need be.")],
     private: Annotated[bool, Option("--private", help="Create it private, and refuse one that is public.")] = False,
     with_report: Annotated[
-        bool, Option("--with-report", help="Send report.html too, which may quote your data.")
+        bool, Option("--with-report", help="Send even an old or edited report.html, which may quote your data.")
     ] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Check the bundle and list its files; send nothing.")] = False,
     force: Annotated[

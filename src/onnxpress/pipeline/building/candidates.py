@@ -1,15 +1,13 @@
-"""The labels that a zero-shot bundle chooses among by default: the user's, else the data's, else ours."""
+"""The labels that a zero-shot model is judged on: those given, else the data's, else ours. The data's are not saved."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
 from collections.abc import Sequence
-from pathlib import Path
 
-from onnxpress.json_files import read_json
+from onnxpress.pipeline.sampling import Split
 from onnxpress.samples.sample import SampleSet
-from onnxpress.sources.config import write_config
 from onnxpress.sources.source import Source
 from onnxpress.tasks.feeding.towers import MAX_CANDIDATES, TowersFeeder
 from onnxpress.tasks.frontend import Frontend
@@ -28,16 +26,19 @@ def with_candidates(source: Source, given: Sequence[str] | None, chosen: SampleS
         note = f"The candidate labels are built-in ones{why}. Choose others with --labels, here or in `run`."
         return dataclasses.replace(source, notes=(*source.notes, note))
 
-    def save_files(bundle: Path) -> None:
-        source.save_files(bundle)
-        write_config(bundle, read_json(bundle / "config.json"), labels)
-
     feeder = copy.copy(frontend.feeder)
     feeder.candidates = labels
-    note = f"The candidate labels are the {len(labels)} in the samples, and config.json lists them; see --labels."
-    return dataclasses.replace(
-        source,
-        frontend=Frontend(frontend.task, feeder, labels, frontend.vocabulary.independent),
-        save_files=save_files,
-        notes=(*source.notes, note),
+    note = (
+        f"It was judged on the {len(labels)} labels in the samples, which the bundle does not keep: its own candidates "
+        "are built-in ones. Name yours with --labels, here or in `run`."
     )
+    judged = Frontend(frontend.task, feeder, labels, frontend.vocabulary.independent)
+    return dataclasses.replace(source, frontend=judged, notes=(*source.notes, note))
+
+
+def with_saved_candidates(split: Split, saved: Frontend) -> Split:
+    """The reference answers go into the bundle, so they are for the candidates of `saved`, which it will have."""
+    if not isinstance(saved.feeder, TowersFeeder):
+        return split
+    references = [dataclasses.replace(sample, candidates=saved.feeder.candidates) for sample in split.references]
+    return dataclasses.replace(split, references=references)

@@ -13,7 +13,10 @@ from onnxpress.bundle.report import write_report
 from onnxpress.bundle.tokenizer_files import settle_tokenizer
 from onnxpress.measure.checks import none_failed
 from onnxpress.pipeline.building.job import Job, Outcome
+from onnxpress.pipeline.building.public import public_origin, public_result
 from onnxpress.results import BuildResult, SampleReport
+from onnxpress.sources.paths import remove_paths
+from onnxpress.verdicts import verdicts_of
 from onnxpress.web.folder import complete_web_folder, web_notes
 from onnxpress.web.runtime import cached_runtime
 
@@ -50,9 +53,11 @@ def build_result(job: Job, outcome: Outcome, output: Path) -> BuildResult:
     )
 
 
-def complete_bundle(job: Job, outcome: Outcome, result: BuildResult, command: str) -> None:
+def complete_bundle(job: Job, outcome: Outcome, whole_result: BuildResult, command: str) -> None:
     folder, source, request, made = job.stage.bundle, job.source, job.request, outcome.made
+    result = public_result(whole_result, source)  # all that the writers below get to see
     source.save_files(folder)
+    remove_paths(folder)
     if request.is_for_web:
         runtime = cached_runtime() if request.vendor_runtime else None
         complete_web_folder(folder, result, source.frontend.feeder.text_settings, runtime)
@@ -63,29 +68,27 @@ def complete_bundle(job: Job, outcome: Outcome, result: BuildResult, command: st
         settle_tokenizer(folder, text, [spec.name for spec in source.inputs], is_fixed)
     write_card(folder, result, source.revision, source.licence(), text, source.inputs)
     write_report(folder, result, command, {item.report.precision: item.moved for item in made})
-    # A bundle gets published, so it keeps neither the user's paths nor the notes, which may quote their data.
-    public_result = {
-        name: value for name, value in dataclasses.asdict(result).items() if name not in ("bundle", "notes")
-    }
+    verdicts = verdicts_of(result)
     models = {
         item.report.precision: Model(
-            item.report.path,
-            item.plan.budget,
-            item.reference_db,
-            item.report.passed and none_failed(result.checks),
+            item.report.path, item.plan.budget, item.reference_db, verdicts[item.report.precision]
         )
         for item in made
     }
+    plans = {
+        item.report.precision: dataclasses.asdict(item.plan) | {"origin": public_origin(item.plan.origin)}
+        for item in made
+    }
     manifest = Manifest(
-        source.name,
+        result.source,
         source.revision,
         result.task,
         result.target,
         text,
         models,
         request.given(),
-        {item.report.precision: dataclasses.asdict(item.plan) for item in made},
-        public_result,
+        plans,
+        {name: value for name, value in dataclasses.asdict(result).items() if name not in ("bundle", "notes")},
         _versions(),
         hash_files(folder),
     )

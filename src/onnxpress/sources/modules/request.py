@@ -34,13 +34,17 @@ class ModuleRequest:
         return {name: value for name, value in options.items() if value is not None}
 
     def words(self) -> list[str]:
-        """The options as the command takes them, less those that were given as Python objects."""
+        """The options as the command takes them, less those given as Python objects, and with no path in them."""
         words = []
         for name, value in self.given().items():
-            if name in ("init", "dynamic_axes"):
-                value = json.dumps(value, default=lambda item: f"<{type(item).__name__}>")
+            if name == "init":
+                value = json.dumps({key: _number_or_type(item) for key, item in value.items()})
+            elif name == "dynamic_axes":
+                value = json.dumps(value, default=_number_or_type)
             elif name == "output_names":
                 value = ",".join(value)
+            elif isinstance(value, str):
+                value = name.upper()
             words += [_flag(name), value] if isinstance(value, str) else []
         return words
 
@@ -63,6 +67,10 @@ def split_code(model: str) -> tuple[Path, str | None]:
     """The file, and the name in it; None for a file that is not Python."""
     code = _CODE.fullmatch(model)
     return (Path(code[1]).expanduser(), code[2] or "") if code else (Path(model).expanduser(), None)
+
+
+def _number_or_type(value: object) -> object:
+    return value if isinstance(value, int | float | None) else f"<{type(value).__name__}>"
 
 
 def _flag(name: str) -> str:

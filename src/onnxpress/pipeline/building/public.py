@@ -1,0 +1,55 @@
+"""A build's result as its bundle keeps it. The folder is what people commit and deploy, so it has nothing of theirs."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from onnxpress.results import BuildResult, Check
+from onnxpress.samples.sample import OUR_ORIGINS
+from onnxpress.sources.paths import HIDDEN, without_paths
+from onnxpress.sources.source import Source
+
+LOCAL_MODEL, OWN_SAMPLES = "local model", "the builder's own"
+_CODE_LINE = re.compile(r" at [^:;,]+\.\w+:(\d+)")
+
+
+def public_result(result: BuildResult, source: Source) -> BuildResult:
+    """Without the notes, which quote rows, labels and files, and with no path in what a library's error said."""
+    places = [result.bundle, *([source.run] if isinstance(source.run, Path) else [])]
+
+    def checks(own: Sequence[Check]) -> tuple[Check, ...]:
+        return tuple(dataclasses.replace(check, note=_public_text(check.note, places)) for check in own)
+
+    return dataclasses.replace(
+        result,
+        bundle=Path(),
+        source=LOCAL_MODEL if source.revision is None else result.source,
+        files=tuple(
+            dataclasses.replace(
+                file, checks=checks(file.checks), notes=tuple(_public_text(note, places) for note in file.notes)
+            )
+            for file in result.files
+        ),
+        rewrites=tuple(dataclasses.replace(item, reason=_public_text(item.reason, places)) for item in result.rewrites),
+        checks=checks(result.checks),
+        samples=dataclasses.replace(result.samples, origin=public_origin(result.samples.origin)),
+        notes=(),
+    )
+
+
+def public_origin(origin: str) -> str:
+    return origin if origin in OUR_ORIGINS else OWN_SAMPLES
+
+
+def _public_text(text: str, places: Sequence[Path]) -> str:
+    """`places` are found also where they are relative or have spaces. A folder called "out" is not the word "out"."""
+    for place in places:
+        for spelled in (str(place.resolve()), str(place.absolute()), str(place), place.name):
+            rest = r"[/\\]\S*" if os.sep not in spelled and "." not in spelled else r"(?:[/\\]\S*|(?!\w))"
+            if spelled.strip("."):
+                text = re.sub(rf"(?<![\w/\\]){re.escape(spelled)}{rest}", HIDDEN, text)
+    return _CODE_LINE.sub(r" at line \1", without_paths(text))
