@@ -211,6 +211,7 @@ def test_unusual_but_clear_files(read_file, name, content, texts):
         ("a.txt", bytes(range(256)), "binary"),
         ("a.txt", b"ok\n" + "жизнь".encode("cp1251"), "Save it as UTF-8"),
         ("a.txt", "é".encode() + b"\xe9 ", "Save it as UTF-8"),
+        ("a.txt", "un café\n".encode() + "très bon, à la crème\n".encode("cp1252"), "more than one encoding"),
         ("a.txt", "abc".encode("utf-16")[:-1], "damaged"),
         ("a.txt", "x" * 1_000_001, "1,000,000 characters"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": \n', "line 3, column"),

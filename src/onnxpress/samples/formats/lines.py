@@ -20,6 +20,7 @@ _READ = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf
 # Known only to be refused: a few accents do not tell code pages apart, and a wrong guess would change the text.
 _REFUSED = ("cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp874", "cp932", "cp949", "gb18030", "big5")
 _LEAST_SHARE = 0.25  # of the best guess's confidence
+_UTF8_AS_WESTERN = re.compile("\xc3[\xa0-\xbf]|\xe2\u20ac")  # an accent or a curly quote, where two files were joined
 _BINARY = re.compile("[\x00-\x02]")
 
 
@@ -35,6 +36,8 @@ def read_lines(path: Path, notes: list[str], max_line: int = MAX_LINE) -> Genera
                 number += 1
                 if _BINARY.search(line):
                     raise OnnxpressError(f"{path.name}, line {number}: this is binary data. Give a UTF-8 text file.")
+                if encoding == _WESTERN and _UTF8_AS_WESTERN.search(line):
+                    raise UnicodeError
                 if len(line) > max_line and not line.endswith("\n"):
                     raise OnnxpressError(
                         f"{path.name}, line {number}: the line has more than {max_line:,} characters. "
