@@ -21,8 +21,9 @@ from pathlib import Path
 from onnxpress.bundle.manifest import MANIFEST, has_hash, read_manifest
 from onnxpress.disk.failures import disk_failure, way_out
 from onnxpress.disk.locks import BusyError, locked
+from onnxpress.disk.permissions import behind_link, inherit_permissions
 from onnxpress.disk.scratch import lock_of, scratch_folder
-from onnxpress.disk.syncing import sync_names, sync_tree
+from onnxpress.disk.syncing import sync_file, sync_names, sync_tree
 from onnxpress.errors import OnnxpressError
 
 _READY, _WORKING = ".onnxpress-ready", ".onnxpress-working"
@@ -48,9 +49,12 @@ def staged(output: Path) -> Iterator[Stage]:
             stage = Stage(working / "bundle", working / "scratch")
             stage.bundle.mkdir()
             stage.scratch.mkdir()
+            if _own_files(output):  # they may be private, and the new files get their permissions only at the end
+                working.chmod(0o700)
             yield stage
             sync_tree(stage.bundle)
             _refuse_unless_replaceable(output)
+            _keep_permissions(stage.bundle, output)
             _mark_ready(stage.bundle, output)
             _move_into_place(output)
 
@@ -100,6 +104,16 @@ def _explained(output: Path) -> Iterator[None]:
         ) from error
 
 
+def _keep_permissions(bundle: Path, output: Path) -> None:
+    """A file takes those of the one it replaces. One with a new name follows the most private in its folder."""
+    old_files = [output / name for name in (*_own_files(output), MANIFEST) if (output / name).is_file()]
+    for new in filter(Path.is_file, bundle.rglob("*")) if old_files else ():
+        place = output / new.relative_to(bundle)
+        beside = [old for old in old_files if old.parent == place.parent] or [output / MANIFEST]
+        most_private = min(beside, key=lambda old: (old.stat().st_mode & 0o077).bit_count())
+        inherit_permissions(place if place in old_files else most_private, new)
+
+
 def _mark_ready(bundle: Path, output: Path) -> None:
     try:
         bundle.rename(output / _READY)
@@ -123,12 +137,29 @@ def _move_into_place(output: Path) -> None:
 
 
 def _merge(source: Path, target: Path) -> None:
-    """By renames alone, since a full disk may have no room for a new folder. The manifest goes last."""
+    """By renames, since a full disk may have no room for a new folder. The manifest goes last."""
     for path in sorted(source.iterdir(), key=lambda path: path.name == MANIFEST):
         if path.is_dir() and (target / path.name).is_dir():
             _merge(path, target / path.name)
         elif path.name not in _BYSTANDERS:
-            path.replace(target / path.name)
+            _move(path, behind_link(target / path.name))
+
+
+def _move(new: Path, place: Path) -> None:
+    try:
+        new.replace(place)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        # A link led to another disk, which no rename reaches.
+        copy = place.with_name(f".{place.name}.onnxpress-copy")
+        copy.unlink(missing_ok=True)
+        copy.touch(0o600)
+        shutil.copyfile(new, copy)
+        sync_file(copy)
+        inherit_permissions(new, copy)
+        copy.replace(place)
+        new.unlink()
 
 
 def _own_files(output: Path) -> Mapping[str, str]:
@@ -145,6 +176,12 @@ def _own_files(output: Path) -> Mapping[str, str]:
 
 def _refuse_unless_replaceable(output: Path) -> None:
     ours = _own_files(output)
+    places = [os.path.realpath(output / name) for name in ours]
+    if len(set(places)) < len(places):
+        raise OnnxpressError(
+            f"Two files in {output} are links to the same file, so writing one would change the other. Nothing was "
+            "touched. Remove the links, or choose another folder."
+        )
     for top in sorted(output.iterdir()):
         if top.name in (*_BYSTANDERS, MANIFEST, _WORKING, lock_of(output / _WORKING).name):
             continue
@@ -158,7 +195,7 @@ def _refuse_unless_replaceable(output: Path) -> None:
                     f"{output} holds {name}, which {whose}. Nothing was touched. Move that file, or choose a new "
                     "or empty folder."
                 )
-            _refuse_if_held(path)
+            _refuse_if_held(behind_link(path))
 
 
 def _refuse_if_held(path: Path) -> None:

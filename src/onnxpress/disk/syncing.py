@@ -13,8 +13,12 @@ def sync_tree(folder: Path) -> None:
         if path.is_dir():
             sync_tree(path)
         else:
-            _sync(path, os.O_RDWR)  # Windows syncs only what is open for writing
+            sync_file(path)
     sync_names(folder)
+
+
+def sync_file(path: Path) -> None:
+    _sync(path, os.O_RDWR)  # Windows syncs only what is open for writing
 
 
 def sync_names(folder: Path) -> None:

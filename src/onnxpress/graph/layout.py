@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.graph import wire
+from onnxpress.graph.map_types import to_proto
 from onnxpress.graph.pouring import Placed
 from onnxpress.graph.tensors import Computed, Deferred, Reinterpreted
 
@@ -42,7 +43,7 @@ def outline(model: ir.Model) -> Outline:
     try:
         for value in tensors:
             value.const_value = ir.ExternalTensor("", 0, 0, tensors[value].dtype, shape=_shape(tensors[value]), name="")
-        proto = ir.serde.serialize_model(model)
+        proto = to_proto(model)
     except ir.serde.SerdeError as error:
         cause: BaseException = error
         while cause.__cause__ is not None:
@@ -129,5 +130,5 @@ def graph_file(model: Outline, data: Sequence[FileLayout], locations: Sequence[s
 
 def to_bytes(model: ir.Model) -> bytes:
     """A small model, whole."""
-    content: bytes = ir.serde.serialize_model(model).SerializeToString()
+    content: bytes = to_proto(model).SerializeToString()
     return content

@@ -10,6 +10,7 @@ from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.graph.dtypes import find_schema
 from onnxpress.graph.edit import opset
 from onnxpress.graph.layout import Outline, outline
+from onnxpress.graph.map_types import from_proto
 from onnxpress.graph.normalize import normalize
 
 _ASIDE = "onnxpress.aside"
@@ -25,7 +26,7 @@ def with_opset(model: ir.Model, needed: int, purpose: str) -> ir.Model:
         onnx.helper.make_tensor_value_info(head.name, head.data_type, head.dims) for head, _ in light.large
     )
     try:
-        converted = ir.serde.deserialize_model(onnx.version_converter.convert_version(light.proto, needed))
+        converted = from_proto(onnx.version_converter.convert_version(light.proto, needed))
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         raise OnnxpressError(
             f"{purpose} needs opset {needed}, and this model's opset {opset(model)} cannot be converted "

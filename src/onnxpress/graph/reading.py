@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.graph import wire
 from onnxpress.graph.locations import data_file, refuse_lfs_pointer
+from onnxpress.graph.map_types import from_proto
 from onnxpress.graph.stored import FileTensor, VarintTensor
 from onnxpress.graph.tensors import Chunked, Reinterpreted
 
@@ -39,12 +40,7 @@ def read_model(path: Path) -> ModelFile:
         raise OnnxpressError(f"{path} {found}. Give the path of an .onnx file.")
     try:
         refuse_lfs_pointer(path)
-        with path.open("rb") as file:
-            outline = wire.scan(file, path.stat().st_size)
-        proto = onnx.load_model_from_string(outline.model)
-        if not proto.HasField("graph") or not proto.graph.output:
-            raise wire.MalformedError("it holds no graph")
-        return _open(path, proto, outline)
+        return _open(path, *_parse(path))
     except OSError as error:
         raise OnnxpressError(
             f"Cannot read {error.filename or path}: {error.strerror}. Check the file's name and permissions."
@@ -56,6 +52,23 @@ def read_model(path: Path) -> ModelFile:
             f"{path} is not an ONNX model, or is damaged or cut short ({first_line(error)}). "
             "Export or download it again."
         ) from error
+
+
+def is_onnx(path: Path) -> bool:
+    """Whether the file holds an ONNX graph, with or without its data files."""
+    try:
+        return _parse(path)[0].ir_version > 0
+    except (wire.MalformedError, wire.LimitError, DecodeError):
+        return False
+
+
+def _parse(path: Path) -> tuple[onnx.ModelProto, wire.Outline]:
+    with path.open("rb") as file:
+        outline = wire.scan(file, path.stat().st_size)
+    proto = onnx.load_model_from_string(outline.model)
+    if not proto.HasField("graph") or not proto.graph.output:
+        raise wire.MalformedError("it holds no graph")
+    return proto, outline
 
 
 def _open(path: Path, proto: onnx.ModelProto, outline: wire.Outline) -> ModelFile:
@@ -80,7 +93,7 @@ def _open(path: Path, proto: onnx.ModelProto, outline: wire.Outline) -> ModelFil
         else:
             tensor.external_data.add(key="location", value=str(len(tensors)))
             tensors.append(stored)
-    model = ir.serde.deserialize_model(proto)
+    model = from_proto(proto)
     _attach(model, tensors)
     return ModelFile(model, tuple(files))
 

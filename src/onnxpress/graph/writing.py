@@ -16,11 +16,13 @@ import onnx_ir as ir
 
 from onnxpress.disk.failures import way_out
 from onnxpress.disk.locks import BusyError, locked
+from onnxpress.disk.permissions import behind_link, inherit_permissions
+from onnxpress.disk.syncing import sync_file, sync_names
 from onnxpress.errors import OnnxpressError
 from onnxpress.graph import layout
 from onnxpress.graph.data_files import data_files, data_path
 from onnxpress.graph.pouring import pour
-from onnxpress.graph.reading import read_model
+from onnxpress.graph.reading import is_onnx, read_model
 
 # In a model's metadata, this marks a file as ours, and so its data files as ours to replace.
 WRITER_KEY = "onnxpress.precision"
@@ -53,7 +55,9 @@ def draft(model: ir.Model, path: Path, external_data: bool | None = None, max_fi
     """Lay `model` out as one file while it fits, unless `external_data` says otherwise.
 
     With `max_file_bytes` it has to fit in that too, and its data is split into files of at most that size.
+    If `path` is a link, the draft is for the file that it leads to.
     """
+    given, path = path, behind_link(path)
     outline = layout.outline(model)
     whole = layout.one_file(outline)
     fits = whole.size <= layout.PROTOBUF_LIMIT
@@ -67,6 +71,12 @@ def draft(model: ir.Model, path: Path, external_data: bool | None = None, max_fi
         return Draft(path, outline, whole, ())
     data = layout.chunks(outline, max_file_bytes)
     names = [data_path(path, number).name for number in range(len(data))]
+    # A runtime looks for the data beside the name that it was given, not beside the file that the name leads to.
+    if any(os.path.realpath(given.with_name(name)) != os.path.realpath(path.with_name(name)) for name in names):
+        raise OnnxpressError(
+            f"{given} is a link into another folder, and a runtime that opened it would not find the result's data "
+            f"file there. Give {path} as the output, or remove the link."
+        )
     return Draft(path, outline, layout.graph_file(outline, data, names), data)
 
 
@@ -76,6 +86,8 @@ def check_destination(path: Path, inputs: Sequence[Path]) -> None:
     except OSError as error:
         raise OnnxpressError(f"Cannot write {path}: {error.strerror}. Choose another name.") from error
     if not exists:
+        if behind_link(path).is_symlink():
+            raise OnnxpressError(f"{path} is a link that leads back to itself. Remove it, or choose another name.")
         return
     if path.is_dir():
         raise OnnxpressError(f"{path} is a folder. Give the name of the file to write, such as {path / 'model.onnx'}.")
@@ -83,6 +95,11 @@ def check_destination(path: Path, inputs: Sequence[Path]) -> None:
         raise OnnxpressError(f"{path} is not an ordinary file. Give the name of the file to write.")
     if any(path.samefile(file) for file in inputs):
         raise OnnxpressError(f"The output {path} is the same file as the input. Choose another name.")
+    with explaining_writes(path):
+        if path.stat().st_size and not is_onnx(path):
+            raise OnnxpressError(
+                f"{path} exists and is not an ONNX model, so it was not overwritten. Remove it, or choose another name."
+            )
 
 
 def write(
@@ -91,7 +108,10 @@ def write(
     threads: int = DEFAULT_THREADS,
     on_share: Callable[[float], None] = lambda share: None,
 ) -> None:
-    """Write `model`, never over any of `inputs` or over a data file that is not the old output's own."""
+    """Write `model`, never over any of `inputs`, a file that is not ONNX, or a data file that is not the old output's.
+
+    What it replaces keeps its permissions, and is not given up until the new files are on the disk.
+    """
     check_destination(model.path, inputs)
     with explaining_writes(model.path):
         model.path.parent.mkdir(parents=True, exist_ok=True)
@@ -135,9 +155,25 @@ def _replace(model: Draft, old_data: Sequence[Path], threads: int, on_share: Cal
     # Several files cannot be renamed at once. So first switch to a graph that names the new data by temporary
     # names, then give the data its real names as well, then switch to the graph that uses those.
     path = model.path
+    replaces = path.exists()
+
+    def settled(new: Path, old: Path) -> Path:
+        if replaces:
+            sync_file(new)
+            inherit_permissions(old if old.exists() else path, new)
+        return new
+
+    def switch(new: Path, old: Path) -> None:
+        if replaces:  # the names that `new` refers to, and the switches before this one
+            sync_names(path.parent)
+        new.replace(old)
+
     new_data = _fill_data(model, threads, on_share)
-    final = _fill(_temporary(path, "graph"), model.graph, *(() if model.data else (threads, on_share)))
-    second_names = [_second_name(file, _temporary(path, "link")) for file in new_data]
+    final = settled(_fill(path, "graph", model.graph, *(() if model.data else (threads, on_share))), path)
+    second_names = [_second_name(file, path) for file in new_data]
+    for first_name, second_name, file in zip(new_data, second_names, model.data_paths, strict=True):
+        for name in [first_name] if first_name.samefile(second_name) else [first_name, second_name]:
+            settled(name, file)
     spare = [file for file in old_data if file not in model.data_paths]
     for file in spare:
         # Once the old graph is gone, only this second name tells a later run that the old data is litter.
@@ -145,10 +181,12 @@ def _replace(model: Draft, old_data: Sequence[Path], threads: int, on_share: Cal
             os.link(file, _temporary(path, "stale"))
     if new_data:
         interim = layout.graph_file(model.outline, model.data, [file.name for file in new_data])
-        _fill(_temporary(path, "interim"), interim).replace(path)
+        switch(settled(_fill(path, "interim", interim), path), path)
     for second_name, file in zip(second_names, model.data_paths, strict=True):
-        second_name.replace(file)
-    final.replace(path)
+        switch(second_name, behind_link(file))
+    switch(final, path)
+    if replaces:
+        sync_names(path.parent)
     for file in spare:
         file.unlink()
 
@@ -160,28 +198,40 @@ def _fill_data(model: Draft, threads: int, on_share: Callable[[float], None]) ->
         on_share((done + share * chunk.size) / max(model.size - model.graph.size, 1))
 
     for chunk in model.data:
-        files.append(_fill(_temporary(model.path, "data"), chunk, threads, report))
+        files.append(_fill(model.path, "data", chunk, threads, report))
         done += chunk.size
     return files
 
 
-def _second_name(file: Path, name: Path) -> Path:
+def _second_name(file: Path, output: Path) -> Path:
+    name = _temporary(output, "link")
     try:
         os.link(file, name)
     except OSError:  # a file system without hard links
-        shutil.copyfile(file, name)
+        shutil.copyfile(file, _created(name, output))
     return name
 
 
 def _fill(
-    path: Path, file: layout.FileLayout, threads: int = 1, on_share: Callable[[float], None] = lambda share: None
+    output: Path,
+    role: str,
+    file: layout.FileLayout,
+    threads: int = 1,
+    on_share: Callable[[float], None] = lambda share: None,
 ) -> Path:
-    with path.open("xb") as stream:
+    path = _created(_temporary(output, role), output)
+    with path.open("r+b") as stream:
         stream.truncate(file.size)
         for offset, content in file.fixed:
             stream.seek(offset)
             stream.write(content)
     pour(path, file.placed, threads, on_share)
+    return path
+
+
+def _created(path: Path, output: Path) -> Path:
+    """A new, empty file. If it is to replace `output`, nobody else can read it until it has that file's permissions."""
+    path.touch(0o600 if output.exists() else 0o666, exist_ok=False)
     return path
 
 

@@ -11,6 +11,7 @@ from onnxpress.bundle.reading import open_bundle
 from onnxpress.errors import OnnxpressError
 from onnxpress.graph.dtypes import type_name
 from onnxpress.graph.edit import attribute, kind
+from onnxpress.graph.map_types import spelled
 from onnxpress.graph.parts import encoder_beside
 from onnxpress.graph.reading import read_model
 from onnxpress.graph.runtime_versions import oldest_runtime
@@ -65,5 +66,6 @@ def _tensors(top: ir.Graph) -> Iterator[TensorReport]:
 
 def _port(value: ir.Value) -> Port:
     shape = None if value.shape is None else tuple(d if isinstance(d, int) else d.value or "?" for d in value.shape)
-    is_tensor = isinstance(value.type, ir.TensorType) and value.dtype is not None
-    return Port(value.name or "", type_name(value.dtype) if is_tensor and value.dtype else str(value.type), shape)
+    if isinstance(value.type, ir.TensorType):
+        return Port(value.name or "", type_name(value.type.dtype), shape)
+    return Port(value.name or "", "unknown" if value.type is None else spelled(value.type), shape)
