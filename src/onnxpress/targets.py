@@ -20,7 +20,13 @@ class Target:
 
     @property
     def usual_precision(self) -> str:
+        """The default where the model is run, so that calibration helps it and a check would catch it."""
         return "fp16" if self.on_gpu else "int8"
+
+    @property
+    def unchecked_precision(self) -> str:
+        """The default where the model is never run. int8 rounds activations unseen, and in fp16 they can overflow."""
+        return "int8-weights"
 
     def for_precision(self, precision: Precision) -> Target:
         """A browser has two engines, and each precision is written for the one that runs it best."""

@@ -14,6 +14,7 @@ from onnxpress.graph.dtypes import find_schema
 from onnxpress.graph.edit import Builder, attribute, kind, opset, optional, replace, tidy
 from onnxpress.graph.layout import is_large
 from onnxpress.graph.reading import MAX_NODES
+from onnxpress.graph.reshaped_weights import fold_reshapes
 from onnxpress.graph.stored import FileTensor
 from onnxpress.graph.wire import MAX_SUBGRAPH_DEPTH
 
@@ -24,7 +25,10 @@ _CONSTANT_TYPES = {"value_int": np.int64, "value_ints": np.int64, "value_float":
 
 
 def normalize(model: ir.Model) -> None:
-    """Inline the functions, and make every constant an initializer of the main graph under a name of its own."""
+    """Inline the functions, and make every constant an initializer of the main graph under a name of its own.
+
+    A large weight is also given the shape that it is used in.
+    """
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     model.opset_imports.setdefault("", _PLAIN_OPSET)  # a model may use other domains only
@@ -47,6 +51,7 @@ def normalize(model: ir.Model) -> None:
         if value.const_value is not None and (model.ir_version < 4 or is_large(value.const_value)):
             model.graph.inputs.remove(value)
     _gather_constants(model)
+    fold_reshapes(model)
     tidy(model)
     NameFixPass()(model)  # a constant from one branch may bear the name of a value in another
 

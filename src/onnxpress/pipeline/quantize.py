@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import shlex
+
 import psutil
 
 from onnxpress.errors import OnnxpressError, check_threads, unknown_choice
@@ -45,10 +47,10 @@ def quantize(
 ) -> QuantizeResult:
     """Quantize the ONNX file `model` into `output`, in memory that does not grow with the model.
 
-    The precision is int8 unless given, or fp16 for a GPU. The model is never run, so the result is not checked:
-    use `verify` for that, or `build`.
+    The precision is int8-weights unless given. The model is never run, so the result is not checked: the last of
+    its notes gives the `verify` command for that.
     """
-    precision = find_target(target).usual_precision if precision is None else precision
+    precision = find_target(target).unchecked_precision if precision is None else precision
     if precision not in tuple(_PRECISIONS):
         raise unknown_choice("precision", precision, _PRECISIONS)
     names = Filter(as_patterns(include), as_patterns(exclude))
@@ -88,6 +90,9 @@ def quantize(
         )
     if [report.stored_as for report in reports] == types_before:
         notes.append("No weight changed: the model has none that this precision applies to.")
+    if not dry_run:
+        check = shlex.join(["onnxpress", "verify", str(as_path(model)), str(as_path(output)), "--data", "YOUR_SAMPLES"])
+        notes.append(f"Nothing was checked, because quantize never runs the model. To check the result: {check}")
     return QuantizeResult(result.files, precision, source.size, result.size, not dry_run, reports, tuple(notes))
 
 

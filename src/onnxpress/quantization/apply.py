@@ -13,6 +13,7 @@ from onnxpress.graph.products import following_bias
 from onnxpress.graph.shapes import Shapes
 from onnxpress.quantization.activations import ActivationCoder
 from onnxpress.quantization.decoding import as_type, decode_rows, decode_whole
+from onnxpress.quantization.half_transposes import shield_transposes
 from onnxpress.quantization.plan import Plan
 from onnxpress.quantization.qdq import quantize_trunk
 from onnxpress.quantization.schemes import find_scheme
@@ -47,7 +48,7 @@ def check_settings(settings: Settings) -> None:
 def needed_opset(settings: Settings) -> int:
     if settings.precision.scheme is None:
         return 1
-    blocks = settings.precision.scheme == "int4" or settings.asked_granularity == "block"
+    blocks = (settings.asked_granularity or find_scheme(settings.precision.scheme).granularities[0]) == "block"
     return BLOCKED_DEQUANTIZE_OPSET if blocks and not settings.target.runtime_operators else _PER_CHANNEL_OPSET
 
 
@@ -66,7 +67,9 @@ def apply_plan(model: ir.Model, plan: Plan, settings: Settings, shapes: Shapes |
         choice = plan[weight.name]
         if choice.scheme is not None and choice.scheme != STATIC:
             scheme = find_scheme(choice.scheme)
-            store = Store(build, weight, choice, scheme.format(weight, settings))
+            # Calibration has balanced what it rounded, and one scale for a whole tensor asks for the plainest form.
+            balance = scheme.balances_inputs and choice.rounded is None and settings.granularity != "tensor"
+            store = Store(build, weight, choice, scheme.format(weight, settings), balance)
             work += [(site, scheme, store) for site in weight.sites]
     # In the graph's order, since a later site may share what an earlier one built.
     order = {node: index for index, node in enumerate(model.graph.all_nodes())}
@@ -87,6 +90,8 @@ def apply_plan(model: ir.Model, plan: Plan, settings: Settings, shapes: Shapes |
     for old, new in replaced:
         new.dtype = new.dtype or old.dtype or ir.DataType.FLOAT
         replace(old, new)
+    if replaced:  # a model that came in fp16 may now have a Cast between a Transpose and a MatMul
+        shield_transposes(model)
     tidy(model)
 
 
@@ -95,6 +100,7 @@ def _product(
 ) -> tuple[ir.Value, ir.Value]:
     """The value that a MatMul or Gemm ends in, and its replacement."""
     node, x = site.node, operand(site.node, 0)
+    exact_input = settings.precision.scheme == "int8-weights"
 
     def multiply(x: ir.Value, bias: ir.Value | None) -> ir.Value:
         shift = store.choice.bias_shift
@@ -102,7 +108,7 @@ def _product(
             base = constant(bias)
             corrected = (shift if base is None else base + shift).astype(site.dtype.numpy())
             bias = build.weight(f"{store.weight.name}.bias", corrected)
-        return scheme.multiply(Multiplication(build, settings.target, store, site, x, bias, coder))
+        return scheme.multiply(Multiplication(build, settings.target, store, site, x, bias, coder, exact_input))
 
     def times(value: ir.Value, factor: float) -> ir.Value:
         return value if factor == 1 else build.op("Mul", value, np.array(factor, site.dtype.numpy()))

@@ -47,7 +47,7 @@ def decode_rows(build: Builder, store: Store, channel_axis: int, ids: ir.Value |
         steps = build.cast(rows(codes), ir.DataType.FLOAT)
         if stored.zero is not None:
             steps = build.op("Sub", steps, build.cast(column(stored.zero), ir.DataType.FLOAT))
-        return build.op("Mul", steps, column(stored.scale))
+        return store.times_factors(build, build.op("Mul", steps, column(stored.scale)), channel_axis)
 
     # GatherBlockQuantized would do this in one node, but older runtimes and the browser's default build lack it.
     depth = store.depth(channel_axis)
@@ -66,7 +66,8 @@ def decode_rows(build: Builder, store: Store, channel_axis: int, ids: ir.Value |
         steps = build.op("Sub", steps, build.op("Slice", zero, [0], [count], [-2]))
     scale = as_type(build, rows(stored.scale), format.scale_dtype, ir.DataType.FLOAT)
     values = shaped(build.op("Mul", steps, build.op("Unsqueeze", scale, [-1])), count * format.size)
-    return values if count * format.size == depth else build.op("Slice", values, [0], [depth], [-1])
+    values = values if count * format.size == depth else build.op("Slice", values, [0], [depth], [-1])
+    return store.times_factors(build, values, channel_axis)
 
 
 def _unpack(build: Builder, packed: ir.Value, format: BlockFormat) -> ir.Value:
@@ -93,5 +94,7 @@ def decode_whole(build: Builder, store: Store, channel_axis: int, at_load: bool)
         values = build.op("Mul", values, build.op("Reshape", stored.scale, shape))
     else:
         values = dequantize(build, stored.codes, stored.scale, stored.zero, channel_axis)
+    if isinstance(store.format, ChannelFormat):
+        values = store.times_factors(build, values, channel_axis, [-1, 1] if channel_axis else dims[1:])
     whole = store.weight.tensor.dims
     return values if dims == whole else build.op("Reshape", values, whole)

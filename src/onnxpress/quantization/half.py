@@ -11,6 +11,7 @@ from onnxpress.graph.dtypes import fill_dtypes
 from onnxpress.graph.edit import Builder, attribute, kind, made_by, operand, replace, stored_tensor, tidy
 from onnxpress.graph.tensors import Converted, chunked
 from onnxpress.quantization.half_plan import MASKED, HalfPlan, plan_half
+from onnxpress.quantization.half_transposes import shield_transposes
 from onnxpress.quantization.settings import Settings
 
 HALF, FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
@@ -52,6 +53,7 @@ def _apply(model: ir.Model, plan: HalfPlan) -> None:
     for node in list(model.graph.all_nodes()):
         if kind(node) == "ReduceMean":
             _shield_norm(build.within(node.graph), operand(node, 0))
+    shield_transposes(model)
     tidy(model)
 
 

@@ -17,6 +17,7 @@ import onnx_ir as ir
 from onnxpress.graph.dtypes import ONE_FLOAT_TYPE, float_outputs, signature
 from onnxpress.graph.edit import MICROSOFT, constant, kind, made_by, operand, opset, stored_tensor
 from onnxpress.graph.tensors import chunked
+from onnxpress.quantization.fragile import find_fragile
 from onnxpress.quantization.grid import floats, require_finite
 from onnxpress.quantization.settings import Filter
 from onnxpress.quantization.sites import MIN_VALUES, find_weights
@@ -56,6 +57,7 @@ def plan_half(model: ir.Model, filter: Filter, overflowing: Iterable[str] = ()) 
     half: set[ir.Value] = set()
     harmless = _reach(plan.masks, _MOVING | _ARITHMETIC)  # in fp32 or fp16, it makes no odds
     aliases = {weight.value: weight.names for weight in find_weights(model)}
+    fragile = find_fragile(model)
 
     @functools.cache
     def misfit(value: ir.Value) -> str | None:
@@ -79,7 +81,7 @@ def plan_half(model: ir.Model, filter: Filter, overflowing: Iterable[str] = ()) 
         names = [node.name or "", node.op_type, *(value.name or "" for value in constants)]
         if kind(node) in _REARRANGING:  # it goes with the nodes that use the weight
             names += [name for value in weights for name in aliases[value]]
-        reason = filter.objection(names)
+        reason = filter.objection(names) or fragile.get(node)
         if any(value.name in too_large for value in (*inputs, *outputs)):
             reason = reason or "its activations overflow fp16"
         if kind(node) == "Mul" and len(set(inputs)) == 1:

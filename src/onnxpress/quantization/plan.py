@@ -61,6 +61,8 @@ def _choose(weight: Weight, settings: Settings) -> Choice:
     tensor = weight.tensor
     if objection := settings.filter.objection(weight.names):
         return Choice(None, objection)
+    if weight.fragility:
+        return Choice(None, weight.fragility)
     if scheme is None:
         return Choice(None, "already fp16" if dtype == ir.DataType.FLOAT16 else "")
     if weight.scales_a_table:
@@ -83,13 +85,21 @@ def _choose(weight: Weight, settings: Settings) -> Choice:
     return choice
 
 
+def in_blocks(weight: Weight, scheme: str | None, settings: Settings) -> bool:
+    """Whether each short block of a channel has a scale of its own."""
+    if scheme != "int8-weights":
+        return scheme == "int4"
+    if settings.asked_granularity is None:
+        return weight.has(Role.PRODUCT)
+    return settings.asked_granularity == "block" and (weight.has(Role.PRODUCT) or not weight.has(Role.DECODED))
+
+
 def _least_size(weight: Weight, choice: Choice, settings: Settings) -> int:
     """The bytes of codes and scales, with the padding that blocks need."""
-    in_blocks = choice.scheme == "int4" or (settings.asked_granularity == "block" and not weight.has(Role.DECODED))
     matrix, size = weight.matrix, 0
     for axis in {site.channel_axis for site in weight.sites}:
         channels, depth = (matrix.width, matrix.height) if axis else (matrix.height, matrix.width)
-        if in_blocks:
+        if in_blocks(weight, choice.scheme, settings):
             block = settings.block_size or DEFAULT_BLOCK_SIZE
             size += channels * -(-depth // block) * ((block // 2 if choice.scheme == "int4" else block) + 2)
         else:

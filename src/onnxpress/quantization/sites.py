@@ -9,11 +9,15 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxpress.graph.edit import FLOATS, MICROSOFT, attribute, kind, operand, stored_tensor, weight_of
+from onnxpress.graph.operators import RESHAPES
 from onnxpress.graph.tensors import Chunked, Reshaped
+from onnxpress.quantization.fragile import find_fragile
 
 MIN_VALUES = 1024  # anything smaller is a bias, a norm or a constant
 CODES = (ir.DataType.INT8, ir.DataType.UINT8)
 _CONVOLUTIONS = ("Conv", "ConvTranspose", f"{MICROSOFT}.FusedConv")
+VIEWS = RESHAPES | {"Transpose", "Slice", "Split"}  # a weight may pass through these on its way to a layer
+_SHORTEST_ROW = 32  # that is worth a scale of its own
 # Other inputs that hold a weight, and whether its output channels run along its last axis.
 _OTHER_WEIGHTS = {
     **{(name, index): False for name in ("LSTM", "GRU", "RNN") for index in (1, 2)},
@@ -52,6 +56,7 @@ class Weight:
     value: ir.Value
     sites: tuple[Site, ...]
     other_readers: tuple[str, ...]  # operators that need it as it is
+    fragility: str | None  # why a node that reads it must stay in float
 
     @property
     def name(self) -> str:
@@ -93,19 +98,21 @@ def find_weights(model: ir.Model) -> list[Weight]:
 
     A convolution's kernel matters at any size, since it is used at every position.
     """
-    weights = []
+    weights, fragile = [], find_fragile(model)
     for value in model.graph.initializers.values():
         tensor = stored_tensor(value)
         is_kernel = any(kind(node) == "Conv" and index == 1 for node, index in value.uses())
         if tensor is not None and len(tensor.shape) >= 2 and tensor.size >= (1 if is_kernel else MIN_VALUES):
-            readers = list(_readers(value, len(tensor.shape)))
+            readers = list(_readers(value, tensor.shape.numpy()))
             sites = tuple(reader for reader in readers if isinstance(reader, Site))
-            weights.append(Weight(value, sites, tuple(sorted({r for r in readers if isinstance(r, str)}))))
+            others = tuple(sorted({reader for reader in readers if isinstance(reader, str)}))
+            fragility = next((fragile[site.node] for site in sites if site.node in fragile), None)
+            weights.append(Weight(value, sites, others, fragility))
     return weights
 
 
-def _readers(weight: ir.Value, rank: int) -> Iterator[Site | str]:
-    pending = [(weight, False)]
+def _readers(weight: ir.Value, dims: tuple[int, ...]) -> Iterator[Site | str]:
+    pending, rank = [(weight, False)], len(dims)
     while pending:
         value, transposed = pending.pop()
         if value.is_graph_output():
@@ -117,8 +124,26 @@ def _readers(weight: ir.Value, rank: int) -> Iterator[Site | str]:
             elif operator == "Transpose" and rank == 2:
                 swaps = tuple(attribute(node, "perm", (1, 0))) == (1, 0)
                 pending.append((node.outputs[0], transposed != swaps))
+            elif operator == "Einsum" or (operator in VIEWS and index == 0 and _ends_in_layers(node)):
+                # Any axis may turn out to hold the channels. Balancing evens out the one that has no scales.
+                yield Site(node, index, Role.DECODED, int(dims[-1] < _SHORTEST_ROW), transposed)
             else:
                 yield _site(node, index, rank, transposed) or node.op_type
+
+
+def _ends_in_layers(view: ir.Node) -> bool:
+    """Whether all that comes of a view is used as a layer's weight."""
+    pending = list(view.outputs)
+    while pending:
+        value = pending.pop()
+        if value.is_graph_output():
+            return False
+        for node, index in value.uses():
+            if index == 0 and kind(node) in (*VIEWS, "Identity", "Cast"):
+                pending += node.outputs
+            elif kind(node) != "Einsum" and _site(node, index, rank=2, transposed=False) is None:
+                return False
+    return True
 
 
 def _site(node: ir.Node, index: int, rank: int, transposed: bool) -> Site | None:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
 from onnxpress.graph.edit import Builder
-from onnxpress.graph.tensors import transposed
+from onnxpress.graph.tensors import Array, Converted, Scaled, transposed
+from onnxpress.quantization.balancing import input_factors
 from onnxpress.quantization.blocks import BlockFormat
 from onnxpress.quantization.channels import ChannelFormat
 from onnxpress.quantization.grid import Encoded
@@ -25,11 +27,19 @@ class Stored:
 
 
 class Store:
-    def __init__(self, build: Builder, weight: Weight, choice: Choice, format: Format) -> None:
-        self.weight, self.choice, self.format = weight, choice, format
+    def __init__(self, build: Builder, weight: Weight, choice: Choice, format: Format, balance: bool) -> None:
+        self.weight, self.choice = weight, choice
         self.matrix = weight.matrix
         self._build = build
         self._stored: dict[int, Stored] = {}
+        axes = {site.channel_axis for site in weight.sites} if balance else ()
+        self._factors: dict[int, Array] = {
+            axis: factors for axis in axes if (factors := input_factors(self.matrix, axis)) is not None
+        }
+        self._stored_factors: dict[int, ir.Value] = {}
+        if self._factors and isinstance(format, BlockFormat):  # the factors could take an input out of fp16's range
+            format = replace(format, scale_dtype=ir.DataType.FLOAT)
+        self.format = format
 
     def depth(self, channel_axis: int) -> int:
         """How many values a channel has."""
@@ -39,19 +49,34 @@ class Store:
         return self.matrix.width if channel_axis else self.matrix.height
 
     def encoded(self, channel_axis: int) -> Encoded:
-        rounded, name = self.choice.rounded, self.weight.name
+        rounded, name, matrix = self.choice.rounded, self.weight.name, self.matrix
+        if channel_axis in self._factors:
+            matrix = Scaled(Converted(matrix, ir.DataType.FLOAT), 1 / self._factors[channel_axis], 1 - channel_axis)
         if isinstance(self.format, ChannelFormat):
             if rounded is not None:
                 return self.format.adopt(rounded, channel_axis)
-            return self.format.encode(self.matrix, channel_axis, name)
+            return self.format.encode(matrix, channel_axis, name)
         if rounded is not None:
             return self.format.adopt(rounded)
-        return self.format.encode(transposed(self.matrix) if channel_axis else self.matrix, name)
+        return self.format.encode(transposed(matrix) if channel_axis else matrix, name)
 
     def stored(self, channel_axis: int) -> Stored:
         if channel_axis not in self._stored:
             self.keep(channel_axis, self.encoded(channel_axis))
         return self._stored[channel_axis]
+
+    def times_factors(self, build: Builder, value: ir.Value, channel_axis: int, shape: Sequence[int] = ()) -> ir.Value:
+        """Undo the balancing of the weight's inputs, on a product's input or on decoded values, in fp32.
+
+        The factors run along the last axis, unless they are given another `shape`.
+        """
+        if channel_axis not in self._factors:
+            return value
+        if channel_axis not in self._stored_factors:
+            name = f"{self.weight.name}.input_scale"
+            self._stored_factors[channel_axis] = self._build.weight(name, self._factors[channel_axis])
+        factors = self._stored_factors[channel_axis]
+        return build.op("Mul", value, build.op("Reshape", factors, shape) if shape else factors)
 
     def holds(self, channel_axis: int) -> bool:
         return channel_axis in self._stored

@@ -36,7 +36,8 @@ Feeds = Callable[[str], Iterable[Tensors]]  # the samples, once more for each st
 def static_candidates(graph: ir.Model, settings: Settings) -> list[Convolution]:
     if settings.precision.scheme != "int8" or settings.target.on_gpu:
         return []
-    wanted = {weight.name for weight in find_weights(graph) if not settings.filter.objection(weight.names)}
+    weights = [weight for weight in find_weights(graph) if not weight.fragility]
+    wanted = {weight.name for weight in weights if not settings.filter.objection(weight.names)}
     return [found for node in graph.graph if (found := convolution_at(node)) and found.name in wanted]
 
 

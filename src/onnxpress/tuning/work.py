@@ -7,11 +7,11 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from onnxpress.graph.edit import operand
-from onnxpress.quantization.sites import Site, find_weights
+from onnxpress.quantization.sites import VIEWS, Site, find_weights
 from onnxpress.tasks.task import Tensors
 from onnxpress.tuning.workbench import Workbench
 
-_LOOKUPS = ("Gather", "EmbedLayerNormalization")
+_NO_WORK = ("Gather", "EmbedLayerNormalization", *VIEWS)
 
 
 def share_of_work(graph: ir.Model, nodes: Collection[ir.Node], bench: Workbench, feed: Tensors) -> float:
@@ -20,7 +20,7 @@ def share_of_work(graph: ir.Model, nodes: Collection[ir.Node], bench: Workbench,
         (site, weight.tensor.size)
         for weight in find_weights(graph)
         for site in weight.sites
-        if site.node.graph is graph.graph and site.node.op_type not in _LOOKUPS and site.dtype == ir.DataType.FLOAT
+        if site.node.graph is graph.graph and site.node.op_type not in _NO_WORK and site.dtype == ir.DataType.FLOAT
     ]
     places = [_positions(site) for site, _ in sites]
     arrays = next(bench.watch(graph, [value.name or "" for value, _ in places], [feed]))

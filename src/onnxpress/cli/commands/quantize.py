@@ -16,12 +16,12 @@ def quantize(
     output: shared.OutputFile,
     precision: Annotated[
         str | None,
-        Option(help=f"One of {shared.PRECISION_NAMES.removeprefix('fp32, ')}.", show_default=shared.USUAL_PRECISION),
+        Option(help=f"One of {shared.PRECISION_NAMES.removeprefix('fp32, ')}.", show_default="int8-weights"),
     ] = None,
     target: Annotated[str, shared.TARGET] = "cpu",
     granularity: Annotated[
         str | None,
-        Option(help="What shares a scale: tensor, channel or block.", show_default="channel; block for int4"),
+        Option(help="What shares a scale: tensor, channel or block.", show_default="block; channel for int8"),
     ] = None,
     block_size: shared.BlockSize = None,
     symmetric: Annotated[bool, Option("--symmetric/--asymmetric", help="Asymmetric adds zero points.")] = True,

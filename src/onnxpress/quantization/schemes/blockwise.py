@@ -14,13 +14,13 @@ from onnxpress.quantization.settings import DEFAULT_BLOCK_SIZE, Settings
 from onnxpress.quantization.sites import Role, Weight
 
 BLOCKED_DEQUANTIZE_OPSET = 21
-_INT8_ACTIVATIONS = 4  # MatMulNBits' fastest level, and the only one that older runtimes have for eight bits
+_FLOAT_ACTIVATIONS, _INT8_ACTIVATIONS = 0, 4  # MatMulNBits' accuracy levels
 
 
 def block_format(bits: int, weight: Weight, settings: Settings) -> BlockFormat:
     half = settings.precision.half or all(site.dtype == ir.DataType.FLOAT16 for site in weight.sites)
     # DequantizeLinear has no implied zero point but 0, so its symmetric codes are signed.
-    standard = not settings.target.runtime_operators and not weight.has(Role.LOOKUP)
+    standard = not settings.target.runtime_operators and _only_multiplied(weight)
     # ONNX packs four-bit zero points without a break between rows, so each row needs an even number of them.
     whole_bytes = bits == 4 and standard and not settings.symmetric
     return BlockFormat(
@@ -33,6 +33,10 @@ def block_format(bits: int, weight: Weight, settings: Settings) -> BlockFormat:
     )
 
 
+def _only_multiplied(weight: Weight) -> bool:
+    return all(site.role is Role.PRODUCT for site in weight.sites)
+
+
 def multiply_blocks(job: Multiplication, format: BlockFormat) -> ir.Value:
     build, axis, dtype = job.build, job.site.channel_axis, format.scale_dtype
     if not job.target.runtime_operators and build.graph is not build.model.graph:
@@ -42,18 +46,18 @@ def multiply_blocks(job: Multiplication, format: BlockFormat) -> ir.Value:
         weight = job.store.stored(axis)
         result = build.op(
             f"{MICROSOFT}.MatMulNBits",
-            *(x, weight.codes, weight.scale, weight.zero),
+            *(job.store.times_factors(build, x, axis), weight.codes, weight.scale, weight.zero),
             K=job.store.depth(axis),
             N=job.store.channels(axis),
             bits=format.bits,
             block_size=format.size,
-            accuracy_level=_INT8_ACTIVATIONS,
+            accuracy_level=_FLOAT_ACTIVATIONS if job.exact_input else _INT8_ACTIVATIONS,
         )
-    elif job.store.weight.has(Role.LOOKUP):  # Gather cannot read four-bit types, so a tied table stays in bytes
+    elif not _only_multiplied(job.store.weight):  # Gather cannot read four-bit types, so a tied table stays in bytes
         values = build.op("Transpose", decode_rows(build, job.store, axis, None), perm=[1, 0])
         result = build.op("MatMul", x, as_type(build, values, ir.DataType.FLOAT, dtype))
     else:
-        result = _standard_product(job, format, x, dtype)
+        result = _standard_product(job, format, job.store.times_factors(build, x, axis), dtype)
     return job.plus_bias(as_type(build, result, dtype, job.site.dtype))
 
 
@@ -72,7 +76,10 @@ def _standard_product(job: Multiplication, format: BlockFormat, x: ir.Value, dty
         job.store.keep(axis, Encoded(typed(encoded.codes, count * format.size), encoded.scale, zero))
     weight = job.store.stored(axis)
     scale = as_type(build, weight.scale, format.scale_dtype, dtype)
-    parts = [build.op("Transpose", part, perm=[1, 0]) for part in (weight.codes, scale, weight.zero) if part]
     if padding := count * format.size - job.store.depth(axis):
         x = build.op("Pad", x, [0, padding], None, [-1])
+    if job.exact_input:  # ONNX Runtime would fuse a DequantizeLinear next to the MatMul into a kernel that rounds x
+        values = build.op("DequantizeLinear", weight.codes, scale, weight.zero, axis=1, block_size=format.size)
+        return build.op("MatMul", x, build.op("Transpose", values, perm=[1, 0]))
+    parts = [build.op("Transpose", part, perm=[1, 0]) for part in (weight.codes, scale, weight.zero) if part]
     return build.op("MatMul", x, build.op("DequantizeLinear", *parts, axis=0, block_size=format.size))

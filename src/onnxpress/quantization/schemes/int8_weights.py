@@ -6,17 +6,16 @@ import onnx_ir as ir
 
 from onnxpress.quantization.channels import ChannelFormat
 from onnxpress.quantization.decoding import as_type, dequantize
+from onnxpress.quantization.plan import in_blocks
 from onnxpress.quantization.schemes.blockwise import block_format, multiply_blocks
 from onnxpress.quantization.schemes.scheme import Multiplication, Scheme
 from onnxpress.quantization.settings import Settings
-from onnxpress.quantization.sites import Role, Weight
+from onnxpress.quantization.sites import Weight
 from onnxpress.quantization.store import Format
 
 
 def _format(weight: Weight, settings: Settings) -> Format:
-    # A GPU would decode a whole weight on every call, unless MatMulNBits reads it.
-    for_gpu = settings.target.on_gpu and settings.asked_granularity is None and weight.has(Role.PRODUCT)
-    if (settings.asked_granularity == "block" or for_gpu) and not weight.has(Role.DECODED):
+    if in_blocks(weight, "int8-weights", settings):
         return block_format(8, weight, settings)
     return ChannelFormat(settings.symmetric, settings.granularity == "tensor")
 
@@ -28,8 +27,9 @@ def _multiply(job: Multiplication) -> ir.Value:
     # Nothing may stand between DequantizeLinear and MatMul, or ONNX Runtime decodes the weight on every call.
     codes = weight.codes if job.site.channel_axis else build.op("Transpose", weight.codes, perm=[1, 0])
     values = dequantize(build, codes, weight.scale, weight.zero, axis=1)
-    result = build.op("MatMul", as_type(build, job.input, job.site.dtype, ir.DataType.FLOAT), values)
+    x = as_type(build, job.input, job.site.dtype, ir.DataType.FLOAT)
+    result = build.op("MatMul", job.store.times_factors(build, x, job.site.channel_axis), values)
     return job.plus_bias(as_type(build, result, ir.DataType.FLOAT, job.site.dtype))
 
 
-SCHEME = Scheme("int8-weights", ("channel", "tensor", "block"), _format, _multiply)
+SCHEME = Scheme("int8-weights", ("block", "channel", "tensor"), _format, _multiply, balances_inputs=True)

@@ -26,6 +26,7 @@ class Multiplication:
     input: ir.Value
     bias: ir.Value | None
     coder: ActivationCoder
+    exact_input: bool  # a kernel must not round the input to eight bits, though that would be faster
 
     def plus_bias(self, value: ir.Value) -> ir.Value:
         return value if self.bias is None else self.build.op("Add", value, self.bias)
@@ -34,6 +35,7 @@ class Multiplication:
 @dataclass(frozen=True)
 class Scheme:
     name: str
-    granularities: tuple[str, ...]
+    granularities: tuple[str, ...]  # the first is the default for linear layers
     format: Callable[[Weight, Settings], Format]
     multiply: Callable[[Multiplication], ir.Value]
+    balances_inputs: bool = False  # see quantization/balancing.py

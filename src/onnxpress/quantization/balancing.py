@@ -1,0 +1,58 @@
+"""Even out a weight's inputs before it is rounded: x @ W == (x * f) @ (W / f).
+
+The values of a channel share a scale, so a row of tiny weights would round to zero, though the feature that it
+multiplies may be huge. The factors come from the weight alone, and are powers of two, so they add no error.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from onnxpress.graph.tensors import ALL, Array, Chunked
+from onnxpress.quantization.grid import floats
+
+_HARMLESS_SPREAD = 8.0  # between the largest input's weights and the smallest's; it costs the smallest three bits
+_MOST_DOUBLINGS = 60  # a row that is smaller still is dead, and its factor could underflow
+
+
+def input_factors(matrix: Chunked, channel_axis: int) -> Array | None:
+    """A factor for each position within a channel, or None if their weights are of about one size."""
+    depth, channels = (matrix.height, matrix.width) if channel_axis else (matrix.width, matrix.height)
+    peaks = _peaks(matrix, channel_axis, depth, None)
+    if not np.isfinite(peaks).all() or _is_even(peaks):  # rounding refuses a weight that is not finite
+        return None
+    # One loud channel would set every input's peak, so measure the channels, and then the inputs against those.
+    loudness, peaks = np.zeros(channels), _nonzero(peaks)
+    for inputs, outputs, sizes in _bands(matrix, channel_axis):
+        loudness[outputs] += (sizes / peaks[inputs, None]).sum(0, dtype=np.float64)
+    peaks = _peaks(matrix, channel_axis, depth, _nonzero((loudness / loudness.max()).astype(np.float32)))
+    if _is_even(peaks):
+        return None
+    usual = np.median(peaks[peaks > 0])
+    doublings = np.rint(np.log2(np.where(peaks > 0, peaks, usual)) - np.log2(usual))
+    factors: Array = np.exp2(np.clip(doublings, -_MOST_DOUBLINGS, _MOST_DOUBLINGS)).astype(np.float32)
+    return factors
+
+
+def _bands(matrix: Chunked, channel_axis: int) -> Iterator[tuple[slice, slice, Array]]:
+    """Which inputs and channels each band holds, and its magnitudes with one input a row."""
+    for rows in matrix.bands():
+        sizes = np.abs(floats(matrix, rows))
+        yield (rows, ALL, sizes) if channel_axis else (ALL, rows, sizes.T)
+
+
+def _peaks(matrix: Chunked, channel_axis: int, depth: int, loudness: Array | None) -> Array:
+    peaks = np.zeros(depth, np.float32)
+    for inputs, outputs, sizes in _bands(matrix, channel_axis):
+        peaks[inputs] = np.maximum(peaks[inputs], (sizes if loudness is None else sizes / loudness[outputs]).max(1))
+    return peaks
+
+
+def _is_even(peaks: Array) -> bool:
+    return bool(peaks.max() / _HARMLESS_SPREAD <= peaks[peaks > 0].min(initial=np.inf))
+
+
+def _nonzero(sizes: Array) -> Array:
+    return np.where(sizes > 0, sizes, np.float32(1))
