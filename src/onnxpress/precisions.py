@@ -12,7 +12,7 @@ from onnxpress.errors import unknown_choice
 class Precision:
     name: str
     file_name: str  # as Transformers.js spells it
-    share: float  # of the fp32 size, about; four bits come with a scale for each block
+    share: float  # of the fp32 size, about; blocks come with a scale each
     scheme: str | None = None  # how weights are quantized
     half: bool = False  # what is not quantized computes in fp16
     leeway: int = 1  # by default it may disagree with the original this many times as much as int8
@@ -23,7 +23,7 @@ INT8 = Precision("int8", "model_quantized.onnx", 1 / 4, "int8")
 PRECISIONS = (
     FP32,
     INT8,
-    Precision("int8-weights", "model_w8.onnx", 1 / 4, "int8-weights"),
+    Precision("int8-weights", "model_w8.onnx", 9 / 32, "int8-weights"),
     Precision("int4", "model_q4.onnx", 5 / 32, "int4", leeway=4),
     Precision("int4-fp16", "model_q4f16.onnx", 9 / 64, "int4", half=True, leeway=4),
     Precision("fp16", "model_fp16.onnx", 1 / 2, half=True),

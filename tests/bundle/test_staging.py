@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -85,3 +86,32 @@ def test_a_manifest_that_cannot_be_trusted(old, change, mentions):
     (old / "onnxpress.json").write_text(json.dumps(json.loads((old / "onnxpress.json").read_text()) | change))
     with pytest.raises(onnxpress.OnnxpressError, match=mentions):
         onnxpress.load(old)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no modes")
+def test_a_rebuilt_bundle_keeps_its_permissions(bundles, old):
+    modes = {"report.html": 0o600, "README.md": 0o664, "onnxpress.json": 0o640}
+    for name, mode in (modes | {"onnx/model_quantized.onnx": 0o400}).items():
+        (old / name).chmod(mode)
+    publish(bundles[1], old)
+    modes["onnx/model.onnx"] = 0o400  # a new name, which follows the model that it replaces
+    assert {name: (old / name).stat().st_mode & 0o777 for name in modes} == modes
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege there")
+@pytest.mark.parametrize("other_disk", [False, True])
+def test_a_link_in_a_bundle_is_written_through(bundles, old, tmp_path, monkeypatch, other_disk):
+    real, replace = (old / "report.html").rename(tmp_path / "served.html"), Path.replace
+    real.chmod(0o640)
+    (old / "report.html").symlink_to(real)
+
+    def within_one_disk(new, place):
+        if other_disk and new.is_relative_to(old) != place.is_relative_to(old):
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+        return replace(new, place)
+
+    monkeypatch.setattr(Path, "replace", within_one_disk)
+    publish(bundles[1], old)
+    assert (old / "report.html").is_symlink() and real.stat().st_mode & 0o777 == 0o640
+    assert snapshot(old) == snapshot(bundles[1])
+    assert set(tmp_path.iterdir()) == {old, real}

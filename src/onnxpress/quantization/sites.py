@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -50,6 +52,11 @@ class Site:
         """The type that the node computes in."""
         return operand(self.node, self.index).dtype or ir.DataType.FLOAT
 
+    @property
+    def shows_channels(self) -> bool:
+        """Behind a view or in an Einsum any axis may hold them. Balancing evens out the one that gets no scales."""
+        return kind(self.node) not in (*VIEWS, "Einsum")
+
 
 @dataclass(frozen=True)
 class Weight:
@@ -69,10 +76,11 @@ class Weight:
     @property
     def matrix(self) -> Chunked:
         """The weight with its channels as rows or columns."""
-        tensor = self.tensor
-        if len(tensor.dims) == 2 or all(kind(site.node) in (*_CONVOLUTIONS, "Gather") for site in self.sites):
+        tensor, known = self.tensor, [kind(site.node) for site in self.sites if site.shows_channels]
+        if len(tensor.dims) == 2 or (known and set(known) <= {*_CONVOLUTIONS, "Gather"}):
             return tensor
-        return Reshaped(tensor, (tensor.size // tensor.dims[-1], tensor.dims[-1]))
+        width = tensor.dims[-1] if known else _row_length(tensor.dims)
+        return Reshaped(tensor, (tensor.size // width, width))
 
     @property
     def names(self) -> list[str]:
@@ -104,11 +112,25 @@ def find_weights(model: ir.Model) -> list[Weight]:
         is_kernel = any(kind(node) == "Conv" and index == 1 for node, index in value.uses())
         if tensor is not None and len(tensor.shape) >= 2 and tensor.size >= (1 if is_kernel else MIN_VALUES):
             readers = list(_readers(value, tensor.shape.numpy()))
-            sites = tuple(reader for reader in readers if isinstance(reader, Site))
+            sites = _sharing_an_axis([reader for reader in readers if isinstance(reader, Site)])
             others = tuple(sorted({reader for reader in readers if isinstance(reader, str)}))
             fragility = next((fragile[site.node] for site in sites if site.node in fragile), None)
             weights.append(Weight(value, sites, others, fragility))
     return weights
+
+
+def _row_length(dims: tuple[int, ...]) -> int:
+    """The size of the fewest last axes that are worth a scale, or else of all but the first."""
+    lengths = [math.prod(dims[axis:]) for axis in range(1, len(dims))]
+    return min((length for length in lengths if length >= _SHORTEST_ROW), default=lengths[0])
+
+
+def _sharing_an_axis(sites: list[Site]) -> tuple[Site, ...]:
+    """Each channel axis is a stored copy, so a site that can take any axis takes another site's."""
+    axis = next((site.channel_axis for site in sites if site.shows_channels), None)
+    return tuple(
+        site if site.shows_channels or axis is None else dataclasses.replace(site, channel_axis=axis) for site in sites
+    )
 
 
 def _readers(weight: ir.Value, dims: tuple[int, ...]) -> Iterator[Site | str]:
@@ -125,8 +147,7 @@ def _readers(weight: ir.Value, dims: tuple[int, ...]) -> Iterator[Site | str]:
                 swaps = tuple(attribute(node, "perm", (1, 0))) == (1, 0)
                 pending.append((node.outputs[0], transposed != swaps))
             elif operator == "Einsum" or (operator in VIEWS and index == 0 and _ends_in_layers(node)):
-                # Any axis may turn out to hold the channels. Balancing evens out the one that has no scales.
-                yield Site(node, index, Role.DECODED, int(dims[-1] < _SHORTEST_ROW), transposed)
+                yield Site(node, index, Role.DECODED, int(_row_length(dims) < _SHORTEST_ROW), transposed)
             else:
                 yield _site(node, index, rank, transposed) or node.op_type
 
