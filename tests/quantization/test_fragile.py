@@ -96,9 +96,9 @@ def test_build_keeps_them_in_float_too(tmp_path, precision):
     ids=["RMS norm", "squared ReLU", "Snake", "SPLADE"],
 )
 def test_ordinary_squares_sines_and_logarithms_do_not_match(tmp_path, between, precision):
-    text = f"net (float[N,64] x) => (float[N,64] y) {{ h = MatMul(x, w) {between} }}"
-    result = quantized(parse(text, w=noise(64, 64), v=noise(64, 64, seed=1), one=np.float32(1)), tmp_path, precision)
-    assert [report.stored_as for report in result.weights] == [precision] * 2
+    text = f"net (int64[N] ids) => (float[N,64] y) {{ x = Gather(table, ids) h = MatMul(x, w) {between} }}"
+    model = parse(text, table=noise(99, 64), w=noise(64, 64), v=noise(64, 64, seed=1), one=np.float32(1))
+    assert [report.stored_as for report in quantized(model, tmp_path, precision).weights] == [precision] * 3
 
 
 def test_a_transposed_batch_axis_before_a_matmul_loads_in_fp16(tmp_path):

@@ -21,7 +21,7 @@ def fold_reshapes(model: ir.Model) -> None:
             node = sole_reader(value, *RESHAPES)
             if node is None or node.graph is None or node.inputs[0] is not value or node.outputs[0].is_graph_output():
                 break
-            shape = _result_shape(node, tensor.shape.numpy())
+            shape = _result_shape(node, tuple(tensor.shape.numpy()))
             if shape is None:
                 break
             if isinstance(tensor, FileTensor):  # which can read a few columns without the rest of their rows

@@ -25,6 +25,7 @@ _LAYERS |= {f"{MICROSOFT}.{name}" for name in ("MatMulNBits", "MatMulIntegerToFl
 _MOVING = RESHAPES | {"Identity", "Cast", "Transpose", "Slice", "Split", "Gather", "Concat", "Pad", "Expand", "Tile"}
 # What is done to a spectrum on its way into a filter bank, and from there into a logarithm.
 _SCALING = _MOVING | {"Add", "Sum", "Mul", "Div", "Pow", "Sqrt", "Abs", "Max", "Min", "Clip", "Where"}
+_WHOLE = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.BOOL)
 _FRONT_END_LAYERS = 3  # resampling, pre-emphasis and the Fourier transform may each be a convolution
 
 
@@ -70,8 +71,9 @@ class _Flow:
         depth = max(map(self.layers, changing), default=0) + (operator in _LAYERS)
         self._layers.update(dict.fromkeys(node.outputs, depth))
         if not changing:
-            # Integers may shape a constant, as a batch size does, but a value made from them alone is no constant.
-            if _real_operands(node) and not any(subgraphs(node)):
+            # A constant is still one when it is shaped to the batch, but not when token ids choose its rows.
+            deciding = operands(node)[:1] if operator in (*RESHAPES, "Expand", "Tile") else operands(node)
+            if all(map(self.is_fixed, deciding)) and not any(subgraphs(node)):
                 self._fixed.update(node.outputs)
             return
         squared = all(value in self.squares for value in changing)
@@ -92,7 +94,7 @@ def _real_operands(node: ir.Node) -> list[ir.Value]:
 
 
 def _is_whole(value: ir.Value) -> bool:
-    return isinstance(value.type, ir.TensorType) and value.type.dtype.name.startswith(("INT32", "INT64", "BOOL"))
+    return isinstance(value.type, ir.TensorType) and value.type.dtype in _WHOLE
 
 
 def _is_square(node: ir.Node) -> bool:

@@ -20,7 +20,8 @@ def shield_transposes(model: ir.Model) -> None:
     build = Builder(model)
     for node in list(model.graph.all_nodes()):
         for index, value in enumerate(operands(node)) if kind(node) in ("MatMul", f"{MICROSOFT}.FusedMatMul") else ():
-            if not made_by(value, "Sum") and _follows_batch_transpose(value):
+            is_float = value.dtype in (None, ir.DataType.FLOAT16, ir.DataType.FLOAT)
+            if is_float and not made_by(value, "Sum") and _follows_batch_transpose(value):
                 copy = build.within(node.graph).op("Sum", value)  # the runtime would remove an Identity
                 copy.type = value.type
                 node.replace_input_with(index, copy)
@@ -28,7 +29,7 @@ def shield_transposes(model: ir.Model) -> None:
 
 def _follows_batch_transpose(value: ir.Value) -> bool:
     while node := made_by(value, *_SEEN_THROUGH):
-        order = attribute(node, "perm", ()) if kind(node) == "Transpose" else ()
+        order = list(attribute(node, "perm", ()))
         if len(order) > 2 and order[0] != 0 and node.outputs[0].dtype == ir.DataType.FLOAT16:
             return True
         changing = {source for source in operands(node) if source.const_value is None}

@@ -111,7 +111,7 @@ def find_weights(model: ir.Model) -> list[Weight]:
         tensor = stored_tensor(value)
         is_kernel = any(kind(node) == "Conv" and index == 1 for node, index in value.uses())
         if tensor is not None and len(tensor.shape) >= 2 and tensor.size >= (1 if is_kernel else MIN_VALUES):
-            readers = list(_readers(value, tensor.shape.numpy()))
+            readers = list(_readers(value, tuple(tensor.shape.numpy())))
             sites = _sharing_an_axis([reader for reader in readers if isinstance(reader, Site)])
             others = tuple(sorted({reader for reader in readers if isinstance(reader, str)}))
             fragility = next((fragile[site.node] for site in sites if site.node in fragile), None)
