@@ -82,6 +82,13 @@ def test_rows_of_one_size_get_no_factors(tmp_path, columns):
     assert set(initializers(result.files[0])) == {"w.codes", "w.scale"}
 
 
+def test_a_row_is_not_shrunk_for_one_outlier(tmp_path):
+    weight = noise(64, 512)
+    weight[5, 0] = 300
+    result = by_default(product(weight), tmp_path)
+    assert db(weight[5, 1:], run(result.files[0], x=np.eye(64, dtype="f4"))[0][5, 1:]) > 40
+
+
 def test_it_says_that_nothing_was_checked_and_its_command_checks(tmp_path):
     result = by_default(product(W), tmp_path / "a folder")
     said, _, command = result.notes[-1].partition(": ")

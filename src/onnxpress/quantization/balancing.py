@@ -20,20 +20,28 @@ _MOST_DOUBLINGS = 60  # a row that is smaller still is dead, and its factor coul
 def input_factors(matrix: Chunked, channel_axis: int) -> Array | None:
     """A factor for each position within a channel, or None if their weights are of about one size."""
     depth, channels = (matrix.height, matrix.width) if channel_axis else (matrix.width, matrix.height)
-    peaks = _peaks(matrix, channel_axis, depth, None)
+    peaks, _ = _measure(matrix, channel_axis, depth, None)
     if not np.isfinite(peaks).all() or _is_even(peaks):  # rounding refuses a weight that is not finite
         return None
     # One loud channel would set every input's peak, so measure the channels, and then the inputs against those.
     loudness, peaks = np.zeros(channels), _nonzero(peaks)
     for inputs, outputs, sizes in _bands(matrix, channel_axis):
         loudness[outputs] += (sizes / peaks[inputs, None]).sum(0, dtype=np.float64)
-    peaks = _peaks(matrix, channel_axis, depth, _nonzero((loudness / loudness.max()).astype(np.float32)))
+    peaks, sums = _measure(matrix, channel_axis, depth, _nonzero((loudness / loudness.max()).astype(np.float32)))
     if _is_even(peaks):
         return None
-    usual = np.median(peaks[peaks > 0])
-    doublings = np.rint(np.log2(np.where(peaks > 0, peaks, usual)) - np.log2(usual))
+    # A row moves only as far as its peak and its sum agree. Shrinking it for one outlier would coarsen all the rest.
+    doublings = np.rint(np.median([_doublings(peaks), _doublings(sums), np.zeros(depth)], axis=0))
+    doublings[np.abs(doublings) <= 1] = 0
     factors: Array = np.exp2(np.clip(doublings, -_MOST_DOUBLINGS, _MOST_DOUBLINGS)).astype(np.float32)
-    return factors
+    return factors if doublings.any() else None
+
+
+def _doublings(sizes: Array) -> Array:
+    """How often the median size must be doubled to reach each one."""
+    usual = np.median(sizes[sizes > 0])
+    doublings: Array = np.log2(np.where(sizes > 0, sizes, usual)) - np.log2(usual)
+    return doublings
 
 
 def _bands(matrix: Chunked, channel_axis: int) -> Iterator[tuple[slice, slice, Array]]:
@@ -43,11 +51,14 @@ def _bands(matrix: Chunked, channel_axis: int) -> Iterator[tuple[slice, slice, A
         yield (rows, ALL, sizes) if channel_axis else (ALL, rows, sizes.T)
 
 
-def _peaks(matrix: Chunked, channel_axis: int, depth: int, loudness: Array | None) -> Array:
-    peaks = np.zeros(depth, np.float32)
+def _measure(matrix: Chunked, channel_axis: int, depth: int, loudness: Array | None) -> tuple[Array, Array]:
+    """The largest magnitude among each input's weights, and their sum."""
+    peaks, sums = np.zeros(depth, np.float32), np.zeros(depth)
     for inputs, outputs, sizes in _bands(matrix, channel_axis):
-        peaks[inputs] = np.maximum(peaks[inputs], (sizes if loudness is None else sizes / loudness[outputs]).max(1))
-    return peaks
+        relative = sizes if loudness is None else sizes / loudness[outputs]
+        peaks[inputs] = np.maximum(peaks[inputs], relative.max(1))
+        sums[inputs] += relative.sum(1)
+    return peaks, sums
 
 
 def _is_even(peaks: Array) -> bool:
