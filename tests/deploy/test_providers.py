@@ -48,7 +48,7 @@ def test_webgpu_runs_floats_and_refuses_a_file_that_it_would_leave_to_the_cpu(ch
 @needs_vulkan
 def test_what_is_left_to_the_cpu_is_listed_and_reaches_bench(chain, tmp_path):
     mixed = tmp_path / "mixed.onnx"
-    onnxpress.quantize(chain, mixed, exclude="w0")
+    onnxpress.quantize(chain, mixed, precision="int8", exclude="w0")
     script = f"""
 import onnxpress, pathlib
 from onnxpress.measure.session import Session

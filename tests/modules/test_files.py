@@ -151,7 +151,7 @@ def test_the_command_and_a_manifest_that_names_code(code, capsys, tmp_path):
     assert json.loads(built.out)["passed"]
     assert command(capsys, "verify", f"{code}:Net", out, *flags).status == 0
     assert not (tmp_path / "__pycache__").exists()
-    for file in (file for file in out.rglob("*") if file.is_file() and file.name != "report.html"):
+    for file in (file for file in out.rglob("*") if file.is_file()):
         assert str(tmp_path).encode() not in file.read_bytes()
 
     (tmp_path / "ran").unlink()

@@ -47,11 +47,13 @@ def test_a_tilde_is_the_home_folder_everywhere(home, monkeypatch):
     assert onnxpress.bench("~/out", batch_sizes=1, seconds=0).timings[0].size == onnxpress.inspect("~/out").size
 
 
-def test_quantize_has_the_default_precision_that_build_has(home):
+def test_what_is_never_run_gets_int8_weights_by_default(home):
     plans = (
         onnxpress.quantize(home / "in/model.onnx", home / "x.onnx", target=t, dry_run=True) for t in ("cpu", "gpu")
     )
-    assert [plan.precision for plan in plans] == ["int8", "fp16"]
+    assert [plan.precision for plan in plans] == ["int8-weights"] * 2
+    built = onnxpress.build(home / "in/model.onnx", home / "unchecked", verify=False)
+    assert [file.precision for file in built.files] == ["int8-weights"]
 
 
 @pytest.mark.parametrize(

@@ -44,13 +44,13 @@ def test_the_users_samples_are_split_counted_and_scored(built):
     assert (score.measure, score.samples, score.before, score.change_interval) == ("accuracy", 20, score.after, (0, 0))
 
 
-def test_only_the_report_quotes_the_users_samples_or_paths(built):
+def test_no_file_quotes_the_users_samples_or_paths(built):
     root, result = built
     for needle in (SECRET, str(root)):
         holders = [
             path.name for path in result.bundle.rglob("*") if path.is_file() and needle.encode() in path.read_bytes()
         ]
-        assert holders == ["report.html"]
+        assert holders == []
 
 
 def test_a_plan_replays_to_the_same_bytes(built, tmp_path):

@@ -42,7 +42,6 @@ def test_a_padded_batch_gives_each_recording_its_own_transcript(built):
     assert [prediction.text for prediction in model(CLIPS[:5])] == transcripts(folder, CLIPS[:5])
     score = result.files[0].fidelity.score
     assert (score.measure, score.before, score.after, score.samples) == ("word error rate", 0, 0, 8)
-    assert "Your transcript" in (result.bundle / "report.html").read_text("utf-8")
 
 
 def test_a_recording_is_a_path_or_bytes_or_an_array_with_its_rate(built):

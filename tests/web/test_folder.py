@@ -11,7 +11,7 @@ from onnxpress import OnnxpressError
 from onnxpress.precisions import find_precision
 from onnxpress.web import memory
 from onnxpress.web.chromium import find_chromium
-from onnxpress.web.engines import default_precision
+from onnxpress.web.engines import best_precision, default_precision
 from onnxpress.web.runtime import FILES
 
 
@@ -86,3 +86,9 @@ def test_a_missing_browser_is_named(bundle, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "playwright.sync_api", None)
     with pytest.raises(OnnxpressError, match="pip install playwright"):
         onnxpress.verify(bundle, browser=True)
+
+
+def test_the_default_is_a_file_that_did_best_in_its_checks():
+    assert best_precision({"int8": None, "fp32": True, "int4": False}, "wasm") == "fp32"
+    assert best_precision({"int8": False, "fp32": None, "int8-weights": True}, "wasm") == "fp32"
+    assert best_precision({"int8": True, "int4": False}, "webgpu") == "int8"

@@ -160,6 +160,9 @@ def test_verify_fails_a_page_that_cuts_long_texts_differently(classifier, tmp_pa
     script = shutil.copytree(classifier, tmp_path / "out") / "demo/tokens.js"
     script.write_bytes(script.read_bytes().replace(b"part.slice(0, kept[at])", b"part.slice(-kept[at])"))
     monkeypatch.setattr(Harness, "adapter", lambda self: None)
+    checks = onnxpress.verify(tmp_path / "out", browser=True).checks
+    assert "code that comes with a bundle is not run" in next(c.note for c in checks if c.passed is None)
+    monkeypatch.setattr("onnxpress.web.page_tokens.PAGES", tmp_path / "out")  # as if the fault were in our own script
     result = onnxpress.verify(tmp_path / "out", browser=True)
     (failed,) = [check for check in result.checks if check.passed is False]
     assert not result.passed and "demo page" in failed.name

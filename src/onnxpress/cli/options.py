@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import codecs
 import io
 from pathlib import Path
 from typing import Annotated
 
+import chardet
 from typer import Argument, Option
 
 from onnxpress.errors import OnnxpressError
@@ -14,7 +14,7 @@ from onnxpress.precisions import PRECISIONS
 from onnxpress.targets import TARGETS
 
 PRECISION_NAMES = ", ".join(precision.name for precision in PRECISIONS)
-USUAL_PRECISION = "int8; fp16 for gpu"
+USUAL_PRECISION = "int8; fp16 for gpu; int8-weights with --no-verify"
 
 InputFile = Annotated[Path, Argument(metavar="IN", help="An ONNX file.")]
 OutputFile = Annotated[Path, Argument(metavar="OUT", help="The ONNX file to write.")]
@@ -53,7 +53,7 @@ ExternalData = Annotated[
     Option("--external-data/--one-file", help="Where the weights go.", show_default="one file while it fits"),
 ]
 BundlePrecision = Annotated[
-    str | None, Option(help="Which of a bundle's files to use.", show_default="its first quantized one")
+    str | None, Option(help="Which of a bundle's files to use.", show_default="the first quantized one that passed")
 ]
 Providers = Annotated[
     list[str] | None, Option("--provider", help="An ONNX Runtime provider, such as cuda or webgpu.", show_default="cpu")
@@ -77,7 +77,8 @@ OutputNames = Annotated[str | None, Option(metavar="A,B", help="For a module: a 
 
 def parse_lines(content: bytes) -> list[str]:
     """One input for each line, blank ones too, so that answers line up with them."""
-    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    unicode = ("utf-8", "utf-8-sig", "utf-16")  # no note could tell of a guess at another encoding
+    encoding = chardet.detect(content, include_encodings=unicode, no_match_encoding="utf-8")["encoding"] or "utf-8"
     try:
         return [line.removesuffix("\n") for line in io.TextIOWrapper(io.BytesIO(content), encoding)]
     except UnicodeError:

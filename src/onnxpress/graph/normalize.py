@@ -58,15 +58,15 @@ def normalize(model: ir.Model) -> None:
 
 def strip_traces(model: ir.Model) -> None:
     """Exporters leave stack traces, with the user's paths, on every node. They are most of a small graph's bytes."""
-    model.graph.metadata_props.clear()
-    for value in model.graph.inputs:
-        value.metadata_props.clear()
-    for node in model.graph.all_nodes():
-        node.metadata_props.clear()
-        node.doc_string = None
-        for item in (*node.inputs, *node.outputs):
-            if item is not None:
-                item.metadata_props.clear()
+    model.doc_string = None
+    for graph in model.graphs():
+        values = [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]
+        tensors = [value.const_value for value in values if value.const_value is not None]
+        parts: list[Any] = [graph, *graph, *values, *tensors]
+        for part in parts:
+            part.metadata_props.clear()
+            if part.doc_string:
+                part.doc_string = None
 
 
 def finish(model: ir.Model) -> None:

@@ -124,7 +124,7 @@ def build(
         outcome = make_tuned(job) if job.is_tuned else make_streamed(job)
         progress("Writing the bundle", None)
         result = build_result(job, outcome, folder)
-        complete_bundle(job, outcome, result, request.command(model, folder, data, module))
+        complete_bundle(job, outcome, result, request.command(source, data is not None, module))
     return result
 
 

@@ -106,7 +106,7 @@ def _own_reference(request: SourceRequest, bundle: Bundle) -> SourceRequest:
         return dataclasses.replace(request, model=str(bundle.model_path("fp32")))
     if manifest.revision is None:
         raise OnnxpressError(
-            f"{bundle.folder} has no fp32 file to compare with, and its source {manifest.source} was not on the Hub. "
+            f"{bundle.folder} has no fp32 file to compare with, and its source was not on the Hub. "
             f"Name the original: onnxpress verify ORIGINAL {bundle.folder} --data ..."
         )
     return like_bundle(dataclasses.replace(request, model=manifest.source, revision=manifest.revision), bundle)

@@ -100,7 +100,7 @@ def _product(
 ) -> tuple[ir.Value, ir.Value]:
     """The value that a MatMul or Gemm ends in, and its replacement."""
     node, x = site.node, operand(site.node, 0)
-    exact_input = settings.precision.scheme == "int8-weights"
+    exact_input = settings.precision.scheme == "int8-weights" and not settings.is_measured
 
     def multiply(x: ir.Value, bias: ir.Value | None) -> ir.Value:
         shift = store.choice.bias_shift

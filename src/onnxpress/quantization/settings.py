@@ -57,6 +57,7 @@ class Settings:
     block_size: int | None = None
     symmetric: bool = True
     filter: Filter = Filter()
+    is_measured: bool = False  # the file will be tested on real inputs, so kernels may round its activations
 
     def __post_init__(self) -> None:
         if self.granularity not in (None, *GRANULARITIES):

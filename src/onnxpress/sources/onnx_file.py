@@ -19,6 +19,7 @@ from onnxpress.samples.sample import Kind
 from onnxpress.sources.config import class_names, write_config
 from onnxpress.sources.detection import detect_task
 from onnxpress.sources.export import Export
+from onnxpress.sources.paths import without_paths
 from onnxpress.sources.source import Source, SourceRequest
 from onnxpress.tasks import find_task
 from onnxpress.tasks.encoding.image import ImageEncoder
@@ -69,6 +70,10 @@ def open_onnx(request: SourceRequest) -> Source:
 
     def export() -> Export:
         strip_traces(file.model)
+        # Other programs read these, for a detector's classes or a sampling rate, so only their paths go.
+        metadata = file.model.metadata_props
+        metadata.update({key: without_paths(value) for key, value in metadata.items()})
+        file.model.graph.name = without_paths(file.model.graph.name or "main")
         return Export(with_opset(file.model, request.opset or 1, "--opset"))
 
     frontend = Frontend(

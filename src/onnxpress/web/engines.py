@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from onnxpress.precisions import FP32, find_precision
 from onnxpress.targets import WEB
+from onnxpress.verdicts import Verdicts, best_judged
 
 WASM, WEBGPU = "wasm", "webgpu"
 # The fastest on wasm first. It has no name for int8-weights.
@@ -20,6 +21,11 @@ def pipeline_name(task: str) -> str | None:
 
 def is_for_webgpu(precision: str) -> bool:
     return WEB.for_precision(find_precision(precision)).on_gpu
+
+
+def best_precision(verdicts: Verdicts, device: str) -> str | None:
+    """As `default_precision`, among the files that did best in their checks."""
+    return default_precision(best_judged({name: verdicts[name] for name in verdicts if name in DTYPES}), device)
 
 
 def default_precision(precisions: Sequence[str], device: str) -> str | None:

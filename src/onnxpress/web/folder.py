@@ -14,12 +14,12 @@ from onnxpress.json_files import read_settings, write_json
 from onnxpress.precisions import find_precision
 from onnxpress.results import BuildResult, FileReport
 from onnxpress.tasks.encoding.text import TextSettings
-from onnxpress.web.engines import DTYPES, WASM, WEBGPU, default_precision, is_for_webgpu, pipeline_name
+from onnxpress.web.engines import DTYPES, WASM, WEBGPU, best_precision, is_for_webgpu, pipeline_name
 from onnxpress.web.memory import wasm_objection
 from onnxpress.web.runtime import FILES
 
 PAGE = "index.html"
-_PAGES = Path(__file__).parent / "pages"
+PAGES = Path(__file__).parent / "pages"
 SCRIPTS = "demo"
 _ADDRESSES = f"{SCRIPTS}/runtime.json"
 _DEMO_NEEDS = ("transformers", "mjs", "wasm")  # Transformers.js has the rest of onnxruntime-web inside it
@@ -30,9 +30,9 @@ def complete_web_folder(
 ) -> None:
     """With `runtime`, the page uses a copy of it in the folder; without, the same version from the CDN."""
     _declare_files(folder, result.files)
-    shutil.copyfile(_PAGES / PAGE, folder / PAGE)
+    shutil.copyfile(PAGES / PAGE, folder / PAGE)
     (folder / SCRIPTS).mkdir()
-    for script in (_PAGES / SCRIPTS).iterdir():
+    for script in (PAGES / SCRIPTS).iterdir():
         shutil.copyfile(script, folder / SCRIPTS / script.name)
     write_json(folder / SCRIPTS / "model.json", _description(result, text))
     if runtime is None:
@@ -48,7 +48,7 @@ def local_runtime(runtime: Mapping[str, Path]) -> dict[str, Path | bytes]:
     addresses = {role: f"./runtime/{runtime[role].name}" for role in _DEMO_NEEDS}
     return {
         _ADDRESSES: json.dumps(addresses, indent=1).encode(),
-        f"{SCRIPTS}/runtime/NOTICE.txt": _PAGES / "NOTICE.txt",
+        f"{SCRIPTS}/runtime/NOTICE.txt": PAGES / "NOTICE.txt",
         **{f"{SCRIPTS}/runtime/{runtime[role].name}": runtime[role] for role in _DEMO_NEEDS},
     }
 
@@ -84,8 +84,7 @@ def _declare_files(folder: Path, files: Sequence[FileReport]) -> None:
 
 
 def _default(files: Sequence[FileReport], device: str) -> str | None:
-    passing = default_precision([file.precision for file in files if file.passed is not False], device)
-    return passing or default_precision([file.precision for file in files], device)
+    return best_precision({file.precision: file.passed for file in files}, device)
 
 
 def _description(result: BuildResult, text: TextSettings | None) -> dict[str, Any]:

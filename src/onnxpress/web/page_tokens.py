@@ -14,7 +14,7 @@ from onnxpress.samples.sample import Kind, Sample
 from onnxpress.tasks.feeding.towers import TowersFeeder
 from onnxpress.tasks.frontend import Frontend
 from onnxpress.tasks.generation.feeders import DecoderFeeder
-from onnxpress.web.folder import SCRIPTS
+from onnxpress.web.folder import PAGES, SCRIPTS
 from onnxpress.web.harness import Harness, PageError, Tab
 
 PAGE_CHECK = "the demo page's tokens"
@@ -35,6 +35,9 @@ def check_page_tokens(
         return [Check(PAGE_CHECK, None, note=note)]
     if not files[_SCRIPT].is_file():
         return [Check(PAGE_CHECK, None, note=f"{_SCRIPT} was removed")]
+    if files[_SCRIPT].read_bytes().splitlines() != (PAGES / _SCRIPT).read_bytes().splitlines():
+        note = f"{_SCRIPT} is not this version's, and code that comes with a bundle is not run"
+        return [Check(PAGE_CHECK, None, note=note)]
     cases = _cases(frontend, settings.max_length)
     cases |= {f"stored text {number}": sample for number, sample in enumerate(stored, 1) if sample.text}
     with contextlib.closing(harness.open("tokens.js")) as tab:

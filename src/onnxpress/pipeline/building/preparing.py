@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnxpress.bundle.staging import Stage
-from onnxpress.pipeline.building.candidates import with_candidates
+from onnxpress.pipeline.building.candidates import with_candidates, with_saved_candidates
 from onnxpress.pipeline.building.job import Job
 from onnxpress.pipeline.building.request import BuildRequest
 from onnxpress.pipeline.building.saved_plans import SavedPlan
@@ -33,8 +33,9 @@ def prepare_job(
         refuse_what_needs_tuning(request, plans)
 
     chosen = choose_samples(source.frontend, source.inputs, data, request.column, request.samples)
-    source = with_candidates(source, request.labels, chosen)
+    saved, source = source.frontend, with_candidates(source, request.labels, chosen)
     split = split_samples(source.frontend, source.inputs, chosen, {plan.samples for plan in plans.values()})
+    split = with_saved_candidates(split, saved)
     if source.frontend.task.generates and not request.no_verify:
         progress("Letting the original write", None)
         split = continued_split(source, split, for_tuning=is_tuned)

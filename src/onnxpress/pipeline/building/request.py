@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from onnxpress.errors import OnnxpressError, check_range, unknown_choice
@@ -17,7 +15,7 @@ from onnxpress.precisions import PRECISIONS, Precision, find_precision
 from onnxpress.quantization.apply import check_settings, needed_opset
 from onnxpress.quantization.settings import Filter, Settings
 from onnxpress.sources.modules.request import ModuleRequest
-from onnxpress.sources.source import SourceRequest
+from onnxpress.sources.source import Source, SourceRequest
 from onnxpress.targets import CPU, WEB, Target, find_target
 from onnxpress.tasks.task import Task
 
@@ -88,7 +86,7 @@ class BuildRequest:
     @property
     def precisions(self) -> list[Precision]:
         """For auto, the candidates: the two that can be fastest, then the others from the most faithful down."""
-        usual = self.for_target.usual_precision
+        usual = self.for_target.unchecked_precision if self.no_verify else self.for_target.usual_precision
         names = ("fp32", usual, "fp16", "int8-weights", "int4") if self.is_auto else self.precision or (usual,)
         return [find_precision(name) for name in dict.fromkeys(names)]
 
@@ -147,9 +145,10 @@ class BuildRequest:
             name: value for name, value in dataclasses.asdict(self).items() if value is not None and value is not False
         }
 
-    def command(self, model: str, output: Path, data: object, module: ModuleRequest | None) -> str:
-        words = ["onnxpress", "build", model, "-o", str(output)]
-        words += ["--data", os.fspath(data)] if isinstance(data, str | os.PathLike) else []
+    def command(self, source: Source, has_data: bool, module: ModuleRequest | None) -> str:
+        """It goes into the bundle, so words in capitals stand for the user's paths."""
+        words = ["onnxpress", "build", "MODEL" if source.revision is None else source.name, "-o", "OUTPUT"]
+        words += ["--data", "DATA"] if has_data else []
         words += [word for name, value in self.given().items() for word in _words(name, value)]
         return shlex.join([*words, *(module.words() if module else ())])
 

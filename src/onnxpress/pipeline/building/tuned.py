@@ -100,7 +100,7 @@ class _Maker:
 
     def make(self, precision: Precision) -> Made:
         job = self._job
-        settings, saved = job.request.settings(precision), job.saved_plans.get(precision.name)
+        settings, saved = self._settings(precision), job.saved_plans.get(precision.name)
         tuner = self._tuner(settings.target)
         if saved is not None:
             self._refuse_other_samples(saved, precision)
@@ -118,6 +118,9 @@ class _Maker:
         run = open_model(job.stage.bundle / made.report.path, job.source.frontend.task.generates, Session)
         speeds = self.jury.speeds(run, original_runner(job.source, job.request.outputs, Session))
         return dataclasses.replace(made, report=dataclasses.replace(made.report, speeds=speeds))
+
+    def _settings(self, precision: Precision) -> Settings:
+        return dataclasses.replace(self._job.request.settings(precision), is_measured=self._job.split.origin != MADE_UP)
 
     def _new_tuner(self, target: Target) -> Tuner:
         job, task = self._job, self._job.source.frontend.task
@@ -144,7 +147,7 @@ class _Maker:
 
         job, saved = self._job, self._job.saved_plans.get(precision.name)
         measure = None if saved and not saved.samples else find_overflows  # a streamed build measured nothing
-        model, weights = finished(tuned.graph, job.request.settings(precision), tuned.plan, measure)
+        model, weights = finished(tuned.graph, self._settings(precision), tuned.plan, measure)
         weights = tuple(dataclasses.replace(weight, db=tuned.layer_db.get(weight.name)) for weight in weights)
         written = write_precision(job, precision, model, weights)
         job.progress(f"Checking {precision.name}", None)
