@@ -12,16 +12,13 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 
 import onnxpress
+from onnxpress.evaluation.checks import only_outputs
+from onnxpress.evaluation.sampling import choose_samples
+from onnxpress.export.opening import open_source
+from onnxpress.export.source import SourceOptions
 from onnxpress.graph.data_files import data_files
-from onnxpress.measure.checks import decibels, only_outputs
-from onnxpress.measure.session import Session
-from onnxpress.pipeline.sampling import choose_samples
-from onnxpress.pipeline.trials import original_runner
-from onnxpress.sources.opening import open_source
-from onnxpress.sources.source import SourceRequest
-from onnxpress.tasks.frontend import Runner
-from onnxpress.tasks.scoring import unit
-from onnxpress.tasks.task import Tensors
+from onnxpress.runtime.tasks.scoring import unit
+from onnxpress.runtime.tensors import Runner, Tensors, sqnr
 from onnxpress.web.harness import open_harness
 from onnxpress.web.session import BrowserSession
 
@@ -30,12 +27,14 @@ _SINGLES, _BATCH, _SAMPLES = 16, 32, 64
 
 def race(model: str, files: dict[str, Path], data: Path | None, threads: int, rounds: int) -> list[str]:
     """A Markdown table. Speed-ups are over the first of `files`."""
-    source = open_source(SourceRequest(model))
-    frontend = source.frontend
-    samples = choose_samples(frontend, source.inputs, data, None, _SAMPLES).samples
-    rows = [frontend.encoder.tokenize(s.text, s.text_pair if frontend.task.takes_pairs else None) for s in samples]
-    singles = [frontend.encoder.pad([row]) for row in rows[:_SINGLES]]
-    batches = [frontend.encoder.pad(rows[start : start + _BATCH]) for start in range(0, len(rows) - _BATCH + 1, _BATCH)]
+    source = open_source(SourceOptions(model))
+    processor = source.processor
+    samples = choose_samples(processor, source.inputs, data, None, _SAMPLES).samples
+    rows = list(map(processor.tokenize, samples))
+    singles = [processor.tokenizer.pad([row]) for row in rows[:_SINGLES]]
+    batches = [
+        processor.tokenizer.pad(rows[start : start + _BATCH]) for start in range(0, len(rows) - _BATCH + 1, _BATCH)
+    ]
 
     with open_harness() as harness, contextlib.ExitStack() as stack:
         sessions = [
@@ -45,11 +44,11 @@ def race(model: str, files: dict[str, Path], data: Path | None, threads: int, ro
         shared = set(source.outputs).intersection(*(session.outputs for session in sessions))
 
         def answers(run: Runner) -> list[np.ndarray]:
-            values = [answer.values for answer in frontend.answers(only_outputs(run, shared), samples)]
-            return list(map(unit, values)) if frontend.task.measure == "cosine" else values
+            values = [answer.values for answer in processor.answers(only_outputs(run, shared), samples)]
+            return list(map(unit, values)) if processor.task.metric.name == "cosine" else values
 
-        expected = answers(original_runner(source, None, Session))
-        dbs = [decibels(expected, answers(session)) for session in sessions]
+        expected = answers(source.run)
+        dbs = [sqnr(expected, answers(session)) for session in sessions]
         one, many = _fastest(sessions, singles, rounds, 3), _fastest(sessions, batches, rounds, 1)
         lines = [f"Chromium {harness.version}, wasm, threads: {threads}", ""]
 

@@ -15,13 +15,12 @@ from pathlib import Path
 import numpy as np
 
 import onnxpress
-from onnxpress.measure.fidelity import Judge
-from onnxpress.measure.session import Session
-from onnxpress.pipeline.sampling import choose_samples
-from onnxpress.pipeline.trials import original_runner
-from onnxpress.sources.opening import open_source
-from onnxpress.sources.source import SourceRequest
-from onnxpress.tasks.task import Tensors
+from onnxpress.evaluation.fidelity import Reference
+from onnxpress.evaluation.sampling import choose_samples
+from onnxpress.export.opening import open_source
+from onnxpress.export.source import SourceOptions
+from onnxpress.runtime.session import Session
+from onnxpress.runtime.tensors import Tensors
 
 _MOST_SAMPLES, _BATCH = 1000, 8
 # The first two keep its default, int8 activations. ONNX Runtime advises the last for x86 without VNNI.
@@ -80,17 +79,19 @@ def main() -> None:
     if not ours.exists():
         built = onnxpress.build(options.model, folder / "bundle", data=options.tune, precision=["fp32", "int8"])
         print(*built.files[1].notes, sep="\n", file=sys.stderr)
-    source = open_source(SourceRequest(options.model))
-    frontend = source.frontend
-    draw = functools.partial(choose_samples, frontend, source.inputs, columns=None, limit=_MOST_SAMPLES)
+    source = open_source(SourceOptions(options.model))
+    processor = source.processor
+    draw = functools.partial(choose_samples, processor, source.inputs, columns=None, limit=_MOST_SAMPLES)
     tune, test = draw(options.tune).samples, draw(options.test).samples
-    peers = peer_files(fp32, [batch.feed for batch in frontend.batches(tune, 1)], folder)
+    peers = peer_files(fp32, [batch.feed for batch in processor.batches(tune, 1)], folder)
     paths = {"fp32": fp32, "onnxpress": ours, **peers}
 
-    judge = Judge.of(original_runner(source, None, Session), frontend, test)
+    judge = Reference.of(source.run, processor, test)
     sessions = [Session(path, threads=options.threads) for path in paths.values()]
     single, batch = (
-        milliseconds(sessions, next(frontend.batches(test, size)).feed, max(options.rounds // size, 3), options.threads)
+        milliseconds(
+            sessions, next(processor.batches(test, size)).feed, max(options.rounds // size, 3), options.threads
+        )
         for size in (1, _BATCH)
     )
     print(f"| File | MB | Agreement, of {len(test)} | dB | ms, one image | ms an image, batch of {_BATCH} |")

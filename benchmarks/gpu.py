@@ -21,15 +21,15 @@ import transformers
 
 import onnxpress
 from onnxpress.errors import OnnxpressError
-from onnxpress.figures import decibels as shown_decibels
+from onnxpress.evaluation.dummy_inputs import Case, make_feed
+from onnxpress.evaluation.timing import take_turns, timed
+from onnxpress.export.opening import open_source
+from onnxpress.export.source import SourceOptions
 from onnxpress.graph.ports import input_specs
 from onnxpress.graph.reading import read_model
-from onnxpress.measure.checks import decibels
-from onnxpress.measure.made_up import Case, make_feed
-from onnxpress.measure.session import Session
-from onnxpress.measure.timing import take_turns, timed
-from onnxpress.sources.opening import open_source
-from onnxpress.sources.source import SourceRequest
+from onnxpress.runtime.session import Session
+from onnxpress.runtime.tensors import sqnr
+from onnxpress.runtime.tensors import sqnr as shown_decibels
 
 _HEAD_WIDTH, _WORDS = 64, 30522
 _PLAIN = "plain fp32"
@@ -71,7 +71,7 @@ def _files(checkpoint: Path, folder: Path) -> dict[str, Path]:
     from onnxruntime.transformers.float16 import convert_float_to_float16  # after onnxpress has turned telemetry off
 
     plain, theirs = folder / "plain.onnx", folder / "theirs.onnx"
-    ir.save(open_source(SourceRequest(str(checkpoint))).export().graph, plain)
+    ir.save(open_source(SourceOptions(str(checkpoint))).export().graph, plain)
     converted = ir.from_proto(convert_float_to_float16(onnx.load(plain), keep_io_types=True))
     converted.graph.sort()  # it appends its casts at the end
     ir.save(converted, theirs)
@@ -104,7 +104,7 @@ def _race(files: dict[str, Path], provider: str, shapes: list[tuple[int, ...]], 
         timers = [functools.partial(timed, functools.partial(session, feed)) for session in sessions.values()]
         medians = [float(np.median(times)) for times in take_turns(timers, seconds, min_rounds=5)]
         for (name, session), median in zip(sessions.items(), medians, strict=True):
-            db = shown_decibels(decibels([expected], [session(feed)["sentence_embedding"]]))
+            db = shown_decibels(sqnr([expected], [session(feed)["sentence_embedding"]]))
             print(f"| {batch} x {length} | {name} | {median * 1e3:.2f} ms | {medians[0] / median:.2f}x | {db} |")
 
 

@@ -20,18 +20,17 @@ from onnxruntime.quantization import quantize_dynamic
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from transformers.exporters import OnnxConfig, OnnxExporter
 
-from onnxpress.bundle.reading import open_bundle
-from onnxpress.measure.decoding import open_model
-from onnxpress.measure.fidelity import Judge
-from onnxpress.measure.session import Session
-from onnxpress.measure.timing import take_turns, time_generating, timed
-from onnxpress.pipeline.continuing import with_continuations
-from onnxpress.pipeline.sampling import choose_samples
-from onnxpress.pipeline.subjects import like_bundle
-from onnxpress.sources.checkpoints.prompts import find_scoring
-from onnxpress.sources.opening import open_source
-from onnxpress.sources.source import SourceRequest
-from onnxpress.sources.tracing.runner import quiet, use_threads
+from onnxpress.evaluation.fidelity import Reference
+from onnxpress.evaluation.sampling import choose_samples, with_continuations
+from onnxpress.evaluation.timing import take_turns, time_generating, timed
+from onnxpress.export.checkpoints.prompts import find_scoring
+from onnxpress.export.opening import open_source
+from onnxpress.export.source import SourceOptions
+from onnxpress.export.tracing.runner import quiet, use_threads
+from onnxpress.pipeline.loaded_models import like_bundle
+from onnxpress.runtime.bundle import open_bundle
+from onnxpress.runtime.generation.decoder import open_decoder
+from onnxpress.runtime.session import Session
 
 BATCH, PROMPT_TOKENS, NEW_TOKENS = 32, 32, 48
 one_thread = functools.partial(Session, threads=1)
@@ -53,7 +52,7 @@ def full_logits_peer(model, example, work):
 
 
 def race_ranking(request, source, bundle, samples, work, rounds):
-    frontend, encoder = source.frontend, source.frontend.encoder
+    processor, encoder = source.processor, source.processor.tokenizer
     token_ids = find_scoring(request, transformers.AutoTokenizer.from_pretrained(request.model)).token_ids
     rows = [encoder.tokenize(sample.text, sample.text_pair) for sample in samples]
     peer_path = full_logits_peer(request.model, encoder.pad(rows[:3]), work)
@@ -72,13 +71,13 @@ def race_ranking(request, source, bundle, samples, work, rounds):
         print(f"fp32, {side} padding: at most {np.abs(fp32(feed)['logits'] - expected).max():.1e} from PyTorch")
 
     # The fp32 file stands in for PyTorch from here on, being as right and faster.
-    judge, ours = Judge.of(fp32, frontend, samples), bundle.model_path("int8")
+    judge, ours = Reference.of(fp32, processor, samples), bundle.model_path("int8")
     contestants = {"quantize_dynamic": (peer, peer_path), "onnxpress int8": (one_thread(ours), ours)}
     batch = encoder.pad(rows[:BATCH])
     timers = [functools.partial(timed, functools.partial(run, batch)) for run, _ in contestants.values()]
     for (name, (run, path)), times in zip(contestants.items(), take_turns(timers, 0, rounds), strict=True):
         count = 2 * BATCH if run is peer else len(samples)  # the peer is slow, and nowhere near
-        own = Judge(frontend, samples[:count], judge.expected[:count])
+        own = Reference(processor, samples[:count], judge.expected[:count])
         print(
             f"{name}: {path.stat().st_size / 1e6:.0f} MB, {1e3 * min(times) / BATCH:.0f} ms a pair in a batch of "
             f"{BATCH}, rank correlation {own.fidelity(own.answers(run), 0).agreement:.4f} on {count} pairs"
@@ -107,14 +106,14 @@ def four_bit_peer(fp32, operators, path):
 
 
 def race_generation(source, bundle, samples, work, rounds):
-    frontend, fp32 = source.frontend, bundle.model_path("fp32")
+    processor, fp32 = source.processor, bundle.model_path("fp32")
     paths = {
         "MatMulNBitsQuantizer": four_bit_peer(fp32, ("MatMul",), work / "products-int4.onnx"),
         "the same, and its table": four_bit_peer(fp32, ("MatMul", "Gather"), work / "all-int4.onnx"),
         "onnxpress int4": bundle.model_path("int4"),
     }
-    judge = Judge.of(source.run, frontend, with_continuations(frontend, source.run, samples))
-    runs = [open_model(path, True, one_thread) for path in paths.values()]
+    judge = Reference.of(source.run, processor, with_continuations(processor, source.run, samples))
+    runs = [open_decoder(path, one_thread) for path in paths.values()]
     ids = np.random.default_rng(0).integers(100, 1000, (1, PROMPT_TOKENS))
     feed = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
     times = take_turns([functools.partial(time_generating, run, feed, NEW_TOKENS) for run in runs], 0, rounds)
@@ -138,10 +137,10 @@ def main():
     options.work.mkdir(parents=True, exist_ok=True)
     use_threads(1)
     bundle = open_bundle(options.bundle)
-    request = like_bundle(SourceRequest(options.model), bundle)
+    request = like_bundle(SourceOptions(options.model), bundle)
     source = open_source(request)
-    samples = choose_samples(source.frontend, source.inputs, options.data, None, 100_000).samples[: options.samples]
-    if source.frontend.task.generates:
+    samples = choose_samples(source.processor, source.inputs, options.data, None, 100_000).samples[: options.samples]
+    if source.processor.generates:
         race_generation(source, bundle, samples, options.work, options.rounds)
     else:
         race_ranking(request, source, bundle, samples, options.work, options.rounds)

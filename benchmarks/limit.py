@@ -11,9 +11,9 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from onnxpress.measure.session import Session
-from onnxpress.measure.timing import timed
-from onnxpress.tasks.task import Tensors
+from onnxpress.evaluation.timing import timed
+from onnxpress.runtime.session import Session
+from onnxpress.runtime.tensors import Tensors
 
 _ROWS, _DEPTH, _COLUMNS = 384, 768, 1536
 

@@ -14,9 +14,10 @@ from onnxruntime.quantization import quantize_dynamic
 from transformers.exporters import OnnxConfig, OnnxExporter
 
 from benchmarks.results import FLOAT, PEERS
-from onnxpress.sources.source import Source
-from onnxpress.sources.tracing.runner import quiet
-from onnxpress.tasks.task import Tensors
+from onnxpress.export.exporters import exporter_of
+from onnxpress.export.source import Source
+from onnxpress.export.tracing.runner import quiet
+from onnxpress.runtime.tensors import Tensors
 
 
 def peer_files(model: str, source: Source, example: Tensors, folder: Path) -> dict[str, Path]:
@@ -24,7 +25,11 @@ def peer_files(model: str, source: Source, example: Tensors, folder: Path) -> di
     if all(path.exists() for path in paths.values()):
         return paths
     with quiet(), contextlib.redirect_stdout(sys.stderr):
-        module = getattr(transformers, source.frontend.task.auto_class).from_pretrained(model).eval()
+        module = (
+            getattr(transformers, f"AutoModel{exporter_of(source.processor.task).auto_class}")
+            .from_pretrained(model)
+            .eval()
+        )
         inputs = {spec.name: torch.from_numpy(example[spec.name]) for spec in source.inputs}
         graph = OnnxExporter().export(module, inputs, config=OnnxConfig(dynamic=True, ort_fusions="cpu")).program
         for weight in graph.graph.initializers.values():

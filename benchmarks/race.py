@@ -13,19 +13,17 @@ import onnxpress
 from benchmarks.limit import int8_rate, operations
 from benchmarks.peers import peer_files
 from benchmarks.results import OURS, PYTORCH, Heat, Race
-from onnxpress.measure.checks import decibels
-from onnxpress.measure.session import Session
-from onnxpress.measure.timing import timed
-from onnxpress.pipeline.sampling import choose_samples, split_samples
-from onnxpress.pipeline.trials import original_runner
-from onnxpress.samples.sample import Sample
-from onnxpress.sources.opening import open_source
-from onnxpress.sources.source import SourceRequest
-from onnxpress.sources.tracing.runner import use_threads
-from onnxpress.tasks.encoding.text import TextEncoder
-from onnxpress.tasks.frontend import Frontend, Runner
-from onnxpress.tasks.scoring import unit
-from onnxpress.tasks.task import Tensors
+from onnxpress.evaluation.sampling import choose_samples, split_samples
+from onnxpress.evaluation.timing import timed
+from onnxpress.export.opening import open_source
+from onnxpress.export.source import SourceOptions
+from onnxpress.export.tracing.runner import use_threads
+from onnxpress.runtime.processors.processor import Processor
+from onnxpress.runtime.processors.text import TextProcessor
+from onnxpress.runtime.sample import Sample
+from onnxpress.runtime.session import Session
+from onnxpress.runtime.tasks.scoring import unit
+from onnxpress.runtime.tensors import Runner, Tensors, sqnr
 
 _BATCH, _PADDED_LENGTH = 32, 128
 _LONGEST = 64  # tokens; one paragraph among sentences would make padding removal look better than it usually is
@@ -34,14 +32,14 @@ _LONGEST = 64  # tokens; one paragraph among sentences would make padding remova
 def race(model: str, data: Path | None, work: Path, thread_counts: Sequence[int], rounds: int) -> Race:
     print(f"Racing {model}...", file=sys.stderr)
     folder = work / model.replace("/", "--")
-    source = open_source(SourceRequest(model))
-    frontend, original = source.frontend, original_runner(source, None, Session)
-    samples = split_samples(frontend, source.inputs, choose_samples(frontend, source.inputs, data, None, None)).held_out
+    source = open_source(SourceOptions(model))
+    processor, original = source.processor, source.run
+    samples = split_samples(processor, source.inputs, choose_samples(processor, source.inputs, data, None, None)).test
     ours = folder / "bundle/onnx/model_quantized.onnx"
     if not ours.exists():
         onnxpress.build(model, folder / "bundle", data=data)
-    paths = {**peer_files(model, source, next(frontend.batches(samples, 3)).feed, folder), OURS: ours}
-    workloads = _workloads(frontend, samples, short_only=data is None)
+    paths = {**peer_files(model, source, next(processor.batches(samples, 3)).feed, folder), OURS: ours}
+    workloads = _workloads(processor, samples, short_only=data is None)
     needed = {name: operations(ours, feeds, folder) for name, feeds in workloads.items()}
 
     heats, rates = [], {threads: int8_rate(threads) for threads in thread_counts}
@@ -56,27 +54,26 @@ def race(model: str, data: Path | None, work: Path, thread_counts: Sequence[int]
             heats.append(Heat(name, threads, times, 1e3 * needed[name] / rates[threads] / count))
 
     def answers(run: Runner) -> list[np.ndarray]:
-        values = [answer.values for answer in frontend.answers(run, samples)]
-        return list(map(unit, values)) if frontend.task.measure == "cosine" else values
+        values = [answer.values for answer in processor.answers(run, samples)]
+        return list(map(unit, values)) if processor.task.metric.name == "cosine" else values
 
     expected = answers(original)
-    db = {name: decibels(expected, answers(Session(path))) for name, path in paths.items()}
+    db = {name: sqnr(expected, answers(Session(path))) for name, path in paths.items()}
     return Race(model, heats, db, {name: path.stat().st_size / 1e6 for name, path in paths.items()}, rates)
 
 
-def _workloads(frontend: Frontend, samples: Sequence[Sample], short_only: bool) -> dict[str, list[Tensors]]:
-    encoder = frontend.encoder
-    if not isinstance(encoder, TextEncoder):
+def _workloads(processor: Processor, samples: Sequence[Sample], short_only: bool) -> dict[str, list[Tensors]]:
+    if not isinstance(processor, TextProcessor):
         few = samples[:4]
         return {
-            "single": [batch.feed for batch in frontend.batches(few[:2], 1)],
-            "batch": [next(frontend.batches(few)).feed],
+            "single": [batch.feed for batch in processor.batches(few[:2], 1)],
+            "batch": [next(processor.batches(few)).feed],
         }
-    rows = [encoder.tokenize(s.text or "", s.text_pair if frontend.task.takes_pairs else None) for s in samples]
+    rows = list(map(processor.tokenize, samples))
     rows = [row for row in rows if not short_only or len(row) <= _LONGEST][: 2 * _BATCH]
 
     def batched(rows: Sequence[object], size: int) -> list[Tensors]:
-        return [encoder.pad(rows[start : start + size]) for start in range(0, len(rows), size)]
+        return [processor.tokenizer.pad(rows[start : start + size]) for start in range(0, len(rows), size)]
 
     def padded(feed: Tensors) -> Tensors:
         widths = ((0, 0), (0, max(_PADDED_LENGTH - feed["input_ids"].shape[1], 0)))

@@ -14,8 +14,9 @@ import psutil
 
 from benchmarks.results import Pass
 from onnxpress.graph.edit import Builder
-from onnxpress.graph.tensors import Array, Chunked
+from onnxpress.graph.tensors import Chunked
 from onnxpress.graph.writing import draft, write
+from onnxpress.runtime.tensors import Array
 
 _WORDS, _WIDTH, _INNER = 128_000, 2048, 8192
 _COPY = "import shutil, sys; shutil.copyfile(sys.argv[1] + '_data', sys.argv[2])"

@@ -17,12 +17,12 @@ def _thrifty_builds():
     """
     from torch.onnx._internal.exporter._registration import ONNXRegistry
 
-    from onnxpress.measure import session
-    from onnxpress.pipeline.building import judging
+    from onnxpress.evaluation import evaluator
+    from onnxpress.runtime import session
 
     checked = session._checked_threads
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(judging, "_TIMING_SECONDS", 0)
+        patch.setattr(evaluator, "_TIMING_SECONDS", 0)
         patch.setattr(session, "_checked_threads", lambda threads: checked(threads) or 1)
         patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib)))
         yield

@@ -13,8 +13,9 @@ import tokenizers
 from PIL import Image
 
 import onnxpress
-from onnxpress.bundle.manifest import Manifest, Model, hash_files, write_manifest
-from onnxpress.tasks.encoding.text import TextSettings
+from onnxpress.runtime.manifest import Manifest, hash_files, write_manifest
+from onnxpress.runtime.model import Model
+from onnxpress.runtime.processors.tokenization import TextSettings
 
 LETTERS = ["[UNK]", *string.ascii_lowercase]
 _WORDS = "e = Gather(table, input_ids) words = ReduceMean<axes=[1], keepdims=0>(e)"

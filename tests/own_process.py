@@ -13,11 +13,12 @@ import pytest
 
 from onnxpress.bundle.staging import staged
 from onnxpress.cli import main
-from onnxpress.pipeline.building import judging
+from onnxpress.evaluation import evaluator
 
 PATIENCE = 300  # seconds; only a test that hangs waits this long
 _IMPORTS = [
-    *(f"onnxpress.pipeline.{name}" for name in ("build", "optimize", "quantize", "load", "verify")),
+    *(f"onnxpress.pipeline.{name}" for name in ("build", "optimize", "quantize", "verify")),
+    "onnxpress.runtime.model",
     *("onnxpress.cli.commands", "onnxpress.cli.rendering", "huggingface_hub._snapshot_download", "filelock", "pytest"),
 ]
 
@@ -44,7 +45,7 @@ def status(process):
 
 
 def _prepared(work, *arguments):
-    judging._TIMING_SECONDS = 0
+    evaluator._TIMING_SECONDS = 0
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a runner in the background ignores these
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
     work(*arguments)
@@ -110,7 +111,7 @@ class Stuck:
 
 
 def ask_a_stuck_worker(pid_file):
-    from onnxpress.measure.workers import in_own_process
+    from onnxpress.runtime.workers import in_own_process
 
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
     with in_own_process(Stuck) as worker:
@@ -144,10 +145,10 @@ def use_only_this_hub(patch, url, cache):
 
 
 def fetch(model):
-    from onnxpress.sources.hub import find_checkpoint
-    from onnxpress.sources.source import SourceRequest
+    from onnxpress.export.hub import find_checkpoint
+    from onnxpress.export.source import SourceOptions
 
-    checkpoint = find_checkpoint(SourceRequest(model))
+    checkpoint = find_checkpoint(SourceOptions(model))
     checkpoint.fetch_weights()
     return checkpoint.folder
 

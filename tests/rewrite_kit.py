@@ -9,17 +9,17 @@ import onnx.parser
 import onnx_ir as ir
 import onnxruntime as ort
 
+from onnxpress.compression.finishing import finished
+from onnxpress.compression.rewriting import evaluate
 from onnxpress.graph.edit import kind
 from onnxpress.graph.layout import to_bytes
 from onnxpress.graph.normalize import normalize
 from onnxpress.graph.ports import name_lengths
-from onnxpress.measure.session import evaluate
 from onnxpress.precisions import FP32
 from onnxpress.quantization.settings import Settings
 from onnxpress.rewrites import REWRITES
 from onnxpress.rewrites.rewrite import Context
 from onnxpress.targets import TARGETS
-from onnxpress.tuning.finishing import finished
 
 WIDTH, VOCABULARY = 8, 20
 TEXT = "int64[B,S] input_ids, int64[B,S] attention_mask"

@@ -17,10 +17,10 @@ from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPI
 
 from benchmarks.architectures.catalogue import Architecture
 from benchmarks.architectures.shrinking import IMAGE_SIDE, POSITIONS, small_config
-from onnxpress.samples.built_in import built_in_samples
-from onnxpress.samples.images import open_image
-from onnxpress.samples.sample import Kind
-from onnxpress.sources.image_settings import needs_torchvision
+from onnxpress.data.built_in import built_in_samples
+from onnxpress.export.image_settings import needs_torchvision
+from onnxpress.runtime.media.images import open_image
+from onnxpress.runtime.sample import Kind
 
 _PIECES = string.ascii_lowercase + string.digits
 _WORDS = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]", *_PIECES, *(f"##{piece}" for piece in _PIECES), ".", ","]

@@ -22,11 +22,12 @@ from benchmarks.architectures.checkpoints import random_pixels, save_checkpoint
 from benchmarks.architectures.outcome import Outcome, Share, Status
 from benchmarks.architectures.shrinking import POSITIONS
 from onnxpress.errors import OnnxpressError, first_line
-from onnxpress.measure.checks import CLOSE_DB, decibels, output_db
-from onnxpress.measure.session import Session
+from onnxpress.evaluation.checks import CLOSE_DB, output_db
+from onnxpress.export.tracing.runner import quiet
 from onnxpress.results import BuildResult, RewriteReport
 from onnxpress.rewrites import attention, padding
-from onnxpress.sources.tracing.runner import quiet
+from onnxpress.runtime.session import Session
+from onnxpress.runtime.tensors import sqnr
 
 SANE_INT8_DB = 15.0  # a wrong scale or a swapped axis gives about 0
 _SAMPLES = 20  # a third of them calibrate, and fixed scales need a few pictures
@@ -87,7 +88,7 @@ def _outcome(architecture: Architecture, folder: Path) -> Outcome:
 def _without_waiting() -> Iterator[None]:
     """A tiny model's speed tells nothing, and torch's table of operators need not be made anew for each export."""
     with (
-        mock.patch("onnxpress.pipeline.building.judging._TIMING_SECONDS", 0),
+        mock.patch("onnxpress.evaluation.evaluator._TIMING_SECONDS", 0),
         mock.patch.object(ONNXRegistry, "from_torchlib", staticmethod(_operator_table)),
     ):
         yield
@@ -131,7 +132,7 @@ def _second_opinion(architecture: Architecture, checkpoint: Path, file: Path) ->
     db = max(output_db(expected.numpy(), actual, feed) for expected in candidates)
     if db < CLOSE_DB:
         return f"fp32 is {db:.0f} dB from a freshly loaded model."
-    alike = decibels([actual[:-1]], [actual[1:]])
+    alike = sqnr([actual[:-1]], [actual[1:]])
     return f"Different inputs' answers are {alike:.0f} dB alike, so mistakes could hide." if alike > _ALIKE_DB else ""
 
 

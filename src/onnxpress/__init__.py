@@ -5,24 +5,25 @@ The names in `__all__` and the types in `onnxpress.results` are the public surfa
 
 from __future__ import annotations
 
+import functools
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from onnxpress import results as results
-from onnxpress.errors import OnnxpressError
+from onnxpress.errors import OnnxpressError, needing_the_full_install
 
 if TYPE_CHECKING:
     from onnxpress.pipeline.bench import bench
     from onnxpress.pipeline.build import build
     from onnxpress.pipeline.inspect import inspect
-    from onnxpress.pipeline.load import load
     from onnxpress.pipeline.optimize import optimize
     from onnxpress.pipeline.push import push
     from onnxpress.pipeline.quantize import quantize
-    from onnxpress.pipeline.run import run
     from onnxpress.pipeline.serve import serve
     from onnxpress.pipeline.verify import verify
+    from onnxpress.runtime.model import load, run
 
+__version__ = "0.2.0"
 __all__ = [
     "OnnxpressError",
     "bench",
@@ -40,11 +41,18 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # Each function brings only the libraries that it needs, and only when it is first asked for.
-    if name == "__version__":
-        return importlib.import_module("importlib.metadata").version(__name__)
     if name not in __all__:
         raise AttributeError(f"module 'onnxpress' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"onnxpress.pipeline.{name}"), name)
+    module = "onnxpress.runtime.model" if name in ("load", "run") else f"onnxpress.pipeline.{name}"
+    try:
+        with needing_the_full_install(f"`{name}`"):
+            return getattr(importlib.import_module(module), name)
+    except OnnxpressError as error:
+        return functools.partial(_refuse, error)  # when it is called, so that help() and `import *` still work
+
+
+def _refuse(error: OnnxpressError, /, *arguments: object, **keywords: object) -> NoReturn:
+    raise error
 
 
 def __dir__() -> list[str]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from numbers import Real
 
 
@@ -27,3 +28,16 @@ def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:400] if lines else type(error).__name__
+
+
+@contextlib.contextmanager
+def needing_the_full_install(what: str) -> Iterator[None]:
+    """Around the imports that onnxpress-runtime lacks."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise OnnxpressError(
+            f"{what} needs {str(error.name).partition('.')[0]}, which is not installed. onnxpress-runtime only loads, "
+            "runs and verifies bundles. For everything else, run `pip uninstall onnxpress-runtime`, and then "
+            "`pip install .` in a clone of onnxpress."
+        ) from error

@@ -1,11 +1,12 @@
-"""The precisions that a user can ask for, and the file that each becomes in a bundle."""
+"""The precisions that a user can ask for, and the file that each becomes, and which file is the default."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from onnxpress.errors import unknown_choice
+from onnxpress.results import BuildResult
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,24 @@ PRECISIONS = (
 )
 
 
-def default_among(names: Iterable[str]) -> str:
-    """The file of a bundle to use when none is named: the first, passing over fp32 if there is another."""
-    return next((name for name in names if name != FP32.name), FP32.name)
+Verdicts = Mapping[str, bool | None]  # by precision; None for a file that was not checked
+
+
+def verdicts_of(result: BuildResult) -> Verdicts:
+    """A fault in the graph that all the files are made from fails each of them."""
+    is_sound = all(check.passed is not False for check in result.checks)
+    return {file.precision: is_sound and file.passed for file in result.files}
+
+
+def best_judged(verdicts: Verdicts) -> list[str]:
+    """Those that passed, or else those that were not checked, or else all."""
+    passed = [precision for precision, verdict in verdicts.items() if verdict]
+    return passed or [precision for precision, verdict in verdicts.items() if verdict is None] or list(verdicts)
+
+
+def default_file(verdicts: Verdicts) -> str:
+    """The one to use when none is named: the first of the best, passing over fp32 if there is another."""
+    return next((name for name in best_judged(verdicts) if name != FP32.name), FP32.name)
 
 
 def find_precision(name: str) -> Precision:

@@ -7,9 +7,9 @@ import transformers
 from PIL import Image
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.sources.image_settings import matching_settings, needs_torchvision, unchecked_settings
-from onnxpress.sources.preprocessors import image_preprocessor
-from onnxpress.tasks.encoding.image import ImageEncoder
+from onnxpress.export.image_settings import matching_settings, needs_torchvision, unchecked_settings
+from onnxpress.export.preprocessors import image_preprocessor
+from onnxpress.runtime.processors.image import ImageTransform
 
 SQUARE = {"height": 48, "width": 48}
 
@@ -24,7 +24,7 @@ def processor(name, **settings):
 
 def assert_same(theirs, config, image):
     expected = theirs(image, return_tensors="np")["pixel_values"][0]
-    np.testing.assert_allclose(ImageEncoder(config).encode(image), expected, atol=0.03 * np.abs(expected).max())
+    np.testing.assert_allclose(ImageTransform(config).encode(image), expected, atol=0.03 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize(

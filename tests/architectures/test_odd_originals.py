@@ -13,9 +13,9 @@ import onnxpress
 from benchmarks.architectures.outcome import Status
 from benchmarks.architectures.shrinking import small_config
 from benchmarks.architectures.trial import try_architecture
-from onnxpress.measure.checks import make_trial
-from onnxpress.measure.padded_reads import with_an_answer
-from onnxpress.sources.checkpoints.quirks import id_limit, symbolic_len
+from onnxpress.evaluation.checks import make_trial
+from onnxpress.evaluation.trials import with_an_answer
+from onnxpress.export.checkpoints.quirks import id_limit, symbolic_len
 
 LEFT = text_feed("1111", "0011", "0100")
 

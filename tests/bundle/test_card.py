@@ -10,8 +10,8 @@ from markdown_it import MarkdownIt
 from onnxpress import results
 from onnxpress.bundle.card import write_card
 from onnxpress.rewrites.padding import REWRITE as PADDING
-from onnxpress.tasks import TASKS
-from onnxpress.tasks.encoding.text import TextSettings
+from onnxpress.runtime.processors.tokenization import TextSettings
+from onnxpress.runtime.tasks import TASKS
 
 FIDELITY = results.Fidelity(28.2, "cosine", 0.9992, 0.99, 78)
 SPEEDS = (results.Speed("one at a time", 5.0, 20.0, 4.0),)

@@ -14,9 +14,9 @@ from tiny_models import random_chain, save_bert, save_decoder
 from tiny_senses import save_towers, save_wav2vec2
 
 import onnxpress
-from onnxpress.samples.built_in import built_in_samples
-from onnxpress.samples.sample import Kind
-from onnxpress.sources.paths import remove_paths, without_paths
+from onnxpress.data.built_in import built_in_samples
+from onnxpress.export.paths import remove_paths, without_paths
+from onnxpress.runtime.sample import Kind
 
 MARK = "zq7secret"
 NUMBER = np.float32(0.73737373)

@@ -12,9 +12,10 @@ from PIL import Image
 
 from onnxpress import results
 from onnxpress.bundle.layer_chart import layer_bars
-from onnxpress.bundle.report import MovedSample, write_report
+from onnxpress.bundle.report import write_report
+from onnxpress.evaluation.evaluator import MovedSample
 from onnxpress.results import Check, Label, Prediction, RewriteReport, Span, WeightReport
-from onnxpress.samples.sample import Sample
+from onnxpress.runtime.sample import Sample
 
 HOSTILE = '"></title></style><script>go()</script><img src="https://example.invalid/x" onerror=go()>'
 FIDELITY = results.Fidelity(28.2, "cosine", 0.9992, 0.99, 78)

@@ -9,15 +9,15 @@ from tiny_models import command, save_decoder, save_t5
 from tiny_senses import save_whisper
 
 import onnxpress
+from onnxpress.data.built_in import built_in_samples
+from onnxpress.export.opening import open_source
+from onnxpress.export.source import SourceOptions
 from onnxpress.graph.ports import input_specs
 from onnxpress.graph.reading import read_model
-from onnxpress.measure.decoding import with_empty_cache
-from onnxpress.measure.session import Session
-from onnxpress.samples.built_in import built_in_samples
-from onnxpress.samples.sample import Kind
-from onnxpress.sources.opening import open_source
-from onnxpress.sources.source import SourceRequest
-from onnxpress.tasks.generation.greedy import Rules, greedy
+from onnxpress.runtime.generation.decoder import with_empty_cache
+from onnxpress.runtime.generation.greedy import Rules, greedy
+from onnxpress.runtime.sample import Kind
+from onnxpress.runtime.session import Session
 
 PROMPTS = ["Once upon a time", "a", "The quick brown fox jumps over"]
 QUICK = {"samples": 8, "min_agreement": 0.0, "search_seconds": 0}
@@ -128,8 +128,8 @@ def test_run_streams_what_it_returns(capsys, qwen):
 def test_a_chat_template_that_fails_is_noted(tmp_path, template):
     path = save_decoder(tmp_path) / "chat_template.jinja"
     path.write_text(template) if template else path.unlink()
-    source = open_source(SourceRequest(str(tmp_path), task="text-generation"))
-    assert source.frontend.encoder.text.settings.chat_prompt is None
+    source = open_source(SourceOptions(str(tmp_path), task="text-generation"))
+    assert source.processor.text_settings.chat_prompt is None
     assert ["chat template fails" in note for note in source.notes] == ([True] if template else [])
 
 
@@ -175,7 +175,7 @@ def test_other_families_and_targets(tmp_path, family, target):
 
 
 def test_whisper_gives_pytorchs_transcript(tmp_path):
-    from onnxpress.samples.audio import open_audio
+    from onnxpress.runtime.media.audio import open_audio
 
     folder = save_whisper(tmp_path / "in")
     result = onnxpress.build(folder, tmp_path / "out", precision="fp32,int8", **QUICK)
@@ -214,8 +214,8 @@ def test_a_model_whose_angles_change_stops_before_they_do(tmp_path):
     factors = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "rope_theta": 1e4}
     rope = {"rope_type": "longrope", "original_max_position_embeddings": 100, **factors}
     folder = save_decoder(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=100)
-    source = open_source(SourceRequest(str(folder)))
-    assert source.frontend.feeder.text_settings.max_length == 100 and "100 tokens" in source.notes[0]
+    source = open_source(SourceOptions(str(folder)))
+    assert source.processor.text_settings.max_length == 100 and "100 tokens" in source.notes[0]
 
 
 @pytest.mark.parametrize(

@@ -10,13 +10,13 @@ from safetensors.torch import load_file, save_file
 from tiny_models import command, random_chain, save_bert, save_decoder, save_vit
 
 import onnxpress
+from onnxpress.compression.workbench import Workbench
+from onnxpress.evaluation.dummy_inputs import Case, make_feed
+from onnxpress.export.opening import open_source
+from onnxpress.export.source import SourceOptions
 from onnxpress.graph.tensors import Chunked
-from onnxpress.measure.made_up import Case, make_feed
-from onnxpress.measure.workers import WorkerDiedError, in_own_process
 from onnxpress.pipeline.building import streamed
-from onnxpress.sources.opening import open_source
-from onnxpress.sources.source import SourceRequest
-from onnxpress.tuning.workbench import Workbench
+from onnxpress.runtime.workers import WorkerDiedError, in_own_process
 
 RANKING = {"score_tokens": ("yes", "no")}
 
@@ -54,7 +54,7 @@ def no_scratch_copies(monkeypatch):
 )
 def test_a_streamed_original_answers_as_a_held_one(tmp_path, save):
     folder, options = save(tmp_path)
-    held, streamed = (open_source(SourceRequest(str(folder), held_bytes=most, **options)) for most in (None, 0))
+    held, streamed = (open_source(SourceOptions(str(folder), held_bytes=most, **options)) for most in (None, 0))
     assert streamed.streamed and not held.streamed
     feed = make_feed(held.inputs, Case(2, 9, "right"))
     for name, expected in held.run(feed).items():
@@ -62,7 +62,7 @@ def test_a_streamed_original_answers_as_a_held_one(tmp_path, save):
 
 
 def test_every_matrix_of_the_graph_is_still_in_its_file(sharded):
-    graph = open_source(SourceRequest(str(sharded), held_bytes=0, **RANKING)).export().graph.graph
+    graph = open_source(SourceOptions(str(sharded), held_bytes=0, **RANKING)).export().graph.graph
     matrices = [value.const_value for value in graph.initializers.values() if value.const_value.size > 1000]
     assert len(matrices) == 8 and all(isinstance(tensor, Chunked) and tensor.in_file for tensor in matrices)
 
@@ -121,7 +121,7 @@ def test_a_check_whose_process_dies_is_not_run(tmp_path, monkeypatch):
         raise WorkerDiedError
 
     monkeypatch.setattr(streamed, "spare_memory", lambda allowed: 10**10)
-    monkeypatch.setattr(streamed, "open_model", die)
+    monkeypatch.setattr(streamed.Artifact, "evaluated", lambda *arguments, **keywords: die())
     result = onnxpress.build(random_chain(tmp_path / "in" / "model.onnx"), tmp_path / "out", max_memory="100MB")
     assert result.passed is None and "died" in result.files[0].checks[0].note
 

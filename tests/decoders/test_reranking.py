@@ -12,10 +12,10 @@ from tiny_models import command, save_byte_tokenizer, save_decoder
 from tokenizers import Tokenizer
 
 import onnxpress
-from onnxpress.measure.session import Session
-from onnxpress.sources.checkpoints.prompts import find_scoring
-from onnxpress.sources.source import SourceRequest
-from onnxpress.tasks.encoding.prompt import PairPrompt
+from onnxpress.export.checkpoints.prompts import find_scoring
+from onnxpress.export.source import SourceOptions
+from onnxpress.runtime.processors.prompt import PairPrompt
+from onnxpress.runtime.session import Session
 
 TEMPLATE = "Q: {query}\nD: {document}\nRelevant?"
 DOCUMENTS = ["Paris is in France.", "no", "Bees make honey, and keep it in combs of wax."]
@@ -93,10 +93,10 @@ def test_a_query_that_holds_a_placeholder_stays_text(checkpoint):
 def test_presets_bring_their_tokens_and_scaling(tmp_path):
     save_byte_tokenizer(tmp_path)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    zerank = find_scoring(SourceRequest("x", prompt="zerank"), tokenizer)
+    zerank = find_scoring(SourceOptions("x", prompt="zerank"), tokenizer)
     assert zerank.prompt == "<|im_start|>system\n{query}<|im_end|>\n<|im_start|>user\n{document}<|im_end|>\n<|im_start|>assistant\n"  # noqa: E501  # fmt: skip
     assert (tokenizer.decode(zerank.token_ids), zerank.temperature) == ("Yes", 5)
-    qwen = find_scoring(SourceRequest("Qwen/Qwen3-Reranker-0.6B"), tokenizer)
+    qwen = find_scoring(SourceOptions("Qwen/Qwen3-Reranker-0.6B"), tokenizer)
     assert qwen.prompt.endswith("</think>\n\n") and tokenizer.decode(qwen.token_ids) == "yesno"
     assert "qwen3-reranker" in qwen.notes[0]
 

@@ -1,7 +1,7 @@
 import pytest
 
-from onnxpress.sources.hub import Checkpoint, find_checkpoint
-from onnxpress.sources.source import SourceRequest
+from onnxpress.export.hub import Checkpoint, find_checkpoint
+from onnxpress.export.source import SourceOptions
 
 
 @pytest.mark.parametrize(
@@ -24,11 +24,11 @@ from onnxpress.sources.source import SourceRequest
 def test_no_card_stops_a_build(tmp_path, card, licence):
     if card is not None:
         (tmp_path / "README.md").write_bytes(card)
-    assert Checkpoint(SourceRequest(str(tmp_path)), tmp_path, on_hub=False).licence() == licence
+    assert Checkpoint(SourceOptions(str(tmp_path)), tmp_path, on_hub=False).licence() == licence
 
 
 @pytest.mark.hub
 def test_a_hub_models_card_is_fetched():
-    assert find_checkpoint(SourceRequest("sentence-transformers/all-MiniLM-L6-v2")).licence() == {
+    assert find_checkpoint(SourceOptions("sentence-transformers/all-MiniLM-L6-v2")).licence() == {
         "license": "apache-2.0"
     }

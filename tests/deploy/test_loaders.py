@@ -15,10 +15,10 @@ import yaml
 from tiny_models import save_bert
 
 import onnxpress
-from onnxpress.bundle.tokenizer_files import settle_tokenizer
+from onnxpress.export.folder import with_common_sizes
+from onnxpress.export.tokenizer_files import settle_tokenizer
 from onnxpress.precisions import PRECISIONS
-from onnxpress.sources.config import with_common_sizes
-from onnxpress.tasks.encoding.text import TextSettings
+from onnxpress.runtime.processors.tokenization import TextSettings
 
 PAGE = (Path(__file__).parents[2] / "docs/deploy.md").read_text(encoding="utf-8")
 QUERY, TEXTS = "the film?", ["good", "the bad film, " * 5, "far too long, " * 40]

@@ -11,9 +11,9 @@ from tiny_models import random_chain
 
 import onnxpress
 from onnxpress import OnnxpressError
-from onnxpress.measure import providers
-from onnxpress.measure.providers import CPU_PROVIDER, PlacedNode, check_placement
-from onnxpress.measure.session import Session
+from onnxpress.runtime import providers
+from onnxpress.runtime.providers import CPU_PROVIDER, PlacedNode, check_placement
+from onnxpress.runtime.session import Session
 
 CHROMIUM = Path("/usr/lib/chromium")  # Debian's comes with Vulkan in software
 needs_vulkan = pytest.mark.skipif(
@@ -51,7 +51,7 @@ def test_what_is_left_to_the_cpu_is_listed_and_reaches_bench(chain, tmp_path):
     onnxpress.quantize(chain, mixed, precision="int8", exclude="w0")
     script = f"""
 import onnxpress, pathlib
-from onnxpress.measure.session import Session
+from onnxpress.runtime.session import Session
 print([node.operator for node in Session(pathlib.Path({str(mixed)!r}), ["webgpu"]).left_to_cpu() if node.is_heavy])
 print(*onnxpress.bench([{str(mixed)!r}], provider="webgpu", batch_sizes=[1], seconds=0.1).notes)"""
     done = in_software("-c", script)

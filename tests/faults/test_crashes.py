@@ -8,7 +8,7 @@ import pytest
 from tiny_models import feeds, random_chain
 
 import onnxpress
-from onnxpress.measure.workers import Worker
+from onnxpress.runtime.workers import Worker
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send SIGSEGV")
 DATA = feeds(np.random.default_rng(0).standard_normal((16, 64)))

@@ -10,7 +10,7 @@ import own_process
 import pytest
 
 import onnxpress
-from onnxpress.sources.modules.request import names_module, split_code
+from onnxpress.export.modules.request import names_module, split_code
 
 SOURCE = Path(onnxpress.__file__).parent
 BANNED = {

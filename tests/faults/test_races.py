@@ -14,8 +14,8 @@ from tiny_models import snapshot
 import onnxpress
 from onnxpress import OnnxpressError
 from onnxpress.bundle import staging
-from onnxpress.bundle.reading import read_one_version
 from onnxpress.disk import locks
+from onnxpress.runtime.bundle import read_one_version
 
 
 def test_of_two_builds_that_start_at_once_one_is_refused(model, tmp_path):

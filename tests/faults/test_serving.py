@@ -13,7 +13,7 @@ import pytest
 from made_up_bundles import KINDS, call, measure_growth
 
 import onnxpress
-from onnxpress.measure import session
+from onnxpress.runtime import session
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -16,7 +16,7 @@ from tiny_models import command, snapshot
 
 import onnxpress
 from onnxpress.cli import commands
-from onnxpress.pipeline.subjects import bundle_files
+from onnxpress.pipeline.loaded_models import bundle_files
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
 

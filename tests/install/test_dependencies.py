@@ -1,5 +1,6 @@
 import ast
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -69,3 +70,12 @@ def test_each_lowest_version_is_the_one_that_is_pinned(for_users):
 
 def test_the_tests_get_every_extra(for_users, project):
     assert set(for_users) <= {*project["dependencies"], *project["optional-dependencies"]["dev"]}
+
+
+def test_every_dependency_has_an_upper_bound(for_users):
+    assert [name for name, bound in versions(for_users, "<") if bound is None] == []
+
+
+def test_the_light_install_has_the_same_bounds(for_users):
+    light = tomllib.loads((ROOT / "runtime/pyproject.toml").read_text(encoding="utf-8"))["project"]
+    assert {*light["dependencies"], *sum(light["optional-dependencies"].values(), [])} <= set(for_users)

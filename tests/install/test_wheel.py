@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+import onnxpress
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -40,7 +42,7 @@ def test_the_wheel_holds_every_file_of_the_package_and_nothing_else(wheel):
 
 
 def test_the_wheel_has_the_command_and_the_licence(wheel, project):
-    info = f"onnxpress-{project['version']}.dist-info"
+    info = f"onnxpress-{onnxpress.__version__}.dist-info"
     entry_points = configparser.ConfigParser()
     entry_points.read_string(wheel[f"{info}/entry_points.txt"].decode())
     assert dict(entry_points["console_scripts"]) == {"onnxpress": "onnxpress.cli:main"}

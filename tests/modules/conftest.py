@@ -1,9 +1,9 @@
 import pytest
 from tiny_models import save_bert
 
+from onnxpress.export.opening import open_source
+from onnxpress.export.source import SourceOptions
 from onnxpress.pipeline.module_arguments import as_module
-from onnxpress.sources.opening import open_source
-from onnxpress.sources.source import SourceRequest
 
 OPTIONS = ("init", "weights", "tokenizer", "preprocessor", "example_inputs", "dynamic_axes", "output_names")
 
@@ -20,7 +20,7 @@ def opened():
     def open_module(model, example_inputs=None, **options):
         options["example_inputs"] = example_inputs
         name, module = as_module(model, *(options.pop(option, None) for option in OPTIONS))
-        return open_source(SourceRequest(name, module=module, **options))
+        return open_source(SourceOptions(name, module=module, **options))
 
     return open_module
 

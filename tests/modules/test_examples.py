@@ -9,9 +9,9 @@ import transformers
 from tiny_models import command, save_decoder, save_vit
 
 import onnxpress
-from onnxpress.samples.built_in import built_in_samples
-from onnxpress.samples.images import open_image
-from onnxpress.samples.sample import Kind
+from onnxpress.data.built_in import built_in_samples
+from onnxpress.runtime.media.images import open_image
+from onnxpress.runtime.sample import Kind
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

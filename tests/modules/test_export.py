@@ -157,7 +157,7 @@ def test_an_image_classifier(opened, tmp_path):
     module = torch.nn.Sequential(torch.nn.Conv2d(3, 2, 32), torch.nn.Flatten())
     source = opened(module, task="image-classification", preprocessor=tmp_path, labels=("cat", "dog"))
     assert [(spec.name, spec.shape) for spec in source.inputs] == [("pixel_values", ("batch_size", 3, 32, 32))]
-    assert source.outputs == ("logits",) and source.frontend.vocabulary.labels == ("cat", "dog")
+    assert source.outputs == ("logits",) and source.processor.labels == ("cat", "dog")
 
 
 @pytest.mark.parametrize(

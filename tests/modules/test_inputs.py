@@ -6,10 +6,10 @@ import torch
 import transformers
 
 from onnxpress import OnnxpressError
-from onnxpress.measure.made_up import Case, feed_like, make_feed, unseen_cases
-from onnxpress.pipeline.trials import source_trials
-from onnxpress.sources.export import Export
-from onnxpress.tasks.padding import at_real_tokens
+from onnxpress.evaluation.dummy_inputs import Case, feed_like, make_feed, unseen_cases
+from onnxpress.evaluation.trials import source_trials
+from onnxpress.export.source import Export
+from onnxpress.runtime.padding import at_real_tokens
 
 B, L = "batch_size", "sequence_length"
 
@@ -99,20 +99,20 @@ def test_a_mask_of_either_polarity(opened, wrap, example, hidden, padding):
 
     module = wrap(forward, attention=torch.nn.MultiheadAttention(8, 2, batch_first=True))
     source = opened(module, (torch.randn(1, 6, 8), example))
-    assert source.frontend.paddings == {"mask": padding}
+    assert source.processor.paddings == {"mask": padding}
     full = next(trial for trial in takes_every_trial(source) if trial.name == "2 x 13")
-    assert len(at_real_tokens(full.expected["output"], full.feed, source.frontend.paddings)) == 26
+    assert len(at_real_tokens(full.expected["output"], full.feed, source.processor.paddings)) == 26
 
 
 def test_padding_that_is_told_by_its_id(opened, wrap):
     source = opened(wrap(lambda net, tokens: pooled(net, tokens, tokens != 1)), ids(1, 6))
-    assert source.frontend.paddings == {"tokens": 1}
+    assert source.processor.paddings == {"tokens": 1}
     assert (make_feed(source.inputs, Case(5, 9, "right"))["tokens"] == 1).any()
 
 
 def test_a_mask_that_hides_nothing_excuses_no_position(opened, wrap):
     module = wrap(lambda net, tokens, mask: net.table(tokens).softmax(1) + mask[..., None])
-    assert opened(module, (ids(1, 6), torch.ones(1, 6))).frontend.paddings == {}
+    assert opened(module, (ids(1, 6), torch.ones(1, 6))).processor.paddings == {}
 
 
 def test_lengths_stay_within_what_the_module_takes(opened, wrap):

@@ -7,7 +7,7 @@ from tiny_models import random_chain
 
 import onnxpress
 from onnxpress import OnnxpressError
-from onnxpress.pipeline.arguments import as_columns, as_numbers, as_providers
+from onnxpress.arguments import as_columns, as_numbers, as_providers
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from PIL import Image
 from tiny_models import command
 
 import onnxpress
-from onnxpress.bundle.manifest import read_manifest, write_manifest
+from onnxpress.runtime.manifest import read_manifest, write_manifest
 
 
 def judged(folder, verdicts):

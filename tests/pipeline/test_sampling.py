@@ -4,28 +4,34 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from onnxpress.pipeline.sampling import choose_samples, fingerprint, split_samples
-from onnxpress.samples.built_in import built_in_samples
-from onnxpress.samples.sample import Kind
+from onnxpress.data.built_in import built_in_samples
+from onnxpress.evaluation.sampling import choose_samples, fingerprint, split_samples
+from onnxpress.runtime.sample import IMAGES, Columns, Kind
+
+
+def stand_in(columns, generates=False):
+    return SimpleNamespace(
+        task=SimpleNamespace(kind=columns.kind, columns=columns),
+        generates=generates,
+        suited=lambda sample: sample,
+        is_truncated=lambda sample: False,
+        for_calibration=lambda sample, number: sample,
+        batches=lambda samples, size: (SimpleNamespace(feed={"pixels": np.asarray(item.image)}) for item in samples),
+    )
 
 
 @pytest.mark.parametrize(
     ("kind", "generates", "count"), [(Kind.TEXT, False, 8), (Kind.PAIR, False, 8), (Kind.TEXT, True, 2)]
 )
 def test_stored_answers_cover_short_and_long_texts(kind, generates, count):
-    feeder = SimpleNamespace(suited=lambda sample: sample, for_calibration=lambda sample, number: sample)
-    frontend = SimpleNamespace(task=SimpleNamespace(kind=kind, generates=generates), feeder=feeder)
-    references = split_samples(frontend, [], choose_samples(frontend, [], None, None, None)).references
+    processor = stand_in(Columns(kind), generates)
+    references = split_samples(processor, [], choose_samples(processor, [], None, None, None)).references
     words = [len(f"{sample.text} {sample.text_pair or ''}".split()) for sample in references]
     assert len({(sample.text, sample.text_pair) for sample in references}) == count
     assert min(words) < 32 < max(words)
 
 
-PICTURES = SimpleNamespace(
-    task=SimpleNamespace(kind=Kind.IMAGE, generates=False),
-    feeder=SimpleNamespace(suited=lambda sample: sample, for_calibration=lambda sample, number: sample),
-    batches=lambda samples, size: (SimpleNamespace(feed={"pixels": np.asarray(item.image)}) for item in samples),
-)
+PICTURES = stand_in(IMAGES)
 
 
 def split_pictures(data=None, limit=None, replayed=()):
@@ -45,17 +51,17 @@ def lights(samples):
 
 def test_without_data_every_light_calibrates_and_judges():
     split = split_pictures()
-    for part in (split.calibration, split.steering, split.held_out):
+    for part in (split.calibration, split.validation, split.test):
         assert lights(part) == {"dark", "bright", "flat", "ordinary"}
-    assert not {item.image.tobytes() for item in split.steering} & {item.image.tobytes() for item in split.held_out}
+    assert not {item.image.tobytes() for item in split.validation} & {item.image.tobytes() for item in split.test}
     few = split_pictures(limit=8)
-    assert "dark" in lights(few.calibration) & lights(few.held_out)
+    assert "dark" in lights(few.calibration) & lights(few.test)
 
 
 @pytest.mark.parametrize(("count", "varied"), [(3, True), (12, False)])
 def test_the_users_photographs_set_the_light_if_they_are_enough_to_tune_on(count, varied):
     split = split_pictures([{"image": Image.new("RGB", (8, 8), (120, 120, shade))} for shade in range(count)])
-    assert ("dark" in lights(split.steering)) == varied and "dark" not in lights(split.held_out)
+    assert ("dark" in lights(split.validation)) == varied and "dark" not in lights(split.test)
 
 
 @pytest.mark.parametrize("limit", [None, 12])
@@ -64,6 +70,6 @@ def test_a_plan_from_unvaried_photographs_gets_those_again_but_is_judged_in_ever
     saved = fingerprint(PICTURES, [photo for index, photo in enumerate(tuning) if index % 3])
     split = split_pictures(limit=limit, replayed={saved})
     assert fingerprint(PICTURES, split.calibration) == saved
-    assert "dark" in lights(split.held_out) and "good light only" in split.notes[-1]
+    assert "dark" in lights(split.test) and "good light only" in split.notes[-1]
     fresh = fingerprint(PICTURES, split_pictures(limit=limit).calibration)
     assert fingerprint(PICTURES, split_pictures(limit=limit, replayed={fresh}).calibration) == fresh != saved

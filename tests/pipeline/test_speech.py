@@ -10,11 +10,11 @@ from tiny_models import command
 from tiny_senses import save_wav2vec2
 
 import onnxpress
-from onnxpress.samples.audio import open_audio
-from onnxpress.samples.built_in import built_in_samples
-from onnxpress.samples.sample import Kind
-from onnxpress.sources.opening import open_source
-from onnxpress.sources.source import SourceRequest
+from onnxpress.data.built_in import built_in_samples
+from onnxpress.export.opening import open_source
+from onnxpress.export.source import SourceOptions
+from onnxpress.runtime.media.audio import open_audio
+from onnxpress.runtime.sample import Kind
 
 CLIPS = [sample.audio for sample in built_in_samples(Kind.AUDIO).samples]
 
@@ -72,15 +72,15 @@ def test_the_bundle_runs_verifies_and_is_timed(built, capsys):
 
 @pytest.mark.parametrize(("options", "notes"), [({"lower_case": True}, 0), ({"masked": True, "norm": "group"}, 1)])
 def test_a_model_that_padding_would_change_takes_no_mask(tmp_path, options, notes):
-    source = open_source(SourceRequest(str(save_wav2vec2(tmp_path, **options))))
+    source = open_source(SourceOptions(str(save_wav2vec2(tmp_path, **options))))
     assert ([spec.name for spec in source.inputs], len(source.notes)) == (["input_values"], notes)
-    predictions = source.frontend.predict(source.run, built_in_samples(Kind.AUDIO).samples[:2], 32)
+    predictions = source.processor.predict(source.run, built_in_samples(Kind.AUDIO).samples[:2], 32)
     assert [prediction.text for prediction in predictions] == transcripts(tmp_path, CLIPS[:2])
 
 
 def test_a_model_that_cannot_transcribe_is_refused(tmp_path):
     folder = save_wav2vec2(tmp_path, head="Wav2Vec2Model")
     with pytest.raises(onnxpress.OnnxpressError, match="no head to transcribe"):
-        open_source(SourceRequest(str(folder)))
+        open_source(SourceOptions(str(folder)))
     with pytest.raises(onnxpress.OnnxpressError, match="no weights for lm_head"):
-        open_source(SourceRequest(str(folder), "automatic-speech-recognition"))
+        open_source(SourceOptions(str(folder), "automatic-speech-recognition"))

@@ -11,7 +11,7 @@ from PIL import Image
 from tiny_models import SIZES, save_bert, save_image_processor, save_vit
 
 import onnxpress
-from onnxpress.tasks import TASKS
+from onnxpress.runtime.tasks import TASKS
 
 TEXT = "the film, good?"
 PICTURE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (40, 50, 3), np.uint8))

@@ -7,8 +7,8 @@ import torch
 from tiny_models import command, feeds, random_chain
 
 import onnxpress
-from onnxpress.measure.checks import Trial
-from onnxpress.pipeline.building.judging import _holding_at_long_positions
+from onnxpress.evaluation.checks import Trial
+from onnxpress.evaluation.evaluator import _holding_at_long_positions
 from onnxpress.results import Check
 
 DATA = feeds(np.random.default_rng(0).standard_normal((16, 64)))

@@ -9,12 +9,13 @@ from tiny_models import command
 from tiny_senses import save_towers
 
 import onnxpress
-from onnxpress.pipeline.building.candidates import with_candidates
-from onnxpress.pipeline.sampling import choose_samples, split_samples
-from onnxpress.samples.built_in import built_in_candidates, built_in_samples
-from onnxpress.samples.sample import Kind
-from onnxpress.sources.opening import open_source
-from onnxpress.sources.source import SourceRequest
+from onnxpress.data.built_in import built_in_samples
+from onnxpress.evaluation.sampling import choose_samples, split_samples
+from onnxpress.export.opening import open_source
+from onnxpress.export.source import SourceOptions
+from onnxpress.pipeline.building.samples import _with_candidates_from_data
+from onnxpress.runtime.sample import Kind
+from onnxpress.runtime.tasks.zero_shot_image_classification import built_in_candidates
 
 TASK = "zero-shot-image-classification"
 PHOTOS = [sample.image for sample in built_in_samples(Kind.IMAGE).samples]
@@ -78,18 +79,16 @@ def test_siglip_pads_to_its_length_and_scores_each_label_alone(tmp_path):
 
 
 def test_numbers_are_no_candidates_and_calibration_sees_none_that_judge(tmp_path):
-    source = open_source(SourceRequest(str(save_towers(tmp_path, "CLIP")), TASK))
+    source = open_source(SourceOptions(str(save_towers(tmp_path, "CLIP")), TASK))
     data = [{"image": photo, "label": index % 2} for index, photo in enumerate(PHOTOS)]
-    chosen = choose_samples(source.frontend, source.inputs, data, None, None)
-    source = with_candidates(source, None, chosen)
-    judged = source.frontend.vocabulary.labels
+    chosen = choose_samples(source.processor, source.inputs, data, None, None)
+    source = _with_candidates_from_data(source, source.processor, chosen)
+    judged = source.processor.labels
     assert (judged, "are not 2 to" in source.notes[0]) == (built_in_candidates("default"), True)
-    split = split_samples(source.frontend, source.inputs, chosen)
+    split = split_samples(source.processor, source.inputs, chosen)
     seen = {label for sample in split.calibration for label in sample.candidates}
     assert len(seen) > 50
     assert seen.isdisjoint(judged)
-    assert not any(sample.candidates for sample in (*split.held_out, *split.references))
+    assert not any(sample.candidates for sample in (*split.test, *split.references))
     with pytest.raises(onnxpress.OnnxpressError, match="they are numbers"):
-        source.frontend.task.scorer.tally(
-            source.frontend.answers(source.run, split.held_out[:1]), source.frontend.vocabulary
-        )
+        source.processor.task.scorer.tally(source.processor.answers(source.run, split.test[:1]), source.processor)

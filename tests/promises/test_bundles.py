@@ -1,33 +1,15 @@
 """A bundle of each released format, kept as it was written. These must always open: never write them again."""
 
-import dataclasses
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
+from released_bundles import KEPT, assert_answers_as_it_did, assert_same, each_bundle
 from tiny_models import command, random_chain, snapshot
 
 import onnxpress
-from onnxpress.bundle.manifest import FORMAT_VERSION, MANIFEST
-
-KEPT = Path(__file__).parent / "bundles"
-each_bundle = pytest.mark.parametrize(
-    "kept", [path.parent for path in sorted(KEPT.glob(f"*/*/{MANIFEST}"))], ids=lambda path: "/".join(path.parts[-2:])
-)
-
-
-def assert_same(actual, expected):
-    """Another processor rounds a little differently, and a later version may add fields."""
-    if isinstance(expected, dict):
-        for key, value in expected.items():
-            assert_same(actual[key], value)
-    elif isinstance(expected, list):
-        for pair in zip(actual, expected, strict=True):
-            assert_same(*pair)
-    else:
-        assert actual == (pytest.approx(expected, abs=0.02) if isinstance(expected, float) else expected)
+from onnxpress.runtime.manifest import FORMAT_VERSION, MANIFEST
 
 
 def test_every_format_so_far_has_its_bundles():
@@ -36,10 +18,8 @@ def test_every_format_so_far_has_its_bundles():
 
 
 @each_bundle
-def test_it_answers_as_it_did(kept, monkeypatch):
-    monkeypatch.chdir(kept.parent)
-    record = json.loads(kept.with_suffix(".json").read_bytes())
-    assert_same([dataclasses.asdict(item) for item in onnxpress.run(kept, **record["call"])], record["predictions"])
+def test_it_answers_as_it_did(kept):
+    assert_answers_as_it_did(kept)
 
 
 @each_bundle
@@ -85,3 +65,12 @@ def test_a_newer_format_is_named_as_such_whatever_else_it_holds(words, tmp_path,
     assert f"format {FORMAT_VERSION + 1}" in finished.err
     assert "Upgrade onnxpress" in finished.err
     assert snapshot(newer) == before
+
+
+def test_keys_that_a_later_version_adds_are_ignored(tmp_path):
+    bundle = shutil.copytree(KEPT / "format-1/classifier", tmp_path / "bundle")
+    manifest = json.loads((bundle / MANIFEST).read_bytes())
+    for part in (manifest, manifest["text"], manifest["models"]["int8"]):
+        part["added_later"] = 1
+    (bundle / MANIFEST).write_text(json.dumps(manifest))
+    assert onnxpress.run(bundle, "good") == onnxpress.run(KEPT / "format-1/classifier", "good")

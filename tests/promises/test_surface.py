@@ -11,12 +11,12 @@ from tiny_models import command, random_chain
 
 import onnxpress
 from onnxpress.cli.commands import app
-from onnxpress.pipeline.load import Model
+from onnxpress.export.source import POOLINGS
 from onnxpress.precisions import PRECISIONS
 from onnxpress.quantization.settings import GRANULARITIES
-from onnxpress.sources.source import POOLINGS
+from onnxpress.runtime.model import Model
+from onnxpress.runtime.tasks import TASKS
 from onnxpress.targets import TARGETS
-from onnxpress.tasks import TASKS
 from onnxpress.web.server import Server
 
 PROMISED = (Path(__file__).parent / "surface.txt").read_text().splitlines()

@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 import onnxpress
-from onnxpress.bundle.manifest import FORMAT_VERSION
+from onnxpress.runtime.manifest import FORMAT_VERSION
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import tiny_models

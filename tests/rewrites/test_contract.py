@@ -3,8 +3,8 @@
 import pytest
 from rewrite_kit import RAGGED, Rewritten, angles, attend, decoder, encoder, floats, gelu, graph, grouped, loaded, norm
 
+from onnxpress.compression.rewriting import evaluate
 from onnxpress.graph.edit import is_used, operands
-from onnxpress.measure.session import evaluate
 from onnxpress.rewrites import REWRITES, cache, causality, grouped_heads, rotary, shared_prefixes
 from onnxpress.rewrites.rewrite import Context
 

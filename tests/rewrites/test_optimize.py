@@ -7,8 +7,8 @@ import pytest
 from rewrite_kit import RAGGED, encoder, graph, norm, run
 
 import onnxpress
+from onnxpress.compression import rewriting
 from onnxpress.graph.edit import kind
-from onnxpress.pipeline import rewriting
 from onnxpress.rewrites import REWRITES, attention, padding, row_pruning
 from onnxpress.rewrites.rewrite import Outcome, Rewrite
 

@@ -7,13 +7,13 @@ import pytest
 import torch
 from rewrite_kit import RAGGED, rewritten, run, text_feed
 
+from onnxpress.evaluation.checks import CLOSE_DB, output_db
+from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.graph.layout import to_bytes
 from onnxpress.graph.operators import ATTENTION
 from onnxpress.graph.ports import BATCH, LENGTH, InputSpec
-from onnxpress.measure.checks import CLOSE_DB, output_db
 from onnxpress.rewrites import attention, padding, row_pruning
 from onnxpress.rewrites.attention_node import attention_at
-from onnxpress.sources.tracing.runner import TorchRunner
 from onnxpress.targets import find_target
 
 INPUTS = [InputSpec(name, np.dtype(np.int64), (BATCH, LENGTH)) for name in ("input_ids", "attention_mask")]

@@ -1,6 +1,7 @@
 """Each task's own measure, and its score against labels, on answers small enough to mark by eye."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,17 +10,18 @@ from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from onnxpress import OnnxpressError
-from onnxpress.measure.checks import EXACT_DB, decibels
-from onnxpress.samples.sample import Sample
-from onnxpress.tasks import TASKS, find_task
-from onnxpress.tasks.encoding.image import ImageEncoder
-from onnxpress.tasks.scoring import spearman
-from onnxpress.tasks.task import Answer, Vocabulary
+from onnxpress.results import EXACT_DB
+from onnxpress.runtime.processors.image import ImageTransform
+from onnxpress.runtime.processors.processor import Answer
+from onnxpress.runtime.sample import Sample
+from onnxpress.runtime.tasks import TASKS, find_task
+from onnxpress.runtime.tasks.scoring import spearman
+from onnxpress.runtime.tensors import sqnr
 
 
 def score(task, answers, labels=()):
     scorer = find_task(task).scorer
-    return scorer.total(scorer.tally(answers, Vocabulary(tuple(labels))))
+    return scorer.total(scorer.tally(answers, SimpleNamespace(labels=tuple(labels))))
 
 
 def words(*texts):
@@ -35,8 +37,8 @@ def test_agreement_is_1_with_itself_and_under_budget_with_noise(task):
     first, second = (
         [Answer(random.standard_normal(shape), Sample("a b", "c d e f"), tokens) for _ in range(30)] for _ in "ab"
     )
-    assert task.agreement(first, first) == pytest.approx(1)
-    assert task.agreement(first, second) < task.budget
+    assert task.metric.agreement(first, first) == pytest.approx(1)
+    assert task.metric.agreement(first, second) < task.metric.least
 
 
 def test_accuracy_takes_names_in_any_case_or_numbers():
@@ -69,8 +71,8 @@ def test_spearman_shares_ranks_between_ties():
 
 def test_decibels_see_a_wrong_scale_a_wrong_shape_and_nan():
     ones = np.ones(4)
-    assert decibels([ones], [ones * 1.1]) == pytest.approx(20)
-    assert decibels([ones], [ones[:3]]) == decibels([ones], [ones * np.nan]) == -EXACT_DB
+    assert sqnr([ones], [ones * 1.1]) == pytest.approx(20)
+    assert sqnr([ones], [ones[:3]]) == sqnr([ones], [ones * np.nan]) == -EXACT_DB
 
 
 @pytest.mark.parametrize("name", ["ViT", "Bit", "CLIP", "Siglip", "ConvNext", "DeiT", "MobileNetV2"])
@@ -79,7 +81,9 @@ def test_images_are_prepared_as_transformers_prepares_them(name, size):
     processor = getattr(transformers, f"{name}ImageProcessorPil")()
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8))
     expected = processor(image, return_tensors="np")["pixel_values"][0]
-    np.testing.assert_allclose(ImageEncoder(json.loads(processor.to_json_string())).encode(image), expected, atol=1e-5)
+    np.testing.assert_allclose(
+        ImageTransform(json.loads(processor.to_json_string())).encode(image), expected, atol=1e-5
+    )
 
 
 def test_independent_labels_agree_only_if_every_one_does():
@@ -90,5 +94,5 @@ def test_independent_labels_agree_only_if_every_one_does():
 @pytest.mark.parametrize("crop", [{"do_center_crop": True, "crop_size": 24}, {"crop_pct": 0.875}])
 def test_an_older_config_with_one_number_means_the_short_edge(crop):
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (40, 90, 3), np.uint8))
-    old, new = (ImageEncoder({"size": size, **crop}).encode(image) for size in (24, {"shortest_edge": 24}))
+    old, new = (ImageTransform({"size": size, **crop}).encode(image) for size in (24, {"shortest_edge": 24}))
     np.testing.assert_array_equal(old, new)

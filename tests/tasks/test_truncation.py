@@ -7,15 +7,14 @@ import types
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from processors import processor_of
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
-from onnxpress.samples.built_in import built_in_samples
-from onnxpress.samples.sample import Kind, Sample
-from onnxpress.tasks.encoding import text as text_module
-from onnxpress.tasks.encoding import truncation
-from onnxpress.tasks.encoding.text import TextEncoder, TextSettings
-from onnxpress.tasks.feeding.towers import TowersFeeder
-from onnxpress.tasks.generation.feeders import DecoderFeeder
+from onnxpress.data.built_in import built_in_samples
+from onnxpress.runtime.processors import tokenization as text_module
+from onnxpress.runtime.processors import truncation
+from onnxpress.runtime.processors.tokenization import TextSettings, TextTokenizer
+from onnxpress.runtime.sample import Kind, Sample
 
 CORPUS = [sample.text for sample in built_in_samples(Kind.TEXT).samples]
 WORDS = [*" ".join(CORPUS).split()[:500], "</s>", "  ", "\n\n", "e\u0301", "😀", "日本語", "x" * 150, " " * 300]
@@ -75,7 +74,7 @@ def test_tokens_and_offsets_are_the_librarys(family, text, pair, limit):
     with pytest.MonkeyPatch.context() as patch:  # so that texts short enough for the library cross every bound
         patch.setattr(truncation, "WINDOW", 1500)
         patch.setattr(truncation, "LONGEST_WORD", 1100)
-        encoder = TextEncoder(tokenizer_json(family), TextSettings(limit))
+        encoder = TextTokenizer(tokenizer_json(family), TextSettings(limit))
         assert seen(encoder.tokenize(text, pair)) == seen(library(family, limit).encode(text, pair))
         assert seen(encoder.tokenize_chat(text)) == seen(library(family, limit).encode(text, add_special_tokens=False))
 
@@ -83,14 +82,14 @@ def test_tokens_and_offsets_are_the_librarys(family, text, pair, limit):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_split_of_a_small_limit_is_the_librarys(family):
     for limit in (9, 10):
-        encoder, theirs = TextEncoder(tokenizer_json(family), TextSettings(limit)), library(family, limit)
+        encoder, theirs = TextTokenizer(tokenizer_json(family), TextSettings(limit)), library(family, limit)
         for first, second in (("a " * one, "a " * other) for one in range(15) for other in range(15)):
             assert seen(encoder.tokenize(first, second)) == seen(theirs.encode(first, second))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_prompt_keeps_its_words_and_the_start_of_each_text(family):
-    encoder = TextEncoder(tokenizer_json(family), TextSettings(64, prompt="Q: {query} D: {document} Yes or no?"))
+    encoder = TextTokenizer(tokenizer_json(family), TextSettings(64, prompt="Q: {query} D: {document} Yes or no?"))
     tokens = encoder.tokenize("the cat " * 9000, "a dog " * 9000)
     spelled = "".join(character for character in "".join(tokens.tokens).lower() if character.isascii()).replace("#", "")
     assert (60 <= len(tokens) <= 64, bool(tokens.overflowing)) == (True, True)
@@ -117,11 +116,13 @@ def test_the_library_never_gets_more_of_a_longer_text(family, way, monkeypatch):
     monkeypatch.setattr(text_module, "parse_tokenizer", lambda stored: Watched(real=Tokenizer.from_str(stored)))
     stored, text = tokenizer_json(family), "the cat sat " * 6000
     options = TextSettings(32, prompt="{query}: {document}" if way == "prompt" else None, chat_prompt="<s>{text}")
-    encoder = TextEncoder(stored, options)
+    encoder = TextTokenizer(stored, options)
     if way == "zero-shot":
-        assert TowersFeeder(stored, options, None, ()).prompts([text])["input_ids"].shape == (1, 32)
+        assert processor_of("zero-shot-image-classification", options, stored).dummy_feed(1, (text,))[
+            "input_ids"
+        ].shape == (1, 32)
     elif way in ("generation", "chat"):
-        assert DecoderFeeder(encoder, None).is_truncated(Sample(text, is_chat=way == "chat"))
+        assert processor_of("text-generation", options, stored).is_truncated(Sample(text, is_chat=way == "chat"))
     else:
         assert 0 < len(encoder.tokenize(text, None if way == "text" else text).overflowing) < 20
     assert 0 < max(sizes) < 20_000

@@ -13,7 +13,7 @@ from tiny_models import save_bert, save_decoder, save_t5
 from tiny_senses import save_towers
 
 import onnxpress
-from onnxpress.bundle.reading import open_bundle
+from onnxpress.runtime.bundle import open_bundle
 from onnxpress.web import server as serving
 from onnxpress.web.folder import local_runtime
 from onnxpress.web.harness import open_harness
@@ -69,7 +69,7 @@ def visit(harness, page, bundle):
     """Every page must also pass the check of `verify --browser`, and fetch each of the model's files once."""
     opened, host = open_bundle(bundle), Host(bundle)
     files = {name: bundle / name for name in opened.manifest.hashes}
-    (check,) = check_page_tokens(harness, files, opened.frontend(), [])
+    (check,) = check_page_tokens(harness, files, opened.processor(), [])
     assert check.passed, check
     with Server(host) as server:
         page.goto(server.url)

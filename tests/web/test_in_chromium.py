@@ -15,9 +15,9 @@ from tiny_models import command, random_chain, save_bert, save_decoder, save_vit
 
 import onnxpress
 from onnxpress import OnnxpressError, targets
-from onnxpress.bundle.manifest import hash_files, read_manifest, write_manifest
-from onnxpress.measure.session import Session
-from onnxpress.pipeline.building import request as build_request
+from onnxpress.export.modules import request as build_request
+from onnxpress.runtime.manifest import hash_files, read_manifest, write_manifest
+from onnxpress.runtime.session import Session
 from onnxpress.web.chromium import launched_chromium
 from onnxpress.web.harness import Harness, open_harness
 from onnxpress.web.server import Server, file_inside

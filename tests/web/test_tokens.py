@@ -9,7 +9,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from onnxpress import web
-from onnxpress.tasks.encoding.text import TextEncoder, TextSettings
+from onnxpress.runtime.processors.tokenization import TextSettings, TextTokenizer
 from onnxpress.web.harness import open_harness
 
 pytestmark = pytest.mark.usefixtures("browser_at_hand")
@@ -110,7 +110,7 @@ def assert_same_feeds(harness, folder, tokenizer_json, settings, batches, plain=
     opened, page = harness
     given = [opened.share(files), None if plain else dataclasses.asdict(settings), json.dumps(batches)]
     feeds = json.loads(page.evaluate(SCRIPT, given))
-    encoder = TextEncoder(tokenizer_json, settings)
+    encoder = TextTokenizer(tokenizer_json, settings)
     for batch, feed in zip(batches, feeds, strict=True):
         rows = [encoder.tokenize(*row) for row in batch]
         expected = {name: array.tolist() for name, array in encoder.pad(rows).items()}

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from onnxpress.bundle.templating import fill
 from onnxpress.graph.ports import InputSpec
+from onnxpress.precisions import default_file, verdicts_of
 from onnxpress.results import BuildResult
 from onnxpress.rewrites import padding
-from onnxpress.tasks import find_task
-from onnxpress.tasks.encoding.text import TextSettings
-from onnxpress.verdicts import default_file, verdicts_of
+from onnxpress.runtime.processors.tokenization import TextSettings
+from onnxpress.runtime.tasks import find_task
 
 REPO_PLACEHOLDER = "OWNER/REPOSITORY"  # `push` puts the real name in its place
 

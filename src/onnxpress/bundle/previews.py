@@ -11,7 +11,7 @@ from pathlib import Path
 from PIL.Image import Image
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.samples.images import open_image
+from onnxpress.runtime.media.images import open_image
 
 _THUMBNAIL_PIXELS, _NUMBERS_SHOWN = 160, 5
 

@@ -13,26 +13,14 @@ from markupsafe import Markup
 from onnxpress.bundle.layer_chart import layer_bars
 from onnxpress.bundle.previews import first_numbers, thumbnail
 from onnxpress.bundle.templating import fill
+from onnxpress.evaluation.evaluator import MovedSample
 from onnxpress.figures import left_alone
 from onnxpress.results import BuildResult, Prediction
-from onnxpress.samples.sample import OUR_ORIGINS, Sample
+from onnxpress.runtime.sample import OUR_ORIGINS
 
 REPORT = "report.html"
 # Reports without this were written when they still quoted samples and paths.
 PUBLIC_MARK = '<meta name="onnxpress-report" content="public">'
-
-
-@dataclass(frozen=True)
-class MovedSample:
-    sample: Sample
-    db: float
-    before: Prediction
-    after: Prediction
-
-    @property
-    def changed(self) -> bool:
-        """Whether the answer itself is another, and not only its score."""
-        return _answer(self.before) != _answer(self.after)
 
 
 @dataclass(frozen=True)
@@ -69,11 +57,6 @@ def write_report(folder: Path, result: BuildResult, command: str, moved: Mapping
 
 def _as_row(item: MovedSample) -> _MovedRow:
     return _MovedRow(item.sample.row or "a sample", item.db, item.changed, _score(item.before), _score(item.after))
-
-
-def _answer(prediction: Prediction) -> object:
-    spans = [(span.start, span.end, span.label) for span in prediction.spans or ()]
-    return prediction.text, [label.label for label in (prediction.labels or ())[:1]], spans
 
 
 def _score(prediction: Prediction) -> float | None:

@@ -6,8 +6,10 @@ import contextlib
 import dataclasses
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+from typer import Context
 
 from onnxpress.progress import Progress
 from onnxpress.text import printable
@@ -42,6 +44,15 @@ def showing_progress(first: str, animated: bool = True) -> Iterator[Progress]:
             display.update(task, description=printable(stage), completed=done or 0, refresh=not animated)
 
         yield update
+
+
+def forward(function: Callable[..., Any], context: Context, animated: bool = True) -> Any:
+    """Call the function that a command stands for, and show its result. Each flag is the keyword of the same name."""
+    keywords = {name: value for name, value in context.params.items() if name != "as_json" and value not in (None, ())}
+    with showing_progress("Starting", animated) as progress:
+        result = function(**keywords, progress=progress)
+    show(result, context.params["as_json"])
+    return result
 
 
 def show(result: Any, as_json: bool, inputs: Sequence[str] = ()) -> None:

@@ -8,7 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpress.graph.edit import Builder, attribute, constant, kind, operand, optional, stored_tensor, weight_of
-from onnxpress.graph.tensors import Array, Chunked, Scaled, View
+from onnxpress.graph.tensors import Chunked, Scaled, View
+from onnxpress.runtime.tensors import Array
 
 
 @dataclass(frozen=True)

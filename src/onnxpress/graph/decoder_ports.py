@@ -1,18 +1,11 @@
-"""What a decoder's inputs and outputs are called. Transformers.js and Optimum go by these names."""
+"""Find the inputs and outputs of a decoder with a key/value cache."""
 
 from __future__ import annotations
 
 import numpy as np
 import onnx_ir as ir
 
-PAST, PRESENT = "past_key_values.", "present."
-LOGITS_TO_KEEP = "num_logits_to_keep"  # of the last positions; 0 is all
-USE_CACHE = "use_cache_branch"  # whether the encoder's keys and values are in the cache yet
-PAST_LENGTH, TOTAL_LENGTH = "past_sequence_length", "total_sequence_length"
-
-# While an encoder and its decoder are one graph, the decoder's own ids go by this name.
-DECODER_IDS = "decoder_input_ids"
-ENCODER_OUTPUT, ENCODER_STATES, ENCODER_MASK = "last_hidden_state", "encoder_hidden_states", "encoder_attention_mask"
+from onnxpress.runtime.generation.ports import LOGITS_TO_KEEP, PAST, PRESENT
 
 
 def find_input(model: ir.Model, name: str) -> ir.Value | None:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxpress.graph.tensors import Array, Chunked, chunked
+from onnxpress.graph.tensors import Chunked, chunked
+from onnxpress.runtime.tensors import Array
 
 MICROSOFT = "com.microsoft"
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)

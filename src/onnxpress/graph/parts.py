@@ -6,15 +6,22 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxpress.graph.decoder_ports import DECODER_IDS, ENCODER_MASK, ENCODER_OUTPUT, ENCODER_STATES, find_input
+from onnxpress.graph.decoder_ports import find_input
 from onnxpress.graph.edit import Builder, is_used, replace, tidy
 from onnxpress.graph.normalize import finish
 from onnxpress.graph.ports import BATCH, LENGTH
 from onnxpress.graph.writing import Draft, draft
+from onnxpress.runtime.generation.ports import (
+    DECODER_FILE,
+    DECODER_IDS,
+    ENCODER_FILE,
+    ENCODER_MASK,
+    ENCODER_OUTPUT,
+    ENCODER_STATES,
+)
 
 # The decoder's lengths have names of their own, or rewrites would read them off the encoder's inputs.
 DECODER_BATCH, DECODER_LENGTH, ENCODER_LENGTH = "decoder_batch_size", "decoder_length", "encoder_sequence_length"
-_DECODER, _ENCODER = "decoder_model_merged", "encoder_model"
 _PUBLIC_LENGTHS = {DECODER_BATCH: BATCH, DECODER_LENGTH: f"decoder_{LENGTH}"}
 
 
@@ -80,9 +87,5 @@ def drafts(model: ir.Model, path: Path, max_file_bytes: int | None = None) -> li
         return [draft(model, path, None, max_file_bytes)]
     encoder, decoder = apart(model)
     suffix = path.name.removeprefix("model")
-    named = ((decoder, _DECODER), (encoder, _ENCODER))
+    named = ((decoder, DECODER_FILE), (encoder, ENCODER_FILE))
     return [draft(part, path.with_name(stem + suffix), None, max_file_bytes) for part, stem in named]
-
-
-def encoder_beside(path: Path) -> Path | None:
-    return path.with_name(path.name.replace(_DECODER, _ENCODER)) if path.name.startswith(_DECODER) else None

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from onnxpress.graph.edit import attribute, kind, stored_tensor
 from onnxpress.graph.operators import RESHAPES
+from onnxpress.runtime.padding import is_mask
 
 TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 BATCH, LENGTH = "batch_size", "sequence_length"
@@ -28,15 +29,6 @@ class InputSpec:
     points_into: int | str | None = None  # it holds positions along this length
     bounds: tuple[float, float] | None = None  # where nothing else is known: the least and the most in the example
     lengths: Mapping[str, range] | None = None  # the sizes that the model takes, for each free axis but the batch
-
-
-def is_mask(name: str) -> bool:
-    return "mask" in name.lower()
-
-
-def usual_padding(name: str, dtype: np.dtype[np.generic]) -> int:
-    """What a mask holds at padded positions, going by custom: 0 in Transformers, and True in torch.nn."""
-    return int(dtype.kind == "b" and "pad" in name.lower())
 
 
 def input_specs(model: ir.Model) -> list[InputSpec]:

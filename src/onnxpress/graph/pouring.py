@@ -18,7 +18,6 @@ import onnx_ir as ir
 from onnxpress.graph.stored import FileTensor
 from onnxpress.graph.tensors import (
     BAND_VALUES,
-    Array,
     Chunked,
     Computation,
     Computed,
@@ -27,6 +26,7 @@ from onnxpress.graph.tensors import (
     Reshaped,
     spans,
 )
+from onnxpress.runtime.tensors import Array
 
 # A job is large enough that threads mostly work on different weights, and small enough to share a huge one.
 JOB_VALUES = 1 << 24

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxpress.graph.edit import Builder, constant, kind, made_by, operand, other_operand, sole_reader, stored_tensor
-from onnxpress.graph.tensors import Array
+from onnxpress.runtime.tensors import Array
 
 
 @dataclass(frozen=True)

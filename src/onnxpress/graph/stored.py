@@ -10,7 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.graph.tensors import Array, Chunked, spans
+from onnxpress.graph.tensors import Chunked, spans
+from onnxpress.runtime.tensors import Array
 
 VARINT_BLOCK_BYTES = 1 << 18
 

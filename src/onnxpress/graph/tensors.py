@@ -9,13 +9,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import onnx_ir as ir
 
-Array = npt.NDArray[Any]
+from onnxpress.runtime.tensors import Array
+
 ALL = slice(None)
 
 # A band of this many values stays in the processor's cache through several NumPy passes.

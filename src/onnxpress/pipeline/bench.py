@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable
 
+from onnxpress.arguments import Names, Numbers, PathLike, as_numbers, as_providers
 from onnxpress.errors import OnnxpressError, check_range
-from onnxpress.pipeline.arguments import Names, Numbers, PathLike, as_numbers, as_providers
+from onnxpress.export.source import SourceOptions
+from onnxpress.pipeline.benchmarking import Workload, benchmark
+from onnxpress.pipeline.loaded_models import bundle_files, first_bundle, like_bundle
 from onnxpress.pipeline.module_arguments import DynamicAxes, Init, as_module, as_named, refuse_idle_options
-from onnxpress.pipeline.racing.race import Course, race
-from onnxpress.pipeline.subjects import bundle_files, first_bundle, like_bundle
 from onnxpress.progress import Progress, silent
 from onnxpress.results import BenchResult
-from onnxpress.sources.source import SourceRequest
 
 
 def bench(
@@ -46,19 +46,19 @@ def bench(
     check_range(new_tokens, "--new-tokens", 2, 65536)
     check_range(seconds, "--seconds", 0, 3600)
     sizes, lengths = as_numbers(batch_sizes, "--batch-sizes", 4096), as_numbers(lengths, "--lengths", 65536)
-    course = Course(sizes, lengths, ragged, new_tokens, seconds, as_providers(provider))
+    workload = Workload(sizes, lengths, ragged, new_tokens, seconds, as_providers(provider))
     counts = as_numbers(threads, "--threads", 1024)
     if not names:
         raise OnnxpressError("There is no model to time. Name a bundle, an .onnx file or a checkpoint.")
     _, module = as_module(names[0], init, weights, tokenizer, preprocessor, example_inputs, dynamic_axes, output_names)
     refuse_idle_options(module, names)
-    request = SourceRequest("", task, trust_remote_code=trust_remote_code, allow_pickle=allow_pickle, module=module)
+    request = SourceOptions("", task, trust_remote_code=trust_remote_code, allow_pickle=allow_pickle, module=module)
     bundle = first_bundle(names)
     requests = [like_bundle(dataclasses.replace(request, model=name), bundle) for name in names]
 
-    races = [race(requests, course, count, progress) for count in counts]
-    timings = tuple(timing for result in races for timing in result.timings)
-    notes = tuple(dict.fromkeys(note for result in races for note in result.notes))
+    runs = [benchmark(requests, workload, count, progress) for count in counts]
+    timings = tuple(timing for result in runs for timing in result.timings)
+    notes = tuple(dict.fromkeys(note for result in runs for note in result.notes))
     if not timings:
         raise OnnxpressError(f"No shape could be timed; choose other --batch-sizes or --lengths. {notes[-1]}")
     return BenchResult(timings, notes)

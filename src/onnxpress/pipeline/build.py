@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from pathlib import Path
 
-from onnxpress.bundle.staging import staged
-from onnxpress.errors import OnnxpressError, check_range
-from onnxpress.pipeline.arguments import (
-    Columns,
+from onnxpress.arguments import (
+    ColumnNames,
     Names,
     PathLike,
     as_bytes,
@@ -19,18 +16,21 @@ from onnxpress.pipeline.arguments import (
     as_patterns,
     as_tokens,
 )
+from onnxpress.bundle.staging import staged
+from onnxpress.data.reading import Data
+from onnxpress.errors import OnnxpressError, check_range
+from onnxpress.export.checkpoints.prompts import read_prompt
+from onnxpress.export.opening import open_source
 from onnxpress.pipeline.building.completing import build_result, complete_bundle
-from onnxpress.pipeline.building.preparing import prepare_job
-from onnxpress.pipeline.building.request import BuildRequest
-from onnxpress.pipeline.building.saved_plans import read_plans
-from onnxpress.pipeline.building.streamed import make_streamed
-from onnxpress.pipeline.building.tuned import make_tuned
+from onnxpress.pipeline.building.goals import choose_precisions, export_original, refuse_the_impossible, resolve_goal
+from onnxpress.pipeline.building.in_memory import build_in_memory
+from onnxpress.pipeline.building.options import BuildOptions
+from onnxpress.pipeline.building.samples import prepare_samples
+from onnxpress.pipeline.building.saved_plans import SavedPlans, read_plans
+from onnxpress.pipeline.building.streamed import build_streamed
 from onnxpress.pipeline.module_arguments import DynamicAxes, Init, Module, as_module, files
 from onnxpress.progress import Progress, silent
 from onnxpress.results import BuildResult
-from onnxpress.samples.reading import Data
-from onnxpress.sources.checkpoints.prompts import read_prompt
-from onnxpress.sources.opening import open_source
 from onnxpress.web.runtime import cached_runtime
 
 
@@ -54,7 +54,7 @@ def build(
     exclude: Names = (),
     block_size: int | None = None,
     data: Data | None = None,
-    column: Columns | None = None,
+    column: ColumnNames | None = None,
     samples: int | None = None,
     calibration: bool = True,
     min_agreement: float | None = None,
@@ -82,7 +82,7 @@ def build(
     """
     model, module = as_module(model, init, weights, tokenizer, preprocessor, example_inputs, dynamic_axes, output_names)
     check_range(search_seconds, "--search-seconds", 0, 10**6)
-    request = BuildRequest(
+    options = BuildOptions(
         task=task,
         precision=None if precision is None else as_names(precision),
         target=target,
@@ -109,30 +109,40 @@ def build(
         trust_remote_code=trust_remote_code,
         allow_pickle=allow_pickle,
     )
-    request, plans = (request, {}) if plan is None else read_plans(as_path(plan), model, request)
-    if vendor_runtime and not request.is_for_web:  # a plan's own is dropped with its target
+    options, plans = (options, SavedPlans()) if plan is None else read_plans(as_path(plan), model, options)
+    if vendor_runtime and not options.is_for_web:  # a plan's own is dropped with its target
         raise OnnxpressError("--vendor-runtime copies the browser's runtime. Add --target web, or leave it out.")
     folder = as_path(output)
-    _refuse_early(request, data, files(model, module), folder)
-    if request.vendor_runtime and request.is_for_web:
+    _refuse_early(options, data, files(model, module), folder)
+    if options.vendor_runtime and options.is_for_web:
         cached_runtime(progress)  # if it cannot be had, say so before the work
 
     with staged(folder) as stage:
         progress("Loading the model", None)
-        source = open_source(dataclasses.replace(request.source(model), module=module))
-        job = prepare_job(request, source, data, plans, search_seconds, stage, progress)
-        outcome = make_tuned(job) if job.is_tuned else make_streamed(job)
+        source = open_source(options.source(model, module), stage.bundle)
+        precisions = choose_precisions(options, source)
+        refuse_the_impossible(options, source, precisions, plans)
+        source, split = prepare_samples(options, source, data, plans, progress)
+        goals = [resolve_goal(options, item, source, split, plans, search_seconds) for item in precisions]
+        progress("Exporting", None)
+        original = export_original(options, source, goals)
+        if options.holds(source):
+            outcome = build_in_memory(original, split, goals, options.is_auto, stage, progress)
+        else:
+            outcome = build_streamed(original, split, goals, options.memory if verify else None, stage.bundle, progress)
         progress("Writing the bundle", None)
-        result = build_result(job, outcome, folder)
-        complete_bundle(job, outcome, result, request.command(source, data is not None, module))
+        result = build_result(options, source, split, outcome, folder)
+        complete_bundle(
+            stage.bundle, options, source, outcome, result, options.command(source, data is not None, module)
+        )
     return result
 
 
-def _refuse_early(request: BuildRequest, data: Data | None, model_files: list[Path], output: Path) -> None:
+def _refuse_early(options: BuildOptions, data: Data | None, model_files: list[Path], output: Path) -> None:
     """What can be seen to be wrong before the model is loaded."""
     if isinstance(data, str | os.PathLike) and not as_path(data).exists():
         raise OnnxpressError(f"The data file {os.fspath(data)} does not exist. Check the path given to --data.")
-    if request.no_verify and (data is not None or request.min_agreement is not None):
+    if options.no_verify and (data is not None or options.min_agreement is not None):
         raise OnnxpressError("With --no-verify the model is never run. Leave that out, or --data and --min-agreement.")
     if any(path.exists() and path.resolve().is_relative_to(output.resolve()) for path in model_files):
         raise OnnxpressError(f"The model lies in the output folder {output}. Choose another folder.")

@@ -7,16 +7,16 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxpress.bundle.reading import open_bundle
+from onnxpress.arguments import PathLike, as_path
 from onnxpress.errors import OnnxpressError
 from onnxpress.graph.dtypes import type_name
 from onnxpress.graph.edit import attribute, kind
 from onnxpress.graph.map_types import spelled
-from onnxpress.graph.parts import encoder_beside
 from onnxpress.graph.reading import read_model
 from onnxpress.graph.runtime_versions import oldest_runtime
-from onnxpress.pipeline.arguments import PathLike, as_path
 from onnxpress.results import InspectResult, Port, TensorReport
+from onnxpress.runtime.bundle import open_bundle
+from onnxpress.runtime.generation.ports import encoder_beside
 
 _LARGEST = 8
 

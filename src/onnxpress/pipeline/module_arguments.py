@@ -9,9 +9,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+from onnxpress.arguments import Names, PathLike, as_model_name, as_names, as_path
 from onnxpress.errors import OnnxpressError
-from onnxpress.pipeline.arguments import Names, PathLike, as_model_name, as_names, as_path
-from onnxpress.sources.modules.request import ModuleRequest, names_module, split_code
+from onnxpress.export.modules.request import ModuleOptions, names_module, split_code
 
 Init = str | Mapping[str, Any]  # a text is JSON
 DynamicAxes = str | Mapping[str, Mapping[int, str] | Sequence[int]]
@@ -32,10 +32,10 @@ def as_module(
     example_inputs: object,
     dynamic_axes: DynamicAxes | None,
     output_names: Names | None,
-) -> tuple[str, ModuleRequest | None]:
+) -> tuple[str, ModuleOptions | None]:
     """The model's name, and all that was said about a module, if anything was."""
     is_named = isinstance(model, str | os.PathLike)
-    request = ModuleRequest(
+    request = ModuleOptions(
         None if is_named else model,
         None if init is None else _mapping(init, "--init", '{"num_labels": 4}'),
         None if weights is None else str(as_path(weights)),
@@ -60,21 +60,21 @@ def as_named(models: PathLike | Iterable[PathLike]) -> list[str]:
     return [as_model_name(model) for model in named]
 
 
-def files(model: str, request: ModuleRequest | None) -> list[Path]:
+def files(model: str, request: ModuleOptions | None) -> list[Path]:
     """Every path that the model may be read from."""
-    given = request or ModuleRequest()
+    given = request or ModuleOptions()
     named = [given.weights, given.tokenizer, given.preprocessor, given.example_inputs]
     own = [] if given.instance is not None else [as_path(model), split_code(model)[0]]
     return own + [as_path(name) for name in named if isinstance(name, str)]
 
 
-def refuse_idle_options(request: ModuleRequest | None, names: Iterable[str]) -> None:
+def refuse_idle_options(request: ModuleOptions | None, names: Iterable[str]) -> None:
     """Among several models, the options are for those that are modules. There must be one."""
     if request is not None and request.instance is None and not any(map(names_module, names)):
         raise request.misplaced()
 
 
-def for_other_model(request: ModuleRequest | None) -> ModuleRequest | None:
+def for_other_model(request: ModuleOptions | None) -> ModuleOptions | None:
     return request and dataclasses.replace(request, instance=None)
 
 

@@ -2,19 +2,9 @@
 
 from __future__ import annotations
 
-from onnxpress.disk.scratch import scratch_folder
-from onnxpress.errors import OnnxpressError
-from onnxpress.graph.edit import opset
-from onnxpress.graph.normalize import normalize
-from onnxpress.graph.opsets import with_opset
-from onnxpress.graph.ports import input_specs
-from onnxpress.graph.reading import read_model
-from onnxpress.graph.writing import check_destination, draft, explaining_writes, write
-from onnxpress.measure.checks import check_file, make_trial, none_failed
-from onnxpress.measure.isolation import Sandbox
-from onnxpress.measure.odd_masks import odd_mask_trials
-from onnxpress.pipeline.arguments import Names, PathLike, as_names, as_path
-from onnxpress.pipeline.rewriting import (
+from onnxpress.arguments import Names, PathLike, as_names, as_path
+from onnxpress.compression.finishing import finished
+from onnxpress.compression.rewriting import (
     REWRITING_OPSET,
     fp32_checker,
     keep_outputs,
@@ -22,18 +12,29 @@ from onnxpress.pipeline.rewriting import (
     rewrite_checked,
     rewriting_context,
 )
-from onnxpress.pipeline.trials import shape_trials
+from onnxpress.compression.workbench import Workbench
+from onnxpress.data.reading import Data, read_samples
+from onnxpress.disk.scratch import scratch_folder
+from onnxpress.errors import OnnxpressError
+from onnxpress.evaluation.checks import check_file, make_trial
+from onnxpress.evaluation.odd_masks import odd_mask_trials
+from onnxpress.evaluation.trials import shape_trials
+from onnxpress.graph.edit import opset
+from onnxpress.graph.normalize import normalize
+from onnxpress.graph.opsets import with_opset
+from onnxpress.graph.ports import input_specs
+from onnxpress.graph.reading import read_model
+from onnxpress.graph.writing import check_destination, draft, explaining_writes, write
 from onnxpress.precisions import FP32
 from onnxpress.progress import Progress, silent
 from onnxpress.quantization.settings import Settings
 from onnxpress.results import OptimizeResult
-from onnxpress.samples.reading import Data, read_samples
-from onnxpress.samples.sample import Kind
+from onnxpress.runtime.padding import PADDINGS_KEY
+from onnxpress.runtime.sample import ARRAYS
+from onnxpress.runtime.sandbox import Sandbox
+from onnxpress.runtime.tasks import find_task
+from onnxpress.runtime.verification import none_failed
 from onnxpress.targets import find_target
-from onnxpress.tasks import find_task
-from onnxpress.tasks.padding import PADDINGS_KEY
-from onnxpress.tuning.finishing import finished
-from onnxpress.tuning.workbench import Workbench
 
 _GIVEN_FEEDS = 16
 
@@ -65,7 +66,7 @@ def optimize(
     graph = with_opset(source.model, REWRITING_OPSET, "Rewriting")
 
     progress("Running the original", None)
-    given = () if data is None else read_samples(data, Kind.FEED, {}, _GIVEN_FEEDS).samples
+    given = () if data is None else read_samples(data, ARRAYS, {}, _GIVEN_FEEDS).samples
     inputs, paddings = input_specs(graph), None if drop_padding else dict[str, float]()
     context = rewriting_context(settings.target, find_task("tensors"), keep_padding, drop_padding)
     # Beside the output, where there must be room for a copy of the model, and where the next run will look.

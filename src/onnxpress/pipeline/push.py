@@ -7,16 +7,16 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
+from onnxpress.arguments import PathLike, as_path
 from onnxpress.bundle.card import REPO_PLACEHOLDER
-from onnxpress.bundle.manifest import MANIFEST, file_hash
-from onnxpress.bundle.reading import Bundle, open_bundle
 from onnxpress.bundle.report import PUBLIC_MARK, REPORT
 from onnxpress.errors import OnnxpressError
-from onnxpress.pipeline.arguments import PathLike, as_path
-from onnxpress.pipeline.verifying.stored_files import fixed_files
+from onnxpress.export.hub_repo import HubRepo, Snapshot
 from onnxpress.progress import Progress, silent
 from onnxpress.results import PushResult
-from onnxpress.sources.hub_repo import HubRepo, Snapshot
+from onnxpress.runtime.bundle import Bundle, open_bundle
+from onnxpress.runtime.manifest import MANIFEST, file_hash
+from onnxpress.runtime.verification import fixed_files
 
 _CARD = "README.md"
 # The uploaded manifest gains this key: the hash of each file as it was sent. It tells the next push which are ours.

@@ -6,13 +6,13 @@ import shlex
 
 import psutil
 
+from onnxpress.arguments import Names, PathLike, as_bytes, as_path, as_patterns
 from onnxpress.errors import OnnxpressError, check_threads, unknown_choice
 from onnxpress.graph.dtypes import type_name
 from onnxpress.graph.edit import opset
 from onnxpress.graph.normalize import finish, normalize
 from onnxpress.graph.reading import read_model
 from onnxpress.graph.writing import DEFAULT_THREADS, WRITER_KEY, check_destination, draft, write
-from onnxpress.pipeline.arguments import Names, PathLike, as_bytes, as_path, as_patterns
 from onnxpress.precisions import FP32, PRECISIONS
 from onnxpress.progress import Progress, silent
 from onnxpress.quantization.apply import apply_plan, check_settings, ready_for

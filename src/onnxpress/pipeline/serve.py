@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from onnxpress.bundle.reading import open_bundle
+from onnxpress.arguments import PathLike, as_path
 from onnxpress.errors import OnnxpressError, check_range
-from onnxpress.pipeline.arguments import PathLike, as_path
-from onnxpress.pipeline.verifying.stored_files import fixed_files
 from onnxpress.progress import Progress, silent
+from onnxpress.runtime.bundle import open_bundle
+from onnxpress.runtime.manifest import PAGE
+from onnxpress.runtime.verification import fixed_files
 from onnxpress.targets import WEB
-from onnxpress.web.folder import PAGE, has_own_runtime, local_runtime
+from onnxpress.web.folder import has_own_runtime, local_runtime
 from onnxpress.web.runtime import cached_runtime
 from onnxpress.web.server import Server, file_inside
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 
-from onnxpress.bundle.reading import Bundle, open_bundle
-from onnxpress.errors import OnnxpressError, check_range
-from onnxpress.measure.checks import none_failed
-from onnxpress.pipeline.arguments import Columns, Names, PathLike, as_columns, as_model_name, as_path, as_providers
+from onnxpress.arguments import ColumnNames, Names, PathLike, as_columns, as_model_name, as_path, as_providers
+from onnxpress.data.reading import Data
+from onnxpress.errors import OnnxpressError, check_range, needing_the_full_install
 from onnxpress.pipeline.module_arguments import (
     DynamicAxes,
     Init,
@@ -15,14 +14,10 @@ from onnxpress.pipeline.module_arguments import (
     as_module,
     refuse_idle_options,
 )
-from onnxpress.pipeline.subjects import bundle_files, first_bundle, like_bundle
-from onnxpress.pipeline.verifying.comparing import Terms, compare
-from onnxpress.pipeline.verifying.in_browser import BrowserReport, check_in_browser
-from onnxpress.pipeline.verifying.stored_files import check_answers, check_files
 from onnxpress.progress import Progress, silent
 from onnxpress.results import Check, VerifyResult
-from onnxpress.samples.reading import Data
-from onnxpress.sources.source import SourceRequest
+from onnxpress.runtime.bundle import Bundle, open_bundle
+from onnxpress.runtime.verification import check_answers, check_files, none_failed
 
 
 def verify(
@@ -31,7 +26,7 @@ def verify(
     *,
     task: str | None = None,
     data: Data | None = None,
-    column: Columns | None = None,
+    column: ColumnNames | None = None,
     samples: int | None = None,
     min_agreement: float | None = None,
     browser: bool = False,
@@ -60,53 +55,43 @@ def verify(
     if candidate is None and data is None and (min_agreement is not None or samples is not None or column):
         raise OnnxpressError("--min-agreement, --samples and --column need samples. Give some with --data.")
     name, module = as_module(model, init, weights, tokenizer, preprocessor, example_inputs, dynamic_axes, output_names)
-    request = SourceRequest(name, task, trust_remote_code=trust_remote_code, allow_pickle=allow_pickle, module=module)
-    terms = Terms(data, as_columns(column), samples, min_agreement, as_providers(provider), threads)
+    refuse_idle_options(module, [name, *([] if candidate is None else [as_model_name(candidate)])])
+    providers, alone = as_providers(provider), VerifyResult(True, (), (), ())
+    if candidate is None:
+        if as_path(name).is_file():
+            raise OnnxpressError(f"{name} is one file. Name a bundle, or two models: onnxpress verify ORIGINAL {name}")
+        bundle = open_bundle(as_path(name))
+        alone = _check_alone(bundle, providers, threads, browser, data is not None, progress)
+        if data is None or not none_failed(alone.checks):
+            return alone
 
+    with needing_the_full_install("Comparing two models"):
+        from onnxpress.export.source import SourceOptions
+        from onnxpress.pipeline.comparing import Terms, compare_two, compare_with_own_reference
+
+    options = SourceOptions(name, task, trust_remote_code=trust_remote_code, allow_pickle=allow_pickle, module=module)
+    terms = Terms(data, as_columns(column), samples, min_agreement, providers, threads)
     if candidate is not None:
-        names = [as_model_name(candidate), name]
-        refuse_idle_options(module, names)
-        bundle = first_bundle(names)
-        return compare(like_bundle(request, bundle), bundle_files(names[0]), bundle, terms, progress)
-
-    refuse_idle_options(module, [name])
-    if as_path(name).is_file():
-        raise OnnxpressError(f"{name} is one file. Name a bundle, or two models: onnxpress verify ORIGINAL {name}")
-    bundle = open_bundle(as_path(name))
-    alone = _check_alone(bundle, terms, browser, progress)
-    if data is None or not none_failed(alone.checks):
-        return alone
-    reference = _own_reference(request, bundle)
-    compared = compare(
-        reference, [file for file in bundle_files(name) if file != reference.model], bundle, terms, progress
-    )
-    passed, notes = alone.passed and compared.passed, (*compared.notes, *alone.notes)
-    return dataclasses.replace(
-        alone, passed=passed, checks=(*alone.checks, *compared.checks), comparisons=compared.comparisons, notes=notes
-    )
+        return compare_two(options, as_model_name(candidate), terms, progress)
+    compared = compare_with_own_reference(options, bundle, terms, progress)
+    checks, notes = (*alone.checks, *compared.checks), (*compared.notes, *alone.notes)
+    return VerifyResult(alone.passed and compared.passed, checks, compared.comparisons, notes, alone.browser)
 
 
-def _check_alone(bundle: Bundle, terms: Terms, browser: bool, progress: Progress) -> VerifyResult:
+def _check_alone(
+    bundle: Bundle, providers: tuple[str, ...], threads: int | None, browser: bool, has_data: bool, progress: Progress
+) -> VerifyResult:
     progress("Checking the bundle", None)
-    checks, web = check_files(bundle), BrowserReport()
+    checks, web = check_files(bundle), VerifyResult(True, (), (), ())
     if none_failed(checks):
-        checks += check_answers(bundle, terms.providers, terms.threads)
-        web = check_in_browser(bundle, terms.threads, progress) if browser else web
+        checks += check_answers(bundle, providers, threads)
+        if browser:
+            with needing_the_full_install("--browser"):
+                from onnxpress.web.verification import check_in_browser
+
+            web = check_in_browser(bundle, threads, progress)
     unchecked = [precision for precision, model in bundle.manifest.models.items() if model.passed is None]
-    if unchecked and terms.data is None:
+    if unchecked and not has_data:
         way_out = f"compare it now with `onnxpress verify ORIGINAL {bundle.folder} --data FILE`"
         checks.append(Check(f"{', '.join(unchecked)} when built", False, note=f"it was not checked; {way_out}"))
-    return VerifyResult(none_failed(checks) and web.passed, (*checks, *web.checks), (), web.notes, web.runs)
-
-
-def _own_reference(request: SourceRequest, bundle: Bundle) -> SourceRequest:
-    """The bundle's fp32 file, or else its source."""
-    manifest = bundle.manifest
-    if "fp32" in manifest.models and len(manifest.models) > 1:
-        return dataclasses.replace(request, model=str(bundle.model_path("fp32")))
-    if manifest.revision is None:
-        raise OnnxpressError(
-            f"{bundle.folder} has no fp32 file to compare with, and its source was not on the Hub. "
-            f"Name the original: onnxpress verify ORIGINAL {bundle.folder} --data ..."
-        )
-    return like_bundle(dataclasses.replace(request, model=manifest.source, revision=manifest.revision), bundle)
+    return dataclasses.replace(web, passed=none_failed(checks) and web.passed, checks=(*checks, *web.checks))

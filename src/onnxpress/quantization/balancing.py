@@ -10,8 +10,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from onnxpress.graph.tensors import ALL, Array, Chunked
+from onnxpress.graph.tensors import ALL, Chunked
 from onnxpress.quantization.grid import floats
+from onnxpress.runtime.tensors import Array
 
 _HARMLESS_SPREAD = 8.0  # between the largest input's weights and the smallest's; it costs the smallest three bits
 _MOST_DOUBLINGS = 60  # a row that is smaller still is dead, and its factor could underflow

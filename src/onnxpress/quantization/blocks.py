@@ -9,8 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.graph.tensors import BAND_VALUES, Array, Chunked, Computation, Computed, InMemory, spans
+from onnxpress.graph.tensors import BAND_VALUES, Chunked, Computation, Computed, InMemory, spans
 from onnxpress.quantization.grid import SMALLEST_SCALE, Encoded, Grid, Rounded, floats, require_finite
+from onnxpress.runtime.tensors import Array
 
 # At four bits it pays to clip a block's extreme a little, or to leave it room. These are the stretches tried.
 _SYMMETRIC_STRETCHES = (1.0, 0.87, 0.94, 1.05, 1.11, 1.19, -0.87, -0.94)

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxpress.graph.tensors import Array, Chunked, Computation, Computed, Deferred, InMemory
+from onnxpress.graph.tensors import Chunked, Computation, Computed, Deferred, InMemory
 from onnxpress.quantization.grid import SMALLEST_SCALE, Encoded, Grid, Rounded, floats, require_finite
+from onnxpress.runtime.tensors import Array
 
 # AVX2 adds each two neighbouring products (255 * weight) in 16 bits, so two weights may sum to 128 at most.
 PAIR_LIMIT = 128

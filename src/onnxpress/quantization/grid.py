@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.graph.tensors import Array, Chunked
+from onnxpress.graph.tensors import Chunked
+from onnxpress.runtime.tensors import Array
 
 # No scale is zero, or so near it that its reciprocal overflows.
 SMALLEST_SCALE = np.float32(1e-30)

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from onnxpress.graph.edit import FLOATS
-from onnxpress.graph.tensors import Array
 from onnxpress.quantization.grid import Rounded
 from onnxpress.quantization.settings import DEFAULT_BLOCK_SIZE, Settings
 from onnxpress.quantization.sites import MIN_VALUES, Role, Weight
+from onnxpress.runtime.tensors import Array
 
 # A classifier's few columns, or a table of token types: quantizing them saves nothing, and every answer feels it.
 _NARROW, _NARROW_MAX_VALUES = 32, 1 << 16

@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from onnxpress.graph.edit import Builder
-from onnxpress.graph.tensors import Array, Converted, Scaled, transposed
+from onnxpress.graph.tensors import Converted, Scaled, transposed
 from onnxpress.quantization.balancing import input_factors
 from onnxpress.quantization.blocks import BlockFormat
 from onnxpress.quantization.channels import ChannelFormat
 from onnxpress.quantization.grid import Encoded
 from onnxpress.quantization.plan import Choice
 from onnxpress.quantization.sites import Weight
+from onnxpress.runtime.tensors import Array
 
 Format = ChannelFormat | BlockFormat
 

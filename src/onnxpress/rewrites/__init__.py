@@ -19,8 +19,8 @@ from onnxpress.rewrites import (
     shared_prefixes,
 )
 
-# In the order they run. Products merge last, once it is settled which rows each of them computes.
-REWRITES = (
+# Each in the order they run. The first kind leaves one plain form of the graph, on which lossy steps can work.
+CANONICALISING = (
     cleanup.REWRITE,
     batch_norm.REWRITE,
     norms.REWRITE,
@@ -31,8 +31,7 @@ REWRITES = (
     scales.REWRITE,
     cache.REWRITE,
     row_pruning.REWRITE,
-    padding.REWRITE,
-    causality.REWRITE,
-    shared_prefixes.REWRITE,
-    merged_products.REWRITE,
 )
+# Linear layers merge last, once it is settled which rows each of them computes.
+PACKING = (padding.REWRITE, causality.REWRITE, shared_prefixes.REWRITE, merged_products.REWRITE)
+REWRITES = (*CANONICALISING, *PACKING)

@@ -22,8 +22,8 @@ from onnxpress.graph.edit import (
     sole_reader,
     tidy,
 )
-from onnxpress.graph.tensors import Array
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
+from onnxpress.runtime.tensors import Array
 
 
 def fold_into_convolutions(model: ir.Model, context: Context) -> Outcome:

@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.graph import decoder_ports as names
+from onnxpress.graph.decoder_ports import find_input
 from onnxpress.graph.edit import Builder, attribute, kind, operand, operands, replace, tidy
 from onnxpress.graph.operators import ATTENTION
 from onnxpress.graph.shapes import Shapes
@@ -22,6 +22,7 @@ from onnxpress.rewrites.axes import Sources, can_resize, resize, sources_of
 from onnxpress.rewrites.cache_ports import CachePorts
 from onnxpress.rewrites.cleanup import clean
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
+from onnxpress.runtime.generation import ports as names
 
 
 def add_cache(model: ir.Model, context: Context) -> Outcome:
@@ -41,7 +42,7 @@ def add_cache(model: ir.Model, context: Context) -> Outcome:
 
 class _Decoder:
     def __init__(self, model: ir.Model) -> None:
-        ids = names.find_input(model, names.DECODER_IDS) or names.find_input(model, "input_ids")
+        ids = find_input(model, names.DECODER_IDS) or find_input(model, "input_ids")
         assert ids is not None
         self._model, self._shapes, self._nodes, self._ids = model, Shapes(model), list(model.graph), ids
         self._logits = next(value for value in model.graph.outputs if value.name == "logits")
@@ -93,13 +94,13 @@ class _Decoder:
             replace(
                 node.outputs[0], build.op("Slice", shape, [attribute(node, "start", 0)], [attribute(node, "end", 2)])
             )
-        mask = names.find_input(self._model, "attention_mask")
+        mask = find_input(self._model, "attention_mask")
         if ids.name == "input_ids" and mask is not None and mask.shape is not None:
             mask.shape = ir.Shape([mask.shape[0], names.TOTAL_LENGTH])
 
     def project_encoder_states_once(self) -> None:
         """Once the encoder's keys and values are in the cache, their products get one position to work on."""
-        if (states := names.find_input(self._model, names.ENCODER_STATES)) is None:
+        if (states := find_input(self._model, names.ENCODER_STATES)) is None:
             return
         build, readers = Builder(self._model), [use for use in states.uses() if kind(use[0]) != "Shape"]
         stop = build.op("Where", self.ports.is_filled(), [1], build.op("Gather", build.op("Shape", states), [1]))

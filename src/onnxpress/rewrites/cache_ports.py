@@ -6,10 +6,11 @@ from collections import Counter
 
 import onnx_ir as ir
 
-from onnxpress.graph import decoder_ports as names
+from onnxpress.graph.decoder_ports import find_input
 from onnxpress.graph.edit import Builder
 from onnxpress.graph.parts import ENCODER_LENGTH
 from onnxpress.rewrites.attention_node import Attention, Cache
+from onnxpress.runtime.generation import ports as names
 
 _PARTS = ("key", "value")
 
@@ -47,9 +48,7 @@ class CachePorts:
         return result
 
     def is_filled(self) -> ir.Value:
-        return names.find_input(self._build.model, names.USE_CACHE) or self.input(
-            names.USE_CACHE, ir.DataType.BOOL, [1]
-        )
+        return find_input(self._build.model, names.USE_CACHE) or self.input(names.USE_CACHE, ir.DataType.BOOL, [1])
 
     def input(self, name: str, dtype: ir.DataType, shape: list[int | str | ir.SymbolicDim]) -> ir.Value:
         value = ir.Value(name=name, type=ir.TensorType(dtype), shape=ir.Shape(shape))

@@ -50,9 +50,10 @@ def _keeps_only_keys(model: ir.Model, shapes: Shapes, evaluate: Evaluate, keys: 
     masks = np.array([row for row in itertools.product(_MASK_VALUES, repeat=_SHORT_LENGTH) if any(row)])
     feed = {value.name or "": masks.astype((value.dtype or ir.DataType.INT64).numpy()) for value in needed}
     try:
-        return np.array_equal(*evaluate(part, feed))
+        is_key, is_kept = evaluate(part, feed)
     except OnnxpressError:
         return False
+    return np.array_equal(is_key, is_kept)
 
 
 REWRITE = Rewrite("causal attention", mark_causal)

@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from onnxpress.graph.edit import Builder, attribute, constant, kind, made_by, operands, replace, sole_reader, tidy
 from onnxpress.graph.operators import GELU
-from onnxpress.graph.tensors import Array
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
+from onnxpress.runtime.tensors import Array
 
 _erf = np.vectorize(math.erf)
 _ARITHMETIC: dict[str, Callable[..., Array]] = {

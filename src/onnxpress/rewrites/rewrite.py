@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxpress.graph.tensors import Array
+from onnxpress.runtime.tensors import Array
 
 # Runs a small model on some inputs. Raises OnnxpressError if it cannot.
 Evaluate = Callable[[ir.Model, Mapping[str, Array]], list[Array]]

@@ -22,9 +22,10 @@ from onnxpress.graph.edit import (
 from onnxpress.graph.operators import ATTENTION, CACHED_ATTENTION, RMS_NORM
 from onnxpress.graph.products import product_behind
 from onnxpress.graph.shapes import Shapes
-from onnxpress.graph.tensors import Array, Scaled
+from onnxpress.graph.tensors import Scaled
 from onnxpress.rewrites.attention_node import VALUE
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
+from onnxpress.runtime.tensors import Array
 
 
 def fold_scales(model: ir.Model, context: Context) -> Outcome:

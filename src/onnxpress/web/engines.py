@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxpress.precisions import FP32, find_precision
+from onnxpress.precisions import FP32, Verdicts, best_judged, find_precision
 from onnxpress.targets import WEB
-from onnxpress.verdicts import Verdicts, best_judged
 
 WASM, WEBGPU = "wasm", "webgpu"
 # The fastest on wasm first. It has no name for int8-weights.

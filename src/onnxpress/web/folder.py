@@ -13,14 +13,13 @@ from onnxpress.graph.data_files import data_files
 from onnxpress.json_files import read_settings, write_json
 from onnxpress.precisions import find_precision
 from onnxpress.results import BuildResult, FileReport
-from onnxpress.tasks.encoding.text import TextSettings
+from onnxpress.runtime.manifest import PAGE, SCRIPTS
+from onnxpress.runtime.processors.tokenization import TextSettings
 from onnxpress.web.engines import DTYPES, WASM, WEBGPU, best_precision, is_for_webgpu, pipeline_name
 from onnxpress.web.memory import wasm_objection
 from onnxpress.web.runtime import FILES
 
-PAGE = "index.html"
 PAGES = Path(__file__).parent / "pages"
-SCRIPTS = "demo"
 _ADDRESSES = f"{SCRIPTS}/runtime.json"
 _DEMO_NEEDS = ("transformers", "mjs", "wasm")  # Transformers.js has the rest of onnxruntime-web inside it
 

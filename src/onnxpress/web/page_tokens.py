@@ -10,11 +10,12 @@ from pathlib import Path
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.results import Check
-from onnxpress.samples.sample import Kind, Sample
-from onnxpress.tasks.feeding.towers import TowersFeeder
-from onnxpress.tasks.frontend import Frontend
-from onnxpress.tasks.generation.feeders import DecoderFeeder
-from onnxpress.web.folder import PAGES, SCRIPTS
+from onnxpress.runtime.manifest import SCRIPTS
+from onnxpress.runtime.processors.generation import DecoderProcessor
+from onnxpress.runtime.processors.processor import Call, Processor
+from onnxpress.runtime.sample import Kind, Sample
+from onnxpress.runtime.tasks.zero_shot_image_classification import ZeroShotProcessor
+from onnxpress.web.folder import PAGES
 from onnxpress.web.harness import Harness, PageError, Tab
 
 PAGE_CHECK = "the demo page's tokens"
@@ -24,11 +25,11 @@ _PASSAGE = "The ferry left Malmö at 7:45, and nobody (not even Zoë) knew why i
 
 
 def check_page_tokens(
-    harness: Harness, files: Mapping[str, Path], frontend: Frontend, stored: Sequence[Sample]
+    harness: Harness, files: Mapping[str, Path], processor: Processor, stored: Sequence[Sample]
 ) -> list[Check]:
     """`files` are the bundle's, by their paths in it. There is no check for a page that takes no text."""
-    settings = frontend.feeder.text_settings
-    if settings is None or frontend.task.kind in (Kind.AUDIO, Kind.FEED):
+    settings = processor.text_settings
+    if settings is None or processor.task.kind in (Kind.AUDIO, Kind.FEED):
         return []
     if _SCRIPT not in files:
         note = "it is from an earlier release, and cuts long texts differently from Python; build the bundle again"
@@ -38,25 +39,25 @@ def check_page_tokens(
     if files[_SCRIPT].read_bytes().splitlines() != (PAGES / _SCRIPT).read_bytes().splitlines():
         note = f"{_SCRIPT} is not this version's, and code that comes with a bundle is not run"
         return [Check(PAGE_CHECK, None, note=note)]
-    cases = _cases(frontend, settings.max_length)
+    cases = _cases(processor, settings.max_length)
     cases |= {f"stored text {number}": sample for number, sample in enumerate(stored, 1) if sample.text}
     with contextlib.closing(harness.open("tokens.js")) as tab:
         try:
             tab.call("load", harness.share(files))
-            wrong = [name for name, sample in cases.items() if not _agrees(tab, frontend, sample)]
+            wrong = [name for name, sample in cases.items() if not _agrees(tab, processor, sample)]
         except PageError as error:
             return [Check(PAGE_CHECK, False, note=str(error))]
     note = f"they differ from Python's for {', '.join(wrong)}" if wrong else ""
     return [Check(f"{PAGE_CHECK} on {len(cases)} short and long inputs", not wrong, note=note)]
 
 
-def _cases(frontend: Frontend, limit: int) -> dict[str, Sample]:
+def _cases(processor: Processor, limit: int) -> dict[str, Sample]:
     """A word is at least one token, so a text of `limit` words and more is too long for any tokenizer."""
     short, third, long, longer = (
         " ".join(itertools.islice(itertools.cycle(_PASSAGE.split()), start, start + words))
         for start, words in enumerate((3, limit // 3 + 1, limit + 1, limit + 9))
     )
-    if frontend.task.kind is not Kind.PAIR:
+    if processor.task.kind is not Kind.PAIR:
         return {"a short text": Sample(short), "a middling text": Sample(third), "a long text": Sample(long)}
     return {
         "a short pair": Sample(short, short),
@@ -68,21 +69,20 @@ def _cases(frontend: Frontend, limit: int) -> dict[str, Sample]:
     }
 
 
-def _agrees(tab: Tab, frontend: Frontend, sample: Sample) -> bool:
-    feeder, text = frontend.feeder, sample.text or ""
-    if isinstance(feeder, TowersFeeder):  # a second label, so that one of them is padded
-        expected, actual = feeder.prompts([text, "a"]), tab.call("feed", "label", [[text], ["a"]])
-    elif isinstance(feeder, DecoderFeeder):
-        prompt = Sample(text, is_chat=feeder.text.settings.chat_prompt is not None)  # the page chats if it can
+def _agrees(tab: Tab, processor: Processor, sample: Sample) -> bool:
+    text = sample.text or ""
+    if isinstance(processor, ZeroShotProcessor):  # a second label, so that one of them is padded
+        expected, actual = processor.dummy_feed(1, (text, "a")), tab.call("feed", "label", [[text], ["a"]])
+    elif isinstance(processor, DecoderProcessor):
         actual = tab.call("feed", "prompt", [[text]])
         try:
-            feeder.refuse_unsuited(prompt)
+            prompt = processor.sample(text, Call(chat=bool(processor.tokenizer.settings.chat_prompt)))  # as the page
         except OnnxpressError:
             return "refusal" in json.loads(actual)
-        expected = next(feeder.batches([prompt], 1)).feed
+        expected = next(processor.batches([prompt], 1)).feed
     else:
-        pair = sample.text_pair if frontend.task.kind is Kind.PAIR else None
-        expected = next(feeder.batches([Sample(text, pair)], 1)).feed
+        pair = sample.text_pair if processor.task.kind is Kind.PAIR else None
+        expected = next(processor.batches([Sample(text, pair)], 1)).feed
         actual = tab.call("feed", "tokenize", [[text, pair]])
     feed = json.loads(actual)
     return all(feed.get(name) == expected[name].tolist() for name in _INPUTS if name in expected)

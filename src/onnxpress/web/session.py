@@ -11,7 +11,9 @@ import numpy as np
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.graph.data_files import data_files
-from onnxpress.graph.tensors import Array
+from onnxpress.graph.ports import input_specs
+from onnxpress.graph.reading import read_model
+from onnxpress.runtime.tensors import Array, TensorType
 from onnxpress.web.engines import WASM
 from onnxpress.web.harness import Harness, PageError
 
@@ -34,6 +36,8 @@ class BrowserSession:
             self.close()
             raise BrowserLoadError(f"onnxruntime-web cannot load {self.name}: {error}") from error
         self._types: dict[str, str] = loaded["inputs"]
+        specs = input_specs(read_model(model).model)
+        self.inputs: Mapping[str, TensorType] = {spec.name: TensorType(spec.dtype, spec.shape) for spec in specs}
         self.outputs: list[str] = loaded["outputs"]
         self.load_ms: float = loaded["milliseconds"]  # the runtime's start and the download included
         self.run_ms: list[float] = []  # of each call so far

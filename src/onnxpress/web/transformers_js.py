@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from onnxpress.results import Check
-from onnxpress.samples.sample import Sample
-from onnxpress.tasks.encoding.text import TextEncoder
-from onnxpress.tasks.frontend import Frontend
+from onnxpress.runtime.processors.processor import Processor
+from onnxpress.runtime.processors.text import TextProcessor
+from onnxpress.runtime.sample import Sample
 from onnxpress.web.engines import pipeline_name
 from onnxpress.web.harness import Harness, PageError
 from onnxpress.web.runtime import TRANSFORMERS_JS_VERSION
@@ -18,12 +18,12 @@ PIPELINE_CHECK = f"Transformers.js {TRANSFORMERS_JS_VERSION} pipeline"
 
 
 def check_pipeline(
-    harness: Harness, files: Mapping[str, Path], frontend: Frontend, samples: Sequence[Sample]
+    harness: Harness, files: Mapping[str, Path], processor: Processor, samples: Sequence[Sample]
 ) -> list[Check]:
     """`files` are the bundle's, by their paths in it. The pipeline is called once, on the first sample."""
-    task, first = pipeline_name(frontend.task.name), samples[0] if samples else Sample()
+    task, first = pipeline_name(processor.task.name), samples[0] if samples else Sample()
     if task is None:
-        return [Check(PIPELINE_CHECK, None, note=f"it has none for the task {frontend.task.name}")]
+        return [Check(PIPELINE_CHECK, None, note=f"it has none for the task {processor.task.name}")]
     image = {"sample.png": first.image} if isinstance(first.image, Path) else {}
     folder = harness.share({**files, **image})
     with contextlib.closing(harness.open("pipeline.js")) as tab:
@@ -33,8 +33,8 @@ def check_pipeline(
                 return [Check(PIPELINE_CHECK, True, note=f'pipeline("{task}", name) loads')]
             tab.call("call", first.text, first.text_pair, f"/models/{folder}/sample.png" if image else None)
             checks = [Check(PIPELINE_CHECK, True, note=f'pipeline("{task}", name) loads and answers')]
-            if isinstance(frontend.encoder, TextEncoder):
-                tokenizer = frontend.encoder.tokenizer
+            if isinstance(processor, TextProcessor):
+                tokenizer = processor.tokenizer.tokenizer
                 texts = [text for sample in samples for text in (sample.text, sample.text_pair) if text]
                 ours = [tokenizer.encode(text) for text in texts]
                 theirs = tab.call("tokenize", texts)

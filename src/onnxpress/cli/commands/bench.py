@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import onnxpress
 from onnxpress.cli import options as shared
-from onnxpress.cli.display import show, showing_progress
+from onnxpress.cli.display import forward
 
 
 def bench(
+    context: Context,
     models: Annotated[
         list[str], Argument(help="Bundles, .onnx files, or checkpoints and file.py:Class to run in PyTorch.")
     ],
@@ -35,26 +36,4 @@ def bench(
     as_json: shared.Json = False,
 ) -> None:
     """Time models side by side."""
-    with showing_progress("Starting", animated=False) as progress:
-        result = onnxpress.bench(
-            models,
-            batch_sizes=batch_sizes,
-            lengths=lengths,
-            threads=threads,
-            new_tokens=new_tokens,
-            ragged=ragged,
-            seconds=seconds,
-            task=task,
-            provider=provider or (),
-            init=init,
-            weights=weights,
-            tokenizer=tokenizer,
-            preprocessor=preprocessor,
-            example_inputs=example_inputs,
-            dynamic_axes=dynamic_axes,
-            output_names=output_names,
-            trust_remote_code=trust_remote_code,
-            allow_pickle=allow_pickle,
-            progress=progress,
-        )
-    show(result, as_json)
+    forward(onnxpress.bench, context, animated=False)

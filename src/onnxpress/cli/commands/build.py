@@ -5,14 +5,15 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
 import onnxpress
 from onnxpress.cli import options as shared
-from onnxpress.cli.display import show, showing_progress
+from onnxpress.cli.display import forward
 
 
 def build(
+    context: Context,
     model: Annotated[str, Argument(help="A Hub id, a model's folder, an .onnx file, or file.py:Class.")],
     output: Annotated[Path, Option("--output", "-o", help="The folder for the bundle.")],
     task: shared.Task = None,
@@ -80,46 +81,5 @@ def build(
     as_json: shared.Json = False,
 ) -> None:
     """Export, rewrite, quantize and check a model."""
-    with showing_progress("Starting") as progress:
-        result = onnxpress.build(
-            model,
-            output,
-            task=task,
-            precision=precision,
-            target=target,
-            revision=revision,
-            pooling=pooling,
-            labels=labels,
-            prompt=prompt,
-            score_tokens=score_tokens,
-            score_temperature=score_temperature,
-            opset=opset,
-            outputs=outputs,
-            keep_padding=keep_padding,
-            drop_padding=drop_padding,
-            exclude=exclude or (),
-            block_size=block_size,
-            data=data,
-            column=column,
-            samples=samples,
-            calibration=calibration,
-            min_agreement=min_agreement,
-            max_size=max_size,
-            search_seconds=search_seconds,
-            plan=plan,
-            verify=verify,
-            max_memory=max_memory,
-            init=init,
-            weights=weights,
-            tokenizer=tokenizer,
-            preprocessor=preprocessor,
-            example_inputs=example_inputs,
-            dynamic_axes=dynamic_axes,
-            output_names=output_names,
-            vendor_runtime=vendor_runtime,
-            trust_remote_code=trust_remote_code,
-            allow_pickle=allow_pickle,
-            progress=progress,
-        )
-    show(result, as_json)
+    result = forward(onnxpress.build, context)
     raise Exit(0 if result.passed or (result.passed is None and not verify) else 1)

@@ -5,14 +5,15 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Context, Exit, Option
 
 import onnxpress
 from onnxpress.cli import options as shared
-from onnxpress.cli.display import show, showing_progress
+from onnxpress.cli.display import forward
 
 
 def optimize(
+    context: Context,
     model: shared.InputFile,
     output: shared.OutputFile,
     target: Annotated[str, shared.TARGET] = "cpu",
@@ -24,17 +25,5 @@ def optimize(
     as_json: shared.Json = False,
 ) -> None:
     """Make an ONNX file faster, with the same answers."""
-    with showing_progress("Starting") as progress:
-        result = onnxpress.optimize(
-            model,
-            output,
-            target=target,
-            outputs=outputs,
-            keep_padding=keep_padding,
-            drop_padding=drop_padding,
-            data=data,
-            external_data=external_data,
-            progress=progress,
-        )
-    show(result, as_json)
+    result = forward(onnxpress.optimize, context)
     raise Exit(0 if result.passed else 1)

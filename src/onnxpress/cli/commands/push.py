@@ -5,14 +5,15 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import onnxpress
 from onnxpress.cli import options as shared
-from onnxpress.cli.display import show, showing_progress
+from onnxpress.cli.display import forward
 
 
 def push(
+    context: Context,
     bundle: Annotated[Path, Argument(help="A folder that build wrote.")],
     repo: Annotated[str, Argument(help="The model repository, as owner/name. It is created if need be.")],
     private: Annotated[bool, Option("--private", help="Create it private, and refuse one that is public.")] = False,
@@ -26,8 +27,4 @@ def push(
     as_json: shared.Json = False,
 ) -> None:
     """Upload a bundle to the Hugging Face Hub."""
-    with showing_progress("Starting") as progress:
-        result = onnxpress.push(
-            bundle, repo, private=private, with_report=with_report, dry_run=dry_run, force=force, progress=progress
-        )
-    show(result, as_json)
+    forward(onnxpress.push, context)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 import onnxpress
 from onnxpress.cli import options as shared
-from onnxpress.cli.display import show, showing_progress
+from onnxpress.cli.display import forward
 
 
 def quantize(
+    context: Context,
     model: shared.InputFile,
     output: shared.OutputFile,
     precision: Annotated[
@@ -42,21 +43,4 @@ def quantize(
     as_json: shared.Json = False,
 ) -> None:
     """Quantize an ONNX file of any size, without running it."""
-    with showing_progress("Starting") as progress:
-        result = onnxpress.quantize(
-            model,
-            output,
-            precision=precision,
-            target=target,
-            granularity=granularity,
-            block_size=block_size,
-            symmetric=symmetric,
-            include=include or (),
-            exclude=exclude or (),
-            threads=threads,
-            max_memory=max_memory,
-            external_data=external_data,
-            dry_run=dry_run,
-            progress=progress,
-        )
-    show(result, as_json)
+    forward(onnxpress.quantize, context)

@@ -15,7 +15,6 @@ from onnxpress.cli import options as shared
 from onnxpress.cli.display import show
 from onnxpress.cli.generated_text import TextPrinter
 from onnxpress.errors import OnnxpressError
-from onnxpress.pipeline.run import takes_texts
 
 
 def run(
@@ -62,7 +61,7 @@ def run(
 def _refuse_files_as_texts(bundle: Path, inputs: list[str], query: str | None) -> None:
     """Whoever types a file's name almost always means what is in it, and an answer about the name would look right."""
     named = next(filter(_names_a_file, [*inputs, query or ""]), None)
-    if named is None or not takes_texts(bundle):
+    if named is None or not _takes_texts(bundle):
         return
     file, command = shlex.quote(named), f"onnxpress run {shlex.quote(str(bundle))} -"
     if named not in inputs:
@@ -74,6 +73,14 @@ def _refuse_files_as_texts(bundle: Path, inputs: list[str], query: str | None) -
         f"This model takes texts, and {file} names a file or a folder. For each line of a file, use `{command} < "
         f"{'FILE' if Path(named).is_dir() else file}`. For the name itself, use `echo {file} | {command}`."
     )
+
+
+def _takes_texts(bundle: Path) -> bool:
+    from onnxpress.runtime.bundle import open_bundle  # only now, so that --help loads no NumPy
+    from onnxpress.runtime.sample import Kind
+    from onnxpress.runtime.tasks import find_task
+
+    return find_task(open_bundle(bundle.expanduser()).manifest.task).kind in (Kind.TEXT, Kind.PAIR)
 
 
 def _names_a_file(argument: str) -> bool:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
 import onnxpress
 from onnxpress.cli import options as shared
-from onnxpress.cli.display import show, showing_progress
+from onnxpress.cli.display import forward
 
 
 def verify(
+    context: Context,
     model: Annotated[str, Argument(help="A bundle; or, with CANDIDATE, any model as the reference.")],
     candidate: Annotated[
         str | None, Argument(help="A bundle, an .onnx file or a checkpoint to compare with it.")
@@ -36,28 +37,5 @@ def verify(
     as_json: shared.Json = False,
 ) -> None:
     """Check a bundle on this machine, or compare two models."""
-    with showing_progress("Starting") as progress:
-        result = onnxpress.verify(
-            model,
-            candidate,
-            task=task,
-            data=data,
-            column=column,
-            samples=samples,
-            min_agreement=min_agreement,
-            browser=browser,
-            provider=provider or (),
-            threads=threads,
-            init=init,
-            weights=weights,
-            tokenizer=tokenizer,
-            preprocessor=preprocessor,
-            example_inputs=example_inputs,
-            dynamic_axes=dynamic_axes,
-            output_names=output_names,
-            trust_remote_code=trust_remote_code,
-            allow_pickle=allow_pickle,
-            progress=progress,
-        )
-    show(result, as_json)
+    result = forward(onnxpress.verify, context)
     raise Exit(0 if result.passed else 1)

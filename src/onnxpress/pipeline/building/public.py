@@ -8,10 +8,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from onnxpress.export.paths import HIDDEN, without_paths
+from onnxpress.export.source import Source
 from onnxpress.results import BuildResult, Check
-from onnxpress.samples.sample import OUR_ORIGINS
-from onnxpress.sources.paths import HIDDEN, without_paths
-from onnxpress.sources.source import Source
+from onnxpress.runtime.sample import OUR_ORIGINS
 
 LOCAL_MODEL, OWN_SAMPLES = "local model", "the builder's own"
 _CODE_LINE = re.compile(r" at [^:;,]+\.\w+:(\d+)")

@@ -6,24 +6,21 @@ So nothing is calibrated or searched for. The written files are checked afterwar
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 
-from onnxpress.errors import OnnxpressError
+from onnxpress.compression.finishing import finished
+from onnxpress.compression.rewriting import rewrite_unchecked
+from onnxpress.compression.tuner import Goal, SavedPlan
+from onnxpress.evaluation.evaluator import Evaluator
+from onnxpress.evaluation.memory import spare_memory
+from onnxpress.evaluation.sampling import Split
+from onnxpress.evaluation.trials import Original, source_trials
 from onnxpress.figures import size
-from onnxpress.measure.isolation import Sandbox
-from onnxpress.measure.memory import spare_memory
-from onnxpress.pipeline.building.job import Job, Outcome
-from onnxpress.pipeline.building.judging import Jury, Verdict
-from onnxpress.pipeline.building.request import BuildRequest
-from onnxpress.pipeline.building.saved_plans import SavedPlan
-from onnxpress.pipeline.building.written import Written, write_precision
-from onnxpress.pipeline.rewriting import rewrite_unchecked, rewriting_context
-from onnxpress.pipeline.trials import original_runner, source_trials
+from onnxpress.pipeline.building.artifacts import Artifact, Outcome, write_artifact
+from onnxpress.progress import Progress
 from onnxpress.results import Check
-from onnxpress.sources.export import Export
-from onnxpress.tuning.finishing import finished
-from onnxpress.tuning.tuner import Recipe
+from onnxpress.runtime.sandbox import Sandbox
 
 _CHECK = "against the original"
 _UNMEASURED_HALF = (
@@ -35,71 +32,67 @@ _LONGEST_TRIAL = 256  # tokens; a model this large takes minutes for each thousa
 _LOADED_SHARE, _LOADED_HALF_SHARE, _PROCESS_BYTES = 2, 3, 200_000_000
 
 
-def refuse_what_needs_tuning(request: BuildRequest, plans: Mapping[str, SavedPlan]) -> None:
-    if request.is_auto or any(saved.recipe != Recipe() for saved in plans.values()):
-        asked = "--precision auto" if request.is_auto else "This --plan"
-        raise OnnxpressError(
-            f"{asked} has to run the model in fp32, but {_why_streamed(request)}. Name a --precision instead."
+def why_streamed(verifies: bool) -> str:
+    return "the model is too large to hold in fp32; see --max-memory" if verifies else "--no-verify was given"
+
+
+def why_not_runnable(file_size: float, half: bool, memory: int) -> str | None:
+    needed, spare = (
+        int(file_size * (_LOADED_HALF_SHARE if half else _LOADED_SHARE)) + _PROCESS_BYTES,
+        spare_memory(memory),
+    )
+    return f"running it takes about {size(needed)} of memory, and {size(spare)} is free" if needed > spare else None
+
+
+def build_streamed(
+    original: Original, split: Split, goals: Sequence[Goal], memory: int | None, bundle: Path, progress: Progress
+) -> Outcome:
+    """`memory` is what the checks may take. With None, nothing is run."""
+    why, contexts = why_streamed(memory is not None), {goal.settings.target: goal.rewriting for goal in goals}
+    rewritten = {target: rewrite_unchecked(original.export.graph, item, progress) for target, item in contexts.items()}
+    artifacts, reasons = list[Artifact](), list[str | None]()
+    for goal in goals:
+        model, weights = finished(rewritten[goal.settings.target].model, goal.settings)
+        artifacts.append(
+            write_artifact(bundle, goal, model, weights, SavedPlan({}, goal.budget, "", split.origin, ""), progress)
         )
-
-
-def _why_streamed(request: BuildRequest) -> str:
-    return "--no-verify was given" if request.no_verify else "the model is too large to hold in fp32; see --max-memory"
-
-
-def make_streamed(job: Job) -> Outcome:
-    request, task, why = job.request, job.source.frontend.task, _why_streamed(job.request)
-    export = job.export()
-    settings = [request.settings(precision) for precision in request.precisions]
-    rewritten = {
-        target: rewrite_unchecked(
-            export.graph, rewriting_context(target, task, request.keep_padding, request.drop_padding), job.progress
-        )
-        for target in dict.fromkeys(item.target for item in settings)
-    }
-    files = [write_precision(job, item.precision, *finished(rewritten[item.target].model, item)) for item in settings]
-
-    reasons = [why if request.no_verify else _too_large(job, file.size, file.precision.half) for file in files]
-    jury, reason = _ask_original(job, export) if None in reasons else (None, "")
-    verdicts = [
-        _verdict(job, jury, file) if jury and not own else Check(_CHECK, None, note=own or reason)
-        for file, own in zip(files, reasons, strict=True)
-    ]
+        half = goal.settings.precision.half
+        reasons.append(why if memory is None else why_not_runnable(artifacts[-1].report.size, half, memory))
+    evaluator, reason = _ask_original(original, split, memory, progress) if memory and None in reasons else (None, "")
     return Outcome(
-        [file.made(verdict, Recipe(), samples="") for file, verdict in zip(files, verdicts, strict=True)],
-        rewritten[settings[0].target].reports,
+        [
+            _evaluated(item, evaluator, progress)
+            if evaluator and not own
+            else item.not_evaluated(Check(_CHECK, None, note=own or reason))
+            for item, own in zip(artifacts, reasons, strict=True)
+        ],
+        rewritten[goals[0].settings.target].reports,
         (Check("at unseen shapes", None, note=why),),
-        jury.references.expected if jury else (),
+        evaluator.references.expected if evaluator else (),
         0,
         [
             f"Nothing was calibrated, searched for or timed, because {why}.",
-            _UNMEASURED_HALF if any(file.precision.half for file in files) else "",
-            jury.examiner.note if jury else "",
+            _UNMEASURED_HALF if any(goal.settings.precision.half for goal in goals) else "",
+            evaluator.scorer.note if evaluator else "",
         ],
     )
 
 
-def _too_large(job: Job, file_size: int, half: bool) -> str | None:
-    needed = file_size * (_LOADED_HALF_SHARE if half else _LOADED_SHARE) + _PROCESS_BYTES
-    spare = spare_memory(job.request.memory)
-    return f"running it takes about {size(needed)} of memory, and {size(spare)} is free" if needed > spare else None
-
-
-def _ask_original(job: Job, export: Export) -> tuple[Jury | None, str]:
-    """A jury that has the original's answers, or why there is none. The original is closed again."""
-    source, split = job.source, job.split
-    if isinstance(source.run, Path) and (reason := _too_large(job, source.size, half=False)):
+def _ask_original(original: Original, split: Split, memory: int, progress: Progress) -> tuple[Evaluator | None, str]:
+    """An evaluator that has the original's answers, or why there is none. The original is closed again."""
+    source = original.source
+    if isinstance(source.run, Path) and (reason := why_not_runnable(source.size, False, memory)):
         return None, reason.replace("running it", "running the original")
-    job.progress("Running the original", None)
+    progress("Running the original", None)
     with contextlib.suppress(MemoryError), Sandbox() as sandbox:
-        original = original_runner(source, job.request.outputs, sandbox.open)
-        trials = source_trials(source, export, original, _LONGEST_TRIAL)
-        return Jury(original, source.frontend, split.held_out, split.references, trials), ""
+        run = original.open(sandbox.open)
+        trials = source_trials(source, original.export, run, _LONGEST_TRIAL)
+        return Evaluator(run, source.processor, split.test, split.references, trials), ""
     return None, "the original's process died, probably for want of memory"
 
 
-def _verdict(job: Job, jury: Jury, file: Written) -> Verdict | Check:
-    job.progress(f"Checking {file.precision.name}", None)
+def _evaluated(artifact: Artifact, evaluator: Evaluator, progress: Progress) -> Artifact:
+    progress(f"Checking {artifact.report.precision}", None)
     with contextlib.suppress(MemoryError), Sandbox() as sandbox:
-        return file.judged(jury, sandbox, graph_checked=False)
-    return Check(_CHECK, None, note="its process died, probably for want of memory")
+        return artifact.evaluated(evaluator, sandbox, graph_checked=False)
+    return artifact.not_evaluated(Check(_CHECK, None, note="its process died, probably for want of memory"))

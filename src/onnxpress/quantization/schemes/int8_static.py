@@ -10,9 +10,9 @@ import numpy as np
 
 from onnxpress.graph.convolutions import Convolution
 from onnxpress.graph.edit import Builder
-from onnxpress.graph.tensors import Array
 from onnxpress.quantization.channels import ChannelFormat
 from onnxpress.quantization.plan import Choice
+from onnxpress.runtime.tensors import Array
 
 STATIC = "int8-static"
 _LARGEST_BIAS = 2.0**30  # the other half of int32 is for the sum

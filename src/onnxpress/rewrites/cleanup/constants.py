@@ -22,8 +22,9 @@ from onnxpress.graph.edit import (
     weight_of,
 )
 from onnxpress.graph.extract import extract
-from onnxpress.graph.tensors import Array, transposed
+from onnxpress.graph.tensors import transposed
 from onnxpress.rewrites.rewrite import Evaluate
+from onnxpress.runtime.tensors import Array
 
 _SMALL_BYTES = 1 << 16
 _SHARED_BYTES = 1 << 11

@@ -16,7 +16,7 @@ from onnxpress.graph.dims import Dim, Shape
 from onnxpress.graph.edit import attribute, constant, integers, kind, made_by, operand, operands, optional, scalar
 from onnxpress.graph.operators import ELEMENTWISE, RESHAPES
 from onnxpress.graph.shapes import Shapes
-from onnxpress.graph.tensors import Array
+from onnxpress.runtime.tensors import Array
 
 HIDDEN = -5000.0  # a bias below this leaves a key no weight, as long as the query sees some other key
 SCORE = "Score"  # marks a term of the size of the scores themselves, such as a learnt bias by distance
@@ -249,6 +249,6 @@ def _stored(numbers: Array, axes: Mapping[Role, int]) -> Expression:
     if Role.QUERY not in axes or Role.KEY not in axes:
         return Unknown(whole, whole, whole)
     table = np.moveaxis(numbers, (axes[Role.QUERY], axes[Role.KEY]), (-2, -1))
-    before, not_after = (np.tri(*table.shape[-2:], offset, dtype=bool) for offset in (-1, 0))
+    before, not_after = (np.tri(table.shape[-2], table.shape[-1], offset, dtype=bool) for offset in (-1, 0))
     regions = (table[..., region] for region in (before, not_after & ~before, ~not_after))
     return Unknown(*((float(region.min()), float(region.max())) for region in regions))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -104,7 +104,7 @@ def _candidates(bias: Expression, binary_inputs: Collection[str]) -> Iterator[Pa
                 yield from _both_ways(is_positive, others[:1], [((token, (-math.inf, 0)),)])
 
 
-def _both_ways(condition: Expression, if_true: list[_Case], if_false: list[_Case]) -> Iterator[Padding]:
+def _both_ways(condition: Expression, if_true: Sequence[_Case], if_false: Sequence[_Case]) -> Iterator[Padding]:
     yield Padding(condition, tuple(if_true), tuple(if_false))
     yield Padding(Operation("Not", (condition,), BOOL), tuple(if_false), tuple(if_true))
 

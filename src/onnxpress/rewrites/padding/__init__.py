@@ -9,13 +9,13 @@ import onnx_ir as ir
 from onnxpress.graph.decoder_ports import has_cache
 from onnxpress.graph.edit import kind, optional
 from onnxpress.graph.operators import ATTENTION
-from onnxpress.graph.ports import is_mask
 from onnxpress.graph.products import product_at
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import REAL
 from onnxpress.rewrites.padding.region import Region, find_region
 from onnxpress.rewrites.padding.repack import repack
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
+from onnxpress.runtime.padding import is_mask
 
 
 def remove_padding(model: ir.Model, context: Context) -> Outcome:

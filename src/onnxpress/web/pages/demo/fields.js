@@ -37,6 +37,7 @@ export const FORMS = {
   }),
   "text-generation": () => ({ text: text("Prompt", "Write two sentences about the sea.") }),
   "text2text-generation": () => ({ text: text("Text", "translate English to German: The house is small.") }),
+  "audio-classification": () => ({ audio: sound("Recording", "Drop a sound file here, or click to choose one") }),
   "automatic-speech-recognition": () => ({ audio: sound("Recording", "Drop a sound file here, or click to choose one") }),
 };
 

@@ -12,6 +12,9 @@ export const PIPELINE_TASKS = {
     const row = context.tokens.tokenize(text), { max_length } = context.tokens.settings;
     return { ...(await generate(context, row, max_length - 1, "")), cutTo: row.cut[0] && max_length };
   },
+  async "audio-classification"({ pipe }, { audio }) {
+    return { bars: (await pipe(audio)).map(({ label, score }) => ({ label, share: score })) };
+  },
   async "automatic-speech-recognition"({ pipe }, { audio }) {
     const { text } = await pipe(audio, { chunk_length_s: SPEECH_SECONDS });
     return text.trim() ? { text: text.trim() } : { note: "No speech was heard." };

@@ -10,6 +10,7 @@ const CALLS = {
   "question-answering": (text, pair) => pipe(text, pair),
   "text-generation": (text) => pipe(text, { max_new_tokens: 4 }),
   "text2text-generation": (text) => pipe(text, { max_new_tokens: 4 }),
+  "audio-classification": () => pipe(new Float32Array(16000)),
   "automatic-speech-recognition": () => pipe(new Float32Array(16000), { max_new_tokens: 4 }),
   "zero-shot-image-classification": (text, pair, image) => pipe(image, ["a cat", "a rocket"]),
 };

@@ -1,0 +1,172 @@
+"""Use samples to quantize each product better: equalise it, round it with compensation, and correct its bias."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpress.compression.equalisation import Equalisation, find_equalisation
+from onnxpress.compression.mixing import MIXER, mix
+from onnxpress.compression.noise import activation_noise, best_fixed, best_per_token
+from onnxpress.compression.rebalancing import rebalance
+from onnxpress.compression.rounding import round_weights
+from onnxpress.compression.statistics import Accumulator, Statistics
+from onnxpress.compression.workbench import Workbench
+from onnxpress.graph.dtypes import fill_dtypes
+from onnxpress.graph.edit import Builder, made_by, sole_reader, tidy, weight_of
+from onnxpress.graph.operators import ATTENTION, GELU, RMS_NORM
+from onnxpress.graph.products import Product, product_at
+from onnxpress.progress import Progress
+from onnxpress.quantization.activations import usual_activations
+from onnxpress.quantization.blocks import BlockFormat
+from onnxpress.quantization.plan import Activations, Choice, Plan, plain_plan
+from onnxpress.quantization.schemes import find_scheme
+from onnxpress.quantization.settings import Settings
+from onnxpress.quantization.sites import Role, find_weights
+from onnxpress.quantization.store import Format
+from onnxpress.rewrites.scales import foldable
+from onnxpress.runtime.tensors import Array, Tensors
+
+_COVARIANCE_BYTES = 3 << 29  # for all products together; the widest go without
+_TYPICAL_STEPS = 0.8  # bounding pairs leaves a column about this share of its 127 steps
+# Only these may get a fixed scale. Elsewhere a rare token can be a hundred times as loud as any in the samples.
+_BOUNDED = ("LayerNormalization", RMS_NORM, ATTENTION)
+
+Observed = dict[str, Statistics]  # by the name of each weight that multiplies the input
+
+
+@dataclass(frozen=True)
+class FixedScale:
+    activations: Activations
+    loss_db: float  # in this product's own output, against a scale for each token
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    graph: ir.Model  # in float, equalised
+    plan: Plan
+    layer_db: dict[str, float]  # how close each product's own output is
+    fixed_scales: dict[str, FixedScale]
+    notes: tuple[str, ...] = ()  # what calibration could not reach
+
+
+@dataclass(frozen=True)
+class _Input:
+    equalisation: Equalisation
+    has_floor: bool
+    is_bounded: bool
+
+
+def widest_with_covariance(widths: Sequence[int]) -> int:
+    return max((w for w in set(widths) if sum(4 * v * v for v in widths if v <= w) <= _COVARIANCE_BYTES), default=0)
+
+
+def observe(graph: ir.Model, bench: Workbench, feeds: Iterable[Tensors]) -> Observed:
+    groups = _groups(graph)
+    widths = [weight_of(group[0].weight).height for group in groups]
+    widest = widest_with_covariance(widths)
+    accumulators = [Accumulator(width, with_covariance=width <= widest) for width in widths]
+    for values in bench.watch(graph, [group[0].input.name or "" for group in groups], feeds) if groups else ():
+        for accumulator, value in zip(accumulators, values, strict=True):
+            accumulator.add(value)
+    results = zip(groups, (accumulator.result() for accumulator in accumulators), strict=True)
+    return {product.weight.name or "": seen for group, seen in results if seen for product in group}
+
+
+def calibrate(
+    original: ir.Model, observed: Observed, settings: Settings, progress: Progress, may_mix: bool = False
+) -> Calibrated:
+    graph = original.clone()
+    fill_dtypes(graph)
+    weights = {weight.name: weight for weight in find_weights(graph)}
+    plan = plain_plan(list(weights.values()), settings)
+    assert settings.precision.scheme is not None
+    scheme, build = find_scheme(settings.precision.scheme), Builder(graph)
+    integer = scheme.name == "int8"
+    groups = [
+        names
+        for group in _groups(graph)
+        if (names := [n for p in group if (n := p.weight.name or "") in observed and n in plan and plan[n].scheme])
+    ]
+    formats = {name: scheme.format(weights[name], settings) for names in groups for name in names}
+
+    inputs: list[_Input] = []
+    # Every product is equalised before any is rounded, since one's factors may be folded into another's weights.
+    for index, names in enumerate(groups):
+        progress("Equalising", index / len(groups))
+        joint = np.concatenate([weights[name].tensor.read() for name in names], axis=1)
+        products = [product for name in names if (product := product_at(weights[name].sites[0].node))]
+        x, steps = products[0].input, _steps(formats[names[0]])
+        tie = functools.partial(foldable, x)
+        equalisation = find_equalisation(observed[names[0]], joint, integer, steps, not made_by(x, GELU), may_mix, tie)
+        has_floor, is_bounded = usual_activations(x).lowest is not None, bool(made_by(x, *_BOUNDED))
+        inputs.append(_Input(equalisation, has_floor and not equalisation.mixed, is_bounded and not equalisation.mixed))
+        rebalance(build, products, equalisation)
+        if equalisation.mixed:
+            mix(build, products)
+            plan[MIXER] = Choice(None, "it mixes channels, so that they quantize better")
+    tidy(graph)
+
+    left = [n for n, weight in weights.items() if weight.has(Role.PRODUCT) and plan[n].scheme and n not in formats]
+    result = Calibrated(graph, plan, {}, {}, _notes(left, [n for n in formats if observed[n].covariance is None]))
+    for index, (names, its_input) in enumerate(zip(groups, inputs, strict=True)):
+        progress("Rounding", index / len(groups))
+        seen = its_input.equalisation.applied_to(observed[names[0]])
+        floor = float(seen.low.min()) if its_input.has_floor else None
+        per_token = best_per_token(seen.rows, floor) if integer else None
+        for name in names:
+            _round(result, name, np.ascontiguousarray(weights[name].tensor.read()), formats[name], seen, per_token)
+            if not its_input.is_bounded:
+                result.fixed_scales.pop(name, None)
+    return result
+
+
+def _notes(left: Sequence[str], too_wide: Sequence[str]) -> tuple[str, ...]:
+    kinds = (
+        (left, "not calibrated, because their weights are shared or out of reach"),
+        (too_wide, "rounded without compensation, because their covariance would take too much memory"),
+    )
+    return tuple(f"Products {what}: {len(names)}, such as {names[0]}." for names, what in kinds if names)
+
+
+def _groups(graph: ir.Model) -> list[list[Product]]:
+    """The fp32 products with a weight of their own, by their input."""
+    groups: dict[ir.Value, list[Product]] = {}
+    for node in graph.graph:
+        product = product_at(node)
+        if product and sole_reader(product.weight) and weight_of(product.weight).dtype == ir.DataType.FLOAT:
+            groups.setdefault(product.input, []).append(product)
+    return list(groups.values())
+
+
+def _steps(format: Format) -> float:
+    return format.middle if isinstance(format, BlockFormat) else 127 * (_TYPICAL_STEPS if format.bounded_pairs else 1)
+
+
+def _round(
+    result: Calibrated, name: str, weights: Array, format: Format, seen: Statistics, per_token: Activations | None
+) -> None:
+    rounded, restored = round_weights(weights, format, seen, name)
+    lost, centred = weights - restored, (seen.rows - seen.mean)[:128]
+    signal, noise = (float(np.square(centred @ matrix).sum()) / len(centred) + 1e-30 for matrix in (weights, lost))
+    if per_token:
+        energy = np.square(weights).sum(1)
+        fixed = best_fixed(seen, energy)
+        with_fixed = noise + activation_noise(seen.rows, fixed, energy)
+        noise += activation_noise(seen.rows, per_token, energy)
+        result.fixed_scales[name] = FixedScale(fixed, float(10 * np.log10(with_fixed / noise)))
+    result.layer_db[name] = float(10 * np.log10(signal / noise))
+    result.plan[name] = Choice(result.plan[name].scheme, "", per_token, rounded, bias_shift=seen.mean @ lost)
+
+
+def with_fixed_scales(calibrated: Calibrated, names: Sequence[str]) -> Plan:
+    fixed = {name: calibrated.fixed_scales[name].activations for name in names}
+    return {
+        name: dataclasses.replace(choice, activations=fixed.get(name, choice.activations))
+        for name, choice in calibrated.plan.items()
+    }

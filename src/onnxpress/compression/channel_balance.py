@@ -1,0 +1,129 @@
+"""Amplify the quiet channels of a convolutional network, which one range for a whole value would leave few codes.
+
+relu(conv(x, W * s)) == relu(conv(x, W)) * s for positive s, and the convolutions that read it can divide by s again.
+Skip connections tie values together, so all the values of one stream get the same factors.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpress.compression.ranges import Extremes
+from onnxpress.graph.convolutions import Convolution
+from onnxpress.graph.edit import Builder, kind, operand, operands, replace, tidy
+from onnxpress.graph.shapes import Shapes
+from onnxpress.quantization.trunk import ceiling_of, is_global_pool
+from onnxpress.runtime.tensors import Array
+
+# A channel goes this share of the way to the loudest, in dB. The rest is room for other images, and spares the
+# weights that read it. A depthwise kernel has a scale for each input channel, and needs no sparing.
+_SHARE, _DEPTHWISE_SHARE = 0.7, 0.9
+_DOUBT = 6.0  # times the usual difference in a channel's reach between two sets of samples
+_QUIETEST = 1e-3  # of the loudest; a channel that the samples never woke is not amplified without end
+_PER_CHANNEL = ("LeakyRelu", "MaxPool", "AveragePool")
+
+
+@dataclass
+class _Stream:
+    values: list[ir.Value] = field(default_factory=list)
+    makers: list[Convolution] = field(default_factory=list)
+    readers: list[Convolution] = field(default_factory=list)
+    pools: list[ir.Node] = field(default_factory=list)  # after which so little is left that a Mul costs nothing
+
+
+def balance_channels(
+    graph: ir.Model, convolutions: Collection[Convolution], extremes: Mapping[str, Extremes]
+) -> dict[str, Extremes]:
+    """Change `graph` but not its answers. Returns the extremes that its values have afterwards."""
+    shapes, build, result = Shapes(graph), Builder(graph), dict(extremes)
+    by_node = {convolution.node: convolution for convolution in convolutions}
+    streams: list[_Stream] = []
+    for convolution in convolutions:
+        is_new = all(convolution not in stream.makers for stream in streams)
+        if is_new and (stream := _stream(convolution.output, by_node, shapes)):
+            streams.append(stream)
+    for stream in streams:
+        names = [name for value in stream.values if (name := value.name or "") in extremes]
+        gains = _gains([extremes[name] for name in names], stream)
+        result |= {name: Extremes(extremes[name].low * gains, extremes[name].high * gains) for name in names}
+        _amplify(build, stream, gains)
+    tidy(graph)
+    return result
+
+
+def _stream(start: ir.Value, convolutions: Mapping[ir.Node, Convolution], shapes: Shapes) -> _Stream | None:
+    """All the values that must be scaled with `start`, if that can be undone wherever they go."""
+    stream = _Stream([start])
+    for value in stream.values:
+        maker = value.producer()
+        if maker is None or value.is_graph_output():
+            return None
+        if maker in convolutions:
+            stream.makers.append(convolutions[maker])
+        elif not (tied := _scales_with(maker)):
+            return None
+        else:
+            stream.values += [source for source in dict.fromkeys(tied) if source not in stream.values]
+        for reader in value.consumers():
+            if reader in convolutions:
+                stream.readers.append(convolutions[reader])
+            elif reader.graph is not start.graph:
+                return None
+            elif is_global_pool(reader, shapes):
+                stream.pools.append(reader)
+            elif value in _scales_with(reader):
+                stream.values += [] if reader.outputs[0] in stream.values else reader.outputs[:1]
+            elif kind(reader) != "Shape":
+                return None
+    widths = {(maker.channels, len(maker.kernel.dims)) for maker in stream.makers}
+    return stream if len(widths) == 1 else None  # else an Add broadcasts across channels
+
+
+def _scales_with(node: ir.Node) -> list[ir.Value]:
+    """The inputs whose factors come out of the node as they went in."""
+    if kind(node) == "Add":
+        return operands(node)
+    return [operand(node, 0)] if kind(node) in _PER_CHANNEL or ceiling_of(node) is not None else []
+
+
+def _gains(extremes: list[Extremes], stream: _Stream) -> Array:
+    """At least 1, and never so large that a channel passes the loudest of any value."""
+    loudness = np.full(stream.makers[0].channels, _QUIETEST, np.float32)
+    for halves in (np.maximum(item.high, -item.low) for item in extremes):
+        # Any channel may turn out louder than it was, by as much as channels differed between two sets of samples.
+        reach = halves.max(0) + _DOUBT * np.sqrt(np.square(halves[0] - halves[1]).mean())
+        loudness = np.maximum(loudness, reach / reach.max() if reach.any() else 0)
+    depthwise = stream.readers and all(reader.is_depthwise for reader in stream.readers)
+    gains: Array = (loudness / loudness.max()) ** -(_DEPTHWISE_SHARE if depthwise else _SHARE)
+    return gains
+
+
+def _amplify(build: Builder, stream: _Stream, gains: Array) -> None:
+    for maker in stream.makers:
+        maker.scale_outputs(build, gains)
+    for reader in stream.readers:
+        reader.scale_inputs(1 / gains)
+    name, rank = stream.makers[0].name, len(stream.makers[0].kernel.dims)
+    column = gains.reshape(-1, *[1] * (rank - 2))
+    for pool in stream.pools:
+        _follow_with(build, pool, "Mul", build.weight(f"{name}.inverse_gains", 1 / column))
+    for node in (value.producer() for value in stream.values):
+        if node is not None and (ceiling := ceiling_of(node) or math.inf) < math.inf:
+            node.op_type = "Relu"
+            node.resize_inputs(1)
+            _follow_with(build, node, "Min", build.weight(f"{name}.ceilings", np.float32(ceiling) * column))
+
+
+def _follow_with(build: Builder, node: ir.Node, operator: str, numbers: ir.Value) -> None:
+    """The new result takes the name of the old, by which its statistics go."""
+    old, new = node.outputs[0], build.op(operator, None, numbers)
+    new.dtype = ir.DataType.FLOAT
+    if not old.is_graph_output():
+        old.name, new.name = new.name, old.name
+    replace(old, new)
+    (new.producer() or node).replace_input_with(0, old)

@@ -1,0 +1,127 @@
+"""Calibrate a convolutional network for static int8: balance its channels, fix its ranges, and round its kernels."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpress.compression.calibration import Calibrated, widest_with_covariance
+from onnxpress.compression.channel_balance import balance_channels
+from onnxpress.compression.patches import sample_patches
+from onnxpress.compression.ranges import Extremes, RangeFinder, watch_trunk, what_matters
+from onnxpress.compression.rounding import round_weights
+from onnxpress.compression.statistics import Accumulator, Statistics
+from onnxpress.compression.work import share_of_work
+from onnxpress.compression.workbench import Workbench
+from onnxpress.graph.convolutions import Convolution, convolution_at
+from onnxpress.progress import Progress
+from onnxpress.quantization.plan import Choice, Range, plain_plan
+from onnxpress.quantization.schemes.int8_static import STATIC, kernel_format, kernel_matrix
+from onnxpress.quantization.settings import Settings
+from onnxpress.quantization.sites import find_weights
+from onnxpress.quantization.trunk import Step, find_trunk
+from onnxpress.runtime.tensors import Array, Tensors
+
+_MOSTLY = 2 / 3  # of the multiply-adds
+_MEASURED_PATCHES = 128
+
+Feeds = Callable[[str], Iterable[Tensors]]  # the samples, once more for each stage
+
+
+def static_candidates(graph: ir.Model, settings: Settings) -> list[Convolution]:
+    if settings.precision.scheme != "int8" or settings.target.on_gpu:
+        return []
+    weights = [weight for weight in find_weights(graph) if not weight.fragility]
+    wanted = {weight.name for weight in weights if not settings.filter.objection(weight.names)}
+    return [found for node in graph.graph if (found := convolution_at(node)) and found.name in wanted]
+
+
+def is_mostly_convolutions(graph: ir.Model, settings: Settings, bench: Workbench, feed: Tensors) -> bool:
+    """Whether static int8 is for this model. Elsewhere a few convolutions gain too little for what they lose."""
+    nodes = {node for node in graph.graph if convolution_at(node)}
+    return bool(nodes and static_candidates(graph, settings)) and share_of_work(graph, nodes, bench, feed) > _MOSTLY
+
+
+def calibrate_convolutions(
+    base: Calibrated, settings: Settings, bench: Workbench, feeds: Feeds, progress: Progress
+) -> Calibrated | None:
+    """`base` with its convolutions in static int8. None if the samples give values that are not finite, or none."""
+    graph = base.graph.clone()
+    convolutions = static_candidates(graph, settings)
+    nodes = {convolution.node for convolution in convolutions}
+    extremes = _extremes(graph, find_trunk(graph, nodes), bench, feeds("Measuring channels"))
+    if extremes is None:
+        return None
+    extremes = balance_channels(graph, convolutions, extremes)
+
+    steps, random = find_trunk(graph, nodes), np.random.default_rng(0)
+    ends = {step.node: step.outputs[0].name or "" for step in steps}
+    ceilings = {step.outputs[0].name: step.ceiling for step in steps}
+    finders = {name: RangeFinder(item, ceilings.get(name, math.inf)) for name, item in extremes.items()}
+    widest = widest_with_covariance([item.kernel.width for item in convolutions if item.groups == 1])
+    inputs = [
+        Accumulator(item.kernel.width, with_covariance=True, own_scales=False)
+        if item.groups == 1 and item.kernel.width <= widest
+        else Accumulator(
+            item.kernel.width * item.groups, with_covariance=False, rows=_MEASURED_PATCHES, own_scales=False
+        )
+        for item in convolutions
+    ]
+    for seen in watch_trunk(graph, steps, bench, feeds("Measuring ranges")):
+        for name, values in what_matters(steps, seen).items():
+            if name in finders:
+                finders[name].add(values)
+        for item, accumulator in zip(convolutions, inputs, strict=True):
+            accumulator.add(sample_patches(item, seen[item.input.name or ""], seen[ends[item.node]].shape[2:], random))
+
+    ranges = {name: finder.result() for name, finder in finders.items()}
+    plan, layer_db = plain_plan(find_weights(graph), settings) | base.plan, dict(base.layer_db)
+    for index, item in enumerate(convolutions):
+        progress("Rounding convolutions", index / len(convolutions))
+        patches = inputs.pop(0).result()
+        assert patches is not None
+        plan[item.name], layer_db[item.name] = _round(item, patches, ranges)
+    notes: tuple[str, ...] = ()
+    if too_wide := [item.name for item in convolutions if item.groups == 1 and item.kernel.width > widest]:
+        notes += (f"Kernels too wide for compensated rounding: {len(too_wide)}, such as {too_wide[0]}.",)
+    return dataclasses.replace(base, graph=graph, plan=plan, layer_db=layer_db, notes=notes)
+
+
+def _extremes(
+    graph: ir.Model, steps: Sequence[Step], bench: Workbench, feeds: Iterable[Tensors]
+) -> dict[str, Extremes] | None:
+    found: dict[str, Extremes] = {}
+    names: set[str] = set()
+    for sample, seen in enumerate(watch_trunk(graph, steps, bench, feeds)):
+        names.update(seen)
+        for name, values in what_matters(steps, seen).items():
+            found[name] = Extremes.of(values, sample, found.get(name))
+    is_finite = all(np.isfinite(item.high - item.low).all() for item in found.values())
+    return found if is_finite and names == set(found) else None
+
+
+def _round(convolution: Convolution, patches: Statistics, ranges: dict[str, Range]) -> tuple[Choice, float]:
+    """Its choice, and how close its own output is."""
+    weights, groups = kernel_matrix(convolution), convolution.groups
+    # Groups are rounded side by side, each weight to its nearest code.
+    seen = patches if groups == 1 else dataclasses.replace(patches, variance=np.ones(len(weights), np.float32))
+    rounded, restored = round_weights(weights, kernel_format(convolution), seen, convolution.name)
+
+    def times(rows: Array, matrix: Array) -> Array:
+        by_group = rows.reshape(len(rows), -1, groups, convolution.kernel.dims[1]).transpose(2, 0, 1, 3)
+        parts = by_group.reshape(groups, len(rows), -1) @ matrix.reshape(len(matrix), groups, -1).swapaxes(0, 1)
+        outputs: Array = parts.swapaxes(0, 1).reshape(len(rows), -1)
+        return outputs
+
+    shift = times(patches.mean[None], weights - restored)[0]
+    rows, given = patches.rows[:_MEASURED_PATCHES], ranges[convolution.input.name or ""]
+    coded = np.clip(np.rint(rows / given.scale), -given.zero_point, 255 - given.zero_point) * given.scale
+    exact = times(rows, weights)
+    signal, noise = (
+        float(np.square(x).sum()) + 1e-30 for x in (exact - exact.mean(0), times(coded, restored) + shift - exact)
+    )
+    return Choice(STATIC, rounded=rounded, bias_shift=shift, ranges=ranges), 10 * math.log10(signal / noise)

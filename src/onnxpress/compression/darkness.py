@@ -1,0 +1,61 @@
+"""Keep a convolutional network's first layers in float, if dark photographs would lose their detail there.
+
+Ranges have to hold the edges of a bright picture, and a dark one's are a tenth as large, so they span a few codes.
+No choice of range cures that. Deeper in, the network has itself evened the light out.
+"""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+
+from onnxpress.compression.calibration import Calibrated
+from onnxpress.compression.search import with_raised
+from onnxpress.data.lighting import is_darkened
+from onnxpress.evaluation.fidelity import Reference
+from onnxpress.graph.convolutions import convolution_at
+from onnxpress.quantization.plan import Plan
+from onnxpress.quantization.schemes.int8_static import STATIC
+from onnxpress.runtime.tensors import Runner
+
+_TOLERATED_DB = 3.0  # by which dark samples may be further from the original than the others are
+_LEAST_GAIN_DB, _NEARLY_DB = 2.0, 1.0
+_MOST_LAYERS = 0.25  # of the convolutions; with more in float, little of int8's speed would be left
+
+
+def layers_for_the_dark(
+    base: Calibrated, validation: Reference, open_plan: Callable[[Plan], Runner], fits: Callable[[Plan], bool]
+) -> tuple[Sequence[str], float]:
+    """The fewest first convolutions that bring the darkened samples near the others, and what those gain in dB."""
+    is_dark = [is_darkened(sample) for sample in validation.samples]
+    if not any(is_dark):
+        return (), 0.0
+    dark = Reference(
+        validation.processor,
+        list(itertools.compress(validation.samples, is_dark)),
+        list(itertools.compress(validation.expected, is_dark)),
+    )
+    found = (convolution.name for node in base.graph.graph if (convolution := convolution_at(node)))
+    names = [name for name in found if name in base.plan and base.plan[name].scheme == STATIC]
+
+    def first(count: int) -> Plan:
+        return with_raised(base.plan, dict.fromkeys(names[:count]))
+
+    @functools.cache
+    def dark_db(count: int) -> float:
+        return dark.db(dark.answers(open_plan(first(count))))
+
+    answers = validation.answers(open_plan(base.plan))
+    before, wanted = (
+        validation.db(answers, is_dark),
+        validation.db(answers, [not flag for flag in is_dark]) - _TOLERATED_DB,
+    )
+    counts = range(1, int(len(names) * _MOST_LAYERS) + 1)
+    most = bisect.bisect_left(counts, True, key=lambda count: not fits(first(count)))
+    if before >= wanted or not most or dark_db(most) < before + _LEAST_GAIN_DB:
+        return (), 0.0
+    wanted = min(wanted, dark_db(most) - _NEARLY_DB)
+    count = counts[bisect.bisect_left(counts[:most], True, key=lambda count: dark_db(count) >= wanted)]
+    return names[:count], dark_db(count) - before

@@ -1,0 +1,134 @@
+"""Share the range between a product's activations and its weights: x @ W == (x / e) @ (e * W).
+
+A few loud channels set every token's scale, and leave the rest with a handful of codes. Dividing each channel by a
+factor moves the trouble into the weights' rows, and the best factors are those that make the sum of both errors least.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxpress.compression.mixing import BLOCK, mixed, mixed_statistics
+from onnxpress.compression.noise import activation_noise, best_per_token
+from onnxpress.compression.statistics import Statistics
+from onnxpress.runtime.tensors import Array
+
+# A norm of this order stands in for the maximum: it is smooth, and its gradient is one product with a vector.
+_ORDER = 8
+_ROUNDS = 40
+_WIDEST_FACTOR = 30.0
+_ENOUGH_TO_AMPLIFY = 32  # samples
+_MAX_COLUMNS = 768
+# The share of the error that a step may leave, if it folds into a neighbour and if it costs a pass of its own.
+_WORTH_FOLDING, _WORTH_A_PASS, _WORTH_MIXING = 0.9, 0.75, 0.7
+_COMPENSATED_SHARE = 0.5  # of the weights' error, what is left after compensated rounding
+
+
+@dataclass(frozen=True)
+class Equalisation:
+    offsets: Array | None = None  # subtracted first
+    factors: Array | None = None
+    mixed: bool = False  # afterwards, neighbouring channels are mixed
+
+    def applied_to(self, seen: Statistics) -> Statistics:
+        if self.factors is not None:
+            seen = seen.after(np.zeros_like(seen.mean) if self.offsets is None else self.offsets, self.factors)
+        return mixed_statistics(seen) if self.mixed else seen
+
+
+def find_equalisation(
+    seen: Statistics,
+    weights: Array,
+    with_activations: bool,
+    weight_steps: float,
+    folds: bool = True,
+    may_mix: bool = False,
+    tie: Callable[[Array], Array] = lambda numbers: numbers,
+) -> Equalisation:
+    """`weights` is [channels, outputs], and `weight_steps` the number of codes on each side of zero.
+
+    `tie` makes equal the numbers of any channels that can be folded away only together.
+    """
+    some = weights[:, :: -(-weights.shape[1] // _MAX_COLUMNS)]
+    row_energy = np.square(weights).mean(1) * some.shape[1]
+    weight_share = _COMPENSATED_SHARE / weight_steps**2
+
+    def error(option: Equalisation) -> float:
+        factors = np.ones_like(seen.mean) if option.factors is None else option.factors
+        column_reach = np.square(np.abs(some * factors[:, None]).max(0)).sum()
+        total = float(weight_share / 12 * column_reach * (seen.variance / factors**2).sum())
+        if with_activations:
+            rows = (seen.rows if option.offsets is None else seen.rows - option.offsets) / factors
+            total += activation_noise(rows, best_per_token(rows), row_energy * factors**2)
+        return total
+
+    def allowed(factors: Array) -> Array:
+        # A channel that was quiet in a few samples may be very loud in the next, so it is not made louder still.
+        return np.exp(tie(np.log(factors if seen.samples >= _ENOUGH_TO_AMPLIFY else np.maximum(factors, 1))))
+
+    best = Equalisation()
+    least, centres = error(best), (None, tie(seen.mean))
+    for offsets in centres if with_activations else (None,):
+        sizes = _activation_sizes(seen, offsets) if with_activations else None
+        option = Equalisation(offsets, allowed(_factors(sizes, seen.variance, some, row_energy, weight_share)))
+        if (its := error(option)) < least * (_WORTH_FOLDING if folds else _WORTH_A_PASS):
+            best, least = option, its
+
+    for offsets in centres if may_mix and len(weights) % BLOCK == 0 else ():
+        shift = 0 if offsets is None else offsets
+        factors = allowed(_factors_before_mixing(seen.variance + np.square(seen.mean - shift), row_energy))
+        rows, columns = mixed((seen.rows - shift) / factors), mixed(some.T * factors)
+        its = weight_share / 12 * np.square(np.abs(columns).max(1)).sum() * (seen.variance / factors**2).sum()
+        its += activation_noise(rows, best_per_token(rows), np.square(columns).sum(0))
+        if its < least * (_WORTH_A_PASS if best.mixed else _WORTH_MIXING):
+            best, least = Equalisation(offsets, factors, mixed=True), its
+    return best
+
+
+def _factors_before_mixing(power: Array, row_energy: Array) -> Array:
+    """Mixed channels are all about as loud, so the error goes by the input's total power times the weights'."""
+    power, row_energy = (values + 1e-3 * np.median(values) + 1e-30 for values in (power, row_energy))
+    factors = (power.astype(np.float64) / row_energy) ** 0.25
+    result: Array = np.clip(factors / np.median(factors), 1 / _WIDEST_FACTOR, _WIDEST_FACTOR**2).astype(np.float32)
+    return result
+
+
+def _activation_sizes(seen: Statistics, offsets: Array | None) -> Array:
+    """For each token and channel, the step that this value alone would need, to the power `_ORDER`."""
+    rows, low, high = (x if offsets is None else x - offsets for x in (seen.rows, seen.low, seen.high))
+    zero = best_per_token(rows).zero_point
+
+    def powers(values: Array) -> Array:
+        return _power(np.maximum(values / (255 - zero), -values / zero))
+
+    # A channel may be loud too rarely to show among the sampled tokens. Count its extreme in at the rate it came.
+    rare = np.maximum(powers(low), powers(high)) / seen.count
+    sizes: Array = powers(rows) + rare
+    return sizes
+
+
+def _factors(sizes: Array | None, variance: Array, weights: Array, row_energy: Array, weight_share: float) -> Array:
+    reach, factors = _power(weights), np.ones(len(weights))
+    for _ in range(_ROUNDS):
+        # The error is a sum of products of terms that grow with a factor and terms that shrink with it. Each round
+        # moves every factor by the ratio of the two pulls on it.
+        raised = factors**_ORDER
+        columns = raised @ reach + 1e-300
+        spread = variance / factors**2
+        down = weight_share * spread.sum() * raised * (reach @ columns ** (2 / _ORDER - 1))
+        up = weight_share * (columns ** (2 / _ORDER)).sum() * spread
+        if sizes is not None:
+            tokens, energy = sizes @ (1 / raised) + 1e-300, row_energy * factors**2
+            down = down + (tokens ** (2 / _ORDER)).mean() * energy
+            up = up + energy.sum() * (tokens ** (2 / _ORDER - 1) @ sizes) / len(tokens) / raised
+        factors = factors * ((up + 1e-300) / (down + 1e-300)) ** (1 / (_ORDER + 2))
+        factors = np.clip(factors / np.median(factors), 1 / _WIDEST_FACTOR, _WIDEST_FACTOR**2)
+    return factors.astype(np.float32)
+
+
+def _power(values: Array) -> Array:
+    result: Array = np.square(np.square(np.square(values.astype(np.float64))))
+    return result

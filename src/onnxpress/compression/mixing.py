@@ -1,0 +1,65 @@
+"""Spread a token's few loud values over their neighbours: x @ W == (x @ H) @ (H.T @ W) for an orthogonal H.
+
+After a gated activation the loud channels are others in each token, so no factor for each channel can tame them.
+Mixing can, for the price of one small product, and so is used only where the budget calls for it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxpress.compression.statistics import Statistics
+from onnxpress.graph.edit import Builder, weight_of
+from onnxpress.graph.products import Product
+from onnxpress.graph.tensors import InMemory
+from onnxpress.runtime.tensors import Array
+
+BLOCK = 64
+MIXER = "channel_mixer"  # the matrix's name in the graph
+
+
+def _hadamard() -> Array:
+    matrix = np.ones((1, 1), np.float32)
+    while len(matrix) < BLOCK:
+        matrix = np.block([[matrix, matrix], [matrix, -matrix]])
+    return matrix / np.float32(np.sqrt(BLOCK))
+
+
+_HADAMARD = _hadamard()  # it is its own transpose
+
+
+def mixed(values: Array) -> Array:
+    """Along the last axis."""
+    result: Array = (values.reshape(-1, BLOCK) @ _HADAMARD).reshape(values.shape)
+    return result
+
+
+def mixed_statistics(seen: Statistics) -> Statistics:
+    rows = mixed(seen.rows)
+    covariance = None if seen.covariance is None else mixed(mixed(seen.covariance).T)
+    variance = rows.var(0) if covariance is None else np.maximum(np.diag(covariance), 0)
+    return dataclasses.replace(
+        seen,
+        mean=mixed(seen.mean),
+        variance=variance,
+        low=rows.min(0),
+        high=rows.max(0),
+        rows=rows,
+        covariance=covariance,
+    )
+
+
+def mix(build: Builder, products: Sequence[Product]) -> None:
+    """`products` share their input, and each has a weight of its own. The graph's answers do not change."""
+    x = products[0].input
+    matrix = build.graph.initializers.get(MIXER) or build.weight(MIXER, _HADAMARD)
+    blocks = build.op("MatMul", build.op("Reshape", x, [-1, BLOCK]), matrix)
+    result = build.op("Reshape", blocks, build.op("Shape", x))
+    result.dtype = ir.DataType.FLOAT
+    for product in products:
+        product.node.replace_input_with(0, result)
+        product.weight.const_value = InMemory(mixed(weight_of(product.weight).read().T).T)

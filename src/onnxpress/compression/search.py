@@ -1,0 +1,102 @@
+"""When a plan is not close enough, find the fewest layers to raise to a higher precision."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from onnxpress.compression.calibration import Calibrated
+from onnxpress.compression.sensitivity import find_sensitivity
+from onnxpress.progress import Progress
+from onnxpress.quantization.plan import Choice, Plan
+from onnxpress.quantization.schemes.int8_static import STATIC
+
+Raised = dict[str, str | None]  # the scheme that each raised weight goes to; None is float
+
+_Raise = tuple[str, str | None]
+_RANKING_SHARE = 0.6  # of the time
+
+
+def with_raised(plan: Plan, raised: Mapping[str, str | None]) -> Plan:
+    reason = "too sensitive: raised to meet the budget"
+    return plan | {name: Choice(scheme, reason) for name, scheme in raised.items()}
+
+
+@dataclass(frozen=True)
+class Found:
+    raised: Raised
+    good_enough: bool
+
+
+class Search:
+    """Ranks the layers once. It can then be asked for several standards, all within one time limit."""
+
+    def __init__(
+        self,
+        base: Calibrated,
+        sizes: Mapping[str, int],
+        db: Callable[[Plan], float],
+        seconds: float,
+        progress: Progress,
+    ) -> None:
+        """`sizes` are those of the quantized weights, in the graph's order."""
+        self._plan, self._seconds, self._progress = base.plan, seconds, progress
+        self._began = time.monotonic()
+
+        def has_time() -> bool:
+            progress("Ranking layers by sensitivity", min(self._time_used() / _RANKING_SHARE, 1))
+            return self._time_used() <= _RANKING_SHARE
+
+        found = find_sensitivity(base.plan, list(sizes), base.layer_db, db, has_time)
+        self.ranking = tuple(sorted(sizes, key=lambda name: -found.errors[name]))
+        self._order = sorted(sizes, key=lambda name: -found.errors[name] / sizes[name])  # the most gain for the cost
+        gains = list(itertools.accumulate(found.errors[name] for name in self._order))
+        self._halving = bisect.bisect_left(gains, gains[-1] / 2) + 1 if gains else 0  # raises that halve the error
+        self.notes: list[str] = []
+        if found.measured_alone < len(sizes):
+            self.notes.append(
+                f"Time ran out with {found.measured_alone} of {len(sizes)} layers measured alone, and the others in "
+                "stretches; see --search-seconds."
+            )
+
+    def fewest(self, is_good: Callable[[Plan], bool], is_allowed: Callable[[Plan], bool]) -> Found:
+        """The fewest raises that are good enough; failing that, the most that are allowed."""
+        to_float: list[_Raise] = [(name, None) for name in self._order]
+
+        def to_eight_bits(scheme: str) -> list[_Raise]:
+            return [(name, "int8-weights") for name in self._order if self._plan[name].scheme == scheme]
+
+        # Four bits go to eight, all of them if need be, before anything goes to float.
+        found = self._fewest_of(to_eight_bits("int4") + to_float, is_good, is_allowed)
+        if found.good_enough or not to_eight_bits(STATIC):
+            return found
+        # There is no room for enough convolutions in float, but they can all compute in float from eight-bit weights.
+        return self._fewest_of(to_eight_bits(STATIC) + to_float, is_good, is_allowed)
+
+    def _fewest_of(
+        self, steps: Sequence[_Raise], is_good: Callable[[Plan], bool], is_allowed: Callable[[Plan], bool]
+    ) -> Found:
+        def first(count: int) -> Plan:
+            return with_raised(self._plan, dict(steps[:count]))
+
+        most = bisect.bisect_left(range(1, len(steps) + 1), True, key=lambda count: not is_allowed(first(count)))
+        if not is_good(first(most)):
+            return Found(dict(steps[:most]), False)
+        failing, good = -1, most
+        while good - failing > 1:
+            if self._time_used() > 1:
+                self.notes.append(
+                    "Time ran out, so more layers may have been raised than needed; see --search-seconds."
+                )
+                break
+            self._progress("Raising the most sensitive layers", self._time_used())
+            count = self._halving if failing < self._halving < good else (failing + good) // 2
+            failing, good = (failing, count) if is_good(first(count)) else (count, good)
+        return Found(dict(steps[:good]), True)
+
+    def _time_used(self) -> float:
+        return (time.monotonic() - self._began) / self._seconds if self._seconds else math.inf

@@ -1,0 +1,75 @@
+"""The samples that come with onnxpress, for checking and calibrating when the user gives none."""
+
+from __future__ import annotations
+
+import tomllib
+from pathlib import Path
+
+from PIL import Image, ImageOps
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.runtime.media.images import open_image
+from onnxpress.runtime.sample import Kind, Sample, SampleSet
+
+_PACKAGED = Path(__file__).parent / "packaged"
+_OBJECTS = ("cat", "coffee", "astronaut", "rocket", "photographer")
+_OTHERS = ("galaxies", "bricks", "retina", "grass", "clock")
+# Left, top, right and bottom, as shares of the photograph.
+_CROPS = (
+    (0.0, 0.0, 1.0, 1.0),
+    (0.2, 0.15, 0.8, 0.85),
+    (0.0, 0.0, 0.7, 0.7),
+    (0.3, 0.3, 1.0, 1.0),
+    (0.35, 0.0, 0.95, 0.9),
+)
+_IMAGE_COUNT = 32
+
+
+def built_in_samples(kind: Kind) -> SampleSet:
+    """The same samples each time, in an order that makes any slice of them varied."""
+    if kind is Kind.FEED:
+        raise OnnxpressError("There are no built-in samples of a graph's own inputs. Pass an .npz file with --data.")
+    samples = {Kind.TEXT: _texts, Kind.PAIR: _pairs, Kind.IMAGE: _images, Kind.AUDIO: _recordings}[kind]()
+    return SampleSet.numbered(samples, "built-in")
+
+
+def _lists(file_name: str) -> dict[str, list[str]]:
+    return tomllib.loads((_PACKAGED / file_name).read_text(encoding="utf-8"))
+
+
+def _texts() -> list[Sample]:
+    """Each genre is spread evenly over the whole list, from its own starting point."""
+    genres = list(_lists("texts.toml").values())
+    placed = [
+        ((index + number / len(genres)) / len(texts), text)
+        for number, texts in enumerate(genres)
+        for index, text in enumerate(texts)
+    ]
+    return [Sample(text=text) for _, text in sorted(placed, key=lambda entry: entry[0])]
+
+
+def _pairs() -> list[Sample]:
+    """A question's passages stay together, so that even a short slice has something to rank."""
+    return [
+        Sample(text=question, text_pair=passages[(number + index) % len(passages)])
+        for number, (question, passages) in enumerate(_lists("pairs.toml").items())
+        for index in range(len(passages))  # rotated, so that every second or fourth pair is varied too
+    ]
+
+
+def _recordings() -> list[Sample]:
+    return [Sample(audio=path) for path in sorted((_PACKAGED / "speech").glob("*.flac"))]
+
+
+def _images() -> list[Sample]:
+    photos = {name: open_image(_PACKAGED / "photos" / f"{name}.jpg") for name in _OBJECTS + _OTHERS}
+    mixed = [name for names in zip(_OBJECTS, _OTHERS, strict=True) for name in names]
+    # Pictures of things are most like what models are given, so they get more views than textures do.
+    views = [(name, turn) for turn in range(len(_CROPS)) for name in (mixed if turn < 2 else _OBJECTS)]
+    return [Sample(image=_view(photos[name], turn)) for name, turn in views[:_IMAGE_COUNT]]
+
+
+def _view(photo: Image.Image, turn: int) -> Image.Image:
+    left, top, right, bottom = _CROPS[turn]
+    view = photo.crop((left * photo.width, top * photo.height, right * photo.width, bottom * photo.height))
+    return ImageOps.mirror(view) if turn % 2 else view

@@ -1,0 +1,145 @@
+"""Which column plays which role: as the user says, or by its usual names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+
+from onnxpress.errors import OnnxpressError, unknown_choice
+from onnxpress.runtime.sample import Columns, Kind
+
+_QUERIES = "query question"
+_TEXTS = "text texts sentence sentences review review_text content comment comment_text tweet message body utterance"
+_PASSAGES = "document doc passage context paragraph"
+_USUAL_NAMES = {
+    "text": f"{_TEXTS} {_QUERIES} sentence1 text1 question1 text_a sentence_a premise",
+    "text_pair": f"text_pair {_PASSAGES} sentence2 text2 question2 text_b sentence_b hypothesis",
+    "image": "image images img image_path image_file path file file_name file_path photo picture",
+    "audio": "audio audio_path audio_file audio_filepath recording wav wav_filename path file file_name file_path",
+    "transcript": "transcript transcription text sentence utterance",
+    "label": "label labels class category target sentiment relevance gold_label",
+    "score": "score similarity similarity_score relatedness_score",
+    "tokens": "tokens",
+    "tags": "tags ner_tags ner labels",
+}
+_ROLE_SYNONYMS = {"query": "text", "question": "text", "document": "text_pair", "context": "text_pair"}
+REQUIRED_ROLES = {
+    Kind.TEXT: ("text",),
+    Kind.PAIR: ("text", "text_pair"),
+    Kind.IMAGE: ("image",),
+    Kind.AUDIO: ("audio",),
+}
+
+
+def name_key(name: str) -> str:
+    """What "Text Pair", "text_pair" and "textPair" have in common."""
+    return re.sub(r"[\s_\-\ufeff\u200b]+", "", name).casefold()
+
+
+def given_columns(columns: Mapping[str, str], wanted: Columns) -> dict[str, str]:
+    """The user's choices by role, without synonyms. An empty name means that no column has the role."""
+    if not isinstance(columns, Mapping) or not all(isinstance(part, str) for pair in columns.items() for part in pair):
+        raise OnnxpressError('`column` must map roles to column names, such as {"text": "review"}.')
+    given: dict[str, str] = {}
+    for spelled, name in columns.items():
+        role = spelled.strip().lower().replace("-", "_")
+        role = (
+            "transcript"
+            if "transcript" in wanted.roles and role in ("text", "label")
+            else _ROLE_SYNONYMS.get(role, role)
+        )
+        if role not in _USUAL_NAMES:
+            raise unknown_choice("column role", spelled, [*_USUAL_NAMES, *_ROLE_SYNONYMS])
+        if given.setdefault(role, name) != name:
+            raise OnnxpressError(f"The columns {given[role]!r} and {name!r} both have the role {role}. Keep one.")
+    return given
+
+
+def known_keys(given: Mapping[str, str]) -> frozenset[str]:
+    """The keys of all names that could have a role."""
+    return _keys(" ".join(_USUAL_NAMES.values())) | {name_key(name) for name in given.values() if name}
+
+
+def find_columns(
+    names: Sequence[str], wanted: Columns, given: Mapping[str, str], origin: str, notes: list[str]
+) -> dict[str, str]:
+    """The name of the column for each role that has one."""
+    kind = wanted.kind
+    found = {role: _given_column(name, role, names, origin) for role, name in given.items() if name}
+    if kind is Kind.PAIR and not given.keys() & {"text", "text_pair"}:
+        found |= _query_and_text(_unused(names, found))
+    for role in wanted.roles:
+        if role in given or role in found or (role == "tags" and "tokens" not in found):
+            continue
+        fitting = _fitting(role, kind, _unused(names, found), found)
+        if len(fitting) == 1:
+            found[role] = fitting[0]
+        elif fitting:
+            problem = f"More than one column of {origin} could be the {role}: {_listed(fitting)}."
+            if role in REQUIRED_ROLES[kind]:
+                raise OnnxpressError(f"{problem} Its columns are {_listed(names)}. Pass --column {role}=NAME.")
+            notes.append(f"{problem} None was used; choose one with --column {role}=NAME.")
+    for role in REQUIRED_ROLES[kind]:
+        if role not in found and not (kind is Kind.TEXT and "tokens" in found):
+            raise OnnxpressError(
+                f"No column of {origin} looks like the {role}. Its columns are {_listed(names)}. "
+                f"Pass --column {role}=NAME or, if those are values, add a header row that names the columns."
+            )
+    if kind is Kind.TEXT and "text_pair" not in given and name_key(found.get("text_pair", "")) in _keys(_PASSAGES):
+        notes.append(
+            f"The column {found['text_pair']!r} was read as the second text of a pair. "
+            "To leave it out, pass --column text_pair= with no name."
+        )
+    return {role: name for role, name in found.items() if role in wanted.roles}
+
+
+def position_of(name: str, names: Sequence[str], where: str) -> int | None:
+    """Where a row has the column, in whichever spelling."""
+    matches = [index for index, other in enumerate(names) if other == name]
+    matches = matches or [index for index, other in enumerate(names) if name_key(other) == name_key(name)]
+    if len(matches) > 1:
+        raise OnnxpressError(f"{where}: more than one column is called {name!r}. Rename all but one of them.")
+    return matches[0] if matches else None
+
+
+def _keys(names: str) -> frozenset[str]:
+    return frozenset(map(name_key, names.split()))
+
+
+def _called(usual: str, names: Sequence[str]) -> list[str]:
+    keys = _keys(usual)
+    return [name for name in names if name_key(name) in keys]
+
+
+def _unused(names: Sequence[str], found: Mapping[str, str]) -> list[str]:
+    return [name for name in names if name not in found.values()]
+
+
+def _given_column(name: str, role: str, names: Sequence[str], origin: str) -> str:
+    position = position_of(name, names, origin)
+    if position is None:
+        raise OnnxpressError(
+            f"There is no column {name!r} in {origin}. Its columns are {_listed(names)}. "
+            f"Pass one of them as --column {role}=NAME."
+        )
+    return names[position]
+
+
+def _query_and_text(names: Sequence[str]) -> dict[str, str]:
+    """Beside a query, a column called "text" is the document."""
+    queries, texts = _called(_QUERIES, names), _called(_USUAL_NAMES["text_pair"], names) or _called(_TEXTS, names)
+    return {"text": queries[0], "text_pair": texts[0]} if len(queries) == len(texts) == 1 else {}
+
+
+def _fitting(role: str, kind: Kind, names: Sequence[str], found: Mapping[str, str]) -> list[str]:
+    fitting = _called(role, names) or _called(_USUAL_NAMES[role], names)
+    if fitting:
+        return fitting
+    if role == "text" and kind is Kind.TEXT and "tokens" not in found:
+        return _called(_PASSAGES, names)
+    return _called(_TEXTS, names) if role == "text_pair" and kind is Kind.PAIR else []
+
+
+def _listed(names: Sequence[str]) -> str:
+    listed = ", ".join(repr(name[:40]) for name in names[:30]) or "(none)"
+    return listed if len(names) <= 30 else f"{listed} and {len(names) - 30} more"

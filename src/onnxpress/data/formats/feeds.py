@@ -1,0 +1,144 @@
+"""Arrays that go straight into a graph: the rows of an .npz file, or mappings given in Python."""
+
+from __future__ import annotations
+
+import math
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from onnxpress.data.reservoir import choose
+from onnxpress.errors import OnnxpressError, first_line
+from onnxpress.runtime.sample import Sample
+
+MAX_LOADED_BYTES = 2_000_000_000
+MAX_ROWS = 50_000_000
+_PLAIN_KINDS = "biufcSU"  # NumPy's codes for booleans, numbers and strings
+_DAMAGE = (zipfile.BadZipFile, zlib.error, tokenize.TokenError, EOFError, RuntimeError, SyntaxError, ValueError)
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """An array in an .npz file, known by its header alone."""
+
+    member: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    by_column: bool  # Fortran order, in which a row's values do not lie together
+    offset: int
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    def bytes_loaded(self, chosen: int) -> int:
+        return self.row_bytes * (self.shape[0] if self.by_column and self.shape else chosen)
+
+
+def choose_given_feeds(data: Iterable[object], limit: int) -> tuple[list[Sample], int]:
+    items = [data] if isinstance(data, Mapping) else data
+    samples, available = choose((_given_feed(item, number) for number, item in enumerate(items, 1)), limit)
+    if not samples:
+        raise OnnxpressError("The data is empty. Give at least one mapping of input names to arrays.")
+    return samples, available
+
+
+def choose_npz_feeds(path: Path, limit: int) -> tuple[list[Sample], int]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = [member for member in archive.namelist() if member.endswith(".npy")]
+            arrays = {member.removesuffix(".npy"): _header(archive, member, path) for member in members}
+            chosen, available = choose(range(_row_count(arrays, path)), limit)
+            if sum(array.bytes_loaded(len(chosen)) for array in arrays.values()) > MAX_LOADED_BYTES:
+                raise OnnxpressError(
+                    f"Reading {len(chosen):,} rows of {path.name} takes over {MAX_LOADED_BYTES // 10**9} GB. "
+                    "Lower --samples, and save arrays in C order (numpy.ascontiguousarray)."
+                )
+            rows = {name: _rows(archive, array, chosen) for name, array in arrays.items()}
+    except _DAMAGE as error:
+        raise OnnxpressError(
+            f"{path.name} cannot be read as an .npz file ({first_line(error)}). Write it again with numpy.savez."
+        ) from None
+    samples = [
+        Sample(feed={name: rows[name][place] for name in rows}, row=f"row {index + 1}")
+        for place, index in enumerate(chosen)
+    ]
+    return samples, available
+
+
+def _given_feed(item: object, number: int) -> Sample:
+    where = f"The data, item {number}"
+    if not isinstance(item, Mapping) or not item or not all(isinstance(name, str) for name in item):
+        raise OnnxpressError(f"{where}: this model takes arrays. Give a mapping of its inputs' names to arrays.")
+    feed = {name: given_array(value, f"{where}: {name!r}") for name, value in item.items()}
+    return Sample(feed=feed, row=f"item {number}")
+
+
+def given_array(value: Any, what: str) -> npt.NDArray[Any]:
+    try:
+        array = np.asarray(_on_the_cpu(value) if hasattr(value, "detach") else value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise OnnxpressError(f"{what} cannot be made an array ({first_line(error)}). Give a NumPy array.") from None
+    strings = array.dtype == object and all(isinstance(item, str) for item in array.flat)
+    if array.dtype == object and not strings:
+        raise OnnxpressError(f"{what} holds neither numbers nor strings. Give a NumPy array of either.")
+    return array.copy()  # A generator may fill the same buffer again.
+
+
+def _on_the_cpu(tensor: Any) -> Any:
+    """NumPy has no bfloat16, and no view of another device's memory."""
+    tensor = tensor.detach().cpu()
+    return tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor
+
+
+def _header(archive: zipfile.ZipFile, member: str, path: Path) -> _Stored:
+    with archive.open(member) as file:
+        first_version = np.lib.format.read_magic(file) == (1, 0)
+        read_header = np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
+        shape, by_column, dtype = read_header(file)
+        offset = file.tell()
+    if dtype.kind not in _PLAIN_KINDS:
+        raise OnnxpressError(
+            f"{path.name}: {member.removesuffix('.npy')!r} holds Python objects or records, and nothing is unpickled. "
+            "Save an array of numbers, with its rows padded to one length."
+        )
+    if min(shape, default=0) < 0 or offset + math.prod(shape) * dtype.itemsize > archive.getinfo(member).file_size:
+        raise ValueError(f"{member} is shorter than its header says")
+    return _Stored(member, shape, dtype, by_column, offset)
+
+
+def _row_count(arrays: Mapping[str, _Stored], path: Path) -> int:
+    lengths = {name: array.shape[0] for name, array in arrays.items() if array.shape}
+    if len(set(lengths.values())) > 1:
+        listed = ", ".join(f"{name} has {length}" for name, length in lengths.items())
+        raise OnnxpressError(
+            f"The arrays in {path.name} differ in their number of rows: {listed}. Put the batch on the first axis."
+        )
+    count = max(lengths.values(), default=0)
+    if not count:
+        raise OnnxpressError(f"There are no rows in {path.name}. Save arrays whose first axis is the batch.")
+    if count > MAX_ROWS:
+        raise OnnxpressError(f"{path.name} has more than {MAX_ROWS:,} rows. Save a part of them.")
+    return count
+
+
+def _rows(archive: zipfile.ZipFile, array: _Stored, chosen: Sequence[int]) -> list[npt.NDArray[Any]]:
+    native = array.dtype.newbyteorder("=")
+    with archive.open(array.member) as file:
+        if array.by_column or not array.shape:
+            whole = np.lib.format.read_array(file, allow_pickle=False)
+            # An array without axes is a setting that every sample shares.
+            return [(whole[index : index + 1] if array.shape else whole).astype(native, order="C") for index in chosen]
+        rows = []
+        for index in chosen:
+            file.seek(array.offset + index * array.row_bytes)
+            row = np.frombuffer(file.read(array.row_bytes), array.dtype)
+            rows.append(row.reshape(1, *array.shape[1:]).astype(native))
+        return rows

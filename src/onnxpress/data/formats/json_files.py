@@ -1,0 +1,79 @@
+"""JSON Lines and JSON. Each is often saved under the other's name, so the content decides."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from onnxpress.data.formats.lines import MAX_LINE, read_lines
+from onnxpress.data.formats.objects import document_rows
+from onnxpress.data.row import Row, row_of
+from onnxpress.errors import OnnxpressError
+
+MAX_WHOLE_BYTES = 50_000_000
+_DECODER = json.JSONDecoder(strict=False)  # lets a raw tab stand inside a string
+_SPACE = re.compile(r"\s*")
+_OPENS_DOCUMENT = re.compile(r"\s*(\[\s*(\{|$)|\{\s*$)")
+
+
+def json_rows(path: Path, notes: list[str]) -> Iterator[Row]:
+    named_json = path.suffix.lower() == ".json"
+    if path.stat().st_size <= MAX_WHOLE_BYTES:
+        if named_json or _OPENS_DOCUMENT.match(_first_line(path, MAX_WHOLE_BYTES)):
+            return _whole_rows(path, notes)
+    elif named_json and not _starts_with_record(path):
+        raise OnnxpressError(
+            f"{path.name} is over {MAX_WHOLE_BYTES // 10**6} MB, the most that is parsed as one JSON value. "
+            "Save it as JSON Lines, with one record on each line, which can have any size."
+        )
+    return _line_rows(path, notes)
+
+
+def _first_line(path: Path, max_line: int) -> str:
+    with contextlib.closing(read_lines(path, [], max_line)) as lines:
+        return next(filter(str.strip, lines), "")
+
+
+def _starts_with_record(path: Path) -> bool:
+    try:
+        return isinstance(_DECODER.decode(_first_line(path, MAX_LINE)), dict)
+    except (OnnxpressError, ValueError, RecursionError):
+        return False
+
+
+def _line_rows(path: Path, notes: list[str]) -> Iterator[Row]:
+    for number, line in enumerate(read_lines(path, notes), 1):
+        for _, value in _values(line.strip().removesuffix(","), path, number):
+            yield row_of(value, f"{path.name}, line {number}")
+
+
+def _whole_rows(path: Path, notes: list[str]) -> Iterator[Row]:
+    values = list(_values("".join(read_lines(path, notes, MAX_WHOLE_BYTES)), path, 1))
+    if len(values) == 1:
+        return document_rows(values[0][1], path.name)
+    return (row_of(value, f"{path.name}, line {number}") for number, value in values)
+
+
+def _values(text: str, path: Path, number: int) -> Iterator[tuple[int, object]]:
+    """The JSON values in `text`, which starts on line `number`, each with the line that it starts on."""
+    first_number, start, end = number, 0, 0
+    while (space := _SPACE.match(text, end)) and space.end() < len(text):
+        number += text.count("\n", start, space.end())
+        start = space.end()
+        try:
+            value, end = _DECODER.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise OnnxpressError(
+                f"{path.name}, line {first_number + error.lineno - 1}, column {error.colno}: this is not valid JSON "
+                f"({error.msg.removesuffix(' at')}). Correct it: JSON needs double quotes and closed brackets, "
+                "and allows no comments or trailing commas."
+            ) from None
+        except (RecursionError, ValueError):
+            raise OnnxpressError(
+                f"{path.name}, line {number}: the JSON is nested too deeply or has a number with thousands of digits. "
+                "Give flat records."
+            ) from None
+        yield number, value

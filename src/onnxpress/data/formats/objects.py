@@ -1,0 +1,70 @@
+"""Rows from what is already in memory: a parsed JSON document, or the objects given in Python."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from onnxpress.data.columns import name_key
+from onnxpress.data.row import Row, row_of, shown
+from onnxpress.errors import OnnxpressError
+
+_LIST = (list, tuple, np.ndarray)
+
+
+def object_rows(data: Any) -> Iterator[Row]:
+    if isinstance(data, Mapping):
+        return document_rows(data, "The data")
+    if hasattr(data, "itertuples"):  # Iterating over a pandas table gives the names of its columns.
+        return _named_rows(data.columns, data.itertuples(index=False, name=None), "The data")
+    if hasattr(data, "iter_rows"):  # Polars gives the columns themselves.
+        return _named_rows(data.columns, data.iter_rows(), "The data")
+    return _item_rows(data, "The data")
+
+
+def document_rows(document: object, origin: str) -> Iterator[Row]:
+    if isinstance(document, list):
+        return _item_rows(document, origin)
+    if not isinstance(document, Mapping):
+        raise OnnxpressError(f"{origin} holds only {shown(document)}. Give a list of records or of texts.")
+    lists = {name: value for name, value in document.items() if isinstance(value, _LIST) and np.iterable(value)}
+    of_records = [name for name, items in lists.items() if len(items) and isinstance(items[0], Mapping)]
+    if len(of_records) > 1:
+        raise OnnxpressError(f"{origin} holds several lists of records: {shown(of_records)}. Give only one of them.")
+    if of_records:
+        return _item_rows(lists[of_records[0]], origin)
+    if lists.keys() >= {"columns", "data"} and all(isinstance(row, _LIST) for row in lists["data"]):
+        return _named_rows(lists["columns"], lists["data"], origin)  # pandas, orient="split"
+    if document and all(isinstance(column, Mapping) for column in document.values()):
+        return _nested_rows(document, origin)
+    if not lists or _is_one_sentence(lists):
+        return iter([row_of(document, origin)] if document else [])
+    if len({len(column) for column in lists.values()}) > 1:
+        lengths = {name: len(column) for name, column in lists.items()}
+        raise OnnxpressError(f"{origin} has columns of different lengths: {shown(lengths)}. Make them equally long.")
+    return _named_rows(lists, zip(*lists.values(), strict=True), origin)
+
+
+def _is_one_sentence(lists: Mapping[Any, Any]) -> bool:
+    """A list of words under "tokens" is one record's field, not a column."""
+    tokens = next((items for name, items in lists.items() if name_key(str(name)) == "tokens"), ())
+    return len(tokens) > 0 and all(isinstance(word, str) and " " not in word for word in tokens)
+
+
+def _nested_rows(document: Mapping[Any, Mapping[Any, object]], origin: str) -> Iterator[Row]:
+    """Columns keyed by row number, as pandas writes by default, or else records keyed by an id."""
+    keys = dict.fromkeys(key for inner in document.values() for key in inner)
+    if not all(str(key).isdigit() for key in keys):
+        return _item_rows(document.values(), origin)
+    return _named_rows(document, ([column.get(key) for column in document.values()] for key in keys), origin)
+
+
+def _item_rows(items: Iterable[object], origin: str) -> Iterator[Row]:
+    return (row_of(item, f"{origin}, item {number}") for number, item in enumerate(items, 1))
+
+
+def _named_rows(names: Iterable[object], rows: Iterable[Iterable[object]], origin: str) -> Iterator[Row]:
+    header = tuple(map(str, names))
+    return (Row(f"{origin}, row {number}", header, tuple(row)) for number, row in enumerate(rows, 1))

@@ -1,0 +1,166 @@
+"""CSV and TSV, as spreadsheets and scripts write them."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import itertools
+import re
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnxpress.data.columns import known_keys, name_key
+from onnxpress.data.formats.headerless import label_in_header
+from onnxpress.data.formats.lines import MAX_LINE, read_lines
+from onnxpress.data.row import Row
+from onnxpress.errors import OnnxpressError
+
+HEADER_WITHIN_LINES = 30
+_ROWS_THAT_TELL_A_HEADER = 100
+_SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\0"  # for a table of one column, whose commas are text; no line can hold it
+_TOTAL = re.compile(r"\s*(grand total|totals?|sum):?\s*", re.IGNORECASE)
+_SEPARATOR_LINE = re.compile(r'"?sep=([^\w"\n])"?[,;\t ]*\n?', re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class _Header:
+    index: int  # of its line, from 0
+    separator: str
+    names: tuple[str, ...]
+    known: int  # how many of the names could have a role
+
+
+def is_table(path: Path, known: frozenset[str]) -> bool:
+    """Whether a .txt file has a header and tabs, as Excel's "Text" formats do."""
+    header = _find_header(path, known)
+    return header is not None and header.known > 0 and header.separator == "\t"
+
+
+def table_rows(path: Path, given: Mapping[str, str], notes: list[str]) -> Iterator[Row]:
+    header = _find_header(path, known_keys(given))
+    if header is None:
+        return
+    if header.index:
+        notes.append(f"The header of {path.name} is on line {header.index + 1}; what is above it was skipped.")
+    width, short, first_short = len(header.names), 0, 0
+    quoted = header.separator != "\t" or _follows_quoting(path, header)
+    if not {name_key(name) for name in given.values() if name}.intersection(map(name_key, header.names)):
+        _refuse_values_as_header(path, header, quoted)
+    filled = (record for record in _records(path, header, quoted, notes) if any(map(str.strip, record[1])))
+    for (number, cells), following in itertools.pairwise(itertools.chain(filled, [(0, ())])):
+        where = f"{path.name}, line {number}"
+        if tuple(map(str.strip, cells[:width])) == header.names:
+            continue  # the header again, where files were joined
+        if not following[0] and width > 1 and _TOTAL.fullmatch(cells[0]):
+            notes.append(f"Skipped the last row ({where}), which looks like a spreadsheet's totals.")
+            continue
+        if any(map(str.strip, cells[width:])):
+            raise OnnxpressError(
+                f"{where}: there are {len(cells)} fields, but the header on line {header.index + 1} has {width}. "
+                f"Name every column, and put double quotes around values that contain {header.separator!r}."
+            )
+        if len(cells) < width:
+            short, first_short = short + 1, first_short or number
+        yield Row(where, header.names, cells, header.separator)
+    if short:
+        notes.append(
+            f"Rows with fewer fields than the header: {short:,} (first: {path.name}, line {first_short}). "
+            "Their last columns were taken as empty."
+        )
+
+
+def _refuse_values_as_header(path: Path, header: _Header, quoted: bool) -> None:
+    with contextlib.closing(_records(path, header, quoted, [])) as records:
+        first = [cells for _, cells in itertools.islice(records, _ROWS_THAT_TELL_A_HEADER)]
+    rows = [cells for cells in first if tuple(map(str.strip, cells[: len(header.names)])) != header.names]
+    if label := label_in_header(header.names, rows, known_keys({})):
+        raise OnnxpressError(
+            f"{path.name}, line {header.index + 1}: {label!r} looks like a label in a row of values, and not like the "
+            "name of a column. Add a header row, such as text,label. If that line is the header, confirm it with "
+            f"--column ROLE={label}, where ROLE is what the column holds, such as text."
+        )
+
+
+def _find_header(path: Path, known: frozenset[str]) -> _Header | None:
+    """The line and the separator that give the most known column names, or else the first line."""
+    with contextlib.closing(read_lines(path, [])) as lines:
+        filled = ((index, line) for index, line in enumerate(lines) if line.strip(f'{_SEPARATORS}" \n'))
+        top = list(itertools.islice(filled, HEADER_WITHIN_LINES))
+    separators = _SEPARATORS
+    if top and (declared := _SEPARATOR_LINE.fullmatch(top[0][1])):
+        separators, top = declared[1], top[1:]
+    candidates = []
+    for separator in separators:
+        widest_above = 0
+        for index, line in top:
+            names = _names(line, separator)
+            count = len(known.intersection(map(name_key, names)))
+            width = sum(map(bool, names))
+            # One known word in a row as wide as those above it is a value, such as the label "question".
+            if index == top[0][0] or count > 1 or (count and width > widest_above):
+                candidates.append(_Header(index, separator if len(names) > 1 else _NO_SEPARATOR, names, count))
+            widest_above = max(widest_above, width)
+    if not candidates:
+        return None
+    best = max(candidates, key=lambda one: (one.known, _is_regular(one, top), -one.index, len(one.names)))
+    # Unnamed columns at the end would hide the overflow of a value with an unquoted separator.
+    width = max((place + 1 for place, name in enumerate(best.names) if name), default=0)
+    return _Header(best.index, best.separator, best.names[:width], best.known)
+
+
+def _is_regular(header: _Header, top: Sequence[tuple[int, str]]) -> bool:
+    """Whether the lines below have as many fields, which tells a header from a title such as "Review"."""
+    widths = [len(_names(line, header.separator)) for index, line in top if index > header.index]
+    return len(header.names) > 1 and len(widths) > len(top) // 3 and set(widths) == {len(header.names)}
+
+
+def _names(line: str, separator: str) -> tuple[str, ...]:
+    try:
+        return tuple(map(str.strip, next(csv.reader([line], delimiter=separator, skipinitialspace=separator != " "))))
+    except csv.Error:  # too long to be a header
+        return ()
+
+
+def _follows_quoting(path: Path, header: _Header) -> bool:
+    """Spreadsheets quote TSV as they do CSV, but in many data sets a quotation mark is only text."""
+    try:
+        records = _records(path, header, True, [])
+        return not any("\n" in cell and "\t" in cell for _, cells in records for cell in cells)
+    except _QuotingError:
+        return False
+
+
+class _QuotingError(OnnxpressError):
+    pass
+
+
+def _records(path: Path, header: _Header, quoted: bool, notes: list[str]) -> Generator[tuple[int, Sequence[str]]]:
+    """The records below the header, each with the number of its first line."""
+    reader = csv.reader(
+        itertools.islice(read_lines(path, notes), header.index + 1, None),
+        delimiter=header.separator,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=header.separator != " ",
+        strict=True,
+    )
+    while True:
+        number = header.index + 2 + reader.line_num
+        usual_limit = csv.field_size_limit(MAX_LINE)  # The limit belongs to the whole process, so put it back.
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            cause = (
+                f"a quoted value is not closed within {MAX_LINE:,} characters"
+                if "limit" in str(error)
+                else "a quoted value is not closed, or goes on after its closing quote"
+            )
+            raise _QuotingError(
+                f'{path.name}, line {number}: {cause}. Quote the whole value, and write each " inside it as "".'
+            ) from None
+        finally:
+            csv.field_size_limit(usual_limit)
+        if cells is None:
+            return
+        yield number, cells

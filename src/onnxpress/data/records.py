@@ -1,0 +1,177 @@
+"""From rows to samples: give the columns their roles, skip what is empty, and choose."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from PIL.Image import Image
+
+from onnxpress.data import values
+from onnxpress.data.columns import REQUIRED_ROLES, find_columns, name_key, position_of
+from onnxpress.data.reservoir import choose, choose_runs
+from onnxpress.data.row import Row, shown
+from onnxpress.errors import OnnxpressError
+from onnxpress.runtime.media.audio import Recording, decode_audio, open_audio
+from onnxpress.runtime.media.images import decode_image, open_image
+from onnxpress.runtime.media.values import as_audio, as_image
+from onnxpress.runtime.sample import Columns, Kind, Sample
+
+ROWS_THAT_NAME_COLUMNS = 200  # JSON records may leave out their empty fields, so the first is not enough
+
+
+class _Usable(NamedTuple):
+    source: Row
+    number: int
+    fields: dict[str, Any]  # by role
+
+
+@dataclasses.dataclass
+class RecordReader:
+    wanted: Columns
+    given: Mapping[str, str]
+    origin: str  # for messages
+    media_folder: Path  # where relative paths start
+    notes: list[str]
+
+    def read(self, rows: Iterable[Row], limit: int) -> tuple[list[Sample], int]:
+        """The chosen samples, and the number of usable rows."""
+        usable_rows = self._usable(iter(rows))
+        if self.wanted.kind is Kind.PAIR:  # a ranking means little without the query's other documents
+            chosen, available = choose_runs(usable_rows, limit, key=lambda usable: usable.fields["text"])
+        else:
+            chosen, available = choose(usable_rows, limit)
+        return [_sample(usable) for usable in chosen], available
+
+    def _usable(self, rows: Iterator[Row]) -> Iterator[_Usable]:
+        first_rows = list(itertools.islice(rows, ROWS_THAT_NAME_COLUMNS))
+        if not first_rows:
+            raise OnnxpressError(f"There are no rows in {self.origin}. Give data with at least one sample.")
+        columns = self._columns(first_rows)
+        required = REQUIRED_ROLES[self.wanted.kind]
+
+        # The places of a bare row's values.
+        unnamed = (
+            ("text", "text_pair") if "text" in required else self.wanted.roles if "audio" in required else required
+        )
+
+        @functools.lru_cache(maxsize=64)
+        def positions(names: tuple[str, ...] | None) -> dict[str, int]:
+            if names is None:
+                return {role: place for place, role in enumerate(unnamed)}
+            found = columns or find_columns(names, self.wanted, self.given, self.origin, [])
+            places = {role: position_of(name, names, self.origin) for role, name in found.items()}
+            return {role: place for role, place in places.items() if place is not None}
+
+        total, skipped, first_skipped = 0, 0, ""
+        for row in itertools.chain(first_rows, rows):
+            total += 1
+            fields = self._fields(row, positions(row.names))
+            if all(fields.get(role) is not None for role in required):
+                yield _Usable(row, total, fields)
+            else:
+                skipped, first_skipped = skipped + 1, first_skipped or row.where
+        needed = " or ".join(required)
+        if skipped == total:
+            example = ", ".join(f'"{role}": "..."' for role in required)
+            raise OnnxpressError(
+                f"Every row of {self.origin} has an empty {needed}. "
+                f"Give records such as {{{example}}}, or choose other columns with --column ROLE=NAME."
+            )
+        if skipped:
+            self.notes.append(f"Skipped {skipped:,} of {total:,} rows with an empty {needed} (first: {first_skipped}).")
+
+    def _columns(self, rows: Sequence[Row]) -> dict[str, str]:
+        headers = dict.fromkeys(row.names for row in rows if row.names is not None)
+        if not headers:
+            if any(self.given.values()):
+                raise OnnxpressError(f"There are no named columns in {self.origin}. Leave out --column.")
+            return {}
+        names: list[str] = []
+        seen: set[str] = set()
+        for header in headers:  # A name that a later row spells another way is the same column.
+            names += [name for name in header if name_key(name) not in seen]
+            seen.update(map(name_key, header))
+        return find_columns(names, self.wanted, self.given, self.origin, self.notes)
+
+    def _fields(self, row: Row, positions: Mapping[str, int]) -> dict[str, Any]:
+        fields = {role: self._value(row, role, place) for role, place in positions.items() if place < len(row.values)}
+        tokens, tags = fields.get("tokens"), fields.get("tags")
+        if tokens and tags and len(tokens) != len(tags):
+            raise OnnxpressError(
+                f"{row.where}: there are {len(tokens)} tokens but {len(tags)} tags. Give one tag for each token."
+            )
+        if not tokens:
+            fields.pop("tags", None)
+        elif not fields.get("text"):
+            fields["text"] = " ".join(tokens) if any(map(str.strip, tokens)) else None
+        return fields
+
+    def _value(self, row: Row, role: str, place: int) -> Any:
+        value = row.values[place]
+        try:
+            return self._converter(role, row.separator)(value)
+        except ValueError as error:
+            way_out = "Correct it"
+            if row.names is not None:
+                way_out += f", or choose another column than {row.names[place]!r} with --column {role}=NAME"
+                way_out += "" if role in REQUIRED_ROLES[self.wanted.kind] else f" (--column {role}= for none)"
+            raise OnnxpressError(f"{row.where}: the {role} value {shown(value)} {error}. {way_out}.") from None
+
+    def _converter(self, role: str, separator: str) -> Callable[[object], object]:
+        match role:
+            case "label":
+                return lambda value: values.as_label(value, separator)
+            case "score":
+                return lambda value: values.as_score(value, separator)
+            case "image":
+                return lambda value: as_image(value, self.media_folder)
+            case "audio":
+                return lambda value: as_audio(value, self.media_folder)
+            case "tokens" | "tags":
+                return values.as_words
+        return values.as_text
+
+
+def _sample(usable: _Usable) -> Sample:
+    """A file is opened now, so that a bad one stops the run before the slow steps. It stays a path, to save memory."""
+    fields, row = usable.fields, usable.source.place(usable.number)
+    try:
+        if "image" in fields:
+            return Sample(image=_checked_image(fields["image"]), label=fields.get("label"), row=row)
+        if "audio" in fields:
+            return Sample(
+                audio=_checked_audio(fields["audio"]), label=fields.get("transcript", fields.get("label")), row=row
+            )
+    except OnnxpressError as error:
+        raise OnnxpressError(f"{usable.source.where}: {error}") from None
+    return Sample(**fields, row=row)
+
+
+def _checked_image(image: Path | Image | bytes) -> Path | Image:
+    if isinstance(image, bytes):
+        return decode_image(image, "stored there")
+    if isinstance(image, Image):
+        return open_image(image)
+    open_image(path := _located(image))
+    return path.absolute()
+
+
+def _checked_audio(audio: Path | Recording | bytes) -> Path | Recording:
+    if isinstance(audio, bytes):
+        return decode_audio(audio, "stored there")
+    if isinstance(audio, Recording):
+        return audio
+    open_audio(path := _located(audio))
+    return path.absolute()
+
+
+def _located(path: Path) -> Path:
+    if os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
+        return path
+    return Path(str(path).replace("\\", "/"))  # The list may have been made on Windows.

@@ -1,0 +1,161 @@
+"""The verdict on one written file: its checks, its fidelity on samples that tuning did not see, and its speed."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxpress.evaluation.checks import CLOSE_DB, Trial, run_trials
+from onnxpress.evaluation.fidelity import LabelScorer, Reference
+from onnxpress.evaluation.sampling import AMOUNTS
+from onnxpress.evaluation.timing import take_turns, time_generating, timed
+from onnxpress.results import EXACT_DB, Check, Fidelity, Prediction, Speed
+from onnxpress.runtime.generation.decoder import Generator
+from onnxpress.runtime.processors.generation import GeneratingProcessor
+from onnxpress.runtime.processors.processor import Answer, Processor
+from onnxpress.runtime.sample import Kind, Sample
+from onnxpress.runtime.tensors import Runner, Tensors, sqnr
+
+_STEADY_DB, _STEADY_SAMPLES = 60.0, 6
+_GOOD_WHEN_LONG_DB = 20.0
+_MOVED_SAMPLES = 8
+_DUMMY_LEEWAY_DB, _PLAINLY_WRONG_DB, _TELLING_NUMBERS = 12.0, 10.0, 16
+_TIMING_SECONDS, _TIMING_ROUNDS, _TIMED_TOKENS = 0.7, 3, 12
+
+
+@dataclass(frozen=True)
+class MovedSample:
+    sample: Sample
+    db: float
+    before: Prediction
+    after: Prediction
+
+    @property
+    def changed(self) -> bool:
+        """Whether the answer itself is another, and not only its score."""
+        return _answer(self.before) != _answer(self.after)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    fidelity: Fidelity
+    checks: tuple[Check, ...]
+    moved: tuple[MovedSample, ...]
+    reference_db: float
+
+
+class Evaluator:
+    """Asks the original once, and holds any number of files to its answers."""
+
+    def __init__(
+        self,
+        original: Runner,
+        processor: Processor,
+        test: Sequence[Sample],
+        references: Sequence[Sample],
+        trials: Sequence[Trial],
+    ) -> None:
+        self.processor, self._trials = processor, trials
+        self._test = Reference.of(original, processor, test)
+        self.references = Reference.of(original, processor, references)
+        self.scorer = LabelScorer(original, self._test)
+        self._original_is_steady = (
+            processor.task.kind is Kind.FEED or self._alone_db(original, self._test.expected) >= CLOSE_DB
+        )
+
+    def verdict(self, run: Runner, budget: float, exact: bool, graph_checked: bool = True) -> Verdict:
+        """Unless the graph was checked in fp32, this file's trials are all that can show it wrong at other shapes."""
+        answers = self._test.answers(run)
+        fidelity = dataclasses.replace(self._test.fidelity(answers, budget), score=self.scorer.score(run, answers))
+        # On made-up inputs a quantized file need only give finite answers of the right shape.
+        least = CLOSE_DB if exact else 1 - EXACT_DB
+        floor = least if exact or graph_checked else min(fidelity.db - _DUMMY_LEEWAY_DB, _PLAINLY_WRONG_DB)
+        checks = [run_trials([trial], run, floor if _is_telling(trial) else least)[0] for trial in self._trials]
+        checks = _holding_at_long_positions(self._trials, checks)
+        if self.processor.task.kind is not Kind.FEED:
+            checks.append(self._steadiness(run, answers, fidelity.db))
+        reference_db = self.references.db(self.references.answers(run))
+        return Verdict(fidelity, tuple(checks), self._moved(answers), reference_db)
+
+    def speeds(self, run: Runner, original: Runner) -> tuple[Speed, ...]:
+        if isinstance(run, Generator) and isinstance(original, Generator):
+            return self._generating_speeds((run, original))
+        few = self._test.samples[: AMOUNTS[self.processor.task.kind].timed]
+        workloads = {"one at a time": list(self.processor.batches(few[: max(1, len(few) // 4)], size=1))}
+        batch = max(self.processor.batches(few), key=lambda batch: len(batch.indices))
+        if len(batch.indices) > 1:
+            workloads[f"batch of {len(batch.indices)}"] = [batch]
+        speeds = []
+        for name, batches in workloads.items():
+            feeds, count = [batch.feed for batch in batches], sum(len(batch.indices) for batch in batches)
+            timers = [functools.partial(_time_all, runner, feeds) for runner in (run, original)]
+            ours, theirs = (
+                1e3 * statistics.median(times) / count for times in take_turns(timers, _TIMING_SECONDS, _TIMING_ROUNDS)
+            )
+            speeds.append(Speed(name, ours, theirs, theirs / ours))
+        return tuple(speeds)
+
+    def _generating_speeds(self, models: Sequence[Generator]) -> tuple[Speed, ...]:
+        feed = next(self.processor.batches([dataclasses.replace(self._test.samples[0], continuation=None)])).feed
+        assert isinstance(self.processor, GeneratingProcessor)
+        tokens = min(_TIMED_TOKENS, self.processor.room(feed))
+        timers = [functools.partial(time_generating, model, feed, tokens) for model in models]
+        ours, theirs = 1e3 * np.median(take_turns(timers, _TIMING_SECONDS, _TIMING_ROUNDS), axis=1)
+        return tuple(
+            Speed(name, float(ours[part]), float(theirs[part]), float(theirs[part] / ours[part]))
+            for part, name in enumerate(("first token", "each next token")[:tokens])
+        )
+
+    def _steadiness(self, run: Runner, batched: Sequence[Answer], fidelity_db: float) -> Check:
+        db = self._alone_db(run, batched)
+        # A last-digit difference in a sum can flip an eight-bit code, which moves an answer as quantizing does.
+        passed = db >= min(_STEADY_DB, fidelity_db - 6)
+        if not passed and not self._original_is_steady:
+            return Check("alone and in a batch", None, db, "the original's answers depend on padding too")
+        return Check("alone and in a batch", passed, db, "" if passed else "an answer depends on its neighbours")
+
+    def _alone_db(self, run: Runner, batched: Sequence[Answer]) -> float:
+        alone = self.processor.answers(run, self._test.samples[:_STEADY_SAMPLES], batch_size=1)
+        return sqnr((answer.values for answer in batched[: len(alone)]), (answer.values for answer in alone))
+
+    def _moved(self, answers: Sequence[Answer]) -> tuple[MovedSample, ...]:
+        errors, processor = self._test.errors(answers), self.processor
+        pairs = list(zip(self._test.expected, answers, strict=True))
+        return tuple(
+            MovedSample(
+                answers[index].sample,
+                errors[index],
+                *(processor.task.predict(answer, processor) for answer in pairs[index]),
+            )
+            for index in sorted(range(len(answers)), key=errors.__getitem__)[:_MOVED_SAMPLES]
+            if errors[index] > -EXACT_DB
+        )
+
+
+def _holding_at_long_positions(trials: Sequence[Trial], checks: Sequence[Check]) -> list[Check]:
+    """Samples are mostly short, and the error of a rounded position or angle grows with the position."""
+    telling = {check: trial for trial, check in zip(trials, checks, strict=True) if check.passed and _is_telling(trial)}
+    short = [check.db for check, trial in telling.items() if not trial.is_long and check.db is not None]
+    floor = min(min(short, default=-EXACT_DB) - _DUMMY_LEEWAY_DB, _GOOD_WHEN_LONG_DB)
+    lost = [check for check, trial in telling.items() if trial.is_long and check.db is not None and check.db < floor]
+    note = f"long positions are far less faithful than short ones, at {min(short, default=0):.0f} dB or more"
+    return [dataclasses.replace(check, passed=False, note=note) if check in lost else check for check in checks]
+
+
+def _answer(prediction: Prediction) -> object:
+    spans = [(span.start, span.end, span.label) for span in prediction.spans or ()]
+    return prediction.text, [label.label for label in (prediction.labels or ())[:1]], spans
+
+
+def _is_telling(trial: Trial) -> bool:
+    """A few numbers may all lie near zero by chance, and then any error looks large."""
+    return bool(trial.suspect) or sum(map(np.size, (trial.expected or {}).values())) >= _TELLING_NUMBERS
+
+
+def _time_all(run: Runner, feeds: Sequence[Tensors]) -> float:
+    return timed(lambda: [run(feed) for feed in feeds])

@@ -1,0 +1,91 @@
+"""How close a model's answers are to the original's, and how both do against the data's labels."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.results import Fidelity, Score
+from onnxpress.runtime.processors.processor import Answer, Processor
+from onnxpress.runtime.sample import Sample
+from onnxpress.runtime.tensors import Array, Runner, sqnr
+
+_RESAMPLES = 1000
+_MIN_SCORED = 8
+
+
+class Reference:
+    """The original's answers to some samples, to hold other models against."""
+
+    def __init__(self, processor: Processor, samples: Sequence[Sample], expected: Sequence[Answer]) -> None:
+        self.processor, self.samples, self.expected = processor, samples, expected
+
+    @classmethod
+    def of(cls, original: Runner, processor: Processor, samples: Sequence[Sample]) -> Reference:
+        return cls(processor, samples, processor.answers(original, samples))
+
+    def every(self, stride: int) -> Reference:
+        return Reference(self.processor, self.samples[::stride], self.expected[::stride])
+
+    def answers(self, run: Runner) -> list[Answer]:
+        return self.processor.answers(run, self.samples)
+
+    def db(self, actual: Sequence[Answer], among: Sequence[bool] = ()) -> float:
+        pairs = list(itertools.compress(zip(self.expected, actual, strict=True), among or itertools.repeat(True)))
+        return sqnr((right.values for right, _ in pairs), (answer.values for _, answer in pairs))
+
+    def fidelity(self, actual: Sequence[Answer], budget: float) -> Fidelity:
+        metric = self.processor.task.metric
+        comparable = all(
+            a.values.shape == b.values.shape and np.isfinite(b.values).all()
+            for a, b in zip(self.expected, actual, strict=True)
+        )
+        agreement = min(metric.agreement(self.expected, actual), 1.0) if comparable else 0.0
+        divergence = metric.divergence(self.expected, actual) if metric.divergence and comparable else None
+        return Fidelity(self.db(actual), metric.name, agreement, budget, len(actual), divergence=divergence)
+
+    def errors(self, actual: Sequence[Answer]) -> list[float]:
+        """Each sample's own ratio in dB."""
+        return [sqnr([a.values], [b.values]) for a, b in zip(self.expected, actual, strict=True)]
+
+
+class LabelScorer:
+    """The original's marks on labelled samples. `note` says why there are none, if labels were there to use."""
+
+    def __init__(self, original: Runner, reference: Reference) -> None:
+        self._processor, self._scorer = reference.processor, reference.processor.task.scorer
+        self._questions = self._scorer.questions(reference.samples) if self._scorer else []
+        self._before: Array | None = None
+        self.note = ""
+        if len(self._questions) >= _MIN_SCORED:
+            try:
+                self._before = self._tally(original, reference.expected)
+            except OnnxpressError as error:
+                self.note = f"The data's labels were not scored: {error}."
+        elif self._questions:
+            self.note = f"The data's labels were not scored: that takes at least {_MIN_SCORED} labelled samples."
+
+    def score(self, run: Runner, known: Sequence[Answer]) -> Score | None:
+        if self._scorer is None or self._before is None:
+            return None
+        before, after, total = self._before, self._tally(run, known), self._scorer.total
+        # Both are resampled with the same rows, which makes the interval of the change much the narrowest.
+        draws = np.random.default_rng(0).integers(0, len(before), (_RESAMPLES, len(before)))
+        befores, afters = (np.array([total(rows[draw]) for draw in draws]) for rows in (before, after))
+        intervals = (_interval(befores), _interval(afters), _interval(afters - befores))
+        return Score(self._scorer.measure, total(before), total(after), *intervals, samples=len(before))
+
+    def _tally(self, run: Runner, known: Sequence[Answer]) -> Array:
+        """`known` are answers that `run` has given already."""
+        assert self._scorer is not None
+        by_id: dict[str | None, Answer] = {answer.sample.id: answer for answer in known if answer.sample.id is not None}
+        fresh = iter(self._processor.answers(run, [sample for sample in self._questions if sample.id not in by_id]))
+        return self._scorer.tally([by_id.get(sample.id) or next(fresh) for sample in self._questions], self._processor)
+
+
+def _interval(values: Array) -> tuple[float, float]:
+    low, high = np.percentile(values, [2.5, 97.5])
+    return float(low), float(high)

@@ -1,0 +1,187 @@
+"""Draw samples, and split them into calibration, validation and test sets."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from onnxpress.data.built_in import built_in_samples
+from onnxpress.data.lighting import in_varied_light
+from onnxpress.data.reading import Data, read_samples
+from onnxpress.errors import OnnxpressError, check_range
+from onnxpress.evaluation.dummy_inputs import DUMMY, feed_like, make_feed, unseen_cases
+from onnxpress.graph.ports import InputSpec
+from onnxpress.runtime.generation.decoder import Generator
+from onnxpress.runtime.processors.generation import GeneratingProcessor
+from onnxpress.runtime.processors.processor import Processor
+from onnxpress.runtime.sample import Kind, Sample, SampleSet
+
+CONTINUED_TOKENS = 24
+_MAX_SAMPLES = 100_000
+_FEWEST_TO_SPLIT, _UNSEEN_EVERY = 8, 3
+_GENERATED_REFERENCES = 2  # each answer is several times as long as the vocabulary
+_LONG_CHARACTERS = 250  # well over the 32 tokens at which WebGPU turns to flash attention
+_DUMMY_LENGTH, _DUMMY_SEEDS = 32, 4
+
+
+@dataclass(frozen=True)
+class Amounts:
+    """How many samples each step takes: fewer of the kinds that cost more to run."""
+
+    drawn: int  # from the user's data
+    out_of_domain: int
+    references: int
+    timed: int
+
+
+AMOUNTS = {
+    **dict.fromkeys((Kind.TEXT, Kind.PAIR, Kind.FEED), Amounts(drawn=256, out_of_domain=32, references=8, timed=32)),
+    Kind.IMAGE: Amounts(drawn=64, out_of_domain=6, references=3, timed=4),
+    Kind.AUDIO: Amounts(drawn=32, out_of_domain=6, references=3, timed=4),
+}
+
+
+@dataclass(frozen=True)
+class Split:
+    origin: str
+    calibration: list[Sample]
+    validation: list[Sample]
+    out_of_domain: list[Sample]  # built-in samples that calibration does not see
+    test: list[Sample]
+    references: list[Sample]  # never the user's
+    tuned_on: int
+    truncated: int  # how many of the samples are too long for the model
+    notes: tuple[str, ...]
+
+
+def choose_samples(
+    processor: Processor,
+    inputs: Sequence[InputSpec],
+    data: Data | None,
+    columns: Mapping[str, str] | None,
+    limit: int | None,
+) -> SampleSet:
+    """The user's samples if there are any, else ours."""
+    check_range(limit, "--samples", 1, _MAX_SAMPLES)
+    kind = processor.task.kind
+    if data is not None:
+        found = read_samples(data, processor.task.columns, columns or {}, limit or AMOUNTS[kind].drawn)
+    elif columns:
+        raise OnnxpressError("--column names a column of a data file. Give that file with --data.")
+    elif kind is Kind.FEED:
+        cases = unseen_cases(inputs, _DUMMY_LENGTH)
+        feeds = [
+            Sample(feed=make_feed(inputs, case, seed=seed)) for seed in range(1, _DUMMY_SEEDS + 1) for case in cases
+        ]
+        note = "The inputs were made up at random, so fidelity on real ones may differ. Give some with --data."
+        found = SampleSet.numbered(feeds, DUMMY, notes=(note,))
+    else:
+        found = built_in_samples(kind)
+        if kind is Kind.IMAGE:
+            photos = in_varied_light(found.samples)
+            found = SampleSet(tuple(photos), found.origin, len(photos))
+    samples = tuple(processor.suited(sample) for sample in found.samples[:limit])
+    return SampleSet(samples, found.origin, found.available, found.notes)
+
+
+def split_samples(
+    processor: Processor, inputs: Sequence[InputSpec], chosen: SampleSet, replayed: Collection[str] = ()
+) -> Split:
+    """`replayed` are the fingerprints in the plans that `--plan` gave."""
+    if processor.task.kind is not Kind.IMAGE:
+        return _split(processor, inputs, chosen, choose_samples(processor, inputs, None, None, None))
+    photos = built_in_samples(Kind.IMAGE)
+    unvaried = dataclasses.replace(photos, samples=photos.samples[: len(chosen.samples)]) if chosen.built_in else chosen
+    in_own_light = _split(processor, inputs, unvaried, photos)
+    if in_own_light.tuned_on and not chosen.built_in:  # the user's photographs show what light to expect
+        return in_own_light
+    split = _split(processor, inputs, chosen, choose_samples(processor, inputs, None, None, None))
+    if not replayed or fingerprint(processor, in_own_light.calibration) not in replayed:
+        return dataclasses.replace(split, references=in_own_light.references)
+    note = "The plan was tuned on photographs in good light only. Build without --plan to tune on dark ones too."
+    return dataclasses.replace(in_own_light, test=split.test, notes=(*split.notes, note))
+
+
+def _split(processor: Processor, inputs: Sequence[InputSpec], chosen: SampleSet, ours: SampleSet) -> Split:
+    kind = processor.task.kind
+    ours_tuning, ours_rest = _halves(ours.samples)
+    tuning, test = _halves(chosen.samples)
+    notes = list(chosen.notes)
+    if len(chosen.samples) < _FEWEST_TO_SPLIT or not test:
+        tuning, test = [], list(chosen.samples)
+        if chosen.origin == ours.origin:
+            test = ours_rest[: len(test)]
+        else:
+            notes.append(f"There are too few samples to split, so tuning uses {ours.origin} ones, and yours test.")
+    if chosen.available > len(chosen.samples):
+        notes.append(f"{len(chosen.samples):,} of {chosen.available:,} samples were drawn; see --samples.")
+    numbers = itertools.count()
+    # A part of the validation samples stays out of calibration, to show how well that carries over.
+    validation = [
+        processor.for_calibration(sample, next(numbers)) if index % _UNSEEN_EVERY else sample
+        for index, sample in enumerate(tuning or ours_tuning)
+    ]
+    unseen = validation[::_UNSEEN_EVERY]
+    calibration = [sample for index, sample in enumerate(validation) if index % _UNSEEN_EVERY]
+    if kind is Kind.FEED:  # made-up inputs would calibrate for a world that does not exist
+        calibration, out_of_domain = calibration if tuning and chosen.origin != ours.origin else [], []
+    elif chosen.built_in or not tuning:
+        out_of_domain = unseen
+    else:  # ours widen the user's, so that the file also holds on inputs unlike theirs
+        calibration += [processor.for_calibration(sample, next(numbers)) for sample in ours_tuning]
+        out_of_domain = ours_rest[: AMOUNTS[kind].out_of_domain]
+    references = _with_a_long_one(ours_rest, _GENERATED_REFERENCES if processor.generates else AMOUNTS[kind].references)
+    if kind is Kind.FEED and chosen.origin != ours.origin:  # the user's shapes are known to suit the model
+        references = [Sample(feed=feed_like(inputs, sample.feed or {}, seed)) for seed, sample in enumerate(test[:3])]
+    return Split(
+        chosen.origin,
+        calibration,
+        validation,
+        out_of_domain,
+        test,
+        references,
+        len(tuning),
+        count_truncated(processor, chosen.samples),
+        tuple(notes),
+    )
+
+
+def _with_a_long_one(samples: Sequence[Sample], count: int) -> list[Sample]:
+    """The first few, the last of them a long text: engines change kernels with the length, and some get those wrong."""
+    long = (s for s in samples[count - 1 :] if len(s.text or "") + len(s.text_pair or "") >= _LONG_CHARACTERS)
+    return [*samples[: count - 1], *itertools.islice(itertools.chain(long, samples[count - 1 :]), 1)]
+
+
+def _halves(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
+    """Samples with the same text, such as one query's documents, stay on one side."""
+    sides: dict[object, int] = {}
+    halves: tuple[list[Sample], list[Sample]] = ([], [])
+    for sample in samples:
+        key = sample.text or sample.id
+        halves[sides.setdefault(key, len(sides) % 2)].append(sample)
+    return halves
+
+
+def fingerprint(processor: Processor, samples: Sequence[Sample]) -> str:
+    """Of the samples as the model sees them."""
+    digest = hashlib.sha256()
+    for batch in processor.batches(samples, size=1):
+        for name in sorted(batch.feed):
+            digest.update(batch.feed[name].tobytes())
+    return digest.hexdigest()
+
+
+def count_truncated(processor: Processor, samples: Sequence[Sample]) -> int:
+    return sum(map(processor.is_truncated, samples))
+
+
+def with_continuations(
+    processor: Processor, original: object, samples: Sequence[Sample], tokens: int = CONTINUED_TOKENS
+) -> list[Sample]:
+    """With the text that the original writes after each, if the task generates."""
+    if not isinstance(processor, GeneratingProcessor) or not isinstance(original, Generator):
+        return list(samples)
+    return processor.continued(original, samples, tokens)

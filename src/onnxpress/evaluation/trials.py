@@ -1,0 +1,105 @@
+"""The inputs at unseen shapes on which a rewritten graph must match the original."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import MappingProxyType
+
+import numpy as np
+
+from onnxpress.evaluation.checks import CLOSE_DB, Trial, make_trial, only_outputs, output_db
+from onnxpress.evaluation.dummy_inputs import Case, make_feed, unseen_cases
+from onnxpress.export.source import Export, Source
+from onnxpress.graph.ports import InputSpec
+from onnxpress.runtime.generation.decoder import Generator
+from onnxpress.runtime.padding import Paddings
+from onnxpress.runtime.processors.tokenization import USUAL_MAX_LENGTH
+from onnxpress.runtime.tensors import OpenFile, Runner, sqnr
+
+_LONG, _FAR_POSITION = 256, 7000
+
+
+def with_an_answer(trial: Trial, original: Runner) -> Trial:
+    """`trial`, or if one more column of padding changes the original's answer, the same with a real first token.
+
+    A classifier reads the first position. If that is padding and sees no key, it holds an average over all the padding.
+    """
+    mask = trial.feed.get("attention_mask")
+    if trial.expected is None or mask is None or mask.ndim != 2 or mask[:, 0].all():
+        return trial
+    if isinstance(original, Generator):  # it reads the last positions, which a further column would move
+        return trial
+    by_token = [name for name, array in trial.feed.items() if array.shape == mask.shape]
+    longer = {name: np.pad(trial.feed[name], [(0, 0), (0, 1)]) for name in by_token}
+    again = make_trial(trial.name, {**trial.feed, **longer}, original).expected or {}
+    pooled = [name for name, array in again.items() if np.shape(array) == np.shape(trial.expected[name])]
+    if sqnr((trial.expected[name] for name in pooled), (again[name] for name in pooled)) >= CLOSE_DB:
+        return trial
+    feed = {name: array.copy() for name, array in trial.feed.items()}
+    for name in by_token:  # a copy of each row's first real token
+        feed[name][:, 0] = feed[name][np.arange(len(mask)), mask.argmax(1)]
+    return make_trial(f"{trial.name}, first token real", feed, original, trial.paddings)
+
+
+@dataclass(frozen=True)
+class Original:
+    """The model that every file is compared with, and its exported graph."""
+
+    source: Source
+    export: Export
+    outputs: Sequence[str] | None  # those that are kept, if not all
+
+    def open(self, open_file: OpenFile) -> Runner:
+        run = open_file(self.source.run) if isinstance(self.source.run, Path) else self.source.run
+        return only_outputs(run, self.outputs) if self.outputs else run
+
+
+def source_trials(source: Source, export: Export, original: Runner, longest: int = sys.maxsize) -> list[Trial]:
+    if feeds := source.processor.trial_feeds():
+        return [make_trial(name, feed, original) for name, feed in feeds.items()]
+    usual_longest, pad_id = USUAL_MAX_LENGTH, None
+    if (text := source.processor.text_settings) is not None:
+        longest = min(longest, text.model_max_length or longest)
+        usual_longest, pad_id = text.model_max_length or text.max_length, text.pad_id
+    breaking = {Case.of(source.inputs, item.broken_at): item.description for item in reversed(export.assumptions())}
+    suspects = {case: description for case, description in reversed(breaking.items()) if case.length <= longest}
+    paddings = source.paddings
+    trials = shape_trials(source.inputs, original, min(usual_longest, longest), pad_id, paddings, suspects)
+    return trials + [
+        make_trial("the example inputs", feed, original, paddings) for feed in filter(None, [source.example])
+    ]
+
+
+def shape_trials(
+    inputs: Sequence[InputSpec],
+    original: Runner,
+    max_length: int = USUAL_MAX_LENGTH,
+    pad_id: int | None = None,
+    paddings: Paddings | None = None,
+    suspects: Mapping[Case, str] = MappingProxyType({}),
+) -> list[Trial]:
+    """`suspects` are the shapes that break an assumption of the trace, each with that assumption."""
+
+    def trial_at(case: Case) -> Trial:
+        feed = make_feed(inputs, case, pad_id)
+        trial = make_trial(case.describe(inputs), feed, original, paddings, suspects.get(case, ""))
+        return dataclasses.replace(with_an_answer(trial, original), is_long=case.length >= _LONG)
+
+    cases = unseen_cases(inputs, max_length)
+    usual, further = [*map(trial_at, cases)], (trial_at(case) for case in suspects if case not in cases)
+    # Where the original refuses the other side too, the assumption is only the model's own limit.
+    trials = [trial for trial in further if trial.expected is not None] + usual
+    if "position_ids" in (feed := usual[min(1, len(usual) - 1)].feed):
+        shifted = {**feed, "position_ids": feed["position_ids"] + _FAR_POSITION}
+        far = make_trial(f"positions from {_FAR_POSITION:,}", shifted, original, paddings)
+        trials += [dataclasses.replace(far, is_long=True)] * (far.expected is not None)
+    sound = next((trial for trial in usual[1:] + usual[:1] if trial.expected), None)
+    if sound is not None and sound.expected is not None:
+        again = original(sound.feed)
+        if any(output_db(array, again[name], sound.feed) < CLOSE_DB for name, array in sound.expected.items()):
+            return [Trial(trial.name, trial.feed, None, "the original's answers are random") for trial in trials]
+    return trials

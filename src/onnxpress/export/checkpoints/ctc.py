@@ -1,0 +1,62 @@
+"""A checkpoint that transcribes frame by frame, such as wav2vec2."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import transformers
+from tokenizers import Tokenizer, decoders, models, normalizers
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.export.checkpoints import speech
+from onnxpress.export.hub import Checkpoint
+from onnxpress.export.preprocessors import load_processor
+from onnxpress.export.source import Source
+from onnxpress.export.tracing.runner import quiet
+from onnxpress.runtime.processors.processor import Processor
+from onnxpress.runtime.tasks.task import Task
+
+
+def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
+    name = checkpoint.options.model
+    if not (checkpoint.folder / "vocab.json").is_file():
+        raise OnnxpressError(f"{name} has no vocab.json. Save it beside the model with `tokenizer.save_pretrained`.")
+    tokenizer = load_processor(checkpoint, transformers.AutoTokenizer, "tokenizer")
+
+    def save_tokenizer(bundle: Path) -> None:
+        tokenizer.save_pretrained(bundle)
+        (bundle / "tokenizer.json").write_text(_as_tokenizer_json(tokenizer), encoding="utf-8")
+
+    source = speech.export(checkpoint, task, folder, save_tokenizer)
+    if not _decode_alike(tokenizer, source.processor):
+        raise OnnxpressError(
+            f"{name} spells its transcripts with {type(tokenizer).__name__}, which does more than merge repeats and "
+            "drop blanks. Export it with another tool and give onnxpress the .onnx file."
+        )
+    return source
+
+
+def _as_tokenizer_json(tokenizer: Any) -> str:
+    """Transformers.js reads this form too. No token is marked as special: a blank must last until repeats merge."""
+    lower = getattr(tokenizer, "do_lower_case", False)
+
+    def spelled(token: object) -> str:
+        return str(token).lower() if lower else str(token)
+
+    delimiter = spelled(getattr(tokenizer, "word_delimiter_token", None) or "|")
+    vocabulary = {spelled(token): index for token, index in tokenizer.get_vocab().items()}
+    result = Tokenizer(models.BPE(vocabulary, [], unk_token=spelled(tokenizer.unk_token)))
+    result.normalizer = normalizers.Replace(" ", delimiter)
+    result.decoder = decoders.CTC(spelled(tokenizer.pad_token), delimiter, cleanup=True)  # or no spaces are written
+    return str(result.to_str())
+
+
+def _decode_alike(tokenizer: Any, processor: Processor) -> bool:
+    random = np.random.default_rng(0)
+    ids = random.permutation([*sorted(tokenizer.get_vocab().values()) * 2, *[tokenizer.pad_token_id or 0] * 16])
+    frames = ids.repeat(random.integers(1, 3, len(ids))).tolist()
+    with quiet():
+        expected: str = tokenizer.decode(frames, clean_up_tokenization_spaces=False)
+    return processor.decode(frames).split() == expected.split()

@@ -1,0 +1,97 @@
+"""Export a checkpoint with a text encoder and an image encoder, such as CLIP. How it pads and scores is tried out."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import transformers
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.export.checkpoints.heads import Named
+from onnxpress.export.checkpoints.loading import load_model
+from onnxpress.export.folder import write_folder
+from onnxpress.export.hub import Checkpoint
+from onnxpress.export.preprocessors import image_preprocessor, load_processor
+from onnxpress.export.source import Source
+from onnxpress.export.tracing.runner import TorchRunner
+from onnxpress.graph.ports import BATCH, LENGTH, InputSpec
+from onnxpress.runtime.processors.tokenization import TextSettings
+from onnxpress.runtime.tasks.task import Task
+from onnxpress.runtime.tasks.zero_shot_image_classification import (
+    ZeroShotProcessor,
+    built_in_candidates,
+    checked_candidates,
+)
+from onnxpress.runtime.tensors import Tensors
+
+_IMAGES = "image_batch_size"
+_PROBES = ("a dog", "two old boats in a harbour", "snow")
+_TRACED_IMAGES = 2  # not the number of texts
+_SAME_EMBEDDING = 1e-4  # in each element of a unit vector
+_LEAST_OFFSET = 0.05
+
+
+def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
+    given = checkpoint.options.labels
+    labels = built_in_candidates("default") if given is None else checked_candidates(given, fewest=2)
+    loaded = load_model(checkpoint, task)
+    model, images, tokenizer = loaded.model, image_preprocessor(checkpoint), _tokenizer(checkpoint)
+    settings, vocabulary = _text_settings(tokenizer, model), model.config.get_text_config().vocab_size
+    files = dataclasses.replace(images, text=settings).and_then(tokenizer.save_pretrained)
+
+    def runner(length: int | str) -> TorchRunner:
+        inputs = [InputSpec("input_ids", np.dtype(np.int64), (BATCH, length), vocabulary)]
+        if "attention_mask" in tokenizer.model_input_names:
+            inputs.append(InputSpec("attention_mask", np.dtype(np.int64), (BATCH, length)))
+        inputs += [dataclasses.replace(spec, shape=(_IMAGES, *spec.shape[1:])) for spec in images.inputs]
+        return TorchRunner(Named(model, task.outputs), inputs, task.outputs)
+
+    def processor(length: int | str, config: Mapping[str, Any]) -> ZeroShotProcessor:
+        opened = write_folder(folder, task, config, labels, files, runner(length).inputs)
+        assert isinstance(opened, ZeroShotProcessor)
+        return opened
+
+    config, lengths = checkpoint.config, (LENGTH, settings.max_length)
+    short, full = (loaded.running(runner(LENGTH))(processor(item, config).dummy_feed(1, _PROBES)) for item in lengths)
+    reads_padding = np.abs(short["text_embeds"] - full["text_embeds"]).max() > _SAME_EMBEDDING
+    config |= {"problem_type": "multi_label_classification"} if _has_offset(full) else {}
+    length = settings.max_length if reads_padding else LENGTH
+    chosen = processor(length, config)
+    return loaded.source(chosen, runner(length), chosen.dummy_feed(_TRACED_IMAGES, _PROBES), images.notes)
+
+
+def _tokenizer(checkpoint: Checkpoint) -> Any:
+    """From tokenizer.json itself, if the model's own class of tokenizer cannot give one."""
+    has_json = (checkpoint.folder / "tokenizer.json").is_file()
+    if has_json or any(checkpoint.folder.glob("vocab.*")):
+        try:
+            tokenizer = load_processor(checkpoint, transformers.AutoTokenizer, "tokenizer")
+        except OnnxpressError:  # its class may need a library that is not installed
+            if not has_json:
+                raise
+        else:
+            if hasattr(tokenizer, "backend_tokenizer"):
+                return tokenizer
+    if not has_json:
+        raise OnnxpressError(f"{checkpoint.options.model} has no tokenizer.json. Save one beside the model.")
+    return load_processor(checkpoint, transformers.TokenizersBackend, "tokenizer")
+
+
+def _text_settings(tokenizer: Any, model: Any) -> TextSettings:
+    config = model.config.get_text_config()
+    pad_id = next((id for id in (tokenizer.pad_token_id, config.pad_token_id) if id is not None), 0)
+    length = int(min(tokenizer.model_max_length, config.max_position_embeddings))
+    return TextSettings(length, pad_id, tokenizer.padding_side == "left")
+
+
+def _has_offset(outputs: Tensors) -> bool:
+    """Logits are a line in the cosines. A softmax cannot see that line's offset, so only a sigmoid trains one."""
+    cosines = (outputs["image_embeds"] @ outputs["text_embeds"].T).ravel().astype(np.float64)
+    if not np.isfinite(cosines).all():  # weights are missing, which is reported next
+        return False
+    _, offset = np.polyfit(cosines, outputs["logits_per_image"].ravel(), 1)
+    return bool(abs(offset) > _LEAST_OFFSET)

@@ -1,0 +1,106 @@
+"""Export a checkpoint that answers a text or an image in one call."""
+
+from __future__ import annotations
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.export.checkpoints.heads import ImageEmbedder, Named, NoPoolerError, TextEmbedder, is_causal
+from onnxpress.export.checkpoints.loading import Loaded, load_model
+from onnxpress.export.checkpoints.pooling import sentence_modules, write_sentence_files
+from onnxpress.export.checkpoints.quirks import id_limit, refusing_switches
+from onnxpress.export.folder import ProcessorFiles, class_names, with_common_sizes, write_folder
+from onnxpress.export.hub import Checkpoint
+from onnxpress.export.preprocessors import image_preprocessor, text_preprocessor
+from onnxpress.export.source import Source
+from onnxpress.export.tracing.runner import TorchRunner
+from onnxpress.graph.ports import BATCH, LENGTH, InputSpec
+from onnxpress.runtime.sample import Kind
+from onnxpress.runtime.tasks import feature_extraction, image_feature_extraction
+from onnxpress.runtime.tasks.task import Task
+from onnxpress.runtime.tensors import Array, Tensors
+
+_TRACED_LENGTHS = {BATCH: 3, LENGTH: 7}
+
+
+def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
+    class_names(checkpoint.options, task, checkpoint.config)  # a wrong --labels is refused before the download
+    loaded = load_model(checkpoint, task)
+    model, options = loaded.model, checkpoint.options
+    files = image_preprocessor(checkpoint) if task.kind is Kind.IMAGE else text_preprocessor(checkpoint, model, task)
+    with refusing_switches(model, options.model):
+        runner, notes = _runner(loaded, list(files.inputs) or text_inputs(model))
+        if task is feature_extraction.TASK:
+            usual, width = _usual_pooling(model)[0], model.config.hidden_size
+            files = files.and_then(
+                lambda bundle: write_sentence_files(
+                    checkpoint.folder, bundle, options.pooling, usual, width, options.allow_pickle
+                )
+            )
+        return as_source(loaded, runner, files, folder, notes)
+
+
+def as_source(
+    loaded: Loaded, runner: TorchRunner, files: ProcessorFiles, folder: Path, notes: tuple[str, ...]
+) -> Source:
+    checkpoint, task = loaded.checkpoint, loaded.task
+    config = with_common_sizes(checkpoint.config, loaded.model.config)
+    processor = write_folder(folder, task, config, class_names(checkpoint.options, task, config), files, runner.inputs)
+    return loaded.source(processor, runner, traced_example(runner), (*notes, *files.notes))
+
+
+def text_inputs(model: Any) -> list[InputSpec]:
+    types = getattr(model.config, "type_vocab_size", 0)
+    limits = {"input_ids": id_limit(model), "attention_mask": None}
+    if types > 1 and "token_type_ids" in inspect.signature(model.forward).parameters:
+        limits["token_type_ids"] = types
+    return [InputSpec(name, np.dtype(np.int64), (BATCH, LENGTH), limit) for name, limit in limits.items()]
+
+
+def traced_example(runner: TorchRunner) -> Tensors:
+    return {spec.name: _ones(spec) for spec in runner.inputs}
+
+
+def _runner(loaded: Loaded, inputs: list[InputSpec]) -> tuple[TorchRunner, tuple[str, ...]]:
+    model, task, options = loaded.model, loaded.task, loaded.checkpoint.options
+
+    def runner(module: torch.nn.Module) -> TorchRunner:
+        return TorchRunner(module, inputs, task.outputs)
+
+    if task is feature_extraction.TASK:
+        modes, after = sentence_modules(loaded.checkpoint.folder, options.allow_pickle)
+        usual, words = _usual_pooling(model)
+        chosen = [options.pooling] if options.pooling else modes or [usual]
+        assumed = f"The model names no pooling, so sentence_embedding is {words}; see --pooling."
+        return runner(TextEmbedder(model, chosen, after)), () if options.pooling or modes else (assumed,)
+    if task is image_feature_extraction.TASK:
+        if options.pooling == "last":
+            raise OnnxpressError("An image has no last token. Use --pooling cls, mean or pooler.")
+        first_choice = runner(ImageEmbedder(model, options.pooling or "pooler"))
+        if options.pooling or _has_pooler(loaded, first_choice):
+            return first_choice, ()
+        assumed = (
+            "The model has no trained pooler, so image_embeds is its first token or its map's mean; see --pooling."
+        )
+        return runner(ImageEmbedder(model, "cls or mean")), (assumed,)
+    return runner(Named(model, task.outputs)), ()
+
+
+def _usual_pooling(model: Any) -> tuple[str, str]:
+    return ("last", "its last token") if is_causal(model) else ("mean", "the mean of its tokens")
+
+
+def _ones(spec: InputSpec) -> Array:
+    return np.ones([dim if isinstance(dim, int) else _TRACED_LENGTHS.get(dim, 5) for dim in spec.shape], spec.dtype)
+
+
+def _has_pooler(loaded: Loaded, runner: TorchRunner) -> bool:
+    try:
+        return loaded.is_trained(runner, traced_example(runner))
+    except NoPoolerError:
+        return False

@@ -1,0 +1,95 @@
+"""A Transformers model as a module with named inputs and exactly the task's outputs."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.export.checkpoints.pooling import last_real, pool
+
+
+class Named(torch.nn.Module):  # type: ignore[misc]
+    """Passes on some of the model's own outputs."""
+
+    def __init__(self, model: torch.nn.Module, outputs: Sequence[str]) -> None:
+        super().__init__()
+        self.model, self.outputs = model, outputs
+
+    def forward(self, inputs: dict[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        results = self.model(**inputs, return_dict=True)
+        return tuple(results[name] for name in self.outputs)
+
+
+class TextEmbedder(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, model: torch.nn.Module, modes: Sequence[str], after_pooling: torch.nn.Module) -> None:
+        super().__init__()
+        self.model, self.modes, self.after_pooling = model, modes, after_pooling
+        self.is_causal = is_causal(model)
+
+    def forward(self, inputs: dict[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        results = self.model(**(with_positions(self.model, inputs) if self.is_causal else inputs), return_dict=True)
+        hidden = results.last_hidden_state
+        pooled = _pooler(results) if "pooler" in self.modes else pool(hidden, inputs["attention_mask"], self.modes)
+        return hidden, self.after_pooling(pooled)
+
+
+class TokenScorer(torch.nn.Module):  # type: ignore[misc]
+    """A language model's logit for one token, or the difference of two, after the last real token."""
+
+    def __init__(self, model: torch.nn.Module, rows: torch.Tensor, biases: torch.Tensor | None) -> None:
+        """`rows` and `biases` are those tokens' parts of the vocabulary projection, which they replace."""
+        super().__init__()
+        projection = torch.nn.Linear(rows.shape[1], len(rows), bias=biases is not None)
+        projection.load_state_dict({"weight": rows} | ({} if biases is None else {"bias": biases}))
+        model.set_output_embeddings(projection)  # whatever the model does to its logits afterwards still happens
+        self.model = model
+
+    def forward(self, inputs: dict[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        logits = self.model(**with_positions(self.model, inputs), return_dict=True).logits
+        last = last_real(logits, inputs["attention_mask"])
+        return (last if last.shape[1] == 1 else last[:, :1] - last[:, 1:],)
+
+
+def is_causal(model: torch.nn.Module) -> bool:
+    return any(getattr(module, "is_causal", False) is True for module in model.modules())
+
+
+def with_positions(model: Any, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """A decoder numbers its tokens from the first real one, wherever the padding is."""
+    if "position_ids" not in inspect.signature(model.forward).parameters:
+        return inputs
+    return {**inputs, "position_ids": (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)}
+
+
+class ImageEmbedder(torch.nn.Module):  # type: ignore[misc]
+    """Of a model with a text tower too, only the vision tower is ever called, so only that is exported."""
+
+    def __init__(self, model: torch.nn.Module, pooling: str) -> None:
+        super().__init__()
+        self.model, self.pooling = model, pooling
+
+    def forward(self, inputs: dict[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        results = getattr(self.model, "get_image_features", self.model)(**inputs, return_dict=True)
+        if self.pooling == "pooler":
+            return (_pooler(results).flatten(1),)
+        hidden = results.last_hidden_state
+        if hidden.dim() == 3:
+            return (hidden.mean(1) if self.pooling == "mean" else hidden[:, 0],)
+        if self.pooling == "cls":
+            raise OnnxpressError("This model makes a feature map, with no class token. Use --pooling mean or pooler.")
+        return (hidden.flatten(2).mean(2),)
+
+
+class NoPoolerError(OnnxpressError):
+    pass
+
+
+def _pooler(results: dict[str, torch.Tensor]) -> torch.Tensor:
+    for name in ("image_embeds", "text_embeds", "pooler_output"):
+        if results.get(name) is not None:
+            return results[name]
+    raise NoPoolerError("This model has no pooler. Use --pooling cls or mean.")

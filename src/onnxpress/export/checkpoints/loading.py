@@ -1,0 +1,174 @@
+"""Load a checkpoint with Transformers: into memory, or with its matrices left in their files if it is too large."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+import transformers
+
+from onnxpress.errors import OnnxpressError, first_line
+from onnxpress.export.checkpoints.quirks import symbolic_len
+from onnxpress.export.checkpoints.safetensors_index import stored_floats
+from onnxpress.export.checkpoints.streamed_weights import StreamedWeights
+from onnxpress.export.exporters import architecture_of, exporter_of
+from onnxpress.export.hub import Checkpoint
+from onnxpress.export.source import DEFAULT_OPSET, Export, Source
+from onnxpress.export.tracing.runner import TorchRunner, check_opset, quiet
+from onnxpress.graph.stored import FileTensor
+from onnxpress.runtime.processors.processor import Processor
+from onnxpress.runtime.tasks.task import Task
+from onnxpress.runtime.tensors import Runner, Tensors
+
+_TORCH_TYPES = {
+    ir.DataType.FLOAT: torch.float32,
+    ir.DataType.FLOAT16: torch.float16,
+    ir.DataType.BFLOAT16: torch.bfloat16,
+}
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A model in fp32. The runners that its methods take wrap that model."""
+
+    checkpoint: Checkpoint
+    task: Task
+    model: Any
+    untrained: set[str]  # parameters that the checkpoint lacks; they hold NaN, so that any use of them shows
+    streamed: StreamedWeights | None
+
+    def reading(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext() if self.streamed is None else self.streamed.reading()
+
+    def running(self, runner: TorchRunner) -> Runner:
+        def run(feed: Tensors) -> Tensors:
+            with self.reading():
+                return runner(feed)
+
+        return run
+
+    def is_trained(self, runner: TorchRunner, example: Tensors) -> bool:
+        return not any(np.isnan(array).any() for array in self.running(runner)(_first_row(example)).values())
+
+    def refuse_untrained(self, runner: TorchRunner, example: Tensors) -> None:
+        if self.untrained and not self.is_trained(runner, example):
+            raise OnnxpressError(
+                f"{self.checkpoint.options.model} has no weights for {', '.join(sorted(self.untrained)[:6])}, which "
+                f"{self.task.name} needs, so they would be random. Use a checkpoint that was trained for this task, "
+                "or another --task."
+            )
+
+    def size(self, runner: TorchRunner, example: Tensors) -> int:
+        """The bytes of the parameters in the modules that run: a text tower that is never called does not count."""
+        if self.streamed is not None:  # finding those would read every weight
+            return sum(int(item.nbytes) for item in runner.module.parameters())
+        used: dict[int, int] = {}
+
+        def note(module: torch.nn.Module, arguments: object) -> None:
+            inner = isinstance(module, torch.nn.MultiheadAttention)  # it reads its child's weights without calling it
+            used.update({id(item): item.nbytes for item in module.parameters(recurse=inner)})
+
+        hooks = [module.register_forward_pre_hook(note) for module in runner.module.modules()]
+        try:
+            runner(_first_row(example))
+        finally:
+            for hook in hooks:
+                hook.remove()
+        return sum(used.values())
+
+    def source(self, processor: Processor, runner: TorchRunner, example: Tensors, notes: tuple[str, ...]) -> Source:
+        """`example` is what `runner` is traced with."""
+        self.refuse_untrained(runner, example)
+        return Source(
+            self.checkpoint.name,
+            self.checkpoint.revision,
+            processor,
+            list(runner.inputs),
+            self.task.outputs,
+            self.size(runner, example),
+            self.running(runner),
+            functools.partial(self.export, runner, example),
+            notes,
+            streamed=self.streamed is not None,
+            licence=self.checkpoint.licence,
+        )
+
+    def export(self, runner: TorchRunner, example: Tensors) -> Export:
+        with quiet(), self._eager_attention(), symbolic_len(self.model):
+            export = runner.export(example, self.checkpoint.options.opset or DEFAULT_OPSET)
+        if self.streamed is not None:
+            self.streamed.bind(export.graph)
+        return export
+
+    @contextlib.contextmanager
+    def _eager_attention(self) -> Iterator[None]:
+        """That is plain products and a softmax. The original is timed with its own default."""
+        implementation = self.model.config._attn_implementation
+        self.model.set_attn_implementation("eager")
+        try:
+            yield
+        finally:
+            self.model.set_attn_implementation(implementation)
+
+
+def load_model(checkpoint: Checkpoint, task: Task, auto_class: str | None = None) -> Loaded:
+    options = checkpoint.options
+    check_opset(options.opset or DEFAULT_OPSET)
+    checkpoint.fetch_weights()
+    stored = stored_floats(checkpoint.folder)
+    too_large = options.held_bytes is not None and 4 * sum(tensor.size for tensor in stored) > options.held_bytes
+    # In the type of its files, Transformers maps a checkpoint and reads none of it.
+    dtype = _commonest_type(stored) if too_large else torch.float32
+    model, missing = _from_pretrained(checkpoint, task, auto_class or f"AutoModel{exporter_of(task).auto_class}", dtype)
+    streamed = StreamedWeights(model, stored) if too_large else None
+    if getattr(model.config, "use_cache", False):
+        model.config.use_cache = False
+    parameters = dict(model.named_parameters())
+    for name in missing & set(parameters):
+        parameters[name].data.fill_(float("nan"))
+    return Loaded(checkpoint, task, model, missing & set(parameters), streamed)
+
+
+def _commonest_type(stored: Sequence[FileTensor]) -> torch.dtype:
+    sizes: Counter[ir.DataType] = Counter()
+    for tensor in stored:
+        sizes[tensor.dtype] += tensor.size
+    return _TORCH_TYPES[sizes.most_common(1)[0][0]]
+
+
+def _from_pretrained(checkpoint: Checkpoint, task: Task, auto_class: str, dtype: torch.dtype) -> tuple[Any, set[str]]:
+    options, config = checkpoint.options, checkpoint.config
+    loader = getattr(transformers, auto_class)
+    architecture = architecture_of(config)
+    if architecture.endswith("VisionModelWithProjection"):  # AutoModel would leave the projection out
+        loader = getattr(transformers, architecture, loader)
+    is_foreign = "auto_map" in config and config.get("model_type") not in transformers.CONFIG_MAPPING
+    if is_foreign and not options.trust_remote_code:
+        raise OnnxpressError(f"{options.model} needs code of its own. If you trust it, pass --trust-remote-code.")
+    transformers.utils.logging.disable_progress_bar()
+    try:
+        with quiet():
+            model, report = loader.from_pretrained(
+                checkpoint.folder,
+                dtype=dtype,
+                trust_remote_code=options.trust_remote_code,
+                use_safetensors=None if options.allow_pickle else True,
+                output_loading_info=True,
+            )
+    except Exception as error:  # a damaged checkpoint can fail anywhere
+        raise OnnxpressError(
+            f"Transformers cannot load {options.model} for {task.name}: {first_line(error)} "
+            "Check that its files are whole and that the --task fits it."
+        ) from error
+    return model, set(report["missing_keys"])
+
+
+def _first_row(example: Tensors) -> Tensors:
+    return {name: array[:1] for name, array in example.items()}

@@ -1,0 +1,34 @@
+"""A language model as a ranker: it reads a prompt, and its score is the logit of an answer such as "yes"."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+
+import torch
+
+from onnxpress.export.checkpoints.encoders import as_source, text_inputs
+from onnxpress.export.checkpoints.heads import TokenScorer
+from onnxpress.export.checkpoints.loading import load_model
+from onnxpress.export.checkpoints.prompts import find_scoring
+from onnxpress.export.hub import Checkpoint
+from onnxpress.export.preprocessors import load_tokenizer, text_preprocessor
+from onnxpress.export.source import Source
+from onnxpress.export.tracing.runner import TorchRunner
+from onnxpress.runtime.tasks.task import Task
+
+
+def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
+    scoring = find_scoring(checkpoint.options, load_tokenizer(checkpoint))
+    loaded = load_model(checkpoint, task, "AutoModelForCausalLM")
+    files = text_preprocessor(checkpoint, loaded.model, task)
+    assert files.text is not None
+    text = dataclasses.replace(
+        files.text, prompt=scoring.prompt, score_tokens=scoring.tokens, score_temperature=scoring.temperature
+    )
+    projection, ids = loaded.model.get_output_embeddings(), torch.tensor(scoring.token_ids)
+    with torch.no_grad(), loaded.reading():
+        rows = torch.nn.functional.embedding(ids, projection.weight)
+    scorer = TokenScorer(loaded.model, rows, None if projection.bias is None else projection.bias.detach()[ids])
+    runner = TorchRunner(scorer, text_inputs(loaded.model), task.outputs)
+    return as_source(loaded, runner, dataclasses.replace(files, text=text), folder, scoring.notes)

@@ -1,0 +1,93 @@
+"""Export a checkpoint that answers a recording in one call, and hold our feature extractor to its own."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import transformers
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.export.checkpoints.heads import Named
+from onnxpress.export.checkpoints.loading import load_model
+from onnxpress.export.folder import ProcessorFiles, class_names, write_folder
+from onnxpress.export.hub import Checkpoint
+from onnxpress.export.preprocessors import load_processor
+from onnxpress.export.source import Source
+from onnxpress.export.tracing.runner import TorchRunner, quiet
+from onnxpress.graph.ports import BATCH, LENGTH, InputSpec
+from onnxpress.runtime.processors.audio import FeatureExtractor, noise
+from onnxpress.runtime.sample import Sample
+from onnxpress.runtime.tasks.task import Task
+
+_SAME_FEATURES = 1e-3  # a spectrogram in fp32 and one in fp64 differ by less
+_TRACED_ROWS, _TRACED_SECONDS = 3, 0.53
+_SAME_ANSWER = 1e-3  # as a share of its largest value
+
+
+def export(
+    checkpoint: Checkpoint, task: Task, folder: Path, save_more: Callable[[Path], object] = lambda folder: None
+) -> Source:
+    labels = class_names(checkpoint.options, task, checkpoint.config)
+    loaded = load_model(checkpoint, task)
+
+    def source(allow_mask: bool, *notes: str) -> Source:
+        files = audio_preprocessor(checkpoint, allow_mask).and_then(save_more)
+        processor = write_folder(folder, task, checkpoint.config, labels, files, files.inputs)
+        example = next(processor.batches([Sample(audio=noise(_TRACED_SECONDS, 16_000))])).feed
+        example = {name: array.repeat(_TRACED_ROWS, 0) for name, array in example.items()}
+        return loaded.source(
+            processor, TorchRunner(Named(loaded.model, task.outputs), files.inputs, task.outputs), example, notes
+        )
+
+    masked = source(allow_mask=True)
+    if len(masked.inputs) == 1 or _ignores_padding(masked):
+        return masked
+    return source(
+        False,
+        "Padding changes this model's answers despite its mask, so the graph has none and takes recordings singly.",
+    )
+
+
+def _ignores_padding(source: Source) -> bool:
+    """Whether a row of a batch, cut to its own frames, holds what the model gives for that recording alone."""
+    assert not isinstance(source.run, Path)
+    processor, samples = source.processor, [Sample(audio=noise(seconds, 16_000)) for seconds in (0.413, 0.9)]
+    cut = processor.answers(source.run, samples)[0].values
+    alone = processor.task.read(
+        {name: rows[0] for name, rows in source.run(next(processor.batches(samples[:1])).feed).items()}
+    )
+    return cut.shape == alone.shape and bool(np.abs(cut - alone).max() <= _SAME_ANSWER * np.abs(alone).max())
+
+
+def audio_preprocessor(checkpoint: Checkpoint, allow_mask: bool = True) -> ProcessorFiles:
+    extractor = load_processor(checkpoint, transformers.AutoFeatureExtractor, "feature extractor")
+    if not allow_mask:
+        extractor.return_attention_mask = False
+    config = json.loads(extractor.to_json_string())
+    if "sampling_rate" not in config or not _agree(extractor, encoder := FeatureExtractor(config)):
+        raise OnnxpressError(
+            f"{checkpoint.options.model} prepares sound with {type(extractor).__name__}, which gives neither a "
+            "normalised waveform nor Whisper's log-mel spectrogram. Export it with another tool and give onnxpress "
+            "the .onnx file."
+        )
+    shape = encoder.encode(noise(1, encoder.rate)).shape
+    inputs = [InputSpec(encoder.input_name, np.dtype(np.float32), (BATCH, *(shape if len(shape) > 1 else [LENGTH])))]
+    inputs += [InputSpec("attention_mask", np.dtype(np.int64), (BATCH, LENGTH))] * encoder.takes_mask
+    return ProcessorFiles(extractor.save_pretrained, inputs=tuple(inputs))
+
+
+def _agree(extractor: Any, encoder: FeatureExtractor) -> bool:
+    for seconds in (0.37, 2.9):
+        sound = noise(seconds, encoder.rate)
+        with quiet():
+            features = extractor(sound.waveform, sampling_rate=encoder.rate, return_tensors="np")
+        if encoder.input_name not in features:
+            return False
+        theirs, ours = np.asarray(features[encoder.input_name][0]), encoder.encode(sound)
+        if theirs.shape != ours.shape or np.abs(theirs - ours).max() > _SAME_FEATURES:
+            return False
+    return True

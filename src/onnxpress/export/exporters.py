@@ -1,0 +1,112 @@
+"""The table from tasks to their exporters, and how a checkpoint's task is told from its files."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.export.source import SourceOptions
+from onnxpress.json_files import read_settings
+from onnxpress.runtime import tasks
+from onnxpress.runtime.sample import Kind
+from onnxpress.runtime.tasks import find_task
+from onnxpress.runtime.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Exporter:
+    task: Task
+    module: str  # in `export.checkpoints`, with a function `export`; named, since importing it loads PyTorch
+    auto_class: str  # the Transformers class that loads such a checkpoint, without "AutoModel"
+    heads: tuple[str, ...] = ()  # how the names of its architectures end
+    has_labels: bool = False  # config.json names its classes, and --labels renames them
+    pools: bool = False  # it pools tokens or patches into a vector
+
+    @property
+    def takes_any_graph(self) -> bool:
+        """Whether an .onnx file or a module can serve. For the others, processing is learnt from the checkpoint."""
+        return self.module == "encoders"
+
+
+_SEQUENCE = "ForSequenceClassification"
+EXPORTERS = (
+    Exporter(tasks.text_classification.TASK, "encoders", _SEQUENCE, (_SEQUENCE,), has_labels=True),
+    Exporter(
+        tasks.token_classification.TASK,
+        "encoders",
+        "ForTokenClassification",
+        ("ForTokenClassification",),
+        has_labels=True,
+    ),
+    Exporter(tasks.question_answering.TASK, "encoders", "ForQuestionAnswering", ("ForQuestionAnswering",)),
+    Exporter(tasks.fill_mask.TASK, "encoders", "ForMaskedLM", ("ForMaskedLM",)),
+    Exporter(tasks.text_ranking.TASK, "encoders", _SEQUENCE),
+    Exporter(tasks.feature_extraction.TASK, "encoders", "", pools=True),
+    Exporter(
+        tasks.image_classification.TASK,
+        "encoders",
+        "ForImageClassification",
+        ("ForImageClassification", "ForImageClassificationWithTeacher"),
+        has_labels=True,
+    ),
+    Exporter(tasks.image_feature_extraction.TASK, "encoders", "", pools=True),
+    Exporter(
+        tasks.zero_shot_image_classification.TASK, "dual_encoders", "ForZeroShotImageClassification", has_labels=True
+    ),
+    Exporter(
+        tasks.audio_classification.TASK,
+        "speech",
+        "ForAudioClassification",
+        (_SEQUENCE, "ForAudioClassification"),
+        has_labels=True,
+    ),
+    Exporter(tasks.ctc.TASK, "ctc", "ForCTC", ("ForCTC",)),
+    Exporter(tasks.generation.TEXT, "generative", "ForCausalLM", ("ForCausalLM", "LMHeadModel")),
+    Exporter(tasks.generation.TEXT_TO_TEXT, "generative", "ForSeq2SeqLM"),
+    Exporter(tasks.generation.SPEECH_TO_TEXT, "generative", "ForSpeechSeq2Seq"),
+    Exporter(tasks.tensors.TASK, "", ""),
+)
+
+
+def exporter_of(task: Task) -> Exporter:
+    return next(exporter for exporter in EXPORTERS if exporter.task is task)
+
+
+def architecture_of(config: Mapping[str, Any]) -> str:
+    return str((config.get("architectures") or ["Model"])[0])
+
+
+def detect_task(options: SourceOptions, folder: Path, config: Mapping[str, Any]) -> Task:
+    if options.task is not None:
+        return find_task(options.task, bool(config.get("is_encoder_decoder")))
+    architecture = architecture_of(config)
+    hears = "conv_stride" in config or "num_mel_bins" in config
+    hears = hears or "sampling_rate" in read_settings(folder / "preprocessor_config.json")
+    # Models of text and of sound name their heads alike.
+    fitting = [item.task for item in EXPORTERS if architecture.endswith(item.heads)]
+    task = min(fitting, key=lambda task: (task.kind is Kind.AUDIO) != hears, default=None)
+    is_classifier = task is tasks.text_classification.TASK
+    if is_classifier and len(config.get("id2label") or "01") == 1:
+        return tasks.text_ranking.TASK
+    if (folder / "modules.json").is_file() and not is_classifier:
+        return tasks.feature_extraction.TASK
+    if config.get("is_encoder_decoder") and architecture.endswith(("ForConditionalGeneration", "MTModel", "HeadModel")):
+        return tasks.generation.SPEECH_TO_TEXT if hears else tasks.generation.TEXT_TO_TEXT
+    if task is not None:
+        return task
+    if architecture.endswith(("Model", "WithProjection")) and not architecture.endswith("HeadModel"):
+        if "conv_stride" in config:
+            raise OnnxpressError(
+                f"{options.model} is a {architecture}, which takes sound but has no head to transcribe it. Use a "
+                "checkpoint that was fine-tuned with CTC, or export it with another tool and give the .onnx file."
+            )
+        sees = "vision_config" in config or "image_size" in config or "num_channels" in config
+        return tasks.image_feature_extraction.TASK if sees else tasks.feature_extraction.TASK
+    names = dict.fromkeys(exporter.task.name for exporter in EXPORTERS if exporter.module)
+    raise OnnxpressError(
+        f"{options.model} is a {architecture}, whose task is not supported. The tasks are {', '.join(names)}; if one "
+        "of them fits, name it with --task."
+    )

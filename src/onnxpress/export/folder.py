@@ -1,0 +1,85 @@
+"""Begin a bundle's folder: its config, with the user's labels, and its processor's files."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.export.exporters import exporter_of
+from onnxpress.export.paths import remove_paths
+from onnxpress.export.source import SourceOptions
+from onnxpress.export.tokenizer_files import settle_tokenizer
+from onnxpress.graph.ports import InputSpec
+from onnxpress.json_files import write_json
+from onnxpress.runtime.bundle import open_processor
+from onnxpress.runtime.manifest import Manifest, hash_files, write_manifest
+from onnxpress.runtime.processors.processor import Processor
+from onnxpress.runtime.processors.tokenization import TextSettings
+from onnxpress.runtime.tasks.task import Task
+
+# text-embeddings-inference needs each by one of its two names, and refuses both at once.
+_SIZE_NAMES = {"hidden_size": "n_embd", "num_hidden_layers": "n_layer"}
+
+
+@dataclass(frozen=True)
+class ProcessorFiles:
+    """A tokenizer, an image processor or a feature extractor, ready to be saved."""
+
+    save: Callable[[Path], object]
+    text: TextSettings | None = None
+    inputs: tuple[InputSpec, ...] = ()  # those that it makes, unless the model decides that
+    notes: tuple[str, ...] = ()
+
+    def and_then(self, save: Callable[[Path], object]) -> ProcessorFiles:
+        return dataclasses.replace(self, save=lambda folder: (self.save(folder), save(folder)))
+
+
+def with_common_sizes(stored: Mapping[str, Any], loaded: Any) -> dict[str, Any]:
+    """config.json, plus what Transformers knows under another name, as `dim` for `hidden_size`."""
+    aliased = [name for name, other in _SIZE_NAMES.items() if name in loaded.attribute_map and other not in stored]
+    return {**stored, **{name: getattr(loaded, name) for name in aliased if hasattr(loaded, name)}}
+
+
+def class_names(options: SourceOptions, task: Task, config: Mapping[str, Any]) -> tuple[str, ...]:
+    """The user's names for the classes if there are any, else the model's."""
+    if not exporter_of(task).has_labels:
+        if options.labels is not None:
+            raise OnnxpressError(f"{task.name} has no classes to name. Leave out --labels.")
+        return ()
+    named = {int(index): str(name) for index, name in (config.get("id2label") or {}).items()}
+    own = tuple(named.get(index, f"LABEL_{index}") for index in range(len(named) or config.get("num_labels", 2)))
+    if options.labels is None:
+        return own
+    if len(options.labels) != len(own):
+        shown = ", ".join(own[:12]) + (", ..." if len(own) > 12 else "")
+        raise OnnxpressError(
+            f"--labels gives {len(options.labels)} names, but the model has {len(own)} classes ({shown}). "
+            "Give one name for each, in that order."
+        )
+    if "" in options.labels or len(set(options.labels)) < len(own):
+        raise OnnxpressError("--labels has a name that is empty or given twice. Give each class a name of its own.")
+    return options.labels
+
+
+def write_folder(
+    folder: Path,
+    task: Task,
+    config: Mapping[str, Any],
+    labels: Sequence[str],
+    files: ProcessorFiles,
+    inputs: Sequence[InputSpec],
+) -> Processor:
+    """Write all that a processor reads, and open it as `load` will, so that what is checked is what ships."""
+    named = {"id2label": dict(enumerate(labels)), "label2id": {name: index for index, name in enumerate(labels)}}
+    write_json(folder / "config.json", {**config, **(named if labels else {})})
+    files.save(folder)
+    remove_paths(folder)
+    if (text := files.text) is not None:
+        is_fixed = any(spec.name == "input_ids" and spec.shape[1:] == (text.max_length,) for spec in inputs)
+        settle_tokenizer(folder, text, [spec.name for spec in inputs], is_fixed)
+    write_manifest(folder, Manifest("", None, task.name, text, hash_files(folder)))
+    return open_processor(folder)

@@ -1,0 +1,124 @@
+"""The tokenizer or image preprocessor that goes with a module, if there is one."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.export.exporters import exporter_of
+from onnxpress.export.folder import ProcessorFiles
+from onnxpress.export.hub import Checkpoint, find_files
+from onnxpress.export.modules.call import Call, bind_example
+from onnxpress.export.modules.examples import PIXELS, image_example, text_example
+from onnxpress.export.modules.request import ModuleOptions
+from onnxpress.export.modules.working_copy import transformers_within
+from onnxpress.export.preprocessors import image_preprocessor, load_tokenizer, position_limit, tokenizer_preprocessor
+from onnxpress.export.source import SourceOptions
+from onnxpress.graph.ports import TEXT_INPUTS, InputSpec
+from onnxpress.runtime.processors.tokenization import USUAL_MAX_LENGTH
+from onnxpress.runtime.sample import Kind
+from onnxpress.runtime.tasks.task import Task
+from onnxpress.runtime.tensors import Array
+
+_LONGEST_TRIED = 2048
+
+
+class Encoding:
+    def __init__(self, task: Task, options: ModuleOptions, trust_remote_code: bool) -> None:
+        self._task, self._options, self._trusted = task, options, trust_remote_code
+        needed = {Kind.TEXT: "tokenizer", Kind.PAIR: "tokenizer", Kind.IMAGE: "preprocessor"}.get(task.kind)
+        given = [name for name in ("tokenizer", "preprocessor") if name in options.given()]
+        if len(given) > 1:
+            raise OnnxpressError("Give --tokenizer or --preprocessor, not both. Other inputs go in --example-inputs.")
+        if task.kind is not Kind.FEED and not exporter_of(task).takes_any_graph:
+            raise OnnxpressError(f"A module cannot be built for {task.name}. Leave out --task.")
+        if needed and given != [needed]:
+            raise OnnxpressError(f"For {task.name}, a module needs --{needed}: a Hub id, or a folder that holds one.")
+        if not given and options.example_inputs is None:
+            raise OnnxpressError(
+                "A module needs --example-inputs: an array for each parameter of forward. For text or images, "
+                "--task with --tokenizer or --preprocessor will do."
+            )
+        self._first = self._load(None)
+
+    @property
+    def longest(self) -> int:
+        """How long a row is worth trying."""
+        text = self._first.text if self._first else None
+        return min(text.max_length, _LONGEST_TRIED) if text else USUAL_MAX_LENGTH
+
+    def example(self, module: torch.nn.Module) -> tuple[Call, dict[str, Array]]:
+        if self._options.example_inputs is not None:
+            return bind_example(module, self._options.example_inputs)
+        assert self._first is not None
+        return (
+            image_example(module, [int(dim) for dim in self._first.inputs[0].shape[1:]])
+            if self._first.inputs
+            else text_example(module)
+        )
+
+    def fitted(self, module: torch.nn.Module, specs: Sequence[InputSpec], why_fixed: Sequence[str]) -> ProcessorFiles:
+        """Texts get cut to what the module takes."""
+        if self._first is None:
+            return ProcessorFiles(lambda folder: None)
+        if self._task.kind is Kind.FEED:  # the files are saved for the user's sake, and `load` reads none of them
+            return dataclasses.replace(self._first, text=None)
+        for spec in specs:
+            self._check_input(spec, why_fixed)
+        if self._first.text is None:
+            return self._first
+        with _files(self._options.tokenizer, self._trusted) as files:
+            words, rows = len(load_tokenizer(files)), specs[0].limit
+        if rows is not None and words > rows:
+            raise OnnxpressError(
+                f"The tokenizer has {words:,} tokens, and the module's table only {rows:,}. "
+                "Give the --tokenizer that it was trained with."
+            )
+        taken = (specs[0].lengths or {})[str(specs[0].shape[1])][-1]
+        stated = [position_limit(model) or taken for model in transformers_within(module)[:1]]
+        return self._load(taken if taken < self.longest else max([taken, *stated])) or self._first
+
+    def _check_input(self, spec: InputSpec, why_fixed: Sequence[str]) -> None:
+        is_image, task = self._task.kind is Kind.IMAGE, self._task.name
+        made = (PIXELS,) if is_image else TEXT_INPUTS
+        if spec.name not in made:
+            raise OnnxpressError(
+                f"{task} gives a model {', '.join(made)}, and this one reads {spec.name}. "
+                "Leave out --task, or else --example-inputs."
+            )
+        if not all(isinstance(dim, str) for dim in spec.shape[: 1 if is_image else 2]):
+            raise OnnxpressError(
+                f"{task} needs a free batch size{'' if is_image else ' and length'}, and {spec.name} has the shape "
+                f"{list(spec.shape)}. {' '.join([*why_fixed, 'Free it, or give --example-inputs and no --task.'])}"
+            )
+
+    def _load(self, longest: int | None) -> ProcessorFiles | None:
+        if self._options.preprocessor is not None:
+            with _files(self._options.preprocessor, self._trusted) as files:
+                return image_preprocessor(files)
+        if self._options.tokenizer is not None:
+            with _files(self._options.tokenizer, self._trusted) as files:
+                return tokenizer_preprocessor(files, self._task, longest, None)
+        return None
+
+
+@contextlib.contextmanager
+def _files(given: Any, trust_remote_code: bool) -> Iterator[Checkpoint]:
+    """A tokenizer's or a preprocessor's folder, from its Hub id, its path or the object itself."""
+    if isinstance(given, str | os.PathLike):
+        yield find_files(SourceOptions(os.fspath(given), trust_remote_code=trust_remote_code))
+        return
+    if not hasattr(given, "save_pretrained"):
+        raise OnnxpressError(
+            f"A {type(given).__name__} is no tokenizer or preprocessor. Give a Hub id, a folder or the object."
+        )
+    with tempfile.TemporaryDirectory(prefix="onnxpress-") as folder:
+        given.save_pretrained(folder)
+        yield find_files(SourceOptions(folder, trust_remote_code=trust_remote_code))

@@ -1,0 +1,127 @@
+"""An ONNX file as a source. A config and a tokenizer or preprocessor beside it, or one folder up, give it a task."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.export.exporters import detect_task, exporter_of
+from onnxpress.export.folder import ProcessorFiles, class_names, write_folder
+from onnxpress.export.paths import without_paths
+from onnxpress.export.source import Export, Source, SourceOptions
+from onnxpress.graph.edit import opset
+from onnxpress.graph.normalize import normalize, strip_traces
+from onnxpress.graph.opsets import with_opset
+from onnxpress.graph.ports import TEXT_INPUTS, input_specs, output_names
+from onnxpress.graph.reading import read_model
+from onnxpress.json_files import read_settings
+from onnxpress.runtime.padding import PADDINGS_KEY
+from onnxpress.runtime.processors.tokenization import USUAL_MAX_LENGTH, TextSettings
+from onnxpress.runtime.sample import Kind
+from onnxpress.runtime.tasks import find_task
+from onnxpress.runtime.tasks.task import Task
+
+_COMPANIONS = {
+    Kind.TEXT: ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    Kind.PAIR: ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    Kind.IMAGE: ("preprocessor_config.json",),
+    Kind.FEED: (),
+}
+# Other exporters' embedders have one of these in place of ours.
+_EMBEDDINGS = {"last_hidden_state", "sentence_embedding", "image_embeds", "pooler_output"}
+
+
+def open_onnx(options: SourceOptions, bundle: Path) -> Source:
+    path = Path(options.model).expanduser()
+    for flag, given in (
+        ("--revision", options.revision),
+        ("--pooling", options.pooling),
+        ("--prompt", options.prompt),
+        ("--score-tokens", options.score_tokens),
+        ("--score-temperature", options.score_temperature),
+    ):
+        if given:
+            raise OnnxpressError(f"{flag} does not apply to an ONNX file. Leave it out.")
+    file = read_model(path)
+    normalize(file.model)
+    if options.opset is not None and options.opset < opset(file.model):
+        raise OnnxpressError(f"{path} is in opset {opset(file.model)}, which cannot be lowered. Leave out --opset.")
+    folder = path.absolute().parent
+    folder = folder.parent if folder.name == "onnx" and not (folder / "config.json").is_file() else folder
+    config = read_settings(folder / "config.json")
+    inputs, outputs = input_specs(file.model), output_names(file.model)
+    task = _task(options, folder, config, file.model)
+    labels = class_names(options, task, config)
+    is_exact = task.kind is Kind.FEED and not options.drop_padding and PADDINGS_KEY not in file.model.metadata_props
+    config = {**config, PADDINGS_KEY: {}} if is_exact else {k: v for k, v in config.items() if k != PADDINGS_KEY}
+
+    def save_files(bundle: Path) -> None:
+        for name in _COMPANIONS[task.kind]:
+            if (folder / name).is_file():
+                shutil.copyfile(folder / name, bundle / name)
+
+    def export() -> Export:
+        strip_traces(file.model)
+        # Other programs read these, for a detector's classes or a sampling rate, so only their paths go.
+        metadata = file.model.metadata_props
+        metadata.update({key: without_paths(value) for key, value in metadata.items()})
+        file.model.graph.name = without_paths(file.model.graph.name or "main")
+        return Export(with_opset(file.model, options.opset or 1, "--opset"))
+
+    text = _text_settings(folder, config) if task.kind in (Kind.TEXT, Kind.PAIR) else None
+    processor = write_folder(bundle, task, config, labels, ProcessorFiles(save_files, text), inputs)
+    note = "No config.json with a tokenizer or preprocessor that fits lies beside the file, so it is taken as arrays."
+    notes: tuple[str, ...] = (note,) if task.kind is Kind.FEED and options.task is None else ()
+    if task.name == "feature-extraction" and "sentence_embedding" not in outputs:
+        notes = ("The file does no pooling, so `run` and the checks take the mean of its tokens, not normalised.",)
+    return Source(
+        path.name, None, processor, inputs, outputs, file.size, path, export, notes, paddings=processor.paddings
+    )
+
+
+def _task(options: SourceOptions, folder: Path, config: dict[str, Any], model: ir.Model) -> Task:
+    specs, outputs = input_specs(model), set(output_names(model))
+
+    def fits(task: Task) -> bool:
+        if not exporter_of(task).takes_any_graph:
+            return False
+        known = ("pixel_values",) if task.kind is Kind.IMAGE else TEXT_INPUTS
+        readable = set(task.outputs) <= outputs or (exporter_of(task).pools and bool(_EMBEDDINGS & outputs))
+        takes_any_batch = all(
+            spec.name in known and any(isinstance(dim, str) for dim in spec.shape[:1]) for spec in specs
+        )
+        takes_any_length = task.kind is Kind.IMAGE or all(isinstance(dim, str) for spec in specs for dim in spec.shape)
+        has_files = task.kind is not Kind.FEED and (folder / _COMPANIONS[task.kind][0]).is_file()
+        return has_files and readable and takes_any_batch and takes_any_length
+
+    if options.task is not None:
+        task = find_task(options.task)
+        if task.kind is not Kind.FEED and not exporter_of(task).takes_any_graph:
+            raise OnnxpressError(f"{task.name} is built from a checkpoint. Give its folder, or use --task tensors.")
+        if task.kind is not Kind.FEED and not fits(task):
+            raise OnnxpressError(
+                f"For {task.name}, {options.model} needs {_COMPANIONS[task.kind][0]} beside it, inputs with "
+                f"Transformers' names and free lengths, and the output {task.outputs[0]}. Or use --task tensors."
+            )
+        return task
+    try:
+        guesses = [detect_task(options, folder, config)] if config else []
+    except OnnxpressError:
+        guesses = []  # the caller is told that the model is taken as arrays
+    guesses += [find_task("feature-extraction")]
+    return next(filter(fits, guesses), find_task("tensors"))
+
+
+def _text_settings(folder: Path, config: dict[str, Any]) -> TextSettings:
+    stated = read_settings(folder / "tokenizer_config.json")
+    mask, positions = stated.get("mask_token"), config.get("max_position_embeddings") or USUAL_MAX_LENGTH
+    return TextSettings(
+        int(min(stated.get("model_max_length") or positions, positions)),
+        config.get("pad_token_id") or 0,
+        stated.get("padding_side") == "left",
+        mask["content"] if isinstance(mask, dict) else mask,
+    )

@@ -1,0 +1,67 @@
+"""What every kind of source provides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnxpress.export.modules.request import ModuleOptions
+from onnxpress.graph.ports import InputSpec
+from onnxpress.runtime.padding import Paddings
+from onnxpress.runtime.processors.processor import Processor
+from onnxpress.runtime.tensors import Runner, Tensors
+
+DEFAULT_OPSET = 21  # the newest that ONNX Runtime 1.22 and the browser both load with IR version 10
+POOLINGS = ("cls", "mean", "last", "pooler")
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    model: str
+    task: str | None = None
+    revision: str | None = None
+    pooling: str | None = None
+    labels: tuple[str, ...] | None = None
+    opset: int | None = None
+    trust_remote_code: bool = False
+    allow_pickle: bool = False
+    prompt: str | None = None
+    score_tokens: tuple[str, ...] | None = None
+    score_temperature: float | None = None
+    held_bytes: int | None = None  # a checkpoint that takes more than this in fp32 is read from its files as it runs
+    module: ModuleOptions | None = None
+    drop_padding: bool = False  # for a model without a task: outputs at padded positions are not compared
+
+
+@dataclass(frozen=True)
+class Assumption:
+    """Something about shapes that was true of the traced example."""
+
+    description: str
+    broken_at: Mapping[str, int]  # a size for each free axis, at which it does not hold
+
+
+@dataclass(frozen=True)
+class Export:
+    graph: ir.Model
+    assumptions: Callable[[], Sequence[Assumption]] = tuple  # worked out on demand, since that is symbolic algebra
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # a Hub id, or a file's or folder's name without the user's path
+    revision: str | None
+    processor: Processor  # opened from the files that the exporter wrote
+    inputs: list[InputSpec]
+    outputs: tuple[str, ...]
+    size: int
+    run: Runner | Path  # the original itself; an ONNX file is opened by whoever measures
+    export: Callable[[], Export]
+    notes: tuple[str, ...] = ()
+    streamed: bool = False  # the weights were left in their files
+    licence: Callable[[], dict[str, str]] = dict  # as its model card states it; this may download the card
+    example: Tensors | None = None  # the user's own example inputs
+    paddings: Paddings | None = None  # the inputs that mark padding, if their names do not tell

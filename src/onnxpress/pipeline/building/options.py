@@ -1,0 +1,155 @@
+"""What `build` was asked for: checked before any work starts, and recorded so that it can be asked for again."""
+
+from __future__ import annotations
+
+import dataclasses
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from onnxpress.compression.rewriting import refuse_both_paddings
+from onnxpress.errors import OnnxpressError, check_range, unknown_choice
+from onnxpress.evaluation.memory import held_bytes, total_memory
+from onnxpress.export.modules.request import ModuleOptions
+from onnxpress.export.source import Source, SourceOptions
+from onnxpress.precisions import PRECISIONS, Precision, find_precision
+from onnxpress.quantization.apply import check_settings, needed_opset
+from onnxpress.quantization.settings import Filter, Settings
+from onnxpress.targets import CPU, WEB, Target, find_target
+
+AUTO = "auto"
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    """Each field is the option of that name. None stands for an option that was not given."""
+
+    task: str | None
+    precision: tuple[str, ...] | None
+    target: str | None
+    revision: str | None
+    pooling: str | None
+    labels: tuple[str, ...] | None
+    prompt: str | None
+    score_tokens: tuple[str, ...] | None
+    score_temperature: float | None
+    opset: int | None
+    outputs: tuple[str, ...] | None
+    keep_padding: bool
+    drop_padding: bool
+    exclude: tuple[str, ...] | None
+    block_size: int | None
+    column: Mapping[str, str] | None
+    samples: int | None
+    no_calibration: bool
+    min_agreement: float | None
+    max_size: int | None
+    no_verify: bool
+    max_memory: int | None
+    vendor_runtime: bool
+    trust_remote_code: bool
+    allow_pickle: bool
+
+    def __post_init__(self) -> None:
+        known = [*(precision.name for precision in PRECISIONS), AUTO]
+        for name in self.precision or ([] if self.precision is None else [""]):
+            if name not in known:
+                raise unknown_choice("precision", name, known)
+        if self.is_auto and len(self.precision or ()) > 1:
+            raise OnnxpressError("--precision auto picks one precision, so it cannot be listed with others.")
+        refuse_both_paddings(self.keep_padding, self.drop_padding)
+        check_range(self.min_agreement, "--min-agreement", 0, 1)
+        for settings in map(self.settings, self.precisions):
+            check_settings(settings)
+            if self.opset is not None and self.opset < needed_opset(settings):
+                raise OnnxpressError(
+                    f"{settings.precision.name} for {settings.target.name} needs opset {needed_opset(settings)}. "
+                    "Raise --opset, or leave it out."
+                )
+        if self.block_size and not any(precision.scheme == "int4" for precision in self.precisions):
+            raise OnnxpressError("--block-size applies to int4 and int4-fp16. Leave it out, or add one of those.")
+
+    @property
+    def for_target(self) -> Target:
+        return find_target(self.target or CPU.name)
+
+    @property
+    def is_for_web(self) -> bool:
+        return self.target == WEB.name
+
+    @property
+    def is_auto(self) -> bool:
+        return AUTO in (self.precision or ())
+
+    @property
+    def precisions(self) -> list[Precision]:
+        """For auto, the candidates: the two that can be fastest, then the others from the most faithful down."""
+        usual = self.for_target.usual_precision
+        names = ("fp32", usual, "fp16", "int8-weights", "int4") if self.is_auto else self.precision or (usual,)
+        return [find_precision(name) for name in dict.fromkeys(names)]
+
+    @property
+    def memory(self) -> int:
+        return total_memory() if self.max_memory is None else self.max_memory
+
+    @property
+    def held_bytes(self) -> int:
+        """The largest fp32 model to hold in memory."""
+        return 0 if self.no_verify else held_bytes(self.memory)
+
+    def holds(self, source: Source) -> bool:
+        """Whether the model is held in memory and tuned, or else streamed."""
+        return not source.streamed and source.size <= self.held_bytes
+
+    def settings(self, precision: Precision) -> Settings:
+        block_size = self.block_size if precision.scheme == "int4" else None
+        return Settings(
+            precision,
+            self.for_target.for_precision(precision),
+            block_size=block_size,
+            filter=Filter(exclude=self.exclude or ()),
+        )
+
+    def source(self, model: str, module: ModuleOptions | None) -> SourceOptions:
+        return SourceOptions(
+            model,
+            self.task,
+            self.revision,
+            self.pooling,
+            self.labels,
+            self.opset,
+            self.trust_remote_code,
+            self.allow_pickle,
+            prompt=self.prompt,
+            score_tokens=self.score_tokens,
+            score_temperature=self.score_temperature,
+            held_bytes=self.held_bytes,
+            module=module,
+            drop_padding=self.drop_padding,
+        )
+
+    def given(self) -> dict[str, Any]:
+        return {
+            name: value for name, value in dataclasses.asdict(self).items() if value is not None and value is not False
+        }
+
+    def command(self, source: Source, has_data: bool, module: ModuleOptions | None) -> str:
+        """It goes into the bundle, so words in capitals stand for the user's paths."""
+        words = ["onnxpress", "build", "MODEL" if source.revision is None else source.name, "-o", "OUTPUT"]
+        words += ["--data", "DATA"] if has_data else []
+        words += [word for name, value in self.given().items() for word in _words(name, value)]
+        return shlex.join([*words, *(module.words() if module else ())])
+
+
+def _words(name: str, value: Any) -> list[str]:
+    flag = f"--{name.replace('_', '-')}"
+    if value is True:
+        return [flag]
+    if name == "column":
+        return [word for role, column in value.items() for word in (flag, f"{role}={column}")]
+    if name == "exclude":
+        return [word for pattern in value for word in (flag, pattern)]
+    if name in ("max_size", "max_memory"):
+        return [flag, f"{value}B"]
+    return [flag, ",".join(value) if isinstance(value, tuple) else str(value)]

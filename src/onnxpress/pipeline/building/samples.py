@@ -1,0 +1,68 @@
+"""Settle a build's samples: draw them, split them, and complete them with what the task needs."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from onnxpress.data.reading import Data
+from onnxpress.evaluation.sampling import CONTINUED_TOKENS, Split, choose_samples, split_samples, with_continuations
+from onnxpress.export.source import Source
+from onnxpress.pipeline.building.options import BuildOptions
+from onnxpress.pipeline.building.saved_plans import SavedPlans
+from onnxpress.progress import Progress
+from onnxpress.runtime.generation.decoder import COMPARED_POSITIONS
+from onnxpress.runtime.sample import Sample, SampleSet
+from onnxpress.runtime.tasks.zero_shot_image_classification import MAX_CANDIDATES, ZeroShotProcessor
+
+_STREAMED_TOKENS = COMPARED_POSITIONS  # a streamed original reads all its weights for each token that it writes
+
+
+def prepare_samples(
+    options: BuildOptions, source: Source, data: Data | None, plans: SavedPlans, progress: Progress
+) -> tuple[Source, Split]:
+    chosen = choose_samples(source.processor, source.inputs, data, options.column, options.samples)
+    saved = source.processor
+    if isinstance(saved, ZeroShotProcessor) and options.labels is None:
+        source = _with_candidates_from_data(source, saved, chosen)
+    split = split_samples(
+        source.processor, source.inputs, chosen, {plan.samples for plan in plans.by_precision.values()}
+    )
+    if source.processor is not saved:  # the reference answers go into the bundle, so they are for its own candidates
+        references = [dataclasses.replace(sample, candidates=saved.labels) for sample in split.references]
+        split = dataclasses.replace(split, references=references)
+    if saved.generates and not options.no_verify:
+        progress("Letting the original write", None)
+        split = _with_continuations(source, split, options.holds(source))
+    return source, split
+
+
+def _with_candidates_from_data(source: Source, processor: ZeroShotProcessor, chosen: SampleSet) -> Source:
+    """A zero-shot model is tested on the data's labels. They are private, so the bundle does not keep them."""
+    # Labels are matched in any letter case, so two spellings of one would be a tie that only one of them wins.
+    names = {sample.label.casefold(): sample.label for sample in reversed(chosen.samples) if sample.label}
+    labels = tuple(sorted(names.values()))
+    if not 2 <= len(labels) <= MAX_CANDIDATES or any(map(str.isdecimal, labels)):
+        why = f", since the data's labels are not 2 to {MAX_CANDIDATES:,} names" if labels else ""
+        note = f"The candidate labels are built-in ones{why}. Choose others with --labels, here or in `run`."
+        return dataclasses.replace(source, notes=(*source.notes, note))
+    note = (
+        f"It was tested on the {len(labels)} labels in the samples, which the bundle does not keep: its own candidates "
+        "are built-in ones. Name yours with --labels, here or in `run`."
+    )
+    return dataclasses.replace(source, processor=processor.with_labels(labels), notes=(*source.notes, note))
+
+
+def _with_continuations(source: Source, split: Split, is_tuned: bool) -> Split:
+    """The original writes once for each sample, however many ends that serves."""
+    names = ("calibration", "validation", "out_of_domain", "test", "references")
+    parts: dict[str, list[Sample]] = {
+        name: getattr(split, name) if is_tuned or name in names[-2:] else [] for name in names
+    }
+    samples = list({sample.id: sample for part in parts.values() for sample in part}.values())
+    longer = with_continuations(
+        source.processor, source.run, samples, CONTINUED_TOKENS if is_tuned else _STREAMED_TOKENS
+    )
+    by_id = {sample.id: sample for sample in longer}
+    changes: dict[str, Any] = {name: [by_id[sample.id] for sample in part] for name, part in parts.items()}
+    return dataclasses.replace(split, **changes)

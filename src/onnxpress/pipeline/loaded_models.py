@@ -1,0 +1,105 @@
+"""Any model that `verify` or `bench` may be given: a bundle, an ONNX file, or something to run in PyTorch."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.export.modules.request import names_module
+from onnxpress.export.opening import open_source
+from onnxpress.export.source import SourceOptions
+from onnxpress.graph.ports import BATCH, LENGTH, InputSpec, input_specs, output_names
+from onnxpress.graph.reading import read_model
+from onnxpress.runtime.bundle import Bundle, open_bundle
+from onnxpress.runtime.generation.ports import encoder_beside
+from onnxpress.runtime.manifest import MANIFEST
+from onnxpress.runtime.processors.processor import Processor
+from onnxpress.runtime.publishing import is_publishing
+from onnxpress.runtime.session import Session
+from onnxpress.runtime.tensors import Engine, Runner
+
+_PROMPT_INPUTS = ("input_ids", "input_features", "attention_mask")
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    name: str
+    processor: Processor
+    inputs: list[InputSpec]
+    outputs: tuple[str, ...]
+    size: int
+    model: Runner | Path
+
+    def open(self, providers: tuple[str, ...], threads: int | None, engine: Callable[..., Engine] = Session) -> Runner:
+        if isinstance(self.model, Path):
+            open_file = functools.partial(engine, providers=providers, threads=threads)
+            return self.processor.open(self.model, open_file)
+        from onnxpress.export.tracing.runner import use_threads  # torch is loaded already
+
+        use_threads(threads)
+        return self.model
+
+
+def _is_bundle(path: Path) -> bool:
+    return (path / MANIFEST).is_file() or is_publishing(path)
+
+
+def bundle_files(name: str) -> list[str]:
+    """The path of each model in the bundle `name`, or `name` itself if that is no bundle."""
+    if not _is_bundle(Path(name)):
+        return [name]
+    bundle = open_bundle(Path(name))
+    return [str(bundle.model_path(precision)) for precision in bundle.manifest.models]
+
+
+def like_bundle(request: SourceOptions, bundle: Bundle | None) -> SourceOptions:
+    """A checkpoint is read with the task, the pooling and the prompt that the bundle was built with."""
+    if bundle is None or request.model.lower().endswith(".onnx") or names_module(request.model):
+        return request
+    manifest, text = bundle.manifest, bundle.manifest.text
+    request = dataclasses.replace(request, task=request.task or manifest.task, pooling=manifest.options.get("pooling"))
+    if text is None or text.prompt is None:
+        return request
+    return dataclasses.replace(request, prompt=text.prompt, score_tokens=tuple(text.score_tokens or ()))
+
+
+def first_bundle(names: Iterable[str]) -> Bundle | None:
+    return next(filter(None, map(_bundle_of, names)), None)
+
+
+def _bundle_of(name: str) -> Bundle | None:
+    """The bundle that `name` is, or is a file of."""
+    path = Path(name)
+    folder = path.absolute().parent.parent if path.is_file() else path
+    return open_bundle(folder) if _is_bundle(folder) else None
+
+
+def load_any(request: SourceOptions) -> LoadedModel:
+    path = Path(request.model)
+    if bundle := _bundle_of(request.model):
+        path = path if path.is_file() else bundle.model_path()
+        file, processor = read_model(path), bundle.processor()
+        if processor.generates:
+            return _generating_subject(path, processor)
+        paddings = processor.paddings or {}
+        inputs = [dataclasses.replace(spec, padding=paddings.get(spec.name)) for spec in input_specs(file.model)]
+        return LoadedModel(str(path), processor, inputs, output_names(file.model), file.size, path)
+    if request.module is not None and request.module.instance is None and not names_module(request.model):
+        request = dataclasses.replace(request, module=None)  # those options are for another of the models
+    source = open_source(request)
+    name = request.model if isinstance(source.run, Path) else f"{request.model} (PyTorch)"
+    return LoadedModel(name, source.processor, source.inputs, source.outputs, source.size, source.run)
+
+
+def _generating_subject(path: Path, processor: Processor) -> LoadedModel:
+    """Its inputs are those of the prompt. The cache is the runner's own affair."""
+    if path.name.startswith("encoder_"):
+        raise OnnxpressError(f"{path} is half of a model. Name its decoder's file, or the bundle.")
+    files = [read_model(part) for part in (path, encoder_beside(path)) if part]
+    prompt = [spec for spec in input_specs(files[-1].model) if spec.name in _PROMPT_INPUTS]
+    inputs = [dataclasses.replace(spec, shape=(BATCH, LENGTH)) if len(spec.shape) == 2 else spec for spec in prompt]
+    return LoadedModel(str(path), processor, inputs, processor.task.outputs, sum(file.size for file in files), path)

@@ -1,1 +1,0 @@
-"""What `bench` does: each model lives in a process of its own, and they take turns."""

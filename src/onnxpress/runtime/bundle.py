@@ -1,0 +1,117 @@
+"""Open a bundle. Each file is held to its hash when it is first asked for: a damaged one may well run, and be wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from onnxpress.disk.failures import way_out
+from onnxpress.errors import OnnxpressError, first_line
+from onnxpress.precisions import default_file
+from onnxpress.runtime.generation.ports import encoder_beside
+from onnxpress.runtime.manifest import MANIFEST, Manifest, has_hash, read_manifest
+from onnxpress.runtime.processors.processor import ModelFiles, Processor
+from onnxpress.runtime.publishing import finish_publishing, is_publishing
+from onnxpress.runtime.tasks import find_task
+
+Read = TypeVar("Read")
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+    _whole: set[str] = field(default_factory=set, compare=False, repr=False)  # so that no file is hashed twice
+
+    @property
+    def default_precision(self) -> str:
+        return default_file({precision: model.passed for precision, model in self.manifest.models.items()})
+
+    def model_path(self, precision: str | None = None, hashed: bool = True) -> Path:
+        """Unless `hashed` is False, all of the model's files are checked first."""
+        model = self.manifest.models.get(precision or self.default_precision)
+        if model is None:
+            raise OnnxpressError(
+                f"{self.folder} has no {precision} file, only {', '.join(self.manifest.models)}. Choose one of "
+                "those, or build it again."
+            )
+        if not (self.folder / model.path).is_file():
+            raise OnnxpressError(f"{self.folder / model.path} is missing. Copy or build the bundle again.")
+        if hashed:
+            graphs = [part.as_posix() for part in (Path(model.path), encoder_beside(Path(model.path))) if part]
+            data = [name for name in self.manifest.hashes if name.startswith(tuple(f"{g}_data" for g in graphs))]
+            self.refuse_damaged([*graphs, *data])
+        return self.folder / model.path
+
+    def fault(self, name: str) -> str | None:
+        """What is wrong with one of the files, in words that can follow its name."""
+        path = self.folder / name
+        try:
+            if name not in self._whole and not has_hash(path, self.manifest.hashes.get(name, "")):
+                return "has changed" if path.is_file() else "is missing"
+        except OSError as error:
+            raise OnnxpressError(f"Cannot read {path}: {error.strerror}. {way_out(error)}.") from error
+        self._whole.add(name)
+        return None
+
+    def refuse_damaged(self, names: Iterable[str]) -> None:
+        for name in names:
+            if fault := self.fault(name):
+                raise OnnxpressError(f"{self.folder / name} {fault}. Copy or build the bundle again.")
+
+    def processor(self) -> Processor:
+        files = ModelFiles(self._text, self.manifest.text)
+        try:
+            task = find_task(self.manifest.task, bool(files.json("config.json").get("is_encoder_decoder")))
+            return task.processor(task, files)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise OnnxpressError(
+                f"A file of {self.folder} is missing or damaged ({first_line(error)}). Copy or build the bundle again."
+            ) from error
+
+    def _text(self, name: str) -> str:
+        self.refuse_damaged([name])
+        return (self.folder / name).read_text(encoding="utf-8-sig")
+
+
+def open_bundle(folder: Path) -> Bundle:
+    try:
+        finish_publishing(folder)
+        return Bundle(folder, read_manifest(folder))
+    except OSError as error:
+        raise OnnxpressError(f"Cannot read {folder}: {error.strerror}. {way_out(error)}.") from error
+
+
+def open_processor(folder: Path) -> Processor:
+    """The processor of a bundle, or of a folder in which an exporter has begun one."""
+    return open_bundle(folder).processor()
+
+
+def read_one_version(folder: Path, read: Callable[[Bundle], Read]) -> Read:
+    """What `read` makes of the bundle. If a build replaces that meanwhile, `read` starts again on the new one."""
+    while True:
+        before = _version(folder)
+        bundle = open_bundle(folder)
+        try:
+            result = read(bundle)
+        except OnnxpressError:
+            if _is_still(folder, before):
+                raise
+        else:
+            if _is_still(folder, before):
+                return result
+
+
+def _version(folder: Path) -> tuple[int, int] | None:
+    try:
+        status = (folder / MANIFEST).stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
+
+
+def _is_still(folder: Path, version: tuple[int, int] | None) -> bool:
+    # In this order: a move that has begun is either under way still, or has replaced the manifest.
+    return not is_publishing(folder) and _version(folder) == version

@@ -1,0 +1,100 @@
+"""Run a decoder's file, and its encoder's if it has one, with the cache passed from each call to the next."""
+
+from __future__ import annotations
+
+import collections.abc
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+
+from onnxpress.runtime.generation import ports as names
+from onnxpress.runtime.generation.ports import encoder_beside
+from onnxpress.runtime.tensors import Array, Engine, OpenFile, Runner, Tensors, TensorType
+
+# A position's logits are as long as the vocabulary, so only a text's last few are compared.
+COMPARED_POSITIONS = 6
+
+# Yields the next token's logits as [batch, vocabulary], and is sent the tokens that were chosen, as [batch].
+Steps = collections.abc.Generator[Array, Array, None]
+
+
+@runtime_checkable
+class Generator(Protocol):
+    def __call__(self, feed: Tensors) -> Tensors:
+        """The `compared_logits` of tokens that are all given."""
+        ...
+
+    def steps(self, feed: Tensors) -> Steps:
+        """Go on from the tokens in `feed`, which are padded on the left."""
+        ...
+
+
+def compared_logits(logits: Array, feed: Tensors) -> Tensors:
+    """Those of the last positions, less their mean, which a softmax ignores. Zero at padded positions."""
+    last = logits[:, -COMPARED_POSITIONS:]
+    centred = last - last.mean(-1, keepdims=True)
+    if names.DECODER_IDS not in feed:
+        centred[feed["attention_mask"][:, -last.shape[1] :] == 0] = 0
+    return {"last_logits": centred}
+
+
+def open_decoder(path: Path, open_file: OpenFile) -> Decoder:
+    encoder = encoder_beside(path)
+    return Decoder(open_file(path), open_file(encoder) if encoder else None)
+
+
+class Decoder:
+    def __init__(self, run: Engine, encode: Runner | None) -> None:
+        self._run, self._inputs, self._encode = run, run.inputs, encode
+        self._ids = "input_ids" if encode is None else names.DECODER_IDS
+
+    def __call__(self, feed: Tensors) -> Tensors:
+        """The logits at the last few positions: the first half from one call, and the rest from a step each."""
+        ids, has_cache = feed[self._ids], any(name.startswith(names.PAST) for name in self._inputs)
+        stepped = min(COMPARED_POSITIONS // 2, ids.shape[1] - 1) if has_cache else 0
+        start, state, logits = ids.shape[1] - stepped, self._first_state(feed), []
+        for stop in range(start, ids.shape[1] + 1):
+            if self._encode is None:
+                state["attention_mask"] = feed["attention_mask"][:, :stop]
+            new, kept = (
+                (ids[:, :start], COMPARED_POSITIONS - stepped) if stop == start else (ids[:, stop - 1 : stop], 1)
+            )
+            logits.append(self._advance(state, new, kept))
+        return compared_logits(np.concatenate(logits, axis=1), feed)
+
+    def steps(self, feed: Tensors) -> Steps:
+        state, new = self._first_state(feed), feed[self._ids]
+        while True:
+            new = (yield self._advance(state, new, kept=1)[:, -1])[:, None]
+            if self._encode is None:
+                state["attention_mask"] = np.pad(state["attention_mask"], ((0, 0), (0, 1)), constant_values=1)
+
+    def _first_state(self, feed: Tensors) -> dict[str, Array]:
+        state = with_empty_cache(feed, self._inputs)
+        if self._encode is not None:
+            state[names.ENCODER_STATES] = self._encode(feed)[names.ENCODER_OUTPUT]
+            state |= {names.ENCODER_MASK: feed["attention_mask"]} if "attention_mask" in feed else {}
+        return state
+
+    def _advance(self, state: dict[str, Array], new_ids: Array, kept: int) -> Array:
+        """The logits of the last `kept` of `new_ids`. `state` takes in their keys and values."""
+        outputs = self._run({**state, "input_ids": new_ids, names.LOGITS_TO_KEEP: np.array(kept)})
+        for name, present in outputs.items():
+            # Only the first call works out the encoder's.
+            if name.startswith(names.PRESENT) and not (".encoder." in name and state[names.USE_CACHE][0]):
+                state[names.PAST + name.removeprefix(names.PRESENT)] = present
+        state[names.USE_CACHE] = np.array([True])
+        return outputs["logits"][:, -kept:]
+
+
+def with_empty_cache(feed: Tensors, inputs: Mapping[str, TensorType]) -> dict[str, Array]:
+    """`feed` as a first call takes it."""
+    batch = len(feed.get(names.DECODER_IDS, feed.get("input_ids", ())))
+    caches = {
+        name: np.zeros([batch, *(dim if isinstance(dim, int) else 0 for dim in spec.shape[1:])], spec.dtype)
+        for name, spec in inputs.items()
+        if name.startswith(names.PAST)
+    }
+    return {**feed, **caches, names.USE_CACHE: np.array([False]), names.LOGITS_TO_KEEP: np.array(0)}

@@ -1,0 +1,24 @@
+"""One call's arrays, from an .npz file."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from onnxpress.errors import OnnxpressError, first_line
+
+
+def read_arrays(path: Path) -> dict[str, npt.NDArray[Any]]:
+    """All of an .npz file, as the inputs of one call."""
+    try:
+        with np.load(path.expanduser(), allow_pickle=False) as arrays:
+            return dict(arrays)
+    except Exception as error:  # NumPy and zipfile fail in many ways
+        cause = error.strerror if isinstance(error, OSError) else first_line(error)
+        raise OnnxpressError(
+            f"Cannot read {path} as an .npz file ({cause}). Write it with numpy.savez, with an array named after "
+            "each of the model's inputs."
+        ) from error

@@ -1,0 +1,133 @@
+"""Images to pixel values, as preprocessor_config.json describes. `build` checks this against Transformers."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from PIL import Image
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.runtime.media.images import open_image
+from onnxpress.runtime.processors.processor import BATCH_SIZE, Batch, Call, ModelFiles, Processor
+from onnxpress.runtime.sample import Sample
+from onnxpress.runtime.tensors import Array
+
+if TYPE_CHECKING:
+    from onnxpress.runtime.tasks.task import Task
+
+_MAX_IMAGES = 8  # in one batch
+_UNCROPPED_FROM = 384  # processors with `crop_pct` and no crop size squash the image instead from this size on
+# Settings that mean the same to every processor, or that change no pixel.
+PLAIN_SETTINGS = frozenset(
+    {"do_resize", "size", "resample", "do_center_crop", "crop_size", "do_rescale", "rescale_factor", "do_normalize"}
+    | {"image_mean", "image_std", "do_convert_rgb", "default_to_square", "data_format"}
+    | {"image_processor_type", "feature_extractor_type", "processor_class"}
+)
+
+
+class ImageProcessor(Processor):
+    def __init__(self, task: Task, files: ModelFiles) -> None:
+        super().__init__(task, files)
+        self.transform = ImageTransform(files.json("preprocessor_config.json"))
+
+    def sample(self, item: object, call: Call) -> Sample:
+        if not isinstance(item, str | os.PathLike | Image.Image):
+            raise self._refusal(item, "images or their paths")
+        return Sample(image=item if isinstance(item, Image.Image) else Path(item))
+
+    def batches(self, samples: Sequence[Sample], size: int = BATCH_SIZE) -> Iterator[Batch]:
+        for start in range(0, len(samples), size := min(size, _MAX_IMAGES)):
+            indices = range(start, min(start + size, len(samples)))
+            pixels = [self.transform.encode(open_image(samples[index].image or "")) for index in indices]
+            yield Batch(indices, {"pixel_values": np.stack(pixels)}, [None] * len(indices))
+
+
+class ImageTransform:
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self._config = config
+
+    def encode(self, image: Image.Image) -> Array:
+        """[channels, height, width]"""
+        config = self._config
+        if config.get("do_thumbnail"):
+            image = self._letterboxed(image)
+        elif config.get("do_resize", True) and config.get("size"):
+            image = self._resized(image)
+        if config.get("do_center_crop") and config.get("crop_size"):
+            image = _centre(image, *_width_and_height(config["crop_size"]))
+        pixels = np.asarray(image, np.float64)
+        if config.get("do_rescale", True):
+            pixels = pixels * config.get("rescale_factor", 1 / 255) - bool(config.get("rescale_offset"))
+        pixels = pixels.astype(np.float32)
+        if config.get("do_normalize", "image_mean" in config) and config.get("image_mean") is not None:
+            pixels = (pixels - np.float32(config["image_mean"])) / np.float32(config["image_std"])
+        if config.get("include_top") and config.get("image_std") is not None:  # Keras divided twice
+            pixels = pixels / np.float32(config["image_std"])
+        if config.get("do_flip_channel_order"):
+            pixels = pixels[..., ::-1]
+        return pixels.transpose(2, 0, 1)
+
+    @property
+    def _method(self) -> Image.Resampling:
+        return Image.Resampling(self._config.get("resample", Image.Resampling.BILINEAR))
+
+    def _letterboxed(self, image: Image.Image) -> Image.Image:
+        """The whole image, in the middle of a black one."""
+        width, height = _width_and_height(self._config.get("size") or {})
+        if self._config.get("do_align_long_axis") and (width - height) * (image.width - image.height) < 0:
+            image = image.transpose(Image.Transpose.ROTATE_270)
+        image = self._with_short_edge(image, min(width, height))
+        fitted = min(image.width, width), min(image.height, height)
+        if image.height > image.width:
+            fitted = max(1, image.width * fitted[1] // image.height), fitted[1]
+        elif image.width > image.height:
+            fitted = fitted[0], max(1, image.height * fitted[0] // image.width)
+        page = Image.new(image.mode, (width, height))
+        page.paste(image.resize(fitted, self._method), ((width - fitted[0]) // 2, (height - fitted[1]) // 2))
+        return page
+
+    def _resized(self, image: Image.Image) -> Image.Image:
+        size, method = self._config["size"], self._method
+        edge = size.get("shortest_edge") if isinstance(size, Mapping) else None
+        # Older configs give one number. It is the short edge if a crop follows that a square would not need.
+        cropped = self._config.get("do_center_crop") and self._config.get("crop_size") == size
+        if isinstance(size, int) and (cropped or self._config.get("crop_pct")):
+            edge = size
+        if edge is None:
+            return image.resize(_width_and_height(size), method)
+        share = self._config.get("crop_pct")
+        crops_later = self._config.get("do_center_crop") and self._config.get("crop_size")
+        if share and edge >= _UNCROPPED_FROM and not crops_later:
+            return image.resize((edge, edge), method)
+        image = self._with_short_edge(image, int(edge / share) if share else edge)
+        return _centre(image, edge, edge) if share and not crops_later else image
+
+    def _with_short_edge(self, image: Image.Image, short: int) -> Image.Image:
+        # Cut a long thin strip down before it is blown up to gigabytes.
+        if max(image.size) > 64 * min(image.size):
+            image = _centre(image, *(min(side, 64 * min(image.size)) for side in image.size))
+        long = int(short * max(image.size) / min(image.size))
+        return image.resize((short, long) if image.width <= image.height else (long, short), self._method)
+
+
+def dummy_image(size: tuple[int, int], seed: int = 0) -> Image.Image:
+    """Smooth blobs of colour, on which two ways of resizing agree as they do on a photograph."""
+    blobs = np.random.default_rng(seed).integers(0, 256, (12, 12, 3), np.uint8)
+    return Image.fromarray(blobs).resize(size, Image.Resampling.BICUBIC)
+
+
+def _width_and_height(size: int | Mapping[str, int]) -> tuple[int, int]:
+    if isinstance(size, int):
+        return size, size
+    if not size.get("width") or not size.get("height"):
+        raise OnnxpressError(f"The image size {dict(size)} in preprocessor_config.json is of a kind not supported.")
+    return size["width"], size["height"]
+
+
+def _centre(image: Image.Image, width: int, height: int) -> Image.Image:
+    left, top = (image.width - width) // 2, (image.height - height) // 2
+    return image.crop((left, top, left + width, top + height))

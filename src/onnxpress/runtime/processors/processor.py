@@ -1,0 +1,188 @@
+"""What every processor does: it makes samples into batches, runs a model on them, and has its task read the outputs."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+from tokenizers import Encoding
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.results import Prediction
+from onnxpress.runtime.padding import Paddings
+from onnxpress.runtime.processors.tokenization import TextSettings, TextTokenizer
+from onnxpress.runtime.sample import Sample
+from onnxpress.runtime.tensors import Array, OpenFile, Runner, Tensors
+
+if TYPE_CHECKING:
+    from onnxpress.runtime.tasks.task import Task
+
+BATCH_SIZE = 32
+OnText = Callable[[int, str], None]  # called with an input's number, and the next piece of its text
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """A folder's config and processor files."""
+
+    read: Callable[[str], str]  # a file's text, by its name
+    text: TextSettings | None  # from the manifest
+
+    def json(self, name: str) -> dict[str, Any]:
+        return dict(json.loads(self.read(name)))
+
+    def tokenizer(self) -> TextTokenizer:
+        if self.text is None:
+            raise ValueError("the manifest has no settings for its tokenizer")
+        return TextTokenizer(self.read("tokenizer.json"), self.text)
+
+
+@dataclass(frozen=True)
+class Call:
+    """What a caller gave besides the inputs. Each field is the keyword of that name."""
+
+    query: str | None = None
+    labels: tuple[str, ...] | None = None
+    chat: bool = False
+    max_new_tokens: int | None = None
+    batch_size: int = BATCH_SIZE
+    on_text: OnText | None = None
+
+
+_WHY_NOT = {
+    "query": "takes one input at a time",
+    "labels": "has no candidates to choose among",
+    "chat": "generates no text",
+    "max_new_tokens": "generates no text",
+}
+
+
+@dataclass(frozen=True)
+class Batch:
+    indices: Sequence[int]  # of its samples, among those asked for
+    feed: Tensors
+    tokens: Sequence[Encoding | None]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The numbers that a task reads from the outputs for one sample, and the tokens that they refer to."""
+
+    values: Array
+    sample: Sample
+    tokens: Encoding | None = None
+    independent: bool = False  # each value says yes or no to a label of its own
+    # Only for a model without a task: its outputs, and where each one's numbers end among `values`.
+    outputs: Tensors | None = None
+    ends: tuple[int, ...] = ()
+
+
+class Processor(abc.ABC):
+    """Made from a folder by `runtime.bundle.open_processor`, for the builder and for `load` alike."""
+
+    options: ClassVar[tuple[str, ...]] = ()  # those of `_WHY_NOT` that it takes
+    generates: ClassVar[bool] = False  # its model is run a token at a time, with a cache
+    paddings: Paddings | None = None  # the inputs that mark padding, if their names do not tell
+
+    def __init__(self, task: Task, files: ModelFiles) -> None:
+        self.task, self.text_settings, self.config = task, files.text, files.json("config.json")
+        named = self.config.get("id2label") or {}
+        self.labels = tuple(str(named.get(str(index), f"LABEL_{index}")) for index in range(len(named)))
+        self.is_multi_label = self.config.get("problem_type") == "multi_label_classification"
+
+    def open(self, path: Path, open_file: OpenFile) -> Runner:
+        """The model whose main file is `path`. `open_file` chooses the engine."""
+        return open_file(path)
+
+    def __call__(self, run: Runner, inputs: object, call: Call) -> list[Prediction]:
+        for name, why_not in _WHY_NOT.items():
+            if name not in self.options and getattr(call, name) is not getattr(Call, name):
+                raise OnnxpressError(f"{self.task.name} {why_not}. Leave out --{name.replace('_', '-')}.")
+        items = inputs if isinstance(inputs, Iterable) and not self.is_one_input(inputs, call) else [inputs]
+        return self.predict(run, [self.sample(item, call) for item in items], call)
+
+    def predict(self, run: Runner, samples: Sequence[Sample], call: Call) -> list[Prediction]:
+        return [
+            dataclasses.replace(self.task.predict(answer, self), truncated=self._was_truncated(answer))
+            for answer in self.answers(run, samples, call.batch_size)
+        ]
+
+    def answers(self, run: Runner, samples: Sequence[Sample], batch_size: int = BATCH_SIZE) -> list[Answer]:
+        found: dict[int, Answer] = {}
+        for batch in self.batches(samples, batch_size):
+            outputs = run(batch.feed)
+            found |= {
+                index: self.answer(samples[index], batch, outputs, row) for row, index in enumerate(batch.indices)
+            }
+        return [found[index] for index in range(len(samples))]
+
+    def answer(self, sample: Sample, batch: Batch, outputs: Tensors, row: int) -> Answer:
+        try:
+            values = np.array(self.task.read(self.row(batch, outputs, row)), np.float32)
+        except KeyError as missing:
+            raise OnnxpressError(
+                f"{self.task.name} needs an output called {missing}, and the model has {', '.join(outputs)}. "
+                "Choose another --task."
+            ) from None
+        return Answer(values, sample, batch.tokens[row], self.is_multi_label or values.shape == (1,))
+
+    def _was_truncated(self, answer: Answer) -> bool:
+        return self.is_truncated(answer.sample) if answer.tokens is None else bool(answer.tokens.overflowing)
+
+    # What each kind of input provides:
+
+    @abc.abstractmethod
+    def sample(self, item: object, call: Call) -> Sample:
+        """One of a caller's inputs. Raises OnnxpressError if the task has no answer for it."""
+
+    @abc.abstractmethod
+    def batches(self, samples: Sequence[Sample], size: int = BATCH_SIZE) -> Iterator[Batch]:
+        """Each sample once, in any order, with at most `size` in a batch."""
+
+    def is_one_input(self, inputs: object, call: Call) -> bool:
+        """Whether something that can be iterated is one input all the same."""
+        return isinstance(inputs, str | bytes | Mapping)
+
+    def row(self, batch: Batch, outputs: Tensors, row: int) -> Tensors:
+        """One sample's part of the outputs, without padding."""
+        return {name: array[row] for name, array in outputs.items()}
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text that some of the model's output ids spell."""
+        raise NotImplementedError(f"{self.task.name} gives no text")
+
+    def is_truncated(self, sample: Sample) -> bool:
+        return False
+
+    # What the builder asks, to make its samples and trials suit the task:
+
+    def suited(self, sample: Sample) -> Sample:
+        """Any sample of the right kind, as a test of this task."""
+        return sample
+
+    def for_calibration(self, sample: Sample, number: int) -> Sample:
+        """The `number`th calibration sample, varied in whatever all the samples would otherwise share."""
+        return sample
+
+    def trial_feeds(self) -> Mapping[str, Tensors]:
+        """Named inputs at unseen shapes, for a graph to which random values in such shapes would mean nothing."""
+        return {}
+
+    def _refusal(self, item: object, wanted: str) -> OnnxpressError:
+        return OnnxpressError(f"{self.task.name} takes {wanted}, but was given one {type(item).__name__} alone.")
+
+
+def by_length(lengths: Sequence[int], size: int, most: int) -> Iterator[list[int]]:
+    """Indices in groups of like length, so that little is padded: `most` bounds a group's length with its padding."""
+    waiting = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    start = 0
+    while start < len(waiting):
+        count = max(1, min(size, most // max(lengths[waiting[start]], 1)))
+        yield waiting[start : start + count]
+        start += count

@@ -1,0 +1,51 @@
+"""A query and a document inside a prompt. However long they are, the prompt's own words are all kept."""
+
+from __future__ import annotations
+
+import re
+
+from tokenizers import Encoding, Tokenizer
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.runtime.processors.truncation import TruncatingTokenizer
+
+QUERY, DOCUMENT = "{query}", "{document}"
+TEXT = "{text}"  # in the prompt of a chat
+
+
+class PairPrompt:
+    def __init__(self, template: str, tokenizer: Tokenizer, max_length: int) -> None:
+        # The prompt's three stretches of text, with the two fields between them.
+        self._parts = re.split(f"({re.escape(QUERY)}|{re.escape(DOCUMENT)})", template)
+        # It sees past the limit, to tell by how much a filled prompt is too long.
+        self._tokenizer, self._max_length = TruncatingTokenizer(tokenizer, 2 * max_length), max_length
+        self._room = max_length - len(self._filled("", ""))
+        if self._room < 2:
+            raise OnnxpressError(f"The prompt alone fills the model's {max_length} tokens. Give a shorter --prompt.")
+
+    def tokenize(self, query: str, document: str) -> Encoding:
+        whole = self._filled(query, document)
+        if len(whole) <= self._max_length:
+            return whole
+        query_tokens, document_tokens, room = self._encode(query), self._encode(document), self._room
+        while len(whole) > self._max_length:  # tokens can split where a field meets the prompt
+            # The document gives way first, but keeps half the room.
+            for_query = min(len(query_tokens), max(room - len(document_tokens), room // 2))
+            whole = self._filled(
+                _cut(query, query_tokens, for_query), _cut(document, document_tokens, room - for_query)
+            )
+            room -= max(len(whole) - self._max_length, 1)
+        marked = Encoding.merge([whole, whole])
+        marked.truncate(len(whole))  # what overflows is how a caller sees that the text was cut
+        return marked
+
+    def _filled(self, query: str, document: str) -> Encoding:
+        fields = {QUERY: query, DOCUMENT: document}
+        return self._encode("".join(fields.get(part, part) for part in self._parts))
+
+    def _encode(self, text: str) -> Encoding:
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+
+def _cut(text: str, tokens: Encoding, count: int) -> str:
+    return text if count >= len(tokens) else text[: tokens.offsets[max(count, 0)][0]]

@@ -1,0 +1,75 @@
+"""Texts, and pairs of texts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from tokenizers import Encoding
+
+from onnxpress.runtime.processors.processor import BATCH_SIZE, Batch, Call, ModelFiles, Processor, by_length
+from onnxpress.runtime.sample import Kind, Sample
+from onnxpress.runtime.tensors import Tensors
+
+if TYPE_CHECKING:
+    from onnxpress.runtime.tasks.task import Task
+
+MAX_TOKENS = 2048  # in one batch, padding included
+
+
+class TextProcessor(Processor):
+    def __init__(self, task: Task, files: ModelFiles) -> None:
+        super().__init__(task, files)
+        self.tokenizer = files.tokenizer()
+
+    def sample(self, item: object, call: Call) -> Sample:
+        if not isinstance(item, str):
+            raise self._refusal(item, "texts")
+        return Sample(item)
+
+    def tokenize(self, sample: Sample) -> Encoding:
+        return self.tokenizer.tokenize(sample.text or "", None)
+
+    def batches(self, samples: Sequence[Sample], size: int = BATCH_SIZE) -> Iterator[Batch]:
+        tokens = [self.tokenize(sample) for sample in samples]
+        for indices in by_length(list(map(len, tokens)), size, MAX_TOKENS):
+            rows = [tokens[index] for index in indices]
+            yield Batch(indices, self.tokenizer.pad(rows), rows)
+
+    def row(self, batch: Batch, outputs: Tensors, row: int) -> Tensors:
+        real = batch.feed["attention_mask"][row] == 1
+        return {
+            name: array[row][real] if name in self.task.token_outputs else array[row] for name, array in outputs.items()
+        }
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(list(ids), skip_special_tokens=False)).strip()
+
+    def is_truncated(self, sample: Sample) -> bool:
+        return bool(self.tokenize(sample).overflowing)
+
+
+class PairProcessor(TextProcessor):
+    """Two texts in one row. A task whose columns are those of one text takes one alone too."""
+
+    options = ("query",)
+
+    def is_one_input(self, inputs: object, call: Call) -> bool:
+        is_one_pair = self.task.kind is Kind.PAIR and call.query is None and isinstance(inputs, tuple)
+        return (is_one_pair and _is_pair(inputs)) or super().is_one_input(inputs, call)
+
+    def sample(self, item: object, call: Call) -> Sample:
+        if call.query is not None and isinstance(item, str):
+            return Sample(call.query, item)
+        if call.query is None and isinstance(item, tuple | list) and _is_pair(item):
+            return Sample(*item)
+        if self.task.kind is Kind.PAIR:
+            raise self._refusal(item, "a --query with texts, or tuples of two texts")
+        return super().sample(item, call)
+
+    def tokenize(self, sample: Sample) -> Encoding:
+        return self.tokenizer.tokenize(sample.text or "", sample.text_pair)
+
+
+def _is_pair(item: object) -> bool:
+    return isinstance(item, tuple | list) and len(item) == 2 and all(isinstance(part, str) for part in item)

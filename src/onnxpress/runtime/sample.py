@@ -1,0 +1,80 @@
+"""One example that a model can be run on, and a set of them with its origin."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy.typing as npt
+from PIL.Image import Image
+
+from onnxpress.runtime.media.audio import Recording
+
+OUR_ORIGINS = ("built-in", "made-up")  # of the samples that are not the user's
+
+
+class Kind(enum.Enum):
+    """What a task needs of each sample."""
+
+    TEXT = "text"  # `text`, and `text_pair` where the data has one
+    PAIR = "pair"  # `text` and `text_pair`: a query and a document, or a question and its context
+    IMAGE = "image"
+    AUDIO = "audio"
+    FEED = "feed"  # the graph's inputs themselves
+
+
+@dataclass(frozen=True)
+class Columns:
+    """What a task reads from a data file: the kind of its inputs, and the role of each column that it can use."""
+
+    kind: Kind
+    roles: tuple[str, ...] = ()
+
+
+TEXTS = Columns(Kind.TEXT, ("tokens", "tags", "text", "text_pair", "label", "score"))
+PAIRS = Columns(Kind.PAIR, ("text", "text_pair", "label", "score"))
+IMAGES = Columns(Kind.IMAGE, ("image", "label"))
+SPEECH = Columns(Kind.AUDIO, ("audio", "transcript"))
+ARRAYS = Columns(Kind.FEED)
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    text: str | None = None
+    text_pair: str | None = None
+    image: Path | Image | None = None
+    feed: Mapping[str, npt.NDArray[Any]] | None = None  # with a batch axis
+    audio: Path | Recording | None = None
+    candidates: tuple[str, ...] | None = None  # labels to choose among for `image`, in place of the model's own
+    is_chat: bool = False  # `text` is a message to the model, and not the start of a text
+    continuation: tuple[int, ...] | None = None  # the tokens that the original generates for it
+    # The right answer, where the data has one:
+    label: str | None = None  # a class's name or number, a document's relevance, or a transcript
+    score: float | None = None  # how alike the two texts are
+    tokens: tuple[str, ...] | None = None  # the words of `text`
+    tags: tuple[str, ...] | None = None  # one for each word
+    row: str | None = None  # where the user's data has it, in words that quote nothing: "line 7"
+    id: str | None = None  # tells the samples of one build apart; a variation of a sample keeps it
+
+
+@dataclass(frozen=True)
+class SampleSet:
+    samples: tuple[Sample, ...]
+    origin: str  # "built-in", the file's name without its folder, or "given in Python"
+    available: int  # how many there were to choose from
+    notes: tuple[str, ...] = ()  # what was skipped or assumed, in sentences for the user
+
+    @classmethod
+    def numbered(
+        cls, samples: Iterable[Sample], origin: str, available: int = 0, notes: tuple[str, ...] = ()
+    ) -> SampleSet:
+        own = tuple(dataclasses.replace(item, id=f"{origin} {number}") for number, item in enumerate(samples, 1))
+        return cls(own, origin, available or len(own), notes)
+
+    @property
+    def built_in(self) -> bool:
+        return self.origin == "built-in"

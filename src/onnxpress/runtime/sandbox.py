@@ -1,0 +1,106 @@
+"""Run ONNX files in a process of their own, so that a crash of ONNX Runtime fails a check and does not end ours."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import logging
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.runtime.providers import UnloadableError
+from onnxpress.runtime.session import Session
+from onnxpress.runtime.tensors import Engine, Runner, Tensors, TensorType
+from onnxpress.runtime.workers import Worker, WorkerDiedError, in_own_process
+
+_Opening = tuple[Path, Sequence[str], int | None]  # a file, its providers and its threads
+
+
+class CrashError(UnloadableError):
+    """ONNX Runtime took its process down."""
+
+
+class Sandbox:
+    """Opens files like `Session`. After a crash the next call starts a new process. MemoryError means no room."""
+
+    def __init__(self) -> None:
+        self._stack = contextlib.ExitStack()
+        self._worker: Worker | None = None
+        self._numbers = itertools.count()
+        self._unused: list[int] = []
+
+    def __enter__(self) -> Sandbox:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._worker = None
+        self._stack.close()
+
+    def open(self, path: Path, providers: Sequence[str] = (), threads: int | None = None) -> Engine:
+        number, opening = next(self._numbers), (path, providers, threads)
+        inputs, warning = self._ask("open", number, opening)
+        if warning:
+            logging.getLogger("onnxpress").warning(warning)
+        engine = _Remote(inputs, functools.partial(self._ask, "run", number, opening))
+        weakref.finalize(engine, self._unused.append, number)
+        return engine
+
+    def _ask(self, method: str, number: int, opening: _Opening, *arguments: object) -> Any:
+        self._worker = self._worker or self._stack.enter_context(in_own_process(_Sessions))
+        try:
+            while self._unused:
+                self._worker.ask("close", self._unused.pop())
+            return self._worker.ask(method, number, opening, *arguments)
+        except WorkerDiedError as death:
+            self.close()
+            if not death.crash:
+                raise
+            doing = "loaded" if method == "open" else "ran"
+            raise CrashError(f"ONNX Runtime crashed ({death.crash}) as it {doing} {opening[0].name}.") from None
+
+
+@dataclass(eq=False)
+class _Remote:
+    inputs: Mapping[str, TensorType]
+    run: Runner
+
+    def __call__(self, feed: Tensors) -> Tensors:
+        return self.run(dict(feed))
+
+
+class _Sessions:
+    def __init__(self) -> None:
+        self._opened: dict[int, Session] = {}
+
+    def open(self, number: int, opening: _Opening) -> tuple[Mapping[str, TensorType], str]:
+        with _telling_want_of_memory():
+            self._opened[number] = Session(*opening)
+        return self._opened[number].inputs, self._opened[number].warning
+
+    def run(self, number: int, opening: _Opening, feed: Tensors) -> Tensors:
+        if number not in self._opened:  # it was opened in a process that has crashed since
+            self.open(number, opening)
+        with _telling_want_of_memory():
+            return self._opened[number](feed)
+
+    def close(self, number: int) -> None:
+        self._opened.pop(number, None)
+
+
+@contextlib.contextmanager
+def _telling_want_of_memory() -> Iterator[None]:
+    """ONNX Runtime reports it as it does any other error."""
+    try:
+        yield
+    except OnnxpressError as error:
+        if any(words in str(error) for words in ("Failed to allocate", "bad_alloc", "bad allocation")):
+            raise MemoryError from error
+        raise

@@ -1,0 +1,171 @@
+"""ONNX Runtime, with inputs bound by name and errors that say what to do."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+
+from onnxpress.errors import OnnxpressError, check_threads, first_line
+from onnxpress.runtime.forks import ForkSafe
+from onnxpress.runtime.providers import (
+    CPU_PROVIDER,
+    PlacedNode,
+    UnloadableError,
+    check_placement,
+    configure,
+    find_provider,
+    placement,
+)
+from onnxpress.runtime.tensors import Array, TensorType
+
+ort.disable_telemetry_events()
+
+_FATAL_ONLY = 4  # errors reach us as exceptions; logged as well, they would land in the user's terminal
+_NUMPY_TYPES: dict[str, np.dtype[np.generic]] = {
+    f"tensor({name})": np.dtype({"float": "float32", "string": "object"}.get(name, name))
+    for name in (
+        "float",
+        "float16",
+        "double",
+        "bool",
+        "string",
+        *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)),
+    )
+}
+
+
+class Session:
+    def __init__(
+        self, model: Path | bytes, providers: Sequence[str] = (), threads: int | None = None, lasting: bool = False
+    ) -> None:
+        self.name = _name(model)
+        threads = _checked_threads(threads)
+        chosen = list(dict.fromkeys(map(find_provider, providers))) or [CPU_PROVIDER]
+        file = _File.at(model) if isinstance(model, Path) else None
+        session = _open(model, chosen, threads, lasting)
+        has_threads = threads != 1 or chosen != [CPU_PROVIDER]
+        self._session = ForkSafe(session, has_threads, functools.partial(_for_child, file, chosen, threads))
+        self._placement = placement(session) if chosen != [CPU_PROVIDER] else None
+        self.warning = check_placement(self.name, chosen, self._placement) if chosen != [CPU_PROVIDER] else ""
+        if self.warning:
+            logging.getLogger("onnxpress").warning(self.warning)
+        self.inputs: Mapping[str, TensorType] = {item.name: _tensor_type(item) for item in session.get_inputs()}
+        self._optional = {item.name: _tensor_type(item) for item in session.get_overridable_initializers()}
+        self.outputs: list[str] = [item.name for item in session.get_outputs()]
+
+    def __call__(self, feed: Mapping[str, Array]) -> dict[str, Array]:
+        """Takes what it needs from `feed`, in the types that it needs."""
+        if missing := [name for name in self.inputs if name not in feed]:
+            raise OnnxpressError(f"{self.name} needs the input {', '.join(missing)}, but was given {', '.join(feed)}.")
+        with self._session.use() as session:
+            return self._run(session, feed)
+
+    def _run(self, session: ort.InferenceSession, feed: Mapping[str, Array]) -> dict[str, Array]:
+        try:
+            own = {
+                name: np.asarray(feed[name], port.dtype)
+                for name, port in {**self.inputs, **self._optional}.items()
+                if name in feed
+            }
+            return dict(zip(self.outputs, session.run(None, own), strict=True))
+        except Exception as error:
+            raise OnnxpressError(f"{self.name} fails on this input: {' '.join(str(error).split())[:400]}") from error
+
+    def left_to_cpu(self) -> list[PlacedNode]:
+        """The nodes that the providers asked for did not take. Arithmetic on shapes is among them by design."""
+        if self._placement is None:
+            raise OnnxpressError(
+                "Only a provider other than the CPU, in ONNX Runtime 1.24 or later, tells what it left."
+            )
+        return [node for node in self._placement if node.provider == CPU_PROVIDER]
+
+
+def _open(model: Path | bytes, providers: Sequence[str], threads: int, lasting: bool) -> ort.InferenceSession:
+    options = ort.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = threads
+    # ONNX Runtime would keep a plan of memory for every shape that it is ever given.
+    options.enable_mem_pattern = not lasting
+    # Threads that spin after a call would take the cores from whatever runs next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if isinstance(model, bytes):
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    named = configure(options, providers)
+    try:
+        source = str(model) if isinstance(model, Path) else model
+        session = ort.InferenceSession(source, options, providers=named, enable_fallback=False)
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        if "Failed to get a WebGPU" in str(error):
+            raise OnnxpressError(
+                f"WebGPU did not start: {_tail(error)} Check the graphics driver, or leave out --provider."
+            ) from error
+        raise UnloadableError(
+            f"ONNX Runtime {ort.__version__} cannot load {_name(model)}: {first_line(error)}"
+        ) from error
+    if missing := set(providers) - set(session.get_providers()):
+        raise OnnxpressError(f"{', '.join(sorted(missing))} did not start. Check its drivers, or use the CPU.")
+    return session
+
+
+@dataclass(frozen=True)
+class _File:
+    """A file as it was at one moment."""
+
+    path: Path
+    version: tuple[int, int, int] | None  # None if it was not there
+
+    @classmethod
+    def at(cls, path: Path) -> _File:
+        try:
+            status = path.stat()
+        except OSError:
+            return cls(path.absolute(), None)
+        return cls(path.absolute(), (status.st_ino, status.st_size, status.st_mtime_ns))
+
+    def is_unchanged(self) -> bool:
+        return self == _File.at(self.path)
+
+
+def _for_child(
+    file: _File | None, providers: Sequence[str], threads: int, inherited: ort.InferenceSession
+) -> ort.InferenceSession:
+    """A forked child's own session for the same model."""
+    if list(providers) != [CPU_PROVIDER]:
+        raise OnnxpressError(
+            f"{providers[0]} was started before this process was forked, and a device does not survive a fork. "
+            "Load the model only after forking, or start processes by spawning."
+        )
+    if file is not None and file.is_unchanged():
+        session = _open(file.path, providers, threads, lasting=True)
+        if file.is_unchanged():
+            return session
+    # Another file would not match the tokenizer and labels in memory. Calls do the missing threads' work themselves.
+    logging.getLogger("onnxpress").warning(
+        "The model's file has changed or gone since it was loaded, so this forked process runs its parent's copy, on "
+        "one thread. Load the model again to run the file that is there now."
+    )
+    return inherited
+
+
+def _name(model: Path | bytes) -> str:
+    return model.name if isinstance(model, Path) else "the graph"
+
+
+def _checked_threads(threads: int | None) -> int:
+    check_threads(threads)
+    return threads or 0
+
+
+def _tail(error: Exception) -> str:
+    """The cause, without the C++ signatures that come before it."""
+    return "Failed to get" + " ".join(str(error).rpartition("Failed to get")[2].split()).rstrip(".")[:300] + "."
+
+
+def _tensor_type(port: ort.NodeArg) -> TensorType:
+    return TensorType(_NUMPY_TYPES.get(port.type), tuple(port.shape or ()))

@@ -1,0 +1,47 @@
+"""One file for each task: what goes in, what a user reads from the outputs, and how two models are compared."""
+
+from __future__ import annotations
+
+from onnxpress.errors import unknown_choice
+from onnxpress.runtime.tasks import (
+    audio_classification,
+    ctc,
+    feature_extraction,
+    fill_mask,
+    generation,
+    image_classification,
+    image_feature_extraction,
+    question_answering,
+    tensors,
+    text_classification,
+    text_ranking,
+    token_classification,
+    zero_shot_image_classification,
+)
+from onnxpress.runtime.tasks.task import Task
+
+TASKS = (
+    text_classification.TASK,
+    token_classification.TASK,
+    question_answering.TASK,
+    fill_mask.TASK,
+    text_ranking.TASK,
+    feature_extraction.TASK,
+    image_classification.TASK,
+    image_feature_extraction.TASK,
+    zero_shot_image_classification.TASK,
+    audio_classification.TASK,
+    ctc.TASK,
+    generation.TEXT,
+    generation.TEXT_TO_TEXT,
+    generation.SPEECH_TO_TEXT,
+    tensors.TASK,
+)
+
+
+def find_task(name: str, has_decoder: bool = False) -> Task:
+    """Speech is recognised with a decoder or without, under one name."""
+    named = [task for task in TASKS if task.name == name]
+    if not named:
+        raise unknown_choice("task", name, dict.fromkeys(task.name for task in TASKS))
+    return next((task for task in named if task.processor.generates == has_decoder), named[0])

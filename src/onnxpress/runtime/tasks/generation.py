@@ -1,0 +1,63 @@
+"""The tasks that generate. Two models are compared by what each expects next, along the original's own text."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxpress.results import Prediction
+from onnxpress.runtime.processors.generation import DecoderProcessor, EncoderDecoderProcessor
+from onnxpress.runtime.processors.processor import Answer
+from onnxpress.runtime.sample import SPEECH, TEXTS
+from onnxpress.runtime.tasks.scoring import same_label
+from onnxpress.runtime.tasks.task import Metric, Task, Usage
+from onnxpress.runtime.tensors import Array
+
+
+def _log_shares(logits: Array) -> Array:
+    lowered = logits.astype(np.float64) - logits.max(-1, keepdims=True)
+    result: Array = lowered - np.log(np.exp(lowered).sum(-1, keepdims=True))
+    return result
+
+
+def _divergence(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
+    """KL, in nats for each position."""
+    total = 0.0
+    for right, answer in zip(expected, actual, strict=True):
+        theirs, ours = _log_shares(right.values), _log_shares(answer.values)
+        total += float((np.exp(theirs) * (theirs - ours)).sum())
+    return max(total, 0) / sum(len(answer.values) for answer in expected)
+
+
+TEXT = Task(
+    name="text-generation",
+    processor=DecoderProcessor,
+    columns=TEXTS,
+    outputs=("last_logits",),
+    read=lambda outputs: outputs["last_logits"],
+    predict=lambda answer, processor: Prediction(text=processor.decode(answer.values.argmax(-1).tolist())),
+    metric=Metric("next token agreement", same_label, 0.9, divergence=_divergence),  # near ties are common
+    usage=Usage(
+        '["Once upon a time"], max_new_tokens=40',
+        "text",
+        browser_arguments='"Once upon a time", { max_new_tokens: 40 }',
+    ),
+)
+TEXT_TO_TEXT = dataclasses.replace(
+    TEXT,
+    name="text2text-generation",
+    processor=EncoderDecoderProcessor,
+    usage=Usage(
+        '["translate English to German: Good morning."]',
+        "text",
+        browser_arguments='"translate English to German: Good morning."',
+    ),
+)
+SPEECH_TO_TEXT = dataclasses.replace(
+    TEXT_TO_TEXT,
+    name="automatic-speech-recognition",
+    columns=SPEECH,
+    usage=Usage('["speech.wav"]', "text"),
+)

@@ -1,0 +1,29 @@
+"""A vector for an image."""
+
+from __future__ import annotations
+
+from onnxpress.runtime.processors.image import ImageProcessor
+from onnxpress.runtime.sample import IMAGES
+from onnxpress.runtime.tasks.scoring import cosine, embed
+from onnxpress.runtime.tasks.task import Metric, Task, Usage
+from onnxpress.runtime.tensors import Array, Tensors
+
+
+def _read(outputs: Tensors) -> Array:
+    for name in ("image_embeds", "pooler_output"):  # other exporters use the second
+        if name in outputs:
+            return outputs[name].ravel()
+    first_token: Array = outputs["last_hidden_state"][0]
+    return first_token
+
+
+TASK = Task(
+    name="image-feature-extraction",
+    processor=ImageProcessor,
+    columns=IMAGES,
+    outputs=("image_embeds",),
+    read=_read,
+    predict=embed,
+    metric=Metric("cosine", cosine, 0.99),
+    usage=Usage('["photo.jpg"]', "vector", browser_arguments='["photo.jpg"]'),
+)

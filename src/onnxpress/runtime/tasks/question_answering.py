@@ -1,0 +1,52 @@
+"""The part of a context that answers a question."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxpress.results import Prediction, Span
+from onnxpress.runtime.processors.processor import Answer
+from onnxpress.runtime.processors.text import PairProcessor
+from onnxpress.runtime.sample import PAIRS
+from onnxpress.runtime.tasks.scoring import softmax
+from onnxpress.runtime.tasks.task import Metric, Task, Usage
+
+_LONGEST_ANSWER = 30  # tokens
+
+
+def _best_spans(answer: Answer) -> tuple[Span, ...]:
+    assert answer.tokens is not None
+    context = [index for index, part in enumerate(answer.tokens.sequence_ids) if part == 1]
+    if not context:
+        return ()
+    starts, ends = softmax(answer.values[context].T)
+    scores = np.tril(np.triu(np.outer(starts, ends)), _LONGEST_ANSWER - 1)
+    first, last = np.unravel_index(scores.argmax(), scores.shape)
+    start, end = answer.tokens.offsets[context[first]][0], answer.tokens.offsets[context[last]][1]
+    return (Span((answer.sample.text_pair or "")[start:end], start, end, float(scores[first, last])),)
+
+
+def _same_answer(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
+    texts = [[[span.text for span in _best_spans(answer)] for answer in answers] for answers in (expected, actual)]
+    return float(np.mean([a == b for a, b in zip(*texts, strict=True)]))
+
+
+TASK = Task(
+    name="question-answering",
+    processor=PairProcessor,
+    columns=PAIRS,
+    outputs=("start_logits", "end_logits"),
+    token_outputs=("start_logits", "end_logits"),
+    read=lambda outputs: np.stack([outputs["start_logits"], outputs["end_logits"]], axis=1),
+    predict=lambda answer, processor: Prediction(spans=_best_spans(answer)),
+    # Where a context holds no answer, the best span is nearly a tie.
+    metric=Metric("answer agreement", _same_answer, 0.95, counts_samples=True),
+    usage=Usage(
+        '["Ada Lovelace was born in London."], query="Where was she born?"',
+        "spans",
+        tokenizer_arguments='[("Where was she born?", "Ada Lovelace was born in London.")]',
+        browser_arguments='"Where was she born?", "Ada Lovelace was born in London."',
+    ),
+)

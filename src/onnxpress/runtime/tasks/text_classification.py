@@ -1,0 +1,20 @@
+"""A label for a text, or for a pair of texts."""
+
+from __future__ import annotations
+
+from onnxpress.runtime.processors.text import PairProcessor
+from onnxpress.runtime.sample import TEXTS
+from onnxpress.runtime.tasks.scoring import ACCURACY, classify, same_label
+from onnxpress.runtime.tasks.task import Metric, Task, Usage
+
+_EXAMPLE = '["The parcel came a day early."]'
+
+TASK = Task(
+    name="text-classification",
+    processor=PairProcessor,
+    columns=TEXTS,
+    predict=classify,
+    metric=Metric("label agreement", same_label, 0.98, counts_samples=True),
+    scorer=ACCURACY,
+    usage=Usage(_EXAMPLE, "labels[0]", tokenizer_arguments=_EXAMPLE, browser_arguments=_EXAMPLE),
+)

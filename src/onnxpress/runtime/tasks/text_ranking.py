@@ -1,0 +1,63 @@
+"""How well a document answers a query, by a cross-encoder or a language model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.results import Prediction
+from onnxpress.runtime.processors.processor import Answer, Processor
+from onnxpress.runtime.processors.text import PairProcessor
+from onnxpress.runtime.sample import PAIRS
+from onnxpress.runtime.tasks.scoring import labelled, mean, sigmoid, spearman
+from onnxpress.runtime.tasks.task import Metric, Scorer, Task, Usage
+from onnxpress.runtime.tensors import Array
+
+
+def _score(answer: Answer) -> float:
+    """One logit, or how far the last of several ("relevant") leads the first."""
+    return float(answer.values[-1] - (answer.values[0] if answer.values.size > 1 else 0))
+
+
+def _predict(answer: Answer, processor: Processor) -> Prediction:
+    temperature = processor.text_settings.score_temperature if processor.text_settings else None
+    if temperature is None:
+        return Prediction(score=_score(answer))
+    return Prediction(score=float(sigmoid(np.array(_score(answer) / temperature))))
+
+
+def _rank_correlation(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
+    return spearman(np.array([_score(answer) for answer in expected]), np.array([_score(answer) for answer in actual]))
+
+
+def _reciprocal_ranks(answers: Sequence[Answer], processor: Processor) -> Array:
+    queries: dict[str | None, list[bool]] = {}
+    for answer in sorted(answers, key=_score, reverse=True):
+        try:
+            queries.setdefault(answer.sample.text, []).append(float(answer.sample.label or 0) > 0)
+        except ValueError:
+            raise OnnxpressError(f"the label {answer.sample.label!r} is not a relevance such as 0 or 1") from None
+    ranked = [relevant for _, relevant in sorted(queries.items(), key=str) if any(relevant) and len(relevant) > 1]
+    if not ranked:
+        raise OnnxpressError("no query has a relevant document among several")
+    return np.array([1 / (relevant.index(True) + 1) for relevant in ranked])
+
+
+TASK = Task(
+    name="text-ranking",
+    processor=PairProcessor,
+    columns=PAIRS,
+    read=lambda outputs: outputs["logits"].ravel(),
+    predict=_predict,
+    metric=Metric("rank correlation", _rank_correlation, 0.98),
+    scorer=Scorer("MRR", labelled, _reciprocal_ranks, mean),
+    usage=Usage(
+        '["Paris is in France.", "Bees make honey."], query="Where is Paris?"',
+        "score",
+        tokenizer_arguments='[("Where is Paris?", "Paris is in France.")]',
+        browser_arguments='["Where is Paris?"], { text_pair: ["Paris is in France."], padding: true, truncation: true, '
+        "return_token_type_ids: true }",
+    ),
+)

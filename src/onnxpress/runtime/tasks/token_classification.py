@@ -1,0 +1,80 @@
+"""The entities in a text."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.results import Prediction, Span
+from onnxpress.runtime.processors.processor import Answer, Processor
+from onnxpress.runtime.processors.text import TextProcessor
+from onnxpress.runtime.sample import TEXTS, Sample
+from onnxpress.runtime.tasks.scoring import label_index, label_name, same_label, softmax
+from onnxpress.runtime.tasks.task import Metric, Scorer, Task, Usage
+from onnxpress.runtime.tensors import Array
+
+
+def _entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
+    """Each entity's type, first word and last word, from BIO, BIOES or plain tags."""
+    found: list[tuple[str, int, int]] = []
+    is_open = False
+    for index, tag in enumerate(tags):
+        mark, name = (tag[0], tag[2:]) if tag[1:2] == "-" and tag[0] in "BIESLU" else ("I", tag)
+        if is_open and mark in "IEL" and found[-1][0] == name:
+            found[-1] = (name, found[-1][1], index)
+        elif tag != "O":
+            found.append((name, index, index))
+        is_open = tag != "O" and mark in "BI"
+    return found
+
+
+def _predict(answer: Answer, processor: Processor) -> Prediction:
+    assert answer.tokens is not None
+    words: dict[int, list[int]] = {}
+    for index, word in enumerate(answer.tokens.word_ids):
+        if word is not None:
+            words.setdefault(word, []).append(index)
+    pieces, offsets, text = list(words.values()), answer.tokens.offsets, answer.sample.text or ""
+    scores = softmax(answer.values[[indices[0] for indices in pieces]])  # a word takes the tag of its first piece
+    spans = []
+    for name, first, last in _entities([label_name(index, processor.labels) for index in scores.argmax(1)]):
+        start, end = offsets[pieces[first][0]][0], offsets[pieces[last][-1]][1]
+        start += len(text[start:end]) - len(text[start:end].lstrip())
+        spans.append(Span(text[start:end], start, end, float(scores[first : last + 1].max(1).mean()), name))
+    return Prediction(spans=tuple(spans))
+
+
+def _tagged(samples: Sequence[Sample]) -> list[Sample]:
+    return [Sample(" ".join(s.tokens), tokens=s.tokens, tags=s.tags) for s in samples if s.tokens and s.tags]
+
+
+def _counts(answers: Sequence[Answer], processor: Processor) -> Array:
+    """For each text: entities found rightly, found in all, and there to find. Truncated words do not count."""
+    rows = []
+    for answer in answers:
+        assert answer.tokens is not None and answer.sample.tokens and answer.sample.tags
+        starts = np.cumsum([0, *(len(word) + 1 for word in answer.sample.tokens[:-1])])
+        firsts = [answer.tokens.char_to_token(int(start)) for start in starts]
+        if len(firsts) != len(answer.sample.tags):
+            raise OnnxpressError("a row has more or fewer tags than tokens")
+        seen = [(first, tag) for first, tag in zip(firsts, answer.sample.tags, strict=True) if first is not None]
+        truth = set(_entities([processor.labels[label_index(tag, processor)] for _, tag in seen]))
+        found = set(_entities([label_name(answer.values[first].argmax(), processor.labels) for first, _ in seen]))
+        rows.append((len(truth & found), len(found), len(truth)))
+    return np.array(rows, float)
+
+
+_EXAMPLE = '["Ada Lovelace was born in London."]'
+
+TASK = Task(
+    name="token-classification",
+    processor=TextProcessor,
+    columns=TEXTS,
+    token_outputs=("logits",),
+    predict=_predict,
+    metric=Metric("tag agreement", same_label, 0.98),
+    scorer=Scorer("entity F1", _tagged, _counts, lambda rows: float(2 * rows[:, 0].sum() / max(rows[:, 1:].sum(), 1))),
+    usage=Usage(_EXAMPLE, "spans", tokenizer_arguments=_EXAMPLE, browser_arguments=_EXAMPLE),
+)

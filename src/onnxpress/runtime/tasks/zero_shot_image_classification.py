@@ -1,0 +1,138 @@
+"""The best of any labels for an image, by a model with one encoder for texts and one for images, such as CLIP."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import importlib.resources
+import itertools
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
+
+import numpy as np
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.results import Prediction
+from onnxpress.runtime.processors.image import ImageProcessor, dummy_image
+from onnxpress.runtime.processors.processor import BATCH_SIZE, Answer, Batch, Call, ModelFiles, Processor
+from onnxpress.runtime.sample import IMAGES, Sample
+from onnxpress.runtime.tasks.scoring import ACCURACY, ranked_labels, same_label
+from onnxpress.runtime.tasks.task import Metric, Task, Usage
+from onnxpress.runtime.tensors import Array, Tensors
+
+PROMPT = "This is a photo of {}."  # as the Transformers pipeline has it
+MAX_CANDIDATES = 1000
+_CALIBRATION_CANDIDATES = 4
+
+
+class ZeroShotProcessor(ImageProcessor):
+    """Its `labels` are the default candidates. A fixed length in tokenizer.json means that padding is read."""
+
+    options = ("labels",)
+
+    def __init__(self, task: Task, files: ModelFiles) -> None:
+        super().__init__(task, files)
+        self._tokenizer = files.tokenizer()
+        self._fixed_length = "Fixed" in (files.json("tokenizer.json").get("padding") or {}).get("strategy", ())
+
+    def with_labels(self, labels: tuple[str, ...]) -> ZeroShotProcessor:
+        other = copy.copy(self)
+        other.labels = labels
+        return other
+
+    def sample(self, item: object, call: Call) -> Sample:
+        candidates = None if call.labels is None else checked_candidates(call.labels)
+        return dataclasses.replace(super().sample(item, call), candidates=candidates)
+
+    def batches(self, samples: Sequence[Sample], size: int = BATCH_SIZE) -> Iterator[Batch]:
+        start = 0
+        for candidates, neighbours in itertools.groupby(samples, lambda sample: sample.candidates or self.labels):
+            group, texts = list(neighbours), self._prompts(candidates)
+            for batch in super().batches(group, size):
+                yield Batch([start + index for index in batch.indices], {**texts, **batch.feed}, batch.tokens)
+            start += len(group)
+
+    def row(self, batch: Batch, outputs: Tensors, row: int) -> Tensors:
+        return {name: array[row] for name, array in outputs.items() if name != "text_embeds"}
+
+    def is_truncated(self, sample: Sample) -> bool:
+        labels = sample.candidates or self.labels
+        return any(self._tokenizer.tokenize(PROMPT.format(label), None).overflowing for label in labels)
+
+    def for_calibration(self, sample: Sample, number: int) -> Sample:
+        """With other labels each time, or the text encoder would be fitted to the few that it is tested on."""
+        labels, start = built_in_candidates("calibration"), number * _CALIBRATION_CANDIDATES
+        chosen = (labels[(start + step) % len(labels)] for step in range(_CALIBRATION_CANDIDATES))
+        return dataclasses.replace(sample, candidates=tuple(chosen))
+
+    def trial_feeds(self) -> Mapping[str, Tensors]:
+        """Random ids would lack the end token, at which a text encoder reads its answer."""
+        labels = built_in_candidates("calibration")
+        return {
+            "1 image, 1 text": self.dummy_feed(1, labels[:1]),
+            "1 image, 5 texts": self.dummy_feed(1, labels[1:6]),
+            "3 images, 2 texts of which one is the longest": self.dummy_feed(3, (labels[0], " and ".join(labels))),
+        }
+
+    def dummy_feed(self, images: int, candidates: tuple[str, ...]) -> Tensors:
+        samples = [Sample(image=dummy_image((301, 223), seed), candidates=candidates) for seed in range(images)]
+        return next(self.batches(samples)).feed
+
+    def _prompts(self, candidates: Sequence[str]) -> Tensors:
+        settings = self._tokenizer.settings
+        padded = self._tokenizer.pad([self._tokenizer.tokenize(PROMPT.format(label), None) for label in candidates])
+        missing = settings.max_length - padded["input_ids"].shape[1] if self._fixed_length else 0
+        widths = ((0, 0), (missing, 0) if settings.pad_left else (0, missing))
+        return {
+            "input_ids": np.pad(padded["input_ids"], widths, constant_values=settings.pad_id),
+            "attention_mask": np.pad(padded["attention_mask"], widths),
+        }
+
+
+def built_in_candidates(use: Literal["default", "calibration"]) -> tuple[str, ...]:
+    listed = importlib.resources.files(__package__).joinpath("candidates.toml").read_text(encoding="utf-8")
+    return tuple(tomllib.loads(listed)[use])
+
+
+def checked_candidates(labels: Sequence[str], fewest: int = 1) -> tuple[str, ...]:
+    if not all(isinstance(label, str) and label.strip() for label in labels) or len(set(labels)) < len(labels):
+        raise OnnxpressError("--labels has a label that is empty, given twice or not text. Name each candidate once.")
+    if not fewest <= len(labels) <= MAX_CANDIDATES:
+        raise OnnxpressError(
+            f"--labels takes {fewest} to {MAX_CANDIDATES:,} candidates, parted by commas, not {len(labels):,}."
+        )
+    return tuple(labels)
+
+
+def _predict(answer: Answer, processor: Processor) -> Prediction:
+    return Prediction(labels=ranked_labels(answer, answer.sample.candidates or processor.labels))
+
+
+def _as_choices(answers: Sequence[Answer]) -> list[Answer]:
+    """Even where each label has a score of its own, nearly all say no, and the answer is the best of them."""
+    return [dataclasses.replace(answer, independent=False) for answer in answers]
+
+
+def _same_choice(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
+    return same_label(_as_choices(expected), _as_choices(actual))
+
+
+def _hits(answers: Sequence[Answer], processor: Processor) -> Array:
+    is_numbered = any((answer.sample.label or "").isdecimal() for answer in answers)
+    if is_numbered and processor.labels == built_in_candidates("default"):
+        raise OnnxpressError("they are numbers, and no --labels gave their names")
+    return ACCURACY.tally(_as_choices(answers), processor)
+
+
+TASK = Task(
+    name="zero-shot-image-classification",
+    processor=ZeroShotProcessor,
+    columns=IMAGES,
+    outputs=("logits_per_image", "text_embeds", "image_embeds"),
+    read=lambda outputs: outputs["logits_per_image"],
+    predict=_predict,
+    metric=Metric("label agreement", _same_choice, 0.95, counts_samples=True),  # near ties are common if no label fits
+    scorer=dataclasses.replace(ACCURACY, tally=_hits),
+    usage=Usage('["photo.jpg"], labels=["a cat", "a dog"]', "labels[0]"),
+)

@@ -1,0 +1,47 @@
+"""Arrays by name, the engines that turn one set of them into another, and how close two sets are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import numpy.typing as npt
+
+from onnxpress.results import EXACT_DB
+
+Array = npt.NDArray[Any]
+Tensors = Mapping[str, Array]  # by input or output name
+Runner = Callable[[Tensors], Tensors]  # a model in any engine, PyTorch included
+
+
+class TensorType(NamedTuple):
+    dtype: np.dtype[np.generic] | None  # None for a sequence or a map
+    shape: tuple[int | str | None, ...]
+
+
+class Engine(Protocol):
+    """One ONNX file, opened in this process, in another or in a browser."""
+
+    inputs: Mapping[str, TensorType]
+
+    def __call__(self, feed: Tensors) -> Tensors: ...
+
+
+OpenFile = Callable[[Path], Engine]
+
+
+def sqnr(expected: Iterable[Array], actual: Iterable[Array]) -> float:
+    """The signal-to-quantization-noise ratio in dB: each 6 dB more halves the error."""
+    signal = error = 0.0
+    for left, right in zip(expected, actual, strict=True):
+        if left.shape != right.shape:
+            return -EXACT_DB
+        left, right = left.astype(np.float64), right.astype(np.float64)
+        counted = np.isfinite(left)  # where the original has no answer there is nothing to match
+        if not np.isfinite(right[counted]).all():
+            return -EXACT_DB
+        signal += float(np.square(left[counted]).sum())
+        error += float(np.square(right[counted] - left[counted]).sum())
+    return EXACT_DB if not error else float(np.clip(10 * np.log10(max(signal, 1e-300) / error), -EXACT_DB, EXACT_DB))

@@ -1,0 +1,88 @@
+"""Check a bundle on this machine, by its hashes and its stored answers. No PyTorch is needed."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Iterable
+
+from onnxpress.results import Check
+from onnxpress.runtime.bundle import Bundle
+from onnxpress.runtime.manifest import PAGE, SCRIPTS
+from onnxpress.runtime.providers import UnloadableError
+from onnxpress.runtime.references import read_references
+from onnxpress.runtime.sandbox import Sandbox
+from onnxpress.runtime.tensors import OpenFile, Runner, sqnr
+
+# Another processor rounds differently, which moves a quantized answer about as far as quantizing did.
+_LEEWAY_DB, _ENOUGH_DB = 6.0, 70.0
+
+
+def _may_be_edited(name: str) -> bool:
+    """Or removed: the pages, and the demo's scripts."""
+    return name in ("README.md", "report.html", PAGE) or name.rpartition("/")[0] == SCRIPTS
+
+
+def fixed_files(bundle: Bundle) -> list[str]:
+    return [name for name in bundle.manifest.hashes if not _may_be_edited(name)]
+
+
+def check_files(bundle: Bundle) -> list[Check]:
+    names = fixed_files(bundle)
+    faults = [
+        Check(name, False, note=f"it {fault}; copy or build the bundle again")
+        for name in names
+        if (fault := bundle.fault(name))
+    ]
+    return faults or [Check(f"hashes of {len(names)} files", True)]
+
+
+class StoredAnswers:
+    """The original's answers that a bundle stores, to hold its files to in any engine."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self._bundle, self.processor = bundle, bundle.processor()
+        references = read_references(bundle.folder)
+        self.samples, self._expected = [sample for sample, _ in references], [values for _, values in references]
+
+    def name(self, precision: str) -> str:
+        return f"{precision} on {len(self.samples)} stored answers"
+
+    def runner(self, precision: str, open_file: OpenFile) -> Runner:
+        """The model in one precision. `open_file` opens an ONNX file in the engine that is to be checked."""
+        return self.processor.open(self._bundle.model_path(precision), open_file)
+
+    def check(self, precision: str, run: Runner) -> Check:
+        if not self.samples:
+            return Check(self.name(precision), None, note="it loads, but the bundle was built without running it")
+        built = self._bundle.manifest.models[precision].reference_db
+        db = sqnr(self._expected, (answer.values for answer in self.processor.answers(run, self.samples)))
+        if built is None:
+            return Check(
+                self.name(precision), None, db, "it was not run when built, so there is no figure to hold it to"
+            )
+        passed = db >= min(built - _LEEWAY_DB, _ENOUGH_DB)
+        return Check(self.name(precision), passed, db, "" if passed else f"it reached {built:.1f} dB when built")
+
+
+def check_answers(bundle: Bundle, providers: tuple[str, ...], threads: int | None) -> list[Check]:
+    stored, checks = StoredAnswers(bundle), []
+    for precision, model in bundle.manifest.models.items():
+        try:
+            with Sandbox() as sandbox:
+                run = stored.runner(precision, functools.partial(sandbox.open, providers=providers, threads=threads))
+                checks.append(stored.check(precision, run))
+        except UnloadableError as error:
+            checks.append(Check(stored.name(precision), False, note=str(error)))
+            continue
+        if model.passed is False:
+            checks.append(Check(f"{precision} when built", False, note="it fell short then; report.html says how"))
+    return checks
+
+
+def none_failed(checks: Iterable[Check]) -> bool:
+    return all(check.passed is not False for check in checks)
+
+
+def overall(verdicts: Collection[bool | None]) -> bool | None:
+    """False if any failed; else None if any was not checked."""
+    return False if False in verdicts else None if None in verdicts else True

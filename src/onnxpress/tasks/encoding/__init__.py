@@ -1,1 +1,0 @@
-"""From raw texts, images and recordings to a graph's inputs, without Transformers."""

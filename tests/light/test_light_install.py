@@ -1,0 +1,59 @@
+"""Run by scripts/test-light, in an environment that has onnxpress-runtime and nothing else."""
+
+import importlib.metadata
+import importlib.util
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from released_bundles import KEPT, assert_answers_as_it_did, each_bundle
+
+import onnxpress
+
+CLASSIFIER = KEPT / "format-1/classifier"
+
+
+def command(*words, given=""):
+    return subprocess.run(
+        [Path(sys.executable).with_name("onnxpress"), *words], input=given, capture_output=True, text=True
+    )
+
+
+def test_it_is_the_light_install():
+    assert not any(map(importlib.util.find_spec, ("torch", "transformers", "onnx", "onnx_ir")))
+    assert importlib.metadata.packages_distributions()["onnxpress"] == ["onnxpress-runtime"]
+    assert importlib.metadata.version("onnxpress-runtime") == onnxpress.__version__
+
+
+@each_bundle
+def test_every_released_bundle_answers_as_it_did_and_verifies(kept):
+    assert_answers_as_it_did(kept)
+    assert all(check.passed for check in onnxpress.verify(kept).checks)
+
+
+def test_the_commands_run_and_verify():
+    assert len(json.loads(command("run", CLASSIFIER, "-", "--json", given="good\nbad\n").stdout)) == 2
+    assert "Passed." in command("verify", CLASSIFIER).stdout
+    assert "build" in command("--help").stdout
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["build", "owner/name", "-o", "out"],
+        ["quantize", "a.onnx", "b.onnx"],
+        ["optimize", "a.onnx", "b.onnx"],
+        ["inspect", CLASSIFIER],
+        ["bench", CLASSIFIER],
+        ["verify", CLASSIFIER, CLASSIFIER],
+        ["verify", CLASSIFIER, "--browser"],
+    ],
+    ids=lambda words: " ".join(map(str, words[:1] + words[2:3]))[:16],
+)
+def test_a_command_that_needs_more_says_what_to_install(words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    done = command(*words)
+    assert done.returncode == 2 and "pip install ." in done.stderr and "Traceback" not in done.stderr
+    assert not list(tmp_path.iterdir())

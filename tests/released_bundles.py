@@ -1,0 +1,34 @@
+"""The bundles of each released format, and the answers that they gave. It needs only the light install."""
+
+import contextlib
+import dataclasses
+import json
+from pathlib import Path
+
+import pytest
+
+import onnxpress
+from onnxpress.runtime.manifest import MANIFEST
+
+KEPT = Path(__file__).parent / "promises/bundles"
+each_bundle = pytest.mark.parametrize(
+    "kept", [path.parent for path in sorted(KEPT.glob(f"*/*/{MANIFEST}"))], ids=lambda path: "/".join(path.parts[-2:])
+)
+
+
+def assert_same(actual, expected):
+    """Another processor rounds a little differently, and a later version may add fields."""
+    if isinstance(expected, dict):
+        for key, value in expected.items():
+            assert_same(actual[key], value)
+    elif isinstance(expected, list):
+        for pair in zip(actual, expected, strict=True):
+            assert_same(*pair)
+    else:
+        assert actual == (pytest.approx(expected, abs=0.02) if isinstance(expected, float) else expected)
+
+
+def assert_answers_as_it_did(kept):
+    record = json.loads(kept.with_suffix(".json").read_bytes())
+    with contextlib.chdir(kept.parent):
+        assert_same([dataclasses.asdict(item) for item in onnxpress.run(kept, **record["call"])], record["predictions"])
