@@ -78,7 +78,7 @@ def _workloads(processor: Processor, samples: Sequence[Sample], short_only: bool
     def padded(feed: Tensors) -> Tensors:
         widths = ((0, 0), (0, max(_PADDED_LENGTH - feed["input_ids"].shape[1], 0)))
         return {
-            name: np.pad(array, widths, constant_values=encoder.settings.pad_id * (name == "input_ids"))
+            name: np.pad(array, widths, constant_values=processor.text_settings.pad_id * (name == "input_ids"))
             for name, array in feed.items()
         }
 

@@ -7,14 +7,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onnxpress.compression.equalisation import Equalisation, find_equalisation
+from onnxpress.compression.gptq import round_weights
 from onnxpress.compression.rebalancing import rebalance
 from onnxpress.compression.rewriting import evaluate
-from onnxpress.compression.rounding import round_weights
+from onnxpress.compression.smoothing import Smoothing, find_smoothing
 from onnxpress.compression.statistics import Accumulator
 from onnxpress.graph.dtypes import fill_dtypes
-from onnxpress.graph.edit import Builder, kind, tidy
-from onnxpress.graph.products import product_at
+from onnxpress.graph.edit import Builder, kind, sort_and_prune
+from onnxpress.graph.linear_layers import linear_at
 from onnxpress.quantization.blocks import BlockFormat
 from onnxpress.quantization.channels import ChannelFormat
 
@@ -87,9 +87,9 @@ def test_compensation_beats_nearest_rounding_on_correlated_inputs(symmetric):
 
 def test_only_uneven_channels_are_equalised():
     rows, weights = normal(600, 64), normal(64, 64, seed=1)
-    assert find_equalisation(statistics(rows), weights, True, 100).factors is None
+    assert find_smoothing(statistics(rows), weights, True, 100).factors is None
     rows[:, 7] *= 50
-    factors = find_equalisation(statistics(rows), weights, True, 100).factors
+    factors = find_smoothing(statistics(rows), weights, True, 100).factors
     assert factors[7] > 4 * np.delete(factors, 7).max()
 
 
@@ -97,7 +97,7 @@ def test_few_samples_never_make_a_quiet_channel_louder():
     rows, weights = normal(640, 64), normal(64, 64, seed=1)
     rows[:, 7] *= 50
     rows[:, 9] /= 50
-    few, many = (find_equalisation(statistics(rows, step), weights, True, 100).factors for step in (64, 16))
+    few, many = (find_smoothing(statistics(rows, step), weights, True, 100).factors for step in (64, 16))
     assert many[9] < 0.5
     assert few.min() == 1
 
@@ -126,8 +126,8 @@ def test_equalising_changes_no_answer_and_folds_where_it_can(neighbour):
     model, feed = ir.from_proto(proto), {"x": normal(3, 8, seed=4)}
     fill_dtypes(model)
     expected, nodes = evaluate(model, feed)[0], len(model.graph)
-    (product,) = (product_at(node) for node in model.graph if kind(node) == "MatMul" and node.inputs[1].name == "w")
-    rebalance(Builder(model), [product], Equalisation(normal(8, seed=5), np.exp(normal(8, seed=6))))
-    tidy(model)
+    (product,) = (linear_at(node) for node in model.graph if kind(node) == "MatMul" and node.inputs[1].name == "w")
+    rebalance(Builder(model), [product], Smoothing(normal(8, seed=5), np.exp(normal(8, seed=6))))
+    sort_and_prune(model)
     np.testing.assert_allclose(evaluate(model, feed)[0], expected, atol=1e-4)
     assert len(model.graph) == nodes + added

@@ -7,7 +7,7 @@ import pytest
 from tiny_models import feeds, save_chain
 
 import onnxpress
-from onnxpress.compression.rounding import round_weights
+from onnxpress.compression.gptq import round_weights
 from onnxpress.compression.sensitivity import find_sensitivity
 from onnxpress.compression.statistics import Accumulator
 from onnxpress.quantization.channels import ChannelFormat

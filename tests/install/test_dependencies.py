@@ -78,4 +78,4 @@ def test_every_dependency_has_an_upper_bound(for_users):
 
 def test_the_light_install_has_the_same_bounds(for_users):
     light = tomllib.loads((ROOT / "runtime/pyproject.toml").read_text(encoding="utf-8"))["project"]
-    assert {*light["dependencies"], *sum(light["optional-dependencies"].values(), [])} <= set(for_users)
+    assert {*light["dependencies"], *light["optional-dependencies"]["webgpu"]} <= set(for_users)

@@ -3,7 +3,7 @@
 import pytest
 from rewrite_kit import attend, floats, graph, rewritten
 
-from onnxpress.rewrites import merged_products, scales
+from onnxpress.rewrites import merged_linears, scales
 
 FEED = {"x": floats(2, 8, 8)}
 UNMASKED = "#biased = Identity(#scaled)"
@@ -67,5 +67,5 @@ def test_only_products_of_one_input_merge():
 
 def test_weights_that_layers_share_stay_apart():
     result = applied(attend("x", "h", UNMASKED) + attend("h", "y", UNMASKED).replace("@y_", "@h_"))
-    assert not result.count(merged_products)
+    assert not result.count(merged_linears)
     assert result.agrees(FEED)

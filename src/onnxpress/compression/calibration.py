@@ -10,17 +10,17 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxpress.compression.equalisation import Equalisation, find_equalisation
-from onnxpress.compression.mixing import MIXER, mix
+from onnxpress.compression.gptq import round_weights
+from onnxpress.compression.hadamard import MIXER, mix
 from onnxpress.compression.noise import activation_noise, best_fixed, best_per_token
 from onnxpress.compression.rebalancing import rebalance
-from onnxpress.compression.rounding import round_weights
+from onnxpress.compression.smoothing import Smoothing, find_smoothing
 from onnxpress.compression.statistics import Accumulator, Statistics
 from onnxpress.compression.workbench import Workbench
 from onnxpress.graph.dtypes import fill_dtypes
-from onnxpress.graph.edit import Builder, made_by, sole_reader, tidy, weight_of
+from onnxpress.graph.edit import Builder, made_by, sole_reader, sort_and_prune, weight_of
+from onnxpress.graph.linear_layers import Linear, linear_at
 from onnxpress.graph.operators import ATTENTION, GELU, RMS_NORM
-from onnxpress.graph.products import Product, product_at
 from onnxpress.progress import Progress
 from onnxpress.quantization.activations import usual_activations
 from onnxpress.quantization.blocks import BlockFormat
@@ -41,7 +41,7 @@ Observed = dict[str, Statistics]  # by the name of each weight that multiplies t
 
 
 @dataclass(frozen=True)
-class FixedScale:
+class StaticScale:
     activations: Activations
     loss_db: float  # in this product's own output, against a scale for each token
 
@@ -51,13 +51,13 @@ class Calibrated:
     graph: ir.Model  # in float, equalised
     plan: Plan
     layer_db: dict[str, float]  # how close each product's own output is
-    fixed_scales: dict[str, FixedScale]
+    static_scales: dict[str, StaticScale]
     notes: tuple[str, ...] = ()  # what calibration could not reach
 
 
 @dataclass(frozen=True)
 class _Input:
-    equalisation: Equalisation
+    equalisation: Smoothing
     has_floor: bool
     is_bounded: bool
 
@@ -100,19 +100,19 @@ def calibrate(
     for index, names in enumerate(groups):
         progress("Equalising", index / len(groups))
         joint = np.concatenate([weights[name].tensor.read() for name in names], axis=1)
-        products = [product for name in names if (product := product_at(weights[name].sites[0].node))]
+        products = [product for name in names if (product := linear_at(weights[name].sites[0].node))]
         x, steps = products[0].input, _steps(formats[names[0]])
         tie = functools.partial(foldable, x)
-        equalisation = find_equalisation(observed[names[0]], joint, integer, steps, not made_by(x, GELU), may_mix, tie)
+        equalisation = find_smoothing(observed[names[0]], joint, integer, steps, not made_by(x, GELU), may_mix, tie)
         has_floor, is_bounded = usual_activations(x).lowest is not None, bool(made_by(x, *_BOUNDED))
         inputs.append(_Input(equalisation, has_floor and not equalisation.mixed, is_bounded and not equalisation.mixed))
         rebalance(build, products, equalisation)
         if equalisation.mixed:
             mix(build, products)
             plan[MIXER] = Choice(None, "it mixes channels, so that they quantize better")
-    tidy(graph)
+    sort_and_prune(graph)
 
-    left = [n for n, weight in weights.items() if weight.has(Role.PRODUCT) and plan[n].scheme and n not in formats]
+    left = [n for n, weight in weights.items() if weight.has(Role.MATMUL) and plan[n].scheme and n not in formats]
     result = Calibrated(graph, plan, {}, {}, _notes(left, [n for n in formats if observed[n].covariance is None]))
     for index, (names, its_input) in enumerate(zip(groups, inputs, strict=True)):
         progress("Rounding", index / len(groups))
@@ -122,7 +122,7 @@ def calibrate(
         for name in names:
             _round(result, name, np.ascontiguousarray(weights[name].tensor.read()), formats[name], seen, per_token)
             if not its_input.is_bounded:
-                result.fixed_scales.pop(name, None)
+                result.static_scales.pop(name, None)
     return result
 
 
@@ -134,11 +134,11 @@ def _notes(left: Sequence[str], too_wide: Sequence[str]) -> tuple[str, ...]:
     return tuple(f"Products {what}: {len(names)}, such as {names[0]}." for names, what in kinds if names)
 
 
-def _groups(graph: ir.Model) -> list[list[Product]]:
+def _groups(graph: ir.Model) -> list[list[Linear]]:
     """The fp32 products with a weight of their own, by their input."""
-    groups: dict[ir.Value, list[Product]] = {}
+    groups: dict[ir.Value, list[Linear]] = {}
     for node in graph.graph:
-        product = product_at(node)
+        product = linear_at(node)
         if product and sole_reader(product.weight) and weight_of(product.weight).dtype == ir.DataType.FLOAT:
             groups.setdefault(product.input, []).append(product)
     return list(groups.values())
@@ -159,13 +159,13 @@ def _round(
         fixed = best_fixed(seen, energy)
         with_fixed = noise + activation_noise(seen.rows, fixed, energy)
         noise += activation_noise(seen.rows, per_token, energy)
-        result.fixed_scales[name] = FixedScale(fixed, float(10 * np.log10(with_fixed / noise)))
+        result.static_scales[name] = StaticScale(fixed, float(10 * np.log10(with_fixed / noise)))
     result.layer_db[name] = float(10 * np.log10(signal / noise))
     result.plan[name] = Choice(result.plan[name].scheme, "", per_token, rounded, bias_shift=seen.mean @ lost)
 
 
-def with_fixed_scales(calibrated: Calibrated, names: Sequence[str]) -> Plan:
-    fixed = {name: calibrated.fixed_scales[name].activations for name in names}
+def with_static_scales(calibrated: Calibrated, names: Sequence[str]) -> Plan:
+    fixed = {name: calibrated.static_scales[name].activations for name in names}
     return {
         name: dataclasses.replace(choice, activations=fixed.get(name, choice.activations))
         for name, choice in calibrated.plan.items()

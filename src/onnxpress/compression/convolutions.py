@@ -10,20 +10,20 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpress.compression.calibration import Calibrated, widest_with_covariance
-from onnxpress.compression.channel_balance import balance_channels
+from onnxpress.compression.cross_layer_equalization import balance_channels
+from onnxpress.compression.gptq import round_weights
 from onnxpress.compression.patches import sample_patches
-from onnxpress.compression.ranges import Extremes, RangeFinder, watch_trunk, what_matters
-from onnxpress.compression.rounding import round_weights
+from onnxpress.compression.ranges import Extremes, RangeFinder, watch_qdq_region, what_matters
 from onnxpress.compression.statistics import Accumulator, Statistics
 from onnxpress.compression.work import share_of_work
 from onnxpress.compression.workbench import Workbench
 from onnxpress.graph.convolutions import Convolution, convolution_at
 from onnxpress.progress import Progress
 from onnxpress.quantization.plan import Choice, Range, plain_plan
+from onnxpress.quantization.qdq_region import Step, find_qdq_region
 from onnxpress.quantization.schemes.int8_static import STATIC, kernel_format, kernel_matrix
 from onnxpress.quantization.settings import Settings
 from onnxpress.quantization.sites import find_weights
-from onnxpress.quantization.trunk import Step, find_trunk
 from onnxpress.runtime.tensors import Array, Tensors
 
 _MOSTLY = 2 / 3  # of the multiply-adds
@@ -53,12 +53,12 @@ def calibrate_convolutions(
     graph = base.graph.clone()
     convolutions = static_candidates(graph, settings)
     nodes = {convolution.node for convolution in convolutions}
-    extremes = _extremes(graph, find_trunk(graph, nodes), bench, feeds("Measuring channels"))
+    extremes = _extremes(graph, find_qdq_region(graph, nodes), bench, feeds("Measuring channels"))
     if extremes is None:
         return None
     extremes = balance_channels(graph, convolutions, extremes)
 
-    steps, random = find_trunk(graph, nodes), np.random.default_rng(0)
+    steps, random = find_qdq_region(graph, nodes), np.random.default_rng(0)
     ends = {step.node: step.outputs[0].name or "" for step in steps}
     ceilings = {step.outputs[0].name: step.ceiling for step in steps}
     finders = {name: RangeFinder(item, ceilings.get(name, math.inf)) for name, item in extremes.items()}
@@ -71,7 +71,7 @@ def calibrate_convolutions(
         )
         for item in convolutions
     ]
-    for seen in watch_trunk(graph, steps, bench, feeds("Measuring ranges")):
+    for seen in watch_qdq_region(graph, steps, bench, feeds("Measuring ranges")):
         for name, values in what_matters(steps, seen).items():
             if name in finders:
                 finders[name].add(values)
@@ -96,7 +96,7 @@ def _extremes(
 ) -> dict[str, Extremes] | None:
     found: dict[str, Extremes] = {}
     names: set[str] = set()
-    for sample, seen in enumerate(watch_trunk(graph, steps, bench, feeds)):
+    for sample, seen in enumerate(watch_qdq_region(graph, steps, bench, feeds)):
         names.update(seen)
         for name, values in what_matters(steps, seen).items():
             found[name] = Extremes.of(values, sample, found.get(name))

@@ -37,7 +37,7 @@ def best_fixed(seen: Statistics, row_energy: Array) -> Activations:
     rounding = ((lows[:, None] + highs) / 255) ** 2 / 12 * float(row_energy.sum())
     low, high = np.unravel_index((rounding + _CAUTION * (low_errors[:, None] + high_errors)).argmin(), rounding.shape)
     scale = (lows[low] + highs[high]) / 254
-    return Activations(int(np.ceil(lows[low] / scale)), fixed_scale=float(np.float32(scale)))
+    return Activations(int(np.ceil(lows[low] / scale)), static_scale=float(np.float32(scale)))
 
 
 def _ends(rows: Array, extremes: Array, count: int, row_energy: Array) -> tuple[Array, Array]:
@@ -52,6 +52,6 @@ def _ends(rows: Array, extremes: Array, count: int, row_energy: Array) -> tuple[
 
 def activation_noise(rows: Array, how: Activations, row_energy: Array) -> float:
     """The squared error in one token's output. `row_energy` is the sum of squares of each row of the weights."""
-    scales = how.fixed_scale or token_scales(rows, how)[:, None]
+    scales = how.static_scale or token_scales(rows, how)[:, None]
     errors = np.clip(np.rint(rows / scales), -how.zero_point, 255 - how.zero_point) * scales - rows
     return float(np.square(errors).mean(0) @ row_energy)

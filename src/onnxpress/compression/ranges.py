@@ -13,7 +13,7 @@ from onnxpress.compression.workbench import Workbench
 from onnxpress.graph.edit import attribute, kind, made_by, other_operand, sole_reader
 from onnxpress.graph.operators import GELU
 from onnxpress.quantization.plan import Range
-from onnxpress.quantization.trunk import Step
+from onnxpress.quantization.qdq_region import Step
 from onnxpress.runtime.tensors import Array, Tensors
 
 _ENDS = np.geomspace(0.25, 1, 25)  # where a range may end, as shares of the furthest value
@@ -26,7 +26,9 @@ _FLOORS = {"HardSwish": -3.0, GELU: -5.0, "Sigmoid": -12.0}
 Seen = dict[str, Array]  # one sample's values, by name
 
 
-def watch_trunk(graph: ir.Model, steps: Sequence[Step], bench: Workbench, feeds: Iterable[Tensors]) -> Iterator[Seen]:
+def watch_qdq_region(
+    graph: ir.Model, steps: Sequence[Step], bench: Workbench, feeds: Iterable[Tensors]
+) -> Iterator[Seen]:
     names = list(dict.fromkeys(value.name or "" for step in steps for value in (*step.inputs, *step.outputs)))
     return (dict(zip(names, values, strict=True)) for values in bench.watch(graph, names, feeds))
 

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxpress.compression.equalisation import Equalisation
+from onnxpress.compression.smoothing import Smoothing
 from onnxpress.graph.edit import Builder, constant, kind, made_by, optional, other_operand, replace, weight_of
-from onnxpress.graph.products import Product, product_behind
+from onnxpress.graph.linear_layers import Linear, linear_behind
 from onnxpress.graph.tensors import Scaled
 from onnxpress.rewrites.scales import absorb, absorb_offsets
 from onnxpress.runtime.tensors import Array
 
 
-def rebalance(build: Builder, products: Sequence[Product], equalisation: Equalisation) -> None:
+def rebalance(build: Builder, products: Sequence[Linear], equalisation: Smoothing) -> None:
     """`products` share their input, and each has a weight of its own. The graph's answers do not change."""
     offsets, factors = equalisation.offsets, equalisation.factors
     if factors is None:
@@ -45,19 +45,19 @@ def rebalance(build: Builder, products: Sequence[Product], equalisation: Equalis
     build.graph.remove(gate.producer() or (), safe=True)
 
 
-def _skip_connection(x: ir.Value, products: Sequence[Product]) -> tuple[ir.Node, Product] | None:
+def _skip_connection(x: ir.Value, products: Sequence[Linear]) -> tuple[ir.Node, Linear] | None:
     """The Add that alone reads a norm's output besides `products`, and the product that it adds to it."""
     norm = made_by(x, "LayerNormalization")
     others = [node for node in x.consumers() if all(node is not product.node for product in products)]
     if norm is None or constant(optional(norm, 2)) is None or x.is_graph_output() or list(map(kind, others)) != ["Add"]:
         return None
-    branch = product_behind(other_operand(others[0], x))
+    branch = linear_behind(other_operand(others[0], x))
     if branch is None or len(branch.output.uses()) > 1 or branch.output.is_graph_output() or branch.input is x:
         return None
     return others[0], branch
 
 
-def _add_to_bias(build: Builder, product: Product, amounts: Array) -> None:
+def _add_to_bias(build: Builder, product: Linear, amounts: Array) -> None:
     name = product.bias.name if product.bias else f"{product.weight.name}.bias"
     values = product.bias_values
     bias = build.weight(name or "", (amounts if values is None else values + amounts).astype(np.float32))

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnxpress.compression.workbench import Workbench
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.evaluation.checks import Trial, check_file
-from onnxpress.graph.edit import tidy
+from onnxpress.graph.edit import sort_and_prune
 from onnxpress.graph.layout import to_bytes
 from onnxpress.graph.ports import name_lengths
 from onnxpress.progress import Progress
@@ -64,7 +64,7 @@ def keep_outputs(model: ir.Model, names: Sequence[str] | None) -> None:
     if not names or set(names) - set(by_name):
         raise OnnxpressError(f"--outputs must name some of this model's outputs: {', '.join(by_name)}.")
     model.graph.outputs[:] = [by_name[name] for name in dict.fromkeys(names)]
-    tidy(model)
+    sort_and_prune(model)
 
 
 def evaluate(model: ir.Model, feed: Tensors) -> list[Array]:

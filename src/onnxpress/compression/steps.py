@@ -7,10 +7,10 @@ import dataclasses
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, ClassVar
 
-from onnxpress.compression.calibration import Calibrated, calibrate, with_fixed_scales
+from onnxpress.compression.calibration import Calibrated, calibrate, with_static_scales
 from onnxpress.compression.convolutions import calibrate_convolutions, is_mostly_convolutions
 from onnxpress.compression.darkness import layers_for_the_dark
-from onnxpress.compression.mixing import MIXER
+from onnxpress.compression.hadamard import MIXER
 from onnxpress.compression.search import Raised, Search, with_raised
 from onnxpress.compression.tuner import Candidate, Goal, Recipe, Tuner
 from onnxpress.errors import OnnxpressError
@@ -143,8 +143,8 @@ class StaticScales(Step):
 
     def apply(self, candidate: Candidate, choice: Sequence[str]) -> Candidate:
         model = candidate.model
-        _refuse_unknown(choice, model.fixed_scales)
-        return candidate.after(self.key, choice, dataclasses.replace(model, plan=with_fixed_scales(model, choice)))
+        _refuse_unknown(choice, model.static_scales)
+        return candidate.after(self.key, choice, dataclasses.replace(model, plan=with_static_scales(model, choice)))
 
     def propose(self, candidate: Candidate) -> Proposals:
         if not _quantizes(candidate):
@@ -166,7 +166,7 @@ class StaticScales(Step):
 
     def _options(self, model: Calibrated) -> list[tuple[str, ...]]:
         """The most layers first. None without enough samples that calibration did not see, to show them safe."""
-        tuner, losses = self.tuner, {name: scale.loss_db for name, scale in model.fixed_scales.items()}
+        tuner, losses = self.tuner, {name: scale.loss_db for name, scale in model.static_scales.items()}
         samples = (*tuner.validation.samples, *tuner.out_of_domain.samples) if tuner.out_of_domain else ()
         unseen = {sample.id for sample in samples} - {sample.id for sample in tuner.calibration}
         options = (tuple(name for name in losses if losses[name] <= most) for most in _STATIC_LAYER_LOSSES_DB)

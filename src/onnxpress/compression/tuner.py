@@ -116,7 +116,7 @@ class Tuner:
     def score(self, model: Calibrated, plan: Plan, goal: Goal, out_of_domain: bool = True) -> Score:
         run = self.open(model, plan, goal)
         answers, other = self.validation.answers(run), self.out_of_domain
-        other_sqnr = other.db(other.answers(run)) if out_of_domain and other and model.fixed_scales else None
+        other_sqnr = other.db(other.answers(run)) if out_of_domain and other and model.static_scales else None
         calibrated_on = {sample.id for sample in self.calibration} if model.layer_db else set()
         seen = [sample.id in calibrated_on for sample in self.validation.samples]
         return Score(

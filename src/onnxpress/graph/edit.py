@@ -135,7 +135,7 @@ def replace(old: ir.Value, new: ir.Value) -> None:
     new.name, new.type, new.shape, new.doc_string = name, old.type, old.shape, old.doc_string
 
 
-def tidy(model: ir.Model) -> None:
+def sort_and_prune(model: ir.Model) -> None:
     """Put the nodes in order, and drop the nodes and initializers that no output needs."""
     model.graph.sort()
     _drop_unused(model.graph)
@@ -157,7 +157,7 @@ def _drop_unused(graph: ir.Graph) -> None:
 
 
 class Builder:
-    """Adds nodes to the end of one graph of a model. `tidy` puts them in order afterwards."""
+    """Adds nodes to the end of one graph of a model. `sort_and_prune` puts them in order afterwards."""
 
     def __init__(self, model: ir.Model, graph: ir.Graph | None = None) -> None:
         self.model = model

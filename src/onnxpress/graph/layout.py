@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.graph import wire
 from onnxpress.graph.map_types import to_proto
-from onnxpress.graph.pouring import Placed
+from onnxpress.graph.tensor_writer import Placed
 from onnxpress.graph.tensors import Computed, Deferred, Reinterpreted
 
 PROTOBUF_LIMIT = 2**31 - 1

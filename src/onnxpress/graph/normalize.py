@@ -11,7 +11,7 @@ from onnx_ir.passes.common import InlinePass, NameFixPass
 
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.graph.dtypes import find_schema
-from onnxpress.graph.edit import Builder, attribute, kind, opset, optional, replace, tidy
+from onnxpress.graph.edit import Builder, attribute, kind, opset, optional, replace, sort_and_prune
 from onnxpress.graph.layout import is_large
 from onnxpress.graph.reading import MAX_NODES
 from onnxpress.graph.reshaped_weights import fold_reshapes
@@ -37,7 +37,7 @@ def normalize(model: ir.Model) -> None:
             _refuse_runaway_functions(model)
             InlinePass()(model)
         NameFixPass()(model)
-        tidy(model)
+        sort_and_prune(model)
     except (RuntimeError, ir.passes.InvariantError, ValueError) as error:
         raise OnnxpressError(f"The graph is not valid ONNX ({first_line(error)}). Export it again.") from error
     _refuse_loose_ends(model)
@@ -52,7 +52,7 @@ def normalize(model: ir.Model) -> None:
             model.graph.inputs.remove(value)
     _gather_constants(model)
     fold_reshapes(model)
-    tidy(model)
+    sort_and_prune(model)
     NameFixPass()(model)  # a constant from one branch may bear the name of a value in another
 
 
@@ -71,7 +71,7 @@ def strip_traces(model: ir.Model) -> None:
 
 def finish(model: ir.Model) -> None:
     """Make `model` ready to write: in order, with unique names, and with the versions and domains that it uses."""
-    tidy(model)
+    sort_and_prune(model)
     NameFixPass()(model)
     used = {"", *(node.domain for node in model.graph.all_nodes())}
     for domain in set(model.opset_imports) - used:

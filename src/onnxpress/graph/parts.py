@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnxpress.graph.decoder_ports import find_input
-from onnxpress.graph.edit import Builder, is_used, replace, tidy
+from onnxpress.graph.edit import Builder, is_used, replace, sort_and_prune
 from onnxpress.graph.normalize import finish
 from onnxpress.graph.ports import BATCH, LENGTH
 from onnxpress.graph.writing import Draft, draft
@@ -61,7 +61,7 @@ def connect(model: ir.Model) -> None:
         if (port := find_input(model, name)) is not None and source is not None:
             replace(port, source)
             model.graph.inputs.remove(port)
-    tidy(model)
+    sort_and_prune(model)
 
 
 def apart(model: ir.Model) -> tuple[ir.Model, ir.Model]:
@@ -69,7 +69,7 @@ def apart(model: ir.Model) -> tuple[ir.Model, ir.Model]:
     encoder, decoder = model.clone(), model.clone()
     for part in (encoder, decoder):
         part.graph.outputs[:] = [v for v in part.graph.outputs if (v.name == ENCODER_OUTPUT) == (part is encoder)]
-        tidy(part)
+        sort_and_prune(part)
         for value in [value for value in part.graph.inputs if not is_used(value)]:
             part.graph.inputs.remove(value)
     for value in (*decoder.graph.inputs, *decoder.graph.outputs):

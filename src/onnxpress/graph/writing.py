@@ -21,8 +21,8 @@ from onnxpress.disk.syncing import sync_file, sync_names
 from onnxpress.errors import OnnxpressError
 from onnxpress.graph import layout
 from onnxpress.graph.data_files import data_files, data_path
-from onnxpress.graph.pouring import pour
 from onnxpress.graph.reading import is_onnx, read_model
+from onnxpress.graph.tensor_writer import pour
 
 # In a model's metadata, this marks a file as ours, and so its data files as ours to replace.
 WRITER_KEY = "onnxpress.precision"

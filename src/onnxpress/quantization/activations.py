@@ -48,8 +48,8 @@ class ActivationCoder:
 
     def _quantize(self, build: Builder, value: ir.Value, how: Activations) -> Codes:
         zero = np.uint8(how.zero_point)
-        if how.fixed_scale is not None:
-            return Codes(build.op("QuantizeLinear", value, how.fixed_scale, zero), zero, how.fixed_scale)
+        if how.static_scale is not None:
+            return Codes(build.op("QuantizeLinear", value, how.static_scale, zero), zero, how.static_scale)
         # A token of zeros gets the scale 0 and arbitrary codes; its product is multiplied by that 0 again.
         scale = _token_scale(build, value, how)
         shape = self._shapes.of(value) if self._shapes else None

@@ -7,9 +7,9 @@ import onnx_ir as ir
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.graph.dtypes import fill_dtypes
-from onnxpress.graph.edit import Builder, attribute, constant, kind, operand, optional, replace, tidy
+from onnxpress.graph.edit import Builder, attribute, constant, kind, operand, optional, replace, sort_and_prune
+from onnxpress.graph.linear_layers import following_bias
 from onnxpress.graph.opsets import with_opset
-from onnxpress.graph.products import following_bias
 from onnxpress.graph.shapes import Shapes
 from onnxpress.quantization.activations import ActivationCoder
 from onnxpress.quantization.decoding import as_type, decode_rows, decode_whole
@@ -76,7 +76,7 @@ def apply_plan(model: ir.Model, plan: Plan, settings: Settings, shapes: Shapes |
     replaced: list[tuple[ir.Value, ir.Value]] = []
     for site, scheme, store in sorted(work, key=lambda item: (order[item[0].node], item[0].index)):
         local = build.within(site.node.graph)
-        if site.role is Role.PRODUCT:
+        if site.role is Role.MATMUL:
             replaced.append(_product(local, settings, scheme, store, site, coder))
         elif site.role is Role.LOOKUP:
             rows = decode_rows(local, store, site.channel_axis, operand(site.node, 1))
@@ -92,7 +92,7 @@ def apply_plan(model: ir.Model, plan: Plan, settings: Settings, shapes: Shapes |
         replace(old, new)
     if replaced:  # a model that came in fp16 may now have a Cast between a Transpose and a MatMul
         shield_transposes(model)
-    tidy(model)
+    sort_and_prune(model)
 
 
 def _product(

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpress.graph.dtypes import fill_dtypes
-from onnxpress.graph.edit import Builder, attribute, kind, made_by, operand, replace, stored_tensor, tidy
+from onnxpress.graph.edit import Builder, attribute, kind, made_by, operand, replace, sort_and_prune, stored_tensor
 from onnxpress.graph.tensors import Converted, chunked
 from onnxpress.quantization.half_plan import MASKED, HalfPlan, plan_half
 from onnxpress.quantization.half_transposes import shield_transposes
@@ -43,18 +43,18 @@ def _apply(model: ir.Model, plan: HalfPlan) -> None:
             node.replace_input_with(index, narrowed[key])
         for index in outputs:
             _widen_for_readers(local, node.outputs[index])
-    tidy(model)
+    sort_and_prune(model)
     for node in list(model.graph.all_nodes()):
         if kind(node) == "Cast" and attribute(node, "to") == HALF and not node.outputs[0].is_graph_output():
             _cancel(node)
-    tidy(model)
+    sort_and_prune(model)
     for value in list(model.graph.initializers.values()):
         _store_in_half(value)
     for node in list(model.graph.all_nodes()):
         if kind(node) == "ReduceMean":
             _shield_norm(build.within(node.graph), operand(node, 0))
     shield_transposes(model)
-    tidy(model)
+    sort_and_prune(model)
 
 
 def _shield_norm(build: Builder, value: ir.Value) -> None:
@@ -113,4 +113,4 @@ def narrow_ports(model: ir.Model, pairs: Sequence[tuple[ir.Value, ir.Value]]) ->
         for node in readers:
             if kind(node) == "Cast":
                 replace(node.outputs[0], given)
-    tidy(model)
+    sort_and_prune(model)

@@ -23,7 +23,7 @@ class Activations:
 
     zero_point: int = 128  # the code for 0.0: lower where the input is mostly positive
     lowest: float | None = None  # the input never goes below this, so a token's scale needs only its maximum
-    fixed_scale: float | None = None  # None gives each token a scale of its own
+    static_scale: float | None = None  # None gives each token a scale of its own
 
 
 @dataclass(frozen=True)
@@ -90,8 +90,8 @@ def in_blocks(weight: Weight, scheme: str | None, settings: Settings) -> bool:
     if scheme != "int8-weights":
         return scheme == "int4"
     if settings.asked_granularity is None:
-        return weight.has(Role.PRODUCT)
-    return settings.asked_granularity == "block" and (weight.has(Role.PRODUCT) or not weight.has(Role.DECODED))
+        return weight.has(Role.MATMUL)
+    return settings.asked_granularity == "block" and (weight.has(Role.MATMUL) or not weight.has(Role.DECODED))
 
 
 def _least_size(weight: Weight, choice: Choice, settings: Settings) -> int:

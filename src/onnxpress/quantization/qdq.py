@@ -11,8 +11,8 @@ from onnxpress.graph.convolutions import Convolution, convolution_at
 from onnxpress.graph.edit import Builder, kind, replace
 from onnxpress.graph.operators import ELEMENTWISE
 from onnxpress.quantization.plan import Plan, Range
+from onnxpress.quantization.qdq_region import Step, find_qdq_region
 from onnxpress.quantization.schemes.int8_static import STATIC, store_constants
-from onnxpress.quantization.trunk import Step, find_trunk
 
 _COMPUTING = ELEMENTWISE - {"Identity", "Cast"}
 
@@ -29,7 +29,7 @@ def quantize_trunk(build: Builder, plan: Plan) -> None:
         return
     ranges = {name: range for choice in chosen.values() for name, range in choice.ranges.items()}
     nodes = {node for node in build.graph if (found := convolution_at(node)) and found.name in chosen}
-    steps = find_trunk(build.model, nodes)
+    steps = find_qdq_region(build.model, nodes)
     coded: dict[ir.Value, _Coded] = {}
     for step in steps:
         for index, value in enumerate(step.inputs):

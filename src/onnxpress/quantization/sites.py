@@ -34,7 +34,7 @@ _OTHER_WEIGHTS = {
 
 
 class Role(enum.Enum):
-    PRODUCT = enum.auto()  # activations @ matrix
+    MATMUL = enum.auto()  # activations @ matrix
     LOOKUP = enum.auto()  # rows of a table
     DECODED = enum.auto()  # no quantized kernel: the graph turns the whole weight back into floats
 
@@ -170,7 +170,7 @@ def _ends_in_layers(view: ir.Node) -> bool:
 def _site(node: ir.Node, index: int, rank: int, transposed: bool) -> Site | None:
     operator = kind(node)
     if operator in ("MatMul", "Gemm") and index == 1 and rank == 2:
-        role, by_columns = Role.PRODUCT, not attribute(node, "transB", 0)
+        role, by_columns = Role.MATMUL, not attribute(node, "transB", 0)
     elif operator == "Gather" and index == 0:
         first_axis = attribute(node, "axis", 0) % rank == 0
         if not first_axis and rank != 2:

@@ -10,7 +10,7 @@ from onnxpress.rewrites import (
     cleanup,
     gelu,
     grouped_heads,
-    merged_products,
+    merged_linears,
     norms,
     padding,
     rotary,
@@ -33,5 +33,5 @@ CANONICALISING = (
     row_pruning.REWRITE,
 )
 # Linear layers merge last, once it is settled which rows each of them computes.
-PACKING = (padding.REWRITE, causality.REWRITE, shared_prefixes.REWRITE, merged_products.REWRITE)
+PACKING = (padding.REWRITE, causality.REWRITE, shared_prefixes.REWRITE, merged_linears.REWRITE)
 REWRITES = (*CANONICALISING, *PACKING)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxpress.graph.edit import Builder, kind, operand, replace, sole_reader, tidy
+from onnxpress.graph.edit import Builder, kind, operand, replace, sole_reader, sort_and_prune
 from onnxpress.graph.operators import RESHAPES
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_bias import Bias, BiasMaker
@@ -27,7 +27,7 @@ def raise_attention(model: ir.Model, context: Context) -> Outcome:
     shapes, found = _find(model)
     for respell in (heads_apart, keys_last, scale_queries):
         if None in found and respell(model):
-            tidy(model)
+            sort_and_prune(model)
             clean(model, context)
             shapes, found = _find(model)
     build, matches = Builder(model), [match for match in found if match]
@@ -35,11 +35,11 @@ def raise_attention(model: ir.Model, context: Context) -> Outcome:
     results = [(match, _attend(build, match, bias)) for match, bias in biases if bias]
     for match, result in results:
         replace(match.mix.outputs[0], result)
-    tidy(model)
+    sort_and_prune(model)
     if results:
         clean(model, context)
     if batch_first(model):
-        tidy(model)
+        sort_and_prune(model)
         clean(model, context)
     fused = sum(node.domain != "onnxpress" and node.op_type.endswith("Attention") for node in model.graph)
     reasons = ["their scores are not one product plus biases, by row and head"] * (None in found)

@@ -20,7 +20,7 @@ from onnxpress.graph.edit import (
     replace,
     scalar,
     sole_reader,
-    tidy,
+    sort_and_prune,
 )
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
 from onnxpress.runtime.tensors import Array
@@ -32,7 +32,7 @@ def fold_into_convolutions(model: ir.Model, context: Context) -> Outcome:
         count += kind(node) == "Conv" and _fold_padding(node)
         while (convolution := convolution_at(node)) and _fold_reader(build, convolution):
             count += 1
-    tidy(model)
+    sort_and_prune(model)
     return Outcome(count)
 
 

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.graph.decoder_ports import find_input
-from onnxpress.graph.edit import Builder, attribute, kind, operand, operands, replace, tidy
+from onnxpress.graph.edit import Builder, attribute, kind, operand, operands, replace, sort_and_prune
 from onnxpress.graph.operators import ATTENTION
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import BIAS, KEY, QUERY, VALUE, attention_at
@@ -35,7 +35,7 @@ def add_cache(model: ir.Model, context: Context) -> Outcome:
     for node in model.graph:
         for value in node.outputs:
             value.shape = value.shape if value.is_graph_output() else None
-    tidy(model)
+    sort_and_prune(model)
     clean(model, context)
     return Outcome(decoder.ports.count)
 
@@ -80,7 +80,7 @@ class _Decoder:
             if value.name == "logits" and value.shape is not None:
                 value.shape = ir.Shape([value.shape[0], "kept_length", value.shape[2]])
         replace(self._earlier, build.size(self.ports.own_pasts[0], 2))
-        tidy(self._model)
+        sort_and_prune(self._model)
 
     def take_newest_ids_only(self) -> None:
         """What is left of the old graph may still ask how many ids there are in all."""

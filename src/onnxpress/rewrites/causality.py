@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.graph.edit import Builder, kind, replace, tidy
+from onnxpress.graph.edit import Builder, kind, replace, sort_and_prune
 from onnxpress.graph.extract import extract, inputs_behind
 from onnxpress.graph.operators import ATTENTION
 from onnxpress.graph.shapes import Shapes
@@ -31,7 +31,7 @@ def mark_causal(model: ir.Model, context: Context) -> Outcome:
     build = Builder(model)
     for node in causal:
         replace(node.outputs[0], dataclasses.replace(attention_at(node), causal=True).add_to(build))
-    tidy(model)
+    sort_and_prune(model)
     return Outcome(len(causal))
 
 

@@ -8,7 +8,17 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from onnxpress.graph.edit import Builder, attribute, constant, kind, made_by, operands, replace, sole_reader, tidy
+from onnxpress.graph.edit import (
+    Builder,
+    attribute,
+    constant,
+    kind,
+    made_by,
+    operands,
+    replace,
+    sole_reader,
+    sort_and_prune,
+)
 from onnxpress.graph.operators import GELU
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
 from onnxpress.runtime.tensors import Array
@@ -37,7 +47,7 @@ def raise_gelu(model: ir.Model, context: Context) -> Outcome:
             count += 1
         elif kind(node) in ("Erf", "Tanh"):
             count += _raise_around(build, node)
-    tidy(model)
+    sort_and_prune(model)
     return Outcome(count)
 
 

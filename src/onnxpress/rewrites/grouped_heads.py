@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpress.graph.dims import Dim, Shape
-from onnxpress.graph.edit import Builder, attribute, kind, made_by, operand, replace, tidy
+from onnxpress.graph.edit import Builder, attribute, kind, made_by, operand, replace, sort_and_prune
 from onnxpress.graph.operators import ATTENTION, RESHAPES
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import attention_at
@@ -33,7 +33,7 @@ def group_heads(model: ir.Model, context: Context) -> Outcome:
         results.append((node.outputs[0], grouped.add_to(build)))
     for old, new in results:
         replace(old, new)
-    tidy(model)
+    sort_and_prune(model)
     if results:
         clean(model, context)
     return Outcome(len(results))

@@ -13,8 +13,8 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxpress.graph.edit import Builder, attribute, integers, kind, made_by, operand, operands, replace, sole_reader
+from onnxpress.graph.linear_layers import linear_at
 from onnxpress.graph.operators import ATTENTION, ELEMENTWISE, LAST_AXIS_NORMS
-from onnxpress.graph.products import product_at
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.selections import inverse, permuted
 
@@ -92,7 +92,7 @@ def _relay(
 
 def _takes_settings(node: ir.Node) -> bool:
     """Whether its inputs after the first are weights or bounds, which have no axis in common with that one."""
-    return kind(node) in ("Slice", "Clip", *LAST_AXIS_NORMS) or product_at(node) is not None
+    return kind(node) in ("Slice", "Clip", *LAST_AXIS_NORMS) or linear_at(node) is not None
 
 
 def _transposed(build: Builder, shapes: Shapes, nodes: list[ir.Node], perm: list[int]) -> int:
@@ -120,7 +120,7 @@ def _is_by_token(node: ir.Node, shapes: Shapes) -> bool:
         return integers(node, 3, "axes") in ([-1], [2])
     if kind(node) in LAST_AXIS_NORMS:
         return attribute(node, "axis", -1) in (-1, 2) and all(shapes.rank(value) == 1 for value in operands(node)[1:])
-    return kind(node) in ELEMENTWISE or product_at(node) is not None
+    return kind(node) in ELEMENTWISE or linear_at(node) is not None
 
 
 def _chain_from_transpose(node: ir.Node, shapes: Shapes) -> list[ir.Node] | None:

@@ -16,8 +16,8 @@ from onnxpress.graph.edit import (
     replace,
     scalar,
     sole_reader,
+    sort_and_prune,
     stored_tensor,
-    tidy,
 )
 from onnxpress.graph.operators import RMS_NORM
 from onnxpress.graph.shapes import Shapes
@@ -30,7 +30,7 @@ def raise_norms(model: ir.Model, context: Context) -> Outcome:
     shapes, build = Shapes(model), Builder(model)
     # From the end, so that each norm still sees the input that `shapes` knows.
     count = sum(_raise(build, shapes, node) for node in reversed(list(model.graph)))
-    tidy(model)
+    sort_and_prune(model)
     return Outcome(count)
 
 

@@ -16,7 +16,7 @@ from onnxpress.graph.edit import (
     plain_slice,
     replace,
     scalar,
-    tidy,
+    sort_and_prune,
 )
 from onnxpress.graph.operators import ROTARY
 from onnxpress.graph.shapes import Shapes
@@ -35,7 +35,7 @@ def raise_rotary(model: ir.Model, context: Context) -> Outcome:
         joined = build.op("Reshape", build.op("Transpose", x, perm=[0, 2, 1, 3]), [0, 0, heads * size])
         turned = build.op("Reshape", build.op(ROTARY, joined, *halves, heads=heads, size=size), [0, 0, heads, size])
         replace(old, build.op("Transpose", turned, perm=[0, 2, 1, 3]))
-    tidy(model)
+    sort_and_prune(model)
     if found:
         clean(model, context)  # the views above cancel against those that split and join the heads
     return Outcome(len(found))

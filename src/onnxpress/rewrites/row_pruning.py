@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxpress.graph.edit import Builder, is_used, kind, operand, replace, stored_tensor, tidy
+from onnxpress.graph.edit import Builder, is_used, kind, operand, replace, sort_and_prune, stored_tensor
 from onnxpress.graph.extract import upstream
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.axes import can_resize, resize, sources_of
@@ -101,7 +101,7 @@ def _prune(model: ir.Model, shapes: Shapes, demands: dict[Use, _Demand], pruned:
             moved.append(node)
     for node in moved:
         replace(node.outputs[0], operand(node, 0))
-    tidy(model)
+    sort_and_prune(model)
 
 
 REWRITE = Rewrite("products cut to the rows that are read", prune_rows)

@@ -16,11 +16,11 @@ from onnxpress.graph.edit import (
     optional,
     other_operand,
     replace,
-    tidy,
+    sort_and_prune,
     weight_of,
 )
+from onnxpress.graph.linear_layers import linear_behind
 from onnxpress.graph.operators import ATTENTION, CACHED_ATTENTION, RMS_NORM
-from onnxpress.graph.products import product_behind
 from onnxpress.graph.shapes import Shapes
 from onnxpress.graph.tensors import Scaled
 from onnxpress.rewrites.attention_node import VALUE
@@ -41,7 +41,7 @@ def fold_scales(model: ir.Model, context: Context) -> Outcome:
                 node.resize_inputs(0)
                 count += 1
                 break
-    tidy(model)
+    sort_and_prune(model)
     return Outcome(count)
 
 
@@ -50,7 +50,7 @@ def absorb(build: Builder, value: ir.Value, factors: Array) -> bool:
     node = value.producer()
     if node is None or not _has_one_use(value) or value.dtype != ir.DataType.FLOAT:
         return False
-    if product := product_behind(value):  # (x @ W + b) * s == x @ (W * s) + b * s
+    if product := linear_behind(value):  # (x @ W + b) * s == x @ (W * s) + b * s
         if not _has_one_use(product.weight):
             return False
         product.weight.const_value = Scaled(weight_of(product.weight), factors, axis=1)
@@ -71,7 +71,7 @@ def absorb(build: Builder, value: ir.Value, factors: Array) -> bool:
     if kind(node) == "Relu" and (factors > 0).all():
         return absorb(build, operand(node, 0), factors)
     if kind(node) == "Mul" and node.inputs[0] is not node.inputs[1]:  # a gate
-        gated = [found for source in operands(node) if (found := product_behind(source))]
+        gated = [found for source in operands(node) if (found := linear_behind(source))]
         return any(weight_of(p.weight).width == len(factors) and absorb(build, p.output, factors) for p in gated)
     return False
 
@@ -81,7 +81,7 @@ def absorb_offsets(build: Builder, value: ir.Value, offsets: Array) -> bool:
     node = value.producer()
     if node is None or not _has_one_use(value):
         return False
-    if (product := product_behind(value)) and product.bias is not None:
+    if (product := linear_behind(value)) and product.bias is not None:
         _set_input(build, node, node.inputs.index(product.bias), weight_of(product.bias).numpy() + offsets)
         return True
     if kind(node) == "LayerNormalization" and (bias := constant(optional(node, 2))) is not None:

@@ -19,7 +19,7 @@ from onnxpress.graph.edit import (
     plain_slice,
     replace,
     scalar,
-    tidy,
+    sort_and_prune,
 )
 from onnxpress.graph.operators import RESHAPES
 from onnxpress.graph.shapes import Shapes
@@ -96,7 +96,7 @@ def respell_selections(model: ir.Model) -> None:
         few = not isinstance(length, int) or sum(item.count or 1 for item in group) <= length / 2
         if few and any(made_by(value, "MatMul") for value, _ in traced(source, axis, shapes)):
             _respell(build, shapes, axis, group)
-    tidy(model)
+    sort_and_prune(model)
 
 
 def _is_activation(value: ir.Value) -> bool:

@@ -11,7 +11,7 @@ import dataclasses
 import numpy as np
 import onnx_ir as ir
 
-from onnxpress.graph.edit import Builder, attribute, kind, operand, replace, tidy
+from onnxpress.graph.edit import Builder, attribute, kind, operand, replace, sort_and_prune
 from onnxpress.graph.extract import upstream
 from onnxpress.graph.operators import ATTENTION
 from onnxpress.rewrites.attention_node import Packing, Sharing, attention_at
@@ -32,7 +32,7 @@ def share_prefixes(model: ir.Model, context: Context) -> Outcome:
         if mixing and all(item.causal for item in mixing) and all(_is_comparable(n, packing) for n in entries):
             _share(Builder(model), packing, entries, nodes)
             count += len(mixing)
-    tidy(model)
+    sort_and_prune(model)
     return Outcome(count)
 
 

@@ -7,7 +7,7 @@ import math
 import onnx_ir as ir
 
 from onnxpress.graph.dims import Dim, Shape
-from onnxpress.graph.edit import Builder, attribute, is_used, kind, operand, optional, replace, tidy
+from onnxpress.graph.edit import Builder, attribute, is_used, kind, operand, optional, replace, sort_and_prune
 from onnxpress.graph.shapes import Shapes
 
 _MASK = 3
@@ -24,7 +24,7 @@ def spell_out_attention(model: ir.Model) -> bool:
     results = [(node.outputs[0], result) for node in nodes if (result := _spelled_out(build, shapes, node))]
     for old, new in results:
         replace(old, new)
-    tidy(model)
+    sort_and_prune(model)
     return bool(results)
 
 

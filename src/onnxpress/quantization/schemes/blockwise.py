@@ -34,7 +34,7 @@ def block_format(bits: int, weight: Weight, settings: Settings) -> BlockFormat:
 
 
 def _only_multiplied(weight: Weight) -> bool:
-    return all(site.role is Role.PRODUCT for site in weight.sites)
+    return all(site.role is Role.MATMUL for site in weight.sites)
 
 
 def multiply_blocks(job: Multiplication, format: BlockFormat) -> ir.Value:

@@ -16,7 +16,7 @@ FLOAT = ir.DataType.FLOAT
 
 
 def _format(weight: Weight, settings: Settings) -> ChannelFormat:
-    return ChannelFormat(settings.symmetric, settings.granularity == "tensor", bounded_pairs=weight.has(Role.PRODUCT))
+    return ChannelFormat(settings.symmetric, settings.granularity == "tensor", bounded_pairs=weight.has(Role.MATMUL))
 
 
 def _multiply(job: Multiplication) -> ir.Value:

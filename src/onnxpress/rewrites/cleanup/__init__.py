@@ -8,8 +8,8 @@ from onnxpress.rewrites.cleanup.constants import fold_constants
 from onnxpress.rewrites.cleanup.einsums import plain_einsums
 from onnxpress.rewrites.cleanup.flattening import undo_flattening
 from onnxpress.rewrites.cleanup.lengths import settle_lengths
-from onnxpress.rewrites.cleanup.no_ops import drop_no_ops, merge_twins
-from onnxpress.rewrites.cleanup.plain_products import plain_products
+from onnxpress.rewrites.cleanup.no_ops import drop_no_ops, eliminate_common_subexpressions
+from onnxpress.rewrites.cleanup.plain_matmuls import plain_matmuls
 from onnxpress.rewrites.cleanup.qkv_slices import slice_parts, split_parts
 from onnxpress.rewrites.cleanup.sequences import slice_sequences
 from onnxpress.rewrites.cleanup.views import merge_views
@@ -22,9 +22,9 @@ def clean(model: ir.Model, context: Context) -> Outcome:
     before = len(model.graph)
     for _ in range(_MAX_ROUNDS):
         changes = fold_constants(model, context.evaluate) + drop_no_ops(model) + settle_lengths(model)
-        changes += plain_products(model) + undo_flattening(model) + merge_views(model) + slice_sequences(model)
+        changes += plain_matmuls(model) + undo_flattening(model) + merge_views(model) + slice_sequences(model)
         changes += plain_einsums(model) + slice_parts(model) + split_parts(model)
-        merge_twins(model)
+        eliminate_common_subexpressions(model)
         if not changes:
             break
     return Outcome(max(before - len(model.graph), 0))

@@ -16,9 +16,9 @@ from onnxpress.graph.edit import (
     kind,
     operands,
     replace,
+    sort_and_prune,
     stored_tensor,
     subgraphs,
-    tidy,
     weight_of,
 )
 from onnxpress.graph.extract import extract
@@ -39,7 +39,7 @@ def fold_constants(model: ir.Model, evaluate: Evaluate) -> int:
     fill_dtypes(model)
     build = Builder(model)
     count = sum(_fold_lazily(build, node) for node in list(model.graph))
-    tidy(model)
+    sort_and_prune(model)
     known: set[ir.Value] = set()
     nodes = []
     for node in model.graph:
@@ -50,7 +50,7 @@ def fold_constants(model: ir.Model, evaluate: Evaluate) -> int:
     results = dict(zip(outputs, evaluate(extract(model, outputs), {}), strict=True)) if outputs else {}
     for node in nodes:
         count += _fold(build, node, {value: results[value] for value in node.outputs if value in results})
-    tidy(model)
+    sort_and_prune(model)
     return count
 
 

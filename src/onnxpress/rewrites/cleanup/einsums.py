@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxpress.graph import dims
 from onnxpress.graph.dims import Dim
-from onnxpress.graph.edit import Builder, attribute, kind, operands, replace, stored_tensor, tidy
+from onnxpress.graph.edit import Builder, attribute, kind, operands, replace, sort_and_prune, stored_tensor
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.selections import permuted
 
@@ -21,7 +21,7 @@ def plain_einsums(model: ir.Model) -> int:
     results = [(node.outputs[0], result) for node in nodes if (result := _as_product(build, shapes, node))]
     for old, new in results:
         replace(old, new)
-    tidy(model)
+    sort_and_prune(model)
     return len(results)
 
 

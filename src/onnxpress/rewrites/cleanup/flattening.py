@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxpress.graph.edit import Builder, attribute, kind, made_by, operand, operands, replace, scalar, tidy
+from onnxpress.graph.edit import Builder, attribute, kind, made_by, operand, operands, replace, scalar, sort_and_prune
 from onnxpress.graph.shapes import Shapes
 
 
@@ -20,7 +20,7 @@ def undo_flattening(model: ir.Model) -> int:
             results.append((node.outputs[0], result))
     for old, new in results:
         replace(old, new)
-    tidy(model)
+    sort_and_prune(model)
     return len(results)
 
 

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from onnxpress.graph import dims
 from onnxpress.graph.dims import Dim
-from onnxpress.graph.edit import Builder, attribute, constant, kind, operand, replace, stored_tensor, tidy
+from onnxpress.graph.edit import Builder, attribute, constant, kind, operand, replace, sort_and_prune, stored_tensor
 from onnxpress.graph.shapes import Shapes
 
 _SETTLED = "onnxpress.settled"
@@ -38,7 +38,7 @@ def settle_lengths(model: ir.Model) -> int:
         else:
             continue
         count += 1
-    tidy(model)
+    sort_and_prune(model)
     return count
 
 

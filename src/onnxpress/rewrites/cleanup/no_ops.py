@@ -16,7 +16,7 @@ from onnxpress.graph.edit import (
     other_operand,
     replace,
     scalar,
-    tidy,
+    sort_and_prune,
 )
 from onnxpress.graph.operators import RESHAPES
 from onnxpress.graph.shapes import Shapes
@@ -36,14 +36,14 @@ def drop_no_ops(model: ir.Model) -> int:
         else:
             continue
         count += 1
-    tidy(model)
+    sort_and_prune(model)
     return count
 
 
-def merge_twins(model: ir.Model) -> None:
+def eliminate_common_subexpressions(model: ir.Model) -> None:
     DeduplicateInitializersPass(size_limit=16)(model)
     CommonSubexpressionEliminationPass()(model)
-    tidy(model)
+    sort_and_prune(model)
 
 
 def _needs_a_copy(value: ir.Value) -> bool:

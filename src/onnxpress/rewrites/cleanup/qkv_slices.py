@@ -15,16 +15,16 @@ from onnxpress.graph.edit import (
     plain_slice,
     replace,
     sole_reader,
-    tidy,
+    sort_and_prune,
     weight_of,
 )
+from onnxpress.graph.linear_layers import linear_behind
 from onnxpress.graph.operators import ATTENTION
-from onnxpress.graph.products import product_behind
 from onnxpress.graph.shapes import Shapes
 
 
 def slice_parts(model: ir.Model) -> int:
-    views = [node for node in model.graph if kind(node) == "Reshape" and product_behind(operand(node, 0))]
+    views = [node for node in model.graph if kind(node) == "Reshape" and linear_behind(operand(node, 0))]
     picks = [(node, view) for view in views for node in _picks(view.outputs[0])]
     if not picks:
         return 0
@@ -32,7 +32,7 @@ def slice_parts(model: ir.Model) -> int:
     results = [(node.outputs[0], result) for node, view in picks if (result := _part(build, shapes, node, view))]
     for old, new in results:
         replace(old, new)
-    tidy(model)
+    sort_and_prune(model)
     return len(results)
 
 
@@ -43,7 +43,7 @@ def split_parts(model: ir.Model) -> int:
         parts = [operand(node, index) for index in range(3)]
         slices = [cut for part in parts if (cut := made_by(part, "Slice")) and sole_reader(part)]
         source = operand(slices[0], 0) if len(slices) == 3 else None
-        product = product_behind(source) if source else None
+        product = linear_behind(source) if source else None
         if source is None or product is None or any(cut.inputs[0] is not source for cut in slices):
             continue
         columns = range(weight_of(product.weight).shape.numpy()[1])
@@ -56,7 +56,7 @@ def split_parts(model: ir.Model) -> int:
                 replace(old, new)
             count += 1
     if count:
-        tidy(model)
+        sort_and_prune(model)
     return count
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxpress.graph.edit import Builder, attribute, constant, kind, made_by, optional, replace, scalar, tidy
+from onnxpress.graph.edit import Builder, attribute, constant, kind, made_by, optional, replace, scalar, sort_and_prune
 from onnxpress.graph.shapes import Shapes
 
 
@@ -14,7 +14,7 @@ def slice_sequences(model: ir.Model) -> int:
         return 0
     shapes, build = Shapes(model), Builder(model)
     count = sum(_slice(build, shapes, node) for node in nodes)
-    tidy(model)
+    sort_and_prune(model)
     return count
 
 

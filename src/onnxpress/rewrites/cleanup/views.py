@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnxpress.graph import dims
 from onnxpress.graph.dims import Dim, Shape
-from onnxpress.graph.edit import Builder, attribute, kind, made_by, operand, replace, tidy
+from onnxpress.graph.edit import Builder, attribute, kind, made_by, operand, replace, sort_and_prune
 from onnxpress.graph.operators import RESHAPES
 from onnxpress.graph.shapes import Shapes
 
@@ -32,7 +32,7 @@ def merge_views(model: ir.Model) -> int:
                 node.replace_input_with(0, None)
                 count += 1
                 break
-    tidy(model)
+    sort_and_prune(model)
     return count
 
 

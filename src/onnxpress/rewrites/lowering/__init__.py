@@ -8,11 +8,11 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from onnxpress.graph.edit import Builder, kind, replace, tidy
+from onnxpress.graph.edit import Builder, kind, replace, sort_and_prune
 from onnxpress.graph.operators import ATTENTION, CACHED_ATTENTION, GELU, RMS_NORM, ROTARY
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import Attention, attention_at, cache_at
-from onnxpress.rewrites.cleanup.no_ops import merge_twins
+from onnxpress.rewrites.cleanup.no_ops import eliminate_common_subexpressions
 from onnxpress.rewrites.lowering.activations import lower_gelu
 from onnxpress.rewrites.lowering.cached_attention import cached_attention
 from onnxpress.rewrites.lowering.dense_attention import dense_attention
@@ -51,10 +51,10 @@ def lower(model: ir.Model, target: Target, exact: bool = True) -> None:
         for old, new in zip(node.outputs, results, strict=True):
             new.dtype = old.dtype or ir.DataType.FLOAT
             replace(old, new)
-    tidy(model)
+    sort_and_prune(model)
     if target.runtime_operators and not target.on_gpu:
         keep_skips_apart(model)
-    merge_twins(model)
+    eliminate_common_subexpressions(model)
 
 
 def _with_repeats(build: Builder, attention: Attention, attend: Callable[[Attention], ir.Value]) -> ir.Value:

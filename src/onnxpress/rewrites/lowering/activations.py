@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpress.graph.edit import MICROSOFT, Builder, attribute, operand
-from onnxpress.graph.products import preceding_bias
+from onnxpress.graph.linear_layers import preceding_bias
 from onnxpress.targets import Target
 
 _GELU_OPSET = 20

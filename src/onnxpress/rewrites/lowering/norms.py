@@ -15,8 +15,8 @@ from onnxpress.graph.edit import (
     operands,
     replace,
     sole_reader,
+    sort_and_prune,
     stored_tensor,
-    tidy,
 )
 from onnxpress.graph.shapes import Shapes
 from onnxpress.targets import Target
@@ -59,4 +59,4 @@ def fuse_skips(model: ir.Model) -> None:
             epsilon = attribute(node, "epsilon", _USUAL_EPSILON)
             fused = build.op(f"{MICROSOFT}.SkipLayerNormalization", *add.inputs, *node.inputs[1:], epsilon=epsilon)
             replace(node.outputs[0], fused)
-    tidy(model)
+    sort_and_prune(model)

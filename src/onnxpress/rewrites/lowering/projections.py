@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpress.graph.edit import Builder, attribute, integers, made_by, operand, sole_reader, weight_of
-from onnxpress.graph.products import preceding_bias
+from onnxpress.graph.linear_layers import preceding_bias
 from onnxpress.rewrites.attention_node import Attention
 
 

@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from onnxpress.graph.decoder_ports import has_cache
 from onnxpress.graph.edit import kind, optional
+from onnxpress.graph.linear_layers import linear_at
 from onnxpress.graph.operators import ATTENTION
-from onnxpress.graph.products import product_at
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import REAL
 from onnxpress.rewrites.padding.region import Region, find_region
@@ -33,7 +33,7 @@ def remove_padding(model: ir.Model, context: Context) -> Outcome:
         if length == 1:  # nothing to remove
             continue
         per_token = {
-            node for node in model.graph if product_at(node) and length in (shapes.of(node.inputs[0]) or ())[:-1]
+            node for node in model.graph if linear_at(node) and length in (shapes.of(node.inputs[0]) or ())[:-1]
         }
         region = find_region(model, shapes, real, context)
         packed = _packed(region, per_token)

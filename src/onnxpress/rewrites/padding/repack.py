@@ -12,7 +12,7 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
-from onnxpress.graph.edit import Builder, operand, replace, tidy
+from onnxpress.graph.edit import Builder, operand, replace, sort_and_prune
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import Packing, attention_at
 from onnxpress.rewrites.axes import resize
@@ -61,7 +61,7 @@ def repack(model: ir.Model, shapes: Shapes, region: Region) -> None:
             attention_at(node), real=keys, packing=packing, packed_queries=node in region.nodes
         )
         replace(node.outputs[0], packed.add_to(build))
-    tidy(model)
+    sort_and_prune(model)
 
 
 def _packing(build: Builder, region: Region) -> tuple[ir.Value, Packing]:

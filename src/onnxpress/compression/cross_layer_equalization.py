@@ -15,9 +15,9 @@ import onnx_ir as ir
 
 from onnxpress.compression.ranges import Extremes
 from onnxpress.graph.convolutions import Convolution
-from onnxpress.graph.edit import Builder, kind, operand, operands, replace, tidy
+from onnxpress.graph.edit import Builder, kind, operand, operands, replace, sort_and_prune
 from onnxpress.graph.shapes import Shapes
-from onnxpress.quantization.trunk import ceiling_of, is_global_pool
+from onnxpress.quantization.qdq_region import ceiling_of, is_global_pool
 from onnxpress.runtime.tensors import Array
 
 # A channel goes this share of the way to the loudest, in dB. The rest is room for other images, and spares the
@@ -52,7 +52,7 @@ def balance_channels(
         gains = _gains([extremes[name] for name in names], stream)
         result |= {name: Extremes(extremes[name].low * gains, extremes[name].high * gains) for name in names}
         _amplify(build, stream, gains)
-    tidy(graph)
+    sort_and_prune(graph)
     return result
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxpress.graph.edit import Builder, kind, replace, sole_reader, tidy, weight_of
+from onnxpress.graph.edit import Builder, kind, replace, sole_reader, sort_and_prune, weight_of
+from onnxpress.graph.linear_layers import Linear, add_product, linear_at
 from onnxpress.graph.operators import ATTENTION, CACHED_ATTENTION
-from onnxpress.graph.products import Product, add_product, product_at
 from onnxpress.graph.tensors import Joined
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
 
@@ -16,9 +16,9 @@ _MAX_STEPS = 12  # room for a norm and a rotation between the product and attent
 
 def merge_products(model: ir.Model, context: Context) -> Outcome:
     # [x @ A, x @ B] == split(x @ [A B])
-    groups: dict[tuple[ir.Value, ir.Node], list[tuple[int, Product]]] = {}
+    groups: dict[tuple[ir.Value, ir.Node], list[tuple[int, Linear]]] = {}
     for node in model.graph:
-        product = product_at(node)
+        product = linear_at(node)
         # A weight that layers share stays apart, or it would be stored more than once.
         if product and sole_reader(product.weight) and (use := _attention_use(product.output, _MAX_STEPS)):
             groups.setdefault((product.input, use[0]), []).append((use[1], product))
@@ -27,7 +27,7 @@ def merge_products(model: ir.Model, context: Context) -> Outcome:
         if len(group) > 1:
             _merge(build, [product for _, product in sorted(group, key=lambda item: item[0])])
             count += 1
-    tidy(model)
+    sort_and_prune(model)
     return Outcome(count)
 
 
@@ -40,7 +40,7 @@ def _attention_use(value: ir.Value, steps: int) -> tuple[ir.Node, int] | None:
     return None
 
 
-def _merge(build: Builder, products: list[Product]) -> None:
+def _merge(build: Builder, products: list[Linear]) -> None:
     weights = [weight_of(product.weight) for product in products]
     weight = build.weight(_joint_name([product.weight.name or "" for product in products]), Joined(weights))
     bias = None

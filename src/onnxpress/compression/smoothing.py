@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxpress.compression.mixing import BLOCK, mixed, mixed_statistics
+from onnxpress.compression.hadamard import BLOCK, mixed, mixed_statistics
 from onnxpress.compression.noise import activation_noise, best_per_token
 from onnxpress.compression.statistics import Statistics
 from onnxpress.runtime.tensors import Array
@@ -28,7 +28,7 @@ _COMPENSATED_SHARE = 0.5  # of the weights' error, what is left after compensate
 
 
 @dataclass(frozen=True)
-class Equalisation:
+class Smoothing:
     offsets: Array | None = None  # subtracted first
     factors: Array | None = None
     mixed: bool = False  # afterwards, neighbouring channels are mixed
@@ -39,7 +39,7 @@ class Equalisation:
         return mixed_statistics(seen) if self.mixed else seen
 
 
-def find_equalisation(
+def find_smoothing(
     seen: Statistics,
     weights: Array,
     with_activations: bool,
@@ -47,7 +47,7 @@ def find_equalisation(
     folds: bool = True,
     may_mix: bool = False,
     tie: Callable[[Array], Array] = lambda numbers: numbers,
-) -> Equalisation:
+) -> Smoothing:
     """`weights` is [channels, outputs], and `weight_steps` the number of codes on each side of zero.
 
     `tie` makes equal the numbers of any channels that can be folded away only together.
@@ -56,7 +56,7 @@ def find_equalisation(
     row_energy = np.square(weights).mean(1) * some.shape[1]
     weight_share = _COMPENSATED_SHARE / weight_steps**2
 
-    def error(option: Equalisation) -> float:
+    def error(option: Smoothing) -> float:
         factors = np.ones_like(seen.mean) if option.factors is None else option.factors
         column_reach = np.square(np.abs(some * factors[:, None]).max(0)).sum()
         total = float(weight_share / 12 * column_reach * (seen.variance / factors**2).sum())
@@ -69,11 +69,11 @@ def find_equalisation(
         # A channel that was quiet in a few samples may be very loud in the next, so it is not made louder still.
         return np.exp(tie(np.log(factors if seen.samples >= _ENOUGH_TO_AMPLIFY else np.maximum(factors, 1))))
 
-    best = Equalisation()
+    best = Smoothing()
     least, centres = error(best), (None, tie(seen.mean))
     for offsets in centres if with_activations else (None,):
         sizes = _activation_sizes(seen, offsets) if with_activations else None
-        option = Equalisation(offsets, allowed(_factors(sizes, seen.variance, some, row_energy, weight_share)))
+        option = Smoothing(offsets, allowed(_factors(sizes, seen.variance, some, row_energy, weight_share)))
         if (its := error(option)) < least * (_WORTH_FOLDING if folds else _WORTH_A_PASS):
             best, least = option, its
 
@@ -84,7 +84,7 @@ def find_equalisation(
         its = weight_share / 12 * np.square(np.abs(columns).max(1)).sum() * (seen.variance / factors**2).sum()
         its += activation_noise(rows, best_per_token(rows), np.square(columns).sum(0))
         if its < least * (_WORTH_A_PASS if best.mixed else _WORTH_MIXING):
-            best, least = Equalisation(offsets, factors, mixed=True), its
+            best, least = Smoothing(offsets, factors, mixed=True), its
     return best
 
 

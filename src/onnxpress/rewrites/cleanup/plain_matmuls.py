@@ -14,20 +14,20 @@ from onnxpress.graph.edit import (
     optional,
     replace,
     sole_reader,
+    sort_and_prune,
     stored_tensor,
-    tidy,
 )
-from onnxpress.graph.products import Product, add_product, product_at
+from onnxpress.graph.linear_layers import Linear, add_product, linear_at
 from onnxpress.graph.shapes import Shapes
 
 
-def plain_products(model: ir.Model) -> int:
+def plain_matmuls(model: ir.Model) -> int:
     shapes, build = Shapes(model), Builder(model)
     count = sum(
         _from_gemm(build, node) or _unflatten(build, shapes, node) or _unrepeat(build, shapes, node)
         for node in list(model.graph)
     )
-    tidy(model)
+    sort_and_prune(model)
     return count
 
 
@@ -43,7 +43,7 @@ def _from_gemm(build: Builder, node: ir.Node) -> bool:
 
 def _unflatten(build: Builder, shapes: Shapes, node: ir.Node) -> bool:
     # flatten(x) @ W == flatten(x @ W), and the flattening then cancels against the reshape that follows
-    product = product_at(node)
+    product = linear_at(node)
     flatten = made_by(product.input, "Reshape", "Flatten") if product else None
     if product is None or flatten is None:
         return False
@@ -60,7 +60,7 @@ def _unflatten(build: Builder, shapes: Shapes, node: ir.Node) -> bool:
     return True
 
 
-def _unflatten_as_read(build: Builder, shapes: Shapes, product: Product) -> bool:
+def _unflatten_as_read(build: Builder, shapes: Shapes, product: Linear) -> bool:
     # (x @ W).view(*lead, -1) == x.view(*lead, -1) @ W, where the flattening joined the heads as well
     view = sole_reader(product.output, "Reshape")
     wide, (height, width) = shapes.of(view.outputs[0]) if view else None, shapes.of(product.weight) or ()

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from onnxpress.compression.statistics import Statistics
 from onnxpress.graph.edit import Builder, weight_of
-from onnxpress.graph.products import Product
+from onnxpress.graph.linear_layers import Linear
 from onnxpress.graph.tensors import InMemory
 from onnxpress.runtime.tensors import Array
 
@@ -53,7 +53,7 @@ def mixed_statistics(seen: Statistics) -> Statistics:
     )
 
 
-def mix(build: Builder, products: Sequence[Product]) -> None:
+def mix(build: Builder, products: Sequence[Linear]) -> None:
     """`products` share their input, and each has a weight of its own. The graph's answers do not change."""
     x = products[0].input
     matrix = build.graph.initializers.get(MIXER) or build.weight(MIXER, _HADAMARD)

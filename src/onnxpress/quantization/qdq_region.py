@@ -35,7 +35,7 @@ class Step:
         return kind(self.node) in _PICKING
 
 
-def find_trunk(model: ir.Model, convolutions: Collection[ir.Node]) -> list[Step]:
+def find_qdq_region(model: ir.Model, convolutions: Collection[ir.Node]) -> list[Step]:
     """`convolutions` and whatever can pass codes between them, in order."""
     shapes = Shapes(model)
     needed = {operand(node, 0) for node in convolutions}
@@ -88,7 +88,7 @@ def _with_clamps(node: ir.Node, inputs: tuple[ir.Value, ...]) -> Step:
     first = sole_reader(node.outputs[0])
     if first is None or first.graph is not node.graph or (ceiling := ceiling_of(first)) is None:
         return Step(node, inputs)
-    # Equalisation turns a Clip into a Relu and a ceiling for each channel.
+    # Smoothing turns a Clip into a Relu and a ceiling for each channel.
     second = sole_reader(first.outputs[0], "Min")
     tops = constant(second.inputs[1]) if second and second.graph is node.graph and len(second.inputs) == 2 else None
     if second is None or tops is None or (tops <= 0).any():

@@ -11,7 +11,7 @@ from onnxpress.runtime.tensors import Array
 
 
 @dataclass(frozen=True)
-class Product:
+class Linear:
     """`output = input @ weight + bias`, where nothing else reads the sum's first term."""
 
     node: ir.Node
@@ -31,13 +31,13 @@ class Product:
         return constant(self.bias)
 
 
-def product_at(node: ir.Node | None) -> Product | None:
+def linear_at(node: ir.Node | None) -> Linear | None:
     if node is None or kind(node) != "MatMul":
         return None
     weight = stored_tensor(node.inputs[1])
     if weight is None or len(weight.shape) != 2:
         return None
-    return Product(node, *following_bias(node.outputs[0], weight.shape.numpy()[1]))
+    return Linear(node, *following_bias(node.outputs[0], weight.shape.numpy()[1]))
 
 
 def following_bias(value: ir.Value, width: int) -> tuple[ir.Value | None, ir.Value]:
@@ -51,11 +51,11 @@ def following_bias(value: ir.Value, width: int) -> tuple[ir.Value | None, ir.Val
     return None, value
 
 
-def product_behind(value: ir.Value) -> Product | None:
+def linear_behind(value: ir.Value) -> Linear | None:
     """The product whose output is `value`."""
     add = made_by(value, "Add")
     for candidate in add.inputs if add else [value]:
-        found = product_at(made_by(candidate, "MatMul"))
+        found = linear_at(made_by(candidate, "MatMul"))
         if found is not None and found.output is value:
             return found
     return None
