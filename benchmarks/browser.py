@@ -16,7 +16,7 @@ from onnxpress.evaluation.checks import only_outputs
 from onnxpress.evaluation.sampling import choose_samples
 from onnxpress.export.opening import open_source
 from onnxpress.export.source import SourceOptions
-from onnxpress.graph.data_files import data_files
+from onnxpress.graph.locations import data_files
 from onnxpress.runtime.tasks.scoring import unit
 from onnxpress.runtime.tensors import Runner, Tensors, sqnr
 from onnxpress.web.harness import open_harness

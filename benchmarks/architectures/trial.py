@@ -70,13 +70,13 @@ def _outcome(architecture: Architecture, folder: Path) -> Outcome:
     except OnnxpressError as error:
         return Outcome(name, Status.REFUSED, reason=str(error).replace(str(checkpoint), "MODEL"))
     status, reason = _verdict(architecture, checkpoint, result)
-    reports = {report.name: report for report in result.rewrites}
+    reports = {report.id: report for report in result.rewrites}
     return Outcome(
         name,
         status,
         reason=reason,
-        attention=_share(reports[attention.REWRITE.name]),
-        padding=_share(reports[padding.REWRITE.name]),
+        attention=_share(reports[attention.REWRITE.id]),
+        padding=_share(reports[padding.REWRITE.id]),
         backed_off=tuple(f"{report.name}: {report.reason}" for report in result.rewrites if report.backed_off),
         notes=_notes(result),
         fp32_db=result.files[0].fidelity.db,

@@ -61,6 +61,7 @@ class RewriteReport:
     candidates: int | None = None
     reason: str = ""  # why not all, or why it was backed off
     backed_off: bool = False
+    id: str = ""  # stable, whereas `name` is display text
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ def test_a_shortfall_is_not_hidden(card):
 
 @pytest.mark.parametrize("count", [0, 36])
 def test_zeros_at_padding_are_mentioned_only_where_they_occur(card, count):
-    body = card(rewrites=(results.RewriteReport(PADDING.name, count),))[1]
+    body = card(rewrites=(results.RewriteReport(PADDING.name, count, id=PADDING.id),))[1]
     assert ("zero at padded positions" in body) == bool(count)
 
 

@@ -8,13 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onnxpress.compression.gptq import round_weights
-from onnxpress.compression.rebalancing import rebalance
 from onnxpress.compression.rewriting import evaluate
-from onnxpress.compression.smoothing import Smoothing, find_smoothing
+from onnxpress.compression.smoothing import Smoothing, find_smoothing, rebalance
 from onnxpress.compression.statistics import Accumulator
 from onnxpress.graph.dtypes import fill_dtypes
 from onnxpress.graph.edit import Builder, kind, sort_and_prune
-from onnxpress.graph.linear_layers import linear_at
+from onnxpress.graph.layers import linear_at
 from onnxpress.quantization.blocks import BlockFormat
 from onnxpress.quantization.channels import ChannelFormat
 

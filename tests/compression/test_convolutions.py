@@ -12,13 +12,12 @@ from rewrite_kit import graph, loaded
 from tiny_models import save_image_processor
 
 import onnxpress
-from onnxpress.compression.convolutions import static_candidates
-from onnxpress.compression.patches import sample_patches
+from onnxpress.compression.convolutions import sample_patches, static_candidates
 from onnxpress.compression.ranges import Extremes, RangeFinder
-from onnxpress.graph.convolutions import convolution_at
 from onnxpress.graph.dtypes import fill_dtypes
+from onnxpress.graph.layers import convolution_at
 from onnxpress.precisions import INT8
-from onnxpress.quantization.schemes.int8_static import kernel_matrix
+from onnxpress.quantization.qdq import kernel_matrix
 from onnxpress.quantization.settings import Settings
 from onnxpress.targets import CPU
 

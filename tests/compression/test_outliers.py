@@ -8,7 +8,7 @@ from tiny_models import feeds, save_chain
 
 import onnxpress
 from onnxpress.compression.gptq import round_weights
-from onnxpress.compression.sensitivity import find_sensitivity
+from onnxpress.compression.search import find_sensitivity
 from onnxpress.compression.statistics import Accumulator
 from onnxpress.quantization.channels import ChannelFormat
 from onnxpress.quantization.plan import Choice

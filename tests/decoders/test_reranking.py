@@ -47,7 +47,7 @@ def test_the_graph_takes_the_fast_path_and_keeps_two_rows_of_the_vocabulary(buil
     counts = {report.name: report.count for report in built.rewrites}
     assert built.passed and built.task == "text-ranking"
     assert (counts["grouped heads"], counts["rotary embeddings"], counts["causal attention"]) == (2, 4, 1)
-    assert counts["products run without padding"] and counts["products cut to the rows that are read"]
+    assert counts["matmuls run without padding"] and counts["matmuls cut to the rows that are read"]
     described = onnxpress.inspect(built.bundle, precision="fp32")
     assert [port.name for port in described.inputs] == ["input_ids", "attention_mask"]
     assert [(port.name, port.shape) for port in described.outputs] == [("logits", ("batch_size", 1))]

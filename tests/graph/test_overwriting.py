@@ -43,8 +43,10 @@ def test_a_data_file_keeps_its_own_permissions_and_is_never_more_open_on_the_way
     graph, data = onnxpress.quantize(source, tmp_path / "out.onnx", external_data=True).files
     graph.chmod(0o644)
     data.chmod(0o600)
-    modes, pour = [], writing.pour
-    monkeypatch.setattr(writing, "pour", lambda path, *rest: (modes.append(mode(path)), pour(path, *rest)))
+    modes, write_tensors = [], writing.write_tensors
+    monkeypatch.setattr(
+        writing, "write_tensors", lambda path, *rest: (modes.append(mode(path)), write_tensors(path, *rest))
+    )
     onnxpress.quantize(source, graph, external_data=True)
     assert (mode(graph), mode(data), set(modes)) == (0o644, 0o600, {0o600})
 

@@ -25,8 +25,8 @@ def test_the_entity_linker(bert, tmp_path):
     rewrites = {rewrite.name: rewrite for rewrite in result.rewrites}
     assert result.passed and [file.precision for file in result.files] == ["fp32", "int8", "fp16"]
     assert all(check.passed for check in result.checks)
-    assert rewrites["products cut to the rows that are read"].count == 4
-    assert rewrites["products run without padding"].count == rewrites["products run without padding"].candidates > 0
+    assert rewrites["matmuls cut to the rows that are read"].count == 4
+    assert rewrites["matmuls run without padding"].count == rewrites["matmuls run without padding"].candidates > 0
     assert onnxpress.verify(tmp_path).passed
 
 

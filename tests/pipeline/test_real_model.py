@@ -10,7 +10,7 @@ def test_minilm_from_the_hub(tmp_path):
     (file,) = result.files
     counts = {report.name: (report.count, report.candidates) for report in result.rewrites}
     assert result.passed
-    assert (counts["attention"], counts["products run without padding"]) == ((6, 6), (36, 36))
+    assert (counts["attention"], counts["matmuls run without padding"]) == ((6, 6), (36, 36))
     assert file.fidelity.db > 24
     assert file.size < 0.26 * result.original_size
 

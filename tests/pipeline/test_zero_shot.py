@@ -47,7 +47,7 @@ def test_clip_is_judged_on_the_datas_labels_and_runs_without_padding(tmp_path, c
     assert result.files[1].fidelity.db > 20
     assert result.files[0].fidelity.score.samples == 8
     counts = {report.name: report.count for report in result.rewrites}
-    assert counts["products run without padding"] > 0 < counts["products cut to the rows that are read"]
+    assert counts["matmuls run without padding"] > 0 < counts["matmuls cut to the rows that are read"]
     assert onnxpress.verify(result.bundle).passed
 
     model = onnxpress.load(result.bundle, precision="fp32")

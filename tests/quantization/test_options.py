@@ -5,7 +5,7 @@ import pytest
 from onnx_files import PRECISIONS, TARGETS, initializers, noise, parse, product, quantized, reports, snapshot, worst_db
 
 from onnxpress import OnnxpressError
-from onnxpress.graph import pouring, tensors
+from onnxpress.graph import tensor_writer, tensors
 
 MODEL = parse(
     """net (int64[N] i) => (float[N,70] y) {
@@ -29,7 +29,7 @@ def test_the_bytes_do_not_depend_on_threads_or_bands(tmp_path, monkeypatch, prec
     assert (planned.written, written.written, len(first)) == (False, True, 1 + external)
     monkeypatch.setattr(tensors, "BAND_VALUES", 500)
     monkeypatch.setattr(tensors, "CROSS_BAND_VALUES", 900)
-    monkeypatch.setattr(pouring, "JOB_VALUES", 2000)
+    monkeypatch.setattr(tensor_writer, "JOB_VALUES", 2000)
     quantized(MODEL, tmp_path, threads=3, **options)
     assert snapshot(tmp_path / "out") == first
 

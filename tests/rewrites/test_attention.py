@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from rewrite_kit import HIDE, RAGGED, TEXT, attend, encoder, floats, graph, rewritten, text_feed
 
-from onnxpress.graph.operators import ATTENTION
+from onnxpress.graph.edit import ATTENTION
 from onnxpress.rewrites import attention, cleanup, padding
 from onnxpress.rewrites.attention_node import attention_at
 

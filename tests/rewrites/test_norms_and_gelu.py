@@ -2,7 +2,7 @@ import pytest
 from rewrite_kit import floats, gelu, graph, norm, rewritten
 
 from onnxpress import rewrites
-from onnxpress.graph.operators import GELU, RMS_NORM
+from onnxpress.graph.edit import GELU, RMS_NORM
 from onnxpress.rewrites import cleanup, norms
 
 FEED = {"x": 3 * floats(2, 8, 8)}

@@ -69,7 +69,7 @@ def optimized(tmp_path, proto=None, **options):
 
 
 def report(result, module):
-    return next(item for item in result.rewrites if item.name == module.REWRITE.name)
+    return next(item for item in result.rewrites if item.id == module.REWRITE.id)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -134,7 +134,7 @@ def failing(model, context):
     ("apply", "reason"), [(wrong, "broke the check"), (unloadable, "loading"), (failing, "half way")]
 )
 def test_a_faulty_rewrite_is_backed_off_and_reported(tmp_path, monkeypatch, apply, reason):
-    monkeypatch.setattr(rewriting, "REWRITES", (*REWRITES[:4], Rewrite("faulty", apply), *REWRITES[4:]))
+    monkeypatch.setattr(rewriting, "REWRITES", (*REWRITES[:4], Rewrite("faulty", "faulty", apply), *REWRITES[4:]))
     result, _ = optimized(tmp_path, encoder(*TWO_OUTPUTS))
     [backed_off] = [item for item in result.rewrites if item.backed_off]
     assert (backed_off.name, backed_off.count) == ("faulty", 0)

@@ -9,8 +9,8 @@ from rewrite_kit import RAGGED, rewritten, run, text_feed
 
 from onnxpress.evaluation.checks import CLOSE_DB, output_db
 from onnxpress.export.tracing.runner import TorchRunner
+from onnxpress.graph.edit import ATTENTION
 from onnxpress.graph.layout import to_bytes
-from onnxpress.graph.operators import ATTENTION
 from onnxpress.graph.ports import BATCH, LENGTH, InputSpec
 from onnxpress.rewrites import attention, padding, row_pruning
 from onnxpress.rewrites.attention_node import attention_at

@@ -3,7 +3,7 @@
 import pytest
 from rewrite_kit import HIDE, RAGGED, attend, encoder, floats, graph, rewritten, text_feed
 
-from onnxpress.graph.operators import ATTENTION
+from onnxpress.graph.edit import ATTENTION
 from onnxpress.rewrites import attention, cleanup, padding, row_pruning
 from onnxpress.rewrites.attention_node import attention_at
 

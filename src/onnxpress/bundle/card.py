@@ -49,7 +49,7 @@ def write_card(
         files=result.files,
         judged_on=result.samples.judged_on,
         samples=_OUR_SAMPLES.get(result.samples.origin, "of the builder's own samples"),
-        unpadded=any(rewrite.name == padding.REWRITE.name and rewrite.count > 0 for rewrite in result.rewrites),
+        unpadded=any(rewrite.id == padding.REWRITE.id and rewrite.count > 0 for rewrite in result.rewrites),
         arguments=usage.arguments,
         field=usage.field,
         licence=licence or {},

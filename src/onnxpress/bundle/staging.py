@@ -16,11 +16,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnxpress.disk.failures import disk_failure, way_out
-from onnxpress.disk.locks import BusyError
-from onnxpress.disk.permissions import behind_link, inherit_permissions
-from onnxpress.disk.scratch import lock_of, scratch_folder
-from onnxpress.disk.syncing import sync_names, sync_tree
+from onnxpress.disk.files import behind_link, disk_failure, inherit_permissions, sync_names, sync_tree, way_out
+from onnxpress.disk.locks import BusyError, lock_of, scratch_folder
 from onnxpress.errors import OnnxpressError
 from onnxpress.runtime.manifest import MANIFEST, has_hash
 from onnxpress.runtime.publishing import BYSTANDERS, READY, WORKING, move_into_place, own_files

@@ -11,7 +11,7 @@ import sys
 from typing import NoReturn
 
 from onnxpress.cli.interruption import noting_signals
-from onnxpress.disk.failures import way_out
+from onnxpress.disk.files import way_out
 from onnxpress.errors import OnnxpressError
 from onnxpress.text import printable
 

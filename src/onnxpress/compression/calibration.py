@@ -13,14 +13,11 @@ import onnx_ir as ir
 from onnxpress.compression.gptq import round_weights
 from onnxpress.compression.hadamard import MIXER, mix
 from onnxpress.compression.noise import activation_noise, best_fixed, best_per_token
-from onnxpress.compression.rebalancing import rebalance
-from onnxpress.compression.smoothing import Smoothing, find_smoothing
+from onnxpress.compression.smoothing import Smoothing, find_smoothing, rebalance
 from onnxpress.compression.statistics import Accumulator, Statistics
 from onnxpress.compression.workbench import Workbench
-from onnxpress.graph.dtypes import fill_dtypes
-from onnxpress.graph.edit import Builder, made_by, sole_reader, sort_and_prune, weight_of
-from onnxpress.graph.linear_layers import Linear, linear_at
-from onnxpress.graph.operators import ATTENTION, GELU, RMS_NORM
+from onnxpress.graph.edit import ATTENTION, GELU, RMS_NORM, Builder, made_by, sole_reader, sort_and_prune, weight_of
+from onnxpress.graph.layers import Linear, linear_at
 from onnxpress.progress import Progress
 from onnxpress.quantization.activations import usual_activations
 from onnxpress.quantization.blocks import BlockFormat
@@ -57,7 +54,7 @@ class Calibrated:
 
 @dataclass(frozen=True)
 class _Input:
-    equalisation: Smoothing
+    smoothing: Smoothing
     has_floor: bool
     is_bounded: bool
 
@@ -75,19 +72,18 @@ def observe(graph: ir.Model, bench: Workbench, feeds: Iterable[Tensors]) -> Obse
         for accumulator, value in zip(accumulators, values, strict=True):
             accumulator.add(value)
     results = zip(groups, (accumulator.result() for accumulator in accumulators), strict=True)
-    return {product.weight.name or "": seen for group, seen in results if seen for product in group}
+    return {linear.weight.name or "": seen for group, seen in results if seen for linear in group}
 
 
 def calibrate(
     original: ir.Model, observed: Observed, settings: Settings, progress: Progress, may_mix: bool = False
 ) -> Calibrated:
     graph = original.clone()
-    fill_dtypes(graph)
     weights = {weight.name: weight for weight in find_weights(graph)}
     plan = plain_plan(list(weights.values()), settings)
     assert settings.precision.scheme is not None
     scheme, build = find_scheme(settings.precision.scheme), Builder(graph)
-    integer = scheme.name == "int8"
+    integer = scheme.quantizes_activations
     groups = [
         names
         for group in _groups(graph)
@@ -98,25 +94,25 @@ def calibrate(
     inputs: list[_Input] = []
     # Every product is equalised before any is rounded, since one's factors may be folded into another's weights.
     for index, names in enumerate(groups):
-        progress("Equalising", index / len(groups))
+        progress("Smoothing activations", index / len(groups))
         joint = np.concatenate([weights[name].tensor.read() for name in names], axis=1)
-        products = [product for name in names if (product := linear_at(weights[name].sites[0].node))]
-        x, steps = products[0].input, _steps(formats[names[0]])
+        linears = [linear for name in names if (linear := linear_at(weights[name].sites[0].node))]
+        x, steps = linears[0].input, _steps(formats[names[0]])
         tie = functools.partial(foldable, x)
-        equalisation = find_smoothing(observed[names[0]], joint, integer, steps, not made_by(x, GELU), may_mix, tie)
+        smoothing = find_smoothing(observed[names[0]], joint, integer, steps, not made_by(x, GELU), may_mix, tie)
         has_floor, is_bounded = usual_activations(x).lowest is not None, bool(made_by(x, *_BOUNDED))
-        inputs.append(_Input(equalisation, has_floor and not equalisation.mixed, is_bounded and not equalisation.mixed))
-        rebalance(build, products, equalisation)
-        if equalisation.mixed:
-            mix(build, products)
-            plan[MIXER] = Choice(None, "it mixes channels, so that they quantize better")
+        inputs.append(_Input(smoothing, has_floor and not smoothing.mixed, is_bounded and not smoothing.mixed))
+        rebalance(build, linears, smoothing)
+        if smoothing.mixed:
+            mix(build, linears)
+            plan[MIXER] = Choice(None, "it is the Hadamard rotation, which makes activations quantize better")
     sort_and_prune(graph)
 
     left = [n for n, weight in weights.items() if weight.has(Role.MATMUL) and plan[n].scheme and n not in formats]
     result = Calibrated(graph, plan, {}, {}, _notes(left, [n for n in formats if observed[n].covariance is None]))
     for index, (names, its_input) in enumerate(zip(groups, inputs, strict=True)):
         progress("Rounding", index / len(groups))
-        seen = its_input.equalisation.applied_to(observed[names[0]])
+        seen = its_input.smoothing.applied_to(observed[names[0]])
         floor = float(seen.low.min()) if its_input.has_floor else None
         per_token = best_per_token(seen.rows, floor) if integer else None
         for name in names:
@@ -129,18 +125,18 @@ def calibrate(
 def _notes(left: Sequence[str], too_wide: Sequence[str]) -> tuple[str, ...]:
     kinds = (
         (left, "not calibrated, because their weights are shared or out of reach"),
-        (too_wide, "rounded without compensation, because their covariance would take too much memory"),
+        (too_wide, "rounded without GPTQ, because their covariance would take too much memory"),
     )
-    return tuple(f"Products {what}: {len(names)}, such as {names[0]}." for names, what in kinds if names)
+    return tuple(f"Linear layers {what}: {len(names)}, such as {names[0]}." for names, what in kinds if names)
 
 
 def _groups(graph: ir.Model) -> list[list[Linear]]:
     """The fp32 products with a weight of their own, by their input."""
     groups: dict[ir.Value, list[Linear]] = {}
     for node in graph.graph:
-        product = linear_at(node)
-        if product and sole_reader(product.weight) and weight_of(product.weight).dtype == ir.DataType.FLOAT:
-            groups.setdefault(product.input, []).append(product)
+        linear = linear_at(node)
+        if linear and sole_reader(linear.weight) and weight_of(linear.weight).dtype == ir.DataType.FLOAT:
+            groups.setdefault(linear.input, []).append(linear)
     return list(groups.values())
 
 
@@ -156,17 +152,17 @@ def _round(
     signal, noise = (float(np.square(centred @ matrix).sum()) / len(centred) + 1e-30 for matrix in (weights, lost))
     if per_token:
         energy = np.square(weights).sum(1)
-        fixed = best_fixed(seen, energy)
-        with_fixed = noise + activation_noise(seen.rows, fixed, energy)
+        static = best_fixed(seen, energy)
+        with_fixed = noise + activation_noise(seen.rows, static, energy)
         noise += activation_noise(seen.rows, per_token, energy)
-        result.static_scales[name] = StaticScale(fixed, float(10 * np.log10(with_fixed / noise)))
+        result.static_scales[name] = StaticScale(static, float(10 * np.log10(with_fixed / noise)))
     result.layer_db[name] = float(10 * np.log10(signal / noise))
     result.plan[name] = Choice(result.plan[name].scheme, "", per_token, rounded, bias_shift=seen.mean @ lost)
 
 
 def with_static_scales(calibrated: Calibrated, names: Sequence[str]) -> Plan:
-    fixed = {name: calibrated.static_scales[name].activations for name in names}
+    static = {name: calibrated.static_scales[name].activations for name in names}
     return {
-        name: dataclasses.replace(choice, activations=fixed.get(name, choice.activations))
+        name: dataclasses.replace(choice, activations=static.get(name, choice.activations))
         for name, choice in calibrated.plan.items()
     }

@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxpress.compression.calibration import Calibrated, widest_with_covariance
-from onnxpress.compression.cross_layer_equalization import balance_channels
+from onnxpress.compression.cross_layer_equalization import equalize_channels
 from onnxpress.compression.gptq import round_weights
-from onnxpress.compression.patches import sample_patches
 from onnxpress.compression.ranges import Extremes, RangeFinder, watch_qdq_region, what_matters
 from onnxpress.compression.statistics import Accumulator, Statistics
-from onnxpress.compression.work import share_of_work
 from onnxpress.compression.workbench import Workbench
-from onnxpress.graph.convolutions import Convolution, convolution_at
+from onnxpress.graph.edit import attribute, operand
+from onnxpress.graph.layers import Convolution, convolution_at
 from onnxpress.progress import Progress
 from onnxpress.quantization.plan import Choice, Range, plain_plan
+from onnxpress.quantization.qdq import STATIC, kernel_format, kernel_matrix
 from onnxpress.quantization.qdq_region import Step, find_qdq_region
-from onnxpress.quantization.schemes.int8_static import STATIC, kernel_format, kernel_matrix
+from onnxpress.quantization.schemes import quantizes_activations
 from onnxpress.quantization.settings import Settings
-from onnxpress.quantization.sites import find_weights
+from onnxpress.quantization.sites import VIEWS, Site, find_weights
 from onnxpress.runtime.tensors import Array, Tensors
 
 _MOSTLY = 2 / 3  # of the multiply-adds
@@ -31,9 +31,13 @@ _MEASURED_PATCHES = 128
 
 Feeds = Callable[[str], Iterable[Tensors]]  # the samples, once more for each stage
 
+_PATCHES = 256  # of each sample; neighbours say much the same
+
+_NO_WORK = ("Gather", "EmbedLayerNormalization", *VIEWS)
+
 
 def static_candidates(graph: ir.Model, settings: Settings) -> list[Convolution]:
-    if settings.precision.scheme != "int8" or settings.target.on_gpu:
+    if not quantizes_activations(settings) or settings.target.on_gpu:
         return []
     weights = [weight for weight in find_weights(graph) if not weight.fragility]
     wanted = {weight.name for weight in weights if not settings.filter.objection(weight.names)}
@@ -56,7 +60,7 @@ def calibrate_convolutions(
     extremes = _extremes(graph, find_qdq_region(graph, nodes), bench, feeds("Measuring channels"))
     if extremes is None:
         return None
-    extremes = balance_channels(graph, convolutions, extremes)
+    extremes = equalize_channels(graph, convolutions, extremes)
 
     steps, random = find_qdq_region(graph, nodes), np.random.default_rng(0)
     ends = {step.node: step.outputs[0].name or "" for step in steps}
@@ -87,7 +91,7 @@ def calibrate_convolutions(
         plan[item.name], layer_db[item.name] = _round(item, patches, ranges)
     notes: tuple[str, ...] = ()
     if too_wide := [item.name for item in convolutions if item.groups == 1 and item.kernel.width > widest]:
-        notes += (f"Kernels too wide for compensated rounding: {len(too_wide)}, such as {too_wide[0]}.",)
+        notes += (f"Kernels too wide for GPTQ: {len(too_wide)}, such as {too_wide[0]}.",)
     return dataclasses.replace(base, graph=graph, plan=plan, layer_db=layer_db, notes=notes)
 
 
@@ -125,3 +129,49 @@ def _round(convolution: Convolution, patches: Statistics, ranges: dict[str, Rang
         float(np.square(x).sum()) + 1e-30 for x in (exact - exact.mean(0), times(coded, restored) + shift - exact)
     )
     return Choice(STATIC, rounded=rounded, bias_shift=shift, ranges=ranges), 10 * math.log10(signal / noise)
+
+
+def sample_patches(convolution: Convolution, x: Array, lengths: tuple[int, ...], random: np.random.Generator) -> Array:
+    """[patches, taps * channels]. `lengths` are those of the output, after its batch and channel axes."""
+    node, taps, ones = convolution.node, np.array(convolution.kernel.dims[2:]), [1] * len(lengths)
+    strides, dilations = (np.array(attribute(node, name, ones)) for name in ("strides", "dilations"))
+    sizes, mode = np.array(x.shape[2:]), attribute(node, "auto_pad", "")
+    before = np.array(attribute(node, "pads", [0] * len(taps))[: len(taps)])
+    if mode.startswith("SAME"):
+        lacking = np.maximum((np.array(lengths) - 1) * strides + (taps - 1) * dilations + 1 - sizes, 0)
+        before = (lacking + (mode == "SAME_LOWER")) // 2
+
+    count = len(x) * math.prod(lengths)
+    rows, *places = np.unravel_index(random.choice(count, min(count, _PATCHES), replace=False), (len(x), *lengths))
+    offsets = np.indices(tuple(taps)).reshape(len(taps), -1).T * dilations
+    where = (np.stack(places, axis=1) * strides - before)[:, None] + offsets  # [patches, taps, axes]
+    inside = ((where >= 0) & (where < sizes)).all(2)
+    patches: Array = np.moveaxis(x, 1, -1)[(rows[:, None], *np.moveaxis(np.clip(where, 0, sizes - 1), 2, 0))]
+    patches[~inside] = 0
+    return patches.reshape(len(rows), -1)
+
+
+def share_of_work(graph: ir.Model, nodes: Collection[ir.Node], bench: Workbench, feed: Tensors) -> float:
+    """The share that `nodes` have of all the multiply-adds with a weight."""
+    sites = [
+        (site, weight.tensor.size)
+        for weight in find_weights(graph)
+        for site in weight.sites
+        if site.node.graph is graph.graph and site.node.op_type not in _NO_WORK and site.dtype == ir.DataType.FLOAT
+    ]
+    places = [_positions(site) for site, _ in sites]
+    arrays = next(bench.watch(graph, [value.name or "" for value, _ in places], [feed]))
+    total = theirs = 0
+    for (site, size), (_, axis), array in zip(sites, places, arrays, strict=True):
+        work = size * array.size // max(array.shape[axis], 1) if array.ndim > 1 else size
+        total, theirs = total + work, theirs + work * (site.node in nodes)
+    return theirs / max(total, 1)
+
+
+def _positions(site: Site) -> tuple[ir.Value, int]:
+    """A value at each of whose positions the whole weight is used once, and the axis of its channels."""
+    if site.node.op_type in ("Conv", "FusedConv"):
+        return site.node.outputs[0], 1
+    if site.node.op_type == "ConvTranspose":
+        return operand(site.node, 0), 1
+    return (operand(site.node, 0), -1) if site.index else (site.node.outputs[0], -2)

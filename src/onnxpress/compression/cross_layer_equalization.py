@@ -14,8 +14,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpress.compression.ranges import Extremes
-from onnxpress.graph.convolutions import Convolution
 from onnxpress.graph.edit import Builder, kind, operand, operands, replace, sort_and_prune
+from onnxpress.graph.layers import Convolution
 from onnxpress.graph.shapes import Shapes
 from onnxpress.quantization.qdq_region import ceiling_of, is_global_pool
 from onnxpress.runtime.tensors import Array
@@ -36,7 +36,7 @@ class _Stream:
     pools: list[ir.Node] = field(default_factory=list)  # after which so little is left that a Mul costs nothing
 
 
-def balance_channels(
+def equalize_channels(
     graph: ir.Model, convolutions: Collection[Convolution], extremes: Mapping[str, Extremes]
 ) -> dict[str, Extremes]:
     """Change `graph` but not its answers. Returns the extremes that its values have afterwards."""

@@ -13,11 +13,11 @@ from collections.abc import Callable, Sequence
 
 from onnxpress.compression.calibration import Calibrated
 from onnxpress.compression.search import with_raised
-from onnxpress.data.lighting import is_darkened
+from onnxpress.data.built_in import is_darkened
 from onnxpress.evaluation.fidelity import Reference
-from onnxpress.graph.convolutions import convolution_at
+from onnxpress.graph.layers import convolution_at
 from onnxpress.quantization.plan import Plan
-from onnxpress.quantization.schemes.int8_static import STATIC
+from onnxpress.quantization.qdq import STATIC
 from onnxpress.runtime.tensors import Runner
 
 _TOLERATED_DB = 3.0  # by which dark samples may be further from the original than the others are

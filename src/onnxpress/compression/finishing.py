@@ -6,21 +6,19 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from onnxpress.graph.decoder_ports import cache_pairs, keep_all_logits_by_default
-from onnxpress.graph.edit import kind
+from onnxpress.graph.edit import CACHED_ATTENTION, kind
 from onnxpress.graph.normalize import finish
-from onnxpress.graph.operators import CACHED_ATTENTION
+from onnxpress.graph.ports import cache_pairs, keep_all_logits_by_default
 from onnxpress.graph.shapes import Shapes
 from onnxpress.graph.writing import WRITER_KEY
 from onnxpress.quantization.apply import apply_plan
 from onnxpress.quantization.half import narrow_ports, to_half
-from onnxpress.quantization.plan import Plan, plain_plan
-from onnxpress.quantization.reports import report_weights
+from onnxpress.quantization.plan import Plan, plain_plan, report_weights
 from onnxpress.quantization.settings import Settings
 from onnxpress.quantization.sites import find_weights
 from onnxpress.results import WeightReport
 from onnxpress.rewrites.lowering import lower
-from onnxpress.rewrites.lowering.norms import fuse_skips
+from onnxpress.rewrites.lowering.operators import fuse_skips
 from onnxpress.targets import WEB
 
 

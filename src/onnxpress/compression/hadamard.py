@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from onnxpress.compression.statistics import Statistics
 from onnxpress.graph.edit import Builder, weight_of
-from onnxpress.graph.linear_layers import Linear
+from onnxpress.graph.layers import Linear
 from onnxpress.graph.tensors import InMemory
 from onnxpress.runtime.tensors import Array
 
@@ -53,13 +53,13 @@ def mixed_statistics(seen: Statistics) -> Statistics:
     )
 
 
-def mix(build: Builder, products: Sequence[Linear]) -> None:
+def mix(build: Builder, linears: Sequence[Linear]) -> None:
     """`products` share their input, and each has a weight of its own. The graph's answers do not change."""
-    x = products[0].input
+    x = linears[0].input
     matrix = build.graph.initializers.get(MIXER) or build.weight(MIXER, _HADAMARD)
     blocks = build.op("MatMul", build.op("Reshape", x, [-1, BLOCK]), matrix)
     result = build.op("Reshape", blocks, build.op("Shape", x))
     result.dtype = ir.DataType.FLOAT
-    for product in products:
-        product.node.replace_input_with(0, result)
-        product.weight.const_value = InMemory(mixed(weight_of(product.weight).read().T).T)
+    for linear in linears:
+        linear.node.replace_input_with(0, result)
+        linear.weight.const_value = InMemory(mixed(weight_of(linear.weight).read().T).T)

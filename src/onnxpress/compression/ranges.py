@@ -10,8 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpress.compression.workbench import Workbench
-from onnxpress.graph.edit import attribute, kind, made_by, other_operand, sole_reader
-from onnxpress.graph.operators import GELU
+from onnxpress.graph.edit import GELU, attribute, kind, made_by, other_operand, sole_reader
 from onnxpress.quantization.plan import Range
 from onnxpress.quantization.qdq_region import Step
 from onnxpress.runtime.tensors import Array, Tensors

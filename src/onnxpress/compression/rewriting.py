@@ -41,7 +41,7 @@ class Rewritten:
     reports: tuple[RewriteReport, ...]
     checks: tuple[Check, ...]
     canonical: ir.Model  # before the rewrites that pack and fuse
-    packing: tuple[Callable[[ir.Model], object], ...]  # those of them that were not backed off
+    packing: tuple[Callable[[ir.Model], object], ...]  # the packing rewrites that were not backed off
 
     def packed(self, graph: ir.Model) -> ir.Model:
         """`graph` is the canonical one, or what a lossy step has made of it."""
@@ -138,13 +138,13 @@ def _applied(rewrite: Rewrite, context: Context, model: ir.Model) -> Outcome:
 def _attempt(
     rewrite: Rewrite, model: ir.Model, context: Context, check: Checker | None
 ) -> tuple[ir.Model, RewriteReport]:
-    changed = model.clone()
+    changed, report = model.clone(), functools.partial(RewriteReport, rewrite.name, id=rewrite.id)
     try:
         outcome = rewrite.apply(changed, context)
     except Exception as error:  # a graph that we did not foresee should cost one rewrite, not the whole job
-        return model, RewriteReport(rewrite.name, 0, None, f"it failed on this graph: {first_line(error)}", True)
+        return model, report(0, None, f"it failed on this graph: {first_line(error)}", True)
     failed = next((item for item in check(changed) if item.passed is False), None) if check else None
     if failed is not None:
-        return model, RewriteReport(rewrite.name, 0, None, f"it broke the check at {failed.name}: {failed.note}", True)
+        return model, report(0, None, f"it broke the check at {failed.name}: {failed.note}", True)
     reason = "; ".join(filter(None, [outcome.reason, _DROP_PADDING * outcome.keeps_padding]))
-    return changed, RewriteReport(rewrite.name, outcome.count, outcome.candidates, reason)
+    return changed, report(outcome.count, outcome.candidates, reason)

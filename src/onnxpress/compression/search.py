@@ -10,15 +10,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxpress.compression.calibration import Calibrated
-from onnxpress.compression.sensitivity import find_sensitivity
 from onnxpress.progress import Progress
 from onnxpress.quantization.plan import Choice, Plan
-from onnxpress.quantization.schemes.int8_static import STATIC
+from onnxpress.quantization.qdq import STATIC
 
 Raised = dict[str, str | None]  # the scheme that each raised weight goes to; None is float
 
 _Raise = tuple[str, str | None]
 _RANKING_SHARE = 0.6  # of the time
+
+Group = tuple[str, ...]
+_FIRST_GROUPS = 6
 
 
 def with_raised(plan: Plan, raised: Mapping[str, str | None]) -> Plan:
@@ -60,7 +62,7 @@ class Search:
         if found.measured_alone < len(sizes):
             self.notes.append(
                 f"Time ran out with {found.measured_alone} of {len(sizes)} layers measured alone, and the others in "
-                "stretches; see --search-seconds."
+                "groups; see --search-seconds."
             )
 
     def fewest(self, is_good: Callable[[Plan], bool], is_allowed: Callable[[Plan], bool]) -> Found:
@@ -100,3 +102,37 @@ class Search:
 
     def _time_used(self) -> float:
         return (time.monotonic() - self._began) / self._seconds if self._seconds else math.inf
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    errors: dict[str, float]  # each weight's part of the answers' squared error, in no particular unit
+    measured_alone: int
+
+
+def find_sensitivity(
+    plan: Plan,
+    suspects: Sequence[str],
+    layer_db: Mapping[str, float],
+    db: Callable[[Plan], float],
+    has_time: Callable[[], bool],
+) -> Sensitivity:
+    """`suspects` are the quantized weights in the graph's order. Within a stretch, `layer_db` shares the error out."""
+    least = max(layer_db.values(), default=0)  # a table's own error is not measured, and is usually small
+    own = {name: 10 ** (-layer_db.get(name, least) / 10) for name in suspects}
+    errors, alone = {tuple(suspects): 1.0}, 0
+    while has_time() and (longer := [group for group in errors if len(group) > 1]):
+        worst = max(longer, key=errors.__getitem__)
+        del errors[worst]
+        for part in _parts(worst, 2 if errors else _FIRST_GROUPS):
+            errors[part] = 10 ** (-db({name: plan[name] if name in part else Choice(None) for name in plan}) / 10)
+            alone += len(part) == 1
+    shares = {
+        name: error * own[name] / sum(map(own.__getitem__, part)) for part, error in errors.items() for name in part
+    }
+    return Sensitivity(shares, len(suspects) if len(suspects) == 1 else alone)
+
+
+def _parts(group: Group, count: int) -> list[Group]:
+    ends = [len(group) * number // count for number in range(count + 1)]
+    return [group[start:stop] for start, stop in itertools.pairwise(ends) if stop > start]

@@ -6,14 +6,19 @@ factor moves the trouble into the weights' rows, and the best factors are those 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import onnx_ir as ir
 
 from onnxpress.compression.hadamard import BLOCK, mixed, mixed_statistics
 from onnxpress.compression.noise import activation_noise, best_per_token
 from onnxpress.compression.statistics import Statistics
+from onnxpress.graph.edit import Builder, constant, kind, made_by, optional, other_operand, replace, weight_of
+from onnxpress.graph.layers import Linear, linear_behind
+from onnxpress.graph.tensors import Scaled
+from onnxpress.rewrites.scales import absorb, absorb_offsets
 from onnxpress.runtime.tensors import Array
 
 # A norm of this order stands in for the maximum: it is smooth, and its gradient is one product with a vector.
@@ -23,8 +28,8 @@ _WIDEST_FACTOR = 30.0
 _ENOUGH_TO_AMPLIFY = 32  # samples
 _MAX_COLUMNS = 768
 # The share of the error that a step may leave, if it folds into a neighbour and if it costs a pass of its own.
-_WORTH_FOLDING, _WORTH_A_PASS, _WORTH_MIXING = 0.9, 0.75, 0.7
-_COMPENSATED_SHARE = 0.5  # of the weights' error, what is left after compensated rounding
+_WORTH_FOLDING, _WORTH_A_PASS, _WORTH_ROTATING = 0.9, 0.75, 0.7
+_GPTQ_SHARE = 0.5  # of the weights' error, what is left after compensated rounding
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,7 @@ def find_smoothing(
     """
     some = weights[:, :: -(-weights.shape[1] // _MAX_COLUMNS)]
     row_energy = np.square(weights).mean(1) * some.shape[1]
-    weight_share = _COMPENSATED_SHARE / weight_steps**2
+    weight_share = _GPTQ_SHARE / weight_steps**2
 
     def error(option: Smoothing) -> float:
         factors = np.ones_like(seen.mean) if option.factors is None else option.factors
@@ -79,16 +84,16 @@ def find_smoothing(
 
     for offsets in centres if may_mix and len(weights) % BLOCK == 0 else ():
         shift = 0 if offsets is None else offsets
-        factors = allowed(_factors_before_mixing(seen.variance + np.square(seen.mean - shift), row_energy))
+        factors = allowed(_factors_before_rotation(seen.variance + np.square(seen.mean - shift), row_energy))
         rows, columns = mixed((seen.rows - shift) / factors), mixed(some.T * factors)
         its = weight_share / 12 * np.square(np.abs(columns).max(1)).sum() * (seen.variance / factors**2).sum()
         its += activation_noise(rows, best_per_token(rows), np.square(columns).sum(0))
-        if its < least * (_WORTH_A_PASS if best.mixed else _WORTH_MIXING):
+        if its < least * (_WORTH_A_PASS if best.mixed else _WORTH_ROTATING):
             best, least = Smoothing(offsets, factors, mixed=True), its
     return best
 
 
-def _factors_before_mixing(power: Array, row_energy: Array) -> Array:
+def _factors_before_rotation(power: Array, row_energy: Array) -> Array:
     """Mixed channels are all about as loud, so the error goes by the input's total power times the weights'."""
     power, row_energy = (values + 1e-3 * np.median(values) + 1e-30 for values in (power, row_energy))
     factors = (power.astype(np.float64) / row_energy) ** 0.25
@@ -132,3 +137,59 @@ def _factors(sizes: Array | None, variance: Array, weights: Array, row_energy: A
 def _power(values: Array) -> Array:
     result: Array = np.square(np.square(np.square(values.astype(np.float64))))
     return result
+
+
+def rebalance(build: Builder, linears: Sequence[Linear], smoothing: Smoothing) -> None:
+    """`products` share their input, and each has a weight of its own. The graph's answers do not change."""
+    offsets, factors = smoothing.offsets, smoothing.factors
+    if factors is None:
+        return
+    x = linears[0].input
+    skip = _skip_connection(x, linears)
+    # For the moment, let one node be the only way from x to the products, and to a skip connection beside them.
+    gate = build.op("Identity", x)
+    for linear in linears:
+        linear.node.replace_input_with(0, gate)
+        if offsets is not None:
+            _add_to_bias(build, linear, offsets @ weight_of(linear.weight).numpy())
+        linear.weight.const_value = Scaled(weight_of(linear.weight), factors, axis=0)
+    if skip is not None:  # x == equalised * factors + offsets, and the offsets can ride on the other branch's bias
+        add, branch = skip
+        add.replace_input_with(add.inputs.index(x), build.op("Mul", gate, factors))
+        if offsets is not None:
+            _add_to_bias(build, branch, offsets)
+
+    shifted = offsets is None or absorb_offsets(build, x, -offsets)
+    scaled = absorb(build, x, 1 / factors)
+    result = x if scaled else build.op("Mul", x, 1 / factors)
+    if not shifted and offsets is not None:
+        result = build.op("Sub", result, offsets / factors)
+    result.dtype = ir.DataType.FLOAT
+    replace(gate, result)
+    build.graph.remove(gate.producer() or (), safe=True)
+
+
+def _skip_connection(x: ir.Value, linears: Sequence[Linear]) -> tuple[ir.Node, Linear] | None:
+    """The Add that alone reads a norm's output besides `products`, and the product that it adds to it."""
+    norm = made_by(x, "LayerNormalization")
+    others = [node for node in x.consumers() if all(node is not linear.node for linear in linears)]
+    if norm is None or constant(optional(norm, 2)) is None or x.is_graph_output() or list(map(kind, others)) != ["Add"]:
+        return None
+    branch = linear_behind(other_operand(others[0], x))
+    if branch is None or len(branch.output.uses()) > 1 or branch.output.is_graph_output() or branch.input is x:
+        return None
+    return others[0], branch
+
+
+def _add_to_bias(build: Builder, linear: Linear, amounts: Array) -> None:
+    name = linear.bias.name if linear.bias else f"{product.weight.name}.bias"
+    values = linear.bias_values
+    bias = build.weight(name or "", (amounts if values is None else values + amounts).astype(np.float32))
+    add = linear.output.producer()
+    if linear.bias is not None and add is not None:
+        add.replace_input_with(add.inputs.index(linear.bias), bias)
+        return
+    biased = build.op("Add", None, bias)
+    biased.dtype = ir.DataType.FLOAT
+    replace(linear.output, biased)
+    (biased.producer() or linear.node).replace_input_with(0, linear.output)

@@ -14,9 +14,9 @@ from onnxpress.compression.hadamard import MIXER
 from onnxpress.compression.search import Raised, Search, with_raised
 from onnxpress.compression.tuner import Candidate, Goal, Recipe, Tuner
 from onnxpress.errors import OnnxpressError
-from onnxpress.graph.dtypes import fill_dtypes
 from onnxpress.quantization.plan import Plan, plain_plan
-from onnxpress.quantization.schemes.int8_static import STATIC
+from onnxpress.quantization.qdq import STATIC
+from onnxpress.quantization.schemes import quantizes_activations
 from onnxpress.quantization.sites import find_weights
 
 # Static scales are tried on the layers that lose at most this much, and kept if the whole model loses little.
@@ -58,7 +58,6 @@ class PackAndFuse(Step):
 
     def apply(self, candidate: Candidate, choice: bool) -> Candidate:
         graph = self.tuner.rewritten.packed(candidate.model.graph)
-        fill_dtypes(graph)
         plain = Calibrated(graph, plain_plan(find_weights(graph), self.goal.settings), {}, {})
         return dataclasses.replace(candidate, model=plain, uncalibrated=graph, score=None)
 
@@ -185,7 +184,7 @@ class HadamardRotation(Step):
         )
 
     def propose(self, candidate: Candidate) -> Proposals:
-        tuner, is_int8 = self.tuner, self.goal.settings.precision.scheme == "int8" and _quantizes(candidate)
+        tuner, is_int8 = self.tuner, quantizes_activations(self.goal.settings) and _quantizes(candidate)
         may_gain = is_int8 and IntegerConvolutions.key not in candidate.recipe and tuner.calibration
         if not may_gain or not tuner.observed(candidate.uncalibrated):
             return candidate

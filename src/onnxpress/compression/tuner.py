@@ -91,7 +91,9 @@ class Tuner:
         self.rewritten, self.bench, self.calibration, self.progress = rewritten, bench, calibration, progress
         self.validation, self.out_of_domain = validation, out_of_domain
         # The activations' statistics serve every precision.
-        self.observed = functools.cache(lambda graph: observe(graph, bench, self.feeds("Watching activations")))
+        self.observed = functools.cache(
+            lambda graph: observe(graph, bench, self.feeds("Collecting activation statistics"))
+        )
 
     def feeds(self, stage: str) -> Iterator[Tensors]:
         """One sample at a time, so that no padding is counted."""

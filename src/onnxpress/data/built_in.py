@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 
-from PIL import Image, ImageOps
+from PIL import Image, ImageEnhance, ImageOps
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.runtime.media.images import open_image
@@ -23,6 +25,10 @@ _CROPS = (
     (0.35, 0.0, 0.95, 0.9),
 )
 _IMAGE_COUNT = 32
+
+_DARKER = "darker"
+# Factors of contrast and of brightness. Half are dark, where a picture's detail spans the fewest codes.
+_LIGHTS = ((1.0, 0.15), (0.3, 1.0), (1.0, 0.08), (1.0, 2.0), (1.0, 0.25), (0.35, 1.7), (0.5, 0.3), (1.8, 1.0))
 
 
 def built_in_samples(kind: Kind) -> SampleSet:
@@ -73,3 +79,25 @@ def _view(photo: Image.Image, turn: int) -> Image.Image:
     left, top, right, bottom = _CROPS[turn]
     view = photo.crop((left * photo.width, top * photo.height, right * photo.width, bottom * photo.height))
     return ImageOps.mirror(view) if turn % 2 else view
+
+
+def is_darkened(sample: Sample) -> bool:
+    return (sample.id or "").endswith(_DARKER)
+
+
+def in_varied_light(photos: Sequence[Sample]) -> list[Sample]:
+    """Each photograph, and two places later a copy in other light.
+
+    Samples tune and judge by turns, so a copy stays on its original's side, and each side gets every light.
+    """
+    varied: list[Sample] = []
+    for start, light in zip(range(0, len(photos), 2), itertools.cycle(_LIGHTS)):
+        two = photos[start : start + 2]
+        varied += [*two, *(_relit(photo, *light) for photo in two)]
+    return varied
+
+
+def _relit(photo: Sample, contrast: float, brightness: float) -> Sample:
+    image = ImageEnhance.Contrast(open_image(photo.image or "")).enhance(contrast)
+    name = f"{photo.id}, {_DARKER if brightness < 1 else 'in other light'}"
+    return Sample(image=ImageEnhance.Brightness(image).enhance(brightness), id=name)

@@ -12,12 +12,10 @@ from onnxpress.data.formats.feeds import choose_given_feeds, choose_npz_feeds
 from onnxpress.data.formats.folders import image_rows, recording_rows
 from onnxpress.data.formats.json_files import json_rows
 from onnxpress.data.formats.lines import plain_rows
-from onnxpress.data.formats.objects import object_rows
-from onnxpress.data.formats.parquet import parquet_rows
 from onnxpress.data.formats.recognition import Format, format_of
-from onnxpress.data.formats.tables import is_table, table_rows
+from onnxpress.data.formats.tables import is_table, parquet_rows, table_rows
 from onnxpress.data.records import RecordReader
-from onnxpress.data.row import Row, shown
+from onnxpress.data.rows import Row, object_rows, shown
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.runtime.sample import OUR_ORIGINS, Columns, Kind, Sample, SampleSet
 

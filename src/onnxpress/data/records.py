@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import heapq
 import itertools
 import os
+import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from PIL.Image import Image
 
 from onnxpress.data import values
 from onnxpress.data.columns import REQUIRED_ROLES, find_columns, name_key, position_of
-from onnxpress.data.reservoir import choose, choose_runs
-from onnxpress.data.row import Row, shown
+from onnxpress.data.rows import Row, shown
 from onnxpress.errors import OnnxpressError
 from onnxpress.runtime.media.audio import Recording, decode_audio, open_audio
 from onnxpress.runtime.media.images import decode_image, open_image
@@ -23,6 +24,10 @@ from onnxpress.runtime.media.values import as_audio, as_image
 from onnxpress.runtime.sample import Columns, Kind, Sample
 
 ROWS_THAT_NAME_COLUMNS = 200  # JSON records may leave out their empty fields, so the first is not enough
+
+Item = TypeVar("Item")
+
+_LONGEST_RUN = 32
 
 
 class _Usable(NamedTuple):
@@ -175,3 +180,28 @@ def _located(path: Path) -> Path:
     if os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
         return path
     return Path(str(path).replace("\\", "/"))  # The list may have been made on Windows.
+
+
+def choose(items: Iterable[Item], limit: int) -> tuple[list[Item], int]:
+    """At most `limit` items in their own order, and how many there were. Only positions decide which."""
+    draw = random.Random(0).random  # the one method whose sequence Python keeps the same across versions
+    kept: list[tuple[int, Item]] = []
+    count = 0
+    for count, item in enumerate(items, 1):
+        if count <= limit:
+            kept.append((count, item))
+        elif (slot := int(draw() * count)) < limit:
+            kept[slot] = (count, item)
+    return [item for _, item in sorted(kept, key=lambda entry: entry[0])], count
+
+
+def choose_runs(items: Iterable[Item], limit: int, key: Callable[[Item], object]) -> tuple[list[Item], int]:
+    """As `choose`, but neighbours with the same key are taken or left together, up to `_LONGEST_RUN` at a time."""
+    draw = random.Random(0).random
+    kept: list[tuple[float, int, Item]] = []  # a heap, with the next to go on top
+    count, luck = 0, 0.0
+    for _, run in itertools.groupby(items, key):
+        for place, item in enumerate(run):
+            count, luck = count + 1, luck if place % _LONGEST_RUN else draw()
+            (heapq.heappush if len(kept) < limit else heapq.heappushpop)(kept, (luck, -count, item))
+    return [item for _, _, item in sorted(kept, key=lambda entry: -entry[1])], count

@@ -8,8 +8,7 @@ import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from onnxpress.data.built_in import built_in_samples
-from onnxpress.data.lighting import in_varied_light
+from onnxpress.data.built_in import built_in_samples, in_varied_light
 from onnxpress.data.reading import Data, read_samples
 from onnxpress.errors import OnnxpressError, check_range
 from onnxpress.evaluation.dummy_inputs import DUMMY, feed_like, make_feed, unseen_cases

@@ -12,7 +12,7 @@ import huggingface_hub
 import yaml
 from huggingface_hub import errors as hub_errors
 
-from onnxpress.disk.failures import disk_failure, way_out
+from onnxpress.disk.files import disk_failure, way_out
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.export.hub_weights import download_one_by_one
 from onnxpress.export.source import SourceOptions

@@ -13,7 +13,7 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-from onnxpress.disk.failures import disk_failure, way_out
+from onnxpress.disk.files import disk_failure, way_out
 from onnxpress.errors import OnnxpressError
 
 _SIGN_IN = "Sign in with `hf auth login`, or set HF_TOKEN, using a token that may write."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path, PureWindowsPath
 
 from onnxpress.errors import OnnxpressError
@@ -47,3 +48,15 @@ def _in_hub_cache(folder: Path, location: str, path: Path) -> bool:
             stores = (parent.parent / "blobs", parent.parent.parent / "blobs")
             return any(path.is_relative_to(store) for store in stores)
     return False
+
+
+def data_path(model: Path, number: int) -> Path:
+    return model.with_name(f"{model.name}_data{f'_{number}' if number else ''}")
+
+
+def data_files(model: Path) -> list[Path]:
+    """The files beside `model` that have such a name, in order, whoever wrote them."""
+    pattern = re.compile(re.escape(model.name) + r"_data(_[1-9]\d*)?")
+    beside = model.parent.iterdir() if model.parent.is_dir() else ()
+    found = (file for file in beside if pattern.fullmatch(file.name) and file.is_file())
+    return sorted(found, key=lambda file: (len(file.name), file.name))

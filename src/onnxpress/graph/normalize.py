@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,24 @@ from onnx_ir.passes.common import InlinePass, NameFixPass
 
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.graph.dtypes import find_schema
-from onnxpress.graph.edit import Builder, attribute, kind, opset, optional, replace, sort_and_prune
+from onnxpress.graph.edit import (
+    FLOATS,
+    RESHAPES,
+    Builder,
+    attribute,
+    integers,
+    kind,
+    opset,
+    optional,
+    replace,
+    sole_reader,
+    sort_and_prune,
+    stored_tensor,
+)
 from onnxpress.graph.layout import is_large
 from onnxpress.graph.reading import MAX_NODES
-from onnxpress.graph.reshaped_weights import fold_reshapes
 from onnxpress.graph.stored import FileTensor
+from onnxpress.graph.tensors import Reshaped, chunked
 from onnxpress.graph.wire import MAX_SUBGRAPH_DEPTH
 
 # The oldest IR version that can hold each opset, newest first.
@@ -163,3 +177,39 @@ def _refuse_runaway_functions(model: ir.Model) -> None:
         raise OnnxpressError(
             f"The model is past a limit: its functions expand to more than {MAX_NODES:,} nodes. Split or simplify it."
         )
+
+
+def fold_reshapes(model: ir.Model) -> None:
+    """Drop each Reshape, or the like, that is a large weight's only reader. No values are read."""
+    for value in list(model.graph.initializers.values()):
+        while (tensor := stored_tensor(value)) is not None and tensor.dtype in FLOATS and is_large(tensor):
+            node = sole_reader(value, *RESHAPES)
+            if node is None or node.graph is None or node.inputs[0] is not value or node.outputs[0].is_graph_output():
+                break
+            shape = _result_shape(node, tuple(tensor.shape.numpy()))
+            if shape is None:
+                break
+            if isinstance(tensor, FileTensor):  # which can read a few columns without the rest of their rows
+                value.const_value = FileTensor(tensor.path, tensor.offset, tensor.dtype, shape)
+            else:
+                value.const_value = Reshaped(chunked(tensor), shape)
+            value.shape = ir.Shape(shape)
+            replace(node.outputs[0], value)
+            node.graph.remove(node, safe=True)
+
+
+def _result_shape(node: ir.Node, dims: tuple[int, ...]) -> tuple[int, ...] | None:
+    """None if the shape is known only at run time, or does not fit, which is for the runtime to report."""
+    if kind(node) == "Flatten":
+        axis = attribute(node, "axis", 1)
+        return math.prod(dims[:axis]), math.prod(dims[axis:])
+    numbers = integers(node, 1, "shape" if kind(node) == "Reshape" else "axes")
+    blank = np.broadcast_to(False, dims)  # it has the shape, and takes no memory
+    if numbers is None:
+        return blank.squeeze().shape if kind(node) == "Squeeze" and optional(node, 1) is None else None
+    try:
+        if kind(node) == "Reshape":
+            return blank.reshape([size or dims[axis] for axis, size in enumerate(numbers)]).shape
+        return (np.squeeze(blank, tuple(numbers)) if kind(node) == "Squeeze" else np.expand_dims(blank, numbers)).shape
+    except (ValueError, IndexError):
+        return None

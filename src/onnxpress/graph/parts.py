@@ -6,10 +6,9 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxpress.graph.decoder_ports import find_input
 from onnxpress.graph.edit import Builder, is_used, replace, sort_and_prune
 from onnxpress.graph.normalize import finish
-from onnxpress.graph.ports import BATCH, LENGTH
+from onnxpress.graph.ports import BATCH, LENGTH, find_input
 from onnxpress.graph.writing import Draft, draft
 from onnxpress.runtime.generation.ports import (
     DECODER_FILE,

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxpress.graph.edit import attribute, kind, stored_tensor
-from onnxpress.graph.operators import RESHAPES
+from onnxpress.graph.edit import RESHAPES, attribute, kind, stored_tensor
+from onnxpress.runtime.generation.ports import LOGITS_TO_KEEP, PAST, PRESENT
 from onnxpress.runtime.padding import is_mask
 
 TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
@@ -69,15 +69,15 @@ def name_lengths(model: ir.Model) -> None:
     shapes = {value: [_length(dim) for dim in value.shape] for value in model.graph.inputs if value.shape is not None}
     texts = {value: shape for value, shape in shapes.items() if value.name in TEXT_INPUTS and len(shape) == 2}
     # With a cache of past keys, the mask is longer than the ids.
-    has_cache = any("past" in (value.name or "") for value in shapes)
+    has_past = any("past" in (value.name or "") for value in shapes)
     has_ids = any(value.name == "input_ids" for value in texts)
     for value, shape in shapes.items():
         names = _own_names(value.name or "", shape)
         if value in texts:
-            names = [BATCH, names[1] if has_cache else LENGTH]
+            names = [BATCH, names[1] if has_past else LENGTH]
         elif texts:
             # Without ids, another input holds the tokens: as embeddings, or as audio.
-            follows_text = not has_cache and (not has_ids or _is_square_mask(value.name or "", shape))
+            follows_text = not has_past and (not has_ids or _is_square_mask(value.name or "", shape))
             names = _beside_text(value.name or "", names, list(texts.values()), follows_text)
         value.shape = ir.Shape([dim if isinstance(dim, int) else name for dim, name in zip(shape, names, strict=True)])
 
@@ -110,3 +110,25 @@ def _beside_text(port: str, names: _Names, texts: list[_Names], follows_text: bo
         else:
             results.append(name)
     return results
+
+
+def find_input(model: ir.Model, name: str) -> ir.Value | None:
+    return next((value for value in model.graph.inputs if value.name == name), None)
+
+
+def has_cache(model: ir.Model) -> bool:
+    return any((value.name or "").startswith(PAST) for value in model.graph.inputs)
+
+
+def cache_pairs(model: ir.Model) -> list[tuple[ir.Value, ir.Value]]:
+    """Each input of the cache, with the output that fills it for the next call."""
+    presents = {(value.name or "").removeprefix(PRESENT): value for value in model.graph.outputs}
+    pasts = [value for value in model.graph.inputs if (value.name or "").startswith(PAST)]
+    return [(past, presents[(past.name or "").removeprefix(PAST)]) for past in pasts]
+
+
+def keep_all_logits_by_default(model: ir.Model) -> None:
+    """Optimum feeds no input that it does not know, so this one gets a value of its own."""
+    if (asked := find_input(model, LOGITS_TO_KEEP)) is not None:
+        asked.const_value = ir.Tensor(np.array(0, np.int64))
+        model.graph.register_initializer(asked)

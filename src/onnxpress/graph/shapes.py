@@ -18,8 +18,22 @@ from onnxpress.graph import dims
 from onnxpress.graph.contents import Content, content_of
 from onnxpress.graph.dims import Dim, Shape
 from onnxpress.graph.dtypes import ONE_FLOAT_TYPE, fill_dtypes
-from onnxpress.graph.edit import attribute, constant, integers, kind, operand, operands, opset, optional, subgraphs
-from onnxpress.graph.operators import ATTENTION, CACHED_ATTENTION, ELEMENTWISE, LAST_AXIS_NORMS, ROTARY
+from onnxpress.graph.edit import (
+    ATTENTION,
+    CACHED_ATTENTION,
+    ELEMENTWISE,
+    LAST_AXIS_NORMS,
+    ROTARY,
+    attribute,
+    constant,
+    integers,
+    kind,
+    operand,
+    operands,
+    opset,
+    optional,
+    subgraphs,
+)
 
 _MAX_CONTENT = 16
 _TO_THE_END = 2**31 - 1

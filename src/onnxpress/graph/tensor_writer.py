@@ -47,7 +47,7 @@ class _Job:
     pieces: Callable[[], Pieces]
 
 
-def pour(path: Path, placed: Sequence[Placed], threads: int, on_share: Callable[[float], None]) -> None:
+def write_tensors(path: Path, placed: Sequence[Placed], threads: int, on_share: Callable[[float], None]) -> None:
     """Write each tensor at its offset in `path`, which exists."""
     jobs = list(_jobs(placed))
     total, done = sum(job.values for job in jobs), 0

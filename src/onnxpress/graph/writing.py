@@ -14,15 +14,13 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxpress.disk.failures import way_out
+from onnxpress.disk.files import behind_link, inherit_permissions, sync_file, sync_names, way_out
 from onnxpress.disk.locks import BusyError, locked
-from onnxpress.disk.permissions import behind_link, inherit_permissions
-from onnxpress.disk.syncing import sync_file, sync_names
 from onnxpress.errors import OnnxpressError
 from onnxpress.graph import layout
-from onnxpress.graph.data_files import data_files, data_path
+from onnxpress.graph.locations import data_files, data_path
 from onnxpress.graph.reading import is_onnx, read_model
-from onnxpress.graph.tensor_writer import pour
+from onnxpress.graph.tensor_writer import write_tensors
 
 # In a model's metadata, this marks a file as ours, and so its data files as ours to replace.
 WRITER_KEY = "onnxpress.precision"
@@ -225,7 +223,7 @@ def _fill(
         for offset, content in file.fixed:
             stream.seek(offset)
             stream.write(content)
-    pour(path, file.placed, threads, on_share)
+    write_tensors(path, file.placed, threads, on_share)
     return path
 
 

@@ -14,7 +14,7 @@ from onnxpress.compression.rewriting import (
 )
 from onnxpress.compression.workbench import Workbench
 from onnxpress.data.reading import Data, read_samples
-from onnxpress.disk.scratch import scratch_folder
+from onnxpress.disk.locks import scratch_folder
 from onnxpress.errors import OnnxpressError
 from onnxpress.evaluation.checks import check_file, make_trial
 from onnxpress.evaluation.odd_masks import odd_mask_trials

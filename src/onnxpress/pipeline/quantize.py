@@ -17,8 +17,7 @@ from onnxpress.precisions import FP32, PRECISIONS
 from onnxpress.progress import Progress, silent
 from onnxpress.quantization.apply import apply_plan, check_settings, ready_for
 from onnxpress.quantization.half import to_half
-from onnxpress.quantization.plan import plain_plan
-from onnxpress.quantization.reports import report_weights
+from onnxpress.quantization.plan import plain_plan, report_weights
 from onnxpress.quantization.settings import Filter, Settings
 from onnxpress.quantization.sites import find_weights
 from onnxpress.results import QuantizeResult

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxpress.graph.edit import MICROSOFT, Builder, made_by
-from onnxpress.graph.operators import GELU
+from onnxpress.graph.edit import GELU, MICROSOFT, Builder, made_by
 from onnxpress.graph.shapes import Shapes
 from onnxpress.quantization.plan import Activations
 

@@ -8,18 +8,17 @@ import onnx_ir as ir
 from onnxpress.errors import OnnxpressError
 from onnxpress.graph.dtypes import fill_dtypes
 from onnxpress.graph.edit import Builder, attribute, constant, kind, operand, optional, replace, sort_and_prune
-from onnxpress.graph.linear_layers import following_bias
+from onnxpress.graph.layers import following_bias
 from onnxpress.graph.opsets import with_opset
 from onnxpress.graph.shapes import Shapes
 from onnxpress.quantization.activations import ActivationCoder
 from onnxpress.quantization.decoding import as_type, decode_rows, decode_whole
-from onnxpress.quantization.half_transposes import shield_transposes
+from onnxpress.quantization.half import shield_transposes
 from onnxpress.quantization.plan import Plan
-from onnxpress.quantization.qdq import quantize_trunk
-from onnxpress.quantization.schemes import find_scheme
-from onnxpress.quantization.schemes.blockwise import BLOCKED_DEQUANTIZE_OPSET
-from onnxpress.quantization.schemes.int8_static import STATIC
+from onnxpress.quantization.qdq import STATIC, insert_qdq
+from onnxpress.quantization.schemes import find_scheme, quantizes_activations
 from onnxpress.quantization.schemes.scheme import Multiplication, Scheme
+from onnxpress.quantization.schemes.weight_only import BLOCKED_DEQUANTIZE_OPSET
 from onnxpress.quantization.settings import Settings
 from onnxpress.quantization.sites import Role, Site, find_weights
 from onnxpress.quantization.store import Store
@@ -33,9 +32,9 @@ def check_settings(settings: Settings) -> None:
         if asked or not settings.symmetric:
             raise OnnxpressError(f"{precision.name} has no scales, so granularity and symmetry do not apply to it.")
         return
-    if precision.scheme == "int8" and settings.target.on_gpu:
+    if quantizes_activations(settings) and settings.target.on_gpu:
         raise OnnxpressError(
-            "A GPU hands int8 products back to the CPU. Use fp16, int8-weights or int4-fp16 with --target gpu."
+            "A GPU hands int8 matmuls back to the CPU. Use fp16, int8-weights or int4-fp16 with --target gpu."
         )
     offered = find_scheme(precision.scheme).granularities
     if asked not in (None, *offered):
@@ -77,7 +76,7 @@ def apply_plan(model: ir.Model, plan: Plan, settings: Settings, shapes: Shapes |
     for site, scheme, store in sorted(work, key=lambda item: (order[item[0].node], item[0].index)):
         local = build.within(site.node.graph)
         if site.role is Role.MATMUL:
-            replaced.append(_product(local, settings, scheme, store, site, coder))
+            replaced.append(_quantized_matmul(local, settings, scheme, store, site, coder))
         elif site.role is Role.LOOKUP:
             rows = decode_rows(local, store, site.channel_axis, operand(site.node, 1))
             replaced.append((site.node.outputs[0], as_type(local, rows, ir.DataType.FLOAT, site.dtype)))
@@ -85,7 +84,7 @@ def apply_plan(model: ir.Model, plan: Plan, settings: Settings, shapes: Shapes |
             values = decode_whole(local, store, site.channel_axis, at_load=settings.target.runtime_operators)
             values = local.op("Transpose", values, perm=[1, 0]) if site.transposed else values
             site.node.replace_input_with(site.index, as_type(local, values, ir.DataType.FLOAT, site.dtype))
-    quantize_trunk(build, plan)
+    insert_qdq(build, plan)
     # Only now, so that every site above saw the values that `shapes` and the plan know.
     for old, new in replaced:
         new.dtype = new.dtype or old.dtype or ir.DataType.FLOAT
@@ -95,12 +94,13 @@ def apply_plan(model: ir.Model, plan: Plan, settings: Settings, shapes: Shapes |
     sort_and_prune(model)
 
 
-def _product(
+def _quantized_matmul(
     build: Builder, settings: Settings, scheme: Scheme, store: Store, site: Site, coder: ActivationCoder
 ) -> tuple[ir.Value, ir.Value]:
     """The value that a MatMul or Gemm ends in, and its replacement."""
     node, x = site.node, operand(site.node, 0)
-    exact_input = settings.precision.scheme == "int8-weights" and not settings.is_measured
+    asked = settings.precision.scheme  # a weight that falls back to another scheme keeps the rule of this one
+    exact_input = asked is not None and find_scheme(asked).exact_input and not settings.is_measured
 
     def multiply(x: ir.Value, bias: ir.Value | None) -> ir.Value:
         shift = store.choice.bias_shift

@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
-from onnxpress.graph.edit import MICROSOFT, kind, made_by, operand, operands, scalar, stored_tensor, subgraphs
-from onnxpress.graph.operators import RESHAPES
+from onnxpress.graph.edit import MICROSOFT, RESHAPES, kind, made_by, operand, operands, scalar, stored_tensor, subgraphs
 from onnxpress.graph.tensors import chunked
 
 _SPECTRUM = "it makes or filters a power spectrum, whose range needs fp32"

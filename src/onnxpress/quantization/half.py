@@ -8,13 +8,27 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpress.graph.dtypes import fill_dtypes
-from onnxpress.graph.edit import Builder, attribute, kind, made_by, operand, replace, sort_and_prune, stored_tensor
+from onnxpress.graph.edit import (
+    ELEMENTWISE,
+    MICROSOFT,
+    Builder,
+    attribute,
+    kind,
+    made_by,
+    operand,
+    operands,
+    replace,
+    sort_and_prune,
+    stored_tensor,
+)
 from onnxpress.graph.tensors import Converted, chunked
 from onnxpress.quantization.half_plan import MASKED, HalfPlan, plan_half
-from onnxpress.quantization.half_transposes import shield_transposes
 from onnxpress.quantization.settings import Settings
 
 HALF, FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
+
+# The runtime removes these, or moves a Transpose across them, before it fuses.
+_SEEN_THROUGH = (*ELEMENTWISE, "Dropout", "Transpose")
 
 
 def to_half(model: ir.Model, settings: Settings, overflowing: Iterable[str] = ()) -> dict[str, str]:
@@ -114,3 +128,27 @@ def narrow_ports(model: ir.Model, pairs: Sequence[tuple[ir.Value, ir.Value]]) ->
             if kind(node) == "Cast":
                 replace(node.outputs[0], given)
     sort_and_prune(model)
+
+
+def shield_transposes(model: ir.Model) -> None:
+    """Put a copy between each such Transpose and its MatMul. The caller sorts the graph afterwards."""
+    build = Builder(model)
+    for node in list(model.graph.all_nodes()):
+        for index, value in enumerate(operands(node)) if kind(node) in ("MatMul", f"{MICROSOFT}.FusedMatMul") else ():
+            is_float = value.dtype in (None, ir.DataType.FLOAT16, ir.DataType.FLOAT)
+            if is_float and not made_by(value, "Sum") and _follows_batch_transpose(value):
+                copy = build.within(node.graph).op("Sum", value)  # the runtime would remove an Identity
+                copy.type = value.type
+                node.replace_input_with(index, copy)
+
+
+def _follows_batch_transpose(value: ir.Value) -> bool:
+    while node := made_by(value, *_SEEN_THROUGH):
+        order = list(attribute(node, "perm", ()))
+        if len(order) > 2 and order[0] != 0 and node.outputs[0].dtype == ir.DataType.FLOAT16:
+            return True
+        changing = {source for source in operands(node) if source.const_value is None}
+        if len(changing) != 1:
+            return False
+        (value,) = changing
+    return False

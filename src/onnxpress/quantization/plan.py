@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from onnxpress.graph.dtypes import type_name
 from onnxpress.graph.edit import FLOATS
 from onnxpress.quantization.grid import Rounded
 from onnxpress.quantization.settings import DEFAULT_BLOCK_SIZE, Settings
 from onnxpress.quantization.sites import MIN_VALUES, Role, Weight
+from onnxpress.results import WeightReport
 from onnxpress.runtime.tensors import Array
 
 # A classifier's few columns, or a table of token types: quantizing them saves nothing, and every answer feels it.
@@ -66,7 +68,7 @@ def _choose(weight: Weight, settings: Settings) -> Choice:
     if scheme is None:
         return Choice(None, "already fp16" if dtype == ir.DataType.FLOAT16 else "")
     if weight.scales_a_table:
-        return Choice(None, "the scales of a table that is already quantized")
+        return Choice(None, "the scales of an embedding table that is already quantized")
     if weight.other_readers:
         return Choice(None, f"read as it is by {', '.join(weight.other_readers)}")
     if any(site.dtype.bitwidth > 32 for site in weight.sites):
@@ -81,7 +83,7 @@ def _choose(weight: Weight, settings: Settings) -> Choice:
     else:
         choice = Choice(scheme)
     if _least_size(weight, choice, settings) >= tensor.nbytes:
-        return Choice(None, "its channels are so short that codes and scales would take more room")
+        return Choice(None, "its channels are so short that quantized values and scales would take more room")
     return choice
 
 
@@ -105,3 +107,21 @@ def _least_size(weight: Weight, choice: Choice, settings: Settings) -> int:
         else:
             size += channels * (depth + (0 if settings.granularity == "tensor" else 4))
     return size
+
+
+def report_weights(
+    weights: Sequence[Weight], plan: Plan, settings: Settings, stayed_wide: dict[str, str]
+) -> tuple[WeightReport, ...]:
+    """`weights` are those that `plan` was made for, in the graph that it has since been applied to."""
+    reports = []
+    for weight in weights:
+        choice, tensor = plan[weight.name], weight.value.const_value
+        assert tensor is not None
+        reason = choice.reason
+        if choice.scheme is None and settings.precision.half and tensor.dtype != ir.DataType.FLOAT16:
+            kept = f"read by an operator that stays in {type_name(tensor.dtype)}"
+            reason = stayed_wide.get(weight.name) or reason or kept
+        reports.append(
+            WeightReport(weight.name, tuple(tensor.shape.numpy()), choice.scheme or type_name(tensor.dtype), reason)
+        )
+    return tuple(reports)

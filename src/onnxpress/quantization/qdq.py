@@ -7,36 +7,40 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxpress.graph.convolutions import Convolution, convolution_at
-from onnxpress.graph.edit import Builder, kind, replace
-from onnxpress.graph.operators import ELEMENTWISE
-from onnxpress.quantization.plan import Plan, Range
+from onnxpress.graph.edit import ELEMENTWISE, Builder, kind, replace
+from onnxpress.graph.layers import Convolution, convolution_at
+from onnxpress.quantization.channels import ChannelFormat
+from onnxpress.quantization.plan import Choice, Plan, Range
 from onnxpress.quantization.qdq_region import Step, find_qdq_region
-from onnxpress.quantization.schemes.int8_static import STATIC, store_constants
+from onnxpress.runtime.tensors import Array
 
 _COMPUTING = ELEMENTWISE - {"Identity", "Cast"}
 
+STATIC = "int8-static"
+_LARGEST_BIAS = 2.0**30  # the other half of int32 is for the sum
+_SMALLEST_BIAS_SCALE = 1e-30
+
 
 @dataclass(frozen=True)
-class _Coded:
-    codes: ir.Value
+class _Quantized:
+    integers: ir.Value
     range: Range
 
 
-def quantize_trunk(build: Builder, plan: Plan) -> None:
+def insert_qdq(build: Builder, plan: Plan) -> None:
     chosen = {name: choice for name, choice in plan.items() if choice.scheme == STATIC}
     if not chosen:
         return
     ranges = {name: range for choice in chosen.values() for name, range in choice.ranges.items()}
     nodes = {node for node in build.graph if (found := convolution_at(node)) and found.name in chosen}
     steps = find_qdq_region(build.model, nodes)
-    coded: dict[ir.Value, _Coded] = {}
+    quantized: dict[ir.Value, _Quantized] = {}
     for step in steps:
         for index, value in enumerate(step.inputs):
-            if value not in coded:
-                coded[value] = _quantize(build, value, ranges[value.name or ""])
-            step.node.replace_input_with(index, _dequantize(build, coded[value]))
-        given = coded[step.inputs[0]].range
+            if value not in quantized:
+                quantized[value] = _quantize(build, value, ranges[value.name or ""])
+            step.node.replace_input_with(index, _dequantize(build, quantized[value]))
+        given = quantized[step.inputs[0]].range
         if step.node in nodes:
             convolution = Convolution(step.node)
             store_constants(build, convolution, chosen[convolution.name], given.scale)
@@ -46,40 +50,75 @@ def quantize_trunk(build: Builder, plan: Plan) -> None:
             step.node.resize_inputs(1)
         for value in step.outputs:
             range = given if step.keeps_range else ranges[value.name or ""]
-            coded[value] = _quantize(build, step.node.outputs[0] if _does_the_clamps(range, step) else value, range)
+            quantized[value] = _quantize(build, step.node.outputs[0] if _does_the_clamps(range, step) else value, range)
     for value in (value for step in steps for value in step.outputs):
-        _leave_trunk(build, value, coded[value])
+        _leave_region(build, value, quantized[value])
 
 
 def _does_the_clamps(range: Range, step: Step) -> bool:
     return bool(step.clamps) and range.zero_point == 0 and 255 * range.scale <= step.ceiling * (1 + 1e-5)
 
 
-def _quantize(build: Builder, value: ir.Value, range: Range) -> _Coded:
-    return _Coded(build.op("QuantizeLinear", value, range.scale, np.uint8(range.zero_point)), range)
+def _quantize(build: Builder, value: ir.Value, range: Range) -> _Quantized:
+    return _Quantized(build.op("QuantizeLinear", value, range.scale, np.uint8(range.zero_point)), range)
 
 
-def _dequantize(build: Builder, coded: _Coded) -> ir.Value:
-    result = build.op("DequantizeLinear", coded.codes, coded.range.scale, np.uint8(coded.range.zero_point))
+def _dequantize(build: Builder, quantized: _Quantized) -> ir.Value:
+    result = build.op(
+        "DequantizeLinear", quantized.integers, quantized.range.scale, np.uint8(quantized.range.zero_point)
+    )
     result.dtype = ir.DataType.FLOAT
     return result
 
 
-def _leave_trunk(build: Builder, value: ir.Value, coded: _Coded) -> None:
+def _leave_region(build: Builder, value: ir.Value, quantized: _Quantized) -> None:
     """Point what still reads `value` at its codes, since a step that had a float reader too would not be fused."""
-    quantizer = coded.codes.producer()
+    quantizer = quantized.integers.producer()
     assert quantizer is not None
     source = quantizer.inputs[0]
     for node, index in tuple(value.uses()):
         if kind(node) in ("Shape", "Size"):
-            node.replace_input_with(index, coded.codes)
+            node.replace_input_with(index, quantized.integers)
         elif kind(node) in _COMPUTING:
-            node.replace_input_with(index, _dequantize(build, coded))
+            node.replace_input_with(index, _dequantize(build, quantized))
     # Finding a float layer between DequantizeLinear and QuantizeLinear, ONNX Runtime would round its weights itself,
     # with one scale for them all. It looks through pools and reshapes for that, but not through arithmetic.
-    steps = build.cast(coded.codes, ir.DataType.FLOAT)
-    steps = build.op("Sub", steps, float(coded.range.zero_point)) if coded.range.zero_point else steps
-    decoded = build.op("Mul", steps, coded.range.scale)
+    steps = build.cast(quantized.integers, ir.DataType.FLOAT)
+    steps = build.op("Sub", steps, float(quantized.range.zero_point)) if quantized.range.zero_point else steps
+    decoded = build.op("Mul", steps, quantized.range.scale)
     decoded.dtype = ir.DataType.FLOAT
     replace(value, decoded)
     quantizer.replace_input_with(0, source)
+
+
+def kernel_format(convolution: Convolution) -> ChannelFormat:
+    return ChannelFormat(bounded_pairs=not convolution.is_depthwise)
+
+
+def kernel_matrix(convolution: Convolution) -> Array:
+    """[taps * input channels of one group, output channels]"""
+    kernel = convolution.kernel
+    return np.ascontiguousarray(kernel.read().reshape(*kernel.dims[:2], -1).T).reshape(-1, kernel.height)
+
+
+def store_constants(build: Builder, convolution: Convolution, choice: Choice, input_scale: float) -> None:
+    """Give the node an int8 kernel and an int32 bias, each behind a DequantizeLinear."""
+    assert choice.rounded is not None and choice.bias_shift is not None
+    name, dims = convolution.name, convolution.kernel.dims
+    steps, wanted = choice.rounded.steps, choice.rounded.grid.scale
+    bias = convolution.bias.astype(np.float64) + choice.bias_shift
+    # The bias counts in steps of the sum. A channel whose weights have all but died needs coarser ones to hold it.
+    least = np.maximum(np.abs(bias) / _LARGEST_BIAS, _SMALLEST_BIAS_SCALE) / input_scale
+    scale = np.maximum(wanted, least).astype(np.float32)
+    integers, coarser = steps.astype(np.int8), scale > wanted
+    integers[coarser] = np.trunc(steps[coarser] * (wanted / scale)[coarser, None])  # rounding up could overflow a pair
+    integers = np.ascontiguousarray(integers.reshape(dims[0], -1, dims[1]).swapaxes(1, 2)).reshape(dims)
+    bias_scale = scale * np.float32(input_scale)
+
+    kernel = (build.weight(f"{name}.codes", integers), build.weight(f"{name}.scale", scale), np.zeros(dims[0], np.int8))
+    sums = (
+        build.weight(f"{name}.bias.codes", np.rint(bias / bias_scale).astype(np.int32)),
+        build.weight(f"{name}.bias.scale", bias_scale),
+    )
+    convolution.set_bias(build.op("DequantizeLinear", *sums, axis=0))
+    convolution.node.replace_input_with(1, build.op("DequantizeLinear", *kernel, axis=0))

@@ -39,12 +39,12 @@ def find_qdq_region(model: ir.Model, convolutions: Collection[ir.Node]) -> list[
     """`convolutions` and whatever can pass codes between them, in order."""
     shapes = Shapes(model)
     needed = {operand(node, 0) for node in convolutions}
-    coded, possible = set(needed), []
+    quantized, possible = set(needed), []
     for node in model.graph:
-        inputs = (operand(node, 0),) if node in convolutions else _coded_inputs(node, shapes)
-        if inputs and coded.issuperset(inputs):
+        inputs = (operand(node, 0),) if node in convolutions else _quantized_inputs(node, shapes)
+        if inputs and quantized.issuperset(inputs):
             possible.append(Step(node, inputs) if kind(node) in _PICKING else _with_clamps(node, inputs))
-            coded.update(possible[-1].outputs)
+            quantized.update(possible[-1].outputs)
     # What leads to no further convolution stays in float, and is rounded once less.
     steps = []
     for step in reversed(possible):
@@ -69,7 +69,7 @@ def ceiling_of(node: ir.Node) -> float | None:
     return math.inf if kind(node) == "Relu" else None
 
 
-def _coded_inputs(node: ir.Node, shapes: Shapes) -> tuple[ir.Value, ...]:
+def _quantized_inputs(node: ir.Node, shapes: Shapes) -> tuple[ir.Value, ...]:
     if kind(node) == "Resize" and attribute(node, "mode", "nearest") != "nearest":
         return ()
     if attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":  # it fills in a value of its own

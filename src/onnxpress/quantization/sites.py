@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxpress.graph.edit import FLOATS, MICROSOFT, attribute, kind, operand, stored_tensor, weight_of
-from onnxpress.graph.operators import RESHAPES
+from onnxpress.graph.dtypes import fill_dtypes
+from onnxpress.graph.edit import FLOATS, MICROSOFT, RESHAPES, attribute, kind, operand, stored_tensor, weight_of
 from onnxpress.graph.tensors import Chunked, Reshaped
 from onnxpress.quantization.fragile import find_fragile
 
@@ -102,10 +102,11 @@ class Weight:
 
 
 def find_weights(model: ir.Model) -> list[Weight]:
-    """Every constant with two axes or more and enough values to matter. Types must have been filled in.
+    """Every constant with two axes or more and enough values to matter. Fills in missing types first.
 
     A convolution's kernel matters at any size, since it is used at every position.
     """
+    fill_dtypes(model)
     weights, fragile = [], find_fragile(model)
     for value in model.graph.initializers.values():
         tensor = stored_tensor(value)

@@ -8,15 +8,24 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxpress.graph.edit import Builder, kind, operand, replace, sole_reader, sort_and_prune
-from onnxpress.graph.operators import RESHAPES
+from onnxpress.graph.edit import (
+    RESHAPES,
+    Builder,
+    kind,
+    operand,
+    other_operand,
+    replace,
+    scalar,
+    sole_reader,
+    sort_and_prune,
+    stored_tensor,
+)
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_bias import Bias, BiasMaker
 from onnxpress.rewrites.attention_match import Match, factor_of, match_at, weighs_values
 from onnxpress.rewrites.attention_node import Attention
 from onnxpress.rewrites.cleanup import clean
 from onnxpress.rewrites.layouts import batch_first, fold_heads, heads_apart, keys_last, unfold_heads
-from onnxpress.rewrites.query_scales import scale_queries
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
 from onnxpress.rewrites.standard_attention import spell_out_attention
 
@@ -42,7 +51,7 @@ def raise_attention(model: ir.Model, context: Context) -> Outcome:
         sort_and_prune(model)
         clean(model, context)
     fused = sum(node.domain != "onnxpress" and node.op_type.endswith("Attention") for node in model.graph)
-    reasons = ["their scores are not one product plus biases, by row and head"] * (None in found)
+    reasons = ["their scores are not one matmul plus biases, by row and head"] * (None in found)
     reasons += ["a query that sees no key would get another result"] * (len(results) < len(matches))
     reasons += ["they are fused operators that cannot be taken apart"] * bool(fused)
     keeps_padding = any(bias and bias.keeps_padding for _, bias in biases)
@@ -57,7 +66,7 @@ def _find(model: ir.Model) -> tuple[Shapes, list[Match | None]]:
 
 def _attend(build: Builder, match: Match, bias: Bias) -> ir.Value:
     """What takes the place of the match's second product."""
-    (query, query_scale), (key, key_scale) = (_take_scale(operand(match.scores.product, index)) for index in (0, 1))
+    (query, query_scale), (key, key_scale) = (_take_scale(operand(match.scores.matmul, index)) for index in (0, 1))
 
     def joined(value: ir.Value, perm: list[int], width: int) -> ir.Value:
         split = unfold_heads(build, value, match.heads) if match.folded else value
@@ -99,4 +108,21 @@ def _take_scale(value: ir.Value) -> tuple[ir.Value, float]:
     return value, 1.0
 
 
-REWRITE = Rewrite("attention", raise_attention)
+def scale_queries(model: ir.Model) -> int:
+    # (q @ k) * s == (q * s) @ k, where s is the same for every key
+    shapes, build, count = Shapes(model), Builder(model), 0
+    for node in reversed(list(model.graph)):
+        scores = node.outputs[0]
+        scaling = sole_reader(scores, "Mul") if kind(node) == "MatMul" else None
+        if scaling is None or any(stored_tensor(value) is not None for value in node.inputs):
+            continue
+        scale = other_operand(scaling, scores)
+        by_head = scalar(scale) is None and (shapes.of(scale) or ())[-2:] == (1, 1)
+        if by_head and all((shapes.rank(value) or 0) > 2 for value in node.inputs):
+            queries = build.op("Mul", operand(node, 0), scale)
+            replace(scaling.outputs[0], build.op("MatMul", queries, operand(node, 1)))
+            count += 1
+    return count
+
+
+REWRITE = Rewrite("attention", "attention", raise_attention)

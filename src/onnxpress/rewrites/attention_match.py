@@ -9,8 +9,7 @@ import onnx_ir as ir
 
 from onnxpress.graph import dims
 from onnxpress.graph.dims import Dim
-from onnxpress.graph.edit import attribute, kind, operand, other_operand, scalar, sole_reader, stored_tensor
-from onnxpress.graph.operators import RESHAPES
+from onnxpress.graph.edit import RESHAPES, attribute, kind, operand, other_operand, scalar, sole_reader, stored_tensor
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.masks.expressions import HIDDEN
 
@@ -39,7 +38,7 @@ Step = Fill | Addend
 class Scores:
     """What the softmax reads: a scaled product, and then each of `steps` in turn."""
 
-    product: ir.Node  # query @ key
+    matmul: ir.Node  # query @ key
     scale: float = 1.0
     steps: list[Step] = field(default_factory=list)
 
@@ -51,7 +50,7 @@ class Scores:
             for step in self.steps
         ]
         hides = all(step.number < HIDDEN for step in steps if isinstance(step, Fill))
-        return Scores(self.product, self.scale * factor, steps) if hides else None
+        return Scores(self.matmul, self.scale * factor, steps) if hides else None
 
 
 @dataclass(frozen=True)
@@ -106,7 +105,7 @@ def match_at(softmax: ir.Node, shapes: Shapes) -> Match | None:
         if not hiding:
             return None
         scores.steps[scores.steps.index(hiding[0])] = replace(zeros, number=-math.inf)
-    query, key, value = (shapes.of(item) or () for item in (*scores.product.inputs, mix.inputs[1]))
+    query, key, value = (shapes.of(item) or () for item in (*scores.matmul.inputs, mix.inputs[1]))
     if len(query) not in (3, 4) or not query[:-2] == key[:-2] == value[:-2]:
         return None
     if attribute(softmax, "axis", -1) not in (-1, len(query) - 1):

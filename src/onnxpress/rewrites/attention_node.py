@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxpress.graph.edit import Builder, attribute, kind, operand, optional
-from onnxpress.graph.operators import ATTENTION, CACHED_ATTENTION
+from onnxpress.graph.edit import ATTENTION, CACHED_ATTENTION, Builder, attribute, kind, operand, optional
 
 QUERY, KEY, VALUE, BIAS, REAL = range(5)
 

@@ -12,8 +12,19 @@ import onnx_ir as ir
 
 from onnxpress.graph import dims
 from onnxpress.graph.dims import Shape
-from onnxpress.graph.edit import Builder, attribute, constant, integers, kind, optional
-from onnxpress.graph.operators import ATTENTION, ELEMENTWISE, LAST_AXIS_NORMS, REDUCTIONS, ROTARY
+from onnxpress.graph.edit import (
+    ATTENTION,
+    ELEMENTWISE,
+    LAST_AXIS_NORMS,
+    REDUCTIONS,
+    ROTARY,
+    Builder,
+    attribute,
+    constant,
+    integers,
+    kind,
+    optional,
+)
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import BIAS, KEY, QUERY, REAL, VALUE
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxpress.graph.convolutions import Convolution, convolution_at
 from onnxpress.graph.edit import (
     Builder,
     attribute,
@@ -22,6 +21,7 @@ from onnxpress.graph.edit import (
     sole_reader,
     sort_and_prune,
 )
+from onnxpress.graph.layers import Convolution, convolution_at
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
 from onnxpress.runtime.tensors import Array
 
@@ -98,4 +98,4 @@ def _fold_padding(node: ir.Node) -> bool:
     return True
 
 
-REWRITE = Rewrite("batch norm folded into convolutions", fold_into_convolutions)
+REWRITE = Rewrite("batch_norm", "batch norm folded into convolutions", fold_into_convolutions)

@@ -8,21 +8,23 @@ their keys and values. What depends on positions alone, such as a bias or an ang
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.graph.decoder_ports import find_input
-from onnxpress.graph.edit import Builder, attribute, kind, operand, operands, replace, sort_and_prune
-from onnxpress.graph.operators import ATTENTION
+from onnxpress.graph.edit import ATTENTION, Builder, attribute, kind, operand, operands, replace, sort_and_prune
+from onnxpress.graph.parts import ENCODER_LENGTH
+from onnxpress.graph.ports import find_input
 from onnxpress.graph.shapes import Shapes
-from onnxpress.rewrites.attention_node import BIAS, KEY, QUERY, VALUE, attention_at
+from onnxpress.rewrites.attention_node import BIAS, KEY, QUERY, VALUE, Attention, Cache, attention_at
 from onnxpress.rewrites.axes import Sources, can_resize, resize, sources_of
-from onnxpress.rewrites.cache_ports import CachePorts
 from onnxpress.rewrites.cleanup import clean
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
 from onnxpress.runtime.generation import ports as names
+
+_PARTS = ("key", "value")
 
 
 def add_cache(model: ir.Model, context: Context) -> Outcome:
@@ -152,4 +154,45 @@ class _Decoder:
         return self.ports.attend(new, crosses=KEY not in cut)
 
 
-REWRITE = Rewrite("key/value caches", add_cache)
+class CachePorts:
+    def __init__(self, build: Builder, ids: ir.Value) -> None:
+        assert ids.shape is not None
+        self._build, self._batch, self._has_encoder = build, ids.shape[0], ids.name == names.DECODER_IDS
+        self._layers: Counter[bool] = Counter()
+        self.own_pasts: list[ir.Value] = []  # those that grow with each token
+
+    @property
+    def count(self) -> int:
+        return self._layers.total()
+
+    def attend(self, attention: Attention, crosses: bool) -> ir.Value:
+        """`attention` over its own keys and earlier calls'. If it `crosses`, the keys are the encoder's."""
+        side = "" if not self._has_encoder else "encoder." if crosses else "decoder."
+        stem, sizes = f"{self._layers[crosses]}.{side}", (attention.size, attention.value_size)
+        self._layers[crosses] += 1
+        before, after = (
+            (f"past_{ENCODER_LENGTH}", f"new_{ENCODER_LENGTH}") if crosses else (names.PAST_LENGTH, names.TOTAL_LENGTH)
+        )
+        pasts = [
+            self.input(f"{names.PAST}{stem}{part}", ir.DataType.FLOAT, [self._batch, attention.key_heads, before, size])
+            for part, size in zip(_PARTS, sizes, strict=True)
+        ]
+        self.own_pasts += [] if crosses else pasts
+        cache = Cache(pasts[0], pasts[1], self.is_filled() if crosses else None)
+        result, *presents = attention.add_cached_to(self._build, cache)
+        for present, part, size in zip(presents, _PARTS, sizes, strict=True):
+            present.name, present.dtype = f"{names.PRESENT}{stem}{part}", ir.DataType.FLOAT
+            present.shape = ir.Shape([self._batch, attention.key_heads, after, size])
+        self._build.graph.outputs.extend(presents)
+        return result
+
+    def is_filled(self) -> ir.Value:
+        return find_input(self._build.model, names.USE_CACHE) or self.input(names.USE_CACHE, ir.DataType.BOOL, [1])
+
+    def input(self, name: str, dtype: ir.DataType, shape: list[int | str | ir.SymbolicDim]) -> ir.Value:
+        value = ir.Value(name=name, type=ir.TensorType(dtype), shape=ir.Shape(shape))
+        self._build.graph.inputs.append(value)
+        return value
+
+
+REWRITE = Rewrite("cache", "key/value caches", add_cache)

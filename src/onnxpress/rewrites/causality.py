@@ -10,9 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.graph.edit import Builder, kind, replace, sort_and_prune
+from onnxpress.graph.edit import ATTENTION, Builder, kind, replace, sort_and_prune
 from onnxpress.graph.extract import extract, inputs_behind
-from onnxpress.graph.operators import ATTENTION
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import attention_at
 from onnxpress.rewrites.rewrite import Context, Evaluate, Outcome, Rewrite
@@ -56,4 +55,4 @@ def _keeps_only_keys(model: ir.Model, shapes: Shapes, evaluate: Evaluate, keys: 
     return np.array_equal(is_key, is_kept)
 
 
-REWRITE = Rewrite("causal attention", mark_causal)
+REWRITE = Rewrite("causality", "causal attention", mark_causal)

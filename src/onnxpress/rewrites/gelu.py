@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpress.graph.edit import (
+    GELU,
     Builder,
     attribute,
     constant,
@@ -19,7 +20,6 @@ from onnxpress.graph.edit import (
     sole_reader,
     sort_and_prune,
 )
-from onnxpress.graph.operators import GELU
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
 from onnxpress.runtime.tensors import Array
 
@@ -95,4 +95,4 @@ def _at_points(value: ir.Value, x: ir.Value, steps: int) -> Array | None:
         return _ARITHMETIC[kind(node)](*inputs)
 
 
-REWRITE = Rewrite("GELU", raise_gelu)
+REWRITE = Rewrite("gelu", "GELU", raise_gelu)

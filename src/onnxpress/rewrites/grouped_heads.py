@@ -9,8 +9,17 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpress.graph.dims import Dim, Shape
-from onnxpress.graph.edit import Builder, attribute, kind, made_by, operand, replace, sort_and_prune
-from onnxpress.graph.operators import ATTENTION, RESHAPES
+from onnxpress.graph.edit import (
+    ATTENTION,
+    RESHAPES,
+    Builder,
+    attribute,
+    kind,
+    made_by,
+    operand,
+    replace,
+    sort_and_prune,
+)
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import attention_at
 from onnxpress.rewrites.cleanup import clean
@@ -76,4 +85,4 @@ def _sized(shape: Shape, lengths: dict[str, int]) -> list[int]:
     return [size(dim) for dim in shape]
 
 
-REWRITE = Rewrite("grouped heads", group_heads)
+REWRITE = Rewrite("grouped_heads", "grouped heads", group_heads)

@@ -12,9 +12,21 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxpress.graph.edit import Builder, attribute, integers, kind, made_by, operand, operands, replace, sole_reader
-from onnxpress.graph.linear_layers import linear_at
-from onnxpress.graph.operators import ATTENTION, ELEMENTWISE, LAST_AXIS_NORMS
+from onnxpress.graph.edit import (
+    ATTENTION,
+    ELEMENTWISE,
+    LAST_AXIS_NORMS,
+    Builder,
+    attribute,
+    integers,
+    kind,
+    made_by,
+    operand,
+    operands,
+    replace,
+    sole_reader,
+)
+from onnxpress.graph.layers import linear_at
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.selections import inverse, permuted
 

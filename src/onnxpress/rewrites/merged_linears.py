@@ -5,27 +5,35 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxpress.graph.edit import Builder, kind, replace, sole_reader, sort_and_prune, weight_of
-from onnxpress.graph.linear_layers import Linear, add_product, linear_at
-from onnxpress.graph.operators import ATTENTION, CACHED_ATTENTION
+from onnxpress.graph.edit import (
+    ATTENTION,
+    CACHED_ATTENTION,
+    Builder,
+    kind,
+    replace,
+    sole_reader,
+    sort_and_prune,
+    weight_of,
+)
+from onnxpress.graph.layers import Linear, add_linear, linear_at
 from onnxpress.graph.tensors import Joined
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
 
 _MAX_STEPS = 12  # room for a norm and a rotation between the product and attention
 
 
-def merge_products(model: ir.Model, context: Context) -> Outcome:
+def merge_linears(model: ir.Model, context: Context) -> Outcome:
     # [x @ A, x @ B] == split(x @ [A B])
     groups: dict[tuple[ir.Value, ir.Node], list[tuple[int, Linear]]] = {}
     for node in model.graph:
-        product = linear_at(node)
+        linear = linear_at(node)
         # A weight that layers share stays apart, or it would be stored more than once.
-        if product and sole_reader(product.weight) and (use := _attention_use(product.output, _MAX_STEPS)):
-            groups.setdefault((product.input, use[0]), []).append((use[1], product))
+        if linear and sole_reader(linear.weight) and (use := _attention_use(linear.output, _MAX_STEPS)):
+            groups.setdefault((linear.input, use[0]), []).append((use[1], linear))
     build, count = Builder(model), 0
     for group in groups.values():
         if len(group) > 1:
-            _merge(build, [product for _, product in sorted(group, key=lambda item: item[0])])
+            _merge(build, [linear for _, linear in sorted(group, key=lambda item: item[0])])
             count += 1
     sort_and_prune(model)
     return Outcome(count)
@@ -40,20 +48,20 @@ def _attention_use(value: ir.Value, steps: int) -> tuple[ir.Node, int] | None:
     return None
 
 
-def _merge(build: Builder, products: list[Linear]) -> None:
-    weights = [weight_of(product.weight) for product in products]
-    weight = build.weight(_joint_name([product.weight.name or "" for product in products]), Joined(weights))
+def _merge(build: Builder, linears: list[Linear]) -> None:
+    weights = [weight_of(linear.weight) for linear in linears]
+    weight = build.weight(_joint_name([linear.weight.name or "" for linear in linears]), Joined(weights))
     bias = None
-    if any(product.bias for product in products):
+    if any(linear.bias for linear in linears):
         parts = [
-            weight_of(product.bias).numpy() if product.bias else np.zeros(part.width, part.dtype.numpy())
-            for product, part in zip(products, weights, strict=True)
+            weight_of(linear.bias).numpy() if linear.bias else np.zeros(part.width, part.dtype.numpy())
+            for linear, part in zip(linears, weights, strict=True)
         ]
-        bias = build.weight(_joint_name([p.bias.name or "" for p in products if p.bias]), np.concatenate(parts))
-    merged = add_product(build, products[0].input, weight, bias)
-    results = build.node("Split", merged, [part.width for part in weights], outputs=len(products), axis=-1)
-    for product, result in zip(products, results, strict=True):
-        replace(product.output, result)
+        bias = build.weight(_joint_name([p.bias.name or "" for p in linears if p.bias]), np.concatenate(parts))
+    merged = add_linear(build, linears[0].input, weight, bias)
+    results = build.node("Split", merged, [part.width for part in weights], outputs=len(linears), axis=-1)
+    for linear, result in zip(linears, results, strict=True):
+        replace(linear.output, result)
 
 
 def _joint_name(names: list[str]) -> str:
@@ -70,4 +78,4 @@ def _shared_steps(paths: list[list[str]]) -> int:
     return next(differing, min(map(len, paths)))
 
 
-REWRITE = Rewrite("Q, K and V as one product", merge_products)
+REWRITE = Rewrite("merged_linears", "Q, K and V as one matmul", merge_linears)

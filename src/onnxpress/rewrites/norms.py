@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpress.graph.edit import (
+    RMS_NORM,
     Builder,
     attribute,
     integers,
@@ -19,7 +20,6 @@ from onnxpress.graph.edit import (
     sort_and_prune,
     stored_tensor,
 )
-from onnxpress.graph.operators import RMS_NORM
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
 
@@ -92,4 +92,4 @@ def _vector_step(value: ir.Value, operator: str, width: int) -> tuple[ir.Value |
     return other_operand(node, value), node.outputs[0]
 
 
-REWRITE = Rewrite("spelled-out norms", raise_norms)
+REWRITE = Rewrite("norms", "decomposed norms", raise_norms)

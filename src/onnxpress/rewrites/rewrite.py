@@ -34,5 +34,6 @@ class Outcome:
 class Rewrite:
     """`apply` edits the main graph in place and leaves it tidy. It changes no answer."""
 
-    name: str
+    id: str  # stable, for code to tell rewrites apart
+    name: str  # for people, and free to change
     apply: Callable[[ir.Model, Context], Outcome]

@@ -7,6 +7,7 @@ import functools
 import onnx_ir as ir
 
 from onnxpress.graph.edit import (
+    ROTARY,
     Builder,
     attribute,
     integers,
@@ -18,7 +19,6 @@ from onnxpress.graph.edit import (
     scalar,
     sort_and_prune,
 )
-from onnxpress.graph.operators import ROTARY
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.cleanup import clean
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
@@ -87,4 +87,4 @@ def _repeats(table: ir.Value) -> bool:
     return keeps_last and _repeats(operand(node, 0))
 
 
-REWRITE = Rewrite("rotary embeddings", raise_rotary)
+REWRITE = Rewrite("rotary", "rotary embeddings", raise_rotary)

@@ -104,4 +104,4 @@ def _prune(model: ir.Model, shapes: Shapes, demands: dict[Use, _Demand], pruned:
     sort_and_prune(model)
 
 
-REWRITE = Rewrite("products cut to the rows that are read", prune_rows)
+REWRITE = Rewrite("row_pruning", "matmuls cut to the rows that are read", prune_rows)

@@ -6,6 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpress.graph.edit import (
+    ATTENTION,
+    CACHED_ATTENTION,
+    RMS_NORM,
     Builder,
     attribute,
     constant,
@@ -19,8 +22,7 @@ from onnxpress.graph.edit import (
     sort_and_prune,
     weight_of,
 )
-from onnxpress.graph.linear_layers import linear_behind
-from onnxpress.graph.operators import ATTENTION, CACHED_ATTENTION, RMS_NORM
+from onnxpress.graph.layers import linear_behind
 from onnxpress.graph.shapes import Shapes
 from onnxpress.graph.tensors import Scaled
 from onnxpress.rewrites.attention_node import VALUE
@@ -50,12 +52,12 @@ def absorb(build: Builder, value: ir.Value, factors: Array) -> bool:
     node = value.producer()
     if node is None or not _has_one_use(value) or value.dtype != ir.DataType.FLOAT:
         return False
-    if product := linear_behind(value):  # (x @ W + b) * s == x @ (W * s) + b * s
-        if not _has_one_use(product.weight):
+    if linear := linear_behind(value):  # (x @ W + b) * s == x @ (W * s) + b * s
+        if not _has_one_use(linear.weight):
             return False
-        product.weight.const_value = Scaled(weight_of(product.weight), factors, axis=1)
-        if product.bias is not None:
-            _scale_input(build, node, node.inputs.index(product.bias), factors)
+        linear.weight.const_value = Scaled(weight_of(linear.weight), factors, axis=1)
+        if linear.bias is not None:
+            _scale_input(build, node, node.inputs.index(linear.bias), factors)
         return True
     if kind(node) in ("LayerNormalization", RMS_NORM):
         indices = [index for index in (1, 2) if optional(node, index) is not None]
@@ -81,8 +83,8 @@ def absorb_offsets(build: Builder, value: ir.Value, offsets: Array) -> bool:
     node = value.producer()
     if node is None or not _has_one_use(value):
         return False
-    if (product := linear_behind(value)) and product.bias is not None:
-        _set_input(build, node, node.inputs.index(product.bias), weight_of(product.bias).numpy() + offsets)
+    if (linear := linear_behind(value)) and linear.bias is not None:
+        _set_input(build, node, node.inputs.index(linear.bias), weight_of(linear.bias).numpy() + offsets)
         return True
     if kind(node) == "LayerNormalization" and (bias := constant(optional(node, 2))) is not None:
         _set_input(build, node, 2, bias + offsets)
@@ -137,4 +139,4 @@ def _set_input(build: Builder, node: ir.Node, index: int, numbers: Array) -> Non
         node.replace_input_with(index, build.weight(old.name or "", numbers.astype(np.float32)))
 
 
-REWRITE = Rewrite("scales folded into weights", fold_scales)
+REWRITE = Rewrite("scales", "scales folded into weights", fold_scales)

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnxpress.graph.edit import (
     FLOATS,
+    RESHAPES,
     Builder,
     attribute,
     constant,
@@ -21,7 +22,6 @@ from onnxpress.graph.edit import (
     scalar,
     sort_and_prune,
 )
-from onnxpress.graph.operators import RESHAPES
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.axes import sources_of, traced
 

@@ -11,9 +11,8 @@ import dataclasses
 import numpy as np
 import onnx_ir as ir
 
-from onnxpress.graph.edit import Builder, attribute, kind, operand, replace, sort_and_prune
+from onnxpress.graph.edit import ATTENTION, Builder, attribute, kind, operand, replace, sort_and_prune
 from onnxpress.graph.extract import upstream
-from onnxpress.graph.operators import ATTENTION
 from onnxpress.rewrites.attention_node import Packing, Sharing, attention_at
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
 
@@ -84,4 +83,4 @@ def _sharing(build: Builder, packing: Packing, inputs: list[ir.Value]) -> Sharin
     return Sharing(distinct, build.op("Sub", build.op("Gather", build.op("CumSum", new_cells, 0), cells), 1))
 
 
-REWRITE = Rewrite("layers that compute a shared prefix once", share_prefixes)
+REWRITE = Rewrite("shared_prefixes", "layers that compute a shared prefix once", share_prefixes)

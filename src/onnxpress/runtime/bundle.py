@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from onnxpress.disk.failures import way_out
+from onnxpress.disk.files import way_out
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.precisions import default_file
 from onnxpress.runtime.generation.ports import encoder_beside

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from onnxpress.disk.failures import way_out
+from onnxpress.disk.files import way_out
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.runtime.processors.tokenization import TextSettings
 

@@ -13,11 +13,8 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from onnxpress.disk.failures import way_out
-from onnxpress.disk.locks import BusyError, locked
-from onnxpress.disk.permissions import behind_link, inherit_permissions
-from onnxpress.disk.scratch import lock_of
-from onnxpress.disk.syncing import sync_file
+from onnxpress.disk.files import behind_link, inherit_permissions, sync_file, way_out
+from onnxpress.disk.locks import BusyError, lock_of, locked
 from onnxpress.errors import OnnxpressError
 from onnxpress.runtime.manifest import MANIFEST, read_manifest
 

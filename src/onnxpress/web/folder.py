@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from onnxpress.graph.data_files import data_files
+from onnxpress.graph.locations import data_files
 from onnxpress.json_files import read_settings, write_json
 from onnxpress.precisions import find_precision
 from onnxpress.results import BuildResult, FileReport

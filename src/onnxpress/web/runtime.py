@@ -15,8 +15,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnxpress.disk.failures import way_out
-from onnxpress.disk.scratch import scratch_folder
+from onnxpress.disk.files import way_out
+from onnxpress.disk.locks import scratch_folder
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.progress import Progress, silent
 

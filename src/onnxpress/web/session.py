@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.graph.data_files import data_files
+from onnxpress.graph.locations import data_files
 from onnxpress.graph.ports import input_specs
 from onnxpress.graph.reading import read_model
 from onnxpress.runtime.tensors import Array, TensorType

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from onnxpress.data.reservoir import choose
+from onnxpress.data.records import choose
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.runtime.sample import Sample
 

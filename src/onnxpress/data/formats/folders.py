@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from onnxpress.data.formats.lines import read_lines
-from onnxpress.data.row import Row
+from onnxpress.data.rows import Row
 from onnxpress.errors import OnnxpressError
 from onnxpress.runtime.media.audio import has_audio_suffix
 from onnxpress.runtime.media.images import has_image_suffix

@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from onnxpress.data.formats.lines import MAX_LINE, read_lines
-from onnxpress.data.formats.objects import document_rows
-from onnxpress.data.row import Row, row_of
+from onnxpress.data.rows import Row, document_rows, row_of
 from onnxpress.errors import OnnxpressError
 
 MAX_WHOLE_BYTES = 50_000_000

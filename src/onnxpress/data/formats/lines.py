@@ -9,7 +9,7 @@ from pathlib import Path
 
 import chardet
 
-from onnxpress.data.row import Row
+from onnxpress.data.rows import Row
 from onnxpress.errors import OnnxpressError
 
 MAX_LINE = 1_000_000  # characters

@@ -11,10 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxpress.data.columns import known_keys, name_key
-from onnxpress.data.formats.headerless import label_in_header
 from onnxpress.data.formats.lines import MAX_LINE, read_lines
-from onnxpress.data.row import Row
-from onnxpress.errors import OnnxpressError
+from onnxpress.data.rows import Row
+from onnxpress.errors import OnnxpressError, first_line
 
 HEADER_WITHIN_LINES = 30
 _ROWS_THAT_TELL_A_HEADER = 100
@@ -22,6 +21,10 @@ _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\0"  # for a table of one column, whose commas are text; no line can hold it
 _TOTAL = re.compile(r"\s*(grand total|totals?|sum):?\s*", re.IGNORECASE)
 _SEPARATOR_LINE = re.compile(r'"?sep=([^\w"\n])"?[,;\t ]*\n?', re.IGNORECASE)
+
+_LABEL_WORDS, _LABEL_CHARACTERS = 2, 24
+# A number, a sentence's end, three words, or more characters than a name has.
+_VALUE = re.compile(r"[-+]?[\d.,]+|.*[.?!\u3002\uff01\uff1f]|\S+\s+\S+\s+\S.*|.{40,}", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -164,3 +167,54 @@ def _records(path: Path, header: _Header, quoted: bool, notes: list[str]) -> Gen
         if cells is None:
             return
         yield number, cells
+
+
+def label_in_header(names: Sequence[str], rows: Sequence[Sequence[str]], known: frozenset[str]) -> str | None:
+    """The name that is more likely a label, going by the `rows` below it. `known` has the keys of the usual names."""
+    usual = [place for place, name in enumerate(names) if name_key(name) in known]
+    others = [place for place, name in enumerate(names) if name and place not in usual]
+    if not others:
+        return None
+    has_value = any(_VALUE.fullmatch(names[place]) for place in others)
+    has_texts = not all(_are_labels(_column(rows, place)) for place in others)
+    for place in usual:
+        cells = _column(rows, place)
+        if not cells or not _are_labels(cells):
+            continue
+        keys = set(map(name_key, cells))
+        if name_key(names[place]) in keys:
+            return names[place]
+        # Two usual names side by side are no accident.
+        if len(usual) == 1 and (has_value or (has_texts and len(keys) < len(cells))):
+            return names[place]
+    return None
+
+
+def _column(rows: Sequence[Sequence[str]], place: int) -> list[str]:
+    return [cell for row in rows if place < len(row) and (cell := row[place].strip())]
+
+
+def _are_labels(cells: Sequence[str]) -> bool:
+    return all(len(cell) <= _LABEL_CHARACTERS and len(cell.split()) <= _LABEL_WORDS for cell in cells)
+
+
+def parquet_rows(path: Path, known: frozenset[str]) -> Iterator[Row]:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError:
+        raise OnnxpressError(f"Reading {path.name} needs pyarrow. Run: pip install pyarrow") from None
+    try:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            names = tuple(file.schema_arrow.names)
+            # Other columns, such as embeddings, can be most of the file.
+            wanted = [name for name in names if name_key(name) in known] or list(names[:1])
+            number = 0
+            for batch in file.iter_batches(batch_size=128, columns=wanted, use_threads=False):
+                for record in batch.to_pylist():
+                    number += 1
+                    yield Row(f"{path.name}, row {number}", names, [record.get(name) for name in names])
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise OnnxpressError(
+            f"{path.name} cannot be read as Parquet ({first_line(error)}). Download or write it again."
+        ) from None

@@ -1,12 +1,19 @@
-"""One file for each way of storing a weight and multiplying by it."""
+"""The quantization schemes: how a weight is stored, and which operators multiply by it."""
 
 from __future__ import annotations
 
-from onnxpress.quantization.schemes import int4, int8, int8_weights
+from onnxpress.quantization.schemes.int8 import INT8
 from onnxpress.quantization.schemes.scheme import Scheme
+from onnxpress.quantization.schemes.weight_only import INT4, INT8_WEIGHTS
+from onnxpress.quantization.settings import Settings
 
-SCHEMES = (int8.SCHEME, int8_weights.SCHEME, int4.SCHEME)
+SCHEMES = (INT8, INT8_WEIGHTS, INT4)
 
 
 def find_scheme(name: str) -> Scheme:
     return next(scheme for scheme in SCHEMES if scheme.name == name)
+
+
+def quantizes_activations(settings: Settings) -> bool:
+    name = settings.precision.scheme
+    return name is not None and find_scheme(name).quantizes_activations

@@ -41,4 +41,4 @@ def _multiply(job: Multiplication) -> ir.Value:
     return result if takes_bias else job.plus_bias(as_type(build, result, FLOAT, dtype))
 
 
-SCHEME = Scheme("int8", ("channel", "tensor"), _format, _multiply)
+INT8 = Scheme("int8", ("channel", "tensor"), _format, _multiply, quantizes_activations=True)

@@ -6,13 +6,11 @@ import onnx_ir as ir
 
 from onnxpress.rewrites.cleanup.constants import fold_constants
 from onnxpress.rewrites.cleanup.einsums import plain_einsums
-from onnxpress.rewrites.cleanup.flattening import undo_flattening
 from onnxpress.rewrites.cleanup.lengths import settle_lengths
 from onnxpress.rewrites.cleanup.no_ops import drop_no_ops, eliminate_common_subexpressions
 from onnxpress.rewrites.cleanup.plain_matmuls import plain_matmuls
-from onnxpress.rewrites.cleanup.qkv_slices import slice_parts, split_parts
-from onnxpress.rewrites.cleanup.sequences import slice_sequences
-from onnxpress.rewrites.cleanup.views import merge_views
+from onnxpress.rewrites.cleanup.qkv_slices import slice_parts, slice_sequences, split_parts
+from onnxpress.rewrites.cleanup.views import merge_views, undo_flattening
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
 
 _MAX_ROUNDS = 12
@@ -30,4 +28,4 @@ def clean(model: ir.Model, context: Context) -> Outcome:
     return Outcome(max(before - len(model.graph), 0))
 
 
-REWRITE = Rewrite("needless nodes", clean)
+REWRITE = Rewrite("cleanup", "redundant nodes", clean)

@@ -18,14 +18,14 @@ def plain_einsums(model: ir.Model) -> int:
     if not nodes:
         return 0
     shapes, build = Shapes(model), Builder(model)
-    results = [(node.outputs[0], result) for node in nodes if (result := _as_product(build, shapes, node))]
+    results = [(node.outputs[0], result) for node in nodes if (result := _as_matmul(build, shapes, node))]
     for old, new in results:
         replace(old, new)
     sort_and_prune(model)
     return len(results)
 
 
-def _as_product(build: Builder, shapes: Shapes, node: ir.Node) -> ir.Value | None:
+def _as_matmul(build: Builder, shapes: Shapes, node: ir.Node) -> ir.Value | None:
     letters = _letters(attribute(node, "equation"), [shapes.rank(value) or 0 for value in node.inputs])
     if letters is None or node.outputs[0].dtype != ir.DataType.FLOAT:
         return None

@@ -6,6 +6,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import CommonSubexpressionEliminationPass, DeduplicateInitializersPass
 
 from onnxpress.graph.edit import (
+    RESHAPES,
     Builder,
     attribute,
     constant,
@@ -18,7 +19,6 @@ from onnxpress.graph.edit import (
     scalar,
     sort_and_prune,
 )
-from onnxpress.graph.operators import RESHAPES
 from onnxpress.graph.shapes import Shapes
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Or": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": 1}

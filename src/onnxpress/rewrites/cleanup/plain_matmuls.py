@@ -17,7 +17,7 @@ from onnxpress.graph.edit import (
     sort_and_prune,
     stored_tensor,
 )
-from onnxpress.graph.linear_layers import Linear, add_product, linear_at
+from onnxpress.graph.layers import Linear, add_linear, linear_at
 from onnxpress.graph.shapes import Shapes
 
 
@@ -37,38 +37,38 @@ def _from_gemm(build: Builder, node: ir.Node) -> bool:
     if attribute(node, "transA", 0) or attribute(node, "alpha", 1.0) != 1 or attribute(node, "beta", 1.0) != 1:
         return False
     weight = build.op("Transpose", node.inputs[1], perm=[1, 0]) if attribute(node, "transB", 0) else operand(node, 1)
-    replace(node.outputs[0], add_product(build, operand(node, 0), weight, optional(node, 2)))
+    replace(node.outputs[0], add_linear(build, operand(node, 0), weight, optional(node, 2)))
     return True
 
 
 def _unflatten(build: Builder, shapes: Shapes, node: ir.Node) -> bool:
     # flatten(x) @ W == flatten(x @ W), and the flattening then cancels against the reshape that follows
-    product = linear_at(node)
-    flatten = made_by(product.input, "Reshape", "Flatten") if product else None
-    if product is None or flatten is None:
+    linear = linear_at(node)
+    flatten = made_by(linear.input, "Reshape", "Flatten") if linear else None
+    if linear is None or flatten is None:
         return False
-    wide, flat, result = shapes.of(flatten.inputs[0]), shapes.of(product.input), shapes.of(product.output)
+    wide, flat, result = shapes.of(flatten.inputs[0]), shapes.of(linear.input), shapes.of(linear.output)
     if not wide or not flat or not result or len(flat) != 2 or len(wide) < 3:
         return False
     if wide[-1] != flat[-1]:
-        return _unflatten_as_read(build, shapes, product)
+        return _unflatten_as_read(build, shapes, linear)
     target = dims.reshape_target(None, result)
     replace(
-        product.output,
-        build.op("Reshape", add_product(build, operand(flatten, 0), product.weight, product.bias), target),
+        linear.output,
+        build.op("Reshape", add_linear(build, operand(flatten, 0), linear.weight, linear.bias), target),
     )
     return True
 
 
-def _unflatten_as_read(build: Builder, shapes: Shapes, product: Linear) -> bool:
+def _unflatten_as_read(build: Builder, shapes: Shapes, linear: Linear) -> bool:
     # (x @ W).view(*lead, -1) == x.view(*lead, -1) @ W, where the flattening joined the heads as well
-    view = sole_reader(product.output, "Reshape")
-    wide, (height, width) = shapes.of(view.outputs[0]) if view else None, shapes.of(product.weight) or ()
+    view = sole_reader(linear.output, "Reshape")
+    wide, (height, width) = shapes.of(view.outputs[0]) if view else None, shapes.of(linear.weight) or ()
     if view is None or not wide or len(wide) < 3 or wide[-1] != width or not isinstance(height, int):
         return False
     lead = build.op("Slice", view.inputs[1], [0], [-1])
-    x = build.op("Reshape", product.input, build.op("Concat", lead, [height], axis=0))
-    replace(view.outputs[0], add_product(build, x, product.weight, product.bias))
+    x = build.op("Reshape", linear.input, build.op("Concat", lead, [height], axis=0))
+    replace(view.outputs[0], add_linear(build, x, linear.weight, linear.bias))
     return True
 
 

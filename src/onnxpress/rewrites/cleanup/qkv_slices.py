@@ -6,20 +6,22 @@ import onnx_ir as ir
 
 from onnxpress.graph import dims
 from onnxpress.graph.edit import (
+    ATTENTION,
     Builder,
     attribute,
     constant,
     kind,
     made_by,
     operand,
+    optional,
     plain_slice,
     replace,
+    scalar,
     sole_reader,
     sort_and_prune,
     weight_of,
 )
-from onnxpress.graph.linear_layers import linear_behind
-from onnxpress.graph.operators import ATTENTION
+from onnxpress.graph.layers import linear_behind
 from onnxpress.graph.shapes import Shapes
 
 
@@ -43,10 +45,10 @@ def split_parts(model: ir.Model) -> int:
         parts = [operand(node, index) for index in range(3)]
         slices = [cut for part in parts if (cut := made_by(part, "Slice")) and sole_reader(part)]
         source = operand(slices[0], 0) if len(slices) == 3 else None
-        product = linear_behind(source) if source else None
-        if source is None or product is None or any(cut.inputs[0] is not source for cut in slices):
+        linear = linear_behind(source) if source else None
+        if source is None or linear is None or any(cut.inputs[0] is not source for cut in slices):
             continue
-        columns = range(weight_of(product.weight).shape.numpy()[1])
+        columns = range(weight_of(linear.weight).shape.numpy()[1])
         spans = [columns[at[1]] if (at := plain_slice(item)) and at[0] in (-1, 2) else range(0) for item in slices]
         if all(spans) and [column for span in spans for column in span] == list(columns):
             build = build or Builder(model)
@@ -93,3 +95,34 @@ def _part(build: Builder, shapes: Shapes, node: ir.Node, view: ir.Node) -> ir.Va
     columns = build.op("Slice", view.inputs[0], [start], [start + width], [outer])
     result = build.op("Transpose", build.op("Reshape", columns, [0] * outer + [1, *rest]), perm=perm)
     return result if kind(node) == "Slice" else build.op("Squeeze", result, [place[0]])
+
+
+def slice_sequences(model: ir.Model) -> int:
+    nodes = [node for node in model.graph if kind(node) == "SequenceAt"]
+    if not nodes:
+        return 0
+    shapes, build = Shapes(model), Builder(model)
+    count = sum(_slice(build, shapes, node) for node in nodes)
+    sort_and_prune(model)
+    return count
+
+
+def _slice(build: Builder, shapes: Shapes, node: ir.Node) -> bool:
+    # split(x, sizes)[i] == x[sum(sizes[:i]) : sum(sizes[: i + 1])]
+    split, position = made_by(node.inputs[0], "SplitToSequence"), scalar(node.inputs[1])
+    if split is None or position is None or (given := constant(optional(split, 1))) is None:
+        return False
+    axis, shape = attribute(split, "axis", 0), shapes.of(split.inputs[0])
+    length = shape[axis] if shape else None
+    if given.ndim:
+        sizes = [int(size) for size in given]
+    elif isinstance(length, int) and int(given) > 0:
+        sizes = [min(int(given), length - start) for start in range(0, length, int(given))]
+    else:
+        return False
+    if not -len(sizes) <= position < len(sizes):
+        return False
+    index = int(position) % len(sizes)
+    start = sum(sizes[:index])
+    replace(node.outputs[0], build.op("Slice", split.inputs[0], [start], [start + sizes[index]], [axis]))
+    return True

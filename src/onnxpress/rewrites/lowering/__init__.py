@@ -8,17 +8,24 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from onnxpress.graph.edit import Builder, kind, replace, sort_and_prune
-from onnxpress.graph.operators import ATTENTION, CACHED_ATTENTION, GELU, RMS_NORM, ROTARY
+from onnxpress.graph.edit import (
+    ATTENTION,
+    CACHED_ATTENTION,
+    GELU,
+    RMS_NORM,
+    ROTARY,
+    Builder,
+    kind,
+    replace,
+    sort_and_prune,
+)
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import Attention, attention_at, cache_at
 from onnxpress.rewrites.cleanup.no_ops import eliminate_common_subexpressions
-from onnxpress.rewrites.lowering.activations import lower_gelu
 from onnxpress.rewrites.lowering.cached_attention import cached_attention
 from onnxpress.rewrites.lowering.dense_attention import dense_attention
 from onnxpress.rewrites.lowering.looped_attention import LoopedAttention
-from onnxpress.rewrites.lowering.norms import fuse_skips, keep_skips_apart, lower_rms_norm
-from onnxpress.rewrites.lowering.rotary import lower_rotary
+from onnxpress.rewrites.lowering.operators import fuse_skips, keep_skips_apart, lower_gelu, lower_rms_norm, lower_rotary
 from onnxpress.rewrites.lowering.spread_attention import spread_attention
 from onnxpress.targets import Target
 

@@ -12,8 +12,7 @@ import onnx_ir as ir
 from onnxpress.graph.edit import MICROSOFT, Builder
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import Attention, Packing
-from onnxpress.rewrites.lowering.dense_attention import ungrouped
-from onnxpress.rewrites.lowering.projections import Columns, fill_one_source, projections
+from onnxpress.rewrites.lowering.dense_attention import Columns, fill_one_source, projections, ungrouped
 
 INT64 = ir.DataType.INT64
 _GROUPED_MULTIPLE = 8  # of the head sizes that GroupQueryAttention takes

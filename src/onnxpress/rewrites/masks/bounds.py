@@ -87,14 +87,14 @@ def bounds(expression: Expression, keys: Keys, assumed: Assumed) -> Span:
         if isinstance(part, Unknown):
             spans = {Keys.BEFORE: part.before, Keys.DIAGONAL: part.diagonal, Keys.AFTER: part.after}
             return _Number(*spans[keys]) if keys in spans else _hull(list(spans.values()))
-        if keys is Keys.DIAGONAL and part.operator in ("Equal", "Sub", "Xor") and _are_twins(*part.arguments):
+        if keys is Keys.DIAGONAL and part.operator in ("Equal", "Sub", "Xor") and _same_but_for_role(*part.arguments):
             return _Number(*[float(part.operator == "Equal")] * 2)
         return _apply(part, [evaluate(argument) for argument in part.arguments])
 
     return evaluate(expression).span
 
 
-def _are_twins(left: Expression, right: Expression) -> bool:
+def _same_but_for_role(left: Expression, right: Expression) -> bool:
     return token_roles(left) is not None and moved(left, Role.KEY) == moved(right, Role.KEY)
 
 

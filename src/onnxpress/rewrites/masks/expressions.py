@@ -13,8 +13,19 @@ import onnx_ir as ir
 
 from onnxpress.graph import dims
 from onnxpress.graph.dims import Dim, Shape
-from onnxpress.graph.edit import attribute, constant, integers, kind, made_by, operand, operands, optional, scalar
-from onnxpress.graph.operators import ELEMENTWISE, RESHAPES
+from onnxpress.graph.edit import (
+    ELEMENTWISE,
+    RESHAPES,
+    attribute,
+    constant,
+    integers,
+    kind,
+    made_by,
+    operand,
+    operands,
+    optional,
+    scalar,
+)
 from onnxpress.graph.shapes import Shapes
 from onnxpress.runtime.tensors import Array
 

@@ -6,10 +6,9 @@ import dataclasses
 
 import onnx_ir as ir
 
-from onnxpress.graph.decoder_ports import has_cache
-from onnxpress.graph.edit import kind, optional
-from onnxpress.graph.linear_layers import linear_at
-from onnxpress.graph.operators import ATTENTION
+from onnxpress.graph.edit import ATTENTION, kind, optional
+from onnxpress.graph.layers import linear_at
+from onnxpress.graph.ports import has_cache
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import REAL
 from onnxpress.rewrites.padding.region import Region, find_region
@@ -47,8 +46,8 @@ def remove_padding(model: ir.Model, context: Context) -> Outcome:
     return Outcome(count, count + left, reason, keeps_padding=if_dropped > count)
 
 
-def _packed(region: Region, products: set[ir.Node]) -> int:
-    return len(products & region.nodes.keys()) if region.pays else 0
+def _packed(region: Region, linears: set[ir.Node]) -> int:
+    return len(linears & region.nodes.keys()) if region.pays else 0
 
 
-REWRITE = Rewrite("products run without padding", remove_padding)
+REWRITE = Rewrite("padding", "matmuls run without padding", remove_padding)

@@ -7,9 +7,19 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from onnxpress.graph.edit import FLOATS, is_used, kind, made_by, operand, operands, optional
+from onnxpress.graph.edit import (
+    ATTENTION,
+    ELEMENTWISE,
+    FLOATS,
+    RESHAPES,
+    is_used,
+    kind,
+    made_by,
+    operand,
+    operands,
+    optional,
+)
 from onnxpress.graph.extract import inputs_behind, upstream
-from onnxpress.graph.operators import ATTENTION, ELEMENTWISE, RESHAPES
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import BIAS, KEY, QUERY, REAL, VALUE
 from onnxpress.rewrites.axes import can_resize, sources_of, traced

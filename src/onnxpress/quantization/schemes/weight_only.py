@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import functools
+
 import onnx_ir as ir
 
 from onnxpress.graph.edit import MICROSOFT
 from onnxpress.graph.tensors import Chunked, Reinterpreted
 from onnxpress.quantization.blocks import BlockFormat
-from onnxpress.quantization.decoding import as_type, decode_rows
+from onnxpress.quantization.channels import ChannelFormat
+from onnxpress.quantization.decoding import as_type, decode_rows, dequantize
 from onnxpress.quantization.grid import Encoded
-from onnxpress.quantization.schemes.scheme import Multiplication
+from onnxpress.quantization.plan import in_blocks
+from onnxpress.quantization.schemes.scheme import Multiplication, Scheme
 from onnxpress.quantization.settings import DEFAULT_BLOCK_SIZE, Settings
 from onnxpress.quantization.sites import Role, Weight
+from onnxpress.quantization.store import Format
 
 BLOCKED_DEQUANTIZE_OPSET = 21
 _FLOAT_ACTIVATIONS, _INT8_ACTIVATIONS = 0, 4  # MatMulNBits' accuracy levels
@@ -57,11 +62,11 @@ def multiply_blocks(job: Multiplication, format: BlockFormat) -> ir.Value:
         values = build.op("Transpose", decode_rows(build, job.store, axis, None), perm=[1, 0])
         result = build.op("MatMul", x, as_type(build, values, ir.DataType.FLOAT, dtype))
     else:
-        result = _standard_product(job, format, job.store.times_factors(build, x, axis), dtype)
+        result = _standard_matmul(job, format, job.store.times_factors(build, x, axis), dtype)
     return job.plus_bias(as_type(build, result, dtype, job.site.dtype))
 
 
-def _standard_product(job: Multiplication, format: BlockFormat, x: ir.Value, dtype: ir.DataType) -> ir.Value:
+def _standard_matmul(job: Multiplication, format: BlockFormat, x: ir.Value, dtype: ir.DataType) -> ir.Value:
     """Blocked DequantizeLinear and MatMul, with the codes in ONNX's own narrow types."""
     build, axis = job.build, job.site.channel_axis
     channels, count = job.store.channels(axis), format.block_count(job.store.depth(axis))
@@ -83,3 +88,34 @@ def _standard_product(job: Multiplication, format: BlockFormat, x: ir.Value, dty
         return build.op("MatMul", x, build.op("Transpose", values, perm=[1, 0]))
     parts = [build.op("Transpose", part, perm=[1, 0]) for part in (weight.codes, scale, weight.zero) if part]
     return build.op("MatMul", x, build.op("DequantizeLinear", *parts, axis=0, block_size=format.size))
+
+
+def _int8_format(weight: Weight, settings: Settings) -> Format:
+    if in_blocks(weight, "int8-weights", settings):
+        return block_format(8, weight, settings)
+    return ChannelFormat(settings.symmetric, settings.granularity == "tensor")
+
+
+def _multiply_int8(job: Multiplication) -> ir.Value:
+    if not isinstance(job.store.format, ChannelFormat):
+        return multiply_blocks(job, job.store.format)
+    build, weight = job.build, job.store.stored(job.site.channel_axis)
+    # Nothing may stand between DequantizeLinear and MatMul, or ONNX Runtime decodes the weight on every call.
+    codes = weight.codes if job.site.channel_axis else build.op("Transpose", weight.codes, perm=[1, 0])
+    values = dequantize(build, codes, weight.scale, weight.zero, axis=1)
+    x = as_type(build, job.input, job.site.dtype, ir.DataType.FLOAT)
+    result = build.op("MatMul", job.store.times_factors(build, x, job.site.channel_axis), values)
+    return job.plus_bias(as_type(build, result, ir.DataType.FLOAT, job.site.dtype))
+
+
+INT8_WEIGHTS = Scheme(
+    "int8-weights", ("block", "channel", "tensor"), _int8_format, _multiply_int8, balances_inputs=True, exact_input=True
+)
+
+
+def _multiply_int4(job: Multiplication) -> ir.Value:
+    assert isinstance(job.store.format, BlockFormat)
+    return multiply_blocks(job, job.store.format)
+
+
+INT4 = Scheme("int4", ("block",), functools.partial(block_format, 4), _multiply_int4)

@@ -1,0 +1,89 @@
+"""Tell a failure of the disk from other errors, and say what to do about it."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import re
+import shutil
+import stat
+import sys
+from pathlib import Path
+
+_FULL = (errno.ENOSPC, errno.EDQUOT)
+_REFUSALS = (*_FULL, errno.EROFS, errno.EACCES, errno.EPERM, errno.EFBIG, errno.EIO)
+# Libraries written in Rust raise errors of their own, which end in the system's number.
+_RUST_ERROR = re.compile(r"\(os error (\d+)\)")
+
+
+def disk_failure(error: BaseException) -> OSError | None:
+    """The disk's refusal that `error` is or quotes, if any."""
+    if not isinstance(error, OSError) or error.errno is None:
+        if not (quoted := _RUST_ERROR.search(str(error))):
+            return None
+        number = int(quoted[1])
+        # On Windows the number is Windows' own, which the fourth argument translates.
+        code = OSError(number, "", None, number).errno or number
+        error = OSError(code, os.strerror(code))
+    return error if error.errno in _REFUSALS else None
+
+
+def way_out(error: OSError) -> str:
+    if error.errno in _FULL:
+        return "Free some disk space"
+    if error.errno == errno.EROFS:
+        return "Mount it for writing"
+    if isinstance(error, PermissionError):
+        in_use = ", close any program that has its files open" if sys.platform == "win32" else ""
+        return f"Check its permissions{in_use}"
+    return "Check its path and its disk"
+
+
+def inherit_permissions(old: Path, new: Path) -> None:
+    """Give `new` the mode and access list of `old`, and its owner and group as far as we may."""
+    before = old.stat()
+    shutil.copystat(old, new)
+    os.utime(new)  # copystat copied the times too
+    if new.stat().st_gid != before.st_gid:
+        try:
+            shutil.chown(new, group=before.st_gid)
+        except OSError:  # we are not in that group, and its rights must not pass to ours
+            new.chmod(stat.S_IMODE(before.st_mode) & ~stat.S_IRWXG | (before.st_mode & stat.S_IRWXO) << 3)
+    if new.stat().st_uid != before.st_uid:
+        with contextlib.suppress(OSError):  # only root may give a file away
+            shutil.chown(new, user=before.st_uid)
+
+
+def behind_link(path: Path) -> Path:
+    """The file that writing to `path` should replace: where it leads if it is a link, even to nothing yet."""
+    return Path(os.path.realpath(path)) if os.path.islink(path) else path  # noqa: PTH114 (it never raises)
+
+
+def sync_tree(folder: Path) -> None:
+    for path in folder.iterdir():
+        if path.is_dir():
+            sync_tree(path)
+        else:
+            sync_file(path)
+    sync_names(folder)
+
+
+def sync_file(path: Path) -> None:
+    _sync(path, os.O_RDWR)  # Windows syncs only what is open for writing
+
+
+def sync_names(folder: Path) -> None:
+    with contextlib.suppress(PermissionError):  # Windows does not open folders
+        _sync(folder, os.O_RDONLY)
+
+
+def _sync(path: Path, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems have nothing to sync
+            raise
+    finally:
+        os.close(descriptor)
