@@ -1,1 +1,1 @@
-"""Fitting a precision to a model and its data: calibration, sensitivity, and the search for a plan."""
+"""Compress a model to fit a precision and a budget: calibration, sensitivity analysis and precision fallback."""

@@ -1,4 +1,4 @@
-"""Use samples to quantize each product better: equalise it, round it with compensation, and correct its bias."""
+"""Calibrate each linear layer on samples: smooth its input, round its weights by GPTQ, and correct its bias."""
 
 from __future__ import annotations
 
@@ -29,9 +29,10 @@ from onnxpress.quantization.store import Format
 from onnxpress.rewrites.scales import foldable
 from onnxpress.runtime.tensors import Array, Tensors
 
-_COVARIANCE_BYTES = 3 << 29  # for all products together; the widest go without
-_TYPICAL_STEPS = 0.8  # bounding pairs leaves a column about this share of its 127 steps
-# Only these may get a fixed scale. Elsewhere a rare token can be a hundred times as loud as any in the samples.
+_COVARIANCE_BYTES = 3 << 29  # for all matmuls together; the widest go without
+_TYPICAL_STEPS = 0.8  # the AVX2 limit on pairs of weights leaves this share of the 127 steps
+# Only the outputs of these operators may get a static activation scale. Elsewhere a rare token can be a hundred times
+# larger than any in the samples.
 _BOUNDED = ("LayerNormalization", RMS_NORM, ATTENTION)
 
 Observed = dict[str, Statistics]  # by the name of each weight that multiplies the input
@@ -40,14 +41,14 @@ Observed = dict[str, Statistics]  # by the name of each weight that multiplies t
 @dataclass(frozen=True)
 class StaticScale:
     activations: Activations
-    loss_db: float  # in this product's own output, against a scale for each token
+    loss_db: float  # the SQNR that this layer's output loses against per-token scales
 
 
 @dataclass(frozen=True)
 class Calibrated:
-    graph: ir.Model  # in float, equalised
+    graph: ir.Model  # in float, after smoothing
     plan: Plan
-    layer_db: dict[str, float]  # how close each product's own output is
+    layer_db: dict[str, float]  # the SQNR of each layer's own output
     static_scales: dict[str, StaticScale]
     notes: tuple[str, ...] = ()  # what calibration could not reach
 
@@ -60,10 +61,12 @@ class _Input:
 
 
 def widest_with_covariance(widths: Sequence[int]) -> int:
+    """The widest input whose covariance is kept, so that all of them fit in `_COVARIANCE_BYTES`."""
     return max((w for w in set(widths) if sum(4 * v * v for v in widths if v <= w) <= _COVARIANCE_BYTES), default=0)
 
 
 def observe(graph: ir.Model, bench: Workbench, feeds: Iterable[Tensors]) -> Observed:
+    """Run the samples, and collect statistics of each linear layer's input."""
     groups = _groups(graph)
     widths = [weight_of(group[0].weight).height for group in groups]
     widest = widest_with_covariance(widths)
@@ -78,6 +81,7 @@ def observe(graph: ir.Model, bench: Workbench, feeds: Iterable[Tensors]) -> Obse
 def calibrate(
     original: ir.Model, observed: Observed, settings: Settings, progress: Progress, may_mix: bool = False
 ) -> Calibrated:
+    """A calibrated copy of `original`, with its plan. `may_mix` allows Hadamard rotation."""
     graph = original.clone()
     weights = {weight.name: weight for weight in find_weights(graph)}
     plan = plain_plan(list(weights.values()), settings)
@@ -92,7 +96,7 @@ def calibrate(
     formats = {name: scheme.format(weights[name], settings) for names in groups for name in names}
 
     inputs: list[_Input] = []
-    # Every product is equalised before any is rounded, since one's factors may be folded into another's weights.
+    # Smooth every layer before rounding any, since one layer's factors may be folded into another's weights.
     for index, names in enumerate(groups):
         progress("Smoothing activations", index / len(groups))
         joint = np.concatenate([weights[name].tensor.read() for name in names], axis=1)
@@ -131,7 +135,7 @@ def _notes(left: Sequence[str], too_wide: Sequence[str]) -> tuple[str, ...]:
 
 
 def _groups(graph: ir.Model) -> list[list[Linear]]:
-    """The fp32 products with a weight of their own, by their input."""
+    """The fp32 linear layers whose weights are not shared, grouped by their input."""
     groups: dict[ir.Value, list[Linear]] = {}
     for node in graph.graph:
         linear = linear_at(node)

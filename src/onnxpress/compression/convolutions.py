@@ -1,4 +1,4 @@
-"""Calibrate a convolutional network for static int8: balance its channels, fix its ranges, and round its kernels."""
+"""Calibrate a convolutional network for static int8: equalize its channels, find its ranges, and round its kernels."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _MEASURED_PATCHES = 128
 
 Feeds = Callable[[str], Iterable[Tensors]]  # the samples, once more for each stage
 
-_PATCHES = 256  # of each sample; neighbours say much the same
+_PATCHES = 256  # taken from each sample; neighbouring patches are much alike
 
 _NO_WORK = ("Gather", "EmbedLayerNormalization", *VIEWS)
 
@@ -45,7 +45,7 @@ def static_candidates(graph: ir.Model, settings: Settings) -> list[Convolution]:
 
 
 def is_mostly_convolutions(graph: ir.Model, settings: Settings, bench: Workbench, feed: Tensors) -> bool:
-    """Whether static int8 is for this model. Elsewhere a few convolutions gain too little for what they lose."""
+    """Whether convolutions do most of the work. If not, static int8 gains too little speed for the accuracy it costs."""
     nodes = {node for node in graph.graph if convolution_at(node)}
     return bool(nodes and static_candidates(graph, settings)) and share_of_work(graph, nodes, bench, feed) > _MOSTLY
 
@@ -109,9 +109,9 @@ def _extremes(
 
 
 def _round(convolution: Convolution, patches: Statistics, ranges: dict[str, Range]) -> tuple[Choice, float]:
-    """Its choice, and how close its own output is."""
+    """Round one kernel. Returns its choice and the SQNR of its own output."""
     weights, groups = kernel_matrix(convolution), convolution.groups
-    # Groups are rounded side by side, each weight to its nearest code.
+    # A grouped convolution gets round-to-nearest in place of GPTQ.
     seen = patches if groups == 1 else dataclasses.replace(patches, variance=np.ones(len(weights), np.float32))
     rounded, restored = round_weights(weights, kernel_format(convolution), seen, convolution.name)
 
@@ -132,7 +132,10 @@ def _round(convolution: Convolution, patches: Statistics, ranges: dict[str, Rang
 
 
 def sample_patches(convolution: Convolution, x: Array, lengths: tuple[int, ...], random: np.random.Generator) -> Array:
-    """[patches, taps * channels]. `lengths` are those of the output, after its batch and channel axes."""
+    """Some of the input patches that the kernel multiplies (im2col), as [patches, taps * channels].
+
+    `lengths` is the output's spatial shape.
+    """
     node, taps, ones = convolution.node, np.array(convolution.kernel.dims[2:]), [1] * len(lengths)
     strides, dilations = (np.array(attribute(node, name, ones)) for name in ("strides", "dilations"))
     sizes, mode = np.array(x.shape[2:]), attribute(node, "auto_pad", "")
@@ -152,7 +155,7 @@ def sample_patches(convolution: Convolution, x: Array, lengths: tuple[int, ...],
 
 
 def share_of_work(graph: ir.Model, nodes: Collection[ir.Node], bench: Workbench, feed: Tensors) -> float:
-    """The share that `nodes` have of all the multiply-adds with a weight."""
+    """The share of all multiply-adds with weights that `nodes` do, counted on a real input as shapes may be dynamic."""
     sites = [
         (site, weight.tensor.size)
         for weight in find_weights(graph)
@@ -169,7 +172,7 @@ def share_of_work(graph: ir.Model, nodes: Collection[ir.Node], bench: Workbench,
 
 
 def _positions(site: Site) -> tuple[ir.Value, int]:
-    """A value at each of whose positions the whole weight is used once, and the axis of its channels."""
+    """A value with one position for each use of the whole weight, and its channel axis."""
     if site.node.op_type in ("Conv", "FusedConv"):
         return site.node.outputs[0], 1
     if site.node.op_type == "ConvTranspose":

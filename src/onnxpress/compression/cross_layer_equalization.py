@@ -1,7 +1,8 @@
-"""Amplify the quiet channels of a convolutional network, which one range for a whole value would leave few codes.
+"""Cross-layer equalization (Nagel et al., arXiv 1906.04721): scale up a convolution's small output channels.
 
-relu(conv(x, W * s)) == relu(conv(x, W)) * s for positive s, and the convolutions that read it can divide by s again.
-Skip connections tie values together, so all the values of one stream get the same factors.
+One range serves a whole activation, so small channels would get few quantization levels. For positive s,
+relu(conv(x, W * s)) == relu(conv(x, W)) * s, and the next convolutions divide by s again. Values that skip connections
+join form one stream, and get the same factors.
 """
 
 from __future__ import annotations
@@ -20,11 +21,11 @@ from onnxpress.graph.shapes import Shapes
 from onnxpress.quantization.qdq_region import ceiling_of, is_global_pool
 from onnxpress.runtime.tensors import Array
 
-# A channel goes this share of the way to the loudest, in dB. The rest is room for other images, and spares the
-# weights that read it. A depthwise kernel has a scale for each input channel, and needs no sparing.
+# A channel is scaled this share of the way to the largest, in dB. The rest is headroom for other images, and limits the
+# harm to the next layer's weights. A depthwise kernel has a scale for each input channel, so it suffers less.
 _SHARE, _DEPTHWISE_SHARE = 0.7, 0.9
 _DOUBT = 6.0  # times the usual difference in a channel's reach between two sets of samples
-_QUIETEST = 1e-3  # of the loudest; a channel that the samples never woke is not amplified without end
+_QUIETEST = 1e-3  # of the largest channel; this limits the gain of one that was never active
 _PER_CHANNEL = ("LeakyRelu", "MaxPool", "AveragePool")
 
 
@@ -33,13 +34,13 @@ class _Stream:
     values: list[ir.Value] = field(default_factory=list)
     makers: list[Convolution] = field(default_factory=list)
     readers: list[Convolution] = field(default_factory=list)
-    pools: list[ir.Node] = field(default_factory=list)  # after which so little is left that a Mul costs nothing
+    pools: list[ir.Node] = field(default_factory=list)  # global pools, after which a Mul undoes the factors cheaply
 
 
 def equalize_channels(
     graph: ir.Model, convolutions: Collection[Convolution], extremes: Mapping[str, Extremes]
 ) -> dict[str, Extremes]:
-    """Change `graph` but not its answers. Returns the extremes that its values have afterwards."""
+    """Rescale the channels of `graph` without changing its answers. Returns the values' new extremes."""
     shapes, build, result = Shapes(graph), Builder(graph), dict(extremes)
     by_node = {convolution.node: convolution for convolution in convolutions}
     streams: list[_Stream] = []
@@ -85,17 +86,17 @@ def _stream(start: ir.Value, convolutions: Mapping[ir.Node, Convolution], shapes
 
 
 def _scales_with(node: ir.Node) -> list[ir.Value]:
-    """The inputs whose factors come out of the node as they went in."""
+    """The inputs for which scaling a channel scales the node's output in the same way."""
     if kind(node) == "Add":
         return operands(node)
     return [operand(node, 0)] if kind(node) in _PER_CHANNEL or ceiling_of(node) is not None else []
 
 
 def _gains(extremes: list[Extremes], stream: _Stream) -> Array:
-    """At least 1, and never so large that a channel passes the loudest of any value."""
+    """Each channel's factor: at least 1, and never so large that the channel becomes the largest of any value."""
     loudness = np.full(stream.makers[0].channels, _QUIETEST, np.float32)
     for halves in (np.maximum(item.high, -item.low) for item in extremes):
-        # Any channel may turn out louder than it was, by as much as channels differed between two sets of samples.
+        # Allow for a channel growing on other inputs, by as much as the two halves of the samples differed.
         reach = halves.max(0) + _DOUBT * np.sqrt(np.square(halves[0] - halves[1]).mean())
         loudness = np.maximum(loudness, reach / reach.max() if reach.any() else 0)
     depthwise = stream.readers and all(reader.is_depthwise for reader in stream.readers)
@@ -120,7 +121,7 @@ def _amplify(build: Builder, stream: _Stream, gains: Array) -> None:
 
 
 def _follow_with(build: Builder, node: ir.Node, operator: str, numbers: ir.Value) -> None:
-    """The new result takes the name of the old, by which its statistics go."""
+    """Apply `operator` to the node's output. The result takes over the old name, by which statistics are kept."""
     old, new = node.outputs[0], build.op(operator, None, numbers)
     new.dtype = ir.DataType.FLOAT
     if not old.is_graph_output():

@@ -1,7 +1,7 @@
-"""Keep a convolutional network's first layers in float, if dark photographs would lose their detail there.
+"""Keep a convolutional network's first layers in float, if int8 would lose the detail of dark photographs there.
 
-Ranges have to hold the edges of a bright picture, and a dark one's are a tenth as large, so they span a few codes.
-No choice of range cures that. Deeper in, the network has itself evened the light out.
+Static ranges must hold the edges in a bright picture. Those in a dark one are a tenth as large, so they span only a few
+quantization levels, whatever range is chosen. Deeper layers are safe, as the network has normalised the light by then.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from onnxpress.quantization.plan import Plan
 from onnxpress.quantization.qdq import STATIC
 from onnxpress.runtime.tensors import Runner
 
-_TOLERATED_DB = 3.0  # by which dark samples may be further from the original than the others are
+_TOLERATED_DB = 3.0  # how much lower the SQNR of dark samples may be than that of the others
 _LEAST_GAIN_DB, _NEARLY_DB = 2.0, 1.0
 _MOST_LAYERS = 0.25  # of the convolutions; with more in float, little of int8's speed would be left
 
@@ -28,7 +28,9 @@ _MOST_LAYERS = 0.25  # of the convolutions; with more in float, little of int8's
 def layers_for_the_dark(
     base: Calibrated, validation: Reference, open_plan: Callable[[Plan], Runner], fits: Callable[[Plan], bool]
 ) -> tuple[Sequence[str], float]:
-    """The fewest first convolutions that bring the darkened samples near the others, and what those gain in dB."""
+    """The fewest first convolutions to keep in float for dark samples to do nearly as well as others, and the dB
+    gained.
+    """
     is_dark = [is_darkened(sample) for sample in validation.samples]
     if not any(is_dark):
         return (), 0.0

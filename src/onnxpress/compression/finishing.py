@@ -34,7 +34,7 @@ def finished(
     """
     model = graph.clone()
     if settings.target.on_wasm:
-        fuse_skips(model)  # while the shapes that it needs are known: quantized products hide them
+        fuse_skips(model)  # while the shapes that it needs are known: quantized matmuls hide them
     shapes, weights = Shapes(model), find_weights(model)
     has_our_cache = any(kind(node) == CACHED_ATTENTION for node in model.graph)
     plan = plan or plain_plan(weights, settings)

@@ -1,4 +1,4 @@
-"""Round weights so that each error is made up for by the rows not yet rounded (GPTQ, in its LDL form)."""
+"""GPTQ (Frantar et al., arXiv 2210.17323) in its LDL form: later rows make up for each row's rounding error."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _LEAST_DAMPING, _DAMPING = 0.01, 0.5
 
 
 def round_weights(weights: Array, format: Format, seen: Statistics, name: str) -> tuple[Rounded, Array]:
-    """The rounded form of `weights`, which is [channels, outputs], and the floats that it stands for."""
+    """Quantize `weights`, which is [input channels, outputs]. Returns the result and its dequantized floats."""
     depth, width = weights.shape
     grid, group, (least, most) = _grid(weights, format, name)
     scale = np.broadcast_to(grid.scale.T, (-(-depth // group), width)) if group == depth else grid.scale.T.copy()
@@ -26,7 +26,7 @@ def round_weights(weights: Array, format: Format, seen: Statistics, name: str) -
     inverse, lows, highs = 1 / scale, least - zero, most - zero
     paired = isinstance(format, ChannelFormat) and format.bounded_pairs and format.symmetric
 
-    order = np.argsort(-seen.variance, kind="stable")  # the loudest first, while there are most rows left to help
+    order = np.argsort(-seen.variance, kind="stable")  # largest first, while most rows can still help
     feedback = _feedback(seen, order)
     steps, errors = np.zeros((depth + depth % 2, width), np.float32), np.zeros((depth, width), np.float32)
     for start in range(0, depth, _ROWS_AT_A_TIME):
@@ -39,7 +39,7 @@ def round_weights(weights: Array, format: Format, seen: Statistics, name: str) -
             if feedback is not None:
                 value += feedback[place, start:place] @ errors[start:place]
             chosen = np.minimum(np.maximum(np.rint(value * inverse[block]), lows[block]), highs[block])
-            if paired:  # a neighbour that is not rounded yet is 0, and will give way in its turn
+            if paired:  # an unrounded neighbour counts as 0, and is limited when its turn comes
                 chosen = np.minimum(np.maximum(chosen, -PAIR_LIMIT - steps[row ^ 1]), PAIR_LIMIT - steps[row ^ 1])
             steps[row], errors[place] = chosen, weights[row] - chosen * scale[block]
 
@@ -50,7 +50,7 @@ def round_weights(weights: Array, format: Format, seen: Statistics, name: str) -
 
 
 def _grid(weights: Array, format: Format, name: str) -> tuple[Grid, int, tuple[int, int]]:
-    """The grid that plain rounding would use, how many rows share a scale, and the least and greatest code."""
+    """The grid of round-to-nearest, the number of rows that share a scale, and the range of the quantized values."""
     if isinstance(format, BlockFormat):
         codes = (-format.middle, format.middle - 1) if format.symmetric else (0, format.top)
         return format.round(weights.T, name).grid, format.size, codes
@@ -71,7 +71,7 @@ def _feedback(seen: Statistics, order: Array) -> Array | None:
 
 
 def _damped_root(correlation: Array, damping: float) -> Array:
-    """For channels that hardly vary, rounding error gives correlations that no data could, and more damping."""
+    """The Cholesky factor, with more damping until it exists: nearly constant channels can make the matrix indefinite."""
     np.clip(correlation, -1, 1, out=correlation)
     while True:  # it ends at the latest when the diagonal outweighs the rest of its row
         np.fill_diagonal(correlation, 1 + damping)

@@ -1,7 +1,8 @@
-"""Spread a token's few loud values over their neighbours: x @ W == (x @ H) @ (H.T @ W) for an orthogonal H.
+"""Hadamard rotation, as in QuaRot (arXiv 2404.00456): spread a token's outliers over neighbouring channels.
 
-After a gated activation the loud channels are others in each token, so no factor for each channel can tame them.
-Mixing can, for the price of one small product, and so is used only where the budget calls for it.
+x @ W == (x @ H) @ (H.T @ W) for an orthogonal H. After a gated activation the outliers lie in other channels for each
+token, so per-channel smoothing cannot remove them. Rotation costs a small matmul, and is used only if the budget needs
+it.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ _HADAMARD = _hadamard()  # it is its own transpose
 
 
 def mixed(values: Array) -> Array:
-    """Along the last axis."""
+    """`values` with each block of the last axis rotated."""
     result: Array = (values.reshape(-1, BLOCK) @ _HADAMARD).reshape(values.shape)
     return result
 
@@ -54,7 +55,7 @@ def mixed_statistics(seen: Statistics) -> Statistics:
 
 
 def mix(build: Builder, linears: Sequence[Linear]) -> None:
-    """`products` share their input, and each has a weight of its own. The graph's answers do not change."""
+    """Rotate the shared input of `linears`, and their weights to match. The graph's answers do not change."""
     x = linears[0].input
     matrix = build.graph.initializers.get(MIXER) or build.weight(MIXER, _HADAMARD)
     blocks = build.op("MatMul", build.op("Reshape", x, [-1, BLOCK]), matrix)

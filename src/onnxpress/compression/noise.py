@@ -1,4 +1,4 @@
-"""The error that eight-bit activations add to one product, worked out on sampled tokens."""
+"""Choose how to quantize a linear layer's input, by estimating the error on sampled tokens."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from onnxpress.quantization.plan import Activations
 from onnxpress.runtime.tensors import Array
 
 _ZERO_POINTS = (12, 28, 48, 88, 168)
-_WORTH_LOPSIDED = 0.9  # each further zero point costs a tensor of them on every call
-_WORTH_A_PASS = 0.8  # a known floor saves a pass over the activations
+_WORTH_LOPSIDED = 0.9  # favours 128: any other zero point costs one more tensor on every call
+_WORTH_A_PASS = 0.8  # favours a known lower bound, which saves a pass over the activations
 _FLOOR_ROOM = 1.02
 _CAUTION = 3.0  # clipping counts this many times over, since other inputs will go further than the samples did
 
@@ -22,7 +22,7 @@ def token_scales(rows: Array, how: Activations) -> Array:
 
 
 def best_per_token(rows: Array, lowest: float | None = None) -> Activations:
-    """The form with the finest steps for its cost. `lowest` is for an input that has a floor."""
+    """The zero point that gives the finest per-token scales for its cost. `lowest` is the input's lower bound, if any."""
     options = {Activations(): _WORTH_LOPSIDED} | {Activations(zero): 1.0 for zero in _ZERO_POINTS}
     if lowest is not None:
         options |= {Activations(zero, min(lowest, 0) * _FLOOR_ROOM): _WORTH_A_PASS for zero in _ZERO_POINTS}
@@ -31,7 +31,7 @@ def best_per_token(rows: Array, lowest: float | None = None) -> Activations:
 
 
 def best_fixed(seen: Statistics, row_energy: Array) -> Activations:
-    """The range with the least error. Clipping a few far values buys finer steps for all the rest."""
+    """The static activation scale with the least error. Clipping a few outliers buys finer steps for all the rest."""
     lows, low_errors = _ends(-seen.rows, -seen.low, seen.count, row_energy)
     highs, high_errors = _ends(seen.rows, seen.high, seen.count, row_energy)
     rounding = ((lows[:, None] + highs) / 255) ** 2 / 12 * float(row_energy.sum())
@@ -41,7 +41,7 @@ def best_fixed(seen: Statistics, row_energy: Array) -> Activations:
 
 
 def _ends(rows: Array, extremes: Array, count: int, row_energy: Array) -> tuple[Array, Array]:
-    """Some places for the range's upper end, and the error that clipping at each would add."""
+    """Candidates for the range's upper end, and the error that clipping at each would add."""
     ends = np.linspace(0.5, 1, 16) * max(float(extremes.max()), 1e-30)
     tokens, channels = np.nonzero(rows > ends[0])
     # The sampled tokens stand for the common values, and each channel's extreme for one token in `count`.

@@ -1,4 +1,4 @@
-"""The range of each value in the trunk, chosen for least error in memory that does not grow with the samples."""
+"""Find the range with the least error for each value in the QDQ region, in constant memory."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from onnxpress.quantization.qdq_region import Step
 from onnxpress.runtime.tensors import Array, Tensors
 
 _ENDS = np.geomspace(0.25, 1, 25)  # where a range may end, as shares of the furthest value
-# Clipping counts this many times over, since rounding errors cancel over an image and its errors do not.
+# Clipping error gets this weight, since it does not average out over an image as rounding error does.
 _CAUTION = 5.0
 _PEAKS, _ROOM = 8, 1.5
 _NARROWEST = 1e-12
@@ -33,7 +33,7 @@ def watch_qdq_region(
 
 
 def what_matters(steps: Sequence[Step], seen: Seen) -> Seen:
-    """Each value as [channels, positions], without the extremes that no later step could tell from lesser ones."""
+    """Each value as [channels, positions], clipped where later operators ignore the excess, as Relu does below zero."""
     result = dict(seen)
     for step in steps:
         if (floor := _floor(step.outputs[0])) > -math.inf:
@@ -50,7 +50,7 @@ def what_matters(steps: Sequence[Step], seen: Seen) -> Seen:
 
 
 def _floor(value: ir.Value) -> float:
-    """Below this, the activation function that alone reads `value` gives 0, or far less than one step."""
+    """The input below which the activation function that reads `value` gives 0, or far less than one step."""
     readers = {kind(node): node for node in value.consumers()}
     if value.is_graph_output() or len(readers) < len(value.consumers()):
         return -math.inf
@@ -68,7 +68,7 @@ def _floor(value: ir.Value) -> float:
 
 @dataclass(frozen=True)
 class Extremes:
-    """Of each channel, in the even and in the odd samples: [2, channels]. Zero always lies between them."""
+    """Each channel's minimum and maximum, over the even and the odd samples: [2, channels]. They always include zero."""
 
     low: Array
     high: Array
@@ -89,7 +89,7 @@ class RangeFinder:
         self._ceiling = max(ceiling, float(extremes.high.max()))  # some channels may have a higher one
         self._clipping = np.zeros((2, len(_ENDS)))
         self._rounded = 0
-        self._peaks: list[float] = []  # the furthest value of each of the samples that went furthest
+        self._peaks: list[float] = []  # the largest few of the samples' peak magnitudes
 
     def add(self, values: Array) -> None:
         self._rounded += int(np.count_nonzero(values != 0))
@@ -105,7 +105,7 @@ class RangeFinder:
         (lows, highs), (below, above) = self._ends, self._clipping
         rounding = self._rounded * ((lows[:, None] + highs) / 255) ** 2 / 12
         low, high = np.unravel_index((rounding + _CAUTION * (below[:, None] + above)).argmin(), rounding.shape)
-        # Unless many samples end at the same place, the next input may well go further than any of them.
+        # Add headroom unless many samples peak at the same value, since the next input may exceed them all.
         room = 1 + _ROOM * (1 - self._peaks[0] / self._peaks[-1]) if self._peaks[-1] else 1
         scale = max(lows[low] * room + min(highs[high] * room, self._ceiling), _NARROWEST) / 255
         return Range(float(np.float32(scale)), round(float(lows[low] * room / scale)))

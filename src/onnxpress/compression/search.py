@@ -1,4 +1,4 @@
-"""When a plan is not close enough, find the fewest layers to raise to a higher precision."""
+"""Precision fallback: rank layers by sensitivity, and raise as few as meet the budget to a higher precision."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Found:
 
 
 class Search:
-    """Ranks the layers once. It can then be asked for several standards, all within one time limit."""
+    """Ranks the layers once, and can then search for several accuracy targets, all within one time limit."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class Search:
             )
 
     def fewest(self, is_good: Callable[[Plan], bool], is_allowed: Callable[[Plan], bool]) -> Found:
-        """The fewest raises that are good enough; failing that, the most that are allowed."""
+        """The fewest layers to raise for `is_good` to hold. If no number will do, the most that `is_allowed` accepts."""
         to_float: list[_Raise] = [(name, None) for name in self._order]
 
         def to_eight_bits(scheme: str) -> list[_Raise]:
@@ -76,7 +76,7 @@ class Search:
         found = self._fewest_of(to_eight_bits("int4") + to_float, is_good, is_allowed)
         if found.good_enough or not to_eight_bits(STATIC):
             return found
-        # There is no room for enough convolutions in float, but they can all compute in float from eight-bit weights.
+        # Float convolutions would be too large, so fall back to int8 weights with float arithmetic first.
         return self._fewest_of(to_eight_bits(STATIC) + to_float, is_good, is_allowed)
 
     def _fewest_of(
@@ -117,8 +117,13 @@ def find_sensitivity(
     db: Callable[[Plan], float],
     has_time: Callable[[], bool],
 ) -> Sensitivity:
-    """`suspects` are the quantized weights in the graph's order. Within a stretch, `layer_db` shares the error out."""
-    least = max(layer_db.values(), default=0)  # a table's own error is not measured, and is usually small
+    """Estimate each weight's share of the output error, for as long as `has_time` allows.
+
+    Small errors add up, so a group of neighbouring layers is measured by quantizing only that group. The worst group is
+    split first, so the layers that matter are the first to be measured alone. Within a group, the error is shared out
+    by `layer_db`. `suspects` are the quantized weights in the graph's order.
+    """
+    least = max(layer_db.values(), default=0)  # for embedding tables, whose error is small and not measured
     own = {name: 10 ** (-layer_db.get(name, least) / 10) for name in suspects}
     errors, alone = {tuple(suspects): 1.0}, 0
     while has_time() and (longer := [group for group in errors if len(group) > 1]):

@@ -1,7 +1,7 @@
-"""Share the range between a product's activations and its weights: x @ W == (x / e) @ (e * W).
+"""SmoothQuant-style smoothing (Xiao et al., arXiv 2211.10438): x @ W == (x / s) @ (s * W).
 
-A few loud channels set every token's scale, and leave the rest with a handful of codes. Dividing each channel by a
-factor moves the trouble into the weights' rows, and the best factors are those that make the sum of both errors least.
+A few outlier channels set each token's scale, and leave the others few quantization levels. Dividing each channel by a
+factor moves that difficulty into the weights. The factors are chosen to minimise the sum of both errors.
 """
 
 from __future__ import annotations
@@ -21,22 +21,23 @@ from onnxpress.graph.tensors import Scaled
 from onnxpress.rewrites.scales import absorb, absorb_offsets
 from onnxpress.runtime.tensors import Array
 
-# A norm of this order stands in for the maximum: it is smooth, and its gradient is one product with a vector.
+# The p-norm of this order stands in for the maximum, since it is smooth and has a cheap gradient.
 _ORDER = 8
 _ROUNDS = 40
 _WIDEST_FACTOR = 30.0
 _ENOUGH_TO_AMPLIFY = 32  # samples
 _MAX_COLUMNS = 768
-# The share of the error that a step may leave, if it folds into a neighbour and if it costs a pass of its own.
+# A change is used only if it cuts the error to this share: when it folds into a neighbour, when it needs a pass over
+# the activations, and when it needs a rotation.
 _WORTH_FOLDING, _WORTH_A_PASS, _WORTH_ROTATING = 0.9, 0.75, 0.7
-_GPTQ_SHARE = 0.5  # of the weights' error, what is left after compensated rounding
+_GPTQ_SHARE = 0.5  # of the weights' rounding error that remains after GPTQ
 
 
 @dataclass(frozen=True)
 class Smoothing:
     offsets: Array | None = None  # subtracted first
     factors: Array | None = None
-    mixed: bool = False  # afterwards, neighbouring channels are mixed
+    mixed: bool = False  # a Hadamard rotation follows
 
     def applied_to(self, seen: Statistics) -> Statistics:
         if self.factors is not None:
@@ -53,9 +54,10 @@ def find_smoothing(
     may_mix: bool = False,
     tie: Callable[[Array], Array] = lambda numbers: numbers,
 ) -> Smoothing:
-    """`weights` is [channels, outputs], and `weight_steps` the number of codes on each side of zero.
+    """The offsets, factors and rotation that give the least estimated error, where they are worth their cost.
 
-    `tie` makes equal the numbers of any channels that can be folded away only together.
+    `weights` is [channels, outputs], and `weight_steps` the number of levels on each side of zero. `tie` equalises the
+    numbers of channels that must share one in order to be folded away.
     """
     some = weights[:, :: -(-weights.shape[1] // _MAX_COLUMNS)]
     row_energy = np.square(weights).mean(1) * some.shape[1]
@@ -71,7 +73,7 @@ def find_smoothing(
         return total
 
     def allowed(factors: Array) -> Array:
-        # A channel that was quiet in a few samples may be very loud in the next, so it is not made louder still.
+        # With few samples, do not scale a small channel up: it may be large in the next input.
         return np.exp(tie(np.log(factors if seen.samples >= _ENOUGH_TO_AMPLIFY else np.maximum(factors, 1))))
 
     best = Smoothing()
@@ -94,7 +96,7 @@ def find_smoothing(
 
 
 def _factors_before_rotation(power: Array, row_energy: Array) -> Array:
-    """Mixed channels are all about as loud, so the error goes by the input's total power times the weights'."""
+    """Factors that minimise the input's total power times the weights', which sets the error after a rotation."""
     power, row_energy = (values + 1e-3 * np.median(values) + 1e-30 for values in (power, row_energy))
     factors = (power.astype(np.float64) / row_energy) ** 0.25
     result: Array = np.clip(factors / np.median(factors), 1 / _WIDEST_FACTOR, _WIDEST_FACTOR**2).astype(np.float32)
@@ -109,7 +111,7 @@ def _activation_sizes(seen: Statistics, offsets: Array | None) -> Array:
     def powers(values: Array) -> Array:
         return _power(np.maximum(values / (255 - zero), -values / zero))
 
-    # A channel may be loud too rarely to show among the sampled tokens. Count its extreme in at the rate it came.
+    # An outlier may be too rare to show among the sampled tokens, so add each channel's extreme at its rate.
     rare = np.maximum(powers(low), powers(high)) / seen.count
     sizes: Array = powers(rows) + rare
     return sizes
@@ -118,8 +120,8 @@ def _activation_sizes(seen: Statistics, offsets: Array | None) -> Array:
 def _factors(sizes: Array | None, variance: Array, weights: Array, row_energy: Array, weight_share: float) -> Array:
     reach, factors = _power(weights), np.ones(len(weights))
     for _ in range(_ROUNDS):
-        # The error is a sum of products of terms that grow with a factor and terms that shrink with it. Each round
-        # moves every factor by the ratio of the two pulls on it.
+        # Fixed-point iteration: some terms of the error grow with a factor and others shrink, so each round moves the
+        # factor by the ratio of the two gradients.
         raised = factors**_ORDER
         columns = raised @ reach + 1e-300
         spread = variance / factors**2
@@ -140,20 +142,23 @@ def _power(values: Array) -> Array:
 
 
 def rebalance(build: Builder, linears: Sequence[Linear], smoothing: Smoothing) -> None:
-    """`products` share their input, and each has a weight of its own. The graph's answers do not change."""
+    """Apply `smoothing` to the shared input of `linears`, folded into the norm or weight before it where possible.
+
+    The graph's answers do not change.
+    """
     offsets, factors = smoothing.offsets, smoothing.factors
     if factors is None:
         return
     x = linears[0].input
     skip = _skip_connection(x, linears)
-    # For the moment, let one node be the only way from x to the products, and to a skip connection beside them.
+    # Route the layers, and any skip connection, through one temporary node that is replaced at the end.
     gate = build.op("Identity", x)
     for linear in linears:
         linear.node.replace_input_with(0, gate)
         if offsets is not None:
             _add_to_bias(build, linear, offsets @ weight_of(linear.weight).numpy())
         linear.weight.const_value = Scaled(weight_of(linear.weight), factors, axis=0)
-    if skip is not None:  # x == equalised * factors + offsets, and the offsets can ride on the other branch's bias
+    if skip is not None:  # x == smoothed * factors + offsets; the offsets go into the other branch's bias
         add, branch = skip
         add.replace_input_with(add.inputs.index(x), build.op("Mul", gate, factors))
         if offsets is not None:
@@ -170,7 +175,7 @@ def rebalance(build: Builder, linears: Sequence[Linear], smoothing: Smoothing) -
 
 
 def _skip_connection(x: ir.Value, linears: Sequence[Linear]) -> tuple[ir.Node, Linear] | None:
-    """The Add that alone reads a norm's output besides `products`, and the product that it adds to it."""
+    """The Add that alone reads a norm's output besides `matmuls`, and the matmul that it adds to it."""
     norm = made_by(x, "LayerNormalization")
     others = [node for node in x.consumers() if all(node is not linear.node for linear in linears)]
     if norm is None or constant(optional(norm, 2)) is None or x.is_graph_output() or list(map(kind, others)) != ["Add"]:
@@ -182,7 +187,7 @@ def _skip_connection(x: ir.Value, linears: Sequence[Linear]) -> tuple[ir.Node, L
 
 
 def _add_to_bias(build: Builder, linear: Linear, amounts: Array) -> None:
-    name = linear.bias.name if linear.bias else f"{product.weight.name}.bias"
+    name = linear.bias.name if linear.bias else f"{linear.weight.name}.bias"
     values = linear.bias_values
     bias = build.weight(name or "", (amounts if values is None else values + amounts).astype(np.float32))
     add = linear.output.producer()

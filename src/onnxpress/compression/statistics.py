@@ -1,4 +1,4 @@
-"""What a product's input looks like, gathered in memory that does not grow with the number of samples."""
+"""Statistics of a linear layer's input, collected in memory that does not grow with the number of samples."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Statistics:
 
 class Accumulator:
     def __init__(self, width: int, with_covariance: bool, rows: int = _USUAL_ROWS, own_scales: bool = True) -> None:
-        """It takes in `rows` tokens at a time, and keeps as many. Without `own_scales` they all share one."""
+        """Processes `rows` tokens at a time, and keeps a sample of as many. `own_scales` means per-token scales."""
         self._own_scales = own_scales
         self._random = np.random.default_rng(0)
         self._waiting = np.empty((rows, width), np.float32)
@@ -72,8 +72,8 @@ class Accumulator:
         rows, self._waiting_count = self._waiting[: self._waiting_count], 0
         if not len(rows):
             return
-        # A language model's first token can be thousands of times as loud as the rest. It is scaled on its own, and
-        # must not count for more than all the others together.
+        # A language model's first token can be thousands of times larger than the rest. It gets a scale of its own, so
+        # shrink it to keep it from dominating the statistics.
         sizes = np.linalg.norm(rows, axis=1, keepdims=True)
         if self._own_scales and (most := _LOUDEST * np.median(sizes)) > 0:
             rows *= most / np.maximum(sizes, most)

@@ -129,7 +129,7 @@ class Tuner:
 def meets_with_margin(
     reference: Reference, answers: Sequence[Answer], calibrated_on: Sequence[bool], budget: float
 ) -> bool:
-    """Whether the budget should also hold on samples that tuning has not seen."""
+    """Whether the budget holds with a safety margin, so that it should also hold on the test samples."""
     if not reference.fidelity(answers, budget).met:
         return False
     # Calibration overfits the samples that it saw, by as much as they now beat the ones that it did not see.

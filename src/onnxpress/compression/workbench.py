@@ -1,4 +1,4 @@
-"""Try graphs out: write them to a scratch file, as they would be shipped, and open that."""
+"""Run candidate graphs: write each to a scratch file, as it would be shipped, and open that."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Workbench:
         return sum(part.size for part in drafts(finished(graph, settings, plan)[0], Path("model.onnx")))
 
     def watch(self, graph: ir.Model, names: Sequence[str], feeds: Iterable[Tensors]) -> Iterator[list[Array]]:
-        """For each feed, the values that go by `names` in the float graph."""
+        """For each feed, the intermediate values called `names` in the float graph."""
         watched = graph.clone()
         connect(watched)
         build, values = Builder(watched), ir.convenience.create_value_mapping(watched.graph)

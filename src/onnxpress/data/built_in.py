@@ -27,7 +27,7 @@ _CROPS = (
 _IMAGE_COUNT = 32
 
 _DARKER = "darker"
-# Factors of contrast and of brightness. Half are dark, where a picture's detail spans the fewest codes.
+# Contrast and brightness factors. Half are dark, where a picture spans the fewest quantization levels.
 _LIGHTS = ((1.0, 0.15), (0.3, 1.0), (1.0, 0.08), (1.0, 2.0), (1.0, 0.25), (0.35, 1.7), (0.5, 0.3), (1.8, 1.0))
 
 
@@ -86,9 +86,10 @@ def is_darkened(sample: Sample) -> bool:
 
 
 def in_varied_light(photos: Sequence[Sample]) -> list[Sample]:
-    """Each photograph, and two places later a copy in other light.
+    """The photographs, each with a copy in other light, since static ranges suit only the light they were found in.
 
-    Samples tune and judge by turns, so a copy stays on its original's side, and each side gets every light.
+    Samples go to tuning and to testing by turns. A copy comes two places after its original, so that both land in the
+    same set and each set gets every light.
     """
     varied: list[Sample] = []
     for start, light in zip(range(0, len(photos), 2), itertools.cycle(_LIGHTS)):

@@ -1,4 +1,4 @@
-"""From rows to samples: give the columns their roles, skip what is empty, and choose."""
+"""Turn rows into samples: give the columns their roles, skip empty rows, and draw a repeatable random sample."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class RecordReader:
         columns = self._columns(first_rows)
         required = REQUIRED_ROLES[self.wanted.kind]
 
-        # The places of a bare row's values.
+        # The roles of the values in a row that has no column names.
         unnamed = (
             ("text", "text_pair") if "text" in required else self.wanted.roles if "audio" in required else required
         )
@@ -183,7 +183,7 @@ def _located(path: Path) -> Path:
 
 
 def choose(items: Iterable[Item], limit: int) -> tuple[list[Item], int]:
-    """At most `limit` items in their own order, and how many there were. Only positions decide which."""
+    """Reservoir sampling: at most `limit` items in their own order, and how many there were. The seed is fixed."""
     draw = random.Random(0).random  # the one method whose sequence Python keeps the same across versions
     kept: list[tuple[int, Item]] = []
     count = 0

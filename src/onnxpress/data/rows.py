@@ -1,4 +1,4 @@
-"""One row of data as every format hands it over, before its columns have roles."""
+"""The row that every format yields, and how to get rows from JSON documents and Python objects."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ _LIST = (list, tuple, np.ndarray)
 
 @dataclass(slots=True)
 class Row:
+    """One row of data, before its columns have roles."""
+
     where: str  # for messages: "reviews.csv, line 7"
     names: tuple[str, ...] | None  # None for a bare text, pair or image
     values: Sequence[object]

@@ -1,4 +1,4 @@
-"""Tell a failure of the disk from other errors, and say what to do about it."""
+"""Write files safely: explain disk errors, keep a replaced file's permissions, and sync before renaming."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _RUST_ERROR = re.compile(r"\(os error (\d+)\)")
 
 
 def disk_failure(error: BaseException) -> OSError | None:
-    """The disk's refusal that `error` is or quotes, if any."""
+    """The OSError that `error` is or quotes, if it means that the disk refused a write."""
     if not isinstance(error, OSError) or error.errno is None:
         if not (quoted := _RUST_ERROR.search(str(error))):
             return None
@@ -30,6 +30,7 @@ def disk_failure(error: BaseException) -> OSError | None:
 
 
 def way_out(error: OSError) -> str:
+    """What the user can do about a disk error."""
     if error.errno in _FULL:
         return "Free some disk space"
     if error.errno == errno.EROFS:
@@ -70,6 +71,7 @@ def sync_tree(folder: Path) -> None:
 
 
 def sync_file(path: Path) -> None:
+    """Wait until the file is on the disk, so that a power cut after renaming it cannot leave it empty."""
     _sync(path, os.O_RDWR)  # Windows syncs only what is open for writing
 
 

@@ -1,4 +1,4 @@
-"""Locks that the system lets go of when their holder dies, however it dies."""
+"""File locks that are released when their process dies, and the scratch folders that they guard."""
 
 from __future__ import annotations
 

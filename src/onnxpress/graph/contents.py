@@ -1,4 +1,4 @@
-"""What a node that does arithmetic on shapes computes, in terms of the inputs' lengths."""
+"""Constant-propagate shape arithmetic: the contents of small integer tensors, in terms of the inputs' lengths."""
 
 from __future__ import annotations
 

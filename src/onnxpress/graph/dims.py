@@ -1,4 +1,4 @@
-"""Lengths that are not known until the model runs: named, and closed under multiplication."""
+"""Symbolic dimensions: named lengths that are known only at run time, and arithmetic on them."""
 
 from __future__ import annotations
 

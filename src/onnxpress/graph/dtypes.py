@@ -1,4 +1,4 @@
-"""The element type of every value, from the operators' signatures alone: it needs no shapes, so little stops it."""
+"""Infer each value's element type from the operators' signatures, which works even where shapes are unknown."""
 
 from __future__ import annotations
 

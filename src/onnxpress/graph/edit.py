@@ -1,4 +1,4 @@
-"""Looking at a graph and changing it."""
+"""Inspect and edit a graph, and the names of operator families and of our own operators."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ ROTARY = "onnxpress.Rotary"  # inputs: x [batch, length, heads * size]; cos, sin
 GELU = "onnxpress.Gelu"  # attribute `tanh`: 1 for the tanh form
 RMS_NORM = "onnxpress.RMSNorm"  # inputs: x, gain; attribute `epsilon`
 
-# Each output element comes from the elements at the same place in the broadcast inputs.
+# Elementwise operators: each output element depends only on the same position of the broadcast inputs.
 ELEMENTWISE = frozenset(
     {"Add", "Sub", "Mul", "Div", "Pow", "Sum", "Min", "Max", "Mod", "Where", "Clip", "PRelu", "Cast", "Identity"}
     | {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "And", "Or", "Xor", "Not", "IsNaN", "IsInf"}

@@ -1,4 +1,4 @@
-"""A product of activations with a weight matrix, and the bias that follows it."""
+"""Match linear layers and convolutions whose weights are constants."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from onnxpress.runtime.tensors import Array
 
 @dataclass(frozen=True)
 class Linear:
-    """`output = input @ weight + bias`, where nothing else reads the sum's first term."""
+    """A linear layer: `output = input @ weight + bias`, where only the bias's Add reads the matmul's result."""
 
     node: ir.Node
     bias: ir.Value | None
@@ -66,7 +66,7 @@ def following_bias(value: ir.Value, width: int) -> tuple[ir.Value | None, ir.Val
 
 
 def linear_behind(value: ir.Value) -> Linear | None:
-    """The product whose output is `value`."""
+    """The linear layer whose output is `value`."""
     add = made_by(value, "Add")
     for candidate in add.inputs if add else [value]:
         found = linear_at(made_by(candidate, "MatMul"))
@@ -92,13 +92,13 @@ def preceding_bias(value: ir.Value) -> tuple[ir.Value, ir.Value | None]:
 
 @dataclass(frozen=True)
 class Convolution:
-    """In fp32, with a kernel that nothing else reads."""
+    """An fp32 convolution with a constant bias, and a constant kernel that nothing else reads."""
 
     node: ir.Node
 
     @property
     def name(self) -> str:
-        """That of its weight."""
+        """The name of its weight."""
         return operand(self.node, 1).name or ""
 
     @property

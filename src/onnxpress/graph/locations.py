@@ -1,4 +1,4 @@
-"""Finding a model's data files without letting the model point anywhere else."""
+"""Find and name a model's external data files. A model may not point outside its own folder."""
 
 from __future__ import annotations
 
@@ -51,11 +51,12 @@ def _in_hub_cache(folder: Path, location: str, path: Path) -> bool:
 
 
 def data_path(model: Path, number: int) -> Path:
+    """The name of a data file, as Transformers.js spells it: NAME.onnx_data, NAME.onnx_data_1, and so on."""
     return model.with_name(f"{model.name}_data{f'_{number}' if number else ''}")
 
 
 def data_files(model: Path) -> list[Path]:
-    """The files beside `model` that have such a name, in order, whoever wrote them."""
+    """The files beside `model` that are named as `data_path` names them, in order, whoever wrote them."""
     pattern = re.compile(re.escape(model.name) + r"_data(_[1-9]\d*)?")
     beside = model.parent.iterdir() if model.parent.is_dir() else ()
     found = (file for file in beside if pattern.fullmatch(file.name) and file.is_file())

@@ -1,4 +1,4 @@
-"""Bring any model to the one form that everything else expects, and to the form it is written in."""
+"""Bring a model into the standard form that later stages expect, and make it ready to write."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ def normalize(model: ir.Model) -> None:
 
 
 def strip_traces(model: ir.Model) -> None:
-    """Exporters leave stack traces, with the user's paths, on every node. They are most of a small graph's bytes."""
+    """Remove the stack traces that exporters leave on nodes. They hold the user's paths, and bloat small graphs."""
     model.doc_string = None
     for graph in model.graphs():
         values = [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]

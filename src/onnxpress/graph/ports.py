@@ -1,4 +1,4 @@
-"""A model's inputs: what they are called, and which values are valid."""
+"""A model's inputs and outputs: their names, their valid values, and a decoder's key/value cache."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class InputSpec:
     name: str
     dtype: np.dtype[np.generic]
     shape: tuple[int | str, ...]  # an unnamed length is ""
-    limit: int | None = None  # it indexes a table with this many rows
+    limit: int | None = None  # it indexes an embedding table with this many rows
     # A graph does not show these. They are learnt by running a PyTorch module.
     padding: float | None = None  # what it holds at padded positions
     points_into: int | str | None = None  # it holds positions along this length
@@ -65,7 +65,7 @@ def _table_sizes(value: ir.Value) -> list[int]:
 
 
 def name_lengths(model: ir.Model) -> None:
-    """Give the inputs' lengths names that can be trusted: equal where they must be equal, and nowhere else."""
+    """Rename the inputs' dynamic axes, so that two have the same name only if their lengths must be equal."""
     shapes = {value: [_length(dim) for dim in value.shape] for value in model.graph.inputs if value.shape is not None}
     texts = {value: shape for value, shape in shapes.items() if value.name in TEXT_INPUTS and len(shape) == 2}
     # With a cache of past keys, the mask is longer than the ids.
@@ -93,10 +93,10 @@ def _is_square_mask(port: str, shape: _Names) -> bool:
 
 
 def _beside_text(port: str, names: _Names, texts: list[_Names], follows_text: bool) -> _Names:
-    """Another input's names, once the text's are BATCH and LENGTH.
+    """The axis names of an input beside the text inputs, whose own axes are BATCH and LENGTH.
 
-    People who export by hand use one name for lengths that need not be equal: the numbers of images and of
-    captions, or the lengths of a source and of its translation. Those are kept apart.
+    Hand-made exports often reuse one name for lengths that may differ, such as the numbers of images and of captions.
+    Those get separate names.
     """
     batches, lengths = ({shape[axis] for shape in texts} for axis in (0, 1))
     results: _Names = []
@@ -128,7 +128,7 @@ def cache_pairs(model: ir.Model) -> list[tuple[ir.Value, ir.Value]]:
 
 
 def keep_all_logits_by_default(model: ir.Model) -> None:
-    """Optimum feeds no input that it does not know, so this one gets a value of its own."""
+    """Give the input that limits the logits a default of "all", since Optimum feeds only inputs that it knows."""
     if (asked := find_input(model, LOGITS_TO_KEEP)) is not None:
         asked.const_value = ir.Tensor(np.array(0, np.int64))
         model.graph.register_initializer(asked)

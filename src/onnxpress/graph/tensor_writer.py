@@ -1,4 +1,4 @@
-"""Pour lazy tensors into their places in a file, a band at a time, on several threads.
+"""Write lazy tensors into their places in a file, one band of rows at a time, on several threads.
 
 Every band has a fixed offset and is computed on its own, so the bytes do not depend on the number of threads.
 """
@@ -74,7 +74,7 @@ def write_tensors(path: Path, placed: Sequence[Placed], threads: int, on_share: 
 
 def _jobs(placed: Sequence[Placed]) -> Iterator[_Job]:
     results: dict[Computation, list[tuple[Computed, int]]] = {}
-    # Deferred values go last: by then their weights have found them, and no thread waits for another.
+    # Write deferred values last: writing their weights has computed them by then, so no thread waits.
     for item in sorted(placed, key=lambda item: isinstance(item.tensor, Deferred)):
         tensor = item.tensor.base if isinstance(item.tensor, Reinterpreted) else item.tensor
         if isinstance(tensor, Computed):

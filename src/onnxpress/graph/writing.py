@@ -1,4 +1,4 @@
-"""Write a model so that, whenever the process dies, its path holds the old model or the new one."""
+"""Write a model atomically: whenever the process dies, its path holds either the old model or the new one."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Turn a product's input into eight bits, in a way that lets no token affect another."""
+"""Quantize a matmul's input to uint8, with per-token or static scales, so that no token affects another."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from onnxpress.graph.shapes import Shapes
 from onnxpress.quantization.plan import Activations
 
 _NEVER_NEGATIVE = ("Relu", "Sigmoid", "Softmax")
-# GELU dips only a little below zero, so most codes can go to the positive side.
+# GELU dips only a little below zero, so most of the range can go to positive values.
 _GELUS = ("Gelu", GELU, *(f"{MICROSOFT}.{name}" for name in ("Gelu", "BiasGelu", "FastGelu")))
 _AFTER_GELU = Activations(zero_point=24, lowest=-0.171)
 
@@ -25,14 +25,14 @@ class Codes:
 
 
 def usual_activations(value: ir.Value) -> Activations:
-    """The best guess without data."""
+    """How to quantize `value` without calibration, judging by the operator that produces it."""
     if made_by(value, *_NEVER_NEGATIVE):
         return Activations(zero_point=0, lowest=0)
     return _AFTER_GELU if made_by(value, *_GELUS) else Activations()
 
 
 class ActivationCoder:
-    """Quantizes each value once, however many products read it."""
+    """Quantizes each value once, however many matmuls read it."""
 
     def __init__(self, shapes: Shapes | None) -> None:
         self._shapes = shapes
@@ -49,7 +49,7 @@ class ActivationCoder:
         zero = np.uint8(how.zero_point)
         if how.static_scale is not None:
             return Codes(build.op("QuantizeLinear", value, how.static_scale, zero), zero, how.static_scale)
-        # A token of zeros gets the scale 0 and arbitrary codes; its product is multiplied by that 0 again.
+        # An all-zero token gets scale 0 and arbitrary quantized values; its result is multiplied by that 0 again.
         scale = _token_scale(build, value, how)
         shape = self._shapes.of(value) if self._shapes else None
         if build.opset < 21 or shape is None or len(shape) < 2 or not isinstance(shape[-1], int):
@@ -65,11 +65,11 @@ class ActivationCoder:
 
 
 def _token_scale(build: Builder, value: ir.Value, how: Activations) -> ir.Value:
-    """The smallest step with which each token's extremes still have a code."""
+    """For each token, the smallest scale that clips none of its values."""
     reach = 255 - how.zero_point
     if how.lowest is None and how.zero_point == 128:
         value = build.op("Abs", value)
-    elif how.lowest is None:  # a lopsided Abs: each negative becomes the positive that would need the same step
+    elif how.lowest is None:  # an asymmetric Abs: maps each negative to the positive that needs the same scale
         value = build.op("LeakyRelu", value, alpha=-reach / how.zero_point)
     scale = build.op("Mul", build.reduce("ReduceMax", value, -1), 1 / reach)
     return build.op("Max", scale, -how.lowest / how.zero_point) if how.lowest else scale

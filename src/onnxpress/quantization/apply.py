@@ -66,7 +66,7 @@ def apply_plan(model: ir.Model, plan: Plan, settings: Settings, shapes: Shapes |
         choice = plan[weight.name]
         if choice.scheme is not None and choice.scheme != STATIC:
             scheme = find_scheme(choice.scheme)
-            # Calibration has balanced what it rounded, and one scale for a whole tensor asks for the plainest form.
+            # Calibrated weights are smoothed already, and per-tensor granularity asks for the plainest form.
             balance = scheme.balances_inputs and choice.rounded is None and settings.granularity != "tensor"
             store = Store(build, weight, choice, scheme.format(weight, settings), balance)
             work += [(site, scheme, store) for site in weight.sites]
@@ -85,7 +85,7 @@ def apply_plan(model: ir.Model, plan: Plan, settings: Settings, shapes: Shapes |
             values = local.op("Transpose", values, perm=[1, 0]) if site.transposed else values
             site.node.replace_input_with(site.index, as_type(local, values, ir.DataType.FLOAT, site.dtype))
     insert_qdq(build, plan)
-    # Only now, so that every site above saw the values that `shapes` and the plan know.
+    # Replace last, so that every site above saw the values that `shapes` and the plan know.
     for old, new in replaced:
         new.dtype = new.dtype or old.dtype or ir.DataType.FLOAT
         replace(old, new)
@@ -97,7 +97,7 @@ def apply_plan(model: ir.Model, plan: Plan, settings: Settings, shapes: Shapes |
 def _quantized_matmul(
     build: Builder, settings: Settings, scheme: Scheme, store: Store, site: Site, coder: ActivationCoder
 ) -> tuple[ir.Value, ir.Value]:
-    """The value that a MatMul or Gemm ends in, and its replacement."""
+    """Build the quantized form of a MatMul or Gemm. Returns the old output and its replacement."""
     node, x = site.node, operand(site.node, 0)
     asked = settings.precision.scheme  # a weight that falls back to another scheme keeps the rule of this one
     exact_input = asked is not None and find_scheme(asked).exact_input and not settings.is_measured

@@ -1,7 +1,7 @@
-"""Even out a weight's inputs before it is rounded: x @ W == (x * f) @ (W / f).
+"""Data-free smoothing: even out a weight's rows before it is rounded, by x @ W == (x * f) @ (W / f).
 
-The values of a channel share a scale, so a row of tiny weights would round to zero, though the feature that it
-multiplies may be huge. The factors come from the weight alone, and are powers of two, so they add no error.
+An output channel has one scale, so a row of tiny weights would round to zero, though the feature that it multiplies may
+be huge. The factors come from the weight alone, and are powers of two, so they add no error.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ def input_factors(matrix: Chunked, channel_axis: int) -> Array | None:
     peaks, _ = _measure(matrix, channel_axis, depth, None)
     if not np.isfinite(peaks).all() or _is_even(peaks):  # rounding refuses a weight that is not finite
         return None
-    # One loud channel would set every input's peak, so measure the channels, and then the inputs against those.
+    # One large channel would set every input's peak, so measure the channels, and then the inputs against those.
     loudness, peaks = np.zeros(channels), _nonzero(peaks)
     for inputs, outputs, sizes in _bands(matrix, channel_axis):
         loudness[outputs] += (sizes / peaks[inputs, None]).sum(0, dtype=np.float64)

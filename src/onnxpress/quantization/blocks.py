@@ -22,10 +22,10 @@ _ASYMMETRIC_STRETCHES = (1.0, 0.96, 1.04, 1.08, 1.13, 1.2)
 class BlockFormat:
     bits: int
     size: int
-    symmetric: bool = True  # the zero point is the middle code, and is not stored
+    symmetric: bool = True  # the zero point is the middle of the range, and is not stored
     scale_dtype: ir.DataType = ir.DataType.FLOAT
     blocks_multiple: int = 1  # pad each channel to a multiple of this many blocks
-    signed: bool = False  # symmetric codes are in two's complement, not offset by the middle code
+    signed: bool = False  # symmetric values are in two's complement, not offset by the middle
 
     @property
     def middle(self) -> int:
@@ -52,7 +52,7 @@ class BlockFormat:
         return Rounded(steps.T.reshape(height, -1), grid)
 
     def pack(self, rounded: Rounded) -> list[Array]:
-        """The stored codes, scales and (if any) zero points of a band."""
+        """The packed quantized values, the scales and any zero points of a band."""
         scale, zero = rounded.grid.scale, rounded.grid.zero
         offset = self.middle if zero is None else zero.astype(np.int16)[..., None]
         codes = (rounded.steps.reshape(*scale.shape, self.size) + offset).astype(np.uint8)
@@ -83,7 +83,7 @@ class BlockFormat:
         return Encoded(codes, scale, zero[0] if zero else None)
 
     def _squeeze(self, codes: Array) -> Array:
-        """Two four-bit codes to a byte, the first in the low bits."""
+        """Pack four-bit values two to a byte, the first in the low bits."""
         if self.bits == 8:
             return codes
         if codes.shape[-1] % 2:
@@ -132,7 +132,7 @@ class BlockFormat:
         return out
 
     def _storable(self, scale: Array, name: str) -> Array:
-        """The scale as it will be stored, so that the codes are chosen for that and not for something near it."""
+        """The scale rounded to its storage type, so that values are quantized with exactly the scale that is stored."""
         if self.scale_dtype != ir.DataType.FLOAT16:
             return _nonzero(scale)
         if np.abs(scale).max() * self.top > np.finfo(np.float16).max:

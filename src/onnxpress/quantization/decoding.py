@@ -1,4 +1,4 @@
-"""Standard operators that turn stored codes back into floats: a table's rows, or a whole weight."""
+"""Dequantize with standard operators: some rows of an embedding table, or a whole weight."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """Find, from the graph's structure alone, the nodes that neither eight bits nor fp16 can compute.
 
-A power spectrum spans more than 100 dB, and a logarithm then makes its quietest bins count as much as its loudest.
+A power spectrum spans more than 100 dB, and a logarithm then makes its quietest bins count as much as its largest.
 An angle made from a position runs to thousands of radians, and must still be right to a small part of one.
 """
 
@@ -88,7 +88,7 @@ class _Flow:
 
 
 def _real_operands(node: ir.Node) -> list[ir.Value]:
-    """Its inputs but for shapes, indices and conditions."""
+    """The node's inputs other than shapes, indices and conditions."""
     return [value for value in operands(node) if not _is_whole(value)]
 
 

@@ -1,4 +1,4 @@
-"""What the number formats share."""
+"""Types and checks that the per-channel and blockwise formats share."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ SMALLEST_SCALE = np.float32(1e-30)
 
 @dataclass(frozen=True)
 class Grid:
-    """The values that a channel or block can hold: `(code - zero) * scale`."""
+    """The scale and zero point of each channel or block: a quantized value q stands for `(q - zero) * scale`."""
 
     scale: Array
     zero: Array | None  # None where the format fixes it
@@ -24,7 +24,7 @@ class Grid:
 
 @dataclass(frozen=True)
 class Rounded:
-    """A whole weight that calibration has rounded already: one channel a row, each code less its zero point."""
+    """A weight that calibration has already quantized: one channel a row, with the zero point subtracted."""
 
     steps: Array
     grid: Grid

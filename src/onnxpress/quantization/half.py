@@ -1,4 +1,4 @@
-"""Carry out a plan for fp16. The model's inputs and outputs keep their types, but for a cache of ours."""
+"""Convert a graph to fp16. Inputs and outputs keep their types, except for a key/value cache that we added."""
 
 from __future__ import annotations
 
@@ -27,12 +27,12 @@ from onnxpress.quantization.settings import Settings
 
 HALF, FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
-# The runtime removes these, or moves a Transpose across them, before it fuses.
+# ONNX Runtime removes these, or moves a Transpose across them, before it fuses a Transpose into a MatMul.
 _SEEN_THROUGH = (*ELEMENTWISE, "Dropout", "Transpose")
 
 
 def to_half(model: ir.Model, settings: Settings, overflowing: Iterable[str] = ()) -> dict[str, str]:
-    """Turn to fp16 what may, if the precision asks for it. Returns why each weight that did not turn stayed."""
+    """Convert what is safe to fp16, if the precision asks for it. Returns why each other weight stays in fp32."""
     if not settings.precision.half:
         return {}
     fill_dtypes(model)
@@ -72,7 +72,7 @@ def _apply(model: ir.Model, plan: HalfPlan) -> None:
 
 
 def _shield_norm(build: Builder, value: ir.Value) -> None:
-    """Put a copy between a widening Cast and a spelled-out LayerNorm.
+    """Put a copy between a widening Cast and a decomposed LayerNorm.
 
     ONNX Runtime would fuse the two into one node with an fp16 input and an fp32 gain, which opset 17 forbids.
     """
@@ -105,7 +105,7 @@ def _cancel(narrowing: ir.Node) -> None:
 
 
 def _store_in_half(value: ir.Value) -> None:
-    """A constant that is only ever narrowed is stored narrow."""
+    """Store a constant in fp16 if all its readers cast it to fp16."""
     tensor, readers = stored_tensor(value), value.consumers()
     if tensor is None or not tensor.dtype.is_floating_point() or value.is_graph_output():
         return
@@ -131,7 +131,11 @@ def narrow_ports(model: ir.Model, pairs: Sequence[tuple[ir.Value, ir.Value]]) ->
 
 
 def shield_transposes(model: ir.Model) -> None:
-    """Put a copy between each such Transpose and its MatMul. The caller sorts the graph afterwards."""
+    """Put a copy between an fp16 Transpose of the batch axis and its MatMul. The caller sorts the graph afterwards.
+
+    On a CPU, ONNX Runtime widens the MatMul to fp32, swaps the Transpose with the new Cast, and fuses the two. If the
+    Transpose moves the first axis, as after a batch-first LSTM, version 1.32 then crashes while loading.
+    """
     build = Builder(model)
     for node in list(model.graph.all_nodes()):
         for index, value in enumerate(operands(node)) if kind(node) in ("MatMul", f"{MICROSOFT}.FusedMatMul") else ():

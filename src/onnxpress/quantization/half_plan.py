@@ -1,6 +1,6 @@
 """Decide what can compute in fp16.
 
-Half precision starts where the weights are, at products, convolutions and tables, and flows on through operators
+Half precision starts where the weights are, at matmuls, convolutions and embeddings, and flows on through operators
 that cannot blow a value up. Anything else (sums, powers, exponentials, ranges, rounding) stays in fp32, and so does
 all that follows it as far as the next weight. That keeps a norm's statistics in fp32 however they are spelled.
 """
@@ -55,7 +55,7 @@ def plan_half(model: ir.Model, filter: Filter, overflowing: Iterable[str] = ()) 
     """`overflowing` names values that were seen to be too large for fp16."""
     plan, too_large = HalfPlan(masks=set(_mask_constants(model))), set(overflowing)
     half: set[ir.Value] = set()
-    harmless = _reach(plan.masks, _MOVING | _ARITHMETIC)  # in fp32 or fp16, it makes no odds
+    harmless = _reach(plan.masks, _MOVING | _ARITHMETIC)  # values derived from masks, for which either type will do
     aliases = {weight.value: weight.names for weight in find_weights(model)}
     fragile = find_fragile(model)
 
@@ -124,6 +124,7 @@ def _constant_behind(value: ir.Value) -> ir.Value | None:
 
 
 def _misfit(value: ir.Value) -> str | None:
+    """Why a constant's values do not fit fp16, if they do not."""
     stored = stored_tensor(value)
     assert stored is not None
     tensor, largest = chunked(stored), 0.0

@@ -1,4 +1,4 @@
-"""What happens to each weight, and why."""
+"""The quantization plan: which scheme each weight gets and why, and the report of how it ended up stored."""
 
 from __future__ import annotations
 
@@ -21,16 +21,16 @@ _NARROW, _NARROW_MAX_VALUES = 32, 1 << 16
 
 @dataclass(frozen=True)
 class Activations:
-    """How the input of an integer product becomes eight bits."""
+    """How the input of an integer matmul is quantized to uint8."""
 
-    zero_point: int = 128  # the code for 0.0: lower where the input is mostly positive
+    zero_point: int = 128  # stands for 0.0; lower where the input is mostly positive
     lowest: float | None = None  # the input never goes below this, so a token's scale needs only its maximum
     static_scale: float | None = None  # None gives each token a scale of its own
 
 
 @dataclass(frozen=True)
 class Range:
-    """The numbers that a value between convolutions can hold: `(code - zero_point) * scale`, for codes up to 255."""
+    """The static range of an activation between convolutions: q from 0 to 255 stands for `(q - zero_point) * scale`."""
 
     scale: float
     zero_point: int
@@ -43,7 +43,7 @@ class Choice:
     # What calibration adds:
     activations: Activations | None = None
     rounded: Rounded | None = None
-    bias_shift: Array | None = None  # takes out the mean error that rounding leaves
+    bias_shift: Array | None = None  # bias correction: cancels the mean rounding error
     ranges: Mapping[str, Range] = field(default_factory=dict)  # of the values around a static convolution, by name
 
 
@@ -51,7 +51,7 @@ Plan = dict[str, Choice]  # by the weight's name
 
 
 def plain_plan(weights: Sequence[Weight], settings: Settings) -> Plan:
-    """The plan that needs no data."""
+    """The plan without calibration."""
     return {weight.name: _choose(weight, settings) for weight in weights}
 
 
@@ -97,7 +97,7 @@ def in_blocks(weight: Weight, scheme: str | None, settings: Settings) -> bool:
 
 
 def _least_size(weight: Weight, choice: Choice, settings: Settings) -> int:
-    """The bytes of codes and scales, with the padding that blocks need."""
+    """The bytes of quantized values and scales, with the padding that blocks need."""
     matrix, size = weight.matrix, 0
     for axis in {site.channel_axis for site in weight.sites}:
         channels, depth = (matrix.width, matrix.height) if axis else (matrix.height, matrix.width)

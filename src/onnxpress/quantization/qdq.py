@@ -1,4 +1,8 @@
-"""Put QuantizeLinear and DequantizeLinear around each step of the trunk, where runtimes fuse the three into one."""
+"""Static int8 for convolutions: wrap each step of the QDQ region in QuantizeLinear and DequantizeLinear.
+
+Runtimes fuse each such triple into one integer kernel. The ranges come from calibration, so only tuning can choose
+this.
+"""
 
 from __future__ import annotations
 
@@ -72,7 +76,7 @@ def _dequantize(build: Builder, quantized: _Quantized) -> ir.Value:
 
 
 def _leave_region(build: Builder, value: ir.Value, quantized: _Quantized) -> None:
-    """Point what still reads `value` at its codes, since a step that had a float reader too would not be fused."""
+    """Make the remaining readers of `value` read its quantized form. A step with a float reader would not be fused."""
     quantizer = quantized.integers.producer()
     assert quantizer is not None
     source = quantizer.inputs[0]
@@ -92,6 +96,10 @@ def _leave_region(build: Builder, value: ir.Value, quantized: _Quantized) -> Non
 
 
 def kernel_format(convolution: Convolution) -> ChannelFormat:
+    """Bounds pairs of weights, since ONNX Runtime's AVX2 kernels add rows 2k and 2k + 1 of `kernel_matrix` in 16 bits.
+
+    Depthwise kernels add in 32 bits, and need no bound.
+    """
     return ChannelFormat(bounded_pairs=not convolution.is_depthwise)
 
 
@@ -107,7 +115,7 @@ def store_constants(build: Builder, convolution: Convolution, choice: Choice, in
     name, dims = convolution.name, convolution.kernel.dims
     steps, wanted = choice.rounded.steps, choice.rounded.grid.scale
     bias = convolution.bias.astype(np.float64) + choice.bias_shift
-    # The bias counts in steps of the sum. A channel whose weights have all but died needs coarser ones to hold it.
+    # The bias's scale is the input's times the kernel's. A channel of tiny weights needs a larger one to fit int32.
     least = np.maximum(np.abs(bias) / _LARGEST_BIAS, _SMALLEST_BIAS_SCALE) / input_scale
     scale = np.maximum(wanted, least).astype(np.float32)
     integers, coarser = steps.astype(np.int8), scale > wanted

@@ -1,4 +1,4 @@
-"""The part of a convolutional network that can run on eight-bit codes, from one convolution to the next."""
+"""Find the QDQ region: the part of a convolutional network that can stay in int8 between convolutions."""
 
 from __future__ import annotations
 
@@ -13,16 +13,16 @@ from onnxpress.graph.shapes import Shapes
 
 # ONNX Runtime has an integer kernel for each of these.
 _ARITHMETIC = ("Add", "Mul", "Concat", "Sigmoid", "LeakyRelu", "AveragePool", "GlobalAveragePool")
-# These only pick among their input's values, so codes pass through them as they are.
+# These only pick among their input's values, so quantized values pass through them as they are.
 _PICKING = ("MaxPool", "Resize", "Slice", "Split")
 
 
 @dataclass(frozen=True)
 class Step:
-    """One operator on codes. Quantizing its result does the work of the Relu or Clip that follows."""
+    """One operator in the region. Quantizing its result does the work of the Relu or Clip that follows."""
 
     node: ir.Node
-    inputs: tuple[ir.Value, ...]  # the node's first, which are coded
+    inputs: tuple[ir.Value, ...]  # the node's leading inputs, which are quantized
     clamps: tuple[ir.Node, ...] = ()
     ceiling: float = math.inf  # the clamps leave everything from 0 to this alone
 
@@ -36,7 +36,7 @@ class Step:
 
 
 def find_qdq_region(model: ir.Model, convolutions: Collection[ir.Node]) -> list[Step]:
-    """`convolutions` and whatever can pass codes between them, in order."""
+    """`convolutions` and the operators between them that can run on quantized values, in order."""
     shapes = Shapes(model)
     needed = {operand(node, 0) for node in convolutions}
     quantized, possible = set(needed), []
@@ -88,7 +88,7 @@ def _with_clamps(node: ir.Node, inputs: tuple[ir.Value, ...]) -> Step:
     first = sole_reader(node.outputs[0])
     if first is None or first.graph is not node.graph or (ceiling := ceiling_of(first)) is None:
         return Step(node, inputs)
-    # Smoothing turns a Clip into a Relu and a ceiling for each channel.
+    # Cross-layer equalization turns a Clip into a Relu and a ceiling for each channel.
     second = sole_reader(first.outputs[0], "Min")
     tops = constant(second.inputs[1]) if second and second.graph is node.graph and len(second.inputs) == 2 else None
     if second is None or tops is None or (tops <= 0).any():

@@ -35,12 +35,14 @@ _OTHER_WEIGHTS = {
 
 class Role(enum.Enum):
     MATMUL = enum.auto()  # activations @ matrix
-    LOOKUP = enum.auto()  # rows of a table
+    LOOKUP = enum.auto()  # rows of an embedding table
     DECODED = enum.auto()  # no quantized kernel: the graph turns the whole weight back into floats
 
 
 @dataclass(frozen=True)
 class Site:
+    """One place where a node reads a weight."""
+
     node: ir.Node
     index: int
     role: Role
@@ -54,7 +56,7 @@ class Site:
 
     @property
     def shows_channels(self) -> bool:
-        """Behind a view or in an Einsum any axis may hold them. Balancing evens out the one that gets no scales."""
+        """Whether the operator tells which axis holds the output channels. A view or an Einsum does not."""
         return kind(self.node) not in (*VIEWS, "Einsum")
 
 
@@ -92,7 +94,7 @@ class Weight:
 
     @property
     def scales_a_table(self) -> bool:
-        """Whether its rows are looked up along with those of a table of codes, as that table's scales are."""
+        """Whether its rows are looked up along with those of a quantized table, as that table's scales are."""
         for site in self.sites:
             for node in operand(site.node, 1).consumers() if site.role is Role.LOOKUP else ():
                 codes = stored_tensor(node.inputs[0]) if kind(node) == "Gather" else None
@@ -127,7 +129,7 @@ def _row_length(dims: tuple[int, ...]) -> int:
 
 
 def _sharing_an_axis(sites: list[Site]) -> tuple[Site, ...]:
-    """Each channel axis is a stored copy, so a site that can take any axis takes another site's."""
+    """Let sites with no channel axis of their own use another site's, since each axis costs a stored copy."""
     axis = next((site.channel_axis for site in sites if site.shows_channels), None)
     return tuple(
         site if site.shows_channels or axis is None else dataclasses.replace(site, channel_axis=axis) for site in sites

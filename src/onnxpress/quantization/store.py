@@ -67,7 +67,7 @@ class Store:
         return self._stored[channel_axis]
 
     def times_factors(self, build: Builder, value: ir.Value, channel_axis: int, shape: Sequence[int] = ()) -> ir.Value:
-        """Undo the balancing of the weight's inputs, on a product's input or on decoded values, in fp32.
+        """Undo the balancing of the weight's inputs, on a matmul's input or on decoded values, in fp32.
 
         The factors run along the last axis, unless they are given another `shape`.
         """

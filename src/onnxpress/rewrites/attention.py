@@ -1,7 +1,7 @@
-"""Put one node in place of each attention.
+"""Replace each attention subgraph with one Attention node.
 
-How the heads were split and joined is not matched at all. The new node gets views that undo whatever was done,
-and clean-up cancels each against its opposite.
+The way the heads were split and joined is not matched. The new node gets reshapes and transposes that undo whatever was
+done, and clean-up cancels each against its opposite.
 """
 
 from __future__ import annotations
@@ -65,7 +65,7 @@ def _find(model: ir.Model) -> tuple[Shapes, list[Match | None]]:
 
 
 def _attend(build: Builder, match: Match, bias: Bias) -> ir.Value:
-    """What takes the place of the match's second product."""
+    """Build the Attention node that replaces the match's second matmul."""
     (query, query_scale), (key, key_scale) = (_take_scale(operand(match.scores.matmul, index)) for index in (0, 1))
 
     def joined(value: ir.Value, perm: list[int], width: int) -> ir.Value:
@@ -109,6 +109,7 @@ def _take_scale(value: ir.Value) -> tuple[ir.Value, float]:
 
 
 def scale_queries(model: ir.Model) -> int:
+    """Move a per-head scale, as cosine attention learns, from the scores to the queries."""
     # (q @ k) * s == (q * s) @ k, where s is the same for every key
     shapes, build, count = Shapes(model), Builder(model), 0
     for node in reversed(list(model.graph)):

@@ -1,7 +1,7 @@
-"""Make one bias of all that is added to an attention's scores or filled into them, and take padding out of it.
+"""Combine all that is added to or filled into an attention's scores into one bias, and separate out the padding.
 
-The hard case is a blind query, from which every key is hidden. What the original gives there depends on how it hid
-them: an even mix after a fill, the usual mix after a small additive mask, zeros after a guard against NaN.
+The hard case is a blind query: one from which every key is masked. Its result depends on how the original masks:
+uniform weights after a fill, the usual weights after a small additive mask, and zeros after a guard against NaN.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ class Bias:
 
 
 class BiasMaker:
-    """Layers that share a mask share all that is made of it."""
+    """Builds each attention's bias. Layers that share a mask share the nodes that are built from it."""
 
     def __init__(self, build: Builder, shapes: Shapes, matches: Sequence[Match], context: Context) -> None:
         self._build, self._context, self._op = build, context, functools.cache(build.op)
@@ -50,7 +50,7 @@ class BiasMaker:
         self._real = functools.cache(self._real_tokens)
 
     def make(self, match: Match) -> Bias | None:
-        """None if a blind query that counts would get another result."""
+        """The match's bias, or None if that would change the result of a blind query that matters."""
         steps, reader = self._steps[match.mix], self._reader(match.batch, match.queries, match.length)
         whole, context = _expression(reader, steps), self._context
         found = find_padding(whole, context.binary_inputs)
@@ -136,7 +136,7 @@ def _sees_a_key(bias: Expression, is_square: bool, cases: list[Assumed]) -> bool
 
 
 def _absorbing(reader: Reader, steps: Sequence[Step]) -> list[Step] | None:
-    """The same steps with fills that wipe out a score when they are added to it, if a blind query cannot tell."""
+    """The steps with fill values so low that adding them equals filling them in. None if a blind query would change."""
     numbers = {step.number for step in steps if isinstance(step, Fill)}
     if max(numbers, default=-math.inf) <= _ABSORBING:
         return list(steps)

@@ -1,4 +1,4 @@
-"""Find attention by its core: a softmax between two products."""
+"""Find attention by its core: a softmax between two matmuls."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ Step = Fill | Addend
 
 @dataclass
 class Scores:
-    """What the softmax reads: a scaled product, and then each of `steps` in turn."""
+    """What the softmax reads: a scaled matmul, and then each of `steps` in turn."""
 
     matmul: ir.Node  # query @ key
     scale: float = 1.0
@@ -68,7 +68,7 @@ class Match:
 
 
 def weighs_values(softmax: ir.Node) -> bool:
-    """Whether the softmax looks like attention of any kind: its weights soon reach a product with other activations."""
+    """Whether the softmax looks like attention of any kind: its weights soon reach a matmul with other activations."""
     nodes = [softmax]
     for _ in range(_MAX_STEPS):
         nodes = [reader for node in nodes for reader in node.successors()]
@@ -79,7 +79,7 @@ def weighs_values(softmax: ir.Node) -> bool:
 
 
 def _mixing(softmax: ir.Node) -> tuple[ir.Node, Fill | None] | None:
-    """The product that reads the weights, and what puts zeros among them first: a mask, or SDPA's guard against NaN."""
+    """The matmul that reads the weights, and what puts zeros among them first: a mask, or SDPA's guard against NaN."""
     weights, zeros = softmax.outputs[0], None
     readers = {kind(node): node for node in weights.consumers()}
     if "Where" in readers and len(weights.uses()) == len(readers) and not weights.is_graph_output():

@@ -1,4 +1,4 @@
-"""Attention as one operator that says what is meant. Lowering picks the form that each target runs fastest."""
+"""Our own Attention operator. Lowering replaces it with the form that each target runs fastest."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ QUERY, KEY, VALUE, BIAS, REAL = range(5)
 
 @dataclass(frozen=True)
 class Packing:
-    """Where a batch's tokens lie once they stand in one row of T.
+    """Where a batch's tokens lie after padding is removed and they are packed into one row of T tokens.
 
-    Sequences follow each other. Within one, tokens that are kept only because something reads them come first.
+    Sequences follow each other. Within one, padded tokens that are kept only because something reads them come first.
     """
 
     kept: ir.Value  # bool [batch, length]
@@ -26,7 +26,7 @@ class Packing:
 
 @dataclass(frozen=True)
 class Sharing:
-    """Packed tokens that repeat others are left out everywhere but inside attention."""
+    """Maps between all T packed tokens and the D distinct ones. Only attention sees the repeats of a shared prefix."""
 
     distinct: ir.Value  # int64 [D]: the index in T of each token that is kept
     stand_ins: ir.Value  # int64 [T]: the index in D of each token, or of the one that it repeats

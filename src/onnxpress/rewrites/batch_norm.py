@@ -1,4 +1,4 @@
-"""Fold into a convolution what stands around it: zero padding before, and batch norm or its like after."""
+"""Fold into a convolution the zero padding before it, and the batch norm or per-channel arithmetic after it."""
 
 from __future__ import annotations
 

@@ -85,7 +85,7 @@ class _Decoder:
         sort_and_prune(self._model)
 
     def take_newest_ids_only(self) -> None:
-        """What is left of the old graph may still ask how many ids there are in all."""
+        """Make the ids input hold only new tokens. Nodes that read its shape get the total length, with the cache's."""
         build, ids = Builder(self._model), self._ids
         readers = [node for node in ids.consumers() if node is not self._new_ids.producer()]
         earlier = build.op("Unsqueeze", build.size(self.ports.own_pasts[0], 2), [0])
@@ -101,7 +101,7 @@ class _Decoder:
             mask.shape = ir.Shape([mask.shape[0], names.TOTAL_LENGTH])
 
     def project_encoder_states_once(self) -> None:
-        """Once the encoder's keys and values are in the cache, their products get one position to work on."""
+        """Once the encoder's keys and values are cached, run their projections on one position only."""
         if (states := find_input(self._model, names.ENCODER_STATES)) is None:
             return
         build, readers = Builder(self._model), [use for use in states.uses() if kind(use[0]) != "Shape"]
@@ -155,6 +155,8 @@ class _Decoder:
 
 
 class CachePorts:
+    """Adds the inputs and outputs of the key/value cache to a decoder."""
+
     def __init__(self, build: Builder, ids: ir.Value) -> None:
         assert ids.shape is not None
         self._build, self._batch, self._has_encoder = build, ids.shape[0], ids.name == names.DECODER_IDS

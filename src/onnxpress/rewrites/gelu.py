@@ -1,4 +1,4 @@
-"""GELU, however it is spelled: a chain of scalar arithmetic is recognised by the function that it computes."""
+"""Fuse GELU. A chain of scalar arithmetic is recognised by evaluating it, so any decomposition matches."""
 
 from __future__ import annotations
 

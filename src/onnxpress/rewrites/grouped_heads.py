@@ -1,4 +1,4 @@
-"""Where several query heads share one head of keys and values, stop copying that head for each of them."""
+"""Grouped-query attention (Ainslie et al., arXiv 2305.13245): stop copying keys and values for each query head."""
 
 from __future__ import annotations
 

@@ -34,7 +34,7 @@ View = Callable[[ir.Value], ir.Value]
 
 
 def heads_apart(model: ir.Model) -> int:
-    """From [batch * heads, queries, keys] to [batch, heads, queries, keys], in and around products of activations."""
+    """From [batch * heads, queries, keys] to [batch, heads, queries, keys], in and around matmuls of activations."""
     shapes, build = Shapes(model), Builder(model)
     nodes = {node: heads for node in model.graph if (heads := _folded_heads(node, shapes)) > 1}
     chosen = _connected([node for node in nodes if kind(node) == "MatMul"], nodes.__contains__)
@@ -49,7 +49,7 @@ def heads_apart(model: ir.Model) -> int:
 
 
 def keys_last(model: ir.Model) -> int:
-    """Where a product's scores are transposed, weighed and transposed back, weigh them as they are."""
+    """Where attention scores are transposed, put through a softmax and transposed back, remove both transposes."""
     shapes, build, count = Shapes(model), Builder(model), 0
     for softmax in [node for node in model.graph if kind(node) == "Softmax"]:
         back = sole_reader(softmax.outputs[0], "Transpose")

@@ -1,4 +1,4 @@
-"""Compute queries, keys and values with one product."""
+"""Merge the linear layers that compute queries, keys and values into one matmul."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from onnxpress.graph.layers import Linear, add_linear, linear_at
 from onnxpress.graph.tensors import Joined
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
 
-_MAX_STEPS = 12  # room for a norm and a rotation between the product and attention
+_MAX_STEPS = 12  # room for a norm and a rotation between the matmul and attention
 
 
 def merge_linears(model: ir.Model, context: Context) -> Outcome:

@@ -1,4 +1,4 @@
-"""Layer norm and RMS norm, where an exporter spelled them out."""
+"""Fuse layer norm and RMS norm where an exporter decomposed them."""
 
 from __future__ import annotations
 

@@ -32,7 +32,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Rewrite:
-    """`apply` edits the main graph in place and leaves it tidy. It changes no answer."""
+    """A change to the graph that keeps its answers. `apply` edits it in place, and leaves it sorted and pruned."""
 
     id: str  # stable, for code to tell rewrites apart
     name: str  # for people, and free to change

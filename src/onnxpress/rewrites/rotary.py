@@ -1,4 +1,4 @@
-"""Rotary position embeddings as one node: x * cos + concat(-x[half:], x[:half]) * sin."""
+"""Fuse rotary position embeddings (Su et al., arXiv 2104.09864): x * cos + concat(-x[half:], x[:half]) * sin."""
 
 from __future__ import annotations
 

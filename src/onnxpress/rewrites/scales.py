@@ -48,7 +48,10 @@ def fold_scales(model: ir.Model, context: Context) -> Outcome:
 
 
 def absorb(build: Builder, value: ir.Value, factors: Array) -> bool:
-    """Multiply `value`, which has one use, along its last axis at no cost. False, with nothing changed, if not."""
+    """Multiply `value` along its last axis by folding `factors` into the weights that produce it.
+
+    Returns False, with nothing changed, if that is not possible.
+    """
     node = value.producer()
     if node is None or not _has_one_use(value) or value.dtype != ir.DataType.FLOAT:
         return False
@@ -96,7 +99,7 @@ def absorb_offsets(build: Builder, value: ir.Value, offsets: Array) -> bool:
 
 
 def foldable(value: ir.Value, numbers: Array) -> Array:
-    """The numbers nearest to `numbers` that `value` can absorb: heads that share their values must share these."""
+    """The numbers nearest to `numbers` that `value` can absorb. Grouped heads share values, so they share numbers too."""
     by_group = _by_group(value.producer(), numbers)
     return numbers if by_group is None else np.broadcast_to(by_group.mean(1, keepdims=True), by_group.shape).flatten()
 

@@ -1,4 +1,4 @@
-"""Reading a few positions of a tensor, in the two spellings that row pruning and padding removal work on."""
+"""Bring each way of reading a few positions of a tensor into the two forms that other rewrites recognise."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""Compute once what the rows of a batch begin with alike, such as a ranker's prompt and query.
+"""Compute a prefix that the rows of a batch share only once, such as a reranker's prompt and query.
 
-Under causal attention a token's result depends on nothing after it. So where a row has had the same inputs as the
-row above at every token so far, it has the same result, and is left out of all the work that takes tokens one by one.
+Under causal attention a token's result depends only on the tokens up to it. A token whose prefix equals that of the row
+above therefore has the same result, and is left out of all per-token work.
 """
 
 from __future__ import annotations

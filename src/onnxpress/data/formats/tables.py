@@ -1,4 +1,4 @@
-"""CSV and TSV, as spreadsheets and scripts write them."""
+"""Read tables: CSV and TSV as spreadsheets and scripts write them, and Parquet."""
 
 from __future__ import annotations
 
@@ -170,7 +170,10 @@ def _records(path: Path, header: _Header, quoted: bool, notes: list[str]) -> Gen
 
 
 def label_in_header(names: Sequence[str], rows: Sequence[Sequence[str]], known: frozenset[str]) -> str | None:
-    """The name that is more likely a label, going by the `rows` below it. `known` has the keys of the usual names."""
+    """The name in the header that is more likely a label, as "question" can be in a file without a header.
+
+    `rows` are the rows below it, and `known` has the keys of the usual column names.
+    """
     usual = [place for place, name in enumerate(names) if name_key(name) in known]
     others = [place for place, name in enumerate(names) if name and place not in usual]
     if not others:
@@ -184,7 +187,7 @@ def label_in_header(names: Sequence[str], rows: Sequence[Sequence[str]], known: 
         keys = set(map(name_key, cells))
         if name_key(names[place]) in keys:
             return names[place]
-        # Two usual names side by side are no accident.
+        # Two usual column names in one row mean that it is a header.
         if len(usual) == 1 and (has_value or (has_texts and len(keys) < len(cells))):
             return names[place]
     return None

@@ -23,7 +23,7 @@ def _multiply(job: Multiplication) -> ir.Value:
     build, dtype, weight = job.build, job.site.dtype, job.store.stored(job.site.channel_axis)
     how = job.store.choice.activations or usual_activations(job.input)
     x = job.coder.quantize(build, as_type(build, job.input, dtype, FLOAT), how)
-    # A weight keeps the orientation it came in, so that a tied table is the same bytes. Runtimes fold this at load.
+    # A weight keeps the orientation it came in, so that a tied embedding table is the same bytes. Runtimes fold this at load.
     codes = weight.codes if job.site.channel_axis else build.op("Transpose", weight.codes, perm=[1, 0])
 
     if not job.target.runtime_operators:
@@ -31,7 +31,7 @@ def _multiply(job: Multiplication) -> ir.Value:
         result = build.op("Mul", build.op("Mul", sums, weight.scale), x.scale)
         return job.plus_bias(as_type(build, result, FLOAT, dtype))
 
-    # The kernel applies a scale for each token after its bias, so it can take the bias only beside a fixed scale.
+    # The kernel applies a scale for each token after its bias, so it can take the bias only beside a static scale.
     takes_bias = isinstance(x.scale, float) and dtype == FLOAT
     result = build.op(
         f"{MICROSOFT}.MatMulIntegerToFloat",

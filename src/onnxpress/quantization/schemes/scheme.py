@@ -1,4 +1,4 @@
-"""What a scheme provides, and what it is given."""
+"""The interface of a quantization scheme."""
 
 from __future__ import annotations
 

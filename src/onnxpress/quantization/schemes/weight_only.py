@@ -1,4 +1,4 @@
-"""Multiplying by a weight that is stored in blocks, at four bits or eight."""
+"""The weight-only schemes, int8-weights and int4, whose activations stay in float in the graph."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _FLOAT_ACTIVATIONS, _INT8_ACTIVATIONS = 0, 4  # MatMulNBits' accuracy levels
 
 def block_format(bits: int, weight: Weight, settings: Settings) -> BlockFormat:
     half = settings.precision.half or all(site.dtype == ir.DataType.FLOAT16 for site in weight.sites)
-    # DequantizeLinear has no implied zero point but 0, so its symmetric codes are signed.
+    # DequantizeLinear has no implied zero point but 0, so its symmetric quantized values are signed.
     standard = not settings.target.runtime_operators and _only_multiplied(weight)
     # ONNX packs four-bit zero points without a break between rows, so each row needs an even number of them.
     whole_bytes = bits == 4 and standard and not settings.symmetric
@@ -58,7 +58,9 @@ def multiply_blocks(job: Multiplication, format: BlockFormat) -> ir.Value:
             block_size=format.size,
             accuracy_level=_FLOAT_ACTIVATIONS if job.exact_input else _INT8_ACTIVATIONS,
         )
-    elif not _only_multiplied(job.store.weight):  # Gather cannot read four-bit types, so a tied table stays in bytes
+    elif not _only_multiplied(
+        job.store.weight
+    ):  # Gather cannot read four-bit types, so a tied embedding table stays in bytes
         values = build.op("Transpose", decode_rows(build, job.store, axis, None), perm=[1, 0])
         result = build.op("MatMul", x, as_type(build, values, ir.DataType.FLOAT, dtype))
     else:
@@ -67,7 +69,7 @@ def multiply_blocks(job: Multiplication, format: BlockFormat) -> ir.Value:
 
 
 def _standard_matmul(job: Multiplication, format: BlockFormat, x: ir.Value, dtype: ir.DataType) -> ir.Value:
-    """Blocked DequantizeLinear and MatMul, with the codes in ONNX's own narrow types."""
+    """Blocked DequantizeLinear and MatMul, with the quantized values in ONNX's own narrow types."""
     build, axis = job.build, job.site.channel_axis
     channels, count = job.store.channels(axis), format.block_count(job.store.depth(axis))
     code_type = ir.DataType[f"{'' if format.signed else 'U'}INT{format.bits}"]

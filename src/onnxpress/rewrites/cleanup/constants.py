@@ -1,4 +1,4 @@
-"""Work out now what does not depend on the inputs, without reading large weights or making the file larger."""
+"""Constant folding that neither reads large weights nor makes the file larger."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ def _fold(build: Builder, node: ir.Node, results: dict[ir.Value, Array]) -> bool
     grows = sum(array.nbytes for array in results.values()) > max(_SMALL_BYTES, freed)
     if grows or any(value.is_graph_output() for value in results):
         return False
-    # The result goes by the name of the parameter that it mostly is.
+    # Name the result after its largest constant input, so that users can still find the weight.
     largest = max(operands(node), key=lambda value: getattr(stored_tensor(value), "size", 0))
     name = re.sub(r"(_\d+)+$", "", largest.name or "")
     for value, array in results.items():

@@ -1,4 +1,4 @@
-"""An einsum that is one matrix product becomes a MatMul between views, which every later step understands."""
+"""An einsum that is one matrix multiplication becomes a MatMul between views, which every later step understands."""
 
 from __future__ import annotations
 

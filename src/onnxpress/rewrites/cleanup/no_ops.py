@@ -1,4 +1,4 @@
-"""Nodes that do nothing, and nodes that repeat another."""
+"""Remove no-ops, and merge duplicate nodes by common subexpression elimination (CSE)."""
 
 from __future__ import annotations
 

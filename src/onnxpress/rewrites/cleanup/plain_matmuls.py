@@ -1,4 +1,4 @@
-"""Give every product with a weight one spelling: MatMul and Add, on an input that keeps its leading axes."""
+"""Write every linear layer in one form: MatMul and Add, on an input that keeps its leading axes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One product that gives Q, K and V is often viewed as [3, ...] and indexed. Make each part a slice of its columns."""
+"""Turn the ways in which exporters take a fused Q, K and V projection apart into plain Slice and Split nodes."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ from onnxpress.graph.shapes import Shapes
 
 
 def slice_parts(model: ir.Model) -> int:
+    """Where a linear layer's output is reshaped to [3, ...] and indexed, make each part a slice of its columns."""
     views = [node for node in model.graph if kind(node) == "Reshape" and linear_behind(operand(node, 0))]
     picks = [(node, view) for view in views for node in _picks(view.outputs[0])]
     if not picks:
@@ -39,7 +40,7 @@ def slice_parts(model: ir.Model) -> int:
 
 
 def split_parts(model: ir.Model) -> int:
-    """Three such slices that one attention reads become one Split, as if three products had been merged."""
+    """Turn three slices that one attention reads into one Split, as if three linear layers had been merged."""
     build, count = None, 0
     for node in [node for node in model.graph if kind(node) == ATTENTION]:
         parts = [operand(node, index) for index in range(3)]
@@ -98,6 +99,7 @@ def _part(build: Builder, shapes: Shapes, node: ir.Node, view: ir.Node) -> ir.Va
 
 
 def slice_sequences(model: ir.Model) -> int:
+    """Replace SplitToSequence and SequenceAt, which torch.split exports as, with plain slices."""
     nodes = [node for node in model.graph if kind(node) == "SequenceAt"]
     if not nodes:
         return 0

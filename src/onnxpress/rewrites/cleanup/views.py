@@ -1,4 +1,4 @@
-"""Shorten chains of reshapes and transposes to one node or none."""
+"""Shorten chains of reshapes and transposes to one node or none, and undo needless flattening."""
 
 from __future__ import annotations
 
@@ -120,6 +120,7 @@ def _permutation(source: Shape, axes: Axes) -> list[int] | None:
 
 
 def undo_flattening(model: ir.Model) -> int:
+    """Undo the Flatten that old exporters put before a softmax or before indexing by row."""
     readers = [node for node in model.graph if kind(node) in _READERS and made_by(node.inputs[0], "Flatten")]
     if not readers:
         return 0

@@ -1,4 +1,4 @@
-"""The last step before writing: put real operators, the fastest that the target has, in place of our own."""
+"""Lowering, the last step before writing: replace our own operators with the fastest that the target has."""
 
 from __future__ import annotations
 

@@ -3,9 +3,9 @@
 Query heads that share their keys are taken as further queries of one head. Each key is then read once, which at
 long contexts is faster than GroupQueryAttention, and works with any padding on every provider.
 
-The gpu target spells it out in products. CUDA's MultiHeadAttention fails on a bias for some numbers of queries unless
+The gpu target spells it out in matmuls. CUDA's MultiHeadAttention fails on a bias for some numbers of queries unless
 there are as many keys, and both folding and a cache make the two differ. For one new token with a bias, CUDA would
-run the same products anyway.
+run the same matmuls anyway.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ def cached_attention(
         return [_unfold_result(build, attention, mixed(build, attention, query, keys, values, bias)), keys, values]
 
     def branch(key: ir.Value, value: ir.Value) -> ir.Graph:
-        # With the products inside, neither branch has to copy the encoder's keys out.
+        # With the matmuls inside, neither branch has to copy the encoder's keys out.
         graph = ir.Graph([], [], nodes=[], name=build.name("keys_from"))
         graph.outputs.append(mixed(build.within(graph), attention, query, key, value, bias))
         graph.outputs[0].dtype = ir.DataType.FLOAT

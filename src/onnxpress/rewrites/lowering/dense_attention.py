@@ -59,7 +59,7 @@ def by_head(build: Builder, attention: Attention) -> tuple[ir.Value, ir.Value, i
 def mixed(
     build: Builder, attention: Attention, query: ir.Value, key: ir.Value, value: ir.Value, bias: ir.Value | None
 ) -> ir.Value:
-    """From inputs by head, to a result with its heads joined."""
+    """Attention in plain operators, from inputs that are split by head to a result with its heads joined."""
     scores = build.op("Mul", build.op("MatMul", query, build.op("Transpose", key, perm=[0, 1, 3, 2])), attention.scale)
     weights = build.op("Softmax", scores if bias is None else build.op("Add", scores, bias), axis=-1)
     joined = build.op("Transpose", build.op("MatMul", weights, value), perm=[0, 2, 1, 3])
@@ -67,7 +67,7 @@ def mixed(
 
 
 def masking_bias(build: Builder, attention: Attention) -> ir.Value | None:
-    """The bias, with the keys that are not real hidden too."""
+    """The attention's bias, with padded keys masked out too."""
     if attention.real is None:
         return attention.bias
     keys = build.op("Unsqueeze", attention.real, [1, 2])
@@ -134,6 +134,7 @@ class Columns:
 
 
 def fill_one_source(query: Columns, key: Columns, value: Columns) -> bool:
+    """Whether the query, key and value are, in that order, all the columns of one value."""
     in_order = (0, query.stop, key.stop, value.stop) == (query.start, key.start, value.start, value.width)
     return in_order and query.source is key.source is value.source
 

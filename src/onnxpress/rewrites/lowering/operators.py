@@ -1,4 +1,4 @@
-"""GELU, with the bias before it."""
+"""Lower GELU, norms and rotary embeddings, and control how skip connections fuse with norms."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ def keep_skips_apart(model: ir.Model) -> None:
 
 
 def fuse_skips(model: ir.Model) -> None:
-    """On a GPU each node costs a launch, and a skip connection with its norm is one kernel."""
+    """Fuse each skip connection with its layer norm, for targets where every node has a high fixed cost."""
     shapes, build = Shapes(model), Builder(model)
     for node in reversed(list(model.graph)):
         add = made_by(node.inputs[0], "Add") if kind(node) == "LayerNormalization" else None

@@ -1,4 +1,4 @@
-"""Attention over packed tokens without a loop: spread them over the columns that hold any, attend, and pack again."""
+"""Attention over packed tokens without a loop: pad them again, less the all-padding columns, attend, and repack."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from onnxpress.rewrites.lowering.dense_attention import (
 
 
 def spread_attention(build: Builder, attention: Attention, shapes: Shapes, fused: bool = False) -> ir.Value:
-    """The nodes that find the columns are the same for every layer, and are merged afterwards."""
+    """Every layer builds the same nodes to find the columns, and CSE merges them afterwards."""
     packing = attention.packing
     assert packing is not None
     occupied = build.reduce("ReduceMax", build.cast(packing.kept, ir.DataType.INT64), 0, keep=False)
@@ -50,7 +50,10 @@ def spread_attention(build: Builder, attention: Attention, shapes: Shapes, fused
 
 
 def fused_spread(build: Builder, attention: Attention, slots: ir.Value) -> ir.Value:
-    """`slots` is [batch, columns], and the bias and the mask are already cut to those columns."""
+    """Unpack and attend in as few nodes as possible, since in wasm a short text's time depends on their number.
+
+    `slots` is [batch, columns], and the bias and the mask are already cut to those columns.
+    """
     (query, key, value), projection_bias = projections(build, ungrouped(build, attention))
     places = build.op("Pad", build.op("Unsqueeze", slots, [2]), [0, 0, 1, 0, 0, 0])  # each as (0, slot)
 

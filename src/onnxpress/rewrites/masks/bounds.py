@@ -1,4 +1,4 @@
-"""The least and the most that a mask's formula can come to: interval arithmetic that also follows positions."""
+"""Bound a mask's formula by interval arithmetic that also tracks the order of query and key positions."""
 
 from __future__ import annotations
 

@@ -226,7 +226,7 @@ class Reader:
         return self._read(value, axes, depth, False) if len(dict(axes)) == len(axes) else None
 
     def _is_score_anew(self, value: ir.Value) -> bool:
-        """Whether it comes from products, positions and modest constants: from nothing that could be a mask."""
+        """Whether it comes from matmuls, positions and modest constants: from nothing that could be a mask."""
         node = value.producer()
         if node is None:
             numbers = constant(value, _LARGEST_TABLE)

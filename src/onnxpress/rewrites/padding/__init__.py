@@ -1,4 +1,4 @@
-"""Padding removal: run everything that treats each token alone on the real tokens only."""
+"""Padding removal: run the operators that treat each token alone on the real tokens only."""
 
 from __future__ import annotations
 

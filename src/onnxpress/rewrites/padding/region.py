@@ -1,4 +1,4 @@
-"""Find, from the outputs back, the nodes whose results at padded positions nobody needs."""
+"""Find the nodes whose results at padded positions are never used, working back from the outputs."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def find_region(model: ir.Model, shapes: Shapes, real: ir.Value, context: Contex
 
 
 class _Search:
-    """Sees each node after all its readers."""
+    """Visits the nodes in reverse order, so that each comes after all its readers."""
 
     def __init__(self, model: ir.Model, shapes: Shapes, real: ir.Value, context: Context) -> None:
         self.region = Region(real)
@@ -107,7 +107,7 @@ class _Search:
                 self._unneeded[node, index] = (batch_axis, axis)
 
     def _pass_on(self, node: ir.Node, unread: set[Axes]) -> None:
-        """A bias made from queries and keys has two axes of positions, so it is worked out unpacked."""
+        """Pass back which axes of an attention bias are unread. A bias has two axes of positions, so it stays unpacked."""
         for batch_axis, axis in unread:
             rows, positions = (sources_of(node, item, self._shapes) or {} for item in (batch_axis, axis))
             for index in rows.keys() & positions.keys():
@@ -164,7 +164,7 @@ def _row_wise_inputs(node: ir.Node, axes: Axes, shapes: Shapes) -> dict[int, Ent
             return None
         if shape[rows[index]] != 1:
             inputs[index] = axes
-    # With the tokens on its right, a product would need a whole matrix for each of them.
+    # With the tokens on its right, a matmul would need a whole matrix for each of them.
     return None if kind(node) == "MatMul" and 1 in inputs else inputs
 
 
