@@ -45,7 +45,7 @@ def static_candidates(graph: ir.Model, settings: Settings) -> list[Convolution]:
 
 
 def is_mostly_convolutions(graph: ir.Model, settings: Settings, bench: Workbench, feed: Tensors) -> bool:
-    """Whether convolutions do most of the work. If not, static int8 gains too little speed for the accuracy it costs."""
+    """Whether convolutions do most of the work. If not, static int8 gains too little speed for its error."""
     nodes = {node for node in graph.graph if convolution_at(node)}
     return bool(nodes and static_candidates(graph, settings)) and share_of_work(graph, nodes, bench, feed) > _MOSTLY
 

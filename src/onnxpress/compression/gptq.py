@@ -71,7 +71,7 @@ def _feedback(seen: Statistics, order: Array) -> Array | None:
 
 
 def _damped_root(correlation: Array, damping: float) -> Array:
-    """The Cholesky factor, with more damping until it exists: nearly constant channels can make the matrix indefinite."""
+    """The Cholesky factor, with more damping until it exists: nearly constant channels can make it fail."""
     np.clip(correlation, -1, 1, out=correlation)
     while True:  # it ends at the latest when the diagonal outweighs the rest of its row
         np.fill_diagonal(correlation, 1 + damping)

@@ -22,7 +22,7 @@ def token_scales(rows: Array, how: Activations) -> Array:
 
 
 def best_per_token(rows: Array, lowest: float | None = None) -> Activations:
-    """The zero point that gives the finest per-token scales for its cost. `lowest` is the input's lower bound, if any."""
+    """The zero point with the finest per-token scales for its cost. `lowest` is the input's lower bound, if any."""
     options = {Activations(): _WORTH_LOPSIDED} | {Activations(zero): 1.0 for zero in _ZERO_POINTS}
     if lowest is not None:
         options |= {Activations(zero, min(lowest, 0) * _FLOOR_ROOM): _WORTH_A_PASS for zero in _ZERO_POINTS}

@@ -68,7 +68,7 @@ def _floor(value: ir.Value) -> float:
 
 @dataclass(frozen=True)
 class Extremes:
-    """Each channel's minimum and maximum, over the even and the odd samples: [2, channels]. They always include zero."""
+    """Each channel's minimum and maximum, over the even and the odd samples: [2, channels]. Both include zero."""
 
     low: Array
     high: Array

@@ -66,7 +66,7 @@ class Search:
             )
 
     def fewest(self, is_good: Callable[[Plan], bool], is_allowed: Callable[[Plan], bool]) -> Found:
-        """The fewest layers to raise for `is_good` to hold. If no number will do, the most that `is_allowed` accepts."""
+        """The fewest layers to raise for `is_good` to hold. Failing that, the most that `is_allowed` accepts."""
         to_float: list[_Raise] = [(name, None) for name in self._order]
 
         def to_eight_bits(scheme: str) -> list[_Raise]:

@@ -179,7 +179,7 @@ class Deferred(Chunked):
 
 @dataclass(frozen=True, eq=False)
 class Computation:
-    """Work that yields the same rows of several tensors at once, such as a weight's quantized values and their scales."""
+    """Work that yields the same rows of several tensors at once, such as a weight's quantized values and scales."""
 
     source: Chunked
     compute: Callable[[slice], Sequence[Array]]

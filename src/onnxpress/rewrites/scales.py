@@ -99,7 +99,7 @@ def absorb_offsets(build: Builder, value: ir.Value, offsets: Array) -> bool:
 
 
 def foldable(value: ir.Value, numbers: Array) -> Array:
-    """The numbers nearest to `numbers` that `value` can absorb. Grouped heads share values, so they share numbers too."""
+    """The numbers nearest to `numbers` that `value` can absorb. Heads that share values must share numbers."""
     by_group = _by_group(value.producer(), numbers)
     return numbers if by_group is None else np.broadcast_to(by_group.mean(1, keepdims=True), by_group.shape).flatten()
 

@@ -23,7 +23,7 @@ def _multiply(job: Multiplication) -> ir.Value:
     build, dtype, weight = job.build, job.site.dtype, job.store.stored(job.site.channel_axis)
     how = job.store.choice.activations or usual_activations(job.input)
     x = job.coder.quantize(build, as_type(build, job.input, dtype, FLOAT), how)
-    # A weight keeps the orientation it came in, so that a tied embedding table is the same bytes. Runtimes fold this at load.
+    # A weight keeps its orientation, so that a tied embedding table is stored once. Runtimes fold this at load.
     codes = weight.codes if job.site.channel_axis else build.op("Transpose", weight.codes, perm=[1, 0])
 
     if not job.target.runtime_operators:

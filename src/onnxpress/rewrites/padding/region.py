@@ -107,7 +107,7 @@ class _Search:
                 self._unneeded[node, index] = (batch_axis, axis)
 
     def _pass_on(self, node: ir.Node, unread: set[Axes]) -> None:
-        """Pass back which axes of an attention bias are unread. A bias has two axes of positions, so it stays unpacked."""
+        """Pass back which axes of a bias are unread. A bias has two axes of positions, so it stays unpacked."""
         for batch_axis, axis in unread:
             rows, positions = (sources_of(node, item, self._shapes) or {} for item in (batch_axis, axis))
             for index in rows.keys() & positions.keys():
