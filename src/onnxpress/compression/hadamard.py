@@ -1,7 +1,8 @@
-"""Spread a token's few loud values over their neighbours: x @ W == (x @ H) @ (H.T @ W) for an orthogonal H.
+"""Hadamard rotation, as in QuaRot (arXiv 2404.00456): spread a token's outliers over neighbouring channels.
 
-After a gated activation the loud channels are others in each token, so no factor for each channel can tame them.
-Mixing can, for the price of one small product, and so is used only where the budget calls for it.
+x @ W == (x @ H) @ (H.T @ W) for an orthogonal H. After a gated activation the outliers lie in other channels for each
+token, so per-channel smoothing cannot remove them. Rotation costs a small matmul, and is used only if the budget needs
+it.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import onnx_ir as ir
 
 from onnxpress.compression.statistics import Statistics
 from onnxpress.graph.edit import Builder, weight_of
-from onnxpress.graph.linear_layers import Linear
+from onnxpress.graph.layers import Linear
 from onnxpress.graph.tensors import InMemory
 from onnxpress.runtime.tensors import Array
 
@@ -33,7 +34,7 @@ _HADAMARD = _hadamard()  # it is its own transpose
 
 
 def mixed(values: Array) -> Array:
-    """Along the last axis."""
+    """`values` with each block of the last axis rotated."""
     result: Array = (values.reshape(-1, BLOCK) @ _HADAMARD).reshape(values.shape)
     return result
 
@@ -53,13 +54,13 @@ def mixed_statistics(seen: Statistics) -> Statistics:
     )
 
 
-def mix(build: Builder, products: Sequence[Linear]) -> None:
-    """`products` share their input, and each has a weight of its own. The graph's answers do not change."""
-    x = products[0].input
+def mix(build: Builder, linears: Sequence[Linear]) -> None:
+    """Rotate the shared input of `linears`, and their weights to match. The graph's answers do not change."""
+    x = linears[0].input
     matrix = build.graph.initializers.get(MIXER) or build.weight(MIXER, _HADAMARD)
     blocks = build.op("MatMul", build.op("Reshape", x, [-1, BLOCK]), matrix)
     result = build.op("Reshape", blocks, build.op("Shape", x))
     result.dtype = ir.DataType.FLOAT
-    for product in products:
-        product.node.replace_input_with(0, result)
-        product.weight.const_value = InMemory(mixed(weight_of(product.weight).read().T).T)
+    for linear in linears:
+        linear.node.replace_input_with(0, result)
+        linear.weight.const_value = InMemory(mixed(weight_of(linear.weight).read().T).T)

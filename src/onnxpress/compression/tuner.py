@@ -91,7 +91,9 @@ class Tuner:
         self.rewritten, self.bench, self.calibration, self.progress = rewritten, bench, calibration, progress
         self.validation, self.out_of_domain = validation, out_of_domain
         # The activations' statistics serve every precision.
-        self.observed = functools.cache(lambda graph: observe(graph, bench, self.feeds("Watching activations")))
+        self.observed = functools.cache(
+            lambda graph: observe(graph, bench, self.feeds("Collecting activation statistics"))
+        )
 
     def feeds(self, stage: str) -> Iterator[Tensors]:
         """One sample at a time, so that no padding is counted."""
@@ -127,7 +129,7 @@ class Tuner:
 def meets_with_margin(
     reference: Reference, answers: Sequence[Answer], calibrated_on: Sequence[bool], budget: float
 ) -> bool:
-    """Whether the budget should also hold on samples that tuning has not seen."""
+    """Whether the budget holds with a safety margin, so that it should also hold on the test samples."""
     if not reference.fidelity(answers, budget).met:
         return False
     # Calibration overfits the samples that it saw, by as much as they now beat the ones that it did not see.

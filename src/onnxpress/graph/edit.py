@@ -1,4 +1,4 @@
-"""Looking at a graph and changing it."""
+"""Inspect and edit a graph, and the names of operator families and of our own operators."""
 
 from __future__ import annotations
 
@@ -17,6 +17,31 @@ FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataT
 # Python numbers and lists stand for int64 or float32 constants.
 Literal = Array | np.generic | int | float | Sequence[int]
 Operand = ir.Value | Literal | None
+
+ATTENTION = "onnxpress.Attention"  # see rewrites/attention_node.py
+CACHED_ATTENTION = "onnxpress.CachedAttention"
+ROTARY = "onnxpress.Rotary"  # inputs: x [batch, length, heads * size]; cos, sin [batch or 1, length, size / 2]
+GELU = "onnxpress.Gelu"  # attribute `tanh`: 1 for the tanh form
+RMS_NORM = "onnxpress.RMSNorm"  # inputs: x, gain; attribute `epsilon`
+
+# Elementwise operators: each output element depends only on the same position of the broadcast inputs.
+ELEMENTWISE = frozenset(
+    {"Add", "Sub", "Mul", "Div", "Pow", "Sum", "Min", "Max", "Mod", "Where", "Clip", "PRelu", "Cast", "Identity"}
+    | {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "And", "Or", "Xor", "Not", "IsNaN", "IsInf"}
+    | {"Abs", "Neg", "Sign", "Sqrt", "Reciprocal", "Exp", "Log", "Sin", "Cos", "Erf", "Floor", "Ceil", "Round"}
+    | {"Relu", "LeakyRelu", "Elu", "Selu", "Tanh", "Sigmoid", "HardSigmoid", "HardSwish", "Softplus", "Mish"}
+    | {"Gelu", GELU, *(f"{MICROSOFT}.{name}" for name in ("Gelu", "BiasGelu", "FastGelu", "QuickGelu"))}
+)
+# Each works along the axes from its `axis` attribute (-1 by default) on, and keeps the shape.
+LAST_AXIS_NORMS = frozenset(
+    {"LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization", RMS_NORM}
+    | {"Softmax", "LogSoftmax", "LpNormalization"}
+)
+REDUCTIONS = frozenset(
+    {"ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceL1", "ReduceL2", "ReduceSumSquare"}
+)
+# The same elements in the same order, under another shape.
+RESHAPES = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten"})
 
 
 def kind(node: ir.Node | None) -> str:

@@ -1,4 +1,4 @@
-"""A model's inputs: what they are called, and which values are valid."""
+"""A model's inputs and outputs: their names, their valid values, and a decoder's key/value cache."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxpress.graph.edit import attribute, kind, stored_tensor
-from onnxpress.graph.operators import RESHAPES
+from onnxpress.graph.edit import RESHAPES, attribute, kind, stored_tensor
+from onnxpress.runtime.generation.ports import LOGITS_TO_KEEP, PAST, PRESENT
 from onnxpress.runtime.padding import is_mask
 
 TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
@@ -23,7 +23,7 @@ class InputSpec:
     name: str
     dtype: np.dtype[np.generic]
     shape: tuple[int | str, ...]  # an unnamed length is ""
-    limit: int | None = None  # it indexes a table with this many rows
+    limit: int | None = None  # it indexes an embedding table with this many rows
     # A graph does not show these. They are learnt by running a PyTorch module.
     padding: float | None = None  # what it holds at padded positions
     points_into: int | str | None = None  # it holds positions along this length
@@ -65,19 +65,19 @@ def _table_sizes(value: ir.Value) -> list[int]:
 
 
 def name_lengths(model: ir.Model) -> None:
-    """Give the inputs' lengths names that can be trusted: equal where they must be equal, and nowhere else."""
+    """Rename the inputs' dynamic axes, so that two have the same name only if their lengths must be equal."""
     shapes = {value: [_length(dim) for dim in value.shape] for value in model.graph.inputs if value.shape is not None}
     texts = {value: shape for value, shape in shapes.items() if value.name in TEXT_INPUTS and len(shape) == 2}
     # With a cache of past keys, the mask is longer than the ids.
-    has_cache = any("past" in (value.name or "") for value in shapes)
+    has_past = any("past" in (value.name or "") for value in shapes)
     has_ids = any(value.name == "input_ids" for value in texts)
     for value, shape in shapes.items():
         names = _own_names(value.name or "", shape)
         if value in texts:
-            names = [BATCH, names[1] if has_cache else LENGTH]
+            names = [BATCH, names[1] if has_past else LENGTH]
         elif texts:
             # Without ids, another input holds the tokens: as embeddings, or as audio.
-            follows_text = not has_cache and (not has_ids or _is_square_mask(value.name or "", shape))
+            follows_text = not has_past and (not has_ids or _is_square_mask(value.name or "", shape))
             names = _beside_text(value.name or "", names, list(texts.values()), follows_text)
         value.shape = ir.Shape([dim if isinstance(dim, int) else name for dim, name in zip(shape, names, strict=True)])
 
@@ -93,10 +93,10 @@ def _is_square_mask(port: str, shape: _Names) -> bool:
 
 
 def _beside_text(port: str, names: _Names, texts: list[_Names], follows_text: bool) -> _Names:
-    """Another input's names, once the text's are BATCH and LENGTH.
+    """The axis names of an input beside the text inputs, whose own axes are BATCH and LENGTH.
 
-    People who export by hand use one name for lengths that need not be equal: the numbers of images and of
-    captions, or the lengths of a source and of its translation. Those are kept apart.
+    Hand-made exports often reuse one name for lengths that may differ, such as the numbers of images and of captions.
+    Those get separate names.
     """
     batches, lengths = ({shape[axis] for shape in texts} for axis in (0, 1))
     results: _Names = []
@@ -110,3 +110,25 @@ def _beside_text(port: str, names: _Names, texts: list[_Names], follows_text: bo
         else:
             results.append(name)
     return results
+
+
+def find_input(model: ir.Model, name: str) -> ir.Value | None:
+    return next((value for value in model.graph.inputs if value.name == name), None)
+
+
+def has_cache(model: ir.Model) -> bool:
+    return any((value.name or "").startswith(PAST) for value in model.graph.inputs)
+
+
+def cache_pairs(model: ir.Model) -> list[tuple[ir.Value, ir.Value]]:
+    """Each input of the cache, with the output that fills it for the next call."""
+    presents = {(value.name or "").removeprefix(PRESENT): value for value in model.graph.outputs}
+    pasts = [value for value in model.graph.inputs if (value.name or "").startswith(PAST)]
+    return [(past, presents[(past.name or "").removeprefix(PAST)]) for past in pasts]
+
+
+def keep_all_logits_by_default(model: ir.Model) -> None:
+    """Give the input that limits the logits a default of "all", since Optimum feeds only inputs that it knows."""
+    if (asked := find_input(model, LOGITS_TO_KEEP)) is not None:
+        asked.const_value = ir.Tensor(np.array(0, np.int64))
+        model.graph.register_initializer(asked)

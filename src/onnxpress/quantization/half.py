@@ -1,4 +1,4 @@
-"""Carry out a plan for fp16. The model's inputs and outputs keep their types, but for a cache of ours."""
+"""Convert a graph to fp16. Inputs and outputs keep their types, except for a key/value cache that we added."""
 
 from __future__ import annotations
 
@@ -8,17 +8,31 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpress.graph.dtypes import fill_dtypes
-from onnxpress.graph.edit import Builder, attribute, kind, made_by, operand, replace, sort_and_prune, stored_tensor
+from onnxpress.graph.edit import (
+    ELEMENTWISE,
+    MICROSOFT,
+    Builder,
+    attribute,
+    kind,
+    made_by,
+    operand,
+    operands,
+    replace,
+    sort_and_prune,
+    stored_tensor,
+)
 from onnxpress.graph.tensors import Converted, chunked
 from onnxpress.quantization.half_plan import MASKED, HalfPlan, plan_half
-from onnxpress.quantization.half_transposes import shield_transposes
 from onnxpress.quantization.settings import Settings
 
 HALF, FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
+# ONNX Runtime removes these, or moves a Transpose across them, before it fuses a Transpose into a MatMul.
+_SEEN_THROUGH = (*ELEMENTWISE, "Dropout", "Transpose")
+
 
 def to_half(model: ir.Model, settings: Settings, overflowing: Iterable[str] = ()) -> dict[str, str]:
-    """Turn to fp16 what may, if the precision asks for it. Returns why each weight that did not turn stayed."""
+    """Convert what is safe to fp16, if the precision asks for it. Returns why each other weight stays in fp32."""
     if not settings.precision.half:
         return {}
     fill_dtypes(model)
@@ -58,7 +72,7 @@ def _apply(model: ir.Model, plan: HalfPlan) -> None:
 
 
 def _shield_norm(build: Builder, value: ir.Value) -> None:
-    """Put a copy between a widening Cast and a spelled-out LayerNorm.
+    """Put a copy between a widening Cast and a decomposed LayerNorm.
 
     ONNX Runtime would fuse the two into one node with an fp16 input and an fp32 gain, which opset 17 forbids.
     """
@@ -91,7 +105,7 @@ def _cancel(narrowing: ir.Node) -> None:
 
 
 def _store_in_half(value: ir.Value) -> None:
-    """A constant that is only ever narrowed is stored narrow."""
+    """Store a constant in fp16 if all its readers cast it to fp16."""
     tensor, readers = stored_tensor(value), value.consumers()
     if tensor is None or not tensor.dtype.is_floating_point() or value.is_graph_output():
         return
@@ -114,3 +128,31 @@ def narrow_ports(model: ir.Model, pairs: Sequence[tuple[ir.Value, ir.Value]]) ->
             if kind(node) == "Cast":
                 replace(node.outputs[0], given)
     sort_and_prune(model)
+
+
+def shield_transposes(model: ir.Model) -> None:
+    """Put a copy between an fp16 Transpose of the batch axis and its MatMul. The caller sorts the graph afterwards.
+
+    On a CPU, ONNX Runtime widens the MatMul to fp32, swaps the Transpose with the new Cast, and fuses the two. If the
+    Transpose moves the first axis, as after a batch-first LSTM, version 1.32 then crashes while loading.
+    """
+    build = Builder(model)
+    for node in list(model.graph.all_nodes()):
+        for index, value in enumerate(operands(node)) if kind(node) in ("MatMul", f"{MICROSOFT}.FusedMatMul") else ():
+            is_float = value.dtype in (None, ir.DataType.FLOAT16, ir.DataType.FLOAT)
+            if is_float and not made_by(value, "Sum") and _follows_batch_transpose(value):
+                copy = build.within(node.graph).op("Sum", value)  # the runtime would remove an Identity
+                copy.type = value.type
+                node.replace_input_with(index, copy)
+
+
+def _follows_batch_transpose(value: ir.Value) -> bool:
+    while node := made_by(value, *_SEEN_THROUGH):
+        order = list(attribute(node, "perm", ()))
+        if len(order) > 2 and order[0] != 0 and node.outputs[0].dtype == ir.DataType.FLOAT16:
+            return True
+        changing = {source for source in operands(node) if source.const_value is None}
+        if len(changing) != 1:
+            return False
+        (value,) = changing
+    return False

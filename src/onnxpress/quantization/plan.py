@@ -1,4 +1,4 @@
-"""What happens to each weight, and why."""
+"""The quantization plan: which scheme each weight gets and why, and the report of how it ended up stored."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from onnxpress.graph.dtypes import type_name
 from onnxpress.graph.edit import FLOATS
 from onnxpress.quantization.grid import Rounded
 from onnxpress.quantization.settings import DEFAULT_BLOCK_SIZE, Settings
 from onnxpress.quantization.sites import MIN_VALUES, Role, Weight
+from onnxpress.results import WeightReport
 from onnxpress.runtime.tensors import Array
 
 # A classifier's few columns, or a table of token types: quantizing them saves nothing, and every answer feels it.
@@ -19,16 +21,16 @@ _NARROW, _NARROW_MAX_VALUES = 32, 1 << 16
 
 @dataclass(frozen=True)
 class Activations:
-    """How the input of an integer product becomes eight bits."""
+    """How the input of an integer matmul is quantized to uint8."""
 
-    zero_point: int = 128  # the code for 0.0: lower where the input is mostly positive
+    zero_point: int = 128  # stands for 0.0; lower where the input is mostly positive
     lowest: float | None = None  # the input never goes below this, so a token's scale needs only its maximum
     static_scale: float | None = None  # None gives each token a scale of its own
 
 
 @dataclass(frozen=True)
 class Range:
-    """The numbers that a value between convolutions can hold: `(code - zero_point) * scale`, for codes up to 255."""
+    """The static range of an activation between convolutions: q from 0 to 255 stands for `(q - zero_point) * scale`."""
 
     scale: float
     zero_point: int
@@ -41,7 +43,7 @@ class Choice:
     # What calibration adds:
     activations: Activations | None = None
     rounded: Rounded | None = None
-    bias_shift: Array | None = None  # takes out the mean error that rounding leaves
+    bias_shift: Array | None = None  # bias correction: cancels the mean rounding error
     ranges: Mapping[str, Range] = field(default_factory=dict)  # of the values around a static convolution, by name
 
 
@@ -49,7 +51,7 @@ Plan = dict[str, Choice]  # by the weight's name
 
 
 def plain_plan(weights: Sequence[Weight], settings: Settings) -> Plan:
-    """The plan that needs no data."""
+    """The plan without calibration."""
     return {weight.name: _choose(weight, settings) for weight in weights}
 
 
@@ -66,7 +68,7 @@ def _choose(weight: Weight, settings: Settings) -> Choice:
     if scheme is None:
         return Choice(None, "already fp16" if dtype == ir.DataType.FLOAT16 else "")
     if weight.scales_a_table:
-        return Choice(None, "the scales of a table that is already quantized")
+        return Choice(None, "the scales of an embedding table that is already quantized")
     if weight.other_readers:
         return Choice(None, f"read as it is by {', '.join(weight.other_readers)}")
     if any(site.dtype.bitwidth > 32 for site in weight.sites):
@@ -81,7 +83,7 @@ def _choose(weight: Weight, settings: Settings) -> Choice:
     else:
         choice = Choice(scheme)
     if _least_size(weight, choice, settings) >= tensor.nbytes:
-        return Choice(None, "its channels are so short that codes and scales would take more room")
+        return Choice(None, "its channels are so short that quantized values and scales would take more room")
     return choice
 
 
@@ -95,7 +97,7 @@ def in_blocks(weight: Weight, scheme: str | None, settings: Settings) -> bool:
 
 
 def _least_size(weight: Weight, choice: Choice, settings: Settings) -> int:
-    """The bytes of codes and scales, with the padding that blocks need."""
+    """The bytes of quantized values and scales, with the padding that blocks need."""
     matrix, size = weight.matrix, 0
     for axis in {site.channel_axis for site in weight.sites}:
         channels, depth = (matrix.width, matrix.height) if axis else (matrix.height, matrix.width)
@@ -105,3 +107,21 @@ def _least_size(weight: Weight, choice: Choice, settings: Settings) -> int:
         else:
             size += channels * (depth + (0 if settings.granularity == "tensor" else 4))
     return size
+
+
+def report_weights(
+    weights: Sequence[Weight], plan: Plan, settings: Settings, stayed_wide: dict[str, str]
+) -> tuple[WeightReport, ...]:
+    """`weights` are those that `plan` was made for, in the graph that it has since been applied to."""
+    reports = []
+    for weight in weights:
+        choice, tensor = plan[weight.name], weight.value.const_value
+        assert tensor is not None
+        reason = choice.reason
+        if choice.scheme is None and settings.precision.half and tensor.dtype != ir.DataType.FLOAT16:
+            kept = f"read by an operator that stays in {type_name(tensor.dtype)}"
+            reason = stayed_wide.get(weight.name) or reason or kept
+        reports.append(
+            WeightReport(weight.name, tuple(tensor.shape.numpy()), choice.scheme or type_name(tensor.dtype), reason)
+        )
+    return tuple(reports)

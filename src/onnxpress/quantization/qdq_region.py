@@ -1,4 +1,4 @@
-"""The part of a convolutional network that can run on eight-bit codes, from one convolution to the next."""
+"""Find the QDQ region: the part of a convolutional network that can stay in int8 between convolutions."""
 
 from __future__ import annotations
 
@@ -13,16 +13,16 @@ from onnxpress.graph.shapes import Shapes
 
 # ONNX Runtime has an integer kernel for each of these.
 _ARITHMETIC = ("Add", "Mul", "Concat", "Sigmoid", "LeakyRelu", "AveragePool", "GlobalAveragePool")
-# These only pick among their input's values, so codes pass through them as they are.
+# These only pick among their input's values, so quantized values pass through them as they are.
 _PICKING = ("MaxPool", "Resize", "Slice", "Split")
 
 
 @dataclass(frozen=True)
 class Step:
-    """One operator on codes. Quantizing its result does the work of the Relu or Clip that follows."""
+    """One operator in the region. Quantizing its result does the work of the Relu or Clip that follows."""
 
     node: ir.Node
-    inputs: tuple[ir.Value, ...]  # the node's first, which are coded
+    inputs: tuple[ir.Value, ...]  # the node's leading inputs, which are quantized
     clamps: tuple[ir.Node, ...] = ()
     ceiling: float = math.inf  # the clamps leave everything from 0 to this alone
 
@@ -36,15 +36,15 @@ class Step:
 
 
 def find_qdq_region(model: ir.Model, convolutions: Collection[ir.Node]) -> list[Step]:
-    """`convolutions` and whatever can pass codes between them, in order."""
+    """`convolutions` and the operators between them that can run on quantized values, in order."""
     shapes = Shapes(model)
     needed = {operand(node, 0) for node in convolutions}
-    coded, possible = set(needed), []
+    quantized, possible = set(needed), []
     for node in model.graph:
-        inputs = (operand(node, 0),) if node in convolutions else _coded_inputs(node, shapes)
-        if inputs and coded.issuperset(inputs):
+        inputs = (operand(node, 0),) if node in convolutions else _quantized_inputs(node, shapes)
+        if inputs and quantized.issuperset(inputs):
             possible.append(Step(node, inputs) if kind(node) in _PICKING else _with_clamps(node, inputs))
-            coded.update(possible[-1].outputs)
+            quantized.update(possible[-1].outputs)
     # What leads to no further convolution stays in float, and is rounded once less.
     steps = []
     for step in reversed(possible):
@@ -69,7 +69,7 @@ def ceiling_of(node: ir.Node) -> float | None:
     return math.inf if kind(node) == "Relu" else None
 
 
-def _coded_inputs(node: ir.Node, shapes: Shapes) -> tuple[ir.Value, ...]:
+def _quantized_inputs(node: ir.Node, shapes: Shapes) -> tuple[ir.Value, ...]:
     if kind(node) == "Resize" and attribute(node, "mode", "nearest") != "nearest":
         return ()
     if attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":  # it fills in a value of its own
@@ -88,7 +88,7 @@ def _with_clamps(node: ir.Node, inputs: tuple[ir.Value, ...]) -> Step:
     first = sole_reader(node.outputs[0])
     if first is None or first.graph is not node.graph or (ceiling := ceiling_of(first)) is None:
         return Step(node, inputs)
-    # Smoothing turns a Clip into a Relu and a ceiling for each channel.
+    # Cross-layer equalization turns a Clip into a Relu and a ceiling for each channel.
     second = sole_reader(first.outputs[0], "Min")
     tops = constant(second.inputs[1]) if second and second.graph is node.graph and len(second.inputs) == 2 else None
     if second is None or tops is None or (tops <= 0).any():

@@ -1,7 +1,7 @@
-"""Compute once what the rows of a batch begin with alike, such as a ranker's prompt and query.
+"""Compute a prefix that the rows of a batch share only once, such as a reranker's prompt and query.
 
-Under causal attention a token's result depends on nothing after it. So where a row has had the same inputs as the
-row above at every token so far, it has the same result, and is left out of all the work that takes tokens one by one.
+Under causal attention a token's result depends only on the tokens up to it. A token whose prefix equals that of the row
+above therefore has the same result, and is left out of all per-token work.
 """
 
 from __future__ import annotations
@@ -11,9 +11,8 @@ import dataclasses
 import numpy as np
 import onnx_ir as ir
 
-from onnxpress.graph.edit import Builder, attribute, kind, operand, replace, sort_and_prune
+from onnxpress.graph.edit import ATTENTION, Builder, attribute, kind, operand, replace, sort_and_prune
 from onnxpress.graph.extract import upstream
-from onnxpress.graph.operators import ATTENTION
 from onnxpress.rewrites.attention_node import Packing, Sharing, attention_at
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
 
@@ -84,4 +83,4 @@ def _sharing(build: Builder, packing: Packing, inputs: list[ir.Value]) -> Sharin
     return Sharing(distinct, build.op("Sub", build.op("Gather", build.op("CumSum", new_cells, 0), cells), 1))
 
 
-REWRITE = Rewrite("layers that compute a shared prefix once", share_prefixes)
+REWRITE = Rewrite("shared_prefixes", "layers that compute a shared prefix once", share_prefixes)

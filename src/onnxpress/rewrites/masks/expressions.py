@@ -13,8 +13,19 @@ import onnx_ir as ir
 
 from onnxpress.graph import dims
 from onnxpress.graph.dims import Dim, Shape
-from onnxpress.graph.edit import attribute, constant, integers, kind, made_by, operand, operands, optional, scalar
-from onnxpress.graph.operators import ELEMENTWISE, RESHAPES
+from onnxpress.graph.edit import (
+    ELEMENTWISE,
+    RESHAPES,
+    attribute,
+    constant,
+    integers,
+    kind,
+    made_by,
+    operand,
+    operands,
+    optional,
+    scalar,
+)
 from onnxpress.graph.shapes import Shapes
 from onnxpress.runtime.tensors import Array
 
@@ -215,7 +226,7 @@ class Reader:
         return self._read(value, axes, depth, False) if len(dict(axes)) == len(axes) else None
 
     def _is_score_anew(self, value: ir.Value) -> bool:
-        """Whether it comes from products, positions and modest constants: from nothing that could be a mask."""
+        """Whether it comes from matmuls, positions and modest constants: from nothing that could be a mask."""
         node = value.producer()
         if node is None:
             numbers = constant(value, _LARGEST_TABLE)
