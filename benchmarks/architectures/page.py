@@ -11,10 +11,11 @@ from benchmarks.architectures.outcome import Outcome, Share, Status
 _OPENING = """\
 # Models
 
-onnxpress has no code for any one architecture. This page says what became of a tiny random model of each encoder and
+Use this page to see whether an architecture builds. Rewrites and quantization go by a graph's structure, so most
+architectures need no code of their own. The tables give the result for a tiny random model of each encoder and
 vision architecture in Transformers {transformers}, with PyTorch {torch} and ONNX Runtime {onnxruntime}:
-**{built} of {tried} build and verify ({share:.1%}).** `python -m benchmarks.architectures` writes it; give that command
-names, such as `bert swin`, to try only those.
+**{built} of {tried} build and verify ({share:.1%}).** `python -m benchmarks.architectures` writes this page.
+Give that command names, such as `bert swin`, to try only those.
 
 ## What is swept
 
@@ -29,16 +30,16 @@ gates and layer scales are far from zero. It is built in `fp32` and `int8`, for 
 and for embeddings otherwise, with no budget and no search. It counts as built if all of these hold:
 
 - The bundle passes its own checks, at shapes and paddings that tracing never saw.
-- `fp32` is within 70 dB of a freshly loaded PyTorch model at yet another shape, and different inputs get different
-  answers.
-- `int8` holds int8 weights, and is within 15 dB of PyTorch.
+- `fp32` reaches an SQNR of 70 dB against a freshly loaded PyTorch model at yet another shape, and different inputs get
+  different answers.
+- `int8` holds int8 weights, and reaches 15 dB against PyTorch.
 
 Random weights show that a graph is right. How much accuracy a trained model keeps is measured by its own build. Text
 models share one small tokenizer here; a real one must be a tokenizer that can be saved as `tokenizer.json`.
 
 ## Reading the tables
 
-**Attention** counts the attentions that were recognised, of those found. **Padding removed** counts the products that
+**Attention** counts the attention blocks that were fused, of those found. **Padding removed** counts the matmuls that
 run on real tokens only, of those that would run on every token. A dash means that there are none. A model without
 either is still right, only slower; see [Rewrites](rewrites.md).
 """
