@@ -8,7 +8,7 @@ from onnxpress.graph.edit import is_used, operands
 from onnxpress.rewrites import REWRITES, cache, causality, grouped_heads, rotary, shared_prefixes
 from onnxpress.rewrites.rewrite import Context
 
-CONTEXT = Context(evaluate)
+CONTEXT = Context(evaluate, exact_at_padding=False, binary_inputs=frozenset(["attention_mask"]))
 # The tests of generation hold the one rewrite that changes a graph's ports.
 KEEPING_PORTS = [rewrite for rewrite in REWRITES if rewrite is not cache.REWRITE]
 each_rewrite = pytest.mark.parametrize("rewrite", KEEPING_PORTS, ids=[rewrite.name for rewrite in KEEPING_PORTS])
@@ -47,14 +47,16 @@ def test_in_its_turn_it_matches_and_leaves_a_tidy_graph_with_the_same_ports(rewr
         assert known.issuperset(operands(node))
         assert any(map(is_used, node.outputs))
         known.update(node.outputs)
-    assert Rewritten(example(rewrite), model, {}).agrees(RAGGED)
+    is_per_token = len(model.graph.outputs[0].shape) == 3
+    assert Rewritten(example(rewrite), model, {}).agrees(RAGGED, tokens=["y"] * is_per_token, zeros=False)
 
 
 @each_rewrite
 def test_the_others_do_without_it(rewrite):
     model = loaded(example(rewrite))
     outcomes = {step: step.apply(model, CONTEXT) for step in REWRITES if step is not rewrite}
-    assert Rewritten(example(rewrite), model, outcomes).agrees(RAGGED)
+    is_per_token = len(model.graph.outputs[0].shape) == 3
+    assert Rewritten(example(rewrite), model, outcomes).agrees(RAGGED, tokens=["y"] * is_per_token, zeros=False)
 
 
 @each_rewrite
@@ -63,7 +65,8 @@ def test_it_leaves_the_model_that_it_was_cloned_from_alone(rewrite):
     for step in REWRITES[: REWRITES.index(rewrite)]:
         step.apply(model, CONTEXT)
     rewrite.apply(model.clone(), CONTEXT)
-    assert Rewritten(example(rewrite), model, {}).agrees(RAGGED)
+    is_per_token = len(model.graph.outputs[0].shape) == 3
+    assert Rewritten(example(rewrite), model, {}).agrees(RAGGED, tokens=["y"] * is_per_token, zeros=False)
 
 
 @each_rewrite

@@ -88,7 +88,7 @@ def report(result, module):
 )
 def test_what_torch_exports(tmp_path, model_type, implementation, opset):
     export(tmp_path / "in.onnx", model_type, implementation, opset)
-    result, _ = optimized(tmp_path)
+    result, _ = optimized(tmp_path, drop_padding=MODELS[model_type][0] == "CausalLM")  # its logits are per token
     assert not any(item.backed_off for item in result.rewrites)
     assert report(result, attention).count == 2
     assert model_type == "vit" or 0 < report(result, padding).count == report(result, padding).candidates

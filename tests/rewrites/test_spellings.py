@@ -129,8 +129,7 @@ def test_a_mask_on_queries_too_leaves_no_bias():
 
 def test_a_mask_on_queries_too_stays_if_padded_positions_are_to_be_kept():
     result = rewritten(encoder(*TOKENS, bias=PAIRS), keep_padding=True)
-    assert not result.count(attention)
-    assert "kept" in result.outcomes[attention.REWRITE].reason
+    assert [attention_at(node).bias is not None for node in result.nodes(ATTENTION)] == [True, True]
     assert result.agrees(RAGGED)
 
 

@@ -21,7 +21,7 @@ from onnxpress.rewrites.attention_match import Addend, Fill, Match, Step
 from onnxpress.rewrites.layouts import unfold_heads
 from onnxpress.rewrites.masks.bounds import Assumed, Keys, bounds
 from onnxpress.rewrites.masks.expressions import Expression, Operation, Reader, Role
-from onnxpress.rewrites.masks.padding import Padding, find_padding, is_always, is_causal, is_visible
+from onnxpress.rewrites.masks.padding import build_expression, find_padding, is_always, is_causal, is_visible
 from onnxpress.rewrites.rewrite import Context
 
 _LOWEST = float(np.finfo(np.float32).min)
@@ -62,7 +62,7 @@ class BiasMaker:
             value = self._composed(_absorbing(reader, steps) or steps)
             if value is not None and (match.guarded or len(steps) > 1):  # a padded query must not give NaN
                 value = self._op("Max", value, _LOWEST)
-            return Bias(value, self._real(found), None, is_causal(whole, cases), False)
+            return Bias(value, self._real(found.is_real), None, is_causal(whole, cases), False)
         exact = _absorbing(reader, steps)
         if exact is None and not sees_a_key(_ANYWHERE):
             return None
@@ -73,15 +73,15 @@ class BiasMaker:
         # Keys may still be skipped if only a row without real tokens can be blind. That row is computed whole.
         can_skip = found is not None and not context.why_keep_padding
         if can_skip and found is not None and is_visible(whole, Keys.ALL, found.at_real_keys()):
-            return Bias(value, self._real(found), blind, False, False)
+            return Bias(value, self._real(found.is_real), blind, False, False)
         return Bias(value, None, blind, False, can_skip)
 
     def _new_reader(self, *sizes: int) -> Reader:
         return Reader(self._shapes, dict(zip(Role, sizes, strict=True)), self._context.binary_inputs)
 
-    def _real_tokens(self, padding: Padding) -> ir.Value:
+    def _real_tokens(self, is_real: Expression) -> ir.Value:
         build = self._build
-        real = padding.add_to(build)
+        real = build_expression(build, is_real)
         if not self._context.exact_at_padding:
             return real
         count = build.reduce("ReduceMax", build.cast(real, ir.DataType.INT64), 1)

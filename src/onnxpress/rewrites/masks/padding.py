@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -48,18 +49,23 @@ class Padding:
             for key, query in itertools.product(self.real_cases, repeat=2)
         ]
 
-    def add_to(self, build: Builder) -> ir.Value:
-        """As bool [batch, length]."""
-        return _built(build, self.is_real)
-
 
 def find_padding(bias: Expression, binary_inputs: Collection[str]) -> Padding | None:
     """The first condition on a key alone under which `bias` hides that key from every query."""
     for padding in _candidates(bias, binary_inputs):
         is_hidden = all(bounds(bias, Keys.ALL, dict(case))[1] < HIDDEN for case in padding.padded_cases)
         if is_hidden and any(is_visible(bias, keys, padding.between_real_tokens()) for keys in Keys):
-            return padding
+            return dataclasses.replace(padding, is_real=_canonical(padding.is_real, binary_inputs))
     return None
+
+
+def _canonical(is_real: Expression, binary_inputs: Collection[str]) -> Expression:
+    """One spelling of "the mask is not 0", so that layers which spell it differently are packed together."""
+    for source in zero_at_padding(is_real, binary_inputs):
+        token = Token(source, Role.KEY)
+        if is_always(0, is_real, Keys.ALL, [{token: _FALSE}]):
+            return token if source.dtype == BOOL else Operation("Cast", (token,), BOOL)
+    return is_real
 
 
 def is_visible(bias: Expression, keys: Keys, cases: list[Assumed]) -> bool:
@@ -112,9 +118,10 @@ def _both_ways(condition: Expression, if_true: Sequence[_Case], if_false: Sequen
 def _other_than_zero(token: Token, binary_inputs: Collection[str]) -> list[Span]:
     """The positive values first."""
     dtype = token.source.dtype
-    if dtype == BOOL or (token.source.is_graph_input() and token.source.name in binary_inputs):
+    is_integer = dtype is not None and dtype.is_integer()  # a mask of floats may weigh its keys, whoever makes it
+    if dtype == BOOL or (is_integer and token.source.is_graph_input() and token.source.name in binary_inputs):
         return [_TRUE]
-    least = 1.0 if dtype is not None and dtype.is_integer() else float(np.finfo(np.float32).smallest_subnormal)
+    least = 1.0 if is_integer else float(np.finfo(np.float32).smallest_subnormal)
     return [(least, math.inf), (-math.inf, -least)]
 
 
@@ -135,16 +142,18 @@ def _can_build(expression: Expression) -> bool:
     )
 
 
-def _built(build: Builder, expression: Expression) -> ir.Value:
+def build_expression(build: Builder, expression: Expression) -> ir.Value:
+    """Nodes that compute a formula of keys alone, as [batch, length]."""
     if isinstance(expression, Token):
         return expression.source
     assert isinstance(expression, Operation) and expression.dtype is not None
     if expression.operator == "Cast":
-        return build.cast(_built(build, expression.arguments[0]), expression.dtype)
+        return build.cast(build_expression(build, expression.arguments[0]), expression.dtype)
     if expression.operator in ("Identity", SCORE):
-        return _built(build, expression.arguments[0])
+        return build_expression(build, expression.arguments[0])
     dtype = next(filter(None, map(_dtype, expression.arguments))).numpy()
     inputs = [
-        np.array(item, dtype) if isinstance(item, float) else _built(build, item) for item in expression.arguments
+        np.array(item, dtype) if isinstance(item, float) else build_expression(build, item)
+        for item in expression.arguments
     ]
     return build.op(expression.operator, *inputs)
