@@ -20,13 +20,14 @@ from onnxruntime.quantization import quantize_dynamic
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from transformers.exporters import OnnxConfig, OnnxExporter
 
+from onnxpress.errors import quiet
 from onnxpress.evaluation.fidelity import Reference
 from onnxpress.evaluation.sampling import choose_samples, with_continuations
 from onnxpress.evaluation.timing import take_turns, time_generating, timed
 from onnxpress.export.checkpoints.prompts import find_scoring
 from onnxpress.export.opening import open_source
 from onnxpress.export.source import SourceOptions
-from onnxpress.export.tracing.runner import quiet, use_threads
+from onnxpress.export.tracing.runner import use_threads
 from onnxpress.pipeline.loaded_models import like_bundle
 from onnxpress.runtime.bundle import open_bundle
 from onnxpress.runtime.generation.decoder import open_decoder

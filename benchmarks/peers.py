@@ -14,9 +14,9 @@ from onnxruntime.quantization import quantize_dynamic
 from transformers.exporters import OnnxConfig, OnnxExporter
 
 from benchmarks.results import FLOAT, PEERS
+from onnxpress.errors import quiet
 from onnxpress.export.exporters import exporter_of
 from onnxpress.export.source import Source
-from onnxpress.export.tracing.runner import quiet
 from onnxpress.runtime.tensors import Tensors
 
 

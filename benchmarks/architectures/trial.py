@@ -21,9 +21,8 @@ from benchmarks.architectures.catalogue import Architecture, find
 from benchmarks.architectures.checkpoints import random_pixels, save_checkpoint
 from benchmarks.architectures.outcome import Outcome, Share, Status
 from benchmarks.architectures.shrinking import POSITIONS
-from onnxpress.errors import OnnxpressError, first_line
+from onnxpress.errors import OnnxpressError, first_line, quiet
 from onnxpress.evaluation.checks import CLOSE_DB, output_db
-from onnxpress.export.tracing.runner import quiet
 from onnxpress.results import BuildResult, RewriteReport
 from onnxpress.rewrites import attention, padding
 from onnxpress.runtime.session import Session

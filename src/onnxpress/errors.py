@@ -1,8 +1,10 @@
-"""The one error that onnxpress raises on purpose."""
+"""The one error that onnxpress raises on purpose, and what it does with other libraries' errors and warnings."""
 
 from __future__ import annotations
 
 import contextlib
+import logging
+import warnings
 from collections.abc import Iterable, Iterator
 from numbers import Real
 
@@ -41,3 +43,16 @@ def needing_the_full_install(what: str) -> Iterator[None]:
             "runs and verifies bundles. For everything else, run `pip uninstall onnxpress-runtime`, and then "
             "`pip install .` in a clone of onnxpress."
         ) from error
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Hide the libraries' advice to their own developers. What matters to a user comes as an error or a check."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)

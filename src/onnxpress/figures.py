@@ -19,8 +19,15 @@ def decibels(db: float | None) -> str:
     return "exact" if db >= EXACT_DB else "no match" if db <= -EXACT_DB else f"{db:.1f} dB"
 
 
+def percent(db: float) -> str:
+    """The error's size as a share of the answers' size."""
+    share = 100 * 10 ** (-db / 20)
+    return "under 0.01%" if share < 0.01 else f"{share:.2g}%" if share < 10 else f"{share:.0f}%"
+
+
 def closeness(fidelity: Fidelity) -> str:
-    return decibels(fidelity.db) + ("" if fidelity.divergence is None else f", KL {fidelity.divergence:.2g}")
+    error = f", {percent(fidelity.db)} error" if 0 < fidelity.db < EXACT_DB else ""
+    return decibels(fidelity.db) + error + ("" if fidelity.divergence is None else f", KL {fidelity.divergence:.2g}")
 
 
 def milliseconds(time: float) -> str:

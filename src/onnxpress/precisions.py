@@ -35,8 +35,8 @@ Verdicts = Mapping[str, bool | None]  # by precision; None for a file that was n
 
 
 def verdicts_of(result: BuildResult) -> Verdicts:
-    """A fault in the graph that all the files are made from fails each of them."""
-    is_sound = all(check.passed is not False for check in result.checks)
+    """A fault in the graph that all the files are made from, or in their processor, fails each of them."""
+    is_sound = all(check.passed is not False for check in (*result.checks, *result.library_checks))
     return {file.precision: is_sound and file.passed for file in result.files}
 
 

@@ -40,6 +40,7 @@ class Fidelity:
     samples: int
     score: Score | None = None
     divergence: float | None = None  # for generation: KL from the original's next tokens, in nats
+    in_words: str = ""  # as in "the same label on 63 of 64"
 
     @property
     def met(self) -> bool:
@@ -110,6 +111,9 @@ class BuildResult:
     checks: tuple[Check, ...]  # of the rewritten fp32 graph that every file is made from
     samples: SampleReport
     notes: tuple[str, ...]
+    original_engine: str = "PyTorch"  # what the speeds are compared with
+    library: str = ""  # whose answers on raw inputs the bundle was held to, or why there were none
+    library_checks: tuple[Check, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -258,6 +262,15 @@ class Span:
 
 
 @dataclass(frozen=True)
+class Segment:
+    """A part of a transcript. `start` and `end` count seconds."""
+
+    text: str
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
 class Prediction:
     """What a model says of one input. Each task fills the fields that it has."""
 
@@ -266,5 +279,6 @@ class Prediction:
     score: float | None = None
     vector: tuple[float, ...] | None = None
     outputs: dict[str, list[object]] | None = None  # for a model without a task
-    truncated: bool = False  # the text or recording was too long, and its end was not read
+    truncated: bool = False  # the text or recording was too long, and a part of it was not read
     text: str | None = None  # a transcript, or generated text
+    segments: tuple[Segment, ...] | None = None  # a transcript, chunk by chunk

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -68,6 +67,4 @@ def write_card(
 
 def _needs_only_its_tokenizer(text: TextSettings) -> bool:
     """Every setting that tokenizer.json cannot hold, such as a prefix, has its default."""
-    return dataclasses.replace(text, chat_prompt=None) == TextSettings(
-        text.max_length, text.pad_id, text.pad_left, text.mask_token, model_max_length=text.model_max_length
-    )
+    return not (text.lower_case or text.prefix or text.prompt or text.message_format) and text.pools_prompt

@@ -13,6 +13,7 @@ from markupsafe import Markup
 from onnxpress.bundle.layer_chart import layer_bars
 from onnxpress.bundle.previews import first_numbers, thumbnail
 from onnxpress.bundle.templating import fill
+from onnxpress.bundle.verdict import next_command, remarks, summary
 from onnxpress.evaluation.evaluator import MovedSample
 from onnxpress.figures import left_alone
 from onnxpress.results import BuildResult, Prediction
@@ -47,6 +48,9 @@ def write_report(folder: Path, result: BuildResult, command: str, moved: Mapping
         style=Markup(style),
         # The page's policy allows this one style sheet and embedded images, and nothing else.
         style_hash=Markup(base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()),
+        summaries={file.precision: summary(result, file) for file in result.files},
+        remarks=list(remarks(result)),
+        next_command=next_command(result, "OUTPUT"),
         layer_bars=layer_bars,
         left_alone=left_alone,
         thumbnail=thumbnail,

@@ -65,7 +65,9 @@ AllowPickle = Annotated[
 ]
 Init = Annotated[str | None, Option(metavar="JSON", help="For file.py:Class: its arguments, by name.")]
 Weights = Annotated[Path | None, Option(help="For a module: a safetensors file or a state dict.")]
-Tokenizer = Annotated[str | None, Option(metavar="ID", help="For a module: its tokenizer's Hub id or folder.")]
+Tokenizer = Annotated[
+    str | None, Option(metavar="ID", help="A tokenizer's Hub id or folder, for a module or a checkpoint without one.")
+]
 Preprocessor = Annotated[str | None, Option(metavar="ID", help="For a module: its image processor's Hub id or folder.")]
 ExampleInputs = Annotated[Path | None, Option(help="For a module: an .npz file with an array for each input.")]
 DynamicAxes = Annotated[

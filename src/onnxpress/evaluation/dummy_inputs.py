@@ -91,6 +91,9 @@ def make_feed(specs: Sequence[InputSpec], case: Case, pad_id: int | None = None,
             values = np.maximum(real.cumsum(1) - 1, 0)
         elif spec.limit is not None:
             values = random.integers(_SPECIAL_IDS if spec.limit > 4 * _SPECIAL_IDS else 0, spec.limit, shape)
+            if spec.last is not None:
+                values = np.where(values == spec.last, (values + 1) % spec.limit, values)
+                values[np.arange(len(real)), (real * np.arange(1, case.length + 1)).argmax(1)] = spec.last
             if spec.padding is not None and len(shape) == 2:  # the model tells padding by this id, and by no mask
                 others = np.where(values == spec.padding, (values + 1) % spec.limit, values)
                 values = np.where(real_tokens(*shape), others, spec.padding)

@@ -38,14 +38,15 @@ class Reference:
         return sqnr((right.values for right, _ in pairs), (answer.values for _, answer in pairs))
 
     def fidelity(self, actual: Sequence[Answer], budget: float) -> Fidelity:
-        metric = self.processor.task.metric
+        metric = self.processor.metric
         comparable = all(
             a.values.shape == b.values.shape and np.isfinite(b.values).all()
             for a, b in zip(self.expected, actual, strict=True)
         )
         agreement = min(metric.agreement(self.expected, actual), 1.0) if comparable else 0.0
         divergence = metric.divergence(self.expected, actual) if metric.divergence and comparable else None
-        return Fidelity(self.db(actual), metric.name, agreement, budget, len(actual), divergence=divergence)
+        words = metric.in_words.format(value=agreement, samples=len(actual), count=round(agreement * len(actual)))
+        return Fidelity(self.db(actual), metric.name, agreement, budget, len(actual), None, divergence, words)
 
     def errors(self, actual: Sequence[Answer]) -> list[float]:
         """Each sample's own ratio in dB."""

@@ -55,6 +55,7 @@ class Original:
 
     def open(self, open_file: OpenFile) -> Runner:
         run = open_file(self.source.run) if isinstance(self.source.run, Path) else self.source.run
+        run = self.source.completed(run)
         return only_outputs(run, self.outputs) if self.outputs else run
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxpress.errors import OnnxpressError
+from onnxpress.export.sentence_folder import MODULES, is_cross_encoder
 from onnxpress.export.source import SourceOptions
 from onnxpress.json_files import read_settings
 from onnxpress.runtime import tasks
@@ -28,7 +29,7 @@ class Exporter:
     @property
     def takes_any_graph(self) -> bool:
         """Whether an .onnx file or a module can serve. For the others, processing is learnt from the checkpoint."""
-        return self.module == "encoders"
+        return self.module in ("encoders", "sentences")
 
 
 _SEQUENCE = "ForSequenceClassification"
@@ -43,8 +44,8 @@ EXPORTERS = (
     ),
     Exporter(tasks.question_answering.TASK, "encoders", "ForQuestionAnswering", ("ForQuestionAnswering",)),
     Exporter(tasks.fill_mask.TASK, "encoders", "ForMaskedLM", ("ForMaskedLM",)),
-    Exporter(tasks.text_ranking.TASK, "encoders", _SEQUENCE),
-    Exporter(tasks.feature_extraction.TASK, "encoders", "", pools=True),
+    Exporter(tasks.text_ranking.TASK, "sentences", _SEQUENCE),
+    Exporter(tasks.feature_extraction.TASK, "sentences", "", pools=True),
     Exporter(
         tasks.image_classification.TASK,
         "encoders",
@@ -89,9 +90,14 @@ def detect_task(options: SourceOptions, folder: Path, config: Mapping[str, Any])
     fitting = [item.task for item in EXPORTERS if architecture.endswith(item.heads)]
     task = min(fitting, key=lambda task: (task.kind is Kind.AUDIO) != hears, default=None)
     is_classifier = task is tasks.text_classification.TASK
-    if is_classifier and len(config.get("id2label") or "01") == 1:
+    # The Trainer marks any head with one output as a regression, so a ranker is also told by what else saved it.
+    was_ranker = is_cross_encoder(folder) or any(key.startswith(("sbert_ce", "sentence_trans")) for key in config)
+    has_one_output = len(config.get("id2label") or "01") == 1
+    if is_classifier and has_one_output and (was_ranker or config.get("problem_type") != "regression"):
         return tasks.text_ranking.TASK
-    if (folder / "modules.json").is_file() and not is_classifier:
+    if is_cross_encoder(folder) and not is_classifier:
+        return tasks.text_ranking.TASK
+    if (folder / MODULES).is_file() and not is_classifier:
         return tasks.feature_extraction.TASK
     if config.get("is_encoder_decoder") and architecture.endswith(("ForConditionalGeneration", "MTModel", "HeadModel")):
         return tasks.generation.SPEECH_TO_TEXT if hears else tasks.generation.TEXT_TO_TEXT

@@ -17,7 +17,7 @@ from onnxpress.graph.ports import InputSpec
 from onnxpress.json_files import write_json
 from onnxpress.runtime.bundle import open_processor
 from onnxpress.runtime.manifest import Manifest, hash_files, write_manifest
-from onnxpress.runtime.processors.processor import Processor
+from onnxpress.runtime.processors.processor import AnswerSettings, Processor
 from onnxpress.runtime.processors.tokenization import TextSettings
 from onnxpress.runtime.tasks.task import Task
 
@@ -33,6 +33,7 @@ class ProcessorFiles:
     text: TextSettings | None = None
     inputs: tuple[InputSpec, ...] = ()  # those that it makes, unless the model decides that
     notes: tuple[str, ...] = ()
+    answers: AnswerSettings | None = None  # if they do not follow from config.json
 
     def and_then(self, save: Callable[[Path], object]) -> ProcessorFiles:
         return dataclasses.replace(self, save=lambda folder: (self.save(folder), save(folder)))
@@ -81,5 +82,7 @@ def write_folder(
     if (text := files.text) is not None:
         is_fixed = any(spec.name == "input_ids" and spec.shape[1:] == (text.max_length,) for spec in inputs)
         settle_tokenizer(folder, text, [spec.name for spec in inputs], is_fixed)
-    write_manifest(folder, Manifest("", None, task.name, text, hash_files(folder)))
+    is_regression = task.regression is not None and config.get("problem_type") == "regression"
+    answers = files.answers or AnswerSettings("identity" if is_regression else None)
+    write_manifest(folder, Manifest("", None, task.name, text, hash_files(folder), answers=answers))
     return open_processor(folder)

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import glob
+import os
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,13 +17,13 @@ from huggingface_hub import errors as hub_errors
 
 from onnxpress.disk.files import disk_failure, way_out
 from onnxpress.errors import OnnxpressError, first_line
-from onnxpress.export.hub_weights import download_one_by_one
+from onnxpress.export.checkpoints.safetensors_index import weight_files
+from onnxpress.export.hub_weights import download_one_by_one, listed_files
 from onnxpress.export.source import SourceOptions
 from onnxpress.json_files import read_json
 
 _SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja"]
-_WEIGHTS = ["model.safetensors", "model-*.safetensors", "[0-9]*/model.safetensors"]
-_PICKLES = ["pytorch_model*.bin", "[0-9]*/pytorch_model.bin"]
+ADAPTER_CONFIG = "adapter_config.json"
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*"]
 
 
@@ -29,14 +32,19 @@ class Checkpoint:
     options: SourceOptions
     folder: Path  # with its settings; the weights are there after `fetch_weights`
     on_hub: bool
+    tokenizer: Checkpoint | None = None  # from --tokenizer
+    origin: Checkpoint | None = None  # the adapter that this was merged from
+    temporary: tempfile.TemporaryDirectory[str] | None = None  # it removes `folder` once nothing refers to it
 
     @property
     def name(self) -> str:
+        if self.origin is not None:
+            return self.origin.name
         return self.options.model if self.on_hub else self.folder.resolve().name
 
     @property
     def revision(self) -> str | None:
-        return self.folder.name if self.on_hub else None
+        return self.origin.revision if self.origin else self.folder.name if self.on_hub else None
 
     @property
     def config(self) -> dict[str, Any]:
@@ -48,6 +56,8 @@ class Checkpoint:
 
     def licence(self) -> dict[str, str]:
         """The `license` keys of the model's own card. Empty if it has none, or the card is out of reach."""
+        if self.origin is not None:
+            return self.origin.licence()
         try:
             card = self.folder / "README.md"
             if self.on_hub:  # apart from the settings, so that a cache without the card still builds offline
@@ -67,29 +77,31 @@ class Checkpoint:
                 licence["license_link"] = f"https://huggingface.co/{self.name}/blob/{self.revision}/{link}"
         return licence if "license" in licence else {}
 
+    def has_file(self, name: str) -> bool:
+        """Whether or not it has been downloaded."""
+        return (self.folder / name).is_file() or (self.on_hub and name in listed_files(self.name, self.folder))
+
     def fetch_weights(self) -> None:
-        if self.on_hub:
-            self._download_weights([*_WEIGHTS, *(["*.py"] * self.options.trust_remote_code)])
-        needs_pickles = not any(self.folder.glob("model*.safetensors"))
-        if needs_pickles and not self.options.allow_pickle:
+        names, code = weight_files(self.folder), ["*.py"] * self.options.trust_remote_code
+        self.download(["model.safetensors", *map(glob.escape, names), "[0-9]*/model.safetensors", *code])
+        missing = [name for name in weight_files(self.folder) if not (self.folder / name).is_file()]
+        if missing and missing != ["model.safetensors"]:
+            raise OnnxpressError(f"{self.options.model} lacks {missing[0]}, which its index names. Fetch it again.")
+        if missing and not self.options.allow_pickle:
             raise OnnxpressError(
                 f"{self.options.model} has no model.safetensors. If its weights are in pytorch_model.bin and you "
                 "trust where it came from, pass --allow-pickle."
             )
-        if self.on_hub and self.options.allow_pickle:
-            self._download_weights(_PICKLES[not needs_pickles :])
+        if self.options.allow_pickle:
+            pickles = weight_files(self.folder, "pytorch_model.bin") if missing else []
+            self.download([*map(glob.escape, pickles), "[0-9]*/pytorch_model.bin"])
 
-    def _download_weights(self, patterns: list[str]) -> None:
+    def download(self, patterns: list[str]) -> None:
+        if not self.on_hub:
+            return
         with _explained(self.name, self.revision):
             download_one_by_one(self.name, self.folder, patterns, _OTHER_RUNTIMES)
         _download(self.name, self.revision, patterns)
-
-
-def find_checkpoint(options: SourceOptions) -> Checkpoint:
-    checkpoint = find_files(options)
-    if not (checkpoint.folder / "config.json").is_file():
-        raise OnnxpressError(f"{options.model} has no config.json. Give a model that `save_pretrained` wrote.")
-    return checkpoint
 
 
 def find_files(options: SourceOptions) -> Checkpoint:
@@ -103,6 +115,20 @@ def find_files(options: SourceOptions) -> Checkpoint:
     else:
         checkpoint = Checkpoint(options, _download(options.model, options.revision, _SETTINGS), on_hub=True)
     return checkpoint
+
+
+def files_of(given: Any, trust_remote_code: bool) -> Checkpoint:
+    """A tokenizer's or a preprocessor's folder, from its Hub id, its path or the object itself."""
+    if isinstance(given, str | os.PathLike):
+        return find_files(SourceOptions(os.fspath(given), trust_remote_code=trust_remote_code))
+    if not hasattr(given, "save_pretrained"):
+        raise OnnxpressError(
+            f"A {type(given).__name__} is no tokenizer or preprocessor. Give a Hub id, a folder or the object."
+        )
+    temporary = tempfile.TemporaryDirectory(prefix="onnxpress-")
+    given.save_pretrained(temporary.name)
+    options = SourceOptions(f"the {type(given).__name__}", trust_remote_code=trust_remote_code)
+    return Checkpoint(options, Path(temporary.name), False, temporary=temporary)
 
 
 def _download(model: str, revision: str | None, patterns: list[str]) -> Path:

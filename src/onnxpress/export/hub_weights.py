@@ -15,13 +15,16 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 
 
+def listed_files(model: str, snapshot: Path) -> list[str]:
+    try:
+        return [file.path for file in huggingface_hub.get_cached_repo_tree(model, revision=snapshot.name)]
+    except hub_errors.CachedRepoTreeNotFoundError:
+        return []
+
+
 def download_one_by_one(model: str, snapshot: Path, wanted: list[str], unwanted: list[str]) -> None:
     """Add files to `snapshot`, a commit's folder in the cache. It adds none if the cache has no list of them."""
-    try:
-        listed = huggingface_hub.get_cached_repo_tree(model, revision=snapshot.name)
-    except hub_errors.CachedRepoTreeNotFoundError:
-        return
-    for name in filter_repo_objects([file.path for file in listed], allow_patterns=wanted, ignore_patterns=unwanted):
+    for name in filter_repo_objects(listed_files(model, snapshot), allow_patterns=wanted, ignore_patterns=unwanted):
         if not (snapshot / name).exists():
             with _clearing_partial_copies(snapshot.parent.parent):
                 huggingface_hub.hf_hub_download(model, name, revision=snapshot.name)

@@ -13,8 +13,7 @@ import transformers
 from PIL import Image
 from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
 
-from onnxpress.errors import OnnxpressError, first_line
-from onnxpress.export.tracing.runner import quiet
+from onnxpress.errors import OnnxpressError, first_line, quiet
 from onnxpress.json_files import read_json, write_json
 from onnxpress.runtime.processors.image import PLAIN_SETTINGS, ImageTransform, dummy_image
 from onnxpress.runtime.tensors import Array

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import shutil
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,15 @@ import onnx_ir as ir
 from onnxpress.errors import OnnxpressError
 from onnxpress.export.exporters import detect_task, exporter_of
 from onnxpress.export.folder import ProcessorFiles, class_names, write_folder
+from onnxpress.export.hub import Checkpoint
 from onnxpress.export.paths import without_paths
-from onnxpress.export.source import Export, Source, SourceOptions
+from onnxpress.export.sentence_folder import (
+    SentenceFolder,
+    ranker_activation,
+    read_sentence_folder,
+    with_sentence_settings,
+)
+from onnxpress.export.source import Export, Library, Source, SourceOptions
 from onnxpress.graph.edit import opset
 from onnxpress.graph.normalize import normalize, strip_traces
 from onnxpress.graph.opsets import with_opset
@@ -20,6 +28,7 @@ from onnxpress.graph.ports import TEXT_INPUTS, input_specs, output_names
 from onnxpress.graph.reading import read_model
 from onnxpress.json_files import read_settings
 from onnxpress.runtime.padding import PADDINGS_KEY
+from onnxpress.runtime.processors.processor import AnswerSettings
 from onnxpress.runtime.processors.tokenization import USUAL_MAX_LENGTH, TextSettings
 from onnxpress.runtime.sample import Kind
 from onnxpress.runtime.tasks import find_task
@@ -43,6 +52,7 @@ def open_onnx(options: SourceOptions, bundle: Path) -> Source:
         ("--prompt", options.prompt),
         ("--score-tokens", options.score_tokens),
         ("--score-temperature", options.score_temperature),
+        ("--language", options.language),
     ):
         if given:
             raise OnnxpressError(f"{flag} does not apply to an ONNX file. Leave it out.")
@@ -59,10 +69,25 @@ def open_onnx(options: SourceOptions, bundle: Path) -> Source:
     is_exact = task.kind is Kind.FEED and not options.drop_padding and PADDINGS_KEY not in file.model.metadata_props
     config = {**config, PADDINGS_KEY: {}} if is_exact else {k: v for k, v in config.items() if k != PADDINGS_KEY}
 
-    def save_files(bundle: Path) -> None:
-        for name in _COMPANIONS[task.kind]:
-            if (folder / name).is_file():
-                shutil.copyfile(folder / name, bundle / name)
+    beside = Checkpoint(dataclasses.replace(options, model=str(folder)), folder, on_hub=False)
+    sentence = read_sentence_folder(folder) if exporter_of(task).module == "sentences" else None
+    files, head = _processor_files(beside, task, sentence), None
+    if (
+        sentence is not None
+        and not sentence.is_cross_encoder
+        and task.outputs[-1] not in outputs
+        and exporter_of(task).pools
+    ):
+        from onnxpress.export.file_pooling import FilePooling  # torch takes seconds to import
+
+        assert files.text is not None
+        head = FilePooling(file.model, sentence, options, files.text)
+        inputs, outputs, files = [*inputs, *head.new_inputs], (*outputs, task.outputs[-1]), files.and_then(head.save)
+    elif sentence is not None and files.text and (sentence.truncate_dim or not files.text.pools_prompt):
+        raise OnnxpressError(
+            f"{path.name} pools by itself, so it cannot follow truncate_dim or include_prompt in the files beside it. "
+            "Build from the checkpoint."
+        )
 
     def export() -> Export:
         strip_traces(file.model)
@@ -70,16 +95,50 @@ def open_onnx(options: SourceOptions, bundle: Path) -> Source:
         metadata = file.model.metadata_props
         metadata.update({key: without_paths(value) for key, value in metadata.items()})
         file.model.graph.name = without_paths(file.model.graph.name or "main")
-        return Export(with_opset(file.model, options.opset or 1, "--opset"))
+        graph = with_opset(file.model, options.opset or 1, "--opset")
+        return Export(head.added_to(graph) if head else graph)
 
-    text = _text_settings(folder, config) if task.kind in (Kind.TEXT, Kind.PAIR) else None
-    processor = write_folder(bundle, task, config, labels, ProcessorFiles(save_files, text), inputs)
+    def library() -> Library | str:
+        from onnxpress.export.libraries.onnx_files import file_library  # Transformers takes seconds to import
+
+        return file_library(beside, processor, sentence, head is not None)
+
+    processor = write_folder(bundle, task, config, labels, files, inputs)
     note = "No config.json with a tokenizer or preprocessor that fits lies beside the file, so it is taken as arrays."
-    notes: tuple[str, ...] = (note,) if task.kind is Kind.FEED and options.task is None else ()
+    notes: tuple[str, ...] = (note,) if task.kind is Kind.FEED and options.task is None else files.notes
     if task.name == "feature-extraction" and "sentence_embedding" not in outputs:
         notes = ("The file does no pooling, so `run` and the checks take the mean of its tokens, not normalised.",)
-    return Source(
-        path.name, None, processor, inputs, outputs, file.size, path, export, notes, paddings=processor.paddings
+    source = Source(path.name, None, processor, inputs, outputs, file.size, path, export, notes, library=library)
+    return dataclasses.replace(source, paddings=processor.paddings, completed=head.after if head else source.completed)
+
+
+def _processor_files(beside: Checkpoint, task: Task, sentence: SentenceFolder | None) -> ProcessorFiles:
+    folder, options = beside.folder, beside.options
+    if (options.prompts or options.prompt_name) and exporter_of(task).module != "sentences":
+        raise OnnxpressError("--prompts and --prompt-name are for embedders and cross-encoders. Leave them out.")
+    if task.kind is Kind.IMAGE:
+        from onnxpress.export.preprocessors import image_preprocessor  # Transformers takes seconds to import
+
+        return image_preprocessor(beside)
+
+    def save(bundle: Path) -> None:
+        for name in _COMPANIONS[task.kind]:
+            if (folder / name).is_file():
+                shutil.copyfile(folder / name, bundle / name)
+
+    if task.kind is Kind.FEED:
+        return ProcessorFiles(save)
+    config = read_settings(folder / "config.json")
+    text = with_sentence_settings(_text_settings(folder, config, task, sentence), sentence, options)
+    if text.message_format:
+        from onnxpress.export.preprocessors import load_tokenizer, with_chat_template
+
+        text = with_chat_template(text, load_tokenizer(beside))
+    if task.name != "text-ranking":
+        return ProcessorFiles(save, text)
+    outputs = len(config.get("id2label") or "0")
+    return ProcessorFiles(
+        save, text, answers=AnswerSettings(ranker_activation(folder, config, 1) if outputs == 1 else None)
     )
 
 
@@ -116,12 +175,16 @@ def _task(options: SourceOptions, folder: Path, config: dict[str, Any], model: i
     return next(filter(fits, guesses), find_task("tensors"))
 
 
-def _text_settings(folder: Path, config: dict[str, Any]) -> TextSettings:
-    stated = read_settings(folder / "tokenizer_config.json")
+def _text_settings(folder: Path, config: dict[str, Any], task: Task, sentence: SentenceFolder | None) -> TextSettings:
+    stated = read_settings(folder / "tokenizer_config.json") | dict(sentence.tokenizer if sentence else {})
     mask, positions = stated.get("mask_token"), config.get("max_position_embeddings") or USUAL_MAX_LENGTH
     return TextSettings(
         int(min(stated.get("model_max_length") or positions, positions)),
         config.get("pad_token_id") or 0,
         stated.get("padding_side") == "left",
         mask["content"] if isinstance(mask, dict) else mask,
+        truncate_left=stated.get("truncation_side") == "left" and not task.reads_offsets,
+        spaces_start_words=not (read_settings(folder / "tokenizer.json").get("model") or {}).get(
+            "continuing_subword_prefix"
+        ),
     )

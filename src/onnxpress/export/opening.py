@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 import tempfile
 from pathlib import Path
@@ -9,10 +10,13 @@ from pathlib import Path
 from onnxpress.errors import OnnxpressError, needing_the_full_install, unknown_choice
 from onnxpress.export.checkpoints.prompts import ranks_by_prompt
 from onnxpress.export.exporters import detect_task, exporter_of
-from onnxpress.export.hub import Checkpoint, find_checkpoint
+from onnxpress.export.hub import ADAPTER_CONFIG, Checkpoint, files_of, find_files
 from onnxpress.export.modules.request import ModuleOptions, names_module
 from onnxpress.export.onnx_file import open_onnx
+from onnxpress.export.refusals import refuse_unsupported
+from onnxpress.export.sentence_folder import MODULES, is_cross_encoder
 from onnxpress.export.source import POOLINGS, Source, SourceOptions
+from onnxpress.runtime.sample import Kind
 from onnxpress.runtime.tasks import find_task
 from onnxpress.runtime.tasks.task import Task
 
@@ -28,20 +32,36 @@ def open_source(options: SourceOptions, folder: Path | None = None) -> Source:
         raise unknown_choice("pooling", options.pooling, POOLINGS)
     if names_module(options.model) or (options.module is not None and options.module.instance is not None):
         return _open_module(options, folder)
-    if options.module is not None:
+    is_file = Path(options.model).suffix.lower() == ".onnx" and not Path(options.model).is_dir()
+    if options.module is not None and (is_file or set(options.module.given()) != {"tokenizer"}):
         raise options.module.misplaced()
-    if Path(options.model).suffix.lower() == ".onnx" and not Path(options.model).is_dir():
+    if is_file:
         return open_onnx(options, folder)
-    checkpoint = find_checkpoint(options)
-    _refuse_exported(checkpoint)
-    prompted = ranks_by_prompt(options, checkpoint.config)
+    tokenizer = options.module and files_of(options.module.tokenizer, options.trust_remote_code)
+    return _open_checkpoint(options, tokenizer, folder)
+
+
+def _open_checkpoint(options: SourceOptions, tokenizer: Checkpoint | None, folder: Path) -> Source:
+    checkpoint = find_files(options)
+    refuse_unsupported(checkpoint)
+    if checkpoint.has_file(ADAPTER_CONFIG):
+        with needing_the_full_install("An adapter"):
+            from onnxpress.export.checkpoints.adapters import merged_checkpoint  # torch takes seconds to import
+        checkpoint = merged_checkpoint(checkpoint)
+    checkpoint = dataclasses.replace(checkpoint, tokenizer=tokenizer)
+    prompted = ranks_by_prompt(options, checkpoint.config, (checkpoint.folder / MODULES).is_file())
     task = (
         find_task(options.task or "text-ranking")
         if prompted
         else detect_task(options, checkpoint.folder, checkpoint.config)
     )
     _refuse_idle_options(options, task, prompted)
-    if not (name := "reranker" if prompted else exporter_of(task).module):
+    if tokenizer is not None and not task.processor.generates and task.kind not in (Kind.TEXT, Kind.PAIR):
+        raise OnnxpressError(f"{task.name} takes no tokenizer from elsewhere. Leave out --tokenizer.")
+    name = "reranker" if prompted else exporter_of(task).module
+    if task.name == "text-classification" and is_cross_encoder(checkpoint.folder):
+        name = "sentences"
+    if not name:
         raise OnnxpressError(
             f"The task {task.name} is for ONNX files and PyTorch modules. Leave out --task, or choose another."
         )
@@ -49,14 +69,6 @@ def open_source(options: SourceOptions, folder: Path | None = None) -> Source:
         module = importlib.import_module(f"onnxpress.export.checkpoints.{name}")
     source: Source = module.export(checkpoint, task, folder)
     return source
-
-
-def _refuse_exported(checkpoint: Checkpoint) -> None:
-    """A bundle, or another exporter's output, looks like a checkpoint until its weights are needed."""
-    folder = checkpoint.folder
-    has_weights = checkpoint.on_hub or any(folder.glob("*.safetensors")) or any(folder.glob("*.bin"))
-    if not has_weights and (exported := sorted([*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")])):
-        raise OnnxpressError(f"{folder} holds ONNX files and no checkpoint. Name one of them, such as {exported[0]}.")
 
 
 def _open_module(options: SourceOptions, folder: Path) -> Source:
@@ -67,6 +79,8 @@ def _open_module(options: SourceOptions, folder: Path) -> Source:
         raise OnnxpressError("A module's forward does its own pooling. Leave out --pooling.")
     if options.prompt or options.score_tokens or options.score_temperature is not None:
         raise OnnxpressError("A module's forward makes its own score. Leave out --prompt and the --score options.")
+    if options.prompts or options.prompt_name or options.language:
+        raise OnnxpressError("A module takes no --prompts, --prompt-name or --language. Leave them out.")
 
     with needing_the_full_install("A PyTorch module"):
         from onnxpress.export.modules.opening import open_module  # torch takes seconds to import
@@ -77,6 +91,10 @@ def _open_module(options: SourceOptions, folder: Path) -> Source:
 def _refuse_idle_options(options: SourceOptions, task: Task, prompted: bool) -> None:
     if options.pooling and not exporter_of(task).pools:
         raise OnnxpressError(f"{task.name} makes no embedding to pool. Leave out --pooling.")
+    if (options.prompts or options.prompt_name) and (prompted or exporter_of(task).module != "sentences"):
+        raise OnnxpressError("--prompts and --prompt-name are for embedders and cross-encoders. Leave them out.")
+    if options.language is not None and "language" not in task.processor.options:
+        raise OnnxpressError(f"{task.name} has no language to choose in this model. Leave out --language.")
     if (prompted and task.name != "text-ranking") or (not prompted and options.score_temperature is not None):
         raise OnnxpressError(
             "--prompt, --score-tokens and --score-temperature make a language model rank documents. "

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
 
-from onnxpress.errors import OnnxpressError, first_line
-from onnxpress.export.checkpoints.quirks import token_table
+from onnxpress.errors import OnnxpressError, first_line, quiet
+from onnxpress.export.checkpoints.quirks import id_limit, token_table
 from onnxpress.export.folder import ProcessorFiles
 from onnxpress.export.hub import Checkpoint
 from onnxpress.export.image_settings import matching_settings, needs_torchvision, unchecked_settings
-from onnxpress.export.tracing.runner import quiet
 from onnxpress.graph.ports import BATCH, InputSpec
 from onnxpress.json_files import read_json, read_settings
 from onnxpress.runtime.processors.tokenization import USUAL_MAX_LENGTH, TextSettings
@@ -24,43 +26,72 @@ _VOCABULARY_FILES = ("tokenizer.json", "vocab.*", "*.model")
 _NO_LIMIT = 1_000_000  # Transformers gives 1e30 for a maximum length that it does not know
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any(file for pattern in _VOCABULARY_FILES for file in folder.glob(pattern))
+
+
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
-    name, folder = checkpoint.options.model, checkpoint.folder
-    # Without these files Transformers makes up a tokenizer that knows no words.
-    if not any(file for pattern in _VOCABULARY_FILES for file in folder.glob(pattern)):
-        raise OnnxpressError(f"{name} has no tokenizer. Save it beside the model with `tokenizer.save_pretrained`.")
+    checkpoint = checkpoint.tokenizer or checkpoint
+    name = checkpoint.options.model
+    if not has_tokenizer(checkpoint.folder):  # Transformers would make up a tokenizer that knows no words
+        raise OnnxpressError(f"{name} has no tokenizer. Name the one that it was trained with in --tokenizer.")
     tokenizer = load_processor(checkpoint, transformers.AutoTokenizer, "tokenizer")
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise OnnxpressError(f"The tokenizer of {name} cannot be saved as tokenizer.json, which a bundle needs.")
     return tokenizer
 
 
-def text_preprocessor(checkpoint: Checkpoint, model: Any, task: Task) -> ProcessorFiles:
-    return tokenizer_preprocessor(checkpoint, task, position_limit(model), getattr(model.config, "pad_token_id", None))
+def limited_tokenizer(
+    checkpoint: Checkpoint, task: Task, positions: int | None, overrides: Mapping[str, Any] = MappingProxyType({})
+) -> Any:
+    """The checkpoint's tokenizer, with a maximum length that the model can take."""
+    tokenizer = load_tokenizer(checkpoint)
+    for name, value in overrides.items():
+        setattr(tokenizer, name, value)
+    limits = [limit for limit in (tokenizer.model_max_length, positions) if limit and limit < _NO_LIMIT]
+    tokenizer.model_max_length = int(min(limits, default=USUAL_MAX_LENGTH))
+    if task.reads_offsets:
+        tokenizer.truncation_side = "right"
+    return tokenizer
+
+
+def text_preprocessor(
+    checkpoint: Checkpoint, model: Any, task: Task, overrides: Mapping[str, Any] = MappingProxyType({})
+) -> ProcessorFiles:
+    if checkpoint.tokenizer is not None and (words := len(load_tokenizer(checkpoint))) > id_limit(model):
+        raise OnnxpressError(
+            f"The tokenizer has {words:,} tokens, and the model's table only {id_limit(model):,}. "
+            "Give the --tokenizer that it was trained with."
+        )
+    pad_id = getattr(model.config, "pad_token_id", None)
+    return tokenizer_preprocessor(checkpoint, task, position_limit(model), pad_id, overrides)
 
 
 def tokenizer_preprocessor(
-    checkpoint: Checkpoint, task: Task, positions: int | None, model_pad_id: int | None
+    checkpoint: Checkpoint,
+    task: Task,
+    positions: int | None,
+    model_pad_id: int | None,
+    overrides: Mapping[str, Any] = MappingProxyType({}),
 ) -> ProcessorFiles:
-    folder, tokenizer = checkpoint.folder, load_tokenizer(checkpoint)
-    sentence = _sentence_settings(folder / "sentence_bert_config.json", task)
-    prompts = _sentence_settings(folder / "config_sentence_transformers.json", task)
-    limits = [sentence.get("max_seq_length"), tokenizer.model_max_length, positions]
+    tokenizer = limited_tokenizer(checkpoint, task, positions, overrides)
     settings = TextSettings(
-        int(min((limit for limit in limits if limit and limit < _NO_LIMIT), default=USUAL_MAX_LENGTH)),
+        tokenizer.model_max_length,
         (model_pad_id or 0) if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
         tokenizer.padding_side == "left",
         tokenizer.mask_token,
-        bool(sentence.get("do_lower_case")),
-        (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name"), ""),
         model_max_length=positions,
+        truncate_left=tokenizer.truncation_side == "left",
+        spaces_start_words=not getattr(tokenizer.backend_tokenizer.model, "continuing_subword_prefix", None),
     )
-    tokenizer.model_max_length = settings.max_length
     return ProcessorFiles(tokenizer.save_pretrained, settings)
 
 
-def _sentence_settings(path: Path, task: Task) -> dict[str, Any]:
-    return read_settings(path) if task.name == "feature-extraction" else {}
+def with_chat_template(text: TextSettings, tokenizer: Any) -> TextSettings:
+    template = tokenizer.chat_template
+    template = template.get("default") if isinstance(template, dict) else template
+    variables = {**tokenizer.special_tokens_map, **text.chat_variables}
+    return dataclasses.replace(text, chat_template=template, chat_variables=variables if template else {})
 
 
 def position_limit(model: Any) -> int | None:

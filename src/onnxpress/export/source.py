@@ -10,8 +10,10 @@ import onnx_ir as ir
 
 from onnxpress.export.modules.request import ModuleOptions
 from onnxpress.graph.ports import InputSpec
+from onnxpress.results import Prediction
 from onnxpress.runtime.padding import Paddings
-from onnxpress.runtime.processors.processor import Processor
+from onnxpress.runtime.processors.processor import Call, Processor
+from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tensors import Runner, Tensors
 
 DEFAULT_OPSET = 21  # the newest that ONNX Runtime 1.22 and the browser both load with IR version 10
@@ -34,6 +36,9 @@ class SourceOptions:
     held_bytes: int | None = None  # a checkpoint that takes more than this in fp32 is read from its files as it runs
     module: ModuleOptions | None = None
     drop_padding: bool = False  # for a model without a task: outputs at padded positions are not compared
+    prompts: Mapping[str, str] | None = None
+    prompt_name: str | None = None
+    language: str | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,19 @@ class Export:
 
 
 @dataclass(frozen=True)
+class Library:
+    """Answers to raw inputs from the library that saved the model, through none of our processing."""
+
+    name: str  # as the verdict says it: "sentence-transformers' encode"
+    # The third argument is the original, opened. Only a library that cannot load the model itself runs that.
+    answer: Callable[[Sequence[Sample], Call, Runner], list[Prediction]]
+    least_db: float = 60.0
+    reads_long: bool = True  # it treats an input that is too long as we mean to
+    suited: Callable[[Sample], Sample] = lambda sample: sample  # as an input on which its answer is well defined
+    comparable: Callable[[Sample, Prediction], Prediction] = lambda sample, prediction: prediction
+
+
+@dataclass(frozen=True)
 class Source:
     name: str  # a Hub id, or a file's or folder's name without the user's path
     revision: str | None
@@ -65,3 +83,5 @@ class Source:
     licence: Callable[[], dict[str, str]] = dict  # as its model card states it; this may download the card
     example: Tensors | None = None  # the user's own example inputs
     paddings: Paddings | None = None  # the inputs that mark padding, if their names do not tell
+    library: Callable[[], Library | str] = lambda: "no library answers for a module or for plain arrays"  # or why none
+    completed: Callable[[Runner], Runner] = lambda run: run  # adds what an ONNX file leaves to the files beside it

@@ -33,6 +33,7 @@ def settle_tokenizer(bundle: Path, text: TextSettings, inputs: Sequence[str], fi
     config = {key: value for key, value in read_settings(path).items() if key not in _LEFTOVERS}
     config["model_max_length"] = text.max_length
     config["padding_side"] = "left" if text.pad_left else "right"
+    config["truncation_side"] = "left" if text.truncate_left else "right"
     if (template := bundle / "chat_template.jinja").is_file():  # Transformers.js looks for it only here
         config["chat_template"] = template.read_text(encoding="utf-8")
     # Given token types that it lacks, ONNX Runtime refuses to run; not given them, Optimum fills in zeros.
@@ -54,7 +55,7 @@ def _store_lengths(path: Path, text: TextSettings, fixed_length: bool) -> None:
     stored = path.read_text(encoding="utf-8")
     content = json.loads(stored)  # edited as JSON, since saving it again could move it to a newer format
     content["truncation"] = {
-        "direction": "Right",
+        "direction": "Left" if text.truncate_left else "Right",
         "max_length": text.max_length,
         "strategy": "LongestFirst",
         "stride": 0,

@@ -24,11 +24,12 @@ class InputSpec:
     dtype: np.dtype[np.generic]
     shape: tuple[int | str, ...]  # an unnamed length is ""
     limit: int | None = None  # it indexes an embedding table with this many rows
-    # A graph does not show these. They are learnt by running a PyTorch module.
+    # A graph does not show these. They are learnt from a PyTorch module.
     padding: float | None = None  # what it holds at padded positions
     points_into: int | str | None = None  # it holds positions along this length
     bounds: tuple[float, float] | None = None  # where nothing else is known: the least and the most in the example
     lengths: Mapping[str, range] | None = None  # the sizes that the model takes, for each free axis but the batch
+    last: int | None = None  # the id that must end each row, and stand nowhere else in it
 
 
 def input_specs(model: ir.Model) -> list[InputSpec]:

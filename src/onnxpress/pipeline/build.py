@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from onnxpress.arguments import (
@@ -21,16 +22,18 @@ from onnxpress.data.reading import Data
 from onnxpress.errors import OnnxpressError, check_range
 from onnxpress.export.checkpoints.prompts import read_prompt
 from onnxpress.export.opening import open_source
-from onnxpress.pipeline.building.completing import build_result, complete_bundle
+from onnxpress.pipeline.building.completing import build_result, complete_bundle, write_whole_manifest
 from onnxpress.pipeline.building.goals import choose_precisions, export_original, refuse_the_impossible, resolve_goal
 from onnxpress.pipeline.building.in_memory import build_in_memory
+from onnxpress.pipeline.building.library_check import checked_against_library
 from onnxpress.pipeline.building.options import BuildOptions
 from onnxpress.pipeline.building.samples import prepare_samples
 from onnxpress.pipeline.building.saved_plans import SavedPlans, read_plans
 from onnxpress.pipeline.building.streamed import build_streamed
-from onnxpress.pipeline.module_arguments import DynamicAxes, Init, Module, as_module, files
+from onnxpress.pipeline.module_arguments import DynamicAxes, Init, Module, as_module, as_prompts, files
 from onnxpress.progress import Progress, silent
 from onnxpress.results import BuildResult
+from onnxpress.runtime.sample import Kind
 from onnxpress.web.runtime import cached_runtime
 
 
@@ -47,6 +50,9 @@ def build(
     prompt: str | None = None,
     score_tokens: Names | None = None,
     score_temperature: float | None = None,
+    prompts: str | Mapping[str, str] | None = None,
+    prompt_name: str | None = None,
+    language: str | None = None,
     opset: int | None = None,
     outputs: Names | None = None,
     keep_padding: bool = False,
@@ -92,6 +98,9 @@ def build(
         prompt=None if prompt is None else read_prompt(prompt),
         score_tokens=None if score_tokens is None else as_tokens(score_tokens),
         score_temperature=score_temperature,
+        prompts=None if prompts is None else as_prompts(prompts),
+        prompt_name=prompt_name,
+        language=language,
         opset=opset,
         outputs=None if outputs is None else as_names(outputs),
         keep_padding=keep_padding,
@@ -130,8 +139,12 @@ def build(
             outcome = build_in_memory(original, split, goals, options.is_auto, stage, progress)
         else:
             outcome = build_streamed(original, split, goals, options.memory if verify else None, stage.bundle, progress)
-        progress("Writing the bundle", None)
         result = build_result(options, source, split, outcome, folder)
+        if verify and source.processor.task.kind is not Kind.FEED:
+            progress("Comparing with the model's own library", None)
+            write_whole_manifest(stage.bundle, options, source, outcome, result)  # so that `load` can open it
+            result = checked_against_library(result, original, stage.bundle)
+        progress("Writing the bundle", None)
         complete_bundle(
             stage.bundle, options, source, outcome, result, options.command(source, data is not None, module)
         )

@@ -69,7 +69,7 @@ def compare(
             except CrashError as error:
                 checks.append(Check(model.name, False, note=str(error)))
                 continue
-            budget = processor.task.metric.budget(len(chosen.samples), _leeway(model, bundle), terms.min_agreement)
+            budget = processor.metric.budget(len(chosen.samples), _leeway(model, bundle), terms.min_agreement)
             fidelity = expected.fidelity(answers, budget)
             fidelity = dataclasses.replace(fidelity, score=scorer.score(run, answers))
             is_unproven = fidelity.met and chosen.origin == DUMMY and fidelity.db < CLOSE_DB

@@ -33,11 +33,12 @@ class LoadedModel:
     outputs: tuple[str, ...]
     size: int
     model: Runner | Path
+    completed: Callable[[Runner], Runner] = lambda run: run
 
     def open(self, providers: tuple[str, ...], threads: int | None, engine: Callable[..., Engine] = Session) -> Runner:
         if isinstance(self.model, Path):
             open_file = functools.partial(engine, providers=providers, threads=threads)
-            return self.processor.open(self.model, open_file)
+            return self.completed(self.processor.open(self.model, open_file))
         from onnxpress.export.tracing.runner import use_threads  # torch is loaded already
 
         use_threads(threads)
@@ -61,7 +62,8 @@ def like_bundle(request: SourceOptions, bundle: Bundle | None) -> SourceOptions:
     if bundle is None or request.model.lower().endswith(".onnx") or names_module(request.model):
         return request
     manifest, text = bundle.manifest, bundle.manifest.text
-    request = dataclasses.replace(request, task=request.task or manifest.task, pooling=manifest.options.get("pooling"))
+    built_with = {name: manifest.options.get(name) for name in ("pooling", "prompts", "prompt_name", "language")}
+    request = dataclasses.replace(request, task=request.task or manifest.task, **built_with)
     if text is None or text.prompt is None:
         return request
     return dataclasses.replace(request, prompt=text.prompt, score_tokens=tuple(text.score_tokens or ()))
@@ -92,7 +94,7 @@ def load_any(request: SourceOptions) -> LoadedModel:
         request = dataclasses.replace(request, module=None)  # those options are for another of the models
     source = open_source(request)
     name = request.model if isinstance(source.run, Path) else f"{request.model} (PyTorch)"
-    return LoadedModel(name, source.processor, source.inputs, source.outputs, source.size, source.run)
+    return LoadedModel(name, source.processor, source.inputs, source.outputs, source.size, source.run, source.completed)
 
 
 def _generating_subject(path: Path, processor: Processor) -> LoadedModel:

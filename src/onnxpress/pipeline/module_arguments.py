@@ -52,6 +52,14 @@ def as_module(
     return type(model).__name__, request
 
 
+def as_prompts(prompts: str | Mapping[str, str]) -> dict[str, str]:
+    example = '{"query": "query: ", "document": "passage: "}'
+    found = _mapping(prompts, "--prompts", example)
+    if not all(isinstance(text, str) for text in found.values()):
+        raise OnnxpressError(f"--prompts takes a text for each name, as in --prompts '{example}'.")
+    return found
+
+
 def as_named(models: PathLike | Iterable[PathLike]) -> list[str]:
     """For models that are each opened in a process of their own."""
     named = list(models) if isinstance(models, Iterable) and not isinstance(models, str) else [models]

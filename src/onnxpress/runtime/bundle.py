@@ -62,7 +62,7 @@ class Bundle:
                 raise OnnxpressError(f"{self.folder / name} {fault}. Copy or build the bundle again.")
 
     def processor(self) -> Processor:
-        files = ModelFiles(self._text, self.manifest.text)
+        files = ModelFiles(self._text, self.manifest.text, self.manifest.answers)
         try:
             task = find_task(self.manifest.task, bool(files.json("config.json").get("is_encoder_decoder")))
             return task.processor(task, files)

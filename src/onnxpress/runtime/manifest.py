@@ -12,11 +12,12 @@ from typing import Any
 
 from onnxpress.disk.files import way_out
 from onnxpress.errors import OnnxpressError, first_line
+from onnxpress.runtime.processors.processor import AnswerSettings
 from onnxpress.runtime.processors.tokenization import TextSettings
 
 MANIFEST = "onnxpress.json"
 PAGE, SCRIPTS = "index.html", "demo"  # of a web bundle
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _TEXT_SUFFIXES = (".json", ".txt", ".jinja", ".md", ".html", ".css", ".js", ".mjs")
 
 
@@ -45,6 +46,7 @@ class Manifest:
     plans: dict[str, Any] = field(default_factory=dict)
     result: dict[str, Any] = field(default_factory=dict)
     libraries: dict[str, str] = field(default_factory=dict)
+    answers: AnswerSettings = field(default_factory=AnswerSettings)  # written by the exporter
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -64,8 +66,10 @@ def read_manifest(folder: Path) -> Manifest:
                 f"{folder} is in bundle format {content['format_version']}, and this onnxpress reads up to "
                 f"{FORMAT_VERSION}. Upgrade onnxpress."
             )
+        content = _from_format_1(content) if content["format_version"] == 1 else content
         fields = {item.name: content[item.name] for item in dataclasses.fields(Manifest)}
         fields["text"] = content["text"] and _known(TextSettings, content["text"])
+        fields["answers"] = _known(AnswerSettings, content["answers"])
         fields["models"] = {precision: _known(ModelEntry, model) for precision, model in content["models"].items()}
         manifest = Manifest(**fields)
         for name in (*manifest.hashes, *(model.path for model in manifest.models.values())):
@@ -76,6 +80,16 @@ def read_manifest(folder: Path) -> Manifest:
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise OnnxpressError(f"{path} is damaged ({first_line(error)}). Copy or build the bundle again.") from error
     return manifest
+
+
+def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
+    """The settings under which a bundle of format 1 gives the answers that it gave."""
+    text = content["text"]
+    if text and text.get("chat_prompt") is not None:  # its template was rendered once, around "{text}"
+        pieces = {"pieces": text["chat_prompt"].split("{text}")}
+        text = text | {"chat_template": "{{ pieces | join(messages[-1].content) }}", "chat_variables": pieces}
+    unread = ["repetition_penalty", "no_repeat_ngram_size", "min_length", "min_new_tokens", "forced_eos_token_id"]
+    return content | {"text": text, "answers": {"reads_whole": False, "not_followed": unread}}
 
 
 def _known(kind: type, content: Mapping[str, Any]) -> Any:

@@ -45,20 +45,22 @@ class Model:
         chat: bool = False,
         max_new_tokens: int | None = None,
         on_text: OnText | None = None,
+        prompt_name: str | None = None,
+        language: str | None = None,
     ) -> list[Prediction]:
         """One prediction for each input, in order.
 
         An input is a text, a tuple of two texts, an image or its path, a mapping of arrays, or a recording: its path,
         its file's bytes, or {"array": ..., "sampling_rate": ...}. With `query`, each text is paired with it: a
         document to rank, or a context in which to find its answer. `labels` are a zero-shot classifier's candidates.
+        `prompt_name` chooses one of an embedder's or a ranker's prompts, and `language` is the one spoken.
 
         A model that generates writes at most `max_new_tokens`, and gives `on_text` the number of an input and each
         piece of its text as it comes. With `chat`, a text is a message for it to answer.
         """
         check_range(batch_size, "--batch-size", 1, 65536)
-        call = Call(
-            query, None if labels is None else as_names(labels), bool(chat), max_new_tokens, batch_size, on_text
-        )
+        candidates = None if labels is None else as_names(labels)
+        call = Call(query, candidates, bool(chat), max_new_tokens, batch_size, on_text, prompt_name, language)
         return self._processor(self._run, inputs, call)
 
 
@@ -85,6 +87,8 @@ def run(
     chat: bool = False,
     max_new_tokens: int | None = None,
     on_text: OnText | None = None,
+    prompt_name: str | None = None,
+    language: str | None = None,
 ) -> list[Prediction]:
     """One prediction for each input. To call a model more than once, use `load`."""
     model = load(bundle, precision=precision, provider=provider, threads=threads)
@@ -96,4 +100,6 @@ def run(
         chat=chat,
         max_new_tokens=max_new_tokens,
         on_text=on_text,
+        prompt_name=prompt_name,
+        language=language,
     )

@@ -50,6 +50,7 @@ class Sample:
     feed: Mapping[str, npt.NDArray[Any]] | None = None  # with a batch axis
     audio: Path | Recording | None = None
     candidates: tuple[str, ...] | None = None  # labels to choose among for `image`, in place of the model's own
+    prompt: str | None = None  # goes before `text`, in place of the model's default prompt
     is_chat: bool = False  # `text` is a message to the model, and not the start of a text
     continuation: tuple[int, ...] | None = None  # the tokens that the original generates for it
     # The right answer, where the data has one:

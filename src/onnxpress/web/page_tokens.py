@@ -76,7 +76,7 @@ def _agrees(tab: Tab, processor: Processor, sample: Sample) -> bool:
     elif isinstance(processor, DecoderProcessor):
         actual = tab.call("feed", "prompt", [[text]])
         try:
-            prompt = processor.sample(text, Call(chat=bool(processor.tokenizer.settings.chat_prompt)))  # as the page
+            prompt = processor.sample(text, Call(chat=bool(processor.tokenizer.settings.chat_template)))  # as the page
         except OnnxpressError:
             return "refusal" in json.loads(actual)
         expected = next(processor.batches([prompt], 1)).feed

@@ -44,6 +44,11 @@ def build(
     score_temperature: Annotated[
         float | None, Option(metavar="T", help="`run` gives sigmoid(logit / T) as the score.", show_default="1")
     ] = None,
+    prompts: Annotated[
+        str | None, Option(metavar="JSON", help='Named prompts for an embedder, as in {"query": "query: "}.')
+    ] = None,
+    prompt_name: Annotated[str | None, Option(help="The prompt that `run` uses unless given another.")] = None,
+    language: Annotated[str | None, Option(help="The language that `run` expects.", show_default="detected")] = None,
     opset: Annotated[int | None, Option(help="The ONNX opset, from 18 to 23.", show_default="21")] = None,
     outputs: shared.Outputs = None,
     keep_padding: shared.KeepPadding = False,

@@ -13,7 +13,7 @@ from typer import Argument, Option
 import onnxpress
 from onnxpress.cli import options as shared
 from onnxpress.cli.display import show
-from onnxpress.cli.generated_text import TextPrinter
+from onnxpress.cli.generated_text import TextPrinter, print_segments
 from onnxpress.errors import OnnxpressError
 
 
@@ -32,6 +32,11 @@ def run(
     batch_size: Annotated[int, Option(help="The most inputs in one call.")] = 32,
     chat: Annotated[bool, Option("--chat", help="Put each text into the model's chat template.")] = False,
     max_new_tokens: Annotated[int | None, Option(help="The most tokens to generate.", show_default="256")] = None,
+    prompt_name: Annotated[str | None, Option(help="One of the model's named prompts, such as query.")] = None,
+    language: Annotated[str | None, Option(help="The language spoken, such as de.", show_default="detected")] = None,
+    timestamps: Annotated[
+        bool, Option("--timestamps", help="Print each chunk of a transcript with its times.")
+    ] = False,
     as_json: shared.Json = False,
 ) -> None:
     """Run a bundle on texts, images or recordings."""
@@ -50,9 +55,13 @@ def run(
         batch_size=batch_size,
         chat=chat,
         max_new_tokens=max_new_tokens,
-        on_text=None if as_json else printer,
+        on_text=None if as_json or timestamps else printer,
+        prompt_name=prompt_name,
+        language=language,
     )
-    if printer.has_printed:
+    if timestamps and not as_json:
+        print_segments(predictions, inputs)
+    elif printer.has_printed:
         printer.finish(predictions)
     else:
         show(predictions, as_json, inputs)

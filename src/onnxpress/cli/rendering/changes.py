@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Sequence
 
 from onnxpress import results
+from onnxpress.bundle.verdict import next_command, remarks, summary
 from onnxpress.cli.rendering.pieces import VERDICTS, Lines, against_budget, score_lines, shape_text, table
 from onnxpress.figures import closeness, decibels, left_alone, milliseconds, size
 
@@ -18,11 +20,12 @@ def build_lines(result: results.BuildResult) -> Lines:
     yield ""
     samples = result.samples
     cut = f"; {samples.truncated} truncated" if samples.truncated else ""
-    hint = " Use --data to judge on your own." if samples.origin == "built-in" else ""
+    hint = " Use --data to test on your own." if samples.origin == "built-in" else ""
     if samples.judged_on:
-        yield f"Samples: {samples.origin}; {samples.tuned_on} to tune, {samples.judged_on} others to judge{cut}.{hint}"
+        yield f"Samples: {samples.origin}; {samples.tuned_on} to tune, {samples.judged_on} others to test{cut}.{hint}"
     yield from _rewrites(result.rewrites)
     yield from _checks("fp32 against the original", result.checks)
+    yield from _checks(f"Against {result.library}", result.library_checks) if result.library_checks else ()
     for file in result.files:
         has_failure = any(check.passed is False for check in file.checks)
         lines = [*score_lines(file.fidelity), *file.notes, *_left_alone(file.weights, _NAMES_SHOWN)]
@@ -36,7 +39,10 @@ def build_lines(result: results.BuildResult) -> Lines:
         yield from [f"{file.precision}:", *(f"  {line}" for line in lines)] if lines else []
     yield from result.notes
     yield ""
+    yield from (f"{file.precision}: {summary(result, file)}." for file in result.files)
+    yield from remarks(result)
     yield f"{VERDICTS[result.passed]} The bundle is in {result.bundle}; details are in {result.bundle / 'report.html'}."
+    yield f"Next: {next_command(result, shlex.quote(str(result.bundle)))}"
 
 
 def quantize_lines(result: results.QuantizeResult) -> Lines:

@@ -14,7 +14,9 @@ _LABELS_SHOWN, _NUMBERS_SHOWN = 5, 6
 def prediction_lines(predictions: Sequence[results.Prediction], inputs: Sequence[str]) -> Lines:
     # This ranks documents, and moves nothing else.
     for text, prediction in sorted(zip(inputs, predictions, strict=True), key=lambda pair: -(pair[1].score or 0)):
-        title = shortened(text, 100) + (" (truncated)" if prediction.truncated else "")
+        title = shortened(text, 100) + (
+            " (truncated: too long for the model, so a part was not read)" if prediction.truncated else ""
+        )
         yield title if prediction.score is None else f"{prediction.score:8.3f}  {title}"
         for label in (prediction.labels or ())[:_LABELS_SHOWN]:
             yield f"  {label.score:.4f}  {label.label}"

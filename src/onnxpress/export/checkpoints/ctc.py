@@ -9,12 +9,11 @@ import numpy as np
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from onnxpress.errors import OnnxpressError
+from onnxpress.errors import OnnxpressError, quiet
 from onnxpress.export.checkpoints import speech
 from onnxpress.export.hub import Checkpoint
 from onnxpress.export.preprocessors import load_processor
 from onnxpress.export.source import Source
-from onnxpress.export.tracing.runner import quiet
 from onnxpress.runtime.processors.processor import Processor
 from onnxpress.runtime.tasks.task import Task
 

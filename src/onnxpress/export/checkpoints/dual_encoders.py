@@ -15,6 +15,7 @@ from onnxpress.export.checkpoints.heads import Named
 from onnxpress.export.checkpoints.loading import load_model
 from onnxpress.export.folder import write_folder
 from onnxpress.export.hub import Checkpoint
+from onnxpress.export.libraries.pipelines import zero_shot_library
 from onnxpress.export.preprocessors import image_preprocessor, load_processor
 from onnxpress.export.source import Source
 from onnxpress.export.tracing.runner import TorchRunner
@@ -61,7 +62,8 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
     config |= {"problem_type": "multi_label_classification"} if _has_offset(full) else {}
     length = settings.max_length if reads_padding else LENGTH
     chosen = processor(length, config)
-    return loaded.source(chosen, runner(length), chosen.dummy_feed(_TRACED_IMAGES, _PROBES), images.notes)
+    source = loaded.source(chosen, runner(length), chosen.dummy_feed(_TRACED_IMAGES, _PROBES), images.notes)
+    return dataclasses.replace(source, library=lambda: zero_shot_library(loaded, chosen, tokenizer))
 
 
 def _tokenizer(checkpoint: Checkpoint) -> Any:

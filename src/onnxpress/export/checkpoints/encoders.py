@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,8 @@ import numpy as np
 import torch
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.export.checkpoints.heads import ImageEmbedder, Named, NoPoolerError, TextEmbedder, is_causal
+from onnxpress.export.checkpoints.heads import ImageEmbedder, Named, NoPoolerError
 from onnxpress.export.checkpoints.loading import Loaded, load_model
-from onnxpress.export.checkpoints.pooling import sentence_modules, write_sentence_files
 from onnxpress.export.checkpoints.quirks import id_limit, refusing_switches
 from onnxpress.export.folder import ProcessorFiles, class_names, with_common_sizes, write_folder
 from onnxpress.export.hub import Checkpoint
@@ -21,7 +21,7 @@ from onnxpress.export.source import Source
 from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.graph.ports import BATCH, LENGTH, InputSpec
 from onnxpress.runtime.sample import Kind
-from onnxpress.runtime.tasks import feature_extraction, image_feature_extraction
+from onnxpress.runtime.tasks import image_feature_extraction
 from onnxpress.runtime.tasks.task import Task
 from onnxpress.runtime.tensors import Array, Tensors
 
@@ -35,13 +35,6 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
     files = image_preprocessor(checkpoint) if task.kind is Kind.IMAGE else text_preprocessor(checkpoint, model, task)
     with refusing_switches(model, options.model):
         runner, notes = _runner(loaded, list(files.inputs) or text_inputs(model))
-        if task is feature_extraction.TASK:
-            usual, width = _usual_pooling(model)[0], model.config.hidden_size
-            files = files.and_then(
-                lambda bundle: write_sentence_files(
-                    checkpoint.folder, bundle, options.pooling, usual, width, options.allow_pickle
-                )
-            )
         return as_source(loaded, runner, files, folder, notes)
 
 
@@ -59,7 +52,10 @@ def text_inputs(model: Any) -> list[InputSpec]:
     limits = {"input_ids": id_limit(model), "attention_mask": None}
     if types > 1 and "token_type_ids" in inspect.signature(model.forward).parameters:
         limits["token_type_ids"] = types
-    return [InputSpec(name, np.dtype(np.int64), (BATCH, LENGTH), limit) for name, limit in limits.items()]
+    ids, *others = (InputSpec(name, np.dtype(np.int64), (BATCH, LENGTH), limit) for name, limit in limits.items())
+    # A classifier with a decoder, such as BART, reads its answer at the end token, and fails on a row without one.
+    reads_the_end = model.config.is_encoder_decoder and hasattr(model, "classification_head")
+    return [dataclasses.replace(ids, last=model.config.eos_token_id) if reads_the_end else ids, *others]
 
 
 def traced_example(runner: TorchRunner) -> Tensors:
@@ -72,12 +68,6 @@ def _runner(loaded: Loaded, inputs: list[InputSpec]) -> tuple[TorchRunner, tuple
     def runner(module: torch.nn.Module) -> TorchRunner:
         return TorchRunner(module, inputs, task.outputs)
 
-    if task is feature_extraction.TASK:
-        modes, after = sentence_modules(loaded.checkpoint.folder, options.allow_pickle)
-        usual, words = _usual_pooling(model)
-        chosen = [options.pooling] if options.pooling else modes or [usual]
-        assumed = f"The model names no pooling, so sentence_embedding is {words}; see --pooling."
-        return runner(TextEmbedder(model, chosen, after)), () if options.pooling or modes else (assumed,)
     if task is image_feature_extraction.TASK:
         if options.pooling == "last":
             raise OnnxpressError("An image has no last token. Use --pooling cls, mean or pooler.")
@@ -91,12 +81,9 @@ def _runner(loaded: Loaded, inputs: list[InputSpec]) -> tuple[TorchRunner, tuple
     return runner(Named(model, task.outputs)), ()
 
 
-def _usual_pooling(model: Any) -> tuple[str, str]:
-    return ("last", "its last token") if is_causal(model) else ("mean", "the mean of its tokens")
-
-
 def _ones(spec: InputSpec) -> Array:
-    return np.ones([dim if isinstance(dim, int) else _TRACED_LENGTHS.get(dim, 5) for dim in spec.shape], spec.dtype)
+    ones = np.ones([dim if isinstance(dim, int) else _TRACED_LENGTHS.get(dim, 5) for dim in spec.shape], spec.dtype)
+    return ones if spec.last is None else ones * spec.last
 
 
 def _has_pooler(loaded: Loaded, runner: TorchRunner) -> bool:

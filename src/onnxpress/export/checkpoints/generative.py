@@ -10,27 +10,38 @@ from typing import Any
 import numpy as np
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-from onnxpress.errors import OnnxpressError, first_line
+from onnxpress.errors import OnnxpressError, unknown_choice
 from onnxpress.export.checkpoints.encoders import text_inputs, traced_example
 from onnxpress.export.checkpoints.loading import Loaded, load_model
-from onnxpress.export.checkpoints.prompts import as_chat
 from onnxpress.export.checkpoints.speech import audio_preprocessor
 from onnxpress.export.checkpoints.torch_generator import TorchGenerator, TracedDecoder, TracedEncoder
 from onnxpress.export.folder import class_names, write_folder
 from onnxpress.export.hub import Checkpoint
-from onnxpress.export.preprocessors import load_tokenizer, text_preprocessor
+from onnxpress.export.libraries.generation import generation_library
+from onnxpress.export.preprocessors import load_tokenizer, text_preprocessor, with_chat_template
 from onnxpress.export.source import Export, Source
 from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.graph.parts import DECODER_BATCH, DECODER_LENGTH, ENCODER_LENGTH, side_by_side
 from onnxpress.graph.ports import InputSpec
 from onnxpress.json_files import write_json
 from onnxpress.runtime.generation.ports import DECODER_IDS, ENCODER_MASK, ENCODER_OUTPUT, ENCODER_STATES
-from onnxpress.runtime.processors.prompt import TEXT
+from onnxpress.runtime.processors.chat import ChatTemplate
+from onnxpress.runtime.processors.processor import AnswerSettings
 from onnxpress.runtime.processors.tokenization import TextSettings
 from onnxpress.runtime.sample import Kind
 from onnxpress.runtime.tasks.task import Task
 
 _SHORTENED = "Past {:,} tokens this model changes its position angles, which a cache cannot follow. `run` stops there."
+_SEARCHES = {"do_sample": False, "num_beams": 1}  # each with the value at which it is off
+_UNSUPPORTED = {
+    "sequence_bias": None,
+    "stop_strings": None,
+    "encoder_repetition_penalty": 1,
+    "encoder_no_repeat_ngram_size": 0,
+    "exponential_decay_length_penalty": None,
+    "guidance_scale": 1,
+    "watermarking_config": None,
+}
 
 
 def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
@@ -40,13 +51,16 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
     assert files.text is not None
     audio = audio_preprocessor(checkpoint, allow_mask=False) if task.kind is Kind.AUDIO else None
     inputs = list(audio.inputs) if audio else text_inputs(model)[:2]
-    rules = json.loads(model.generation_config.to_json_string())
-    if isinstance(language := rules.get("language"), str):  # it may be spelled out, as "german"
-        rules["language"] = TO_LANGUAGE_CODE.get(language.lower(), language)
-    chat, notes = _chat_prompt(loaded)
+    rules = _decoding_rules(loaded)
+    text, notes = _with_working_template(loaded, _text_settings(model.config, files.text))
+    if not_followed := [name for name, idle in _SEARCHES.items() if rules.get(name, idle) not in (idle, None)]:
+        notes += (
+            f"`run` always takes the likeliest token, and does not follow the model's {', '.join(not_followed)}.",
+        )
     if length := _angles_change_at(model.config):
         notes += (_SHORTENED.format(length),)
-    files = dataclasses.replace(files, text=_text_settings(model.config, files.text, chat))
+    answers = AnswerSettings(languages=TO_LANGUAGE_CODE if rules.get("lang_to_id") else {}, not_followed=not_followed)
+    files = dataclasses.replace(files, text=text, answers=answers)
     files = files.and_then(lambda bundle: write_json(bundle / "generation_config.json", rules))
     config = {**checkpoint.config, **({"is_encoder_decoder": True} if model.config.is_encoder_decoder else {})}
     processor = write_folder(folder, task, config, (), files.and_then(audio.save) if audio else files, inputs)
@@ -72,26 +86,55 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
         notes,
         streamed=loaded.streamed is not None,
         licence=checkpoint.licence,
+        library=lambda: generation_library(loaded),
     )
 
 
-def _chat_prompt(loaded: Loaded) -> tuple[str | None, tuple[str, ...]]:
-    """What the chat template makes of one message, if there is one; or a note on why it made nothing."""
-    if loaded.model.config.is_encoder_decoder or not (tokenizer := load_tokenizer(loaded.checkpoint)).chat_template:
-        return None, ()
+def _decoding_rules(loaded: Loaded) -> dict[str, Any]:
+    """generation_config.json, with all that `generate` would take from elsewhere."""
+    rules, options = json.loads(loaded.model.generation_config.to_json_string()), loaded.checkpoint.options
+    if unsupported := [name for name, idle in _UNSUPPORTED.items() if rules.get(name) not in (idle, None)]:
+        raise OnnxpressError(
+            f"The model's generation_config.json sets {unsupported[0]}, which changes its text and is not supported. "
+            "To build it all the same, remove that from a copy of the model's folder."
+        )
+    if loaded.task.kind is not Kind.AUDIO:
+        return dict(rules)
+    languages = rules.get("lang_to_id") if rules.get("is_multilingual", True) else None
+    if isinstance(language := options.language or rules.get("language"), str):  # it may be spelled out, as "german"
+        rules["language"] = TO_LANGUAGE_CODE.get(language.lower(), language.lower())
+    if options.language is not None and not languages:
+        raise OnnxpressError("This model hears only one language. Leave out --language.")
+    if options.language is not None and f"<|{rules['language']}|>" not in (languages or ()):
+        raise unknown_choice("language", options.language, (token.strip("<|>") for token in languages or ()))
+    forced = rules.get("forced_decoder_ids") or getattr(loaded.model.config, "forced_decoder_ids", None)
+    if rules.get("language") or rules.get("task"):
+        forced = None
+    elif not forced and rules.get("lang_to_id"):  # the language is detected, and no task is named
+        forced = [[1, None]]
+    return {**rules, "forced_decoder_ids": forced}
+
+
+def _with_working_template(loaded: Loaded, text: TextSettings) -> tuple[TextSettings, tuple[str, ...]]:
+    """With the model's chat template if it has one, or with a note on why that is left out."""
+    asking = dataclasses.replace(text, chat_variables={"add_generation_prompt": True})
+    chatting = with_chat_template(asking, load_tokenizer(loaded.checkpoint))
+    if loaded.model.config.is_encoder_decoder or chatting.chat_template is None:
+        return text, ()
     try:
-        return as_chat((("user", TEXT),), tokenizer), ()
+        ChatTemplate(chatting.chat_template, chatting.chat_variables).render([{"role": "user", "content": "Hello."}])
     except OnnxpressError as error:
-        return None, (f"The chat template fails ({first_line(error.__cause__ or error)}), so `run` has no --chat.",)
+        return text, (f"{error} So `run` has no --chat.",)
+    return chatting, ()
 
 
-def _text_settings(config: Any, plain: TextSettings, chat: str | None) -> TextSettings:
+def _text_settings(config: Any, plain: TextSettings) -> TextSettings:
     if config.is_encoder_decoder:
         return dataclasses.replace(
             plain, max_length=min(plain.max_length, getattr(config, "max_target_positions", plain.max_length))
         )
     most = min(plain.max_length, _angles_change_at(config) or plain.max_length)
-    return dataclasses.replace(plain, max_length=most, pad_left=True, chat_prompt=chat)
+    return dataclasses.replace(plain, max_length=most, pad_left=True)
 
 
 def _angles_change_at(config: Any) -> int | None:

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.export.checkpoints.pooling import last_real, pool
+from onnxpress.export.checkpoints.pooling import SENTENCE, TOKENS, last_real
+from onnxpress.export.sentence_folder import SentenceFolder
+from onnxpress.runtime.processors.tokenization import POOLING_MASK
 
 
 class Named(torch.nn.Module):  # type: ignore[misc]
@@ -24,17 +26,22 @@ class Named(torch.nn.Module):  # type: ignore[misc]
         return tuple(results[name] for name in self.outputs)
 
 
-class TextEmbedder(torch.nn.Module):  # type: ignore[misc]
-    def __init__(self, model: torch.nn.Module, modes: Sequence[str], after_pooling: torch.nn.Module) -> None:
+class SentenceModel(torch.nn.Module):  # type: ignore[misc]
+    """A model and the modules that follow it: an embedder or a cross-encoder."""
+
+    def __init__(self, model: torch.nn.Module, head: torch.nn.Sequential, sentence: SentenceFolder | None) -> None:
         super().__init__()
-        self.model, self.modes, self.after_pooling = model, modes, after_pooling
-        self.is_causal = is_causal(model)
+        self.model, self.head, self.is_causal = model, head, is_causal(model)
+        self.output, self.feature = (sentence.output, sentence.feature) if sentence else ("last_hidden_state", TOKENS)
+        self.scores = sentence is not None and sentence.is_cross_encoder
+        self.needs_pooler = any("pooler" in getattr(module, "modes", ()) for module in head)
 
     def forward(self, inputs: dict[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        results = self.model(**(with_positions(self.model, inputs) if self.is_causal else inputs), return_dict=True)
-        hidden = results.last_hidden_state
-        pooled = _pooler(results) if "pooler" in self.modes else pool(hidden, inputs["attention_mask"], self.modes)
-        return hidden, self.after_pooling(pooled)
+        own = {name: tensor for name, tensor in inputs.items() if name != POOLING_MASK}
+        results = self.model(**(with_positions(self.model, own) if self.is_causal else own), return_dict=True)
+        pooler = {"pooler_output": _pooler(results)} if self.needs_pooler else {}
+        features = self.head({**inputs, **pooler, self.feature: results[self.output]})
+        return (features["scores"],) if self.scores else (results.last_hidden_state, features[SENTENCE])
 
 
 class TokenScorer(torch.nn.Module):  # type: ignore[misc]

@@ -4,34 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 import torch
 import transformers
 
-from onnxpress.errors import OnnxpressError, first_line
+from onnxpress.errors import OnnxpressError, first_line, quiet
 from onnxpress.export.checkpoints.quirks import symbolic_len
 from onnxpress.export.checkpoints.safetensors_index import stored_floats
-from onnxpress.export.checkpoints.streamed_weights import StreamedWeights
+from onnxpress.export.checkpoints.streamed_weights import StreamedWeights, commonest_type
 from onnxpress.export.exporters import architecture_of, exporter_of
 from onnxpress.export.hub import Checkpoint
+from onnxpress.export.libraries.pipelines import pipeline_library
 from onnxpress.export.source import DEFAULT_OPSET, Export, Source
-from onnxpress.export.tracing.runner import TorchRunner, check_opset, quiet
-from onnxpress.graph.stored import FileTensor
+from onnxpress.export.tracing.runner import TorchRunner, check_opset
 from onnxpress.runtime.processors.processor import Processor
 from onnxpress.runtime.tasks.task import Task
 from onnxpress.runtime.tensors import Runner, Tensors
-
-_TORCH_TYPES = {
-    ir.DataType.FLOAT: torch.float32,
-    ir.DataType.FLOAT16: torch.float16,
-    ir.DataType.BFLOAT16: torch.bfloat16,
-}
 
 
 @dataclass(frozen=True)
@@ -66,7 +58,7 @@ class Loaded:
             )
 
     def size(self, runner: TorchRunner, example: Tensors) -> int:
-        """The bytes of the parameters in the modules that run: a text tower that is never called does not count."""
+        """The bytes of the parameters in the modules that run: a text encoder that is never called does not count."""
         if self.streamed is not None:  # finding those would read every weight
             return sum(int(item.nbytes) for item in runner.module.parameters())
         used: dict[int, int] = {}
@@ -98,6 +90,7 @@ class Loaded:
             notes,
             streamed=self.streamed is not None,
             licence=self.checkpoint.licence,
+            library=lambda: pipeline_library(self, processor),
         )
 
     def export(self, runner: TorchRunner, example: Tensors) -> Export:
@@ -109,7 +102,7 @@ class Loaded:
 
     @contextlib.contextmanager
     def _eager_attention(self) -> Iterator[None]:
-        """That is plain products and a softmax. The original is timed with its own default."""
+        """That is plain matmuls and a softmax. The original is timed with its own default."""
         implementation = self.model.config._attn_implementation
         self.model.set_attn_implementation("eager")
         try:
@@ -125,8 +118,10 @@ def load_model(checkpoint: Checkpoint, task: Task, auto_class: str | None = None
     stored = stored_floats(checkpoint.folder)
     too_large = options.held_bytes is not None and 4 * sum(tensor.size for tensor in stored) > options.held_bytes
     # In the type of its files, Transformers maps a checkpoint and reads none of it.
-    dtype = _commonest_type(stored) if too_large else torch.float32
-    model, missing = _from_pretrained(checkpoint, task, auto_class or f"AutoModel{exporter_of(task).auto_class}", dtype)
+    dtype = commonest_type(stored) if too_large else torch.float32
+    model, missing = from_pretrained(
+        checkpoint, task.name, auto_class or f"AutoModel{exporter_of(task).auto_class}", dtype
+    )
     streamed = StreamedWeights(model, stored) if too_large else None
     if getattr(model.config, "use_cache", False):
         model.config.use_cache = False
@@ -136,14 +131,9 @@ def load_model(checkpoint: Checkpoint, task: Task, auto_class: str | None = None
     return Loaded(checkpoint, task, model, missing & set(parameters), streamed)
 
 
-def _commonest_type(stored: Sequence[FileTensor]) -> torch.dtype:
-    sizes: Counter[ir.DataType] = Counter()
-    for tensor in stored:
-        sizes[tensor.dtype] += tensor.size
-    return _TORCH_TYPES[sizes.most_common(1)[0][0]]
-
-
-def _from_pretrained(checkpoint: Checkpoint, task: Task, auto_class: str, dtype: torch.dtype) -> tuple[Any, set[str]]:
+def from_pretrained(
+    checkpoint: Checkpoint, use: str, auto_class: str, dtype: torch.dtype, **settings: object
+) -> tuple[Any, set[str]]:
     options, config = checkpoint.options, checkpoint.config
     loader = getattr(transformers, auto_class)
     architecture = architecture_of(config)
@@ -161,13 +151,14 @@ def _from_pretrained(checkpoint: Checkpoint, task: Task, auto_class: str, dtype:
                 trust_remote_code=options.trust_remote_code,
                 use_safetensors=None if options.allow_pickle else True,
                 output_loading_info=True,
+                **settings,
             )
     except Exception as error:  # a damaged checkpoint can fail anywhere
         raise OnnxpressError(
-            f"Transformers cannot load {options.model} for {task.name}: {first_line(error)} "
+            f"Transformers cannot load {options.model} for {use}: {first_line(error)} "
             "Check that its files are whole and that the --task fits it."
         ) from error
-    return model, set(report["missing_keys"])
+    return model, {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
 
 
 def _first_row(example: Tensors) -> Tensors:

@@ -49,12 +49,13 @@ class Scoring:
     notes: tuple[str, ...]
 
 
-def ranks_by_prompt(options: SourceOptions, config: Mapping[str, Any]) -> bool:
+def ranks_by_prompt(options: SourceOptions, config: Mapping[str, Any], has_modules: bool) -> bool:
+    """A folder with sentence-transformers modules says how it scores, unless the user does."""
     if options.score_tokens is not None or options.prompt is not None:
         return True
     is_language_model = architecture_of(config).endswith(exporter_of(generation.TEXT).heads)
     is_meant = options.task == "text-ranking" or (options.task is None and _preset_by_name(options) is not None)
-    return is_language_model and is_meant
+    return is_language_model and is_meant and not has_modules
 
 
 def find_scoring(options: SourceOptions, tokenizer: Any) -> Scoring:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from onnxpress.export.checkpoints.encoders import as_source, text_inputs
 from onnxpress.export.checkpoints.heads import TokenScorer
-from onnxpress.export.checkpoints.loading import load_model
+from onnxpress.export.checkpoints.loading import Loaded, load_model
 from onnxpress.export.checkpoints.prompts import find_scoring
 from onnxpress.export.hub import Checkpoint
 from onnxpress.export.preprocessors import load_tokenizer, text_preprocessor
@@ -26,9 +27,13 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
     text = dataclasses.replace(
         files.text, prompt=scoring.prompt, score_tokens=scoring.tokens, score_temperature=scoring.temperature
     )
-    projection, ids = loaded.model.get_output_embeddings(), torch.tensor(scoring.token_ids)
+    runner = TorchRunner(token_scorer(loaded, scoring.token_ids), text_inputs(loaded.model), task.outputs)
+    source = as_source(loaded, runner, dataclasses.replace(files, text=text), folder, scoring.notes)
+    return dataclasses.replace(source, library=lambda: "no library scores by this prompt")
+
+
+def token_scorer(loaded: Loaded, token_ids: Sequence[int]) -> TokenScorer:
+    projection, ids = loaded.model.get_output_embeddings(), torch.tensor(token_ids)
     with torch.no_grad(), loaded.reading():
         rows = torch.nn.functional.embedding(ids, projection.weight)
-    scorer = TokenScorer(loaded.model, rows, None if projection.bias is None else projection.bias.detach()[ids])
-    runner = TorchRunner(scorer, text_inputs(loaded.model), task.outputs)
-    return as_source(loaded, runner, dataclasses.replace(files, text=text), folder, scoring.notes)
+    return TokenScorer(loaded.model, rows, None if projection.bias is None else projection.bias.detach()[ids])

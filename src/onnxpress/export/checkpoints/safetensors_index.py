@@ -9,13 +9,25 @@ import onnx_ir as ir
 
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.graph.stored import FileTensor
+from onnxpress.json_files import read_settings
 
 _FLOATS = {"F32": ir.DataType.FLOAT, "F16": ir.DataType.FLOAT16, "BF16": ir.DataType.BFLOAT16}
 _LENGTH_BYTES, _MAX_HEADER_BYTES = 8, 100_000_000
 
 
 def stored_floats(folder: Path) -> list[FileTensor]:
-    return [tensor for path in sorted(folder.glob("model*.safetensors")) for tensor in _floats_in(path)]
+    paths = [folder / name for name in weight_files(folder) if (folder / name).is_file()]
+    return [tensor for path in paths for tensor in _floats_in(path)]
+
+
+def weight_files(folder: Path, whole: str = "model.safetensors") -> list[str]:
+    """The files that Transformers would read, whatever else lies in the folder. They need not be there yet."""
+    whole = read_settings(folder / "config.json").get("transformers_weights", whole).removesuffix(".index.json")
+    shards = {} if (folder / whole).is_file() else read_settings(folder / f"{whole}.index.json").get("weight_map")
+    names = sorted(set(map(str, shards.values()))) if isinstance(shards, dict) and shards else [whole]
+    if outside := [name for name in names if ".." in Path(name).parts or Path(name).is_absolute()]:
+        raise OnnxpressError(f"The model names the weights {outside[0]}, which are outside its folder.")
+    return names
 
 
 def _floats_in(path: Path) -> list[FileTensor]:

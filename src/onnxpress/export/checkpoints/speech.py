@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import transformers
 
-from onnxpress.errors import OnnxpressError
+from onnxpress.errors import OnnxpressError, quiet
 from onnxpress.export.checkpoints.heads import Named
 from onnxpress.export.checkpoints.loading import load_model
 from onnxpress.export.folder import ProcessorFiles, class_names, write_folder
 from onnxpress.export.hub import Checkpoint
 from onnxpress.export.preprocessors import load_processor
 from onnxpress.export.source import Source
-from onnxpress.export.tracing.runner import TorchRunner, quiet
+from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.graph.ports import BATCH, LENGTH, InputSpec
 from onnxpress.runtime.processors.audio import FeatureExtractor, noise
 from onnxpress.runtime.sample import Sample

@@ -7,6 +7,7 @@ each operator is handed the real values as it needs them.
 from __future__ import annotations
 
 import mmap
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,18 @@ from onnxpress.graph.tensors import ALL, Chunked, Converted, InMemory, spans
 _COMPARED_BYTES = 256
 _BAND_VALUES = 1 << 24
 _READ_NO_VALUES = ("__get__", "size", "dim", "numel", "is_floating_point")
+_TORCH_TYPES = {
+    ir.DataType.FLOAT: torch.float32,
+    ir.DataType.FLOAT16: torch.float16,
+    ir.DataType.BFLOAT16: torch.bfloat16,
+}
+
+
+def commonest_type(stored: Sequence[FileTensor]) -> torch.dtype:
+    sizes: Counter[ir.DataType] = Counter()
+    for tensor in stored:
+        sizes[tensor.dtype] += tensor.size
+    return _TORCH_TYPES[sizes.most_common(1)[0][0]] if sizes else torch.float32
 
 
 class StreamedWeights:

@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from transformers.modeling_outputs import BaseModelOutput
 
-from onnxpress.errors import OnnxpressError, first_line
+from onnxpress.errors import OnnxpressError, first_line, quiet
 from onnxpress.export.checkpoints.heads import with_positions
 from onnxpress.export.checkpoints.loading import Loaded
-from onnxpress.export.tracing.runner import quiet
 from onnxpress.runtime.generation.decoder import COMPARED_POSITIONS, Steps, compared_logits
 from onnxpress.runtime.generation.ports import DECODER_IDS, ENCODER_MASK, ENCODER_STATES
 from onnxpress.runtime.tensors import Tensors

@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import os
-import tempfile
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.export.exporters import exporter_of
 from onnxpress.export.folder import ProcessorFiles
-from onnxpress.export.hub import Checkpoint, find_files
+from onnxpress.export.hub import files_of
 from onnxpress.export.modules.call import Call, bind_example
 from onnxpress.export.modules.examples import PIXELS, image_example, text_example
 from onnxpress.export.modules.request import ModuleOptions
 from onnxpress.export.modules.working_copy import transformers_within
 from onnxpress.export.preprocessors import image_preprocessor, load_tokenizer, position_limit, tokenizer_preprocessor
-from onnxpress.export.source import SourceOptions
 from onnxpress.graph.ports import TEXT_INPUTS, InputSpec
 from onnxpress.runtime.processors.tokenization import USUAL_MAX_LENGTH
 from onnxpress.runtime.sample import Kind
@@ -74,8 +69,7 @@ class Encoding:
             self._check_input(spec, why_fixed)
         if self._first.text is None:
             return self._first
-        with _files(self._options.tokenizer, self._trusted) as files:
-            words, rows = len(load_tokenizer(files)), specs[0].limit
+        words, rows = len(load_tokenizer(files_of(self._options.tokenizer, self._trusted))), specs[0].limit
         if rows is not None and words > rows:
             raise OnnxpressError(
                 f"The tokenizer has {words:,} tokens, and the module's table only {rows:,}. "
@@ -101,24 +95,7 @@ class Encoding:
 
     def _load(self, longest: int | None) -> ProcessorFiles | None:
         if self._options.preprocessor is not None:
-            with _files(self._options.preprocessor, self._trusted) as files:
-                return image_preprocessor(files)
+            return image_preprocessor(files_of(self._options.preprocessor, self._trusted))
         if self._options.tokenizer is not None:
-            with _files(self._options.tokenizer, self._trusted) as files:
-                return tokenizer_preprocessor(files, self._task, longest, None)
+            return tokenizer_preprocessor(files_of(self._options.tokenizer, self._trusted), self._task, longest, None)
         return None
-
-
-@contextlib.contextmanager
-def _files(given: Any, trust_remote_code: bool) -> Iterator[Checkpoint]:
-    """A tokenizer's or a preprocessor's folder, from its Hub id, its path or the object itself."""
-    if isinstance(given, str | os.PathLike):
-        yield find_files(SourceOptions(os.fspath(given), trust_remote_code=trust_remote_code))
-        return
-    if not hasattr(given, "save_pretrained"):
-        raise OnnxpressError(
-            f"A {type(given).__name__} is no tokenizer or preprocessor. Give a Hub id, a folder or the object."
-        )
-    with tempfile.TemporaryDirectory(prefix="onnxpress-") as folder:
-        given.save_pretrained(folder)
-        yield find_files(SourceOptions(folder, trust_remote_code=trust_remote_code))

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from onnxpress.errors import OnnxpressError
+from onnxpress.errors import OnnxpressError, quiet
 from onnxpress.export.exporters import exporter_of
 from onnxpress.export.folder import class_names, write_folder
 from onnxpress.export.modules.call import Bound, Call, first_results
@@ -27,7 +27,7 @@ from onnxpress.export.modules.stated_axes import stated_axes
 from onnxpress.export.modules.valid_inputs import learn_inputs, same_values
 from onnxpress.export.modules.working_copy import eager_attention, made_ready, working_copy
 from onnxpress.export.source import DEFAULT_OPSET, Export, Source, SourceOptions
-from onnxpress.export.tracing.runner import TorchRunner, check_opset, plain_layers, quiet
+from onnxpress.export.tracing.runner import TorchRunner, check_opset, plain_layers
 from onnxpress.graph.ports import InputSpec
 from onnxpress.runtime.padding import PADDINGS_KEY, Paddings
 from onnxpress.runtime.sample import Kind

@@ -5,16 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
-import logging
 import re
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 import torch
 
-from onnxpress.errors import OnnxpressError, first_line
+from onnxpress.errors import OnnxpressError, first_line, quiet
 from onnxpress.export.source import Export
 from onnxpress.export.tracing.guards import assumptions_of, refuse_frozen_axes
 from onnxpress.export.tracing.user_lines import at_line, failing_line
@@ -143,19 +141,6 @@ def _adopt_weights(model: ir.Model) -> None:
         original = first.setdefault((array.ctypes.data, array.shape, array.strides, array.dtype), value)
         if original is not value:
             replace(value, original)
-
-
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """Hide the libraries' advice to their own developers. What matters to a user comes as an error or a check."""
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(before)
 
 
 def use_threads(threads: int | None) -> None:

@@ -41,6 +41,7 @@ def build_result(options: BuildOptions, source: Source, split: Split, outcome: O
         outcome.checks,
         SampleReport(split.origin, outcome.tuned_on, tested_on, split.truncated),
         tuple(filter(None, (*source.notes, *split.notes, *outcome.notes, *for_web))),
+        "the original file" if isinstance(source.run, Path) else "PyTorch",
     )
 
 
@@ -54,12 +55,18 @@ def complete_bundle(
     write_references(folder, outcome.references)
     write_card(folder, result, source.revision, source.licence(), text, source.inputs)
     write_report(folder, result, command, {name: item.moved for name, item in artifacts.items()})
-    verdicts = verdicts_of(result)
+    write_whole_manifest(folder, options, source, outcome, result)
+
+
+def write_whole_manifest(
+    folder: Path, options: BuildOptions, source: Source, outcome: Outcome, result: BuildResult
+) -> None:
+    artifacts, verdicts = {item.report.precision: item for item in outcome.artifacts}, verdicts_of(result)
     manifest = Manifest(
         result.source,
         source.revision,
         result.task,
-        text,
+        source.processor.text_settings,
         hash_files(folder),
         result.target,
         {
@@ -73,6 +80,7 @@ def complete_bundle(
         },
         {name: value for name, value in dataclasses.asdict(result).items() if name not in ("bundle", "notes")},
         _versions(),
+        source.processor.settings,
     )
     write_manifest(folder, manifest)
 

@@ -55,7 +55,7 @@ def resolve_goal(
     return Goal(
         dataclasses.replace(settings, is_measured=options.holds(source) and split.origin != DUMMY),
         rewriting_context(settings.target, task, options.keep_padding, options.drop_padding),
-        task.metric.budget(len(split.test), 1 if options.is_auto else precision.leeway, given),
+        source.processor.metric.budget(len(split.test), 1 if options.is_auto else precision.leeway, given),
         options.max_size,
         search_seconds,
         not options.no_calibration,

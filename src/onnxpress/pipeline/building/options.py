@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -34,6 +35,9 @@ class BuildOptions:
     prompt: str | None
     score_tokens: tuple[str, ...] | None
     score_temperature: float | None
+    prompts: Mapping[str, str] | None
+    prompt_name: str | None
+    language: str | None
     opset: int | None
     outputs: tuple[str, ...] | None
     keep_padding: bool
@@ -127,6 +131,9 @@ class BuildOptions:
             held_bytes=self.held_bytes,
             module=module,
             drop_padding=self.drop_padding,
+            prompts=self.prompts,
+            prompt_name=self.prompt_name,
+            language=self.language,
         )
 
     def given(self) -> dict[str, Any]:
@@ -148,6 +155,8 @@ def _words(name: str, value: Any) -> list[str]:
         return [flag]
     if name == "column":
         return [word for role, column in value.items() for word in (flag, f"{role}={column}")]
+    if name == "prompts":
+        return [flag, json.dumps(value)]
     if name == "exclude":
         return [word for pattern in value for word in (flag, pattern)]
     if name in ("max_size", "max_memory"):

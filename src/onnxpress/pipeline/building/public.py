@@ -36,6 +36,8 @@ def public_result(result: BuildResult, source: Source) -> BuildResult:
         ),
         rewrites=tuple(dataclasses.replace(item, reason=_public_text(item.reason, places)) for item in result.rewrites),
         checks=checks(result.checks),
+        library=_public_text(result.library, places),
+        library_checks=checks(result.library_checks),
         samples=dataclasses.replace(result.samples, origin=public_origin(result.samples.origin)),
         notes=(),
     )

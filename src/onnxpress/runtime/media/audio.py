@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import io
+from collections.abc import Iterator
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
@@ -17,7 +20,8 @@ from onnxpress.errors import OnnxpressError, first_line
 
 Waveform = npt.NDArray[np.float32]
 
-MAX_MINUTES = 30
+MAX_MINUTES = 30  # of a recording that is held whole
+MAX_STREAMED_MINUTES = 360
 _LEAST_RATE, _MOST_RATE = 4_000, 384_000
 _BLOCK_FRAMES = 1 << 16
 _MOST_CHANNELS = 8  # in an array, where only its length tells the axis of channels from that of time
@@ -45,9 +49,24 @@ def open_audio(audio: Path | str | Recording) -> Recording:
     """Several channels are averaged."""
     if isinstance(audio, Recording):
         return audio
+    with _opened(audio) as file:
+        return _read(file, str(audio))
+
+
+def audio_blocks(audio: Path | str | Recording) -> Iterator[Recording]:
+    """Like `open_audio`, a few seconds at a time."""
+    if isinstance(audio, Recording):
+        yield audio
+        return
+    with _opened(audio) as file:
+        yield from _blocks(file, str(audio), MAX_STREAMED_MINUTES)
+
+
+@contextlib.contextmanager
+def _opened(audio: Path | str) -> Iterator[IO[bytes]]:
     try:
         with Path(audio).open("rb") as file:
-            return _read(file, str(audio))
+            yield file
     except (FileNotFoundError, NotADirectoryError, ValueError):
         raise OnnxpressError(f"The recording {audio} does not exist. Check its path.") from None
     except OSError as error:
@@ -82,14 +101,27 @@ def has_audio_suffix(path: Path) -> bool:
 
 
 def _read(file: IO[bytes], name: str) -> Recording:
+    blocks = list(_blocks(file, name, MAX_MINUTES))
+    return Recording(np.concatenate([block.waveform for block in blocks]), blocks[0].rate)
+
+
+def _blocks(file: IO[bytes], name: str, minutes: int) -> Iterator[Recording]:
+    def counted(sound: soundfile.SoundFile) -> Iterator[Waveform]:
+        frames = 0
+        while len(block := sound.read(_BLOCK_FRAMES, "float32", always_2d=True)):
+            _check_extent(frames := frames + len(block), sound.samplerate, minutes)
+            yield block.mean(1)
+        if not frames:
+            raise ValueError("is empty")
+
     try:
         with soundfile.SoundFile(_Unnamed(file)) as sound:
-            blocks, frames = [np.zeros(0, np.float32)], 0
-            # A header may overstate the length, or leave it open, so only what is read is counted.
-            while len(block := sound.read(_BLOCK_FRAMES, "float32", always_2d=True)):
-                blocks.append(block.mean(1))
-                _check_extent(frames := frames + len(block), sound.samplerate)
-            return _sound(np.concatenate(blocks), sound.samplerate)
+            # A header may overstate the length, or leave it open. Then the frames are counted before any is used.
+            if sound.frames > minutes * 60 * sound.samplerate:
+                collections.deque(counted(sound), maxlen=0)
+        file.seek(0)
+        with soundfile.SoundFile(_Unnamed(file)) as sound:
+            yield from (_sound(block, sound.samplerate) for block in counted(sound))
     except soundfile.LibsndfileError as error:
         raise OnnxpressError(
             f"The recording {name} is damaged, or in a format that cannot be read ({error.error_string.rstrip('.')}). "
@@ -106,11 +138,11 @@ class _Unnamed:
         self.read, self.seek, self.tell = file.read, file.seek, file.tell
 
 
-def _check_extent(frames: int, rate: int) -> None:
+def _check_extent(frames: int, rate: int, minutes: int = MAX_MINUTES) -> None:
     if not _LEAST_RATE <= rate <= _MOST_RATE:
         raise ValueError(f"has {rate:,} samples a second, and not {_LEAST_RATE:,} to {_MOST_RATE:,}")
-    if frames > MAX_MINUTES * 60 * rate:
-        raise ValueError(f"is longer than {MAX_MINUTES} minutes")
+    if frames > minutes * 60 * rate:
+        raise ValueError(f"is longer than {minutes} minutes")
 
 
 def _sound(waveform: Waveform, rate: int) -> Recording:

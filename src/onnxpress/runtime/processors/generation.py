@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 from tokenizers import Encoding
 
-from onnxpress.errors import OnnxpressError, check_range
+from onnxpress.errors import OnnxpressError, check_range, unknown_choice
 from onnxpress.results import Prediction
 from onnxpress.runtime.generation.decoder import Generator, open_decoder
 from onnxpress.runtime.generation.greedy import Rules, greedy
 from onnxpress.runtime.generation.ports import DECODER_IDS
 from onnxpress.runtime.processors.audio import AudioProcessor
+from onnxpress.runtime.processors.chunks import transcribe_in_chunks
 from onnxpress.runtime.processors.processor import BATCH_SIZE, Batch, Call, ModelFiles, Processor, by_length
-from onnxpress.runtime.processors.prompt import TEXT
 from onnxpress.runtime.processors.text import MAX_TOKENS, TextProcessor
-from onnxpress.runtime.sample import Kind, Sample
+from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tensors import OpenFile, Runner, Tensors
 
 if TYPE_CHECKING:
@@ -33,11 +34,14 @@ _UNFINISHED = "\ufffd"  # what the first bytes of a character decode to, until t
 
 
 class GeneratingProcessor(Processor):
-    options, generates = ("chat", "max_new_tokens"), True
+    options: ClassVar[tuple[str, ...]] = ("chat", "max_new_tokens")
+    generates = True
 
     def __init__(self, task: Task, files: ModelFiles) -> None:
         super().__init__(task, files)
-        self.tokenizer, self.rules = files.tokenizer(), Rules.of(files.json("generation_config.json"))
+        stored = files.json("generation_config.json")
+        self._decoding = {name: value for name, value in stored.items() if name not in self.settings.not_followed}
+        self.tokenizer, self.rules = files.tokenizer(), Rules.of(self._decoding)
 
     @abc.abstractmethod
     def room(self, feed: Tensors) -> int:
@@ -53,15 +57,15 @@ class GeneratingProcessor(Processor):
         """With `on_text`, the samples are taken one at a time and in order."""
         assert isinstance(run, Generator)
         check_range(call.max_new_tokens, "--max-new-tokens", 1, 10**6)
-        tokens, texts = call.max_new_tokens or _USUAL_NEW_TOKENS, [""] * len(samples)
+        tokens, texts, rules = call.max_new_tokens or _USUAL_NEW_TOKENS, [""] * len(samples), self._rules_for(call)
         if call.on_text is None:
             for batch in self._with_room(samples, call.batch_size, tokens):
-                *_, rows = self._growing(run, batch, tokens)
+                *_, rows = self._growing(run, batch, rules, tokens)
                 for index, row in zip(batch.indices, rows, strict=True):
                     texts[index] = self.decode(row)
         else:
             for index, sample in enumerate(samples):
-                for piece in self._pieces(self._growing(run, next(self.batches([sample])), tokens)):
+                for piece in self._pieces(self._growing(run, next(self.batches([sample])), rules, tokens)):
                     texts[index] += piece
                     call.on_text(index, piece)
         return [Prediction(text=text, truncated=self.is_truncated(s)) for text, s in zip(texts, samples, strict=True)]
@@ -70,7 +74,7 @@ class GeneratingProcessor(Processor):
         """With what `model` writes next, along which two models are then compared (teacher forcing)."""
         results = list(samples)
         for batch in self.batches(samples):
-            *_, rows = self._growing(model, batch, tokens)
+            *_, rows = self._growing(model, batch, self.rules, tokens)
             for index, row in zip(batch.indices, rows, strict=True):
                 results[index] = dataclasses.replace(samples[index], continuation=tuple(row))
         return results
@@ -83,9 +87,18 @@ class GeneratingProcessor(Processor):
             else:
                 yield from (dataclasses.replace(next(self.batches([samples[i]])), indices=[i]) for i in batch.indices)
 
-    def _growing(self, model: Generator, batch: Batch, tokens: int) -> Iterator[list[list[int]]]:
-        most = min(len(self.rules.opening) + tokens, self.room(batch.feed))
-        return greedy(model.steps(batch.feed), self.rules, max(most, 1))
+    def _rules_for(self, call: Call) -> Rules:
+        return self.rules
+
+    def _growing(self, model: Generator, batch: Batch, rules: Rules, tokens: int) -> Iterator[list[list[int]]]:
+        feed = batch.feed
+        if DECODER_IDS in feed:
+            prompts = feed[DECODER_IDS].tolist()
+        else:
+            prompts = [
+                ids[real == 1].tolist() for ids, real in zip(feed["input_ids"], feed["attention_mask"], strict=True)
+            ]
+        return greedy(model.steps(feed), rules, prompts, max(min(len(rules.opening) + tokens, self.room(feed)), 1))
 
     def _pieces(self, growing: Iterator[list[list[int]]]) -> Iterator[str]:
         given, text = 0, ""
@@ -131,23 +144,23 @@ class DecoderProcessor(GeneratingProcessor):
 
     def for_calibration(self, sample: Sample, number: int) -> Sample:
         """A model that can chat is calibrated on both ways of using it."""
-        return dataclasses.replace(sample, is_chat=bool(self.tokenizer.settings.chat_prompt and number % 2))
+        return dataclasses.replace(sample, is_chat=bool(self.tokenizer.settings.chat_template and number % 2))
 
     def _prompt(self, sample: Sample) -> Encoding:
         if not sample.is_chat:
             return self.tokenizer.tokenize(sample.text or "", None)
-        if (template := self.tokenizer.settings.chat_prompt) is None:
-            raise OnnxpressError("This model has no chat template that works. Leave out --chat.")
-        return self.tokenizer.tokenize_chat(template.replace(TEXT, sample.text or ""))
+        return self.tokenizer.tokenize_chat([{"role": "user", "content": sample.text or ""}])
 
 
 class EncoderDecoderProcessor(GeneratingProcessor):
+    encoder_processor: ClassVar[type[Processor]] = TextProcessor
+
     def __init__(self, task: Task, files: ModelFiles) -> None:
         super().__init__(task, files)
         if self.rules.start is None:
             raise OnnxpressError("The model's generation_config.json names no decoder_start_token_id. Add it.")
         self._start = self.rules.start
-        self._for_encoder = (AudioProcessor if task.kind is Kind.AUDIO else TextProcessor)(task, files)
+        self._for_encoder = self.encoder_processor(task, files)
 
     def is_one_input(self, inputs: object, call: Call) -> bool:
         return self._for_encoder.is_one_input(inputs, call)
@@ -191,3 +204,26 @@ class EncoderDecoderProcessor(GeneratingProcessor):
             feed = next(self._for_encoder.batches(samples, len(samples))).feed
             feeds["{} x {}{}".format(*feed["input_ids"].shape, ", padded" * (len(set(words)) > 1))] = feed
         return feeds
+
+
+class SpeechProcessor(EncoderDecoderProcessor):
+    options = ("chat", "max_new_tokens", "language")
+    encoder_processor = AudioProcessor
+
+    def predict(self, run: Runner, samples: Sequence[Sample], call: Call) -> list[Prediction]:
+        assert isinstance(self._for_encoder, AudioProcessor)
+        if not self.settings.reads_whole:
+            return super().predict(run, samples, call)
+        transcribe = functools.partial(super().predict, run)
+        return transcribe_in_chunks(samples, self._for_encoder.extractor.max_seconds, transcribe, call)
+
+    def _rules_for(self, call: Call) -> Rules:
+        if call.language is None:
+            return self.rules
+        known = self._decoding.get("lang_to_id") if self._decoding.get("is_multilingual", True) else None
+        if not known:
+            raise OnnxpressError("This model hears only one language. Leave out --language.")
+        given = str(call.language).lower()
+        if f"<|{(code := self.settings.languages.get(given, given))}|>" not in known:
+            raise unknown_choice("language", call.language, (token.strip("<|>") for token in known))
+        return Rules.of({**self._decoding, "language": code})

@@ -6,7 +6,7 @@ import abc
 import dataclasses
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -21,10 +21,20 @@ from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tensors import Array, OpenFile, Runner, Tensors
 
 if TYPE_CHECKING:
-    from onnxpress.runtime.tasks.task import Task
+    from onnxpress.runtime.tasks.task import Metric, Task
 
 BATCH_SIZE = 32
 OnText = Callable[[int, str], None]  # called with an input's number, and the next piece of its text
+
+
+@dataclass(frozen=True)
+class AnswerSettings:
+    """How outputs become predictions, where config.json does not say."""
+
+    activation: str | None = None  # of a classifier's or a ranker's logits, if not the task's usual one
+    reads_whole: bool = True  # long inputs go by windows or chunks, if the task can join their answers
+    languages: Mapping[str, str] = field(default_factory=dict)  # a speech model's language codes, by English name
+    not_followed: Sequence[str] = ()  # settings of generation_config.json
 
 
 @dataclass(frozen=True)
@@ -32,7 +42,8 @@ class ModelFiles:
     """A folder's config and processor files."""
 
     read: Callable[[str], str]  # a file's text, by its name
-    text: TextSettings | None  # from the manifest
+    text: TextSettings | None  # from the manifest, as is the next
+    answers: AnswerSettings = field(default_factory=AnswerSettings)
 
     def json(self, name: str) -> dict[str, Any]:
         return dict(json.loads(self.read(name)))
@@ -53,6 +64,8 @@ class Call:
     max_new_tokens: int | None = None
     batch_size: int = BATCH_SIZE
     on_text: OnText | None = None
+    prompt_name: str | None = None
+    language: str | None = None
 
 
 _WHY_NOT = {
@@ -60,6 +73,8 @@ _WHY_NOT = {
     "labels": "has no candidates to choose among",
     "chat": "generates no text",
     "max_new_tokens": "generates no text",
+    "prompt_name": "has no prompts",
+    "language": "has no language to choose",
 }
 
 
@@ -95,6 +110,15 @@ class Processor(abc.ABC):
         named = self.config.get("id2label") or {}
         self.labels = tuple(str(named.get(str(index), f"LABEL_{index}")) for index in range(len(named)))
         self.is_multi_label = self.config.get("problem_type") == "multi_label_classification"
+        self.settings = files.answers
+
+    @property
+    def is_regression(self) -> bool:
+        return self.task.regression is not None and self.settings.activation == "identity"
+
+    @property
+    def metric(self) -> Metric:
+        return self.task.regression if self.task.regression and self.is_regression else self.task.metric
 
     def open(self, path: Path, open_file: OpenFile) -> Runner:
         """The model whose main file is `path`. `open_file` chooses the engine."""

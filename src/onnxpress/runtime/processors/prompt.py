@@ -10,7 +10,6 @@ from onnxpress.errors import OnnxpressError
 from onnxpress.runtime.processors.truncation import TruncatingTokenizer
 
 QUERY, DOCUMENT = "{query}", "{document}"
-TEXT = "{text}"  # in the prompt of a chat
 
 
 class PairPrompt:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
+import numpy as np
 from tokenizers import Encoding
 
+from onnxpress.errors import OnnxpressError, unknown_choice
 from onnxpress.runtime.processors.processor import BATCH_SIZE, Batch, Call, ModelFiles, Processor, by_length
+from onnxpress.runtime.processors.tokenization import POOLING_MASK
 from onnxpress.runtime.sample import Kind, Sample
 from onnxpress.runtime.tensors import Tensors
 
@@ -18,6 +21,8 @@ MAX_TOKENS = 2048  # in one batch, padding included
 
 
 class TextProcessor(Processor):
+    options: ClassVar[tuple[str, ...]] = ("prompt_name",)
+
     def __init__(self, task: Task, files: ModelFiles) -> None:
         super().__init__(task, files)
         self.tokenizer = files.tokenizer()
@@ -25,16 +30,20 @@ class TextProcessor(Processor):
     def sample(self, item: object, call: Call) -> Sample:
         if not isinstance(item, str):
             raise self._refusal(item, "texts")
-        return Sample(item)
+        return Sample(item, prompt=self._prompt(call.prompt_name))
 
     def tokenize(self, sample: Sample) -> Encoding:
-        return self.tokenizer.tokenize(sample.text or "", None)
+        return self.tokenizer.tokenize(sample.text or "", None, sample.prompt)
 
     def batches(self, samples: Sequence[Sample], size: int = BATCH_SIZE) -> Iterator[Batch]:
         tokens = [self.tokenize(sample) for sample in samples]
         for indices in by_length(list(map(len, tokens)), size, MAX_TOKENS):
             rows = [tokens[index] for index in indices]
-            yield Batch(indices, self.tokenizer.pad(rows), rows)
+            feed = self.tokenizer.pad(rows)
+            if not self.tokenizer.settings.pools_prompt:
+                skipped = np.array([[self.tokenizer.prompt_length(samples[index].prompt)] for index in indices])
+                feed[POOLING_MASK] = feed["attention_mask"] * (feed["position_ids"] >= skipped)
+            yield Batch(indices, feed, rows)
 
     def row(self, batch: Batch, outputs: Tensors, row: int) -> Tensors:
         real = batch.feed["attention_mask"][row] == 1
@@ -48,11 +57,19 @@ class TextProcessor(Processor):
     def is_truncated(self, sample: Sample) -> bool:
         return bool(self.tokenize(sample).overflowing)
 
+    def _prompt(self, name: str | None) -> str | None:
+        prompts = self.tokenizer.settings.prompts
+        if name is not None and not prompts:
+            raise OnnxpressError("This bundle has no prompts. Leave out --prompt-name, or build it with --prompts.")
+        if name is not None and name not in list(prompts):
+            raise unknown_choice("prompt name", name, prompts)
+        return None if name is None else prompts[name]
+
 
 class PairProcessor(TextProcessor):
     """Two texts in one row. A task whose columns are those of one text takes one alone too."""
 
-    options = ("query",)
+    options = ("query", "prompt_name")
 
     def is_one_input(self, inputs: object, call: Call) -> bool:
         is_one_pair = self.task.kind is Kind.PAIR and call.query is None and isinstance(inputs, tuple)
@@ -60,15 +77,15 @@ class PairProcessor(TextProcessor):
 
     def sample(self, item: object, call: Call) -> Sample:
         if call.query is not None and isinstance(item, str):
-            return Sample(call.query, item)
+            return Sample(call.query, item, prompt=self._prompt(call.prompt_name))
         if call.query is None and isinstance(item, tuple | list) and _is_pair(item):
-            return Sample(*item)
+            return Sample(item[0], item[1], prompt=self._prompt(call.prompt_name))
         if self.task.kind is Kind.PAIR:
             raise self._refusal(item, "a --query with texts, or tuples of two texts")
         return super().sample(item, call)
 
     def tokenize(self, sample: Sample) -> Encoding:
-        return self.tokenizer.tokenize(sample.text or "", sample.text_pair)
+        return self.tokenizer.tokenize(sample.text or "", sample.text_pair, sample.prompt)
 
 
 def _is_pair(item: object) -> bool:

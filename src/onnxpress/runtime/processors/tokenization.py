@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
 from onnxpress.errors import OnnxpressError, first_line
+from onnxpress.runtime.processors.chat import ChatTemplate, Message
 from onnxpress.runtime.processors.prompt import PairPrompt
 from onnxpress.runtime.processors.truncation import TruncatingTokenizer
 from onnxpress.runtime.tensors import Array
 
 USUAL_MAX_LENGTH = 512  # for a model that names none
+POOLING_MASK = "pooling_mask"  # an input of embedders that leave their prompt out of the pooling
 
 
 @dataclass(frozen=True)
@@ -26,14 +29,21 @@ class TextSettings:
     pad_left: bool = False
     mask_token: str | None = None
     lower_case: bool = False
-    prefix: str = ""
+    prefix: str = ""  # the default prompt
     model_max_length: int | None = None  # what the graph can take, which may be more than texts are cut to
     # For a language model that ranks: the template around a query and a document, the tokens whose logits it gives,
     # and what that is divided by.
     prompt: str | None = None
     score_tokens: Sequence[str] | None = None
     score_temperature: float | None = None
-    chat_prompt: str | None = None  # for a model that generates: what its chat template makes of one message
+    truncate_left: bool = False  # a long text loses its start, and not its end
+    prompts: Mapping[str, str] = field(default_factory=dict)  # by name; one of them may take the place of `prefix`
+    pools_prompt: bool = True
+    chat_template: str | None = None
+    chat_variables: Mapping[str, Any] = field(default_factory=dict)
+    # If set, every text goes through the chat template: as a string ("flat"), or as a list of parts ("structured").
+    message_format: str | None = None
+    spaces_start_words: bool = False  # for entities: the tokenizer does not mark the pieces that continue a word
 
 
 def parse_tokenizer(tokenizer_json: str) -> Tokenizer:
@@ -49,10 +59,19 @@ class TextTokenizer:
         bare = parse_tokenizer(tokenizer_json)
         self._encoder: TruncatingTokenizer | PairPrompt
         if settings.prompt is None:
-            self._encoder = TruncatingTokenizer(bare, settings.max_length)
+            self._encoder = TruncatingTokenizer(bare, settings.max_length, settings.truncate_left)
         else:
             self._encoder = PairPrompt(settings.prompt, bare, settings.max_length)
         self.decode, self.token_to_id = bare.decode, bare.token_to_id
+        self._special_ids = {id for id, token in bare.get_added_tokens_decoder().items() if token.special}
+        template = settings.chat_template
+        self._template = None if template is None else ChatTemplate(template, settings.chat_variables)
+
+    @property
+    def plain(self) -> TruncatingTokenizer:
+        """It adds no prompt and no template."""
+        assert isinstance(self._encoder, TruncatingTokenizer)
+        return self._encoder
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -60,22 +79,57 @@ class TextTokenizer:
         tokenizer = parse_tokenizer(self._json)
         tokenizer.no_padding()
         if self.settings.prompt is None:
-            tokenizer.enable_truncation(self.settings.max_length)
+            tokenizer.enable_truncation(self.settings.max_length, direction=self.plain.direction)
         else:
             tokenizer.no_truncation()
         return tokenizer
 
-    def tokenize(self, text: str, pair: str | None) -> Encoding:
-        parts = [self.settings.prefix + text, *([] if pair is None else [pair])]
-        parts = [valid_text(part.lower() if self.settings.lower_case else part) for part in parts]
+    def tokenize(self, text: str, pair: str | None, prompt: str | None = None) -> Encoding:
+        """Without `prompt`, the model's default one."""
+        prompt = self.settings.prefix if prompt is None else prompt
+        if self.settings.message_format is not None:
+            return self._as_messages(text, pair, prompt)
+        first, second = self._cleaned(prompt + text), None if pair is None else self._cleaned(pair)
         if isinstance(self._encoder, PairPrompt):
-            return self._encoder.tokenize(parts[0], "" if pair is None else parts[1])
-        return self._encoder.encode(parts[0], None if pair is None else parts[1])
+            return self._encoder.tokenize(first, second or "")
+        return self._encoder.encode(first, second)
 
-    def tokenize_chat(self, prompt: str) -> Encoding:
-        """A chat's prompt spells out its own special tokens."""
-        assert isinstance(self._encoder, TruncatingTokenizer)
-        return self._encoder.encode(valid_text(prompt), add_special_tokens=False)
+    def tokenize_chat(self, messages: Sequence[Message]) -> Encoding:
+        if self._template is None:
+            raise OnnxpressError("This model has no chat template that works. Leave out --chat.")
+        # A template spells out its own special tokens.
+        return self.plain.encode(self._cleaned(self._template.render(messages)), add_special_tokens=False)
+
+    def prompt_length(self, prompt: str | None) -> int:
+        """How many of a row's first tokens sentence-transformers takes for the prompt's."""
+        prompt = self.settings.prefix if prompt is None else prompt
+        ids = self.tokenize("", None, prompt).ids if prompt else []
+        return len(ids) - bool(self._special_ids.intersection(ids[-1:]))
+
+    def _cleaned(self, text: str) -> str:
+        return valid_text(text.lower() if self.settings.lower_case else text)
+
+    def _as_messages(self, text: str, pair: str | None, prompt: str) -> Encoding:
+        """As sentence-transformers does it: a text that is cut keeps the template's end, where the answer is read."""
+
+        def message(role: str, content: str) -> Message:
+            is_flat = self.settings.message_format == "flat"
+            return {"role": role, "content": content if is_flat else [{"type": "text", "text": content}]}
+
+        def encoded(first: str, second: str) -> Encoding:
+            turns = [("user", first)] if pair is None else [("query", first), ("document", second)]
+            return self.tokenize_chat([message(*turn) for turn in [("system", prompt)] * bool(prompt) + turns])
+
+        tokens = encoded(text, pair or "")
+        if not tokens.overflowing or self.settings.truncate_left:
+            return tokens
+        ending, other = encoded("0", "0"), encoded("1 2 3 4", "1 2 3 4")
+        pairs = zip(reversed(ending.ids), reversed(other.ids), strict=False)
+        if not (shared := next((count for count, (left, right) in enumerate(pairs) if left != right), 0)):
+            return tokens
+        ending.truncate(shared, direction="left")
+        tokens.truncate(len(tokens) - shared)
+        return Encoding.merge([tokens, ending])
 
     def pad(self, rows: Sequence[Encoding]) -> dict[str, Array]:
         shape = (len(rows), max(1, *map(len, rows)))

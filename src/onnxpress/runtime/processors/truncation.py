@@ -5,6 +5,8 @@ The library itself encodes the whole text, keeps every piece that overflows and,
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from tokenizers import Encoding, Tokenizer, models, processors
 
 # All three count characters.
@@ -13,40 +15,64 @@ LONGEST_WORD = 100_000  # a word is read to its end up to here; some tokenizers 
 WINDOW = 16_384  # in which tokens are counted
 
 
+class Windows(NamedTuple):
+    whole: Encoding  # as one row, were the model long enough
+    rows: list[Encoding]
+    step: int  # from the first token of one window to that of the next
+    is_cut: bool  # the question was too long
+
+
 class TruncatingTokenizer:
-    def __init__(self, tokenizer: Tokenizer, max_length: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, max_length: int, from_left: bool = False) -> None:
         """`tokenizer` loses its padding, its truncation and its post-processor, which are applied apart from it."""
-        self._max_length = max_length
+        self._max_length, self.direction = max_length, "left" if from_left else "right"
         self._finisher = Tokenizer(models.BPE())  # it only post-processes, and so needs no vocabulary
         # Even an empty post-processor gives the second text of a pair its type id.
         self._finisher.post_processor = tokenizer.post_processor or processors.Sequence([])
-        self._finisher.enable_truncation(max_length)
+        self._finisher.enable_truncation(max_length, direction=self.direction)
         tokenizer.no_padding()
         tokenizer.no_truncation()
         tokenizer.post_processor = None
         self._bare = tokenizer
+        self._joiner = Tokenizer(models.BPE())  # the same, without truncation
+        self._joiner.post_processor = self._finisher.post_processor
 
     def encode(self, text: str, pair: str | None = None, add_special_tokens: bool = True) -> Encoding:
         """Its `overflowing` is empty unless tokens were cut, but does not hold them all."""
         enough = self._max_length + 2  # for either text to be too long, and still shorter than the other
-        first = self._leading(text, enough)
+        first = self._kept(text, enough)
         if pair is None:
             return self._finisher.post_process(first, None, add_special_tokens)
-        second = self._leading(pair, enough)
+        second = self._kept(pair, enough)
         if len(first) == len(second) == enough:  # of an odd number of places, the longer text gets one more
-            (second if self._count(text) > self._count(pair) else first).truncate(enough - 1)
+            shorter = second if self._count(text) > self._count(pair) else first
+            shorter.truncate(enough - 1, direction=self.direction)
         return self._finisher.post_process(first, second, add_special_tokens)
 
-    def _leading(self, text: str, count: int) -> Encoding:
-        """The text's first `count` tokens, or all that it has."""
-        size = 4 * count + 2 * CONTEXT
-        tokens = self._bare.encode(text[:size])
-        while size < len(text) and not _is_settled(tokens, count, size):
+    def windows(self, text: str, question: str | None) -> Windows:
+        """All of `text`, in overlapping rows that each fit the model. The question, if any, leads each row."""
+        lead = [] if question is None else [self._kept(question, self._max_length // 2)]
+        is_cut = any(part.overflowing for part in lead)
+        if question is not None and is_cut:  # tokens that overflow would be paired with every window
+            return self.windows(text, question[: min(lead[0].offsets[-1][1], len(question) - 1)])._replace(is_cut=True)
+        room = self._max_length - self._joiner.num_special_tokens_to_add(bool(lead)) - sum(map(len, lead))
+        overlap, tokens = window_overlap(self._max_length), self._bare.encode(text)
+        whole = self._joiner.post_process(*lead, tokens)
+        tokens.truncate(room, stride=min(overlap, room - 1))
+        first = self._joiner.post_process(*lead, tokens)
+        return Windows(whole, [first, *first.overflowing], max(room - overlap, 1), False)
+
+    def _kept(self, text: str, count: int) -> Encoding:
+        """The `count` tokens at the end of the text that is kept, or all that it has."""
+        size, is_left = 4 * count + 2 * CONTEXT, self.direction == "left"
+        while True:
+            tokens = self._bare.encode(text[-size:] if is_left else text[:size])
+            if size >= len(text) or _is_settled(tokens, count, size, is_left):
+                break
             size *= 2
-            tokens = self._bare.encode(text[:size])
         # Each cut replaces the overflow of the one before, so a single token is left of it.
-        tokens.truncate(count + 1)
-        tokens.truncate(count)
+        tokens.truncate(count + 1, direction=self.direction)
+        tokens.truncate(count, direction=self.direction)
         return tokens
 
     def _count(self, text: str) -> int:
@@ -58,9 +84,15 @@ class TruncatingTokenizer:
         return count
 
 
-def _is_settled(tokens: Encoding, count: int, size: int) -> bool:
-    """Whether the first `count` tokens of a text's first `size` characters stay the same whatever follows."""
+def window_overlap(max_length: int) -> int:
+    """In tokens. 128 is what BERT's question answering uses."""
+    return min(128, max_length // 4)
+
+
+def _is_settled(tokens: Encoding, count: int, size: int, is_left: bool) -> bool:
+    """Whether the `count` tokens that are kept of `size` characters stay the same, whatever lies beyond those."""
     if len(tokens) <= count:
         return False
-    words, ahead = tokens.word_ids, size - tokens.offsets[count][1]
-    return bool(ahead >= (LONGEST_WORD if words[count] == words[-1] else CONTEXT))
+    words, (first_cut, farthest) = tokens.word_ids, (-count - 1, 0) if is_left else (count, -1)
+    margin = tokens.offsets[first_cut][0] if is_left else size - tokens.offsets[first_cut][1]
+    return bool(margin >= (LONGEST_WORD if words[first_cut] == words[farthest] else CONTEXT))

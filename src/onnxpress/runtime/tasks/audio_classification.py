@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnxpress.runtime.processors.audio import AudioProcessor
 from onnxpress.runtime.sample import Columns, Kind
-from onnxpress.runtime.tasks.scoring import ACCURACY, classify, same_label
+from onnxpress.runtime.tasks.scoring import ACCURACY, SAME_LABEL, SAME_VALUES, classify, same_label
 from onnxpress.runtime.tasks.task import Metric, Task, Usage
 
 TASK = Task(
@@ -12,7 +12,8 @@ TASK = Task(
     processor=AudioProcessor,
     columns=Columns(Kind.AUDIO, ("audio", "label")),
     predict=classify,
-    metric=Metric("label agreement", same_label, 0.95, counts_samples=True),
+    metric=Metric("label agreement", same_label, 0.95, SAME_LABEL, counts_samples=True),
+    regression=SAME_VALUES,
     scorer=ACCURACY,
     usage=Usage('["sound.wav"]', "labels[0]"),
 )

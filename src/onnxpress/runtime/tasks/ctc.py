@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import unicodedata
 from collections.abc import Sequence
 
@@ -9,18 +10,25 @@ import numpy as np
 
 from onnxpress.results import Prediction
 from onnxpress.runtime.processors.audio import AudioProcessor
-from onnxpress.runtime.processors.processor import Answer, Batch, ModelFiles, Processor
+from onnxpress.runtime.processors.chunks import transcribe_in_chunks
+from onnxpress.runtime.processors.processor import Answer, Batch, Call, ModelFiles, Processor
 from onnxpress.runtime.processors.tokenization import parse_tokenizer
-from onnxpress.runtime.sample import SPEECH
+from onnxpress.runtime.sample import SPEECH, Sample
 from onnxpress.runtime.tasks.scoring import labelled, same_label
 from onnxpress.runtime.tasks.task import Metric, Scorer, Task, Usage
-from onnxpress.runtime.tensors import Array, Tensors
+from onnxpress.runtime.tensors import Array, Runner, Tensors
 
 
 class CtcProcessor(AudioProcessor):
     def __init__(self, task: Task, files: ModelFiles) -> None:
         super().__init__(task, files)
         self._tokenizer = parse_tokenizer(files.read("tokenizer.json"))  # its decoder merges repeats and drops blanks
+
+    def predict(self, run: Runner, samples: Sequence[Sample], call: Call) -> list[Prediction]:
+        if not self.settings.reads_whole:
+            return super().predict(run, samples, call)
+        transcribe = functools.partial(super().predict, run)
+        return transcribe_in_chunks(samples, self.extractor.max_seconds, transcribe, call)
 
     def row(self, batch: Batch, outputs: Tensors, row: int) -> Tensors:
         mask = batch.feed.get("attention_mask")
@@ -67,7 +75,7 @@ TASK = Task(
     columns=SPEECH,
     predict=lambda answer, processor: Prediction(text=_transcribe(answer, processor)),
     # A letter that moves by one frame counts against this, and changes no word.
-    metric=Metric("frame agreement", same_label, 0.98),
+    metric=Metric("frame agreement", same_label, 0.98, "the same letter in {value:.1%} of the frames of {samples}"),
     scorer=Scorer(
         "word error rate", labelled, _word_errors, lambda rows: float(rows[:, 0].sum() / max(rows[:, 1].sum(), 1))
     ),

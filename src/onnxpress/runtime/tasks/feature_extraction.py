@@ -9,7 +9,7 @@ import numpy as np
 from onnxpress.runtime.processors.processor import Answer, Processor
 from onnxpress.runtime.processors.text import TextProcessor
 from onnxpress.runtime.sample import TEXTS, Sample
-from onnxpress.runtime.tasks.scoring import cosine, embed, spearman, unit
+from onnxpress.runtime.tasks.scoring import A_COSINE, cosine, embed, spearman, unit
 from onnxpress.runtime.tasks.task import Metric, Scorer, Task, Usage
 from onnxpress.runtime.tensors import Array, Tensors
 
@@ -41,7 +41,7 @@ TASK = Task(
     token_outputs=("last_hidden_state",),
     read=_read,
     predict=embed,
-    metric=Metric("cosine", cosine, 0.99),
+    metric=Metric("cosine", cosine, 0.99, A_COSINE),
     scorer=Scorer("Spearman", _both_texts, _similarities, lambda rows: spearman(rows[:, 0], rows[:, 1])),
     usage=Usage(
         _EXAMPLE,

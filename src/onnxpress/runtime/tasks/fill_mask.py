@@ -60,6 +60,7 @@ TASK = Task(
     columns=TEXTS,
     token_outputs=("logits",),
     predict=_predict,
-    metric=Metric("top word agreement", same_label, 0.95, counts_samples=True),  # near ties are common among words
+    # Near ties are common among words.
+    metric=Metric("top word agreement", same_label, 0.95, "the same word on {count} of {samples}", counts_samples=True),
     usage=Usage(_EXAMPLE, "labels[0]", tokenizer_arguments=_EXAMPLE, browser_arguments=_EXAMPLE),
 )

@@ -8,12 +8,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxpress.results import Prediction
-from onnxpress.runtime.processors.generation import DecoderProcessor, EncoderDecoderProcessor
+from onnxpress.runtime.processors.generation import DecoderProcessor, EncoderDecoderProcessor, SpeechProcessor
 from onnxpress.runtime.processors.processor import Answer
 from onnxpress.runtime.sample import SPEECH, TEXTS
 from onnxpress.runtime.tasks.scoring import same_label
 from onnxpress.runtime.tasks.task import Metric, Task, Usage
 from onnxpress.runtime.tensors import Array
+
+_SAME_TOKEN = "the same next token at {value:.1%} of the positions in {samples}"
 
 
 def _log_shares(logits: Array) -> Array:
@@ -38,7 +40,7 @@ TEXT = Task(
     outputs=("last_logits",),
     read=lambda outputs: outputs["last_logits"],
     predict=lambda answer, processor: Prediction(text=processor.decode(answer.values.argmax(-1).tolist())),
-    metric=Metric("next token agreement", same_label, 0.9, divergence=_divergence),  # near ties are common
+    metric=Metric("next token agreement", same_label, 0.9, _SAME_TOKEN, divergence=_divergence),  # near ties are common
     usage=Usage(
         '["Once upon a time"], max_new_tokens=40',
         "text",
@@ -58,6 +60,7 @@ TEXT_TO_TEXT = dataclasses.replace(
 SPEECH_TO_TEXT = dataclasses.replace(
     TEXT_TO_TEXT,
     name="automatic-speech-recognition",
+    processor=SpeechProcessor,
     columns=SPEECH,
     usage=Usage('["speech.wav"]', "text"),
 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnxpress.runtime.processors.image import ImageProcessor
 from onnxpress.runtime.sample import IMAGES
-from onnxpress.runtime.tasks.scoring import ACCURACY, classify, same_label
+from onnxpress.runtime.tasks.scoring import ACCURACY, SAME_LABEL, SAME_VALUES, classify, same_label
 from onnxpress.runtime.tasks.task import Metric, Task, Usage
 
 TASK = Task(
@@ -12,7 +12,9 @@ TASK = Task(
     processor=ImageProcessor,
     columns=IMAGES,
     predict=classify,
-    metric=Metric("label agreement", same_label, 0.95, counts_samples=True),  # near ties are common among many classes
+    # Near ties are common among many classes.
+    metric=Metric("label agreement", same_label, 0.95, SAME_LABEL, counts_samples=True),
+    regression=SAME_VALUES,
     scorer=ACCURACY,
     usage=Usage('["photo.jpg"]', "labels[0]", browser_arguments='["photo.jpg"]'),
 )

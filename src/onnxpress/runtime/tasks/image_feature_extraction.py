@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnxpress.runtime.processors.image import ImageProcessor
 from onnxpress.runtime.sample import IMAGES
-from onnxpress.runtime.tasks.scoring import cosine, embed
+from onnxpress.runtime.tasks.scoring import A_COSINE, cosine, embed
 from onnxpress.runtime.tasks.task import Metric, Task, Usage
 from onnxpress.runtime.tensors import Array, Tensors
 
@@ -24,6 +24,6 @@ TASK = Task(
     outputs=("image_embeds",),
     read=_read,
     predict=embed,
-    metric=Metric("cosine", cosine, 0.99),
+    metric=Metric("cosine", cosine, 0.99, A_COSINE),
     usage=Usage('["photo.jpg"]', "vector", browser_arguments='["photo.jpg"]'),
 )

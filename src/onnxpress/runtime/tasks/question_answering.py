@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxpress.results import Prediction, Span
 from onnxpress.runtime.processors.processor import Answer
-from onnxpress.runtime.processors.text import PairProcessor
+from onnxpress.runtime.processors.windows import WindowedPairProcessor
 from onnxpress.runtime.sample import PAIRS
 from onnxpress.runtime.tasks.scoring import softmax
 from onnxpress.runtime.tasks.task import Metric, Task, Usage
@@ -22,10 +22,11 @@ def _best_spans(answer: Answer) -> tuple[Span, ...]:
     if not context:
         return ()
     starts, ends = softmax(answer.values[context].T)
-    scores = np.tril(np.triu(np.outer(starts, ends)), _LONGEST_ANSWER - 1)
-    first, last = np.unravel_index(scores.argmax(), scores.shape)
-    start, end = answer.tokens.offsets[context[first]][0], answer.tokens.offsets[context[last]][1]
-    return (Span((answer.sample.text_pair or "")[start:end], start, end, float(scores[first, last])),)
+    later_ends = np.lib.stride_tricks.sliding_window_view(np.pad(ends, (0, _LONGEST_ANSWER - 1)), _LONGEST_ANSWER)
+    scores, offsets = starts[:, None] * later_ends, answer.tokens.offsets
+    first, more = np.unravel_index(scores.argmax(), scores.shape)
+    start, end = offsets[context[first]][0], offsets[context[first + more]][1]
+    return (Span((answer.sample.text_pair or "")[start:end], start, end, float(scores[first, more])),)
 
 
 def _same_answer(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
@@ -35,14 +36,16 @@ def _same_answer(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
 
 TASK = Task(
     name="question-answering",
-    processor=PairProcessor,
+    processor=WindowedPairProcessor,
     columns=PAIRS,
     outputs=("start_logits", "end_logits"),
     token_outputs=("start_logits", "end_logits"),
     read=lambda outputs: np.stack([outputs["start_logits"], outputs["end_logits"]], axis=1),
     predict=lambda answer, processor: Prediction(spans=_best_spans(answer)),
     # Where a context holds no answer, the best span is nearly a tie.
-    metric=Metric("answer agreement", _same_answer, 0.95, counts_samples=True),
+    metric=Metric(
+        "answer agreement", _same_answer, 0.95, "the same answer on {count} of {samples}", counts_samples=True
+    ),
     usage=Usage(
         '["Ada Lovelace was born in London."], query="Where was she born?"',
         "spans",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -10,10 +10,11 @@ from onnxpress.errors import OnnxpressError
 from onnxpress.results import Label, Prediction
 from onnxpress.runtime.processors.processor import Answer, Processor
 from onnxpress.runtime.sample import Sample
-from onnxpress.runtime.tasks.task import Scorer
+from onnxpress.runtime.tasks.task import Metric, Scorer
 from onnxpress.runtime.tensors import Array
 
 TOP_LABELS = 20
+SAME_LABEL, A_COSINE = "the same label on {count} of {samples}", "a mean cosine of {value:.4f} on {samples}"
 
 
 def softmax(logits: Array) -> Array:
@@ -23,8 +24,16 @@ def softmax(logits: Array) -> Array:
 
 
 def sigmoid(logits: Array) -> Array:
-    shares: Array = 0.5 + 0.5 * np.tanh(logits / 2)
+    shares: Array = np.exp(-np.logaddexp(0, -logits))  # exact in the tails, where most of a ranker's scores lie
     return shares
+
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "identity": np.asarray,
+    "sigmoid": sigmoid,
+    "softmax": softmax,
+    "tanh": np.tanh,
+}
 
 
 def unit(vector: Array) -> Array:
@@ -62,17 +71,25 @@ def cosine(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
     return sum(1.0 if np.array_equal(a, b) else float(unit(a) @ unit(b)) for a, b in pairs) / len(pairs)
 
 
+def _same_values(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
+    """R squared against the original's values, for the output that agrees least."""
+    right, found = (np.array([answer.values for answer in answers], np.float64) for answers in (expected, actual))
+    spread = np.where(right.var(0) > 0, right.var(0), np.square(right).mean(0))  # one sample has no variance
+    return max(1 - float((np.square(found - right).mean(0) / np.maximum(spread, 1e-30)).max()), 0)
+
+
 def classify(answer: Answer, processor: Processor) -> Prediction:
-    return Prediction(labels=ranked_labels(answer, processor.labels))
+    labels = ranked_labels(answer, processor.labels, processor.settings.activation)
+    return Prediction(labels=labels, score=labels[0].score if processor.is_regression and len(labels) == 1 else None)
 
 
 def embed(answer: Answer, processor: Processor) -> Prediction:
     return Prediction(vector=tuple(answer.values.tolist()))
 
 
-def ranked_labels(answer: Answer, names: Sequence[str]) -> tuple[Label, ...]:
-    scores = sigmoid(answer.values) if answer.independent else softmax(answer.values)
-    best = np.argsort(-scores, kind="stable")[:TOP_LABELS]
+def ranked_labels(answer: Answer, names: Sequence[str], activation: str | None = None) -> tuple[Label, ...]:
+    scores = ACTIVATIONS[activation or ("sigmoid" if answer.independent else "softmax")](answer.values)
+    best = np.argsort(-scores, kind="stable")[: None if activation == "identity" else TOP_LABELS]
     return tuple(Label(label_name(index, names), float(scores[index])) for index in best)
 
 
@@ -96,6 +113,8 @@ def labelled(samples: Sequence[Sample]) -> list[Sample]:
 
 
 def _hits(answers: Sequence[Answer], processor: Processor) -> Array:
+    if processor.is_regression:
+        raise OnnxpressError("the model predicts values, and only classes can be scored")
     if any(answer.independent for answer in answers):
         raise OnnxpressError("the model says yes or no to each label, and the data has one label a row")
     return np.array([a.values.argmax() == label_index(a.sample.label or "", processor) for a in answers], float)
@@ -106,3 +125,4 @@ def mean(rows: Array) -> float:
 
 
 ACCURACY = Scorer("accuracy", labelled, _hits, mean)
+SAME_VALUES = Metric("R squared", _same_values, 0.99, "an R squared of {value:.4f} on {samples}")

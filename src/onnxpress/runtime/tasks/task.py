@@ -22,6 +22,7 @@ class Metric:
     name: str
     agreement: Comparison
     least: float  # the usual budget
+    in_words: str  # for the verdict; a template with {value}, {samples} and their product, {count}
     counts_samples: bool = False  # agreement is the share of samples whose answer is the same
     divergence: Comparison | None = None
 
@@ -68,8 +69,14 @@ class Task:
     read: Callable[[Tensors], Array] = _logits  # one sample's answer, from its outputs without their padding
     predict: Callable[[Answer, Processor], Prediction]
     metric: Metric
+    regression: Metric | None = None  # in place of `metric`, for a head that predicts values and not classes
     scorer: Scorer | None = None
     usage: Usage
+
+    @property
+    def reads_offsets(self) -> bool:
+        """Whether its answers lie at single tokens, whose places in the text count from its start."""
+        return set(self.outputs) <= set(self.token_outputs) and bool(self.outputs)
 
     @property
     def kind(self) -> Kind:

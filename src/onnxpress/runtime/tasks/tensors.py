@@ -16,7 +16,7 @@ from onnxpress.runtime.media.arrays import read_arrays
 from onnxpress.runtime.padding import at_real_tokens, read_paddings
 from onnxpress.runtime.processors.processor import BATCH_SIZE, Answer, Batch, Call, ModelFiles, Processor
 from onnxpress.runtime.sample import ARRAYS, Sample
-from onnxpress.runtime.tasks.scoring import cosine
+from onnxpress.runtime.tasks.scoring import A_COSINE, cosine
 from onnxpress.runtime.tasks.task import Metric, Task, Usage
 from onnxpress.runtime.tensors import Array, Tensors
 
@@ -84,6 +84,6 @@ TASK = Task(
     outputs=(),
     read=lambda outputs: np.concatenate([array.ravel() for array in outputs.values()]),
     predict=_predict,
-    metric=Metric("cosine", _worst_cosine, 0.99),
+    metric=Metric("cosine", _worst_cosine, 0.99, A_COSINE),
     usage=Usage('["inputs.npz"]', "outputs"),
 )

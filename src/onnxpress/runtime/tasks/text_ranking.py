@@ -11,7 +11,7 @@ from onnxpress.results import Prediction
 from onnxpress.runtime.processors.processor import Answer, Processor
 from onnxpress.runtime.processors.text import PairProcessor
 from onnxpress.runtime.sample import PAIRS
-from onnxpress.runtime.tasks.scoring import labelled, mean, sigmoid, spearman
+from onnxpress.runtime.tasks.scoring import ACTIVATIONS, labelled, mean, spearman
 from onnxpress.runtime.tasks.task import Metric, Scorer, Task, Usage
 from onnxpress.runtime.tensors import Array
 
@@ -23,9 +23,8 @@ def _score(answer: Answer) -> float:
 
 def _predict(answer: Answer, processor: Processor) -> Prediction:
     temperature = processor.text_settings.score_temperature if processor.text_settings else None
-    if temperature is None:
-        return Prediction(score=_score(answer))
-    return Prediction(score=float(sigmoid(np.array(_score(answer) / temperature))))
+    activation = ACTIVATIONS[processor.settings.activation or ("identity" if temperature is None else "sigmoid")]
+    return Prediction(score=float(activation(np.array(_score(answer) / (temperature or 1)))))
 
 
 def _rank_correlation(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
@@ -51,7 +50,7 @@ TASK = Task(
     columns=PAIRS,
     read=lambda outputs: outputs["logits"].ravel(),
     predict=_predict,
-    metric=Metric("rank correlation", _rank_correlation, 0.98),
+    metric=Metric("rank correlation", _rank_correlation, 0.98, "a rank correlation of {value:.4f} on {samples}"),
     scorer=Scorer("MRR", labelled, _reciprocal_ranks, mean),
     usage=Usage(
         '["Paris is in France.", "Bees make honey."], query="Where is Paris?"',

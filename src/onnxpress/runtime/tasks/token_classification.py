@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+from tokenizers import Encoding
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.results import Prediction, Span
 from onnxpress.runtime.processors.processor import Answer, Processor
-from onnxpress.runtime.processors.text import TextProcessor
+from onnxpress.runtime.processors.windows import WindowedProcessor
 from onnxpress.runtime.sample import TEXTS, Sample
 from onnxpress.runtime.tasks.scoring import label_index, label_name, same_label, softmax
 from onnxpress.runtime.tasks.task import Metric, Scorer, Task, Usage
@@ -30,13 +31,26 @@ def _entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
     return found
 
 
+def _words(tokens: Encoding, text: str, spaces_start_words: bool) -> list[list[int]]:
+    """The tokens of each word. Some tokenizers take a whole text for one word, so spaces count as in the pipeline."""
+    words: list[list[int]] = []
+    previous = None
+    for index, (word, (start, _)) in enumerate(zip(tokens.word_ids, tokens.offsets, strict=True)):
+        if word is None:
+            continue
+        is_at_a_space = spaces_start_words and (start == 0 or " " in text[start - 1 : start + 1])
+        is_next_byte = previous == (word, start) and not text[start : start + 1].isascii()
+        if previous is None or word != previous[0] or (is_at_a_space and not is_next_byte):
+            words.append([])
+        words[-1].append(index)
+        previous = word, start
+    return words
+
+
 def _predict(answer: Answer, processor: Processor) -> Prediction:
-    assert answer.tokens is not None
-    words: dict[int, list[int]] = {}
-    for index, word in enumerate(answer.tokens.word_ids):
-        if word is not None:
-            words.setdefault(word, []).append(index)
-    pieces, offsets, text = list(words.values()), answer.tokens.offsets, answer.sample.text or ""
+    assert answer.tokens is not None and processor.text_settings is not None
+    offsets, text = answer.tokens.offsets, answer.sample.text or ""
+    pieces = _words(answer.tokens, text, processor.text_settings.spaces_start_words)
     scores = softmax(answer.values[[indices[0] for indices in pieces]])  # a word takes the tag of its first piece
     spans = []
     for name, first, last in _entities([label_name(index, processor.labels) for index in scores.argmax(1)]):
@@ -70,11 +84,11 @@ _EXAMPLE = '["Ada Lovelace was born in London."]'
 
 TASK = Task(
     name="token-classification",
-    processor=TextProcessor,
+    processor=WindowedProcessor,
     columns=TEXTS,
     token_outputs=("logits",),
     predict=_predict,
-    metric=Metric("tag agreement", same_label, 0.98),
+    metric=Metric("tag agreement", same_label, 0.98, "the same tag on {value:.1%} of the tokens in {samples}"),
     scorer=Scorer("entity F1", _tagged, _counts, lambda rows: float(2 * rows[:, 0].sum() / max(rows[:, 1:].sum(), 1))),
     usage=Usage(_EXAMPLE, "spans", tokenizer_arguments=_EXAMPLE, browser_arguments=_EXAMPLE),
 )

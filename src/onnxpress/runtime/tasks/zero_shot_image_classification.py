@@ -17,7 +17,7 @@ from onnxpress.results import Prediction
 from onnxpress.runtime.processors.image import ImageProcessor, dummy_image
 from onnxpress.runtime.processors.processor import BATCH_SIZE, Answer, Batch, Call, ModelFiles, Processor
 from onnxpress.runtime.sample import IMAGES, Sample
-from onnxpress.runtime.tasks.scoring import ACCURACY, ranked_labels, same_label
+from onnxpress.runtime.tasks.scoring import ACCURACY, SAME_LABEL, ranked_labels, same_label
 from onnxpress.runtime.tasks.task import Metric, Task, Usage
 from onnxpress.runtime.tensors import Array, Tensors
 
@@ -132,7 +132,8 @@ TASK = Task(
     outputs=("logits_per_image", "text_embeds", "image_embeds"),
     read=lambda outputs: outputs["logits_per_image"],
     predict=_predict,
-    metric=Metric("label agreement", _same_choice, 0.95, counts_samples=True),  # near ties are common if no label fits
+    # Near ties are common if no label fits.
+    metric=Metric("label agreement", _same_choice, 0.95, SAME_LABEL, counts_samples=True),
     scorer=dataclasses.replace(ACCURACY, tally=_hits),
     usage=Usage('["photo.jpg"], labels=["a cat", "a dog"]', "labels[0]"),
 )

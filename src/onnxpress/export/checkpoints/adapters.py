@@ -1,0 +1,145 @@
+"""Merge a PEFT adapter into its base model, in a temporary folder that then serves as an ordinary checkpoint."""
+
+from __future__ import annotations
+
+import dataclasses
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+
+from onnxpress.errors import OnnxpressError, first_line, quiet
+from onnxpress.export.checkpoints.loading import from_pretrained
+from onnxpress.export.checkpoints.safetensors_index import weight_files
+from onnxpress.export.exporters import detect_task, exporter_of
+from onnxpress.export.hub import ADAPTER_CONFIG, Checkpoint, find_files
+from onnxpress.export.preprocessors import has_tokenizer
+from onnxpress.export.refusals import refuse_unsupported
+from onnxpress.export.sentence_folder import read_sentence_folder
+from onnxpress.json_files import read_settings
+
+_HEADS = {
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
+    "FEATURE_EXTRACTION": "AutoModel",
+}
+_CLASSIFIERS = ("classifier.weight", "classifier.out_proj.weight", "score.weight")
+_NOT_COPIED = ("adapter_*", "*.safetensors", "*.bin", "*.index.json", "*.pt", "*.pth", "*.onnx")
+
+
+def merged_checkpoint(adapter: Checkpoint) -> Checkpoint:
+    name, settings = adapter.options.model, read_settings(adapter.folder / ADAPTER_CONFIG)
+    if "peft_type" not in settings or settings.get("num_virtual_tokens") or settings.get("alora_invocation_tokens"):
+        kind = settings.get("peft_type", "not PEFT")
+        raise OnnxpressError(f"{name} is an adapter ({kind}) that cannot be merged into weights, as LoRA can.")
+    base = _base(adapter, settings)
+    base.fetch_weights()
+    try:
+        with quiet():
+            model, untrained = _merged(adapter, base, settings)
+    except OnnxpressError:
+        raise
+    except Exception as error:  # an adapter that does not fit can fail anywhere
+        raise OnnxpressError(
+            f"PEFT cannot merge {name} into {base.options.model}: {first_line(error)} Check that this is its base."
+        ) from error
+    temporary = tempfile.TemporaryDirectory(prefix="onnxpress-")
+    folder = Path(temporary.name)
+    for source in (base, adapter):
+        _copy_settings(source, folder, with_tokenizer=source is adapter or not has_tokenizer(adapter.folder))
+    with quiet():  # what neither trained is left out, so that loading it reports that as for any checkpoint
+        model.save_pretrained(folder, state_dict={k: v for k, v in model.state_dict().items() if k not in untrained})
+    return Checkpoint(adapter.options, folder, False, origin=adapter, temporary=temporary)
+
+
+def _base(adapter: Checkpoint, settings: Mapping[str, Any]) -> Checkpoint:
+    """A base model in the adapter's own folder comes first, as it does in Transformers."""
+    own = [*weight_files(adapter.folder)[:1], *weight_files(adapter.folder, "pytorch_model.bin")[:1]]
+    if not any(map(adapter.has_file, own)):
+        if not (named := settings.get("base_model_name_or_path")):
+            raise OnnxpressError(f"{ADAPTER_CONFIG} names no base model. Set base_model_name_or_path in it.")
+        revision = None if Path(named).is_dir() else settings.get("revision")
+        try:
+            base = find_files(dataclasses.replace(adapter.options, model=named, revision=revision))
+        except OnnxpressError as error:
+            raise OnnxpressError(f"The adapter's base_model_name_or_path in {ADAPTER_CONFIG} fails: {error}") from error
+        refuse_unsupported(base)
+        return base
+    return adapter
+
+
+def _merged(adapter: Checkpoint, base: Checkpoint, settings: Mapping[str, Any]) -> tuple[Any, set[str]]:
+    """The model, and the names of its parameters that are in neither the base nor the adapter."""
+    stored, own = _adapter_weights(adapter), read_settings(adapter.folder / "config.json")
+    head: dict[str, Any] = {key: own[key] for key in ("id2label", "label2id", "problem_type") if own.get(key)}
+    classes = [len(tensor) for name, tensor in stored.items() if name.endswith(_CLASSIFIERS)]
+    if classes and len(head.get("id2label") or base.config.get("id2label") or "01") != classes[0]:
+        head = {"num_labels": classes[0]}
+    with tempfile.TemporaryDirectory(prefix="onnxpress-") as links:
+        alone = _without_adapter(base, Path(links))
+        auto_class = _auto_class(adapter, base, settings)
+        model, missing = from_pretrained(
+            alone, "the adapter", auto_class, torch.float32, ignore_mismatched_sizes=True, **head
+        )
+    for name, parameter in model.named_parameters():
+        if name in missing:
+            parameter.data.fill_(float("nan"))
+    config = peft.PeftConfig.from_pretrained(str(adapter.folder))
+    tuned = peft.get_peft_model(model, config)
+    report = peft.set_peft_model_state_dict(tuned, stored)
+    # PEFT only warns of weights that found no place, and would then merge nothing.
+    if unplaced := [*report.unexpected_keys, *(key for key in report.missing_keys if "lora_" in key)]:
+        raise OnnxpressError(
+            f"The adapter {adapter.options.model} does not fit {type(model).__name__} at {unplaced[0]}. "
+            "Name the --task that it was trained for."
+        )
+    merged = tuned.merge_and_unload()
+    return merged, {name for name, parameter in merged.named_parameters() if parameter.isnan().any()}
+
+
+def _adapter_weights(adapter: Checkpoint) -> dict[str, torch.Tensor]:
+    is_safe = adapter.has_file("adapter_model.safetensors")
+    if not is_safe and not adapter.options.allow_pickle:
+        raise OnnxpressError(
+            f"{adapter.options.model} has no adapter_model.safetensors. If its weights are in adapter_model.bin and "
+            "you trust where it came from, pass --allow-pickle."
+        )
+    adapter.download(["adapter_model.safetensors" if is_safe else "adapter_model.bin", "[0-9]*/model.safetensors"])
+    return dict(peft.load_peft_weights(str(adapter.folder), device="cpu"))
+
+
+def _auto_class(adapter: Checkpoint, base: Checkpoint, settings: Mapping[str, Any]) -> str:
+    if sentence := read_sentence_folder(adapter.folder):
+        return sentence.auto_class
+    if named := _HEADS.get(settings.get("task_type", "")):
+        return named
+    trained = (settings.get("auto_mapping") or {}).get("base_model_class")
+    config = base.config | ({"architectures": [trained]} if trained else {})
+    return f"AutoModel{exporter_of(detect_task(adapter.options, base.folder, config)).auto_class}"
+
+
+def _without_adapter(base: Checkpoint, empty: Path) -> Checkpoint:
+    """Transformers would apply an adapter that lies beside the base by itself, and hide what the base lacks."""
+    if not (base.folder / ADAPTER_CONFIG).is_file():
+        return base
+    shutil.copytree(
+        base.folder, empty, ignore=shutil.ignore_patterns("adapter_*", "checkpoint-*", ".*"), dirs_exist_ok=True
+    )
+    return dataclasses.replace(base, folder=empty)
+
+
+def _copy_settings(source: Checkpoint, folder: Path, with_tokenizer: bool) -> None:
+    """Tokenizer, preprocessor and sentence-transformers files, and no weights but those of the latter's modules."""
+    for path in source.folder.iterdir():
+        is_tokenizer = path.name.startswith(("tokenizer", "vocab", "merges", "special_tokens", "added_tokens"))
+        if path.is_dir() and path.name[0].isdecimal():
+            shutil.copytree(path, folder / path.name, dirs_exist_ok=True)
+        elif path.is_file() and not any(map(path.match, _NOT_COPIED)) and (with_tokenizer or not is_tokenizer):
+            shutil.copyfile(path, folder / path.name)

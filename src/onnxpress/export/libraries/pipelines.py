@@ -1,0 +1,238 @@
+"""Answers from Transformers' pipelines, around the model that Transformers loaded."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import transformers
+
+from onnxpress.export.libraries.preprocessing import image_library, image_tolerance, library_image_processor
+from onnxpress.export.preprocessors import limited_tokenizer, load_processor, position_limit
+from onnxpress.export.source import Library
+from onnxpress.results import Label, Prediction, Span
+from onnxpress.runtime.media.audio import open_audio
+from onnxpress.runtime.media.images import open_image
+from onnxpress.runtime.processors.processor import Call, Processor
+from onnxpress.runtime.processors.truncation import window_overlap
+from onnxpress.runtime.sample import Sample
+from onnxpress.runtime.tasks.scoring import TOP_LABELS
+from onnxpress.runtime.tensors import Runner
+
+if TYPE_CHECKING:
+    from onnxpress.export.checkpoints.loading import Loaded
+
+NAME = "Transformers' pipeline"
+Rows = Sequence[Mapping[str, Any]]
+
+
+def pipeline_library(loaded: Loaded, processor: Processor) -> Library | str:
+    return _LIBRARIES.get(processor.task.name, lambda *_: "Transformers has no pipeline for it")(loaded, processor)
+
+
+def library_tokenizer(loaded: Loaded) -> Any:
+    return limited_tokenizer(loaded.checkpoint, loaded.task, position_limit(loaded.model))
+
+
+def _library(
+    loaded: Loaded,
+    task: str,
+    ask: Callable[[Any, Sequence[Sample], Call], Iterable[Prediction]],
+    **parts: object,
+) -> Library:
+    pipeline = transformers.pipeline(task, model=loaded.model, device="cpu", **parts)
+
+    def answer(samples: Sequence[Sample], call: Call, original: Runner) -> list[Prediction]:
+        with loaded.reading():
+            return list(ask(pipeline, samples, call))
+
+    return Library(NAME, answer)
+
+
+def _names(loaded: Loaded, processor: Processor) -> dict[str, str]:
+    """The bundle's name for each of the model's classes, which --labels may have changed."""
+    own = loaded.model.config.id2label
+    renames = loaded.checkpoint.options.labels is not None
+    return {str(own[index]): processor.labels[index] if renames else str(own[index]) for index in own}
+
+
+def _classified(rows: Rows, names: Mapping[str, str], processor: Processor) -> Prediction:
+    best = sorted(rows, key=lambda row: -row["score"])[: None if processor.is_regression else TOP_LABELS]
+    return Prediction(labels=tuple(Label(names[str(row["label"])], row["score"]) for row in best))
+
+
+def _texts(samples: Sequence[Sample]) -> list[Any]:
+    return [s.text if s.text_pair is None else {"text": s.text, "text_pair": s.text_pair} for s in samples]
+
+
+def _text_classification(loaded: Loaded, processor: Processor) -> Library:
+    def ask(pipeline: Any, samples: Sequence[Sample], call: Call) -> Iterable[Prediction]:
+        found = pipeline(_texts(samples), top_k=None, truncation=True, batch_size=call.batch_size)
+        return (_classified(rows, _names(loaded, processor), processor) for rows in found)
+
+    return _library(loaded, "text-classification", ask, tokenizer=library_tokenizer(loaded))
+
+
+def _text_ranking(loaded: Loaded, processor: Processor) -> Library:
+    """For a ranker that CrossEncoder would read otherwise: with several outputs, or with an unused chat template."""
+
+    def ask(pipeline: Any, samples: Sequence[Sample], call: Call) -> Iterable[Prediction]:
+        function = "sigmoid" if processor.settings.activation == "sigmoid" else "none"
+        names = loaded.model.config.id2label
+        for rows in pipeline(_texts(samples), top_k=None, truncation=True, function_to_apply=function):
+            scores = {row["label"]: row["score"] for row in rows}
+            yield Prediction(score=scores[names[len(names) - 1]] - (scores[names[0]] if len(names) > 1 else 0))
+
+    return _library(loaded, "text-classification", ask, tokenizer=library_tokenizer(loaded))
+
+
+def _fill_mask(loaded: Loaded, processor: Processor) -> Library:
+    def ask(pipeline: Any, samples: Sequence[Sample], call: Call) -> Iterable[Prediction]:
+        found = pipeline(_texts(samples), tokenizer_kwargs={"truncation": True}, batch_size=call.batch_size)
+        for rows in [found] if len(samples) == 1 else found:
+            yield Prediction(labels=tuple(Label(row["token_str"].strip(), row["score"]) for row in rows))
+
+    return _library(loaded, "fill-mask", ask, tokenizer=library_tokenizer(loaded))
+
+
+def _token_classification(loaded: Loaded, processor: Processor) -> Library | str:
+    names, tokenizer = _names(loaded, processor), library_tokenizer(loaded)
+    if any(re.match("[ESLU]-", name) for name in names.values()):
+        return "Transformers' pipeline joins only B- and I- tags into entities"
+    overlap = window_overlap(tokenizer.model_max_length)
+    kinds = {name.split("-", 1)[-1]: re.sub("^[BI]-", "", name) for name in names.values()}  # it cuts at any hyphen
+
+    def ask(pipeline: Any, samples: Sequence[Sample], call: Call) -> Iterable[Prediction]:
+        config = loaded.model.config
+        own, config.id2label = config.id2label, {index: names[str(name)] for index, name in config.id2label.items()}
+        try:
+            found = pipeline(_texts(samples), aggregation_strategy="first", stride=overlap, batch_size=call.batch_size)
+        finally:
+            config.id2label = own
+        for sample, rows in zip(samples, found, strict=True):
+            yield Prediction(spans=tuple(_entity(sample.text or "", row, kinds) for row in rows))
+
+    def outside_overlaps(sample: Sample, prediction: Prediction) -> Prediction:
+        """Where windows overlap, the pipeline keeps the longer entity, and we keep the one with more context."""
+        text, keywords = sample.text or "", {"return_overflowing_tokens": True, "return_offsets_mapping": True}
+        rows = tokenizer(text, truncation=True, stride=overlap, **keywords)["offset_mapping"]
+        extents = [(min(start for start, end in row if end), max(end for _, end in row)) for row in rows]
+        shared = [(text.rfind(" ", 0, after[0]) - 1, before[1] + 1) for before, after in itertools.pairwise(extents)]
+        kept = (s for s in prediction.spans or () if all(s.end < start or s.start > end for start, end in shared))
+        return Prediction(spans=tuple(kept))
+
+    library = _library(loaded, "token-classification", ask, tokenizer=tokenizer)
+    return dataclasses.replace(library, suited=_spaced, comparable=outside_overlaps)
+
+
+def _spaced(sample: Sample) -> Sample:
+    """The pipeline guesses where words end, wrongly around accents and punctuation. Here nothing is left to guess."""
+    return dataclasses.replace(sample, text=" ".join(re.findall(r"[A-Za-z]+|[0-9.,?]", sample.text or "")) or "a")
+
+
+def _entity(text: str, row: Mapping[str, Any], kinds: Mapping[str, str]) -> Span:
+    words = text[row["start"] : row["end"]].lstrip()
+    return Span(words, row["end"] - len(words), row["end"], float(row["score"]), kinds[row["entity_group"]])
+
+
+def _question_answering(loaded: Loaded, processor: Processor) -> Library:
+    """Transformers 5 has no pipeline for this, so its guide's recipe stands in: the likeliest start and end."""
+    tokenizer = library_tokenizer(loaded)
+
+    def best(sample: Sample) -> Prediction:
+        tokens, context = tokenizer(sample.text, sample.text_pair, return_tensors="pt"), sample.text_pair or ""
+        with torch.no_grad(), loaded.reading():
+            results = loaded.model(**tokens)
+        places = [place for place, part in enumerate(tokens.sequence_ids()) if part == 1]
+        starts, ends = (results[f"{end}_logits"][0, places].softmax(0).tolist() for end in ("start", "end"))
+        spans = ((first, last) for first in range(len(places)) for last in range(first, min(first + 30, len(places))))
+        first, last = max(spans, key=lambda span: starts[span[0]] * ends[span[1]])
+        start, end = tokens.token_to_chars(places[first]).start, tokens.token_to_chars(places[last]).end
+        return Prediction(spans=(Span(context[start:end], start, end, starts[first] * ends[last]),))
+
+    name = "Transformers' tokenizer and model (it has no pipeline for this)"
+    return Library(name, lambda samples, *_: list(map(best, samples)), reads_long=False)
+
+
+def pooled_library(loaded: Loaded, processor: Processor, mode: str) -> Library:
+    def ask(pipeline: Any, samples: Sequence[Sample], call: Call) -> Iterable[Prediction]:
+        assert processor.text_settings is not None
+        prompt = processor.text_settings.prompts.get(call.prompt_name or "", processor.text_settings.prefix)
+        for sample in samples:
+            tokens = np.array(pipeline(prompt + (sample.text or ""), truncation=True)[0])
+            yield Prediction(vector=tuple({"cls": tokens[0], "last": tokens[-1], "mean": tokens.mean(0)}[mode]))
+
+    return _library(loaded, "feature-extraction", ask, tokenizer=library_tokenizer(loaded))
+
+
+def _image_classification(loaded: Loaded, processor: Processor) -> Library | str:
+    if isinstance(images := library_image_processor(loaded.checkpoint, processor), str):
+        return images
+
+    def ask(pipeline: Any, samples: Sequence[Sample], call: Call) -> Iterable[Prediction]:
+        found = pipeline([open_image(sample.image or "") for sample in samples], top_k=len(processor.labels))
+        return (_classified(rows, _names(loaded, processor), processor) for rows in found)
+
+    library = _library(loaded, "image-classification", ask, image_processor=images)
+    return dataclasses.replace(library, least_db=image_tolerance(images, processor))
+
+
+def zero_shot_library(loaded: Loaded, processor: Processor, tokenizer: Any) -> Library | str:
+    if isinstance(images := library_image_processor(loaded.checkpoint, processor), str):
+        return images
+    assert processor.text_settings is not None
+    lengths = {"max_length": processor.text_settings.max_length}  # it would pad SigLIP's to 64, whatever the model
+
+    def ask(pipeline: Any, samples: Sequence[Sample], call: Call) -> Iterable[Prediction]:
+        names = {label: label for label in processor.labels}
+        for sample in samples:
+            rows = pipeline(open_image(sample.image or ""), candidate_labels=list(names), tokenizer_kwargs=lengths)
+            yield _classified(rows, names, processor)
+
+    library = _library(loaded, "zero-shot-image-classification", ask, image_processor=images, tokenizer=tokenizer)
+    return dataclasses.replace(library, least_db=image_tolerance(images, processor))
+
+
+def waveform(sample: Sample, extractor: Any) -> Any:
+    """At the model's rate, since a pipeline needs torchaudio to resample."""
+    return open_audio(sample.audio or "").resampled(extractor.sampling_rate)
+
+
+def _audio_classification(loaded: Loaded, processor: Processor) -> Library:
+    extractor = load_processor(loaded.checkpoint, transformers.AutoFeatureExtractor, "feature extractor")
+    # The softmax of a single logit would always be 1.
+    function = {"function_to_apply": "sigmoid"} if len(processor.labels) == 1 and not processor.is_regression else {}
+
+    def ask(pipeline: Any, samples: Sequence[Sample], call: Call) -> Iterable[Prediction]:
+        found = (pipeline(waveform(sample, extractor), top_k=len(processor.labels), **function) for sample in samples)
+        return (_classified(rows, _names(loaded, processor), processor) for rows in found)
+
+    return _library(loaded, "audio-classification", ask, feature_extractor=extractor)
+
+
+def _ctc(loaded: Loaded, processor: Processor) -> Library:
+    extractor = load_processor(loaded.checkpoint, transformers.AutoFeatureExtractor, "feature extractor")
+    tokenizer = load_processor(loaded.checkpoint, transformers.AutoTokenizer, "tokenizer")
+
+    def ask(pipeline: Any, samples: Sequence[Sample], call: Call) -> Iterable[Prediction]:
+        return (Prediction(text=" ".join(pipeline(waveform(s, extractor))["text"].split())) for s in samples)
+
+    return _library(loaded, "automatic-speech-recognition", ask, feature_extractor=extractor, tokenizer=tokenizer)
+
+
+_LIBRARIES: dict[str, Callable[[Loaded, Processor], Library | str]] = {
+    "text-classification": _text_classification,
+    "text-ranking": _text_ranking,
+    "token-classification": _token_classification,
+    "question-answering": _question_answering,
+    "fill-mask": _fill_mask,
+    "image-classification": _image_classification,
+    "image-feature-extraction": lambda loaded, processor: image_library(loaded.checkpoint, processor),
+    "audio-classification": _audio_classification,
+    "automatic-speech-recognition": _ctc,
+}

@@ -1,0 +1,67 @@
+"""Transcribe a recording of any length in chunks that end at pauses, holding only a batch of them at a time."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from onnxpress.results import Prediction, Segment
+from onnxpress.runtime.media.audio import Recording, Waveform, audio_blocks
+from onnxpress.runtime.processors.processor import Call
+from onnxpress.runtime.sample import Sample
+
+_AT_ONCE = 8
+_FRAME_SECONDS, _PAUSE_FRAMES = 0.02, 15
+
+
+def transcribe_in_chunks(
+    samples: Sequence[Sample], seconds: int, transcribe: Callable[[list[Sample], Call], list[Prediction]], call: Call
+) -> list[Prediction]:
+    """`transcribe` takes recordings of at most `seconds`."""
+    segments: list[list[Segment]] = [[] for _ in samples]
+    chunks = (
+        (number, start, sound)
+        for number, sample in enumerate(samples)
+        for start, sound in split_at_pauses(audio_blocks(sample.audio or ""), seconds)
+    )
+    while batch := list(itertools.islice(chunks, 1 if call.on_text else min(call.batch_size, _AT_ONCE))):
+        relayed = dataclasses.replace(call, on_text=call.on_text and _relay(call.on_text, batch[0][0]))
+        predictions = transcribe([Sample(audio=sound) for _, _, sound in batch], relayed)
+        for (number, start, sound), prediction in zip(batch, predictions, strict=True):
+            segments[number].append(Segment(prediction.text or "", start, start + sound.seconds))
+    return [Prediction(text=_joined(own), segments=tuple(own)) for own in segments]
+
+
+def split_at_pauses(blocks: Iterable[Recording], seconds: int) -> Iterator[tuple[float, Recording]]:
+    """Chunks of at most `seconds` that cover the recording, each with the time at which it starts."""
+    held, done, rate = list[Waveform](), 0, 1
+    for block in blocks:
+        held, rate = [*held, block.waveform], block.rate
+        while sum(map(len, held)) > seconds * rate:
+            waveform = held[0] if len(held) == 1 else np.concatenate(held)
+            cut = _quietest(waveform[: seconds * rate], rate)
+            yield done / rate, Recording(waveform[:cut], rate)
+            held, done = [waveform[cut:]], done + cut
+    yield done / rate, Recording(np.concatenate(held), rate)
+
+
+def _quietest(waveform: Waveform, rate: int) -> int:
+    """The middle of the quietest stretch in the second half. Among equals, the last."""
+    frame, half = round(_FRAME_SECONDS * rate), len(waveform) // 2
+    frames = waveform[half : half + half // frame * frame].reshape(-1, frame)
+    energy = np.convolve(np.square(frames).mean(1), np.ones(min(_PAUSE_FRAMES, len(frames))), "valid")
+    first = len(energy) - 1 - int(energy[::-1].argmin())
+    return half + (first + min(_PAUSE_FRAMES, len(frames)) // 2) * frame
+
+
+def _relay(on_text: Callable[[int, str], None], number: int) -> Callable[[int, str], None]:
+    return lambda _, piece: on_text(number, piece)
+
+
+def _joined(segments: Sequence[Segment]) -> str:
+    """Whisper starts each chunk with a space of its own, and a CTC model does not."""
+    first, *rest = [segment.text for segment in segments if segment.text] or [""]
+    return first + "".join(text if text[0].isspace() else f" {text}" for text in rest)

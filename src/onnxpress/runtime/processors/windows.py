@@ -1,0 +1,73 @@
+"""Read a text that is longer than the model in overlapping windows, for tasks with an answer at each token."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+from tokenizers import Encoding
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.results import Prediction
+from onnxpress.runtime.processors.processor import Answer, Batch, Call
+from onnxpress.runtime.processors.text import MAX_TOKENS, PairProcessor, TextProcessor
+from onnxpress.runtime.processors.tokenization import valid_text
+from onnxpress.runtime.sample import Sample
+from onnxpress.runtime.tensors import Array, Runner
+
+MAX_CHARACTERS = 1_000_000
+_MOST_SPECIAL_TOKENS = 8
+
+
+class WindowedProcessor(TextProcessor):
+    """A token takes its values from the window in which it is farthest from an edge, as in BERT's run_squad.py."""
+
+    def predict(self, run: Runner, samples: Sequence[Sample], call: Call) -> list[Prediction]:
+        is_long = [self.settings.reads_whole and self._is_long(sample) for sample in samples]
+        short = [sample for sample, long in zip(samples, is_long, strict=True) if not long]
+        answered = iter(super().predict(run, short, call))
+        return [
+            self._by_windows(run, sample, call.batch_size) if long else next(answered)
+            for sample, long in zip(samples, is_long, strict=True)
+        ]
+
+    def _is_long(self, sample: Sample) -> bool:
+        texts = (sample.text or "", sample.text_pair or "")
+        if (length := sum(map(len, texts))) > MAX_CHARACTERS:
+            raise OnnxpressError(
+                f"An input has {length:,} characters, and {self.task.name} reads at most {MAX_CHARACTERS:,}. Split it."
+            )
+        # A byte makes at most two tokens, itself and the mark of a space, so most texts need no tokenizing to tell.
+        most = 2 * sum(len(text.encode(errors="replace")) for text in texts) + _MOST_SPECIAL_TOKENS
+        return most > self.tokenizer.settings.max_length and self.is_truncated(sample)
+
+    def _by_windows(self, run: Runner, sample: Sample, batch_size: int) -> Prediction:
+        question, text = (None, sample.text) if sample.text_pair is None else (sample.text, sample.text_pair)
+        windows = self.tokenizer.plain.windows(valid_text(text or ""), question and valid_text(question))
+        places = _text_places(windows.whole, question is not None)
+        values: Array | None = None
+        margins = np.full(len(places), -1)
+        size = max(1, min(batch_size, MAX_TOKENS // len(windows.rows[0])))
+        for first in range(0, len(windows.rows), size):
+            rows = windows.rows[first : first + size]
+            batch = Batch(range(len(rows)), self.tokenizer.pad(rows), rows)
+            outputs = run(batch.feed)
+            for row, tokens in enumerate(rows):
+                own = self.answer(sample, batch, outputs, row).values[_text_places(tokens, question is not None)]
+                values = np.zeros((len(windows.whole), *own.shape[1:]), np.float32) if values is None else values
+                within = np.arange(len(own))
+                among, margin = (first + row) * windows.step + within, np.minimum(within, within[::-1])
+                better = margin > margins[among]
+                values[places[among[better]]], margins[among[better]] = own[better], margin[better]
+        assert values is not None
+        prediction = self.task.predict(Answer(values, sample, windows.whole), self)
+        return dataclasses.replace(prediction, truncated=windows.is_cut)
+
+
+class WindowedPairProcessor(WindowedProcessor, PairProcessor):
+    """The first text leads every window of the second."""
+
+
+def _text_places(tokens: Encoding, is_second: bool) -> Array:
+    return np.flatnonzero([part == int(is_second) for part in tokens.sequence_ids])
