@@ -69,7 +69,7 @@ def test_a_mask_of_floats_may_weigh_its_keys(bias):
     inputs = "int64[B,S] input_ids, float[B,S] attention_mask"
     result = rewritten(encoder(*TOKENS, inputs, "m = Unsqueeze(attention_mask, $[1,2])  " + bias))
     feed = RAGGED | {"attention_mask": (RAGGED["attention_mask"] * [1, 0.3, 1, 0.5, 1, 0.9]).astype(np.float32)}
-    assert result.agrees(feed, tokens=["y"])
+    assert result.agrees(feed, tokens=["y"], zeros=False)
 
 
 def test_a_mask_that_all_rows_share_is_not_a_padding_mask():
