@@ -40,7 +40,7 @@ def verdicts_of(result: BuildResult) -> Verdicts:
     return {file.precision: is_sound and file.passed for file in result.files}
 
 
-def best_judged(verdicts: Verdicts) -> list[str]:
+def best_checked(verdicts: Verdicts) -> list[str]:
     """Those that passed, or else those that were not checked, or else all."""
     passed = [precision for precision, verdict in verdicts.items() if verdict]
     return passed or [precision for precision, verdict in verdicts.items() if verdict is None] or list(verdicts)
@@ -48,7 +48,7 @@ def best_judged(verdicts: Verdicts) -> list[str]:
 
 def default_file(verdicts: Verdicts) -> str:
     """The one to use when none is named: the first of the best, passing over fp32 if there is another."""
-    return next((name for name in best_judged(verdicts) if name != FP32.name), FP32.name)
+    return next((name for name in best_checked(verdicts) if name != FP32.name), FP32.name)
 
 
 def find_precision(name: str) -> Precision:

@@ -13,7 +13,7 @@ class Target:
     name: str
     runtime_operators: bool  # ONNX Runtime's own operators (the com.microsoft domain) are available
     cheap_loops: bool  # an iteration of Loop costs microseconds, so attention can take one sequence at a time
-    # On a GPU, integer products and shapes that depend on values are handed to the CPU, and wait for it.
+    # On a GPU, integer matmuls and shapes that depend on values are handed to the CPU, and wait for it.
     on_gpu: bool = False
     on_wasm: bool = False  # each node costs tens of microseconds, so fused operators win where on a CPU they lose
     max_file_bytes: int | None = None  # beyond this, weights go into data files of at most this size

@@ -39,6 +39,16 @@ CASES = {
         {"task": "zero-shot-image-classification", "labels": "good,bad"},
         {"inputs": ["images/reference/0.png"], "labels": ["film", "the film"]},
     ),
+    "embedder": (
+        tiny_models.save_bert,
+        {"prompts": {"query": "the film ? "}},
+        {"inputs": ["good"], "prompt_name": "query"},
+    ),
+    "tagger": (
+        lambda folder: tiny_models.save_bert(folder, "BertForTokenClassification", id2label={0: "O", 1: "B-X"}),
+        EXACT,
+        {"inputs": ["the good film , " * 15]},
+    ),
     "translator": (tiny_models.save_t5, EXACT, {"inputs": ["yes"], "max_new_tokens": 3}),
     "speller": (tiny_senses.save_wav2vec2, EXACT, {"inputs": [SOUND]}),
     "transcriber": (tiny_senses.save_whisper, EXACT, {"inputs": [SOUND], "max_new_tokens": 3}),

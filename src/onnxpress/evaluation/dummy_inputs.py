@@ -1,4 +1,4 @@
-"""Inputs made up for a graph: valid ones, at shapes that tracing never saw."""
+"""Dummy inputs for a graph: valid ones, at shapes that tracing never saw."""
 
 from __future__ import annotations
 
@@ -110,7 +110,7 @@ def make_feed(specs: Sequence[InputSpec], case: Case, pad_id: int | None = None,
 
 
 def feed_like(specs: Sequence[InputSpec], example: Mapping[str, Array], seed: int) -> dict[str, Array]:
-    """A made-up feed in the shapes of `example`, with none of its values."""
+    """A dummy feed in the shapes of `example`, with none of its values."""
     given = [spec for spec in specs if spec.name in example]
     sizes = {dim: size for spec in given for dim, size in zip(spec.shape, example[spec.name].shape, strict=False)}
     fixed = [

@@ -72,7 +72,7 @@ class Evaluator:
         """Unless the graph was checked in fp32, this file's trials are all that can show it wrong at other shapes."""
         answers = self._test.answers(run)
         fidelity = dataclasses.replace(self._test.fidelity(answers, budget), score=self.scorer.score(run, answers))
-        # On made-up inputs a quantized file need only give finite answers of the right shape.
+        # On dummy inputs a quantized file need only give finite answers of the right shape.
         least = CLOSE_DB if exact else 1 - EXACT_DB
         floor = least if exact or graph_checked else min(fidelity.db - _DUMMY_LEEWAY_DB, _PLAINLY_WRONG_DB)
         checks = [run_trials([trial], run, floor if _is_telling(trial) else least)[0] for trial in self._trials]
@@ -113,7 +113,7 @@ class Evaluator:
 
     def _steadiness(self, run: Runner, batched: Sequence[Answer], fidelity_db: float) -> Check:
         db = self._alone_db(run, batched)
-        # A last-digit difference in a sum can flip an eight-bit code, which moves an answer as quantizing does.
+        # A last-digit difference in a sum can flip a quantized value, which moves an answer as quantizing does.
         passed = db >= min(_STEADY_DB, fidelity_db - 6)
         if not passed and not self._original_is_steady:
             return Check("alone and in a batch", None, db, "the original's answers depend on padding too")

@@ -125,7 +125,7 @@ def _split(processor: Processor, inputs: Sequence[InputSpec], chosen: SampleSet,
     ]
     unseen = validation[::_UNSEEN_EVERY]
     calibration = [sample for index, sample in enumerate(validation) if index % _UNSEEN_EVERY]
-    if kind is Kind.FEED:  # made-up inputs would calibrate for a world that does not exist
+    if kind is Kind.FEED:  # dummy inputs have other ranges than real ones, so they never calibrate
         calibration, out_of_domain = calibration if tuning and chosen.origin != ours.origin else [], []
     elif chosen.built_in or not tuning:
         out_of_domain = unseen

@@ -37,7 +37,7 @@ def bench(
     allow_pickle: bool = False,
     progress: Progress = silent,
 ) -> BenchResult:
-    """Time bundles, ONNX files and checkpoints (in PyTorch) on made-up inputs, for `seconds` at each shape.
+    """Time bundles, ONNX files and checkpoints (in PyTorch) on dummy inputs, for `seconds` at each shape.
 
     With `ragged`, rows have random lengths and are padded. Speed-ups are over the first model. One that generates
     is given a prompt of each length, and writes `new_tokens`.

@@ -86,7 +86,7 @@ def load_any(request: SourceOptions) -> LoadedModel:
         path = path if path.is_file() else bundle.model_path()
         file, processor = read_model(path), bundle.processor()
         if processor.generates:
-            return _generating_subject(path, processor)
+            return _generating_model(path, processor)
         paddings = processor.paddings or {}
         inputs = [dataclasses.replace(spec, padding=paddings.get(spec.name)) for spec in input_specs(file.model)]
         return LoadedModel(str(path), processor, inputs, output_names(file.model), file.size, path)
@@ -97,7 +97,7 @@ def load_any(request: SourceOptions) -> LoadedModel:
     return LoadedModel(name, source.processor, source.inputs, source.outputs, source.size, source.run, source.completed)
 
 
-def _generating_subject(path: Path, processor: Processor) -> LoadedModel:
+def _generating_model(path: Path, processor: Processor) -> LoadedModel:
     """Its inputs are those of the prompt. The cache is the runner's own affair."""
     if path.name.startswith("encoder_"):
         raise OnnxpressError(f"{path} is half of a model. Name its decoder's file, or the bundle.")

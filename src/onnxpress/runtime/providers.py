@@ -22,10 +22,10 @@ WEBGPU_PROVIDER = "WebGpuExecutionProvider"
 _NEED_CUDA_LIBRARIES = ("cuda", "tensorrt")
 # These have ONNX Runtime's fused operators, such as MultiHeadAttention, which the gpu target writes.
 _RUN_THE_GPU_TARGET = frozenset({CUDA_PROVIDER, "DmlExecutionProvider", WEBGPU_PROVIDER})
-# By default CUDA rounds the inputs of fp32 products to ten bits (TF32), and a good fp32 file would fail its checks.
+# By default CUDA rounds the inputs of fp32 matmuls to ten bits (TF32), and a good fp32 file would fail its checks.
 _OPTIONS = {CUDA_PROVIDER: {"use_tf32": "0"}}
 
-# Parts of the names of products, convolutions and attention, in all their fused and quantized forms.
+# Parts of the names of matmuls, convolutions and attention, in all their fused and quantized forms.
 _HEAVY = ("MatMul", "Gemm", "Einsum", "Conv", "Attention", "LSTM", "GRU", "RNN", "MoE")
 _REGISTERING = threading.Lock()
 

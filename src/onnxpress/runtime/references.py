@@ -1,6 +1,6 @@
 """A few inputs and the original's answers to them, so that a bundle can be checked where PyTorch is not installed.
 
-They are always built-in or made-up inputs, never the user's, since a bundle gets published.
+They are always built-in or dummy inputs, never the user's, since a bundle gets published.
 """
 
 from __future__ import annotations

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxpress.precisions import FP32, Verdicts, best_judged, find_precision
+from onnxpress.precisions import FP32, Verdicts, best_checked, find_precision
 from onnxpress.targets import WEB
 
 WASM, WEBGPU = "wasm", "webgpu"
@@ -24,7 +24,7 @@ def is_for_webgpu(precision: str) -> bool:
 
 def best_precision(verdicts: Verdicts, device: str) -> str | None:
     """As `default_precision`, among the files that did best in their checks."""
-    return default_precision(best_judged({name: verdicts[name] for name in verdicts if name in DTYPES}), device)
+    return default_precision(best_checked({name: verdicts[name] for name in verdicts if name in DTYPES}), device)
 
 
 def default_precision(precisions: Sequence[str], device: str) -> str | None:

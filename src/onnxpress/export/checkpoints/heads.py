@@ -73,7 +73,7 @@ def with_positions(model: Any, inputs: dict[str, torch.Tensor]) -> dict[str, tor
 
 
 class ImageEmbedder(torch.nn.Module):  # type: ignore[misc]
-    """Of a model with a text tower too, only the vision tower is ever called, so only that is exported."""
+    """Of a model with a text encoder too, only the image encoder is ever called, so only that is exported."""
 
     def __init__(self, model: torch.nn.Module, pooling: str) -> None:
         super().__init__()

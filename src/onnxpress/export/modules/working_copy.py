@@ -64,7 +64,7 @@ def transformers_within(module: torch.nn.Module) -> list[Any]:
 
 @contextlib.contextmanager
 def eager_attention(module: torch.nn.Module) -> Iterator[None]:
-    """Eager attention is plain products and a softmax. The original is timed with its own default."""
+    """Eager attention is plain matmuls and a softmax. The original is timed with its own default."""
     before = [(model.config, model.config._attn_implementation) for model in transformers_within(module)]
     for config, _ in before:
         config._attn_implementation = "eager"
