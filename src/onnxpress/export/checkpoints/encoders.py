@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.export.checkpoints.heads import ImageEmbedder, Named, NoPoolerError
+from onnxpress.export.checkpoints.heads import ImageEmbedder, NoPoolerError, reads_end_token, task_head
 from onnxpress.export.checkpoints.loading import Loaded, load_model
 from onnxpress.export.checkpoints.quirks import id_limit, refusing_switches
 from onnxpress.export.folder import ProcessorFiles, class_names, with_common_sizes, write_folder
@@ -53,9 +53,7 @@ def text_inputs(model: Any) -> list[InputSpec]:
     if types > 1 and "token_type_ids" in inspect.signature(model.forward).parameters:
         limits["token_type_ids"] = types
     ids, *others = (InputSpec(name, np.dtype(np.int64), (BATCH, LENGTH), limit) for name, limit in limits.items())
-    # A classifier with a decoder, such as BART, reads its answer at the end token, and fails on a row without one.
-    reads_the_end = model.config.is_encoder_decoder and hasattr(model, "classification_head")
-    return [dataclasses.replace(ids, last=model.config.eos_token_id) if reads_the_end else ids, *others]
+    return [dataclasses.replace(ids, last=model.config.eos_token_id) if reads_end_token(model) else ids, *others]
 
 
 def traced_example(runner: TorchRunner) -> Tensors:
@@ -78,7 +76,7 @@ def _runner(loaded: Loaded, inputs: list[InputSpec]) -> tuple[TorchRunner, tuple
             "The model has no trained pooler, so image_embeds is its first token or its map's mean; see --pooling."
         )
         return runner(ImageEmbedder(model, "cls or mean")), (assumed,)
-    return runner(Named(model, task.outputs)), ()
+    return runner(task_head(model, task.outputs)), ()
 
 
 def _ones(spec: InputSpec) -> Array:

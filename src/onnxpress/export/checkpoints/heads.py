@@ -26,6 +26,29 @@ class Named(torch.nn.Module):  # type: ignore[misc]
         return tuple(results[name] for name in self.outputs)
 
 
+class EndTokenClassifier(torch.nn.Module):  # type: ignore[misc]
+    """A classifier with a decoder, such as BART. Its own forward fails unless all rows have as many end tokens."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, inputs: dict[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        model, ids = self.model, inputs["input_ids"]
+        shifted = {"decoder_input_ids": model._shift_right(ids)} if hasattr(model, "_shift_right") else {}  # T5's way
+        hidden = model.base_model(**inputs, **shifted, return_dict=True).last_hidden_state
+        is_end = (ids == model.config.eos_token_id) * inputs["attention_mask"]
+        return (model.classification_head(last_real(hidden, is_end)),)
+
+
+def reads_end_token(model: Any) -> bool:
+    return bool(model.config.is_encoder_decoder) and hasattr(model, "classification_head")
+
+
+def task_head(model: torch.nn.Module, outputs: Sequence[str]) -> torch.nn.Module:
+    return EndTokenClassifier(model) if reads_end_token(model) else Named(model, outputs)
+
+
 class SentenceModel(torch.nn.Module):  # type: ignore[misc]
     """A model and the modules that follow it: an embedder or a cross-encoder."""
 

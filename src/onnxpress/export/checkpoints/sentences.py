@@ -11,7 +11,7 @@ import torch
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.export.checkpoints.encoders import as_source, text_inputs
-from onnxpress.export.checkpoints.heads import Named, SentenceModel, is_causal
+from onnxpress.export.checkpoints.heads import SentenceModel, is_causal, task_head
 from onnxpress.export.checkpoints.loading import Loaded, load_model
 from onnxpress.export.checkpoints.pooling import sentence_head, steps_with_pooling, write_sentence_files
 from onnxpress.export.checkpoints.quirks import refusing_switches
@@ -87,7 +87,7 @@ def _cross_encoder(
     model, checkpoint, steps = loaded.model, loaded.checkpoint, sentence.steps if sentence else ()
     assert files.text is not None
     if not steps:
-        module, outputs = Named(model, ("logits",)), model.config.num_labels
+        module, outputs = task_head(model, ("logits",)), model.config.num_labels
     elif [step.kind for step in steps] == ["LogitScore"]:
         ids = [steps[0].config.get(key) for key in ("true_token_id", "false_token_id")]
         module, outputs = token_scorer(loaded, [id for id in ids if id is not None]), 1
