@@ -108,6 +108,7 @@ def _token_classification(loaded: Loaded, processor: Processor) -> Library | str
     kinds = {name.split("-", 1)[-1]: re.sub("^[BI]-", "", name) for name in names.values()}  # it cuts at any hyphen
 
     def ask(pipeline: Any, samples: Sequence[Sample], call: Call) -> Iterable[Prediction]:
+        pipeline.aggregate_overlapping_entities = list  # each window's are kept, and the overlaps are not compared
         config = loaded.model.config
         own, config.id2label = config.id2label, {index: names[str(name)] for index, name in config.id2label.items()}
         try:
