@@ -55,7 +55,7 @@ def test_prompts_outside_the_pooling_a_residual_and_a_shorter_vector(tmp_path, b
         np.testing.assert_allclose(vectors(model(TEXTS, prompt_name=name)), original.encode(TEXTS, name), atol=1e-5)
     assert [prediction.truncated for prediction in model(TEXTS)] == [False, False, True]
     finished = command(capsys, "run", tmp_path / "bundle", "good", "--prompt-name", "question")
-    assert finished.status == 2 and "query, document" in finished.err
+    assert finished.status == 2 and "document, query" in finished.err
 
 
 def test_prompts_can_be_given_to_a_model_that_stores_none(tmp_path, built):

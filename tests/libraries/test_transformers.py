@@ -191,12 +191,13 @@ def test_a_chat_template_reaches_nothing_beyond_its_messages(template):
     ids=str,
 )
 def test_whispers_first_tokens(tmp_path, settings, call):
+    """The tiny tokenizer takes them for letters, so they show in the text."""
     folder, sound = save_whisper(tmp_path), noise(1.5, 16_000)
     edit(folder / "generation_config.json", **settings)
     model = transformers.WhisperForConditionalGeneration.from_pretrained(folder)
     features = transformers.WhisperFeatureExtractor.from_pretrained(folder)(sound.waveform, return_tensors="pt")
     with torch.no_grad():
-        ids = model.generate(**features, max_new_tokens=12, **call)[0]
+        ids = model.generate(**features, max_new_tokens=12, force_unique_generate_call=True, **call)[0, 1:]
     (found,) = unbuilt(folder)({"array": sound.waveform, "sampling_rate": 16_000}, max_new_tokens=12, **call)
     assert found.text == transformers.AutoTokenizer.from_pretrained(folder).decode(ids, skip_special_tokens=True)
     assert dataclasses.astuple(found.segments[0]) == (found.text, 0, 1.5)
