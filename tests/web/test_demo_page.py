@@ -7,13 +7,16 @@ import re
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
+import soundfile
 from PIL import Image
 from tiny_models import save_bert, save_decoder, save_t5
-from tiny_senses import save_towers
+from tiny_senses import save_towers, save_wav2vec2, save_whisper
 
 import onnxpress
 from onnxpress.runtime.bundle import open_bundle
+from onnxpress.runtime.sample import Kind
 from onnxpress.web import server as serving
 from onnxpress.web.folder import local_runtime
 from onnxpress.web.harness import open_harness
@@ -24,6 +27,9 @@ from onnxpress.web.server import Server, file_inside
 pytestmark = pytest.mark.usefixtures("browser_at_hand")
 
 LONG, OTHER = "the good film was bad, " * 40, "bad 12 film? " * 60 + "end"
+VARIED = "qz " + " ".join(
+    f"{word} {number}{'?' * (number % 3)}" for number, word in enumerate(["good", "Zoë", "北", "film", "xy"] * 12)
+)
 MODEL = "model.onnx"
 
 
@@ -69,8 +75,8 @@ def visit(harness, page, bundle):
     """Every page must also pass the check of `verify --browser`, and fetch each of the model's files once."""
     opened, host = open_bundle(bundle), Host(bundle)
     files = {name: bundle / name for name in opened.manifest.hashes}
-    (check,) = check_page_tokens(harness, files, opened.processor(), [])
-    assert check.passed, check
+    checks = check_page_tokens(harness, files, processor := opened.processor(), [])
+    assert [check.passed for check in checks] == [True] * (processor.task.kind is not Kind.AUDIO), checks
     with Server(host) as server:
         page.goto(server.url)
         assert status(page).startswith("Ready")
@@ -121,14 +127,104 @@ def test_a_language_model_ranks_long_texts_inside_its_prompt(harness, page, tmp_
         assert page.locator(".bars .cut").count() == 2
 
 
-def test_a_long_question_is_answered_from_the_context_whose_cut_is_shown(harness, page, tmp_path):
+def test_a_question_is_answered_from_the_whole_of_a_long_context(harness, page, tmp_path):
     bundle = built(save_bert(tmp_path / "model", "BertForQuestionAnswering"))
-    (expected,) = onnxpress.run(bundle, [OTHER], query=LONG)
     with visit(harness, page, bundle):
-        enter(page, LONG, OTHER, until="cut here")
-        assert page.inner_text(".answer") == expected.spans[0].text
-        # 48 tokens less 3 special ones are shared, and the longer question gets the odd one: the context keeps 22.
-        assert page.inner_text(".passage") == "bad 12 film? " * 4 + "bad 1" + "cut here"
+        for question, until in (("good film?", "qz"), (LONG, "The end of the question was not read")):
+            (expected,) = onnxpress.run(bundle, [VARIED], query=question)
+            enter(page, question, VARIED, until=until)
+            assert page.inner_text(".answer") == expected.spans[0].text
+            assert page.inner_text(".passage").startswith(VARIED[: min(expected.spans[0].start, 100)])
+            assert page.locator(".cut, .warning").count() == 0
+
+
+def test_entities_are_found_in_the_whole_of_a_long_text(harness, page, tmp_path):
+    tags = dict(enumerate(["O", "B-P", "I-P", "B-L", "I-L"]))
+    bundle = built(save_bert(tmp_path / "model", "BertForTokenClassification", id2label=tags))
+    (expected,) = onnxpress.run(bundle, [VARIED])
+    assert expected.spans[-1].end > len(VARIED) - 60
+    with visit(harness, page, bundle):
+        enter(page, VARIED, until="qz")
+        marks = page.locator("mark").evaluate_all("(marks) => marks.map((mark) => [mark.textContent, mark.title])")
+        assert [text for text, _ in marks] == [span.text + span.label for span in expected.spans]
+        scores = [float(score.rstrip("%")) for _, score in marks]
+        assert scores == pytest.approx([100 * span.score for span in expected.spans], abs=0.06)
+        enter(page, "😀" * 1_000_001, until="1,000,001 characters, and this model reads at most 1,000,000")
+
+
+def test_a_regression_gives_its_values_and_says_which_end_it_cut(harness, page, tmp_path):
+    source = save_bert(tmp_path / "model", "BertForSequenceClassification", num_labels=7, problem_type="regression")
+    settings = source / "tokenizer_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"truncation_side": "left"}))
+    (expected,) = onnxpress.run(bundle := built(source), [VARIED])
+    with visit(harness, page, bundle):
+        enter(page, VARIED, until="Only the last 48 tokens of a long input were read. Its start was not read.")
+        assert figures(page) == pytest.approx([label.score for label in expected.labels], abs=0.001)
+
+
+def test_an_embedder_takes_named_prompts_and_leaves_them_out_of_its_pooling(harness, page, tmp_path):
+    source = save_bert(tmp_path / "model")
+    modules = [("Transformer", ""), ("Pooling", "1_Pooling")]
+    (source / "1_Pooling").mkdir()
+    for name, content in {
+        "modules.json": [
+            {"idx": at, "name": str(at), "path": path, "type": f"sentence_transformers.models.{kind}"}
+            for at, (kind, path) in enumerate(modules)
+        ],
+        "1_Pooling/config.json": {"word_embedding_dimension": 64, "pooling_mode": "mean", "include_prompt": False},
+        "config_sentence_transformers.json": {"prompts": {"query": "the good film? ", "document": "bad, "}},
+    }.items():
+        (source / name).write_text(json.dumps(content))
+    bundle, texts = built(source), ["qz", "12 film"]
+    (query,) = onnxpress.run(bundle, ["good"], prompt_name="query")
+    vectors = np.array([found.vector for found in (query, *onnxpress.run(bundle, texts, prompt_name="document"))])
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    with visit(harness, page, bundle):
+        page.get_by_label("Prompt for this text").select_option("query")
+        page.get_by_label("Prompt for these texts").select_option("document")
+        enter(page, "good", "\n".join(texts), until="qz")
+        assert figures(page) == pytest.approx(sorted(vectors[1:] @ vectors[0], reverse=True), abs=0.001)
+
+
+def save_bursts(path, seconds, pauses):
+    """Noise, with 0.3 seconds of silence around each of the times in `pauses`."""
+    times = np.arange(round(seconds * 16_000)) / 16_000
+    waveform = np.random.default_rng(0).normal(0, 0.1, len(times)) * np.cos(9 * times)
+    soundfile.write(path, waveform * (np.abs(times[:, None] - pauses).min(1) > 0.15), 16_000, "FLOAT")
+    return path
+
+
+def transcript(page, last_time):
+    page.locator("#result time", has_text=last_time).or_(page.locator("#result .error")).wait_for()
+    assert page.locator("#result .error").all_inner_texts() == []
+    return page.locator(".segments time").all_inner_texts(), page.locator(".segments span").all_text_contents()
+
+
+def test_whisper_hears_a_long_recording_in_chunks_and_in_the_chosen_language(harness, page, tmp_path):
+    def letters(texts):  # a random model's bytes are seldom whole characters
+        return [re.sub("[^!-~]", "", text) for text in texts]
+
+    bundle, sound = built(save_whisper(tmp_path / "model")), save_bursts(tmp_path / "sound.wav", 4.5, [1.51, 3.21])
+    with visit(harness, page, bundle):
+        assert page.locator("#fields option").all_inner_texts() == ["The model's default", "English", "German"]
+        for name, language in (("The model's default", None), ("English", "en"), ("German", "de")):
+            (expected,) = onnxpress.run(bundle, [sound], language=language)
+            page.locator("#result").evaluate("(result) => result.replaceChildren()")
+            page.get_by_label("Language").select_option(name) if language else page.set_input_files("input", sound)
+            times, texts = transcript(page, "0:04.5")
+            assert times == ["0:00.0 \u2013 0:01.5", "0:01.5 \u2013 0:03.2", "0:03.2 \u2013 0:04.5"]
+            assert letters(texts) == letters(segment.text for segment in expected.segments)
+            page.wait_for_function("/s$/.test(timing.textContent)")
+
+
+def test_a_ctc_model_hears_past_its_first_minute(harness, page, tmp_path):
+    bundle, sound = built(save_wav2vec2(tmp_path / "model")), save_bursts(tmp_path / "sound.wav", 61, [31.01])
+    (expected,) = onnxpress.run(bundle, [sound])
+    with visit(harness, page, bundle):
+        page.set_input_files("input", sound)
+        times, texts = transcript(page, "1:01.0")
+    assert times == ["0:00.0 \u2013 0:31.0", "0:31.0 \u2013 1:01.0"]
+    assert texts == [segment.text for segment in expected.segments]
 
 
 def test_a_prompt_may_fill_the_model_but_not_overflow_it(harness, page, tmp_path):

@@ -133,7 +133,8 @@ def test_entities_and_answers_are_found_in_the_visitors_own_text(classifier):
     script = """async ([text, pieces, tags]) => {
         const { bestAnswer, entities, locate } = await import("/demo/spans.js");
         const places = locate(text, pieces), at = (wanted) => pieces.map((_, index) => Number(index === wanted));
-        const spans = entities(text, places, tags.map((label) => ({ label, share: 1 })));
+        const starts = [...pieces.keys()].filter((index) => !pieces[index].startsWith("##"));
+        const spans = entities(places, tags.map((label) => ({ label, share: 1 })), starts);
         return [...spans, bestAnswer(places, at(12), at(14))].map((span) => text.slice(span.start, span.end));
     }"""
     with onnxpress.serve(classifier, port=0) as server, launched_chromium() as browser:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import random
+import string
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 
 from onnxpress import web
 from onnxpress.runtime.processors.tokenization import TextSettings, TextTokenizer
+from onnxpress.runtime.tasks.token_classification import _words
 from onnxpress.web.harness import open_harness
 
 pytestmark = pytest.mark.usefixtures("browser_at_hand")
@@ -98,18 +100,9 @@ def random_batches(count, most_words):
 
 def assert_same_feeds(harness, folder, tokenizer_json, settings, batches, plain=False):
     """With `plain`, the texts go through Transformers.js's own tokenizer object, as its pipelines call it."""
-    config = {
-        "model_max_length": settings.max_length,
-        "pad_token": "<pad>",
-        "padding_side": "left" if settings.pad_left else "right",
-        "model_input_names": ["input_ids", "token_type_ids", "attention_mask"],
-    }
-    (folder / "tokenizer.json").write_text(tokenizer_json, encoding="utf-8")
-    (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    files = {path.name: path for path in (*folder.iterdir(), Path(web.__file__).parent / "pages/demo/tokens.js")}
     opened, page = harness
-    given = [opened.share(files), None if plain else dataclasses.asdict(settings), json.dumps(batches)]
-    feeds = json.loads(page.evaluate(SCRIPT, given))
+    given = [shared(opened, folder, tokenizer_json, settings), None if plain else dataclasses.asdict(settings)]
+    feeds = json.loads(page.evaluate(SCRIPT, [*given, json.dumps(batches)]))
     encoder = TextTokenizer(tokenizer_json, settings)
     for batch, feed in zip(batches, feeds, strict=True):
         rows = [encoder.tokenize(*row) for row in batch]
@@ -118,6 +111,20 @@ def assert_same_feeds(harness, folder, tokenizer_json, settings, batches, plain=
             del expected["position_ids"]
         assert feed == {**expected, "cut": [bool(row.overflowing) for row in rows]}, batch
     assert {cut for feed in feeds for cut in feed["cut"]} == {True, False}
+
+
+def shared(opened, folder, tokenizer_json, settings):
+    config = {
+        "model_max_length": settings.max_length,
+        "pad_token": "<pad>",
+        "padding_side": "left" if settings.pad_left else "right",
+        "truncation_side": "left" if settings.truncate_left else "right",
+        "model_input_names": ["input_ids", "token_type_ids", "attention_mask"],
+    }
+    (folder / "tokenizer.json").write_text(tokenizer_json, encoding="utf-8")
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    scripts = (Path(web.__file__).parent / "pages/demo").glob("*.js")
+    return opened.share({path.name: path for path in (*folder.iterdir(), *scripts)})
 
 
 @pytest.mark.parametrize(("processor", "limit"), list(zip(PROCESSORS, range(24, 32), strict=True)))
@@ -136,7 +143,80 @@ def test_a_rankers_prompt_is_kept_whole_around_the_same_words(harness, tmp_path,
     assert_same_feeds(harness, tmp_path, trained(PROCESSORS[processor], spaces), settings, random_batches(80, 16))
 
 
-@pytest.mark.parametrize("pad_left", [False, True])
-def test_one_call_mends_the_tokenizer_of_plain_transformers_js(harness, tmp_path, pad_left):
-    settings = TextSettings(30, pad_left=pad_left)
+@pytest.mark.parametrize("left", [False, True])
+def test_one_call_mends_the_tokenizer_of_plain_transformers_js(harness, tmp_path, left):
+    settings = TextSettings(30, pad_left=left, truncate_left=left)
     assert_same_feeds(harness, tmp_path, trained(TEMPLATE), settings, random_batches(40, 12), plain=True)
+
+
+def test_a_long_text_may_lose_its_start(harness, tmp_path):
+    settings = TextSettings(29, truncate_left=True, prefix="Query: ")
+    assert_same_feeds(harness, tmp_path, trained(TEMPLATE), settings, random_batches(40, 12))
+
+
+@pytest.mark.parametrize(("form", "left"), [("flat", False), ("structured", False), ("flat", True)])
+def test_texts_go_through_a_chat_template_whose_end_is_kept(harness, tmp_path, form, left):
+    content = "m.content" if form == "flat" else "m.content[0].text"
+    template = "{% for m in messages %}<s>{{ m.role[0] }}\n{{ " + content + " | trim }}</s>{% endfor %}{{ ending }}"
+    chat = {"chat_template": template, "chat_variables": {"ending": "So?"}, "message_format": form}
+    settings = TextSettings(50, prefix="The ferry", lower_case=left, truncate_left=left, **chat)
+    batches = random_batches(20, 12)
+    batches += [[(*row, prompt) for row, prompt in zip(batch, ("", "left"), strict=True)] for batch in batches]
+    assert_same_feeds(harness, tmp_path, trained(TEMPLATE), settings, batches)
+
+
+WINDOWS = """async ([folder, settings, cases]) => {
+    const { AutoTokenizer } = await import((await import("/runtime.js")).default.transformers);
+    const script = (name) => import(`/models/${folder}/${name}.js`);
+    const [{ TextTokenizer }, { spell }, spans] = await Promise.all(["tokens", "pieces", "spans"].map(script));
+    await import("/tokens.js");  // says where models are
+    const tokenizer = await AutoTokenizer.from_pretrained(folder), ours = new TextTokenizer(tokenizer, settings);
+    return JSON.stringify(cases.map(([text, question]) => {
+        const { rows, step, cut } = ours.windows(text, question);
+        const tokens = spell(tokenizer, text), places = spans.placeTokens(text, tokens);
+        const starts = spans.wordStarts(text, tokens, places, settings.spaces_start_words);
+        const tags = tokens.map(() => ({ label: "B-X", share: 1 }));
+        const words = spans.entities(places, tags, starts).map(({ start, end }) => text.slice(start, end));
+        return { rows: rows.map(({ ids, types }) => [ids, types]), step, cut, starts, words };
+    }));
+}"""
+
+
+def windows_of(harness, folder, tokenizer_json, settings, cases):
+    opened, page = harness
+    given = [shared(opened, folder, tokenizer_json, settings), dataclasses.asdict(settings), cases]
+    return json.loads(page.evaluate(WINDOWS, given))
+
+
+@pytest.mark.parametrize("processor", ["template", "second first", "bert", "roberta"])
+def test_windows_are_pythons(harness, tmp_path, processor):
+    tokenizer, settings = trained(PROCESSORS[processor]), TextSettings(31)
+    rows = [row for batch in random_batches(20, 16)[:-1] for row in batch]
+    found, encoder = windows_of(harness, tmp_path, tokenizer, settings, rows), TextTokenizer(tokenizer, settings).plain
+    for row, ours in zip(rows, found, strict=True):
+        theirs = encoder.windows(*row)
+        assert ours["rows"] == [[window.ids, window.type_ids] for window in theirs.rows], row
+        assert (ours["step"], ours["cut"]) == (theirs.step, theirs.is_cut), row
+    assert {ours["cut"] for ours in found} == {True, False} and max(len(ours["rows"]) for ours in found) > 3
+
+
+@pytest.mark.parametrize("kind", ["bytes", "▁", "pieces"])
+def test_words_are_pythons(harness, tmp_path, kind):
+    tokenizer = Tokenizer.from_str(trained(None, kind))
+    if kind == "pieces":  # it knows no letter beyond ASCII
+        known = [*SPECIAL, *string.printable, *(f"##{letter}" for letter in string.ascii_lowercase)]
+        tokenizer = Tokenizer(models.WordPiece({piece: at for at, piece in enumerate(known)}, unk_token="<unk>"))
+        tokenizer.normalizer, tokenizer.decoder = normalizers.BertNormalizer(), decoders.WordPiece()
+        tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    settings = TextSettings(400, spaces_start_words=kind != "pieces")
+    texts = [text for batch in random_batches(10, 16)[:-1] for text, _ in batch]
+    found = windows_of(harness, tmp_path, tokenizer.to_str(), settings, [(text, None) for text in texts])
+    for text, ours in zip(texts, found, strict=True):
+        tokens = tokenizer.encode(text)
+        words = _words(tokens, text, settings.spaces_start_words)
+        assert ours["starts"] == [word[0] for word in words], text
+        spelled = (text[tokens.offsets[word[0]][0] : tokens.offsets[word[-1]][1]].strip() for word in words)
+        # Python's offsets leave out an accent that is written apart from its letter.
+        assert [word.rstrip("\u0301") for word in ours["words"]] == [
+            w.rstrip("\u0301") for w in spelled if w.strip("\u0301")
+        ], text

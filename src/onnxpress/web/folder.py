@@ -14,6 +14,7 @@ from onnxpress.json_files import read_settings, write_json
 from onnxpress.precisions import find_precision
 from onnxpress.results import BuildResult, FileReport
 from onnxpress.runtime.manifest import PAGE, SCRIPTS
+from onnxpress.runtime.processors.processor import AnswerSettings
 from onnxpress.runtime.processors.tokenization import TextSettings
 from onnxpress.web.engines import DTYPES, WASM, WEBGPU, best_precision, is_for_webgpu, pipeline_name
 from onnxpress.web.memory import wasm_objection
@@ -25,7 +26,11 @@ _DEMO_NEEDS = ("transformers", "mjs", "wasm")  # Transformers.js has the rest of
 
 
 def complete_web_folder(
-    folder: Path, result: BuildResult, text: TextSettings | None, runtime: Mapping[str, Path] | None
+    folder: Path,
+    result: BuildResult,
+    text: TextSettings | None,
+    answers: AnswerSettings,
+    runtime: Mapping[str, Path] | None,
 ) -> None:
     """With `runtime`, the page uses a copy of it in the folder; without, the same version from the CDN."""
     _declare_files(folder, result.files)
@@ -33,7 +38,7 @@ def complete_web_folder(
     (folder / SCRIPTS).mkdir()
     for script in (PAGES / SCRIPTS).iterdir():
         shutil.copyfile(script, folder / SCRIPTS / script.name)
-    write_json(folder / SCRIPTS / "model.json", _description(result, text))
+    write_json(folder / SCRIPTS / "model.json", _description(folder, result, text, answers))
     if runtime is None:
         write_json(folder / _ADDRESSES, {role: FILES[role].url for role in _DEMO_NEEDS})
         return
@@ -86,7 +91,18 @@ def _default(files: Sequence[FileReport], device: str) -> str | None:
     return best_precision({file.precision: file.passed for file in files}, device)
 
 
-def _description(result: BuildResult, text: TextSettings | None) -> dict[str, Any]:
+def _languages(folder: Path, answers: AnswerSettings) -> list[dict[str, str]]:
+    """Those that `run --language` takes for this model, in the order of their English names."""
+    decoding = read_settings(folder / "generation_config.json")
+    known = decoding.get("lang_to_id") if decoding.get("is_multilingual", True) else None
+    names = {code: name.title() for name, code in reversed(list(answers.languages.items()))}  # aliases come last
+    codes = (token.strip("<|>") for token in known or ())
+    return sorted(({"name": names.get(code, code), "code": code} for code in codes), key=lambda item: item["name"])
+
+
+def _description(
+    folder: Path, result: BuildResult, text: TextSettings | None, answers: AnswerSettings
+) -> dict[str, Any]:
     """What the page needs to know. The manifest has it too, but is large, and a site may leave it out."""
     first = _default(result.files, WASM)
     files = [
@@ -101,4 +117,11 @@ def _description(result: BuildResult, text: TextSettings | None) -> dict[str, An
         }
         for file in sorted(result.files, key=lambda file: file.precision != first)
     ]
-    return {"name": result.source, "task": result.task, "text": text and dataclasses.asdict(text), "files": files}
+    return {
+        "name": result.source,
+        "task": result.task,
+        "text": text and dataclasses.asdict(text),
+        "answers": dataclasses.asdict(answers),
+        "languages": _languages(folder, answers),
+        "files": files,
+    }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import json
 from collections.abc import Mapping, Sequence
@@ -13,14 +14,18 @@ from onnxpress.results import Check
 from onnxpress.runtime.manifest import SCRIPTS
 from onnxpress.runtime.processors.generation import DecoderProcessor
 from onnxpress.runtime.processors.processor import Call, Processor
+from onnxpress.runtime.processors.text import TextProcessor
+from onnxpress.runtime.processors.tokenization import POOLING_MASK, valid_text
+from onnxpress.runtime.processors.windows import WindowedProcessor
 from onnxpress.runtime.sample import Kind, Sample
 from onnxpress.runtime.tasks.zero_shot_image_classification import ZeroShotProcessor
+from onnxpress.runtime.tensors import Tensors
 from onnxpress.web.folder import PAGES
 from onnxpress.web.harness import Harness, PageError, Tab
 
 PAGE_CHECK = "the demo page's tokens"
 _SCRIPT = f"{SCRIPTS}/tokens.js"
-_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids", POOLING_MASK)
 _PASSAGE = "The ferry left Malmö at 7:45, and nobody (not even Zoë) knew why it turned back. Wasn't the sea calm?"
 
 
@@ -40,6 +45,12 @@ def check_page_tokens(
         note = f"{_SCRIPT} is not this version's, and code that comes with a bundle is not run"
         return [Check(PAGE_CHECK, None, note=note)]
     cases = _cases(processor, settings.max_length)
+    if isinstance(processor, TextProcessor):
+        cases |= {
+            f"{case} with the prompt {name!r}": dataclasses.replace(sample, prompt=prompt)
+            for name, prompt in settings.prompts.items()
+            for case, sample in cases.items()
+        }
     cases |= {f"stored text {number}": sample for number, sample in enumerate(stored, 1) if sample.text}
     with contextlib.closing(harness.open("tokens.js")) as tab:
         try:
@@ -82,7 +93,25 @@ def _agrees(tab: Tab, processor: Processor, sample: Sample) -> bool:
         expected = next(processor.batches([prompt], 1)).feed
     else:
         pair = sample.text_pair if processor.task.kind is Kind.PAIR else None
-        expected = next(processor.batches([Sample(text, pair)], 1)).feed
-        actual = tab.call("feed", "tokenize", [[text, pair]])
+        sample = Sample(text, pair, prompt=sample.prompt)
+        if (
+            isinstance(processor, WindowedProcessor)
+            and processor.settings.reads_whole
+            and processor.is_truncated(sample)
+        ):
+            return _windows_agree(tab, processor, sample)
+        expected = next(processor.batches([sample], 1)).feed
+        actual = tab.call("feed", "tokenize", [[text, pair, sample.prompt]])
+    return _same(actual, expected)
+
+
+def _windows_agree(tab: Tab, processor: WindowedProcessor, sample: Sample) -> bool:
+    first = valid_text(sample.text or "")
+    text, question = (first, None) if sample.text_pair is None else (valid_text(sample.text_pair), first)
+    expected = processor.tokenizer.pad(processor.tokenizer.plain.windows(text, question).rows)
+    return _same(tab.call("feed", "windows", [[text, question]]), expected)
+
+
+def _same(actual: str, expected: Tensors) -> bool:
     feed = json.loads(actual)
     return all(feed.get(name) == expected[name].tolist() for name in _INPUTS if name in expected)

@@ -11,6 +11,7 @@ from onnxpress.precisions import find_precision
 from onnxpress.progress import Progress
 from onnxpress.results import BrowserRun, Check, VerifyResult
 from onnxpress.runtime.bundle import Bundle
+from onnxpress.runtime.processors.tokenization import POOLING_MASK
 from onnxpress.runtime.verification import StoredAnswers, none_failed
 from onnxpress.targets import WEB
 from onnxpress.web.engines import WASM, WEBGPU, best_precision, is_for_webgpu
@@ -95,6 +96,10 @@ def _check_transformers_js(harness: Harness, bundle: Bundle, stored: StoredAnswe
         reason = f"the bundle is for {manifest.target}; --target web adds the settings that it needs"
     elif manifest.text is not None and manifest.text.prompt is not None:
         reason = "it has none for ranking by a language model"
+    elif manifest.text is not None and manifest.text.message_format is not None:
+        reason = "it has none that puts each text through the model's chat template"
+    elif manifest.text is not None and not manifest.text.pools_prompt:
+        reason = f"it has none that makes the input {POOLING_MASK}"
     elif precision is None:
         reason = f"it has no dtype for {', '.join(manifest.models)}"
     elif is_for_webgpu(precision) and _too_large_for_wasm(bundle, precision):

@@ -51,7 +51,8 @@ def complete_bundle(
     result = public_result(whole_result, source)  # all that the writers below get to see
     artifacts, text = {item.report.precision: item for item in outcome.artifacts}, source.processor.text_settings
     if options.is_for_web:
-        complete_web_folder(folder, result, text, cached_runtime() if options.vendor_runtime else None)
+        runtime = cached_runtime() if options.vendor_runtime else None
+        complete_web_folder(folder, result, text, source.processor.settings, runtime)
     write_references(folder, outcome.references)
     write_card(folder, result, source.revision, source.licence(), text, source.inputs)
     write_report(folder, result, command, {name: item.moved for name, item in artifacts.items()})

@@ -1,30 +1,51 @@
 // The tasks that take one pass through one graph. They read its outputs as `onnxpress run` does, which the stock
 // pipelines do not: those ignore the bundle's own pooling, give no places in the text, and know only listed models.
-import { bestAnswer, entities, locate } from "./spans.js";
+import { spell } from "./pieces.js";
+import { ACTIVATIONS, argmax, classes, labelName, sigmoid, softmax, top } from "./scores.js";
+import { bestAnswer, entities, placeTokens, wordStarts } from "./spans.js";
 import { TextTokenizer } from "./tokens.js";
-
-const SHOWN = 5;
+import { joinWindows, refuseTooLong } from "./windows.js";
 
 export class Encoder {
-  static async load(library, folder, options, text) {
+  static async load(library, folder, options, { text, answers }) {
     const [model, prepare] = await Promise.all([
       library.PreTrainedModel.from_pretrained(folder, options),
       (text ? library.AutoTokenizer : library.AutoImageProcessor).from_pretrained(folder),
     ]);
-    return Object.assign(new Encoder(), { library, model, prepare, text, tokens: text && new TextTokenizer(prepare, text) });
+    return Object.assign(new Encoder(), { library, model, prepare, text, answers, tokens: text && new TextTokenizer(prepare, text) });
   }
 
-  async answer(task, inputs) {
-    this.cut = false;
+  async answer(task, inputs, show) {
+    [this.cut, this.show] = [false, show];
     const answer = await task(this, inputs);
-    return { ...answer, cutTo: this.cut && this.text.max_length };
+    return { ...answer, cutTo: this.cut && this.text };
   }
 
   // The graph's outputs, and the row of tokens that it read.
-  async readText(text, pair) {
-    const row = this.tokens.tokenize(text, pair);
+  async readText(text, pair, prefix) {
+    const row = this.tokens.tokenize(text, pair, prefix);
     this.cut ||= row.cut.includes(true);
-    return { ...(await this.model(this.tokens.feed([row], this.library.Tensor))), ...row };
+    return { ...(await this.#run(row)), ...row };
+  }
+
+  // For each token of `text` that was read: what `pick` takes for it from the graph's outputs, and where it is.
+  async readTokens(text, question, pick) {
+    const { reads_whole } = this.answers, texts = question === null ? [text] : [question, text];
+    if (reads_whole) refuseTooLong(...texts);
+    const single = this.tokens.tokenize(...texts), isLong = single.cut.includes(true);
+    const windows = isLong && reads_whole ? this.tokens.windows(text, question) : { rows: [single], step: 0, cut: question !== null && single.cut[0] };
+    this.cut ||= isLong && !reads_whole;
+    const values = await joinWindows(windows, texts.length - 1, async (row, number) => {
+      if (number) this.show({ note: `Reading part ${number + 1} of ${windows.rows.length}…` });
+      return pick(await this.#run(row));
+    });
+    const tokens = spell(this.prepare, text).slice(0, values.length), places = placeTokens(text, tokens);
+    const readTo = this.cut && single.cut.at(-1) ? (places.findLast(Boolean)?.end ?? 0) : null;
+    return { values, tokens, places, readTo, isQuestionCut: windows.cut };
+  }
+
+  #run(row) {
+    return this.model(this.tokens.feed([row], this.library.Tensor));
   }
 
   async readImage(file) {
@@ -34,38 +55,32 @@ export class Encoder {
     return this.model(await this.prepare(image.rgb()));
   }
 
-  piece(id) {
-    return this.prepare.decode([id], { skip_special_tokens: true }).trim();
+  classes({ logits }) {
+    return classes(logits.data, this.model.config, this.answers.activation);
   }
 
-  label(index) {
-    return this.model.config.id2label?.[index] ?? `LABEL_${index}`;
-  }
-
-  classes({ logits: { data } }) {
-    const independent = data.length === 1 || this.model.config.problem_type === "multi_label_classification";
-    return top(independent ? data.map(sigmoid) : softmax(data), (index) => this.label(index));
+  unread(what) {
+    return `The ${this.text.truncate_left ? "start" : "end"} of the ${what} was not read.`;
   }
 }
 
 export const ENCODER_TASKS = {
-  "text-classification": async (encoder, { text }) => encoder.classes(await encoder.readText(text)),
+  "text-classification": async (encoder, { text, prompt }) => encoder.classes(await encoder.readText(text, null, prompt)),
   "image-classification": async (encoder, { images }) => encoder.classes(await encoder.readImage(images[0])),
 
   async "token-classification"(encoder, { text }) {
-    const { logits, ids, cut } = await encoder.readText(text);
-    const tags = logits.tolist()[0].map((row) => top(softmax(row), (index) => encoder.label(index)).bars[0]);
-    const places = locate(text, ids.map((id) => encoder.piece(id))), spans = entities(text, places, tags);
-    return { text, spans, readTo: cut[0] ? lastEnd(places) : null, note: !spans.length && "Nothing was found." };
+    const tag = (row) => ({ label: labelName(encoder.model.config, argmax(row)), share: softmax(row)[argmax(row)] });
+    const { values, tokens, places, readTo } = await encoder.readTokens(text, null, ({ logits }) => logits.tolist()[0].map(tag));
+    const spans = entities(places, values, wordStarts(text, tokens, places, encoder.text.spaces_start_words));
+    return { text, spans, readTo, note: !spans.length && "Nothing was found." };
   },
 
   async "question-answering"(encoder, { question, context }) {
-    const { start_logits, end_logits, ids, sequences, cut } = await encoder.readText(question, context);
-    const places = locate(context, ids.map((id, at) => (sequences[at] === 1 ? encoder.piece(id) : "")));
-    const among = ({ data }) => softmax(data.map((logit, at) => (places[at] ? logit : -Infinity)));
-    const span = bestAnswer(places, among(start_logits), among(end_logits));
+    const both = ({ start_logits, end_logits }) => Array.from(start_logits.data, (start, at) => [start, end_logits.data[at]]);
+    const { values, places, readTo, isQuestionCut } = await encoder.readTokens(context, question, both);
+    const span = values.length && bestAnswer(places, ...[0, 1].map((side) => softmax(values.map((pair) => pair[side]))));
     if (!span) return { note: "No answer was found." };
-    const readTo = cut[1] ? lastEnd(places) : null, note = cut[0] && "The end of the question was not read.";
+    const note = isQuestionCut && encoder.unread("question");
     return { headline: context.slice(span.start, span.end), text: context, spans: [span], readTo, note };
   },
 
@@ -73,33 +88,34 @@ export const ENCODER_TASKS = {
     const { logits, ids } = await encoder.readText(text);
     const { mask_token_id: mask, mask_token } = encoder.prepare;
     if (ids.filter((id) => id === mask).length !== 1) {
-      throw new Error(`The text must hold ${mask_token} exactly once, within its first ${encoder.text.max_length} tokens.`);
+      throw new Error(`The text must hold ${mask_token} exactly once, within the ${encoder.text.max_length} tokens that the model reads.`);
     }
     return top(softmax(logits[0][ids.indexOf(mask)].data), (id) => encoder.prepare.decode([id]).trim());
   },
 
-  async "text-ranking"(encoder, { query, documents }) {
-    const bars = [];
+  async "text-ranking"(encoder, { query, documents, prompt }) {
+    const { score_temperature } = encoder.text, bars = [];
+    const activation = encoder.answers.activation ?? (score_temperature ? "sigmoid" : "identity");
     let note;
     for (const label of documents) {
-      const { logits: { data }, cut } = await encoder.readText(query, label);
-      const score = data.at(-1) - (data.length > 1 ? data[0] : 0);
-      const { score_temperature } = encoder.text, share = sigmoid(score / (score_temperature ?? 1));
-      bars.push({ label, score, share, figure: score_temperature ? share.toFixed(3) : score.toFixed(2), cut: cut[1] });
-      note ||= cut[0] && "The end of the query was not read.";
+      const { logits: { data }, cut } = await encoder.readText(query, label, prompt);
+      const logit = (data.at(-1) - (data.length > 1 ? data[0] : 0)) / (score_temperature ?? 1);
+      const [score] = ACTIVATIONS[activation]([logit]);
+      bars.push({ label, logit, share: sigmoid(logit), figure: score.toFixed(activation === "identity" ? 2 : 4), cut: cut[1] });
+      note ||= cut[0] && encoder.unread("query");
     }
-    return { bars: bars.sort((a, b) => b.score - a.score), note };
+    return { bars: bars.sort((a, b) => b.logit - a.logit), note };
   },
 
-  async "feature-extraction"(encoder, { query, documents }) {
+  async "feature-extraction"(encoder, { query, documents, prompt, documentPrompt }) {
     const vectors = [], rows = [];
-    for (const label of [query, ...documents]) {
-      const outputs = await encoder.readText(label);
+    for (const [at, label] of [query, ...documents].entries()) {
+      const outputs = await encoder.readText(label, null, at ? documentPrompt : prompt);
       vectors.push((outputs.sentence_embedding ?? outputs.last_hidden_state.mean(1)).data);
       rows.push({ label, cut: outputs.cut[0] });
     }
     const { bars, note } = similarities(vectors, rows.slice(1));
-    return { bars, note: rows[0].cut ? `${note} The end of the first text was not read.` : note };
+    return { bars, note: rows[0].cut ? `${note} ${encoder.unread("first text")}` : note };
   },
 
   async "image-feature-extraction"(encoder, { images }) {
@@ -119,18 +135,3 @@ function similarities([first, ...others], rows) {
   const bars = rows.map((row, at) => ({ ...row, share: cosines[at], figure: cosines[at].toFixed(3) }));
   return { bars: bars.sort((a, b) => b.share - a.share), note: `Cosines between vectors of ${first.length} numbers.` };
 }
-
-function top(shares, name) {
-  const best = [...shares.keys()].sort((a, b) => shares[b] - shares[a]).slice(0, SHOWN);
-  return { bars: best.map((index) => ({ label: name(index), share: shares[index] })) };
-}
-
-export function softmax(logits) {
-  const most = logits.reduce((a, b) => Math.max(a, b));
-  const powers = logits.map((logit) => Math.exp(logit - most));
-  const total = powers.reduce((a, b) => a + b);
-  return powers.map((power) => power / total);
-}
-
-export const sigmoid = (logit) => 1 / (1 + Math.exp(-logit));
-const lastEnd = (places) => places.findLast(Boolean)?.end ?? 0;

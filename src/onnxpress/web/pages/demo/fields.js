@@ -6,7 +6,10 @@ const STORY = "Ada Lovelace was born in London in 1815. She worked with Charles 
 const SPEECH_HERTZ = 16000;
 
 export const FORMS = {
-  "text-classification": () => ({ text: text("Text", "A warm, funny and surprising film.") }),
+  "text-classification": (model) => ({
+    text: text("Text", "A warm, funny and surprising film."),
+    ...promptChoice("prompt", "Prompt", model.text),
+  }),
   "token-classification": () => ({ text: text("Text", STORY) }),
   "question-answering": () => ({
     question: text("Question", "Who did she work with?", 2),
@@ -15,17 +18,20 @@ export const FORMS = {
   "fill-mask": ({ text: { mask_token } }) => ({
     text: text(`Text, with ${mask_token} for one word`, `Paris is the ${mask_token} of France.`),
   }),
-  "text-ranking": () => ({
+  "text-ranking": (model) => ({
     query: text("Query", "How is honey made?", 2),
     documents: lines("Documents, one a line", [
       "Paris is the capital of France.", "Bees turn the nectar of flowers into honey.", "Honey is sweeter than sugar.",
     ]),
+    ...promptChoice("prompt", "Prompt", model.text),
   }),
-  "feature-extraction": () => ({
+  "feature-extraction": (model) => ({
     query: text("Text", "A man is playing a guitar.", 2),
+    ...promptChoice("prompt", "Prompt for this text", model.text),
     documents: lines("Texts to compare it with, one a line", [
       "Interest rates rose again.", "Someone plays an instrument.", "A woman is singing on a stage.",
     ]),
+    ...promptChoice("documentPrompt", "Prompt for these texts", model.text),
   }),
   "image-classification": () => ({ images: files("Image", "image", "Drop an image here, or click to choose one") }),
   "image-feature-extraction": () => ({
@@ -38,8 +44,23 @@ export const FORMS = {
   "text-generation": () => ({ text: text("Prompt", "Write two sentences about the sea.") }),
   "text2text-generation": () => ({ text: text("Text", "translate English to German: The house is small.") }),
   "audio-classification": () => ({ audio: sound("Recording", "Drop a sound file here, or click to choose one") }),
-  "automatic-speech-recognition": () => ({ audio: sound("Recording", "Drop a sound file here, or click to choose one") }),
+  "automatic-speech-recognition": ({ languages }) => ({
+    audio: sound("Recording", "Drop a sound file here, or click to choose one"),
+    ...(languages.length > 0 && { language: choice("Language", "", languages.map(({ name, code }) => [name, code])) }),
+  }),
 };
+
+// A field called `name` that gives the text of a named prompt, unless all of the model's are empty.
+function promptChoice(name, title, { prompts, prefix }) {
+  return Object.values(prompts).some(Boolean) ? { [name]: choice(title, prefix, Object.entries(prompts)) } : {};
+}
+
+// `others` are pairs of a name and a value.
+function choice(title, usual, others) {
+  const options = [["The model's default", usual], ...others];
+  const select = element("select", {}, ...options.map(([name]) => element("option", {}, name)));
+  return { element: labelled(title, select), read: () => options[select.selectedIndex][1] };
+}
 
 function text(title, example, rows = 6) {
   const box = element("textarea", { rows, value: example, dir: "auto" });

@@ -1,48 +1,61 @@
 // From tokens to places in the visitor's text. Transformers.js gives no offsets, so they are found by searching.
 const LONGEST_ANSWER = 30; // tokens
-const LETTER = /[\p{L}\p{N}\p{M}]/u, OWN_WORD = /\p{Script=Han}/u;
+const REACH = 1000; // characters that no token spells, past which a piece is not looked for
 
-// As little as any tokenizer keeps: no case, accents or compatibility forms.
-const fold = (text) => [...text].map((c) => c.normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase()).join("");
+// As little as any tokenizer keeps: no case, accents, compatibility forms, spaces or control characters.
+const fold = (text) => [...text].map((c) => c.normalize("NFKD").replace(/[\p{M}\p{Cc}\p{Cf}\s]/gu, "").toLowerCase()).join("");
 
-// For each piece, its {start, end} in `text`; null for a special or unknown token, or for part of a character.
+// For each piece, its {start, end} in `text`; null for one that is blank or not there.
 export function locate(text, pieces) {
   const places = [];
   let folded = "", start = 0;
   for (const character of text) {
     const plain = fold(character), end = start + character.length;
-    if (!plain && places.length) places.at(-1).end = end; // an accent belongs to the letter before it
+    if (/\p{M}/u.test(character) && places.at(-1)?.end === start) places.at(-1).end = end; // an accent belongs to its letter
     for (let count = plain.length; count--; ) places.push({ start, end });
     [folded, start] = [folded + plain, end];
   }
   let done = 0;
   return pieces.map((piece) => {
     const wanted = fold(piece.replace(/^##(?=.)/, ""));
-    const at = wanted ? folded.indexOf(wanted, done) : -1;
-    if (at < 0) return null;
-    done = at + wanted.length;
-    return { start: places[at].start, end: places[done - 1].end };
+    const skipped = wanted ? folded.slice(done, done + REACH + wanted.length).indexOf(wanted) : -1;
+    if (skipped < 0) return null;
+    done += skipped + wanted.length;
+    return { start: places[done - wanted.length].start, end: places[done - 1].end };
   });
 }
 
-// From BIO, BIOES or plain tags. A word takes the tag of its first piece.
-export function entities(text, places, tags) {
+// The place of each of the `tokens` that pieces.js gives.
+export function placeTokens(text, tokens) {
+  const places = locate(text, tokens.map(({ piece }) => piece));
+  tokens.forEach(({ sharesPiece }, at) => sharesPiece && (places[at] = places[at - 1]));
+  return places;
+}
+
+// The numbers of the tokens that begin words. Some tokenizers take a whole text for one word, so spaces may count too.
+export function wordStarts(text, tokens, places, spacesStartWords) {
+  const followsSpace = (at) => places[at] && !tokens[at].sharesPiece && (text[places[at].start - 1] ?? " ") === " ";
+  return [...tokens.keys()].filter((at) => tokens[at].opensWord || (spacesStartWords && (tokens[at].holdsSpace || followsSpace(at))));
+}
+
+// From BIO, BIOES or plain tags. A word takes the tag of its first token, and an entity the mean score of its words.
+export function entities(places, tags, starts) {
   const found = [];
-  let open = false, tagged = false, done = -1;
-  places.forEach((place, at) => {
-    if (!place) return;
-    const joined = place.start <= done && [text[done - 1], text[place.start]].every((c) => LETTER.test(c) && !OWN_WORD.test(c));
-    if (!joined) {
-      const { label: tag, share: score } = tags[at];
-      const [mark, label] = /^[BIESLU]-/.test(tag) ? [tag[0], tag.slice(2)] : ["I", tag];
-      tagged = tag !== "O";
-      if (tagged && !(open && "IEL".includes(mark) && found.at(-1).label === label)) found.push({ ...place, label, score });
-      open = tagged && "BI".includes(mark);
+  let open = false;
+  starts.forEach((first, word) => {
+    const { label: tag, share } = tags[first];
+    const [mark, label] = /^[BIESLU]-/.test(tag) ? [tag[0], tag.slice(2)] : ["I", tag];
+    if (tag !== "O") {
+      if (!(open && "IEL".includes(mark) && found.at(-1).label === label)) found.push({ label, first, shares: [] });
+      found.at(-1).shares.push(share);
+      found.at(-1).after = starts[word + 1] ?? places.length;
     }
-    if (tagged) found.at(-1).end = place.end;
-    done = place.end;
+    open = tag !== "O" && "BI".includes(mark);
   });
-  return found;
+  return found.flatMap(({ label, first, after, shares }) => {
+    const own = places.slice(first, after).filter(Boolean), score = shares.reduce((a, b) => a + b) / shares.length;
+    return own.length ? [{ start: own[0].start, end: own.at(-1).end, label, score }] : [];
+  });
 }
 
 export function bestAnswer(places, starts, ends) {

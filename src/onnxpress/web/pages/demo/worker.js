@@ -2,6 +2,7 @@
 import { Downloads } from "./downloads.js";
 import { ENCODER_TASKS, Encoder } from "./encoders.js";
 import { PIPELINE_TASKS } from "./pipelines.js";
+import { SPEECH_TASKS } from "./speech.js";
 import { avoidNarrowSubgroups } from "./subgroups.js";
 import { TextTokenizer } from "./tokens.js";
 
@@ -37,12 +38,13 @@ async function load({ model, file, device }, downloads) {
     model_file_name: file.dtype ? null : file.path.match(/([^/]+)\.onnx$/)[1],
   };
   if (ENCODER_TASKS[model.task]) {
-    const encoder = await Encoder.load(library, folder, options, model.text);
-    return (inputs) => encoder.answer(ENCODER_TASKS[model.task], inputs);
+    const encoder = await Encoder.load(library, folder, options, model);
+    return (inputs, show) => encoder.answer(ENCODER_TASKS[model.task], inputs, show);
   }
   const pipe = await library.pipeline(model.task, folder, options);
   const tokens = model.text && new TextTokenizer(pipe.tokenizer, model.text);
-  return (inputs, show) => PIPELINE_TASKS[model.task]({ library, pipe, tokens, show }, inputs);
+  const task = PIPELINE_TASKS[model.task] ?? SPEECH_TASKS[model.task];
+  return (inputs, show) => task({ library, pipe, tokens, answers: model.answers, show }, inputs);
 }
 
 async function importRuntime(downloads) {

@@ -11,10 +11,11 @@ export async function load(folder) {
   tokens = new TextTokenizer(await AutoTokenizer.from_pretrained(folder), text);
 }
 
-// The graph's inputs, or the page's refusal. As JSON, since Playwright is slow to carry long arrays.
+// The graph's inputs for the row or the windows that `method` makes of each item, or the page's refusal.
+// As JSON, since Playwright is slow to carry long arrays.
 export function feed(method, rows) {
   try {
-    const tensors = tokens.feed(rows.map((texts) => tokens[method](...texts)), Tensor);
+    const tensors = tokens.feed(rows.map((texts) => tokens[method](...texts)).flatMap((made) => made.rows ?? [made]), Tensor);
     return JSON.stringify(tensors, (_, value) => (value instanceof Tensor ? value.tolist() : typeof value === "bigint" ? Number(value) : value));
   } catch (error) {
     return JSON.stringify({ refusal: error.message });
