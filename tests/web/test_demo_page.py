@@ -16,6 +16,7 @@ from tiny_senses import save_towers, save_wav2vec2, save_whisper
 
 import onnxpress
 from onnxpress.runtime.bundle import open_bundle
+from onnxpress.runtime.processors.windows import MAX_CHARACTERS
 from onnxpress.runtime.sample import Kind
 from onnxpress.web import server as serving
 from onnxpress.web.folder import local_runtime
@@ -149,7 +150,11 @@ def test_entities_are_found_in_the_whole_of_a_long_text(harness, page, tmp_path)
         assert [text for text, _ in marks] == [span.text + span.label for span in expected.spans]
         scores = [float(score.rstrip("%")) for _, score in marks]
         assert scores == pytest.approx([100 * span.score for span in expected.spans], abs=0.06)
-        enter(page, "😀" * 1_000_001, until="1,000,001 characters, and this model reads at most 1,000,000")
+        # Not through the form, which takes long to lay out so much text.
+        refuse = """async (count) => (await import("/demo/windows.js")).refuseTooLong("😀".repeat(count), "?")"""
+        page.evaluate(refuse, MAX_CHARACTERS - 1)
+        with pytest.raises(Exception, match=f"reads at most {MAX_CHARACTERS:,}"):
+            page.evaluate(refuse, MAX_CHARACTERS)
 
 
 def test_a_regression_gives_its_values_and_says_which_end_it_cut(harness, page, tmp_path):
@@ -279,8 +284,9 @@ def test_the_cards_snippet_gives_pythons_score_for_a_long_pair(page, ranker):
     host.instead["snippet.js"] = snippet.encode()
     with Server(host) as server:
         page.goto(f"{server.url}config.json")
-        score = page.evaluate(script, [library, paths])
-    assert [score] == pytest.approx(pythons_scores(ranker, LONG, ["Paris is in France."]), abs=1e-4)
+        logit = page.evaluate(script, [library, paths])
+    (score,) = pythons_scores(ranker, LONG, ["Paris is in France."])  # the sigmoid of its logit
+    assert logit == pytest.approx(np.log(score / (1 - score)), abs=1e-4)
 
 
 def test_each_missing_file_is_named_and_trying_again_goes_on(page, ranker):

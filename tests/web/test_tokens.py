@@ -191,7 +191,8 @@ def windows_of(harness, folder, tokenizer_json, settings, cases):
 @pytest.mark.parametrize("processor", ["template", "second first", "bert", "roberta"])
 def test_windows_are_pythons(harness, tmp_path, processor):
     tokenizer, settings = trained(PROCESSORS[processor]), TextSettings(31)
-    rows = [row for batch in random_batches(20, 16)[:-1] for row in batch]
+    # Python cuts a question by its offsets, and so loses a last accent that is written apart. The page has no offsets.
+    rows = [(text, q and q.replace("e\u0301", "é")) for batch in random_batches(20, 16)[:-1] for text, q in batch]
     found, encoder = windows_of(harness, tmp_path, tokenizer, settings, rows), TextTokenizer(tokenizer, settings).plain
     for row, ours in zip(rows, found, strict=True):
         theirs = encoder.windows(*row)
@@ -215,7 +216,9 @@ def test_words_are_pythons(harness, tmp_path, kind):
         tokens = tokenizer.encode(text)
         words = _words(tokens, text, settings.spaces_start_words)
         assert ours["starts"] == [word[0] for word in words], text
-        spelled = (text[tokens.offsets[word[0]][0] : tokens.offsets[word[-1]][1]].strip() for word in words)
+        # A space that the tokenizer puts in front has the offsets of the first letter, and spells nothing.
+        lettered = [word for word in words if [tokens.tokens[at] for at in word] != ["▁"]]
+        spelled = (text[tokens.offsets[word[0]][0] : tokens.offsets[word[-1]][1]].strip() for word in lettered)
         # Python's offsets leave out an accent that is written apart from its letter.
         assert [word.rstrip("\u0301") for word in ours["words"]] == [
             w.rstrip("\u0301") for w in spelled if w.strip("\u0301")

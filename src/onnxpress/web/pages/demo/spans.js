@@ -34,7 +34,9 @@ export function placeTokens(text, tokens) {
 
 // The numbers of the tokens that begin words. Some tokenizers take a whole text for one word, so spaces may count too.
 export function wordStarts(text, tokens, places, spacesStartWords) {
-  const followsSpace = (at) => places[at] && !tokens[at].sharesPiece && (text[places[at].start - 1] ?? " ") === " ";
+  // A space that the tokenizer puts in front of the text is a word of its own only before an ASCII letter, as in Python.
+  const isAfterSpace = ({ start }) => (start ? text[start - 1] === " " : /^\p{ASCII}/u.test(text));
+  const followsSpace = (at) => places[at] && !tokens[at].sharesPiece && isAfterSpace(places[at]);
   return [...tokens.keys()].filter((at) => tokens[at].opensWord || (spacesStartWords && (tokens[at].holdsSpace || followsSpace(at))));
 }
 
