@@ -59,8 +59,9 @@ class TruncatingTokenizer:
         overlap, tokens = window_overlap(self._max_length), self._bare.encode(text)
         whole = self._joiner.post_process(*lead, tokens)
         tokens.truncate(room, stride=min(overlap, room - 1))
-        first = self._joiner.post_process(*lead, tokens)
-        return Windows(whole, [first, *first.overflowing], max(room - overlap, 1), False)
+        # One at a time: in what overflows, the post-processor leaves the second text with the type id of the first.
+        rows = [self._joiner.post_process(*lead, part) for part in (tokens, *tokens.overflowing)]
+        return Windows(whole, rows, max(room - overlap, 1), False)
 
     def _kept(self, text: str, count: int) -> Encoding:
         """The `count` tokens at the end of the text that is kept, or all that it has."""
