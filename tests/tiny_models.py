@@ -122,6 +122,16 @@ def feeds(rows):
     return [{"x": row[None].astype(np.float32)} for row in rows]
 
 
+def chain_data(count=32, width=64):
+    """Inputs that count as real for `random_chain`. Without some, a lossy file is "not checked"."""
+    return feeds(np.random.default_rng(1).standard_normal((count, width)))
+
+
+def save_chain_data(path):
+    np.savez(path, x=np.concatenate([feed["x"] for feed in chain_data()]))
+    return path
+
+
 def snapshot(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 

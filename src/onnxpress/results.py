@@ -158,7 +158,7 @@ class BrowserRun:
 
 @dataclass(frozen=True)
 class VerifyResult:
-    passed: bool | None  # None if nothing fell short, but a comparison proves nothing
+    passed: bool | None  # None if nothing fell short, but a file or a comparison is not checked
     checks: tuple[Check, ...]
     comparisons: tuple[Comparison, ...]
     notes: tuple[str, ...]

@@ -22,7 +22,27 @@ def test_random_inputs_pass_no_lossy_file(tmp_path, capsys):
         done = command(capsys, *words)
         assert done.status == 1 and "NOT CHECKED" in done.out and "give --data" in done.out
     assert onnxpress.verify(source, tmp_path / "b", data=DATA).passed is True
+    assert onnxpress.verify(tmp_path / "out", data=DATA).passed is True
     assert onnxpress.build(source, tmp_path / "c", precision="auto").files[0].precision == "fp32"
+
+
+@pytest.mark.parametrize(
+    ("options", "passed", "verdict"),
+    [
+        ({"data": DATA}, True, "Passed"),
+        ({}, None, "NOT CHECKED"),
+        ({"verify": False}, None, "NOT CHECKED"),
+        ({"min_agreement": 1, "search_seconds": 0}, False, "FELL SHORT"),
+    ],
+)
+def test_a_bundle_alone_keeps_the_verdict_of_its_build(tmp_path, capsys, options, passed, verdict):
+    bundle = tmp_path / "out"
+    assert onnxpress.build(random_chain(tmp_path / "m.onnx"), bundle, **options).passed is passed
+    assert onnxpress.verify(bundle).passed is passed
+    done = command(capsys, "verify", bundle)
+    assert done.status == (0 if passed else 1) and verdict in done.out
+    (bundle / "config.json").write_text("{}")
+    assert onnxpress.verify(bundle).passed is False
 
 
 class Segments(torch.nn.Module):

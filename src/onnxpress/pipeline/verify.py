@@ -17,7 +17,7 @@ from onnxpress.pipeline.module_arguments import (
 from onnxpress.progress import Progress, silent
 from onnxpress.results import Check, VerifyResult
 from onnxpress.runtime.bundle import Bundle, open_bundle
-from onnxpress.runtime.verification import check_answers, check_files, none_failed
+from onnxpress.runtime.verification import check_answers, check_files, none_failed, overall
 
 
 def verify(
@@ -91,7 +91,9 @@ def _check_alone(
 
             web = check_in_browser(bundle, threads, progress)
     unchecked = [precision for precision, model in bundle.manifest.models.items() if model.passed is None]
+    verdicts = [none_failed(checks), web.passed]
     if unchecked and not has_data:
         way_out = f"compare it now with `onnxpress verify ORIGINAL {bundle.folder} --data FILE`"
-        checks.append(Check(f"{', '.join(unchecked)} when built", False, note=f"it was not checked; {way_out}"))
-    return dataclasses.replace(web, passed=none_failed(checks) and web.passed, checks=(*checks, *web.checks))
+        checks.append(Check(f"{', '.join(unchecked)} when built", None, note=f"it was not checked; {way_out}"))
+        verdicts.append(None)
+    return dataclasses.replace(web, passed=overall(verdicts), checks=(*checks, *web.checks))

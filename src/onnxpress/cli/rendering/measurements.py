@@ -8,14 +8,15 @@ from onnxpress import results
 from onnxpress.cli.rendering.pieces import VERDICTS, Lines, against_budget, score_lines, table
 from onnxpress.figures import closeness, decibels, milliseconds, size
 
-_MARKS = {True: "ok", False: "FAILED", None: "not checked"}
+_MARKS = {True: "ok", False: "FAILED", None: "not run"}
+_COMPARED = _MARKS | {None: "not checked"}  # it ran, but on inputs that prove nothing
 
 
 def verify_lines(result: results.VerifyResult) -> Lines:
     yield from table([[_MARKS[c.passed], c.name, decibels(c.db), c.note] for c in result.checks], numbers_from=4)
     yield from table(_browser_rows(result.browser), numbers_from=7)
     for item in result.comparisons:
-        yield f"{_MARKS[item.passed]}  {item.candidate} against {item.reference}"
+        yield f"{_COMPARED[item.passed]}  {item.candidate} against {item.reference}"
         yield f"    {closeness(item.fidelity)}; {item.fidelity.measure} {against_budget(item.fidelity)}"
         yield from (f"    {line}" for line in score_lines(item.fidelity))
     yield from result.notes
