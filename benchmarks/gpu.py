@@ -25,11 +25,11 @@ from onnxpress.evaluation.dummy_inputs import Case, make_feed
 from onnxpress.evaluation.timing import take_turns, timed
 from onnxpress.export.opening import open_source
 from onnxpress.export.source import SourceOptions
+from onnxpress.figures import decibels
 from onnxpress.graph.ports import input_specs
 from onnxpress.graph.reading import read_model
 from onnxpress.runtime.session import Session
 from onnxpress.runtime.tensors import sqnr
-from onnxpress.runtime.tensors import sqnr as shown_decibels
 
 _HEAD_WIDTH, _WORDS = 64, 30522
 _PLAIN = "plain fp32"
@@ -104,7 +104,7 @@ def _race(files: dict[str, Path], provider: str, shapes: list[tuple[int, ...]], 
         timers = [functools.partial(timed, functools.partial(session, feed)) for session in sessions.values()]
         medians = [float(np.median(times)) for times in take_turns(timers, seconds, min_rounds=5)]
         for (name, session), median in zip(sessions.items(), medians, strict=True):
-            db = shown_decibels(sqnr([expected], [session(feed)["sentence_embedding"]]))
+            db = decibels(sqnr([expected], [session(feed)["sentence_embedding"]]))
             print(f"| {batch} x {length} | {name} | {median * 1e3:.2f} ms | {medians[0] / median:.2f}x | {db} |")
 
 

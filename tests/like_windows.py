@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from tiny_models import chain_data
 
 import onnxpress
 from onnxpress.graph import layout
@@ -52,7 +53,7 @@ def use_every_output_twice(model, folder):
     layout.PROTOBUF_LIMIT = 30_000  # so that weights go to data files, which ONNX Runtime maps
 
     for precision in ("fp32,int8", "fp32"):
-        assert onnxpress.build(model, folder / "out", precision=precision, samples=8).passed
+        assert onnxpress.build(model, folder / "out", precision=precision, data=chain_data()).passed
         assert onnxpress.verify(folder / "out").passed
         onnxpress.quantize(model, folder / "small.onnx", external_data=True)
         assert onnxpress.optimize(model, folder / "plain.onnx").passed

@@ -13,8 +13,7 @@ import tokenizers
 from PIL import Image
 
 import onnxpress
-from onnxpress.runtime.manifest import Manifest, hash_files, write_manifest
-from onnxpress.runtime.model import Model
+from onnxpress.runtime.manifest import Manifest, ModelEntry, hash_files, write_manifest
 from onnxpress.runtime.processors.tokenization import TextSettings
 
 LETTERS = ["[UNK]", *string.ascii_lowercase]
@@ -70,7 +69,7 @@ def save_bundle(folder, kind):
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content, indent=1))
     text = None if kind in ("image", "audio") else TextSettings(64 if kind == "generation" else 32, model_max_length=64)
-    models = {"fp32": Model("onnx/model.onnx", 0, None, True)}
+    models = {"fp32": ModelEntry("onnx/model.onnx", 0, None, True)}
     write_manifest(folder, Manifest(kind, None, task, "cpu", text, models, {}, {}, {}, {}, hash_files(folder)))
     return folder
 

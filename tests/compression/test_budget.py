@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from tiny_models import command, feeds, random_chain, save_chain
+from tiny_models import chain_data, command, feeds, random_chain, save_chain
 
 import onnxpress
 
@@ -42,7 +42,7 @@ def test_a_budget_that_cannot_be_met_exits_1_and_names_the_layers(tmp_path, caps
     assert done.status == 1
     blamed = next(line for line in done.out.splitlines() if "Most to blame" in line)
     assert blamed.strip().startswith("Most to blame: w4, ")
-    assert not onnxpress.verify(tmp_path / "out").passed
+    assert onnxpress.verify(tmp_path / "out").passed is False
 
 
 def test_a_search_out_of_time_says_so(tmp_path):
@@ -80,7 +80,8 @@ def test_made_up_inputs_never_calibrate(tmp_path):
 
 def test_auto_keeps_one_file_that_fits_and_says_why_not_the_others(tmp_path):
     model = random_chain(tmp_path / "m/model.onnx", width=128)
-    result = onnxpress.build(model, tmp_path / "out", precision="auto", max_size="45kB", min_agreement=0.9)
+    data = chain_data(width=128)
+    result = onnxpress.build(model, tmp_path / "out", precision="auto", data=data, max_size="45kB", min_agreement=0.9)
     assert [path.name for path in (result.bundle / "onnx").iterdir()] == ["model_q4.onnx"]
     assert result.passed
     assert any("fp32 fails 'at most 0.045 MB'" in note for note in result.notes)

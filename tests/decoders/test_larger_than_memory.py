@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny_models import command, random_chain, save_bert, save_decoder, save_vit
+from tiny_models import chain_data, command, random_chain, save_bert, save_decoder, save_vit
 
 import onnxpress
 from onnxpress.compression.workbench import Workbench
@@ -105,7 +105,7 @@ def test_an_unmeasured_fp16_file_says_so_and_can_be_replayed(tmp_path):
     assert any(
         "fp16's range" in note for note in onnxpress.build(model, tmp_path / "a", precision="fp16", verify=False).notes
     )
-    assert onnxpress.build(model, tmp_path / "b", plan=tmp_path / "a").passed
+    assert onnxpress.build(model, tmp_path / "b", plan=tmp_path / "a", data=chain_data()).passed
 
 
 def test_checks_that_cannot_fit_are_not_run(capsys, tmp_path):

@@ -6,7 +6,7 @@ import httpx2
 import pytest
 from huggingface_hub import constants
 from stand_in_hub import READER, WRITER, Repo, StandInHub
-from tiny_models import command, random_chain, snapshot
+from tiny_models import chain_data, command, random_chain, snapshot
 
 import onnxpress
 from onnxpress import OnnxpressError
@@ -18,7 +18,7 @@ REPO = "me/model"
 def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("push")
     model = random_chain(folder / "source/chain.onnx")
-    assert onnxpress.build(model, folder / "bundle", precision="fp32,fp16", samples=8).passed
+    assert onnxpress.build(model, folder / "bundle", precision="fp32,fp16", data=chain_data()).passed
     return folder / "bundle"
 
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 from made_up_bundles import KINDS, save_bundle
-from tiny_models import random_chain, snapshot
+from tiny_models import chain_data, random_chain, snapshot
 
 import onnxpress
 
@@ -17,7 +17,7 @@ def model(tmp_path_factory):
 def bundles(model, tmp_path_factory):
     """An old bundle, and a new one that has other files."""
     root = tmp_path_factory.mktemp("bundles")
-    return [onnxpress.build(model, root / name, precision=name, samples=8).bundle for name in ("fp16", "fp32")]
+    return [onnxpress.build(model, root / name, precision=name, data=chain_data()).bundle for name in ("fp16", "fp32")]
 
 
 @pytest.fixture(scope="session")

@@ -19,6 +19,7 @@ from tiny_models import snapshot
 import onnxpress
 from onnxpress import OnnxpressError
 from onnxpress.bundle import staging
+from onnxpress.runtime import publishing
 
 
 def refuse_writes(patch, number, first=0):
@@ -29,7 +30,8 @@ def refuse_writes(patch, number, first=0):
         real = getattr(owner, name)
 
         def guarded(path, *arguments, **options):
-            if writes(path, *arguments, **options) and next(steps) >= first:
+            is_on_disk = not isinstance(path, int)  # a descriptor is open already, such as a pipe to a worker
+            if is_on_disk and writes(path, *arguments, **options) and next(steps) >= first:
                 raise OSError(number, os.strerror(number), os.fspath(path))
             return real(path, *arguments, **options)
 
@@ -105,7 +107,7 @@ def test_a_refused_write_as_safetensors_reports_it(old):
 
 
 def test_a_reader_needs_no_right_to_write_unless_a_move_is_unfinished(bundles, old, monkeypatch):
-    monkeypatch.setattr(staging, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(publishing, "_PATIENCE_SECONDS", 0)
     with pytest.MonkeyPatch.context() as patch:
         refuse_writes(patch, errno.EROFS)
         assert onnxpress.verify(old).passed

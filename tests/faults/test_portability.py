@@ -22,8 +22,8 @@ BANNED = {
 # Each of these has another way for systems that lack it.
 ALLOWED = {
     "graph/writing.py": {"os.link"},
-    "measure/memory.py": {"/sys/"},
-    "measure/timing.py": {"resource", "/proc/"},
+    "evaluation/memory.py": {"/sys/"},
+    "evaluation/timing.py": {"resource", "/proc/"},
 }
 
 

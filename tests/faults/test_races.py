@@ -9,18 +9,19 @@ import filelock
 import own_process
 import pytest
 from own_process import start, status
-from tiny_models import snapshot
+from tiny_models import save_chain_data, snapshot
 
 import onnxpress
 from onnxpress import OnnxpressError
-from onnxpress.bundle import staging
 from onnxpress.disk import locks
+from onnxpress.runtime import publishing
 from onnxpress.runtime.bundle import read_one_version
 
 
 def test_of_two_builds_that_start_at_once_one_is_refused(model, tmp_path):
     barrier, output = own_process.context().Barrier(2), tmp_path / "out"
-    words, logs = ["build", model, "-o", output, "--samples", 8], [tmp_path / "first", tmp_path / "second"]
+    words = ["build", model, "-o", output, "--data", save_chain_data(tmp_path / "rows.npz")]
+    logs = [tmp_path / "first", tmp_path / "second"]
     statuses = list(map(status, [start(own_process.meeting_at_each_end, words, log, barrier) for log in logs]))
     assert sorted(statuses) == [0, 2]
     assert logs[statuses.index(2)].read_text().startswith("Error: Another build is writing")
@@ -87,7 +88,7 @@ def test_a_reader_starts_again_if_the_bundle_is_replaced_under_it(bundles, old):
 
 
 def test_a_reader_leaves_the_move_to_a_build_that_lives(bundles, old, monkeypatch):
-    monkeypatch.setattr(staging, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(publishing, "_PATIENCE_SECONDS", 0)
     shutil.copytree(bundles[1], old / ".onnxpress-ready")
     with locks.locked(old / ".onnxpress-working.lock"), pytest.raises(OnnxpressError, match="is moving its files"):
         onnxpress.load(old)

@@ -178,4 +178,5 @@ def test_a_module_that_does_not_fit_its_task(opened, wrap, bert, forward, rows, 
 def test_a_recurrent_layer_keeps_its_length_free(wrap, tmp_path):
     module = wrap(lambda net, x: net.linear(net.rnn(x)[0]), rnn=torch.nn.LSTM(8, 8, batch_first=True))
     result = onnxpress.build(module, tmp_path, example_inputs=X, precision="fp32")
-    assert result.passed and result.checks[-1].name == "2 x 512" and all(check.passed for check in result.checks)
+    assert result.passed and all(check.passed for check in result.checks)
+    assert "2 x 512" in [check.name for check in result.checks]

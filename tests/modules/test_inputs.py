@@ -53,7 +53,7 @@ def test_a_linker_from_any_one_example(opened, wrap, bert, batch, length):
     assert shapes(source) == {"input_ids": (B, L), "attention_mask": (B, L), "spans": (B, 2), "features": (B, 8)}
     assert [spec.dtype for spec in source.inputs] == ["int32", "int32", "int64", "float32"]
     assert "never reads query_id" in source.notes[0]
-    assert takes_every_trial(source)[-1].name == "2 x 48, right padding"
+    assert [trial.name for trial in takes_every_trial(source)[-2:]] == ["2 x 48, right padding", "the example inputs"]
     feed = make_feed(source.inputs, Case(64, 40, "holes"))
     assert np.take_along_axis(feed["attention_mask"], feed["spans"], 1).all()
     assert len(np.unique(feed["spans"])) > 20
@@ -69,7 +69,8 @@ def test_two_lengths_that_are_equal_by_chance(opened, wrap, bert):
     found = shapes(source)
     assert found["query_ids"] == found["query_mask"] == (B, L)
     assert found["doc_ids"] == found["doc_mask"] == (B, "doc_ids_1")
-    assert all(trial.feed["query_ids"].shape != trial.feed["doc_ids"].shape for trial in takes_every_trial(source))
+    unseen = [trial.feed for trial in takes_every_trial(source) if trial.name != "the example inputs"]
+    assert unseen and all(feed["query_ids"].shape != feed["doc_ids"].shape for feed in unseen)
 
 
 def test_the_length_may_come_first(opened, wrap):
@@ -98,21 +99,21 @@ def test_a_mask_of_either_polarity(opened, wrap, example, hidden, padding):
         return net.attention(x, x, x, key_padding_mask=hidden(mask))[0]
 
     module = wrap(forward, attention=torch.nn.MultiheadAttention(8, 2, batch_first=True))
-    source = opened(module, (torch.randn(1, 6, 8), example))
+    source = opened(module, (torch.randn(1, 6, 8), example), drop_padding=True)
     assert source.processor.paddings == {"mask": padding}
     full = next(trial for trial in takes_every_trial(source) if trial.name == "2 x 13")
     assert len(at_real_tokens(full.expected["output"], full.feed, source.processor.paddings)) == 26
 
 
 def test_padding_that_is_told_by_its_id(opened, wrap):
-    source = opened(wrap(lambda net, tokens: pooled(net, tokens, tokens != 1)), ids(1, 6))
+    source = opened(wrap(lambda net, tokens: pooled(net, tokens, tokens != 1)), ids(1, 6), drop_padding=True)
     assert source.processor.paddings == {"tokens": 1}
     assert (make_feed(source.inputs, Case(5, 9, "right"))["tokens"] == 1).any()
 
 
 def test_a_mask_that_hides_nothing_excuses_no_position(opened, wrap):
     module = wrap(lambda net, tokens, mask: net.table(tokens).softmax(1) + mask[..., None])
-    assert opened(module, (ids(1, 6), torch.ones(1, 6))).processor.paddings == {}
+    assert opened(module, (ids(1, 6), torch.ones(1, 6)), drop_padding=True).processor.paddings == {}
 
 
 def test_lengths_stay_within_what_the_module_takes(opened, wrap):

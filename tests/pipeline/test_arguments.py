@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from tiny_models import random_chain
+from tiny_models import chain_data, random_chain, save_chain_data
 
 import onnxpress
 from onnxpress import OnnxpressError
@@ -13,7 +13,7 @@ from onnxpress.arguments import as_columns, as_numbers, as_providers
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
     folder = tmp_path_factory.mktemp("home")
-    onnxpress.build(random_chain(folder / "in/model.onnx"), folder / "out", min_agreement=0)
+    onnxpress.build(random_chain(folder / "in/model.onnx"), folder / "out", data=chain_data())
     return folder
 
 
@@ -43,7 +43,8 @@ def test_a_tilde_is_the_home_folder_everywhere(home, monkeypatch):
     for variable in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(variable, str(home))
     assert onnxpress.verify("~/out").passed
-    assert onnxpress.verify("~/in/model.onnx", "~/out", min_agreement=0).passed
+    save_chain_data(home / "rows.npz")
+    assert onnxpress.verify("~/in/model.onnx", "~/out", data="~/rows.npz").passed
     assert onnxpress.bench("~/out", batch_sizes=1, seconds=0).timings[0].size == onnxpress.inspect("~/out").size
 
 

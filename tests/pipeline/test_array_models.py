@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from tiny_models import chain_data
 
 import onnxpress
 
@@ -21,7 +22,10 @@ def save(path, text, **weights):
 def test_a_scalar_input_and_a_sequence_output(tmp_path):
     text = """(float[n,64] x, float heat) => (float[n,64] y, seq(float) rows)
         { h = MatMul(x, w) y = Mul(h, heat) rows = SplitToSequence(y) }"""
-    result = onnxpress.build(save(tmp_path / "m/model.onnx", text), tmp_path / "out")
+    data = [feed | {"heat": np.array(0.5, np.float32)} for feed in chain_data()]
+    model = save(tmp_path / "m/model.onnx", text)
+    assert onnxpress.build(model, tmp_path / "random").passed is None
+    result = onnxpress.build(model, tmp_path / "out", data=data)
     assert result.passed
     (prediction,) = onnxpress.run(result.bundle, {"x": np.ones((2, 64)), "heat": 2})
     assert np.shape(prediction.outputs["rows"]) == (2, 1, 64)
@@ -41,12 +45,15 @@ def test_a_loud_output_hides_no_quiet_one(tmp_path):
     assert onnxpress.verify(right, wrong).comparisons[0].fidelity.agreement == pytest.approx(-1)
 
 
-def test_padded_positions_and_dropped_outputs_do_not_count(tmp_path):
+def test_dropped_outputs_do_not_count_nor_do_padded_positions_that_were_dropped(tmp_path):
     inputs = "(float[b,s,64] x, int64[b,s] attention_mask)"
     full = save(tmp_path / "a.onnx", inputs + " => (float[b,s,64] y, float[b,s,64] z) { y = MatMul(x, w) z = Neg(y) }")
     zeroed = """ => (float[b,s,64] y) <int64[1] last = {2}>
         { h = MatMul(x, w) m = Cast<to=1>(attention_mask) u = Unsqueeze(m, last) y = Mul(h, u) }"""
-    assert onnxpress.verify(full, save(tmp_path / "b.onnx", inputs + zeroed), min_agreement=1).passed
+    unannounced, dropped = save(tmp_path / "b.onnx", inputs + zeroed), tmp_path / "c.onnx"
+    assert onnxpress.verify(full, unannounced, min_agreement=1).passed is False
+    onnxpress.optimize(unannounced, dropped, drop_padding=True)
+    assert onnxpress.verify(full, dropped, min_agreement=1).passed
 
 
 def test_real_feeds_serve_a_model_that_takes_no_made_up_ones(tmp_path):

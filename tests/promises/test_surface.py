@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import typer.main
-from tiny_models import command, random_chain
+from tiny_models import command, random_chain, save_chain_data
 
 import onnxpress
 from onnxpress.cli.commands import app
@@ -113,7 +113,7 @@ def assert_has_every_key(printed, result):
 @pytest.mark.parametrize(
     "words",
     [
-        ["build", "{file}", "-o", "{out}", "--min-agreement", "0"],
+        ["build", "{file}", "-o", "{out}", "--data", "{rows}"],
         ["quantize", "{file}", "{out}"],
         ["optimize", "{file}", "{out}"],
         ["verify", "{file}", "{file}"],
@@ -133,6 +133,7 @@ def test_json_is_the_result_field_for_field(words, tmp_path, capsys, monkeypatch
 
     monkeypatch.setitem(vars(onnxpress), words[0], recording)
     places = {"file": random_chain(tmp_path / "in/model.onnx"), "out": tmp_path / "out", "bundle": BUNDLE}
+    places["rows"] = save_chain_data(tmp_path / "rows.npz")
     finished = command(capsys, *(word.format(**places) for word in words), "--json")
     assert finished.status == 0
     assert_has_every_key(json.loads(finished.out), results[0])

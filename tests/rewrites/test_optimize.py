@@ -135,7 +135,7 @@ def failing(model, context):
 )
 def test_a_faulty_rewrite_is_backed_off_and_reported(tmp_path, monkeypatch, apply, reason):
     monkeypatch.setattr(rewriting, "REWRITES", (*REWRITES[:4], Rewrite("faulty", "faulty", apply), *REWRITES[4:]))
-    result, _ = optimized(tmp_path, encoder(*TWO_OUTPUTS))
+    result, _ = optimized(tmp_path, encoder(*TWO_OUTPUTS), drop_padding=True)
     [backed_off] = [item for item in result.rewrites if item.backed_off]
     assert (backed_off.name, backed_off.count) == ("faulty", 0)
     assert reason in backed_off.reason
@@ -156,11 +156,11 @@ def test_an_unknown_output_is_refused(tmp_path, outputs):
     assert not (tmp_path / "out.onnx").exists()
 
 
-@pytest.mark.parametrize("keep_padding", [False, True])
-def test_answers_at_padding_are_kept_on_request(tmp_path, keep_padding):
+@pytest.mark.parametrize("options", [{}, {"keep_padding": True}, {"drop_padding": True}], ids=str)
+def test_answers_at_padding_are_dropped_only_on_request(tmp_path, options):
     proto, padded = encoder(*TWO_OUTPUTS), RAGGED["attention_mask"] == 0
-    _, written = optimized(tmp_path, proto, keep_padding=keep_padding)
-    expected = run(proto, RAGGED)["h"][padded] * keep_padding
+    _, written = optimized(tmp_path, proto, **options)
+    expected = run(proto, RAGGED)["h"][padded] * ("drop_padding" not in options)
     np.testing.assert_allclose(run(written, RAGGED)["h"][padded], expected, atol=1e-4)
 
 
@@ -172,7 +172,7 @@ def test_ports_and_metadata_are_kept(tmp_path, target, opset):
     proto.opset_import[0].version, proto.doc_string, proto.model_version = opset, "A model.", 7
     proto.graph.input[0].doc_string, proto.graph.output[1].doc_string = "The ids.", "The first token."
     onnx.helper.set_model_props(proto, {"labels": "no,yes"})
-    result, written = optimized(tmp_path, proto, target=target)
+    result, written = optimized(tmp_path, proto, target=target, drop_padding=True)
     assert report(result, padding).count
     assert (written.graph.input, written.graph.output) == (proto.graph.input, proto.graph.output)
     assert {item.key: item.value for item in written.metadata_props}["labels"] == "no,yes"

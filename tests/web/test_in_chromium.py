@@ -15,7 +15,7 @@ from tiny_models import command, random_chain, save_bert, save_decoder, save_vit
 
 import onnxpress
 from onnxpress import OnnxpressError, targets
-from onnxpress.export.modules import request as build_request
+from onnxpress.pipeline.building import options as build_options
 from onnxpress.runtime.manifest import hash_files, read_manifest, write_manifest
 from onnxpress.runtime.session import Session
 from onnxpress.web.chromium import launched_chromium
@@ -37,7 +37,7 @@ def classifier(tmp_path_factory):
     source = save_bert(root / "model", "BertForSequenceClassification")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            build_request, "find_target", lambda name: dataclasses.replace(targets.WEB, max_file_bytes=40_000)
+            build_options, "find_target", lambda name: dataclasses.replace(targets.WEB, max_file_bytes=40_000)
         )
         return onnxpress.build(source, root / "out", labels=[HOSTILE, "plain"], vendor_runtime=True, **QUICK).bundle
 
@@ -84,7 +84,7 @@ def test_a_classifier_in_chunks_runs_from_a_sub_path_and_its_labels_stay_text(cl
         (expected,) = onnxpress.run(classifier, [page.input_value("textarea")])
         assert bars(page) == pytest.approx(percentages(expected), abs=0.5)
         assert HOSTILE in bars(page)
-        assert (page.locator("#result img, #result b").count(), page.title()) == (0, "model")
+        assert (page.locator("#result img, #result b").count(), page.title()) == (0, "local model")
         page.fill("textarea", "bad " * 100)
         page.get_by_text("Only the first 48 tokens").wait_for()
         assert bars(page) == pytest.approx(percentages(onnxpress.run(classifier, ["bad " * 100])[0]), abs=0.5)
@@ -161,7 +161,8 @@ def test_verify_fails_a_page_that_cuts_long_texts_differently(classifier, tmp_pa
     script.write_bytes(script.read_bytes().replace(b"part.slice(0, kept[at])", b"part.slice(-kept[at])"))
     monkeypatch.setattr(Harness, "adapter", lambda self: None)
     checks = onnxpress.verify(tmp_path / "out", browser=True).checks
-    assert "code that comes with a bundle is not run" in next(c.note for c in checks if c.passed is None)
+    (note,) = [check.note for check in checks if "demo page" in check.name and check.passed is None]
+    assert "code that comes with a bundle is not run" in note
     monkeypatch.setattr("onnxpress.web.page_tokens.PAGES", tmp_path / "out")  # as if the fault were in our own script
     result = onnxpress.verify(tmp_path / "out", browser=True)
     (failed,) = [check for check in result.checks if check.passed is False]
