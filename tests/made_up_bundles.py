@@ -70,7 +70,7 @@ def save_bundle(folder, kind):
         (folder / name).write_text(json.dumps(content, indent=1))
     text = None if kind in ("image", "audio") else TextSettings(64 if kind == "generation" else 32, model_max_length=64)
     models = {"fp32": ModelEntry("onnx/model.onnx", 0, None, True)}
-    write_manifest(folder, Manifest(kind, None, task, "cpu", text, models, {}, {}, {}, {}, hash_files(folder)))
+    write_manifest(folder, Manifest(kind, None, task, text, hash_files(folder), "cpu", models))
     return folder
 
 
