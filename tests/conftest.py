@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import os
 
@@ -15,13 +16,20 @@ def _thrifty_builds():
 
     torch would also make its table of operators anew for each export, which takes longer than a tiny model does.
     """
+    from kept_worker import KeptWorker
     from torch.onnx._internal.exporter._registration import ONNXRegistry
 
     from onnxpress.evaluation import evaluator
-    from onnxpress.runtime import session
+    from onnxpress.runtime import sandbox, session
 
-    checked = session._checked_threads
-    with pytest.MonkeyPatch.context() as patch:
+    checked, open_file = session._checked_threads, sandbox.Sandbox.open
+
+    def open_on_one_thread(self, path, providers=(), threads=None):
+        return open_file(self, path, providers, checked(threads) or 1)
+
+    with pytest.MonkeyPatch.context() as patch, contextlib.closing(KeptWorker()) as worker:
+        patch.setattr(sandbox, "in_own_process", worker.lend)
+        patch.setattr(sandbox.Sandbox, "open", open_on_one_thread)  # no patch reaches the sandbox's own process
         patch.setattr(evaluator, "_TIMING_SECONDS", 0)
         patch.setattr(session, "_checked_threads", lambda threads: checked(threads) or 1)
         patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib)))

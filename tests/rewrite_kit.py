@@ -1,6 +1,7 @@
 """Tiny graphs for the rewrites' tests, and the means to hold a rewritten one to the original."""
 
 import dataclasses
+import functools
 import re
 
 import numpy as np
@@ -49,12 +50,17 @@ def graph(inputs, outputs, body, opset=18):
     return proto
 
 
-def run(proto, feed, optimized=False):
+@functools.lru_cache(4)  # opening a tiny graph takes longer than running it
+def _session(content, optimized):
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     if not optimized:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = ort.InferenceSession(proto.SerializeToString(), options)
+    return ort.InferenceSession(content, options)
+
+
+def run(proto, feed, optimized=False):
+    session = _session(proto.SerializeToString(), optimized)
     results = session.run(None, {item.name: feed[item.name] for item in session.get_inputs()})
     return dict(zip((item.name for item in session.get_outputs()), results, strict=True))
 

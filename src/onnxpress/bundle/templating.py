@@ -15,6 +15,11 @@ from onnxpress.text import printable_lines, shortened
 
 def fill(template: str, **values: object) -> str:
     """HTML templates escape every value. The others say how: with the `code`, `cell` or `yaml` filter."""
+    return _environment().get_template(template).render(values)
+
+
+@functools.cache  # it keeps the compiled templates
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("onnxpress.bundle"),
         autoescape=jinja2.select_autoescape(["html"]),
@@ -37,7 +42,7 @@ def fill(template: str, **values: object) -> str:
         yaml=_yaml,
     )
     environment.tests.update(within_budget=lambda fidelity: fidelity.met)
-    return environment.get_template(template).render(values)
+    return environment
 
 
 def _finalize(value: object) -> object:
