@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import soundfile
 
+from onnxpress.data import built_in
 from onnxpress.data.built_in import built_in_samples
 from onnxpress.data.reading import read_samples
 from onnxpress.errors import OnnxpressError
-from onnxpress.pipeline.building import samples
 from onnxpress.runtime import sample as roles
 from onnxpress.runtime.media import audio
 from onnxpress.runtime.media.audio import Recording, open_audio, recording_of
@@ -124,7 +124,7 @@ def test_a_folder_has_its_transcripts_beside_the_recordings(tmp_path):
 
 def test_built_in_recordings_are_small_and_credited():
     paths = [sample.audio for sample in built_in_samples(Kind.AUDIO).samples]
-    credits = (Path(samples.__file__).parent / "packaged/CREDITS.md").read_text("utf-8")
+    credits = (Path(built_in.__file__).parent / "packaged/CREDITS.md").read_text("utf-8")
     assert len(paths) == 12
     assert sum(path.stat().st_size for path in paths) < 600_000
     assert all(f"`{path.name}`" in credits and 1 < open_audio(path).seconds < 5 for path in paths)

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from onnxpress.data import built_in
 from onnxpress.data.built_in import built_in_samples
 from onnxpress.errors import OnnxpressError
-from onnxpress.pipeline.building import samples
 from onnxpress.runtime.sample import Kind
 
 
@@ -34,7 +34,7 @@ def test_images_are_distinct_and_the_same_each_time():
 
 
 def test_photos_are_small_and_credited():
-    packaged = Path(samples.__file__).parent / "packaged"
+    packaged = Path(built_in.__file__).parent / "packaged"
     photos = list((packaged / "photos").iterdir())
     assert sum(photo.stat().st_size for photo in photos) < 400_000
     assert all(f"`{photo.name}`" in (packaged / "CREDITS.md").read_text("utf-8") for photo in photos)

@@ -7,7 +7,6 @@ import pytest
 from onnxpress.data.reading import read_samples
 from onnxpress.errors import OnnxpressError
 from onnxpress.runtime import sample as roles
-from onnxpress.runtime.sample import Kind
 
 
 def first(record, kind=roles.TEXTS, **columns):
@@ -101,7 +100,7 @@ def test_python_objects(data):
     assert found.origin == "given in Python"
 
 
-@pytest.mark.parametrize("kind", Kind)
+@pytest.mark.parametrize("kind", [roles.TEXTS, roles.PAIRS, roles.IMAGES, roles.SPEECH, roles.ARRAYS])
 @pytest.mark.parametrize("data", [None, 3, b"text", [], {}, [object()], [("a", 1)], np.array("a")], ids=range(8))
 def test_wrong_types_are_refused(data, kind):
     with pytest.raises(OnnxpressError, match="data"):

@@ -12,7 +12,6 @@ from onnxpress.data.formats import json_files
 from onnxpress.data.reading import read_samples
 from onnxpress.errors import OnnxpressError
 from onnxpress.runtime import sample as roles
-from onnxpress.runtime.sample import Kind
 
 RECORDS = [{"text": "Café, €5", "label": 1}, {"text": 'a "b"; c', "label": 0}]
 EXPECTED = [("Café, €5", "1"), ('a "b"; c', "0")]
@@ -248,11 +247,12 @@ JSON_VALUES = st.recursive(
     ),
     max_leaves=8,
 )
+KINDS = [roles.TEXTS, roles.PAIRS, roles.IMAGES, roles.SPEECH, roles.ARRAYS]
 PIECES = st.sampled_from([b"text", b"label", b"tokens", b"sep=", *(bytes([byte]) for byte in b',;\t"\n\r []{}1\xff\0')])
 
 
 @settings(SEEDED, max_examples=200)
-@given(JSON_VALUES.map(json.dumps) | st.lists(PIECES).map(b"".join), st.sampled_from(Kind))
+@given(JSON_VALUES.map(json.dumps) | st.lists(PIECES).map(b"".join), st.sampled_from(KINDS))
 def test_any_content_gives_samples_or_our_error(read_file, content, kind):
     for suffix in ("csv", "tsv", "txt", "json", "jsonl", "npz"):
         try:

@@ -39,9 +39,10 @@ def original(folder, head, *texts):
 
 
 def test_every_task_has_a_test_here():
-    elsewhere = ("tensors", "automatic-speech-recognition", "zero-shot-image-classification")
+    elsewhere = ("tensors", "audio-classification", "automatic-speech-recognition", "zero-shot-image-classification")
     for task in TASKS:
-        assert task.generates or task.name in elsewhere or f"test_{task.name.replace('-', '_')}" in globals()
+        is_here = f"test_{task.name.replace('-', '_')}" in globals()
+        assert is_here or task.processor.generates or task.name in elsewhere
 
 
 def test_text_classification(tmp_path):

@@ -88,7 +88,7 @@ def test_images_are_prepared_as_transformers_prepares_them(name, size):
 
 def test_independent_labels_agree_only_if_every_one_does():
     first, second = ([Answer(np.array([5, other]), Sample(), independent=True)] for other in (1, -1))
-    assert find_task("text-classification").agreement(first, second) == 0
+    assert find_task("text-classification").metric.agreement(first, second) == 0
 
 
 @pytest.mark.parametrize("crop", [{"do_center_crop": True, "crop_size": 24}, {"crop_pct": 0.875}])

@@ -26,7 +26,7 @@ from onnxpress.web.session import BrowserLoadError, BrowserSession
 pytestmark = pytest.mark.usefixtures("browser_at_hand")
 
 HOSTILE = '<img src=x onerror="document.title=1"><b>bold</b>'
-PHOTOS = Path(onnxpress.__file__).parent / "samples/packaged/photos"
+PHOTOS = Path(onnxpress.__file__).parent / "data/packaged/photos"
 QUICK = {"target": "web", "calibration": False, "min_agreement": 0, "samples": 16}
 
 
