@@ -72,7 +72,7 @@ def test_a_death_at_any_step_leaves_one_whole_model(tmp_path, monkeypatch, old, 
         file = drafted(tmp_path, output, LIMITS[new], first=4)
         with monkeypatch.context() as patch, contextlib.suppress(Death):
             patch.setattr(os, "getpid", lambda: 999_999_999)  # no live process has this number
-            for owner, name in ((Path, "replace"), (Path, "unlink"), (os, "link"), (writing, "pour")):
+            for owner, name in ((Path, "replace"), (Path, "unlink"), (os, "link"), (writing, "write_tensors")):
                 patch.setattr(owner, name, dying(getattr(owner, name)))
             writing.write(file)
         # `onnx` refuses data with a second hard link, which a copy of the folder does not have.

@@ -62,7 +62,8 @@ def test_a_model_that_fits_in_int8_is_not_refused():
 
 def test_a_bundle_that_was_never_run_is_not_said_to_pass(tmp_path):
     onnxpress.build(random_chain(tmp_path / "m.onnx"), tmp_path / "out", target="web", verify=False)
-    assert [check.passed for check in onnxpress.verify(tmp_path / "out").checks] == [True, None, False]
+    verified = onnxpress.verify(tmp_path / "out")
+    assert verified.passed is None and [check.passed for check in verified.checks] == [True, None, None]
 
 
 def test_misuse_is_refused(bundle, tmp_path):
