@@ -87,6 +87,6 @@ def test_without_torchvision_only_plain_settings_are_taken_on_trust():
 def test_a_checkpoint_gets_its_preprocessor_with_or_without_the_check(kind, on_trust, tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.utils, "is_torchvision_available", lambda: False)
     (tmp_path / "preprocessor_config.json").write_text(json.dumps({"image_processor_type": kind, "size": SQUARE}))
-    checkpoint = SimpleNamespace(folder=tmp_path, request=SimpleNamespace(model="model", trust_remote_code=False))
+    checkpoint = SimpleNamespace(folder=tmp_path, options=SimpleNamespace(model="model", trust_remote_code=False))
     notes = image_preprocessor(checkpoint).notes
     assert any("Install torchvision" in note for note in notes) == on_trust

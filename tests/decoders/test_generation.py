@@ -12,8 +12,6 @@ import onnxpress
 from onnxpress.data.built_in import built_in_samples
 from onnxpress.export.opening import open_source
 from onnxpress.export.source import SourceOptions
-from onnxpress.graph.ports import input_specs
-from onnxpress.graph.reading import read_model
 from onnxpress.runtime.generation.decoder import with_empty_cache
 from onnxpress.runtime.generation.greedy import Rules, greedy
 from onnxpress.runtime.sample import Kind
@@ -104,7 +102,8 @@ def test_a_tied_table_is_stored_once_and_quantized(qwen):
 def test_only_the_logits_asked_for_are_given(qwen):
     path = qwen[1].bundle / "onnx" / "model.onnx"
     prompt = {"input_ids": np.arange(14).reshape(2, 7), "attention_mask": np.ones((2, 7))}
-    feed, run = with_empty_cache(prompt, input_specs(read_model(path).model)), Session(path)
+    run = Session(path)
+    feed = with_empty_cache(prompt, run.inputs)
     del feed["num_logits_to_keep"]
     every = run(feed)["logits"]
     assert every.shape == (2, 7, 263)

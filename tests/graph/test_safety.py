@@ -114,7 +114,7 @@ def test_a_data_file_that_is_not_ours_is_kept(tmp_path):
 
 def test_too_little_disk_is_refused_before_any_weight_is_read(tmp_path, source, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100))
-    monkeypatch.delattr(writing, "pour")
+    monkeypatch.delattr(writing, "write_tensors")
     assert refused(tmp_path, "Free some disk space")
 
 
@@ -153,7 +153,13 @@ def sabotage(patch, step, error):
 
         patch.setattr(owner, name, guarded)
 
-    for owner, name in ((Path, "replace"), (Path, "unlink"), (os, "link"), (shutil, "copyfile"), (writing, "pour")):
+    for owner, name in (
+        (Path, "replace"),
+        (Path, "unlink"),
+        (os, "link"),
+        (shutil, "copyfile"),
+        (writing, "write_tensors"),
+    ):
         guard(owner, name)
     return steps
 

@@ -14,6 +14,7 @@ from onnxpress.data.built_in import built_in_samples
 from onnxpress.export.opening import open_source
 from onnxpress.export.source import SourceOptions
 from onnxpress.runtime.media.audio import open_audio
+from onnxpress.runtime.processors.processor import Call
 from onnxpress.runtime.sample import Kind
 
 CLIPS = [sample.audio for sample in built_in_samples(Kind.AUDIO).samples]
@@ -74,7 +75,7 @@ def test_the_bundle_runs_verifies_and_is_timed(built, capsys):
 def test_a_model_that_padding_would_change_takes_no_mask(tmp_path, options, notes):
     source = open_source(SourceOptions(str(save_wav2vec2(tmp_path, **options))))
     assert ([spec.name for spec in source.inputs], len(source.notes)) == (["input_values"], notes)
-    predictions = source.processor.predict(source.run, built_in_samples(Kind.AUDIO).samples[:2], 32)
+    predictions = source.processor.predict(source.run, built_in_samples(Kind.AUDIO).samples[:2], Call(batch_size=32))
     assert [prediction.text for prediction in predictions] == transcripts(tmp_path, CLIPS[:2])
 
 
