@@ -60,6 +60,7 @@ def test_every_entity_is_found_once_wherever_the_windows_fall(tagger, words, bat
 def test_an_answer_is_found_anywhere_in_its_context(reader, question, before):
     def points_at_good_bad(feed):
         assert feed["input_ids"].shape[1] <= 48
+        assert (feed["token_type_ids"][np.isin(feed["input_ids"], [GOOD, WORDS.index("the")])] == 1).all()
         return {"start_logits": 20.0 * (feed["input_ids"] == GOOD), "end_logits": 20.0 * (feed["input_ids"] == BAD)}
 
     (found,) = reader(points_at_good_bad, "the " * before + "good film bad" + " the" * 60, Call(query=question))

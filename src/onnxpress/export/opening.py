@@ -37,7 +37,7 @@ def open_source(options: SourceOptions, folder: Path | None = None) -> Source:
         raise options.module.misplaced()
     if is_file:
         return open_onnx(options, folder)
-    tokenizer = options.module and files_of(options.module.tokenizer, options.trust_remote_code)
+    tokenizer = files_of(options.module.tokenizer, options.trust_remote_code) if options.module else None
     return _open_checkpoint(options, tokenizer, folder)
 
 

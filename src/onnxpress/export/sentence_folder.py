@@ -186,7 +186,7 @@ def _settings(path: Path, known: Collection[str], ignoring_empty: bool = False) 
 
 
 def _only(settings: dict[str, Any], known: Collection[str], path: Path, ignoring_empty: bool = False) -> dict[str, Any]:
-    idle = (None, {}, []) if ignoring_empty else (None,)
+    idle: tuple[object, ...] = (None, {}, []) if ignoring_empty else (None,)
     if unknown := [key for key, value in settings.items() if key not in known and value not in idle]:
         raise _refusal(path, ", ".join(unknown))
     return settings

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.export.modules.request import names_module
@@ -62,7 +63,9 @@ def like_bundle(request: SourceOptions, bundle: Bundle | None) -> SourceOptions:
     if bundle is None or request.model.lower().endswith(".onnx") or names_module(request.model):
         return request
     manifest, text = bundle.manifest, bundle.manifest.text
-    built_with = {name: manifest.options.get(name) for name in ("pooling", "prompts", "prompt_name", "language")}
+    built_with: dict[str, Any] = {
+        name: manifest.options.get(name) for name in ("pooling", "prompts", "prompt_name", "language")
+    }
     request = dataclasses.replace(request, task=request.task or manifest.task, **built_with)
     if text is None or text.prompt is None:
         return request

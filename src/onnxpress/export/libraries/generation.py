@@ -21,7 +21,7 @@ from onnxpress.runtime.tensors import Runner
 
 def generation_library(loaded: Loaded) -> Library:
     model, tokenizer, hears = loaded.model, library_tokenizer(loaded), loaded.task.kind is Kind.AUDIO
-    extractor = hears and load_processor(loaded.checkpoint, transformers.AutoFeatureExtractor, "feature extractor")
+    extractor: Any = hears and load_processor(loaded.checkpoint, transformers.AutoFeatureExtractor, "feature extractor")
 
     def inputs(sample: Sample, call: Call) -> dict[str, Any]:
         if hears:

@@ -79,7 +79,7 @@ def greedy(steps: Steps, rules: Rules, prompts: Sequence[Sequence[int]], most: i
     rows: list[list[int]] = [[] for _ in logits]
     going, tokens = np.ones(len(rows), bool), np.zeros(len(rows), np.int64)
     for step in range(most):
-        for row in np.flatnonzero(going):
+        for row in np.flatnonzero(going).tolist():
             tokens[row] = token = rules.choose(logits[row], [*prompts[row], *rows[row]], step, step == most - 1)
             going[row] = token not in rules.ends
             rows[row] += [token] * bool(going[row])

@@ -57,10 +57,14 @@ class TruncatingTokenizer:
             return self.windows(text, question[: min(lead[0].offsets[-1][1], len(question) - 1)])._replace(is_cut=True)
         room = self._max_length - self._joiner.num_special_tokens_to_add(bool(lead)) - sum(map(len, lead))
         overlap, tokens = window_overlap(self._max_length), self._bare.encode(text)
-        whole = self._joiner.post_process(*lead, tokens)
+
+        def joined(part: Encoding) -> Encoding:
+            return self._joiner.post_process(lead[0], part) if lead else self._joiner.post_process(part)
+
+        whole = joined(tokens)
         tokens.truncate(room, stride=min(overlap, room - 1))
         # One at a time: in what overflows, the post-processor leaves the second text with the type id of the first.
-        rows = [self._joiner.post_process(*lead, part) for part in (tokens, *tokens.overflowing)]
+        rows = [joined(part) for part in (tokens, *tokens.overflowing)]
         return Windows(whole, rows, max(room - overlap, 1), False)
 
     def _kept(self, text: str, count: int) -> Encoding:
