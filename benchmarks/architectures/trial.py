@@ -94,7 +94,9 @@ def _without_waiting() -> Iterator[None]:
 
 
 def _notes(result: BuildResult) -> tuple[str, ...]:
-    unmade = {f"{check.name}: {check.note}" for check in result.files[0].checks if check.passed is None}
+    checks = (*result.files[0].checks, *result.library_checks)
+    unmade = {f"{check.name}: {check.note}" for check in checks if check.passed is None}
+    unmade |= set() if result.library_checks else {f"raw inputs: {result.library}"}
     return *(note for note in result.notes if "sample" not in note), *(f"Not checked: {n}." for n in sorted(unmade))
 
 
@@ -104,7 +106,7 @@ def _share(report: RewriteReport) -> Share:
 
 def _verdict(architecture: Architecture, checkpoint: Path, result: BuildResult) -> tuple[Status, str]:
     fp32, int8 = result.files
-    checks = [*result.checks, *fp32.checks, *int8.checks]
+    checks = [*result.checks, *result.library_checks, *fp32.checks, *int8.checks]
     if not result.passed:
         failed = next(check for check in checks if check.passed is False)
         return Status.FALLS_SHORT, f"It fails the check '{failed.name}': {failed.note}"
