@@ -46,7 +46,13 @@ def save_checkpoint(architecture: Architecture, folder: Path) -> None:
         vocabulary = {word: index for index, word in enumerate(_WORDS)}
         words = transformers.BertTokenizer(vocab=vocabulary).backend_tokenizer
         special = {f"{name}_token": f"[{name.upper()}]" for name in ("cls", "pad", "sep", "unk", "mask")}
-        tokenizer = transformers.TokenizersBackend(tokenizer_object=words, model_max_length=POSITIONS, **special)
+        types = ["token_type_ids"] if getattr(model.config, "type_vocab_size", 0) > 1 else []
+        tokenizer = transformers.TokenizersBackend(
+            model_input_names=["input_ids", *types, "attention_mask"],
+            tokenizer_object=words,
+            model_max_length=POSITIONS,
+            **special,
+        )
         tokenizer.save_pretrained(folder)
     model.save_pretrained(folder)
 

@@ -80,6 +80,13 @@ def test_truncation_from_the_left(tmp_path, words):
     assert_classifies_alike(unbuilt(folder), transformers.pipeline("text-classification", str(folder)), text)
 
 
+def test_a_pair_gets_no_token_types_unless_its_tokenizer_gives_them(tmp_path):
+    folder = save_bert(tmp_path / "m", CLASSIFIER)
+    edit(folder / "tokenizer_config.json", model_input_names=["input_ids", "attention_mask"])
+    expected = transformers.pipeline("text-classification", str(folder))({"text": TEXT, "text_pair": "bad"})
+    assert unbuilt(folder)([(TEXT, "bad")])[0].labels[0].score == pytest.approx(expected["score"], abs=1e-5)
+
+
 def test_a_bart_classifier_with_another_folders_tokenizer(tmp_path, built):
     sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
     sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}

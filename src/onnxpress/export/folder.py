@@ -33,6 +33,7 @@ class ProcessorFiles:
     text: TextSettings | None = None
     inputs: tuple[InputSpec, ...] = ()  # those that it makes, unless the model decides that
     notes: tuple[str, ...] = ()
+    token_types: bool = False  # the tokenizer gives the model token_type_ids
     answers: AnswerSettings | None = None  # if they do not follow from config.json
 
     def and_then(self, save: Callable[[Path], object]) -> ProcessorFiles:

@@ -84,7 +84,9 @@ def tokenizer_preprocessor(
         truncate_left=tokenizer.truncation_side == "left",
         spaces_start_words=not getattr(tokenizer.backend_tokenizer.model, "continuing_subword_prefix", None),
     )
-    return ProcessorFiles(tokenizer.save_pretrained, settings)
+    return ProcessorFiles(
+        tokenizer.save_pretrained, settings, token_types="token_type_ids" in tokenizer.model_input_names
+    )
 
 
 def with_chat_template(text: TextSettings, tokenizer: Any) -> TextSettings:

@@ -34,7 +34,7 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
     model, options = loaded.model, checkpoint.options
     files = image_preprocessor(checkpoint) if task.kind is Kind.IMAGE else text_preprocessor(checkpoint, model, task)
     with refusing_switches(model, options.model):
-        runner, notes = _runner(loaded, list(files.inputs) or text_inputs(model))
+        runner, notes = _runner(loaded, list(files.inputs) or text_inputs(model, files))
         return as_source(loaded, runner, files, folder, notes)
 
 
@@ -47,10 +47,10 @@ def as_source(
     return loaded.source(processor, runner, traced_example(runner), (*notes, *files.notes))
 
 
-def text_inputs(model: Any) -> list[InputSpec]:
+def text_inputs(model: Any, files: ProcessorFiles) -> list[InputSpec]:
     types = getattr(model.config, "type_vocab_size", 0)
     limits = {"input_ids": id_limit(model), "attention_mask": None}
-    if types > 1 and "token_type_ids" in inspect.signature(model.forward).parameters:
+    if files.token_types and types > 1 and "token_type_ids" in inspect.signature(model.forward).parameters:
         limits["token_type_ids"] = types
     ids, *others = (InputSpec(name, np.dtype(np.int64), (BATCH, LENGTH), limit) for name, limit in limits.items())
     return [dataclasses.replace(ids, last=model.config.eos_token_id) if reads_end_token(model) else ids, *others]

@@ -50,7 +50,7 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
     model, files = loaded.model, text_preprocessor(checkpoint, loaded.model, task)
     assert files.text is not None
     audio = audio_preprocessor(checkpoint, allow_mask=False) if task.kind is Kind.AUDIO else None
-    inputs = list(audio.inputs) if audio else text_inputs(model)[:2]
+    inputs = list(audio.inputs) if audio else text_inputs(model, files)[:2]
     rules = _decoding_rules(loaded)
     text, notes = _with_working_template(loaded, _text_settings(model.config, files.text))
     if not_followed := [name for name, idle in _SEARCHES.items() if rules.get(name, idle) not in (idle, None)]:

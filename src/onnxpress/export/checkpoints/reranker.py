@@ -27,7 +27,7 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
     text = dataclasses.replace(
         files.text, prompt=scoring.prompt, score_tokens=scoring.tokens, score_temperature=scoring.temperature
     )
-    runner = TorchRunner(token_scorer(loaded, scoring.token_ids), text_inputs(loaded.model), task.outputs)
+    runner = TorchRunner(token_scorer(loaded, scoring.token_ids), text_inputs(loaded.model, files), task.outputs)
     source = as_source(loaded, runner, dataclasses.replace(files, text=text), folder, scoring.notes)
     return dataclasses.replace(source, library=lambda: "no library scores by this prompt")
 

@@ -50,7 +50,7 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
     text = with_sentence_settings(files.text, sentence, options)
     text = with_chat_template(text, load_tokenizer(checkpoint)) if text.message_format else text
     files = dataclasses.replace(files, text=text)
-    inputs = text_inputs(loaded.model) + [POOLING_INPUT] * (not text.pools_prompt)
+    inputs = text_inputs(loaded.model, files) + [POOLING_INPUT] * (not text.pools_prompt)
     with refusing_switches(loaded.model, options.model):
         module, files = (_embedder if embeds else _cross_encoder)(loaded, sentence, files)
         source = as_source(loaded, TorchRunner(module, inputs, task.outputs), files, folder, ())

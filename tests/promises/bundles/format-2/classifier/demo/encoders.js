@@ -1,0 +1,137 @@
+// The tasks that take one pass through one graph. They read its outputs as `onnxpress run` does, which the stock
+// pipelines do not: those ignore the bundle's own pooling, give no places in the text, and know only listed models.
+import { spell } from "./pieces.js";
+import { ACTIVATIONS, argmax, classes, labelName, sigmoid, softmax, top } from "./scores.js";
+import { bestAnswer, entities, placeTokens, wordStarts } from "./spans.js";
+import { TextTokenizer } from "./tokens.js";
+import { joinWindows, refuseTooLong } from "./windows.js";
+
+export class Encoder {
+  static async load(library, folder, options, { text, answers }) {
+    const [model, prepare] = await Promise.all([
+      library.PreTrainedModel.from_pretrained(folder, options),
+      (text ? library.AutoTokenizer : library.AutoImageProcessor).from_pretrained(folder),
+    ]);
+    return Object.assign(new Encoder(), { library, model, prepare, text, answers, tokens: text && new TextTokenizer(prepare, text) });
+  }
+
+  async answer(task, inputs, show) {
+    [this.cut, this.show] = [false, show];
+    const answer = await task(this, inputs);
+    return { ...answer, cutTo: this.cut && this.text };
+  }
+
+  // The graph's outputs, and the row of tokens that it read.
+  async readText(text, pair, prefix) {
+    const row = this.tokens.tokenize(text, pair, prefix);
+    this.cut ||= row.cut.includes(true);
+    return { ...(await this.#run(row)), ...row };
+  }
+
+  // For each token of `text` that was read: what `pick` takes for it from the graph's outputs, and where it is.
+  async readTokens(text, question, pick) {
+    const { reads_whole } = this.answers, texts = question === null ? [text] : [question, text];
+    if (reads_whole) refuseTooLong(...texts);
+    const single = this.tokens.tokenize(...texts), isLong = single.cut.includes(true);
+    const windows = isLong && reads_whole ? this.tokens.windows(text, question) : { rows: [single], step: 0, cut: question !== null && single.cut[0] };
+    this.cut ||= isLong && !reads_whole;
+    const values = await joinWindows(windows, texts.length - 1, async (row, number) => {
+      if (number) this.show({ note: `Reading part ${number + 1} of ${windows.rows.length}…` });
+      return pick(await this.#run(row));
+    });
+    const tokens = spell(this.prepare, text).slice(0, values.length), places = placeTokens(text, tokens);
+    const readTo = this.cut && single.cut.at(-1) ? (places.findLast(Boolean)?.end ?? 0) : null;
+    return { values, tokens, places, readTo, isQuestionCut: windows.cut };
+  }
+
+  #run(row) {
+    return this.model(this.tokens.feed([row], this.library.Tensor));
+  }
+
+  async readImage(file) {
+    const image = await this.library.RawImage.fromBlob(file).catch(() => {
+      throw new Error(`${file.name} is not an image that this browser can read.`);
+    });
+    return this.model(await this.prepare(image.rgb()));
+  }
+
+  classes({ logits }) {
+    return classes(logits.data, this.model.config, this.answers.activation);
+  }
+
+  unread(what) {
+    return `The ${this.text.truncate_left ? "start" : "end"} of the ${what} was not read.`;
+  }
+}
+
+export const ENCODER_TASKS = {
+  "text-classification": async (encoder, { text, prompt }) => encoder.classes(await encoder.readText(text, null, prompt)),
+  "image-classification": async (encoder, { images }) => encoder.classes(await encoder.readImage(images[0])),
+
+  async "token-classification"(encoder, { text }) {
+    const tag = (row) => ({ label: labelName(encoder.model.config, argmax(row)), share: softmax(row)[argmax(row)] });
+    const { values, tokens, places, readTo } = await encoder.readTokens(text, null, ({ logits }) => logits.tolist()[0].map(tag));
+    const spans = entities(places, values, wordStarts(text, tokens, places, encoder.text.spaces_start_words));
+    return { text, spans, readTo, note: !spans.length && "Nothing was found." };
+  },
+
+  async "question-answering"(encoder, { question, context }) {
+    const both = ({ start_logits, end_logits }) => Array.from(start_logits.data, (start, at) => [start, end_logits.data[at]]);
+    const { values, places, readTo, isQuestionCut } = await encoder.readTokens(context, question, both);
+    const span = values.length && bestAnswer(places, ...[0, 1].map((side) => softmax(values.map((pair) => pair[side]))));
+    if (!span) return { note: "No answer was found." };
+    const note = isQuestionCut && encoder.unread("question");
+    return { headline: context.slice(span.start, span.end), text: context, spans: [span], readTo, note };
+  },
+
+  async "fill-mask"(encoder, { text }) {
+    const { logits, ids } = await encoder.readText(text);
+    const { mask_token_id: mask, mask_token } = encoder.prepare;
+    if (ids.filter((id) => id === mask).length !== 1) {
+      throw new Error(`The text must hold ${mask_token} exactly once, within the ${encoder.text.max_length} tokens that the model reads.`);
+    }
+    return top(softmax(logits[0][ids.indexOf(mask)].data), (id) => encoder.prepare.decode([id]).trim());
+  },
+
+  async "text-ranking"(encoder, { query, documents, prompt }) {
+    const { score_temperature } = encoder.text, bars = [];
+    const activation = encoder.answers.activation ?? (score_temperature ? "sigmoid" : "identity");
+    let note;
+    for (const label of documents) {
+      const { logits: { data }, cut } = await encoder.readText(query, label, prompt);
+      const logit = (data.at(-1) - (data.length > 1 ? data[0] : 0)) / (score_temperature ?? 1);
+      const [score] = ACTIVATIONS[activation]([logit]);
+      bars.push({ label, logit, share: sigmoid(logit), figure: score.toFixed(activation === "identity" ? 2 : 4), cut: cut[1] });
+      note ||= cut[0] && encoder.unread("query");
+    }
+    return { bars: bars.sort((a, b) => b.logit - a.logit), note };
+  },
+
+  async "feature-extraction"(encoder, { query, documents, prompt, documentPrompt }) {
+    const vectors = [], rows = [];
+    for (const [at, label] of [query, ...documents].entries()) {
+      const outputs = await encoder.readText(label, null, at ? documentPrompt : prompt);
+      vectors.push((outputs.sentence_embedding ?? outputs.last_hidden_state.mean(1)).data);
+      rows.push({ label, cut: outputs.cut[0] });
+    }
+    const { bars, note } = similarities(vectors, rows.slice(1));
+    return { bars, note: rows[0].cut ? `${note} ${encoder.unread("first text")}` : note };
+  },
+
+  async "image-feature-extraction"(encoder, { images }) {
+    if (images.length < 2) return { note: "Add another image to compare with this one." };
+    const vectors = [];
+    for (const image of images) {
+      const outputs = await encoder.readImage(image);
+      vectors.push((outputs.image_embeds ?? outputs.pooler_output ?? outputs.last_hidden_state[0][0]).data);
+    }
+    return similarities(vectors, images.slice(1).map((image) => ({ label: image.name, image })));
+  },
+};
+
+function similarities([first, ...others], rows) {
+  const dot = (a, b) => a.reduce((sum, value, at) => sum + value * b[at], 0);
+  const cosines = others.map((other) => dot(first, other) / (Math.sqrt(dot(first, first) * dot(other, other)) || 1));
+  const bars = rows.map((row, at) => ({ ...row, share: cosines[at], figure: cosines[at].toFixed(3) }));
+  return { bars: bars.sort((a, b) => b.share - a.share), note: `Cosines between vectors of ${first.length} numbers.` };
+}
