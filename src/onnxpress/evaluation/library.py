@@ -17,6 +17,7 @@ from onnxpress.data.built_in import built_in_samples
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.export.source import Library
 from onnxpress.results import Check, Prediction
+from onnxpress.runtime.media.audio import Recording, open_audio
 from onnxpress.runtime.processors.processor import Call, Processor
 from onnxpress.runtime.sample import Kind, Sample
 from onnxpress.runtime.tensors import Runner, sqnr
@@ -99,6 +100,8 @@ def _cases(library: Library, processor: Processor, longest: int) -> Iterator[_Ca
     short = suited(pool[:_SHORT_INPUTS])
     if text is not None and kind in (Kind.TEXT, Kind.PAIR):
         short = suited([_fitted(sample, processor, text.max_length // 2) for sample in pool[:_SHORT_INPUTS]])
+    elif kind is Kind.AUDIO:
+        short = [_one_chunk(sample, processor) for sample in short]
     yield _Case("short inputs, one at a time", short, alone)
     yield _Case("short inputs in a batch", short, dataclasses.replace(alone, batch_size=len(short)))
     if text is None or kind not in (Kind.TEXT, Kind.PAIR):
@@ -127,8 +130,17 @@ def _fitted(sample: Sample, processor: Processor, most: int) -> Sample:
     return sample
 
 
+def _one_chunk(sample: Sample, processor: Processor) -> Sample:
+    while processor.is_truncated(sample):
+        sound = open_audio(sample.audio or "")
+        sample = Sample(audio=Recording(sound.waveform[: len(sound.waveform) // 2], sound.rate))
+    return sample
+
+
 def _raw(sample: Sample) -> object:
     """As a caller would give it."""
+    if isinstance(sample.audio, Recording):
+        return {"array": sample.audio.waveform, "sampling_rate": sample.audio.rate}
     if sample.text is None:
         return sample.audio or sample.image
     return sample.text if sample.text_pair is None else (sample.text, sample.text_pair)

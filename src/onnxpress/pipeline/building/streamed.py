@@ -27,6 +27,7 @@ _UNMEASURED_HALF = (
     "No activation was measured against fp16's range, and a CPU does not show an overflow. Run `onnxpress verify` "
     "with the --provider that will serve the file."
 )
+_HALF_RANGE = Check("within fp16's range", None, note="a CPU computes in fp32, and so hides an overflow")
 _LONGEST_TRIAL = 256  # tokens; a model this large takes minutes for each thousand
 # ONNX Runtime repacks weights as it loads them, and on a CPU it widens fp16.
 _LOADED_SHARE, _LOADED_HALF_SHARE, _PROCESS_BYTES = 2, 3, 200_000_000
@@ -94,5 +95,7 @@ def _ask_original(original: Original, split: Split, memory: int, progress: Progr
 def _evaluated(artifact: Artifact, evaluator: Evaluator, progress: Progress) -> Artifact:
     progress(f"Checking {artifact.report.precision}", None)
     with contextlib.suppress(MemoryError), Sandbox() as sandbox:
-        return artifact.evaluated(evaluator, sandbox, graph_checked=False)
+        artifact = artifact.evaluated(evaluator, sandbox, graph_checked=False)
+        may_overflow = artifact.goal.settings.precision.half and artifact.report.passed
+        return artifact.not_evaluated(_HALF_RANGE) if may_overflow else artifact
     return artifact.not_evaluated(Check(_CHECK, None, note="its process died, probably for want of memory"))
