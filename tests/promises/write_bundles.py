@@ -33,7 +33,11 @@ CASES = {
         {"inputs": ["a document", "another"], "query": "which?"},
     ),
     "images": (tiny_models.save_vit, {}, {"inputs": ["images/reference/0.png"]}),
-    "arrays": (lambda folder: tiny_models.random_chain(folder / "chain.onnx"), {}, {"inputs": [{"x": [[0.5] * 64]}]}),
+    "arrays": (
+        lambda folder: tiny_models.random_chain(folder / "chain.onnx"),
+        {"data": tiny_models.chain_data()},
+        {"inputs": [{"x": [[0.5] * 64]}]},
+    ),
     "zero-shot": (
         lambda folder: tiny_senses.save_towers(folder, "CLIP"),
         {"task": "zero-shot-image-classification", "labels": "good,bad"},
