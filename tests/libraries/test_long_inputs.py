@@ -68,6 +68,19 @@ def test_an_answer_is_found_anywhere_in_its_context(reader, question, before):
     assert found.truncated == (len(question) > 100)
 
 
+def test_windows_are_merged_as_the_pipeline_merges_them(tmp_path):
+    folder = save_bert(tmp_path, "BertForTokenClassification", id2label={0: "O", 1: "B-X", 2: "I-X", 3: "I-Y"})
+    text = " ".join(np.random.default_rng(0).choice(["the", "good", "bad", "film", "xyz", "q7"], 300))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, model_max_length=48)
+    pipeline = transformers.pipeline("token-classification", str(folder), tokenizer=tokenizer)
+    expected = [
+        (r["start"], r["end"], r["entity_group"]) for r in pipeline(text, aggregation_strategy="first", stride=12)
+    ]
+    source = open_source(SourceOptions(str(folder)))
+    assert len(expected) > 50
+    assert [(s.start, s.end, s.label) for s in source.processor(source.run, text, Call())[0].spans] == expected
+
+
 def test_a_text_past_the_limit_is_refused(tagger):
     with pytest.raises(onnxpress.OnnxpressError, match="at most 1,000,000"):
         tagger(tags_bad_after_good, "the " * 250_001, Call())

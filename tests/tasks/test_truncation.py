@@ -74,9 +74,20 @@ def test_tokens_and_offsets_are_the_librarys(family, text, pair, limit):
     with pytest.MonkeyPatch.context() as patch:  # so that texts short enough for the library cross every bound
         patch.setattr(truncation, "WINDOW", 1500)
         patch.setattr(truncation, "LONGEST_WORD", 1100)
-        encoder = TextTokenizer(tokenizer_json(family), TextSettings(limit))
+        encoder = TextTokenizer(tokenizer_json(family), TextSettings(limit, chat_template="{{ messages[0].content }}"))
         assert seen(encoder.tokenize(text, pair)) == seen(library(family, limit).encode(text, pair))
-        assert seen(encoder.tokenize_chat(text)) == seen(library(family, limit).encode(text, add_special_tokens=False))
+        chat = encoder.tokenize_chat([{"role": "user", "content": text}])
+        assert seen(chat) == seen(library(family, limit).encode(text, add_special_tokens=False))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@settings(derandomize=True, deadline=None, database=None, max_examples=20)
+@given(texts(600), st.none() | texts(600), st.integers(60, 131))
+def test_tokens_cut_from_the_left_are_the_librarys(family, text, pair, limit):
+    theirs = library(family, limit)
+    theirs.enable_truncation(limit, direction="left")
+    ours = TextTokenizer(tokenizer_json(family), TextSettings(limit, truncate_left=True))
+    assert ours.tokenize(text, pair).ids == theirs.encode(text, pair).ids
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -115,7 +126,9 @@ def test_the_library_never_gets_more_of_a_longer_text(family, way, monkeypatch):
     monkeypatch.setattr(truncation, "LONGEST_WORD", 4000)
     monkeypatch.setattr(text_module, "parse_tokenizer", lambda stored: Watched(real=Tokenizer.from_str(stored)))
     stored, text = tokenizer_json(family), "the cat sat " * 6000
-    options = TextSettings(32, prompt="{query}: {document}" if way == "prompt" else None, chat_prompt="<s>{text}")
+    options = TextSettings(
+        32, prompt="{query}: {document}" if way == "prompt" else None, chat_template="<s>{{ messages[0].content }}"
+    )
     encoder = TextTokenizer(stored, options)
     if way == "zero-shot":
         assert processor_of("zero-shot-image-classification", options, stored).dummy_feed(1, (text,))[

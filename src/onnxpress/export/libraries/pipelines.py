@@ -119,7 +119,7 @@ def _token_classification(loaded: Loaded, processor: Processor) -> Library | str
             yield Prediction(spans=tuple(_entity(sample.text or "", row, kinds) for row in rows))
 
     def outside_overlaps(sample: Sample, prediction: Prediction) -> Prediction:
-        """Where windows overlap, the pipeline keeps the longer entity, and we keep the one with more context."""
+        """The pipeline's merging of overlaps also drops entities that only share a space, so it is no reference."""
         text, keywords = sample.text or "", {"return_overflowing_tokens": True, "return_offsets_mapping": True}
         rows = tokenizer(text, truncation=True, stride=overlap, **keywords)["offset_mapping"]
         extents = [(min(start for start, end in row if end), max(end for _, end in row)) for row in rows]

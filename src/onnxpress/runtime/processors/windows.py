@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-import numpy as np
 from tokenizers import Encoding
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.results import Prediction
 from onnxpress.runtime.processors.processor import Answer, Batch, Call
-from onnxpress.runtime.processors.text import MAX_TOKENS, PairProcessor, TextProcessor
+from onnxpress.runtime.processors.text import MAX_TOKENS, TextProcessor
 from onnxpress.runtime.processors.tokenization import valid_text
+from onnxpress.runtime.processors.truncation import Windows
 from onnxpress.runtime.sample import Sample
-from onnxpress.runtime.tensors import Array, Runner
+from onnxpress.runtime.tensors import Runner
 
 MAX_CHARACTERS = 1_000_000
 _MOST_SPECIAL_TOKENS = 8
 
 
 class WindowedProcessor(TextProcessor):
-    """A token takes its values from the window in which it is farthest from an edge, as in BERT's run_squad.py."""
+    @abc.abstractmethod
+    def join(self, answers: Iterator[Answer], windows: Windows) -> Prediction:
+        """One prediction from the answers in each window, which come in order."""
 
     def predict(self, run: Runner, samples: Sequence[Sample], call: Call) -> list[Prediction]:
         is_long = [self.settings.reads_whole and self._is_long(sample) for sample in samples]
@@ -45,29 +48,13 @@ class WindowedProcessor(TextProcessor):
     def _by_windows(self, run: Runner, sample: Sample, batch_size: int) -> Prediction:
         question, text = (None, sample.text) if sample.text_pair is None else (sample.text, sample.text_pair)
         windows = self.tokenizer.plain.windows(valid_text(text or ""), question and valid_text(question))
-        places = _text_places(windows.whole, question is not None)
-        values: Array | None = None
-        margins = np.full(len(places), -1)
-        size = max(1, min(batch_size, MAX_TOKENS // len(windows.rows[0])))
-        for first in range(0, len(windows.rows), size):
-            rows = windows.rows[first : first + size]
-            batch = Batch(range(len(rows)), self.tokenizer.pad(rows), rows)
-            outputs = run(batch.feed)
-            for row, tokens in enumerate(rows):
-                own = self.answer(sample, batch, outputs, row).values[_text_places(tokens, question is not None)]
-                values = np.zeros((len(windows.whole), *own.shape[1:]), np.float32) if values is None else values
-                within = np.arange(len(own))
-                among, margin = (first + row) * windows.step + within, np.minimum(within, within[::-1])
-                better = margin > margins[among]
-                values[places[among[better]]], margins[among[better]] = own[better], margin[better]
-        assert values is not None
-        prediction = self.task.predict(Answer(values, sample, windows.whole), self)
+        prediction = self.join(self._answers(run, sample, windows.rows, batch_size), windows)
         return dataclasses.replace(prediction, truncated=windows.is_cut)
 
-
-class WindowedPairProcessor(WindowedProcessor, PairProcessor):
-    """The first text leads every window of the second."""
-
-
-def _text_places(tokens: Encoding, is_second: bool) -> Array:
-    return np.flatnonzero([part == int(is_second) for part in tokens.sequence_ids])
+    def _answers(self, run: Runner, sample: Sample, windows: Sequence[Encoding], batch_size: int) -> Iterator[Answer]:
+        size = max(1, min(batch_size, MAX_TOKENS // len(windows[0])))
+        for first in range(0, len(windows), size):
+            rows = windows[first : first + size]
+            batch = Batch(range(len(rows)), self.tokenizer.pad(rows), rows)
+            outputs = run(batch.feed)
+            yield from (self.answer(sample, batch, outputs, row) for row in batch.indices)

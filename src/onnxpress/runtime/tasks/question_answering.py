@@ -2,24 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+from tokenizers import Encoding
 
 from onnxpress.results import Prediction, Span
 from onnxpress.runtime.processors.processor import Answer
-from onnxpress.runtime.processors.windows import WindowedPairProcessor
+from onnxpress.runtime.processors.text import PairProcessor
+from onnxpress.runtime.processors.truncation import Windows
+from onnxpress.runtime.processors.windows import WindowedProcessor
 from onnxpress.runtime.sample import PAIRS
 from onnxpress.runtime.tasks.scoring import softmax
 from onnxpress.runtime.tasks.task import Metric, Task, Usage
+from onnxpress.runtime.tensors import Array
 
 _LONGEST_ANSWER = 30  # tokens
 
 
+class QuestionProcessor(WindowedProcessor, PairProcessor):
+    def join(self, answers: Iterator[Answer], windows: Windows) -> Prediction:
+        """A token takes its logits from the window in which it is farthest from an edge, as in BERT's run_squad.py."""
+        places = _context(windows.whole)
+        values, margins = np.zeros((len(windows.whole), 2), np.float32), np.full(len(places), -1)
+        for number, answer in enumerate(answers):
+            own = answer.values[_context(windows.rows[number])]
+            within = np.arange(len(own))
+            among, margin = number * windows.step + within, np.minimum(within, within[::-1])
+            better = margin > margins[among]
+            values[places[among[better]]], margins[among[better]] = own[better], margin[better]
+        return self.task.predict(Answer(values, answer.sample, windows.whole), self)
+
+
+def _context(tokens: Encoding) -> Array:
+    return np.flatnonzero([part == 1 for part in tokens.sequence_ids])
+
+
 def _best_spans(answer: Answer) -> tuple[Span, ...]:
     assert answer.tokens is not None
-    context = [index for index, part in enumerate(answer.tokens.sequence_ids) if part == 1]
-    if not context:
+    if not (context := _context(answer.tokens).tolist()):
         return ()
     starts, ends = softmax(answer.values[context].T)
     later_ends = np.lib.stride_tricks.sliding_window_view(np.pad(ends, (0, _LONGEST_ANSWER - 1)), _LONGEST_ANSWER)
@@ -36,7 +57,7 @@ def _same_answer(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
 
 TASK = Task(
     name="question-answering",
-    processor=WindowedPairProcessor,
+    processor=QuestionProcessor,
     columns=PAIRS,
     outputs=("start_logits", "end_logits"),
     token_outputs=("start_logits", "end_logits"),

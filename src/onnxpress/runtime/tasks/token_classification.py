@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from tokenizers import Encoding
@@ -10,11 +10,26 @@ from tokenizers import Encoding
 from onnxpress.errors import OnnxpressError
 from onnxpress.results import Prediction, Span
 from onnxpress.runtime.processors.processor import Answer, Processor
+from onnxpress.runtime.processors.truncation import Windows
 from onnxpress.runtime.processors.windows import WindowedProcessor
 from onnxpress.runtime.sample import TEXTS, Sample
 from onnxpress.runtime.tasks.scoring import label_index, label_name, same_label, softmax
 from onnxpress.runtime.tasks.task import Metric, Scorer, Task, Usage
 from onnxpress.runtime.tensors import Array
+
+
+class TaggingProcessor(WindowedProcessor):
+    def join(self, answers: Iterator[Answer], windows: Windows) -> Prediction:
+        """Of two windows' entities that overlap, the longer stays, or else the surer, as in Transformers' pipeline."""
+        found = [(span, number) for number, answer in enumerate(answers) for span in _predict(answer, self).spans or ()]
+        kept: list[tuple[Span, int]] = []
+        for span, number in sorted(found, key=lambda item: item[0].start):
+            last, window = kept[-1] if kept else (span, number)
+            if window == number or (span.start >= last.end and (span.start, span.end) != (last.start, last.end)):
+                kept.append((span, number))
+            elif (len(span.text), span.score) > (len(last.text), last.score):
+                kept[-1] = span, number
+        return Prediction(spans=tuple(span for span, _ in kept))
 
 
 def _entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
@@ -84,7 +99,7 @@ _EXAMPLE = '["Ada Lovelace was born in London."]'
 
 TASK = Task(
     name="token-classification",
-    processor=WindowedProcessor,
+    processor=TaggingProcessor,
     columns=TEXTS,
     token_outputs=("logits",),
     predict=_predict,

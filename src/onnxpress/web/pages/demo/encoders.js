@@ -4,7 +4,7 @@ import { spell } from "./pieces.js";
 import { ACTIVATIONS, argmax, classes, labelName, sigmoid, softmax, top } from "./scores.js";
 import { bestAnswer, entities, placeTokens, wordStarts } from "./spans.js";
 import { TextTokenizer } from "./tokens.js";
-import { joinWindows, refuseTooLong } from "./windows.js";
+import { joinEntities, joinValues, refuseTooLong } from "./windows.js";
 
 export class Encoder {
   static async load(library, folder, options, { text, answers }) {
@@ -28,20 +28,22 @@ export class Encoder {
     return { ...(await this.#run(row)), ...row };
   }
 
-  // For each token of `text` that was read: what `pick` takes for it from the graph's outputs, and where it is.
+  // For each token of `text` that was read: what `pick` takes for it from each window's outputs, and where it is.
   async readTokens(text, question, pick) {
     const { reads_whole } = this.answers, texts = question === null ? [text] : [question, text];
     if (reads_whole) refuseTooLong(...texts);
     const single = this.tokens.tokenize(...texts), isLong = single.cut.includes(true);
     const windows = isLong && reads_whole ? this.tokens.windows(text, question) : { rows: [single], step: 0, cut: question !== null && single.cut[0] };
     this.cut ||= isLong && !reads_whole;
-    const values = await joinWindows(windows, texts.length - 1, async (row, number) => {
+    const parts = [];
+    for (const [number, row] of windows.rows.entries()) {
       if (number) this.show({ note: `Reading part ${number + 1} of ${windows.rows.length}…` });
-      return pick(await this.#run(row));
-    });
-    const tokens = spell(this.prepare, text).slice(0, values.length), places = placeTokens(text, tokens);
+      const values = pick(await this.#run(row)).filter((_, at) => row.sequences[at] === texts.length - 1);
+      parts.push({ first: number * windows.step, values });
+    }
+    const tokens = spell(this.prepare, text).slice(0, parts.at(-1).first + parts.at(-1).values.length), places = placeTokens(text, tokens);
     const readTo = this.cut && single.cut.at(-1) ? (places.findLast(Boolean)?.end ?? 0) : null;
-    return { values, tokens, places, readTo, isQuestionCut: windows.cut };
+    return { parts, tokens, places, readTo, isQuestionCut: windows.cut };
   }
 
   #run(row) {
@@ -70,14 +72,17 @@ export const ENCODER_TASKS = {
 
   async "token-classification"(encoder, { text }) {
     const tag = (row) => ({ label: labelName(encoder.model.config, argmax(row)), share: softmax(row)[argmax(row)] });
-    const { values, tokens, places, readTo } = await encoder.readTokens(text, null, ({ logits }) => logits.tolist()[0].map(tag));
-    const spans = entities(places, values, wordStarts(text, tokens, places, encoder.text.spaces_start_words));
+    const { parts, tokens, places, readTo } = await encoder.readTokens(text, null, ({ logits }) => logits.tolist()[0].map(tag));
+    const starts = new Set(wordStarts(text, tokens, places, encoder.text.spaces_start_words));
+    const spans = joinEntities(parts.map(({ first, values }) =>
+      entities(places.slice(first, first + values.length), values, [...values.keys()].filter((at) => !at || starts.has(first + at)))));
     return { text, spans, readTo, note: !spans.length && "Nothing was found." };
   },
 
   async "question-answering"(encoder, { question, context }) {
     const both = ({ start_logits, end_logits }) => Array.from(start_logits.data, (start, at) => [start, end_logits.data[at]]);
-    const { values, places, readTo, isQuestionCut } = await encoder.readTokens(context, question, both);
+    const { parts, places, readTo, isQuestionCut } = await encoder.readTokens(context, question, both);
+    const values = joinValues(parts);
     const span = values.length && bestAnswer(places, ...[0, 1].map((side) => softmax(values.map((pair) => pair[side]))));
     if (!span) return { note: "No answer was found." };
     const note = isQuestionCut && encoder.unread("question");

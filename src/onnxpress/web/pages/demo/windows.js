@@ -9,15 +9,25 @@ export function refuseTooLong(...texts) {
 }
 
 // For each token of the text, its value in the window in which it is farthest from an edge; among equals, the first.
-// `read(row, number)` gives a value for each token of a row. The text is the rows' sequence number `sequence`.
-export async function joinWindows({ rows, step }, sequence, read) {
-  const values = [], margins = [];
-  for (const [number, row] of rows.entries()) {
-    const own = (await read(row, number)).filter((_, at) => row.sequences[at] === sequence);
-    own.forEach((value, within) => {
-      const at = number * step + within, margin = Math.min(within, own.length - 1 - within);
-      if (margin > (margins[at] ?? -1)) [values[at], margins[at]] = [value, margin];
+// Each window has the `values` of its tokens, and the number of its `first` token in the text.
+export function joinValues(windows) {
+  const joined = [], margins = [];
+  for (const { first, values } of windows) {
+    values.forEach((value, within) => {
+      const at = first + within, margin = Math.min(within, values.length - 1 - within);
+      if (margin > (margins[at] ?? -1)) [joined[at], margins[at]] = [value, margin];
     });
   }
-  return values;
+  return joined;
+}
+
+// From a list of entities for each window. Of two windows' that overlap, the longer stays, or else the surer.
+export function joinEntities(byWindow) {
+  const kept = [], found = byWindow.flatMap((spans, window) => spans.map((span) => ({ ...span, window })));
+  for (const span of found.sort((a, b) => a.start - b.start)) {
+    const last = kept.at(-1);
+    if (!last || last.window === span.window || span.start >= last.end) kept.push(span);
+    else if ((span.end - span.start - (last.end - last.start) || span.score - last.score) > 0) kept[kept.length - 1] = span;
+  }
+  return kept;
 }
