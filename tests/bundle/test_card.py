@@ -56,7 +56,7 @@ def test_the_snippet_loads_a_file_that_fell_short_only_by_name(card):
 
 def test_the_table_says_where_its_figures_came_from(card):
     body = card()[1]
-    assert "| int8 | `onnx/model.onnx` | 23.0 MB | 28.2 dB | 0.9992 (needs 0.99) | 5.0 ms, 4.0x |" in body
+    assert "| int8 | `onnx/model.onnx` | 23.0 MB | 28.2 dB, 3.9% error | 0.9992 (needs 0.99) | 5.0 ms, 4.0x |" in body
     for part in ("built-in samples", "the machine that built", "onnxpress verify"):
         assert part in body
 

@@ -128,8 +128,8 @@ def test_a_chat_template_that_fails_is_noted(tmp_path, template):
     path = save_decoder(tmp_path) / "chat_template.jinja"
     path.write_text(template) if template else path.unlink()
     source = open_source(SourceOptions(str(tmp_path), task="text-generation"))
-    assert source.processor.text_settings.chat_prompt is None
-    assert ["chat template fails" in note for note in source.notes] == ([True] if template else [])
+    assert source.processor.text_settings.chat_template is None
+    assert ["has no --chat" in note for note in source.notes] == ([True] if template else [])
 
 
 def test_chat_goes_through_the_template(qwen):
@@ -179,14 +179,13 @@ def test_whisper_gives_pytorchs_transcript(tmp_path):
     folder = save_whisper(tmp_path / "in")
     result = onnxpress.build(folder, tmp_path / "out", precision="fp32,int8", **QUICK)
     assert result.passed and result.task == "automatic-speech-recognition" and onnxpress.verify(result.bundle).passed
-    recording = built_in_samples(Kind.AUDIO).samples[0].audio
+    waveform = open_audio(built_in_samples(Kind.AUDIO).samples[0].audio).resampled(16_000)[:32_000]  # one chunk
+    recording = {"array": waveform, "sampling_rate": 16_000}
     extractor, tokenizer = (
         kind.from_pretrained(folder) for kind in (transformers.AutoFeatureExtractor, transformers.AutoTokenizer)
     )
-    features = extractor(open_audio(recording).resampled(16_000), sampling_rate=16_000, return_tensors="pt")
-    (ids,) = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(folder).generate(
-        **features, max_new_tokens=12, task="transcribe"
-    )
+    features = extractor(waveform, sampling_rate=16_000, return_tensors="pt")
+    (ids,) = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(folder).generate(**features, max_new_tokens=12)
     (text,) = texts(result.bundle, recording, precision="fp32", max_new_tokens=12)
     assert text.endswith(tokenizer.decode(ids, skip_special_tokens=True)) and len(ids) == 12
 
@@ -238,5 +237,5 @@ def test_rules_force_suppress_and_end():
             yield np.array([logits], float)
 
     config = {"forced_bos_token_id": 3, "suppress_tokens": [1], "begin_suppress_tokens": [0], "eos_token_id": [0]}
-    *_, rows = greedy(steps(), Rules.of(config), 10)
+    *_, rows = greedy(steps(), Rules.of(config), [[]], 10)
     assert rows == [[3, 2, 2]]

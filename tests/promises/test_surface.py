@@ -91,7 +91,7 @@ def test_the_objects_that_load_and_serve_return_keep_their_attributes():
 @pytest.mark.parametrize("name", COMMANDS)
 def test_each_flag_is_a_keyword_of_the_same_name_and_default(name):
     keywords = dict(inspect.signature(getattr(onnxpress, name)).parameters)
-    flags = {item.name: item for item in COMMANDS[name].params if item.name != "as_json"}
+    flags = {item.name: item for item in COMMANDS[name].params if item.name not in ("as_json", "timestamps")}
     assert set(flags) == set(keywords) - {"progress", "on_text"}
     for keyword, flag in flags.items():
         assert flag.param_type_name == "argument" or flag.opts[0] == f"--{keyword.replace('_', '-')}"

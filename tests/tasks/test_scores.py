@@ -21,7 +21,7 @@ from onnxpress.runtime.tensors import sqnr
 
 def score(task, answers, labels=()):
     scorer = find_task(task).scorer
-    return scorer.total(scorer.tally(answers, SimpleNamespace(labels=tuple(labels))))
+    return scorer.total(scorer.tally(answers, SimpleNamespace(labels=tuple(labels), is_regression=False)))
 
 
 def words(*texts):

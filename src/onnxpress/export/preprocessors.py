@@ -51,7 +51,7 @@ def limited_tokenizer(
     limits = [limit for limit in (tokenizer.model_max_length, positions) if limit and limit < _NO_LIMIT]
     tokenizer.model_max_length = int(min(limits, default=USUAL_MAX_LENGTH))
     if task.reads_offsets:
-        tokenizer.truncation_side = "right"
+        tokenizer.truncation_side = tokenizer.padding_side = "right"
     return tokenizer
 
 
