@@ -71,6 +71,7 @@ def _predict(answer: Answer, processor: Processor) -> Prediction:
     for name, first, last in _entities([label_name(index, processor.labels) for index in scores.argmax(1)]):
         start, end = offsets[pieces[first][0]][0], offsets[pieces[last][-1]][1]
         start += len(text[start:end]) - len(text[start:end].lstrip())
+        end = start + len(text[start:end].rstrip())
         spans.append(Span(text[start:end], start, end, float(scores[first : last + 1].max(1).mean()), name))
     return Prediction(spans=tuple(spans))
 
