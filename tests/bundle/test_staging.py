@@ -77,7 +77,7 @@ def test_a_damaged_manifest_stops_a_build_with_a_way_out_other_than_building_aga
 @pytest.mark.parametrize(
     ("change", "mentions"),
     [
-        ({"format_version": 2}, "Upgrade"),
+        ({"format_version": 99}, "Upgrade"),
         ({"hashes": {"../outside": ""}}, "outside the bundle"),
         ({"models": 3}, "damaged"),
     ],
