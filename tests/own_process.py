@@ -145,10 +145,10 @@ def use_only_this_hub(patch, url, cache):
 
 
 def fetch(model):
-    from onnxpress.export.hub import find_checkpoint
+    from onnxpress.export.hub import find_files
     from onnxpress.export.source import SourceOptions
 
-    checkpoint = find_checkpoint(SourceOptions(model))
+    checkpoint = find_files(SourceOptions(model))
     checkpoint.fetch_weights()
     return checkpoint.folder
 

@@ -1,6 +1,6 @@
 import pytest
 
-from onnxpress.export.hub import Checkpoint, find_checkpoint
+from onnxpress.export.hub import Checkpoint, find_files
 from onnxpress.export.source import SourceOptions
 
 
@@ -29,6 +29,6 @@ def test_no_card_stops_a_build(tmp_path, card, licence):
 
 @pytest.mark.hub
 def test_a_hub_models_card_is_fetched():
-    assert find_checkpoint(SourceOptions("sentence-transformers/all-MiniLM-L6-v2")).licence() == {
+    assert find_files(SourceOptions("sentence-transformers/all-MiniLM-L6-v2")).licence() == {
         "license": "apache-2.0"
     }

@@ -81,7 +81,9 @@ def vectors(bundle, precision="int8"):
 
 
 def scores(bundle):
-    return np.array([prediction.score for prediction in onnxpress.load(bundle)(TEXTS, query=QUERY)])
+    """As logits, which the other loaders give."""
+    shares = np.array([prediction.score for prediction in onnxpress.load(bundle)(TEXTS, query=QUERY)])
+    return np.log(shares / (1 - shares))
 
 
 def distance(found, expected):

@@ -109,7 +109,7 @@ def test_text_ranking(tmp_path):
     assert result.task == "text-ranking"
     assert onnxpress.inspect(result.bundle).opsets == {"ai.onnx": 18}
     expected = [
-        float(original(folder, "BertForSequenceClassification", TEXT, text)[0].logits)
+        float(original(folder, "BertForSequenceClassification", TEXT, text)[0].logits.sigmoid())
         for text in ("bad", "the good film")
     ]
     assert [p.score for p in model(["bad", "the good film"], query=TEXT)] == pytest.approx(expected, abs=1e-5)

@@ -9,7 +9,7 @@ from processors import processor_of
 from onnxpress.data.built_in import built_in_samples
 from onnxpress.errors import OnnxpressError
 from onnxpress.export.checkpoints.speech import audio_preprocessor
-from onnxpress.export.hub import find_checkpoint
+from onnxpress.export.hub import find_files
 from onnxpress.export.source import SourceOptions
 from onnxpress.runtime.media.audio import Recording, open_audio
 from onnxpress.runtime.processors.audio import noise
@@ -28,7 +28,7 @@ def hearing(extractor):
 def preprocessor(folder, extractor):
     extractor.save_pretrained(folder)
     (folder / "config.json").write_text("{}")
-    return audio_preprocessor(find_checkpoint(SourceOptions(str(folder))))
+    return audio_preprocessor(find_files(SourceOptions(str(folder))))
 
 
 @pytest.mark.parametrize("bands", [80, 128])
