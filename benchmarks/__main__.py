@@ -1,6 +1,6 @@
-"""Race onnxpress against PyTorch, fp32 ONNX and ONNX Runtime's quantizer, and measure streaming.
+"""Race onnxpress against PyTorch, fp32 ONNX, ONNX Runtime's quantizer and OpenVINO, and measure streaming.
 
-Prints Markdown. Run it on an idle machine.
+Prints Markdown. It needs `pip install openvino nncf`. Run it on an idle machine.
 """
 
 from __future__ import annotations

@@ -11,7 +11,8 @@ import numpy as np
 
 import onnxpress
 from benchmarks.limit import int8_rate, operations
-from benchmarks.peers import peer_files
+from benchmarks.openvino_peer import OpenVinoSession, openvino_files
+from benchmarks.peers import peer_files, torch_module
 from benchmarks.results import OURS, PYTORCH, Heat, Race
 from onnxpress.evaluation.sampling import choose_samples, split_samples
 from onnxpress.evaluation.timing import timed
@@ -34,18 +35,24 @@ def race(model: str, data: Path | None, work: Path, thread_counts: Sequence[int]
     folder = work / model.replace("/", "--")
     source = open_source(SourceOptions(model))
     processor, original = source.processor, source.run
-    samples = split_samples(processor, source.inputs, choose_samples(processor, source.inputs, data, None, None)).test
+    split = split_samples(processor, source.inputs, choose_samples(processor, source.inputs, data, None, None))
+    samples, module = split.test, torch_module(model, source)
     ours = folder / "bundle/onnx/model_quantized.onnx"
     if not ours.exists():
         onnxpress.build(model, folder / "bundle", data=data)
-    paths = {**peer_files(model, source, next(processor.batches(samples, 3)).feed, folder), OURS: ours}
+    feeds = [
+        {spec.name: batch.feed[spec.name] for spec in source.inputs}
+        for batch in processor.batches(split.calibration, 1)
+    ]
+    paths = peer_files(module, source, next(processor.batches(samples, 3)).feed, folder)
+    paths |= {**openvino_files(module, feeds, folder), OURS: ours}
     workloads = _workloads(processor, samples, short_only=data is None)
     needed = {name: operations(ours, feeds, folder) for name, feeds in workloads.items()}
 
     heats, rates = [], {threads: int8_rate(threads) for threads in thread_counts}
     for threads in thread_counts:
         use_threads(threads)
-        runners: dict[str, Runner] = {name: Session(path, threads=threads) for name, path in paths.items()}
+        runners = {name: _open(path, threads) for name, path in paths.items()}
         for name, feeds in workloads.items():
             count = sum(len(next(iter(feed.values()))) for feed in feeds)
             # PyTorch goes apart: its idle threads spin for a while, and would slow whichever file came next.
@@ -58,8 +65,13 @@ def race(model: str, data: Path | None, work: Path, thread_counts: Sequence[int]
         return list(map(unit, values)) if processor.task.metric.name == "cosine" else values
 
     expected = answers(original)
-    db = {name: sqnr(expected, answers(Session(path))) for name, path in paths.items()}
-    return Race(model, heats, db, {name: path.stat().st_size / 1e6 for name, path in paths.items()}, rates)
+    db = {name: sqnr(expected, answers(_open(path, 1))) for name, path in paths.items()}
+    weights = {name: path.with_suffix(".bin") if path.suffix == ".xml" else path for name, path in paths.items()}
+    return Race(model, heats, db, {name: path.stat().st_size / 1e6 for name, path in weights.items()}, rates)
+
+
+def _open(path: Path, threads: int) -> Runner:
+    return OpenVinoSession(path, threads) if path.suffix == ".xml" else Session(path, threads=threads)
 
 
 def _workloads(processor: Processor, samples: Sequence[Sample], short_only: bool) -> dict[str, list[Tensors]]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 OURS, PYTORCH, FLOAT = "onnxpress", "PyTorch", "ONNX fp32"
-PEERS = ("peer int8", "peer int8 by channel")
+QUANTIZED = ("ONNX Runtime int8", "ONNX Runtime int8 by channel")
+OPENVINO_FLOAT, OPENVINO_INT8 = "OpenVINO", "OpenVINO int8"
 
 
 @dataclass(frozen=True)
@@ -17,13 +18,12 @@ class Heat:
     times: dict[str, float]
     limit: float
 
-    @property
-    def best_peer(self) -> float:
-        return min(self.times[name] for name in PEERS)
+    def fastest(self, *names: str) -> float:
+        return min(self.times[name] for name in names)
 
     @property
     def lead(self) -> float:
-        return min(self.best_peer, self.times[FLOAT]) / self.times[OURS]
+        return self.fastest(*(name for name in self.times if name != OURS)) / self.times[OURS]
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,33 @@ from __future__ import annotations
 import importlib.metadata
 import os
 import platform
+import re
 from collections.abc import Iterable, Sequence
 
-from benchmarks.results import FLOAT, OURS, PEERS, PYTORCH, Pass, Race
+import torch
+
+from benchmarks.results import FLOAT, OPENVINO_FLOAT, OPENVINO_INT8, OURS, PYTORCH, QUANTIZED, Pass, Race
+
+_INT8 = (*QUANTIZED, OPENVINO_INT8, OURS)
+# Each shows the fastest of its files.
+_COLUMNS = {
+    PYTORCH: [PYTORCH],
+    FLOAT: [FLOAT],
+    QUANTIZED[0]: QUANTIZED,
+    OPENVINO_FLOAT: [OPENVINO_FLOAT, OPENVINO_INT8],
+    OURS: [OURS],
+}
 
 
 def machine() -> str:
     versions = ", ".join(
-        f"{name} {importlib.metadata.version(name)}" for name in ("onnxruntime", "torch", "transformers")
+        f"{name} {importlib.metadata.version(name)}"
+        for name in ("onnxruntime", "openvino", "nncf", "torch", "transformers")
     )
-    return f"{platform.system()} on {platform.machine()}, {os.cpu_count()} cores; {versions}\n"
+    abilities = torch.cpu.get_capabilities()
+    features = [name for name, has in abilities.items() if has and re.search("avx2|512_f$|vnni|amx|dot|i8mm", name)]
+    processor = f"{abilities['cpu_name']} ({', '.join(features)})"
+    return f"{platform.system()} on {processor}, {os.cpu_count()} cores; {versions}\n"
 
 
 def streaming(passes: Sequence[Pass]) -> str:
@@ -30,21 +47,19 @@ def races(results: Sequence[Race]) -> str:
         rate = max(race.rates[threads] for race in results)
         rows = (
             [race.short_name, heat.workload]
-            + [f"{time:.1f}" for time in (heat.times[PYTORCH], heat.times[FLOAT], heat.best_peer, heat.times[OURS])]
+            + [f"{time:.1f}" for time in (heat.fastest(*names) for names in _COLUMNS.values())]
             + [f"{heat.lead:.2f}x", f"{heat.limit * race.rates[threads] / rate:.1f}"]
             for race in results
             for heat in race.heats
             if heat.threads == threads
         )
         parts.append(f"{threads} thread{'s' * (threads > 1)}; the int8 rate is {rate / 1e9:.0f} GOP/s.\n")
-        parts.append(
-            _table(["Model", "Workload", PYTORCH, FLOAT, "Best peer int8", OURS, "Lead", "Limit"], rows, words=2)
-        )
+        parts.append(_table(["Model", "Workload", *_COLUMNS, "Lead", "Limit"], rows, words=2))
     cells = (
-        [race.short_name, *(f"{race.db[name]:.1f} dB, {race.megabytes[name]:.1f} MB" for name in (*PEERS, OURS))]
+        [race.short_name, *(f"{race.db[name]:.1f} dB, {race.megabytes[name]:.1f} MB" for name in _INT8)]
         for race in results
     )
-    return "\n".join([*parts, _table(["Model", *PEERS, OURS], cells, words=1)])
+    return "\n".join([*parts, _table(["Model", *_INT8], cells, words=1)])
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]], words: int) -> str:

@@ -29,6 +29,4 @@ def test_no_card_stops_a_build(tmp_path, card, licence):
 
 @pytest.mark.hub
 def test_a_hub_models_card_is_fetched():
-    assert find_files(SourceOptions("sentence-transformers/all-MiniLM-L6-v2")).licence() == {
-        "license": "apache-2.0"
-    }
+    assert find_files(SourceOptions("sentence-transformers/all-MiniLM-L6-v2")).licence() == {"license": "apache-2.0"}

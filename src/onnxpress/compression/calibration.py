@@ -33,7 +33,8 @@ _COVARIANCE_BYTES = 3 << 29  # for all matmuls together; the widest go without
 _TYPICAL_STEPS = 0.8  # the AVX2 limit on pairs of weights leaves this share of the 127 steps
 # Only the outputs of these operators may get a static activation scale. Elsewhere a rare token can be a hundred times
 # larger than any in the samples.
-_BOUNDED = ("LayerNormalization", RMS_NORM, ATTENTION)
+_NORMS = ("LayerNormalization", RMS_NORM)
+_BOUNDED = (*_NORMS, ATTENTION)
 
 Observed = dict[str, Statistics]  # by the name of each weight that multiplies the input
 
@@ -42,6 +43,8 @@ Observed = dict[str, Statistics]  # by the name of each weight that multiplies t
 class StaticScale:
     activations: Activations
     loss_db: float  # the SQNR that this layer's output loses against per-token scales
+    saving: int  # the values of one token that need no pass of their own
+    follows_a_norm: bool
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class _Input:
     smoothing: Smoothing
     has_floor: bool
     is_bounded: bool
+    follows_a_norm: bool
 
 
 def widest_with_covariance(widths: Sequence[int]) -> int:
@@ -105,7 +109,8 @@ def calibrate(
         tie = functools.partial(foldable, x)
         smoothing = find_smoothing(observed[names[0]], joint, integer, steps, not made_by(x, GELU), may_mix, tie)
         has_floor, is_bounded = usual_activations(x).lowest is not None, bool(made_by(x, *_BOUNDED))
-        inputs.append(_Input(smoothing, has_floor and not smoothing.mixed, is_bounded and not smoothing.mixed))
+        is_plain = not smoothing.mixed
+        inputs.append(_Input(smoothing, has_floor and is_plain, is_bounded and is_plain, bool(made_by(x, *_NORMS))))
         rebalance(build, linears, smoothing)
         if smoothing.mixed:
             mix(build, linears)
@@ -120,9 +125,8 @@ def calibrate(
         floor = float(seen.low.min()) if its_input.has_floor else None
         per_token = best_per_token(seen.rows, floor) if integer else None
         for name in names:
-            _round(result, name, np.ascontiguousarray(weights[name].tensor.read()), formats[name], seen, per_token)
-            if not its_input.is_bounded:
-                result.static_scales.pop(name, None)
+            values = np.ascontiguousarray(weights[name].tensor.read())
+            _round(result, name, values, formats[name], seen, per_token, its_input)
     return result
 
 
@@ -149,17 +153,24 @@ def _steps(format: Format) -> float:
 
 
 def _round(
-    result: Calibrated, name: str, weights: Array, format: Format, seen: Statistics, per_token: Activations | None
+    result: Calibrated,
+    name: str,
+    weights: Array,
+    format: Format,
+    seen: Statistics,
+    per_token: Activations | None,
+    its_input: _Input,
 ) -> None:
     rounded, restored = round_weights(weights, format, seen, name)
     lost, centred = weights - restored, (seen.rows - seen.mean)[:128]
     signal, noise = (float(np.square(centred @ matrix).sum()) / len(centred) + 1e-30 for matrix in (weights, lost))
     if per_token:
         energy = np.square(weights).sum(1)
-        static = best_fixed(seen, energy)
-        with_fixed = noise + activation_noise(seen.rows, static, energy)
-        noise += activation_noise(seen.rows, per_token, energy)
-        result.static_scales[name] = StaticScale(static, float(10 * np.log10(with_fixed / noise)))
+        rounding, noise = noise, noise + activation_noise(seen.rows, per_token, energy)
+        if its_input.is_bounded:
+            static = best_fixed(seen, energy)
+            loss_db = float(10 * np.log10((rounding + activation_noise(seen.rows, static, energy)) / noise))
+            result.static_scales[name] = StaticScale(static, loss_db, sum(weights.shape), its_input.follows_a_norm)
     result.layer_db[name] = float(10 * np.log10(signal / noise))
     result.plan[name] = Choice(result.plan[name].scheme, "", per_token, rounded, bias_shift=seen.mean @ lost)
 

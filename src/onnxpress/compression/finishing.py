@@ -14,12 +14,14 @@ from onnxpress.graph.writing import WRITER_KEY
 from onnxpress.quantization.apply import apply_plan
 from onnxpress.quantization.half import narrow_ports, to_half
 from onnxpress.quantization.plan import Plan, plain_plan, report_weights
+from onnxpress.quantization.schemes import quantizes_activations
 from onnxpress.quantization.settings import Settings
 from onnxpress.quantization.sites import find_weights
 from onnxpress.results import WeightReport
 from onnxpress.rewrites.lowering import lower
 from onnxpress.rewrites.lowering.operators import fuse_skips
-from onnxpress.targets import WEB
+from onnxpress.rewrites.lowering.pieces import run_in_pieces, tokens_in_a_row
+from onnxpress.targets import CPU, WEB
 
 
 def finished(
@@ -37,6 +39,8 @@ def finished(
         fuse_skips(model)  # while the shapes that it needs are known: quantized matmuls hide them
     shapes, weights = Shapes(model), find_weights(model)
     has_our_cache = any(kind(node) == CACHED_ATTENTION for node in model.graph)
+    in_pieces = settings.independent_rows and settings.target is CPU and quantizes_activations(settings)
+    tokens = tokens_in_a_row(model, shapes) if in_pieces else None
     plan = plan or plain_plan(weights, settings)
     apply_plan(model, plan, settings, shapes if settings.target.runtime_operators else None)
     lower(model, settings.target, exact=not any(choice.scheme for choice in plan.values()))
@@ -51,6 +55,8 @@ def finished(
         keep_all_logits_by_default(model)
     for value in inner:
         value.type = value.type if value.is_graph_output() else None
+    if tokens is not None:
+        run_in_pieces(model, tokens)
     model.metadata_props[WRITER_KEY] = settings.precision.name
     finish(model)
     return model, reports

@@ -22,12 +22,15 @@ class Statistics:
     high: Array
     rows: Array  # a fair sample of the tokens
     covariance: Array | None
+    length: float  # of the sample that the average token belongs to
 
     def after(self, offsets: Array, factors: Array) -> Statistics:
         """Of `(x - offsets) / factors`, for positive factors."""
         mean, low, high, rows = ((x - offsets) / factors for x in (self.mean, self.low, self.high, self.rows))
         covariance = None if self.covariance is None else self.covariance / factors / factors[:, None]
-        return Statistics(self.samples, self.count, mean, self.variance / factors**2, low, high, rows, covariance)
+        return Statistics(
+            self.samples, self.count, mean, self.variance / factors**2, low, high, rows, covariance, self.length
+        )
 
 
 class Accumulator:
@@ -36,7 +39,7 @@ class Accumulator:
         self._own_scales = own_scales
         self._random = np.random.default_rng(0)
         self._waiting = np.empty((rows, width), np.float32)
-        self._waiting_count = self._samples = self._count = 0
+        self._waiting_count = self._samples = self._count = self._pairs = 0
         self._origin: Array | None = None  # near the mean, so that squares about it keep their digits in fp32
         self._sum, self._squares = np.zeros(width), np.zeros(width)
         self._low, self._high = np.full(width, np.inf, np.float32), np.full(width, -np.inf, np.float32)
@@ -46,6 +49,7 @@ class Accumulator:
     def add(self, values: Array) -> None:
         rows = values.reshape(-1, len(self._sum))
         self._samples += 1
+        self._pairs += len(rows) ** 2
         while len(rows):
             taken, rows = np.split(rows, [len(self._waiting) - self._waiting_count])
             self._waiting[self._waiting_count : self._waiting_count + len(taken)] = taken
@@ -65,7 +69,15 @@ class Accumulator:
         variance = np.maximum(self._squares / self._count - drift**2, 0).astype(np.float32)
         rows = self._kept[: self._count]
         return Statistics(
-            self._samples, self._count, self._origin + drift, variance, self._low, self._high, rows, self._products
+            self._samples,
+            self._count,
+            self._origin + drift,
+            variance,
+            self._low,
+            self._high,
+            rows,
+            self._products,
+            self._pairs / self._count,
         )
 
     def _flush(self) -> None:

@@ -57,6 +57,10 @@ class Score:
     out_of_domain_sqnr: float | None
     meets_budget: bool
 
+    def loss_db(self, better: Score) -> float:
+        """On the validation samples or on the out-of-domain ones, whichever lose more."""
+        return max(better.sqnr - self.sqnr, (better.out_of_domain_sqnr or 0) - (self.out_of_domain_sqnr or 0))
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -101,6 +105,11 @@ class Tuner:
         for index, batch in enumerate(self.validation.processor.batches(samples, size=1)):
             self.progress(stage, index / len(samples))
             yield batch.feed
+
+    def tokens_a_sample(self, candidate: Candidate) -> float:
+        """In the calibration samples, weighted by their work, at the layer that has the most. 0 without calibration."""
+        observed = self.observed(candidate.uncalibrated) if candidate.model.layer_db else {}
+        return max((seen.length for seen in observed.values()), default=0)
 
     def open(self, model: Calibrated, plan: Plan, goal: Goal) -> Runner:
         return self.bench.open(model.graph, goal.settings, plan)

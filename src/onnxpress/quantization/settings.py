@@ -58,6 +58,7 @@ class Settings:
     symmetric: bool = True
     filter: Filter = Filter()
     is_measured: bool = False  # the file will be tested on real inputs, so kernels may round its activations
+    independent_rows: bool = False  # a task vouches that no row of a batch affects another
 
     def __post_init__(self) -> None:
         if self.granularity not in (None, *GRANULARITIES):

@@ -8,8 +8,21 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxpress.graph.edit import ATTENTION, CACHED_ATTENTION, Builder, attribute, kind, operand, optional
+from onnxpress.runtime.tensors import Array
 
 QUERY, KEY, VALUE, BIAS, REAL = range(5)
+# In int8, queries run from 0 to 127 about this zero point, keys to ±127 and values to ±64. One side of each matmul thus
+# has seven bits, so that AVX2, which adds two neighbouring products in 16 bits, cannot saturate.
+QUERY_ZERO, KEY_STEPS, VALUE_STEPS = 64, 127, 64
+
+
+@dataclass(frozen=True)
+class IntegerScales:
+    """Static, so that no row of a batch moves another. A channel is quantized as `(x - centre) / step`."""
+
+    steps: tuple[Array, ...]  # of the query's, the key's and the value's channels
+    centres: tuple[Array, ...]
+    length: int  # the number of queries, or 0 if it is not fixed
 
 
 @dataclass(frozen=True)
@@ -61,6 +74,7 @@ class Attention:
     causal_bias: bool = False  # between real tokens, all that the bias does is hide later ones
     causal: bool = False  # and every packed token is real, so a kernel can do without the bias
     sharing: Sharing | None = None  # what is packed is [1, D, width]
+    scales: IntegerScales | None = None  # both matmuls are to be in int8
 
     @property
     def key_heads(self) -> int:
@@ -76,7 +90,7 @@ class Attention:
         return self._node(build, CACHED_ATTENTION, (cache.key, cache.value, cache.is_filled), outputs=3)
 
     def _node(self, build: Builder, operator: str, more: Sequence[ir.Value | None], outputs: int) -> Sequence[ir.Value]:
-        return build.node(
+        results = build.node(
             operator,
             *(self.query, self.key, self.value, self.bias, self.real, *more),
             outputs=outputs,
@@ -89,6 +103,10 @@ class Attention:
             causal_bias=int(self.causal_bias),
             causal=int(self.causal),
         )
+        node = results[0].producer()
+        assert node is not None
+        node.meta["scales"] = self.scales
+        return results
 
 
 def cache_at(node: ir.Node) -> Cache:
@@ -113,4 +131,5 @@ def attention_at(node: ir.Node) -> Attention:
         causal_bias=bool(attribute(node, "causal_bias")),
         causal=bool(attribute(node, "causal")),
         sharing=Sharing(operand(node, REAL + 4), operand(node, REAL + 5)) if len(node.inputs) > REAL + 4 else None,
+        scales=node.meta.get("scales"),
     )

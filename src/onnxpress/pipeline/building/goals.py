@@ -19,6 +19,7 @@ from onnxpress.pipeline.building.saved_plans import SavedPlans
 from onnxpress.pipeline.building.streamed import why_not_runnable, why_streamed
 from onnxpress.precisions import Precision, find_precision
 from onnxpress.quantization.apply import needed_opset
+from onnxpress.runtime.sample import Kind
 from onnxpress.runtime.tasks.task import Task
 from onnxpress.web.memory import refuse_too_large
 
@@ -53,7 +54,11 @@ def resolve_goal(
     task, saved, settings = source.processor.task, plans.by_precision.get(precision.name), options.settings(precision)
     given = saved.budget if saved and options.min_agreement is None else options.min_agreement
     return Goal(
-        dataclasses.replace(settings, is_measured=options.holds(source) and split.origin != DUMMY),
+        dataclasses.replace(
+            settings,
+            is_measured=options.holds(source) and split.origin != DUMMY,
+            independent_rows=task.kind is not Kind.FEED and not source.processor.generates,
+        ),
         rewriting_context(settings.target, task, options.keep_padding, options.drop_padding),
         source.processor.metric.budget(len(split.test), 1 if options.is_auto else precision.leeway, given),
         options.max_size,

@@ -24,8 +24,10 @@ from onnxpress.rewrites.attention_node import Attention, attention_at, cache_at
 from onnxpress.rewrites.cleanup.no_ops import eliminate_common_subexpressions
 from onnxpress.rewrites.lowering.cached_attention import cached_attention
 from onnxpress.rewrites.lowering.dense_attention import dense_attention
+from onnxpress.rewrites.lowering.integer_attention import integer_attention
 from onnxpress.rewrites.lowering.looped_attention import LoopedAttention
 from onnxpress.rewrites.lowering.operators import fuse_skips, keep_skips_apart, lower_gelu, lower_rms_norm, lower_rotary
+from onnxpress.rewrites.lowering.sequences import Sequences
 from onnxpress.rewrites.lowering.spread_attention import spread_attention
 from onnxpress.targets import Target
 
@@ -35,8 +37,16 @@ def lower(model: ir.Model, target: Target, exact: bool = True) -> None:
     if target.on_gpu:
         fuse_skips(model)
     shapes, build = Shapes(model), Builder(model)
-    spread = functools.partial(spread_attention, build, shapes=shapes, fused=target.on_wasm)
-    packed = LoopedAttention(build, shapes).lower if target.cheap_loops else spread
+    looped, sequences = LoopedAttention(build, shapes), functools.cache(functools.partial(Sequences, build))
+
+    def attend_packed(attention: Attention) -> ir.Value:
+        if attention.scales is not None:
+            return integer_attention(build, attention, sequences(attention.packing, attention.real))
+        # In wasm a loop costs a short text a twentieth of its time, and pays only by skipping a causal half.
+        if not target.cheap_loops or (target.on_wasm and not attention.causal):
+            return spread_attention(build, attention, shapes, fused=target.on_wasm)
+        return looped.lower(attention, sequences(attention.packing, attention.real))
+
     # From the end, so that each node still sees the inputs that `shapes` knows.
     for node in reversed(list(model.graph)):
         if kind(node) == GELU:
@@ -49,12 +59,12 @@ def lower(model: ir.Model, target: Target, exact: bool = True) -> None:
             results = cached_attention(build, attention_at(node), cache_at(node), target, shapes)
         elif kind(node) != ATTENTION:
             continue
-        elif (attention := attention_at(node)).packing is None:
-            results = [dense_attention(build, attention, target, shapes)]
+        elif (attention := attention_at(node)).packing is not None:
+            results = [_with_repeats(build, attention, attend_packed)]
+        elif attention.scales is not None:
+            results = [integer_attention(build, attention, None)]
         else:
-            # In wasm a loop costs a short text a twentieth of its time, and pays only by skipping a causal half.
-            attend = spread if target.on_wasm and not attention.causal else packed
-            results = [_with_repeats(build, attention, attend)]
+            results = [dense_attention(build, attention, target, shapes)]
         for old, new in zip(node.outputs, results, strict=True):
             new.dtype = old.dtype or ir.DataType.FLOAT
             replace(old, new)

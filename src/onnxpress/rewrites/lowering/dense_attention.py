@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,9 +31,9 @@ def dense_attention(build: Builder, attention: Attention, target: Target, shapes
     if bias is not None and target == GPU and not _suits_cutlass(given, shapes):
         return plain_attention(build, attention)
     parts, projection_bias = projections(build, attention)
-    inputs = [part.cut(build) for part in parts]
+    inputs = cut_apart(build, parts)
     if bias is not None:
-        bias = _in_full(build, bias, given, shapes) if target == GPU else _for_every_pair(build, bias, attention)
+        bias = _in_full(build, bias, given, shapes) if target == GPU else for_every_pair(build, bias, *inputs[:2])
     return build.op(
         f"{MICROSOFT}.MultiHeadAttention",
         *(*inputs, projection_bias, None, bias),
@@ -87,9 +88,9 @@ def ungrouped(build: Builder, attention: Attention) -> Attention:
     return dataclasses.replace(attention, key=key, value=value, group=1)
 
 
-def _for_every_pair(build: Builder, bias: ir.Value, attention: Attention) -> ir.Value:
+def for_every_pair(build: Builder, bias: ir.Value, query: ir.Value, key: ir.Value) -> ir.Value:
     """MultiHeadAttention does not broadcast a bias over the queries or the keys."""
-    lengths = [build.op("Gather", build.op("Shape", value), [1]) for value in (attention.query, attention.key)]
+    lengths = [build.op("Gather", build.op("Shape", value), [1]) for value in (query, key)]
     return build.op("Expand", bias, build.op("Concat", *lengths, axis=0))
 
 
@@ -132,11 +133,19 @@ class Columns:
         is_whole = self.stop - self.start == self.width
         return self.source if is_whole else build.op("Slice", self.source, [self.start], [self.stop], [2])
 
+    def row(self, build: Builder, row: ir.Value) -> ir.Value:
+        """Those of one row of the batch, as a batch of one."""
+        one = build.op("Gather", self.source, build.op("Unsqueeze", row, [0]))
+        return dataclasses.replace(self, source=one).cut(build)
 
-def fill_one_source(query: Columns, key: Columns, value: Columns) -> bool:
-    """Whether the query, key and value are, in that order, all the columns of one value."""
-    in_order = (0, query.stop, key.stop, value.stop) == (query.start, key.start, value.start, value.width)
-    return in_order and query.source is key.source is value.source
+
+def cut_apart(build: Builder, parts: Sequence[Columns]) -> list[ir.Value]:
+    """With one node, if the parts are, in their order, all the columns of one value."""
+    in_order = [0, *(part.stop for part in parts)] == [*(part.start for part in parts), parts[0].width]
+    if not in_order or len({part.source for part in parts}) > 1:
+        return [part.cut(build) for part in parts]
+    widths = [part.stop - part.start for part in parts]
+    return list(build.node("Split", parts[0].source, widths, outputs=len(parts), axis=2))
 
 
 def projections(build: Builder, attention: Attention) -> tuple[list[Columns], ir.Value | None]:

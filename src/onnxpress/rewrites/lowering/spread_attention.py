@@ -11,8 +11,7 @@ from onnxpress.graph.edit import MICROSOFT, Builder
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import Attention
 from onnxpress.rewrites.lowering.dense_attention import (
-    Columns,
-    fill_one_source,
+    cut_apart,
     masking_bias,
     plain_attention,
     projections,
@@ -61,14 +60,8 @@ def fused_spread(build: Builder, attention: Attention, slots: ir.Value) -> ir.Va
     def spread(source: ir.Value) -> ir.Value:
         return build.op("GatherND", source, places)
 
-    def cut(part: Columns) -> ir.Value:
-        return Columns(spread(part.source), part.start, part.stop, part.width).cut(build)
-
-    if attention.packed_queries and fill_one_source(query, key, value):
-        widths = [part.stop - part.start for part in (query, key, value)]
-        inputs = list(build.node("Split", spread(query.source), widths, outputs=3, axis=2))
-    else:
-        inputs = [cut(query) if attention.packed_queries else query.cut(build), cut(key), cut(value)]
+    unpacked = [dataclasses.replace(part, source=spread(part.source)) for part in (query, key, value)]
+    inputs = cut_apart(build, unpacked if attention.packed_queries else [query, *unpacked[1:]])
     # As a bias, since WebGPU fails on a mask. MultiHeadAttention does not broadcast it over the queries.
     queries = build.op("Gather", build.op("Shape", slots if attention.packed_queries else inputs[0]), [1])
     bias = build.op("Expand", masking_bias(build, attention), build.op("Concat", queries, [1], axis=0))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -51,7 +52,7 @@ class ImageTransform:
         self._config = config
 
     def encode(self, image: Image.Image) -> Array:
-        """[channels, height, width]"""
+        """An RGB image as [channels, height, width]."""
         config = self._config
         if config.get("do_thumbnail"):
             image = self._letterboxed(image)
@@ -59,17 +60,21 @@ class ImageTransform:
             image = self._resized(image)
         if config.get("do_center_crop") and config.get("crop_size"):
             image = _centre(image, *_width_and_height(config["crop_size"]))
-        pixels = np.asarray(image, np.float64)
+        levels, channels = np.asarray(image), range(3)[:: -1 if config.get("do_flip_channel_order") else 1]
+        return np.stack([self._values[channel].take(levels[..., channel]) for channel in channels])
+
+    @functools.cached_property
+    def _values(self) -> Array:
+        """What each of a channel's 256 levels becomes: [3, 256]. Looking them up is faster than the arithmetic."""
+        config, pixels = self._config, np.arange(256.0)[:, None].repeat(3, axis=1)
         if config.get("do_rescale", True):
             pixels = pixels * config.get("rescale_factor", 1 / 255) - bool(config.get("rescale_offset"))
-        pixels = pixels.astype(np.float32)
+        values = pixels.astype(np.float32)
         if config.get("do_normalize", "image_mean" in config) and config.get("image_mean") is not None:
-            pixels = (pixels - np.float32(config["image_mean"])) / np.float32(config["image_std"])
+            values = (values - np.float32(config["image_mean"])) / np.float32(config["image_std"])
         if config.get("include_top") and config.get("image_std") is not None:  # Keras divided twice
-            pixels = pixels / np.float32(config["image_std"])
-        if config.get("do_flip_channel_order"):
-            pixels = pixels[..., ::-1]
-        return pixels.transpose(2, 0, 1)
+            values = values / np.float32(config["image_std"])
+        return np.ascontiguousarray(values.T)
 
     @property
     def _method(self) -> Image.Resampling:

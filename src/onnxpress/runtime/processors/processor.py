@@ -132,10 +132,7 @@ class Processor(abc.ABC):
         return self.predict(run, [self.sample(item, call) for item in items], call)
 
     def predict(self, run: Runner, samples: Sequence[Sample], call: Call) -> list[Prediction]:
-        return [
-            dataclasses.replace(self.task.predict(answer, self), truncated=self._was_truncated(answer))
-            for answer in self.answers(run, samples, call.batch_size)
-        ]
+        return [self._prediction(answer) for answer in self.answers(run, samples, call.batch_size)]
 
     def answers(self, run: Runner, samples: Sequence[Sample], batch_size: int = BATCH_SIZE) -> list[Answer]:
         found: dict[int, Answer] = {}
@@ -156,8 +153,10 @@ class Processor(abc.ABC):
             ) from None
         return Answer(values, sample, batch.tokens[row], self.is_multi_label or values.shape == (1,))
 
-    def _was_truncated(self, answer: Answer) -> bool:
-        return self.is_truncated(answer.sample) if answer.tokens is None else bool(answer.tokens.overflowing)
+    def _prediction(self, answer: Answer) -> Prediction:
+        prediction = self.task.predict(answer, self)
+        was_cut = self.is_truncated(answer.sample) if answer.tokens is None else answer.tokens.overflowing
+        return dataclasses.replace(prediction, truncated=True) if was_cut else prediction
 
     # What each kind of input provides:
 

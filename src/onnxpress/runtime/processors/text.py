@@ -46,7 +46,9 @@ class TextProcessor(Processor):
             yield Batch(indices, feed, rows)
 
     def row(self, batch: Batch, outputs: Tensors, row: int) -> Tensors:
-        real = batch.feed["attention_mask"][row] == 1
+        mask = batch.feed["attention_mask"][row]
+        length = np.count_nonzero(mask)
+        real = slice(len(mask) - length, None) if self.tokenizer.settings.pad_left else slice(length)
         return {
             name: array[row][real] if name in self.task.token_outputs else array[row] for name, array in outputs.items()
         }

@@ -1,0 +1,58 @@
+"""Run a large batch through the whole graph a few rows at a time, so that its activations stay in the cache."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxpress.graph.control_flow import in_slices
+from onnxpress.graph.edit import ATTENTION, Builder, is_used, kind, optional
+from onnxpress.graph.ports import find_input
+from onnxpress.graph.shapes import Shapes
+from onnxpress.rewrites.attention_node import KEY, REAL, attention_at
+
+# Enough for the matmuls to run at full speed, and few enough for a feed-forward block's values to take a few MB.
+PIECE_TOKENS = 384
+
+
+def tokens_in_a_row(model: ir.Model, shapes: Shapes) -> int | ir.Value | None:
+    """Before lowering: their number if it is fixed, or else the mask that marks them. None if pieces would not pay."""
+    attentions = [node for node in model.graph if kind(node) == ATTENTION]
+    batches = {(shapes.of(value) or (0,))[0] for value in (*model.graph.inputs, *model.graph.outputs)}
+    if not attentions or len(batches) > 1 or isinstance(batches.pop(), int):
+        return None
+    if optional(attentions[0], REAL) is not None:
+        # The loop would cost one short text a few percent, and batches of those gain nothing.
+        is_for_long_texts = any(attention_at(node).scales for node in attentions)
+        return find_input(model, "attention_mask") if is_for_long_texts else None
+    lengths = [(shapes.of(node.inputs[KEY]) or (0, 0))[1] for node in attentions]
+    return max((length for length in lengths if isinstance(length, int)), default=PIECE_TOKENS) or PIECE_TOKENS
+
+
+def run_in_pieces(model: ir.Model, tokens: int | ir.Value) -> None:
+    """The caller vouches that no row of a batch affects another."""
+    build, graph = Builder(model), model.graph
+    nodes, outputs = list(graph), list(graph.outputs)
+    readers = {value: tuple(value.uses()) for value in graph.inputs if is_used(value)}
+    graph.outputs.clear()
+    graph.remove(nodes)
+    rows = max(PIECE_TOKENS // tokens, 1) if isinstance(tokens, int) else _rows_in_a_piece(build, tokens)
+
+    def one_piece(body: Builder, pieces: list[ir.Value]) -> list[ir.Value]:
+        for uses, piece in zip(readers.values(), pieces, strict=True):
+            for node, index in uses:
+                node.replace_input_with(index, piece)
+        body.graph.extend(nodes)
+        return outputs
+
+    for inner, whole in zip(outputs, in_slices(build, list(readers), 0, rows, one_piece), strict=True):
+        name, inner.name = inner.name, build.name(f"{inner.name}.piece")
+        whole.name, whole.type, whole.shape, whole.doc_string = name, inner.type, inner.shape, inner.doc_string
+        inner.shape = None
+        graph.outputs.append(whole)
+
+
+def _rows_in_a_piece(build: Builder, mask: ir.Value) -> ir.Value:
+    """So that pieces of equal size hold at most `PIECE_TOKENS` real tokens on average."""
+    tokens = build.op("ReduceSum", build.cast(mask, ir.DataType.INT64), keepdims=0)
+    more_pieces = build.op("Div", tokens, PIECE_TOKENS)
+    return build.op("Div", build.op("Add", build.size(mask, 0), more_pieces), build.op("Add", more_pieces, 1))

@@ -1,0 +1,46 @@
+"""Where each sequence lies among a batch's packed tokens."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from onnxpress.graph.edit import Builder
+from onnxpress.rewrites.attention_node import Packing
+from onnxpress.rewrites.lowering.dense_attention import Columns
+
+INT64 = ir.DataType.INT64
+
+
+class Sequences:
+    """Built in the main graph, once for all layers. `starts`, `key_starts` and `stops` are [batch, 1]."""
+
+    def __init__(self, build: Builder, packing: Packing, keys: ir.Value) -> None:
+        self._build, self._keys, self.packing = build, keys, packing
+        lengths = build.reduce("ReduceSum", build.cast(packing.kept, INT64), 1)
+        self.count = build.size(keys, 0)
+        self.stops = build.op("CumSum", lengths, 0)
+        self.starts = self.key_starts = build.op("Sub", self.stops, lengths)
+        if keys is not packing.kept:
+            self.key_starts = build.op("Sub", self.stops, build.reduce("ReduceSum", build.cast(keys, INT64), 1))
+        self.is_alone = functools.cache(self._is_alone)
+
+    def slicer(self, build: Builder, part: Columns, are_keys: bool) -> Callable[[Builder, ir.Value], ir.Value]:
+        """For a loop in `build`'s graph: what takes one row's tokens of `part`, in a single copy."""
+        firsts = build.op("Pad", self.key_starts if are_keys else self.starts, [0, 0, 0, 1], part.start)
+        lasts = build.op("Pad", self.stops, [0, 0, 0, 1], part.stop)
+        return lambda body, row: body.op(
+            "Slice", part.source, body.op("Gather", firsts, row), body.op("Gather", lasts, row), [1, 2]
+        )
+
+    def _is_alone(self, unpadded: bool) -> ir.Value:
+        """Whether the packed tokens are the keys of one sequence; with `unpadded`, of one that has no padding."""
+        build, others = self._build, self.count
+        if unpadded:
+            hidden = build.op("ReduceSum", build.cast(build.op("Not", self._keys), INT64), keepdims=0)
+            others = build.op("Add", others, hidden)
+        elif self.key_starts is not self.starts:
+            others = build.op("Add", others, build.op("ReduceSum", self.key_starts, keepdims=0))
+        return build.op("Equal", others, 1)
