@@ -23,7 +23,7 @@ from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import Attention, attention_at, cache_at
 from onnxpress.rewrites.cleanup.no_ops import eliminate_common_subexpressions
 from onnxpress.rewrites.lowering.cached_attention import cached_attention
-from onnxpress.rewrites.lowering.dense_attention import dense_attention
+from onnxpress.rewrites.lowering.dense_attention import dense_attention, projections
 from onnxpress.rewrites.lowering.integer_attention import integer_attention
 from onnxpress.rewrites.lowering.looped_attention import LoopedAttention
 from onnxpress.rewrites.lowering.operators import fuse_skips, keep_skips_apart, lower_gelu, lower_rms_norm, lower_rotary
@@ -42,10 +42,14 @@ def lower(model: ir.Model, target: Target, exact: bool = True) -> None:
     def attend_packed(attention: Attention) -> ir.Value:
         if attention.scales is not None:
             return integer_attention(build, attention, sequences(attention.packing, attention.real))
-        # In wasm a loop costs a short text a twentieth of its time, and pays only by skipping a causal half.
-        if not target.cheap_loops or (target.on_wasm and not attention.causal):
-            return spread_attention(build, attention, shapes, fused=target.on_wasm)
-        return looped.lower(attention, sequences(attention.packing, attention.real))
+        if not target.cheap_loops:
+            return spread_attention(build, attention, shapes)
+        rows = sequences(attention.packing, attention.real)
+        # In wasm each node of a loop costs so much that it pays only by skipping a causal half.
+        if target.on_wasm and not attention.causal:
+            projected = projections(build, attention)
+            return rows.unless_alone(projected, lambda branch: spread_attention(branch, attention, shapes, projected))
+        return looped.lower(attention, rows)
 
     # From the end, so that each node still sees the inputs that `shapes` knows.
     for node in reversed(list(model.graph)):

@@ -30,16 +30,11 @@ def dense_attention(build: Builder, attention: Attention, target: Target, shapes
         return plain_attention(build, attention)
     if bias is not None and target == GPU and not _suits_cutlass(given, shapes):
         return plain_attention(build, attention)
-    parts, projection_bias = projections(build, attention)
-    inputs = cut_apart(build, parts)
+    projected = projections(build, attention)
+    inputs = cut_apart(build, projected.parts)
     if bias is not None:
         bias = _in_full(build, bias, given, shapes) if target == GPU else for_every_pair(build, bias, *inputs[:2])
-    return build.op(
-        f"{MICROSOFT}.MultiHeadAttention",
-        *(*inputs, projection_bias, None, bias),
-        num_heads=attention.heads,
-        scale=attention.scale,
-    )
+    return projected.attend(build, inputs, bias)
 
 
 def plain_attention(build: Builder, attention: Attention) -> ir.Value:
@@ -148,8 +143,26 @@ def cut_apart(build: Builder, parts: Sequence[Columns]) -> list[ir.Value]:
     return list(build.node("Split", parts[0].source, widths, outputs=len(parts), axis=2))
 
 
-def projections(build: Builder, attention: Attention) -> tuple[list[Columns], ir.Value | None]:
-    """The query, key and value without their biases, and those biases as MultiHeadAttention takes them."""
+@dataclass(frozen=True)
+class Projections:
+    """The query, key and value without their biases, which MultiHeadAttention adds as it splits the heads."""
+
+    attention: Attention
+    parts: list[Columns]
+    bias: ir.Value | None
+
+    def attend(self, build: Builder, inputs: Sequence[ir.Value], bias: ir.Value | None) -> ir.Value:
+        """`inputs` are the parts, or some of their tokens. `bias` is the one on the scores."""
+        heads, scale = self.attention.heads, self.attention.scale
+        return build.op(f"{MICROSOFT}.MultiHeadAttention", *inputs, self.bias, None, bias, num_heads=heads, scale=scale)
+
+    def attend_to_all(self, build: Builder) -> ir.Value:
+        inputs, bias = cut_apart(build, self.parts), self.attention.bias
+        return self.attend(build, inputs, bias and for_every_pair(build, bias, *inputs[:2]))
+
+
+def projections(build: Builder, attention: Attention) -> Projections:
+    attention = ungrouped(build, attention)
     widths = [attention.heads * size for size in (attention.size, attention.size, attention.value_size)]
     parts, biases = [], []
     for value, width in zip((attention.query, attention.key, attention.value), widths, strict=True):
@@ -166,4 +179,4 @@ def projections(build: Builder, attention: Attention) -> tuple[list[Columns], ir
             biases.append(np.zeros(width, np.float32))
         parts.append(Columns(source, start, start + width, total))
     joint = np.concatenate(biases)
-    return parts, build.weight("attention.bias", joint) if joint.any() else None
+    return Projections(attention, parts, build.weight("attention.bias", joint) if joint.any() else None)

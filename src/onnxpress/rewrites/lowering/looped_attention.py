@@ -7,11 +7,11 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
-from onnxpress.graph.control_flow import collect, either, joined
+from onnxpress.graph.control_flow import collect, joined
 from onnxpress.graph.edit import MICROSOFT, Builder
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import Attention
-from onnxpress.rewrites.lowering.dense_attention import cut_apart, for_every_pair, projections, ungrouped
+from onnxpress.rewrites.lowering.dense_attention import for_every_pair, projections
 from onnxpress.rewrites.lowering.sequences import Sequences
 
 _GROUPED_MULTIPLE = 8  # of the head sizes that GroupQueryAttention takes
@@ -25,39 +25,24 @@ class LoopedAttention:
     def lower(self, attention: Attention, sequences: Sequences) -> ir.Value:
         if attention.causal and attention.size == attention.value_size and attention.size % _GROUPED_MULTIPLE == 0:
             return self._lower_causal(attention, sequences)
-        attention = ungrouped(self._build, attention)
-        parts, projection_bias = projections(self._build, attention)
+        projected = projections(self._build, attention)
         biases = attention.bias and self._biases(attention.bias, sequences, attention.packed_queries)
 
-        def mix(body: Builder, inputs: list[ir.Value], bias: ir.Value | None) -> ir.Value:
-            return body.op(
-                f"{MICROSOFT}.MultiHeadAttention",
-                *(*inputs, projection_bias, None, bias),
-                num_heads=attention.heads,
-                scale=attention.scale,
-            )
-
-        def alone(body: Builder) -> ir.Value:
-            inputs = cut_apart(body, parts)
-            return mix(body, inputs, attention.bias and for_every_pair(body, attention.bias, *inputs[:2]))
-
         def looped(branch: Builder) -> ir.Value:
-            queries_of = (
-                sequences.slicer(branch, parts[0], are_keys=False) if attention.packed_queries else parts[0].row
-            )
-            slicers = [queries_of, *(sequences.slicer(branch, part, are_keys=True) for part in parts[1:])]
+            query, *others = projected.parts
+            queries_of = sequences.slicer(branch, query, are_keys=False) if attention.packed_queries else query.row
+            slicers = [queries_of, *(sequences.slicer(branch, part, are_keys=True) for part in others)]
 
             def one_row(body: Builder, row: ir.Value) -> ir.Value:
                 inputs = [slicer(body, row) for slicer in slicers]
                 bias = body.op("SequenceAt", biases, row) if biases else None
                 if bias and not attention.packed_queries:
                     bias = for_every_pair(body, bias, *inputs[:2])
-                return mix(body, inputs, bias)
+                return projected.attend(body, inputs, bias)
 
             return joined(branch, sequences.count, one_row, axis=int(attention.packed_queries))
 
-        # A Loop with its slices and copies costs one short text a twentieth of its time, and an If next to nothing.
-        return either(self._build, sequences.is_alone(attention.bias is not None), alone, looped)
+        return sequences.unless_alone(projected, looped)
 
     def _lower_causal(self, attention: Attention, sequences: Sequences) -> ir.Value:
         """GroupQueryAttention needs no bias, skips the hidden half of the softmax, and shares keys without copies."""

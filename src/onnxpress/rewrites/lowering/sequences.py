@@ -7,9 +7,10 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
+from onnxpress.graph.control_flow import Branch, either
 from onnxpress.graph.edit import Builder
 from onnxpress.rewrites.attention_node import Packing
-from onnxpress.rewrites.lowering.dense_attention import Columns
+from onnxpress.rewrites.lowering.dense_attention import Columns, Projections
 
 INT64 = ir.DataType.INT64
 
@@ -25,7 +26,12 @@ class Sequences:
         self.starts = self.key_starts = build.op("Sub", self.stops, lengths)
         if keys is not packing.kept:
             self.key_starts = build.op("Sub", self.stops, build.reduce("ReduceSum", build.cast(keys, INT64), 1))
-        self.is_alone = functools.cache(self._is_alone)
+        self._is_alone = functools.cache(self._find_alone)
+
+    def unless_alone(self, projected: Projections, attend: Branch) -> ir.Value:
+        """One text needs no slices and no mask, which would cost a short one a twentieth of its time."""
+        is_alone = self._is_alone(projected.attention.bias is not None)
+        return either(self._build, is_alone, projected.attend_to_all, attend)
 
     def slicer(self, build: Builder, part: Columns, are_keys: bool) -> Callable[[Builder, ir.Value], ir.Value]:
         """For a loop in `build`'s graph: what takes one row's tokens of `part`, in a single copy."""
@@ -35,7 +41,7 @@ class Sequences:
             "Slice", part.source, body.op("Gather", firsts, row), body.op("Gather", lasts, row), [1, 2]
         )
 
-    def _is_alone(self, unpadded: bool) -> ir.Value:
+    def _find_alone(self, unpadded: bool) -> ir.Value:
         """Whether the packed tokens are the keys of one sequence; with `unpadded`, of one that has no padding."""
         build, others = self._build, self.count
         if unpadded:

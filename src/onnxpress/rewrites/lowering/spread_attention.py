@@ -7,19 +7,20 @@ import functools
 
 import onnx_ir as ir
 
-from onnxpress.graph.edit import MICROSOFT, Builder
+from onnxpress.graph.edit import Builder
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import Attention
 from onnxpress.rewrites.lowering.dense_attention import (
+    Projections,
     cut_apart,
     masking_bias,
     plain_attention,
-    projections,
-    ungrouped,
 )
 
 
-def spread_attention(build: Builder, attention: Attention, shapes: Shapes, fused: bool = False) -> ir.Value:
+def spread_attention(
+    build: Builder, attention: Attention, shapes: Shapes, fused: Projections | None = None
+) -> ir.Value:
     """Every layer builds the same nodes to find the columns, and CSE merges them afterwards."""
     packing = attention.packing
     assert packing is not None
@@ -36,7 +37,7 @@ def spread_attention(build: Builder, attention: Attention, shapes: Shapes, fused
             bias = build.op("Gather", bias, columns, axis=axis)
     masked = dataclasses.replace(attention, bias=bias, real=build.op("Gather", attention.real, columns, axis=1))
     if fused:
-        result = fused_spread(build, masked, slots)
+        result = _fused_spread(build, masked, fused, slots)
     else:
         query = spread(attention.query) if attention.packed_queries else attention.query
         dense = dataclasses.replace(masked, query=query, key=spread(attention.key), value=spread(attention.value))
@@ -48,12 +49,12 @@ def spread_attention(build: Builder, attention: Attention, shapes: Shapes, fused
     return build.op("GatherND", result, build.op("Concat", rows, column_numbers, axis=2))
 
 
-def fused_spread(build: Builder, attention: Attention, slots: ir.Value) -> ir.Value:
+def _fused_spread(build: Builder, attention: Attention, projected: Projections, slots: ir.Value) -> ir.Value:
     """Unpack and attend in as few nodes as possible, since in wasm a short text's time depends on their number.
 
     `slots` is [batch, columns], and the bias and the mask are already cut to those columns.
     """
-    (query, key, value), projection_bias = projections(build, ungrouped(build, attention))
+    query, key, value = projected.parts
     places = build.op("Pad", build.op("Unsqueeze", slots, [2]), [0, 0, 1, 0, 0, 0])  # each as (0, slot)
 
     @functools.cache
@@ -65,9 +66,4 @@ def fused_spread(build: Builder, attention: Attention, slots: ir.Value) -> ir.Va
     # As a bias, since WebGPU fails on a mask. MultiHeadAttention does not broadcast it over the queries.
     queries = build.op("Gather", build.op("Shape", slots if attention.packed_queries else inputs[0]), [1])
     bias = build.op("Expand", masking_bias(build, attention), build.op("Concat", queries, [1], axis=0))
-    return build.op(
-        f"{MICROSOFT}.MultiHeadAttention",
-        *(*inputs, projection_bias, None, bias),
-        num_heads=attention.heads,
-        scale=attention.scale,
-    )
+    return projected.attend(build, inputs, bias)
