@@ -85,6 +85,35 @@ class Speed:
 
 
 @dataclass(frozen=True)
+class KeptBlock:
+    name: str  # of its last weight
+    unit: str  # heads or neurons; with grouped heads, key heads
+    kept: int
+    whole: int
+    value_size: int  # of each head; both are 0 for neurons
+    whole_value_size: int
+
+
+@dataclass(frozen=True)
+class PrunedSize:
+    """One size that the search tried. Agreement is before quantizing, on rows that the fitting never saw."""
+
+    work: float
+    speedup: float  # over the whole model in the same precision
+    agreement: float
+    out_of_domain: float | None  # the agreement on built-in samples
+    meets_budget: bool  # with a margin for chance
+
+
+@dataclass(frozen=True)
+class Pruning:
+    work: float  # the share of the blocks' multiply-adds that is left
+    fitted_on: int
+    blocks: tuple[KeptBlock, ...]  # empty if the model stayed whole
+    sizes: tuple[PrunedSize, ...]  # empty if a plan was replayed
+
+
+@dataclass(frozen=True)
 class FileReport:
     precision: str
     path: str  # inside the bundle; of an encoder and a decoder, the decoder's
@@ -96,6 +125,11 @@ class FileReport:
     weights: tuple[WeightReport, ...]
     notes: tuple[str, ...] = ()  # what tuning did
     to_blame: tuple[str, ...] = ()  # the most sensitive layers, if the budget was missed
+    pruning: Pruning | None = None  # with --prune
+
+    @property
+    def is_pruned(self) -> bool:
+        return bool(self.pruning and self.pruning.blocks)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from markupsafe import Markup
 from onnxpress.bundle.layer_chart import layer_bars
 from onnxpress.bundle.previews import first_numbers, thumbnail
 from onnxpress.bundle.templating import fill
+from onnxpress.bundle.trade_chart import trade_chart
 from onnxpress.bundle.verdict import next_command, remarks, summary
 from onnxpress.evaluation.evaluator import MovedSample
 from onnxpress.figures import left_alone
@@ -52,6 +53,7 @@ def write_report(folder: Path, result: BuildResult, command: str, moved: Mapping
         remarks=list(remarks(result)),
         next_command=next_command(result, "OUTPUT"),
         layer_bars=layer_bars,
+        trade_chart=trade_chart,
         left_alone=left_alone,
         thumbnail=thumbnail,
         first_numbers=first_numbers,

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 
 from onnxpress.results import BuildResult, FileReport
+from onnxpress.rewrites import attention
 from onnxpress.runtime.sample import Kind
 from onnxpress.runtime.tasks import find_task
 
@@ -42,6 +43,8 @@ def remarks(result: BuildResult) -> Iterator[str]:
                 f"The {file.precision} file is mostly in a higher precision: {sum(r for _, r in counts)} of its "
                 f"{len(counts)} layers are, with {raised:.0%} of the weights."
             )
+    if any(file.is_pruned for file in result.files):
+        yield "It was pruned for data like yours. On other kinds of input its answers may be far from the original's."
     if result.target == "web" and any(file.speeds for file in result.files):
         yield "The times are not a browser's. `onnxpress verify --browser` measures those."
     if result.target == "gpu" and any(file.speeds for file in result.files):
@@ -52,6 +55,15 @@ def remarks(result: BuildResult) -> Iterator[str]:
     elif result.library:
         why = f"{result.library} gave no answer" if result.library_checks else result.library
         yield f"It was compared with the original's outputs on inputs that onnxpress prepared, since {why}."
+
+
+def pruning_hint(result: BuildResult) -> str | None:
+    """For a model of the kind that gains from pruning, unless that was tried."""
+    has_blocks = any(report.id == attention.REWRITE.id and report.count for report in result.rewrites)
+    is_untried = all(file.pruning is None and file.fidelity for file in result.files)
+    if has_blocks and is_untried and result.passed and find_task(result.task).pruned_metric:
+        return "With a few thousand unlabelled rows as --data, --prune can make it up to twice as fast again."
+    return None
 
 
 def next_command(result: BuildResult, bundle: str) -> str:

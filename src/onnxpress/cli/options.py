@@ -31,7 +31,8 @@ Columns = Annotated[
     list[str] | None, Option("--column", metavar="ROLE=NAME", help="Which column holds what, as in text=review.")
 ]
 Samples = Annotated[
-    int | None, Option(help="The most samples to use.", show_default="256 texts, 64 images or 32 recordings")
+    int | None,
+    Option(help="The most samples to use.", show_default="256 texts, 64 images or 32 recordings; more with --prune"),
 ]
 MinAgreement = Annotated[float | None, Option(help="The least agreement with the original, in the task's own measure.")]
 Outputs = Annotated[

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
@@ -17,10 +17,14 @@ from onnxpress.evaluation.fidelity import Reference
 from onnxpress.progress import Progress
 from onnxpress.quantization.plan import Plan
 from onnxpress.quantization.settings import Settings
+from onnxpress.results import Pruning
 from onnxpress.rewrites.rewrite import Context
 from onnxpress.runtime.processors.processor import Answer
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tensors import Runner, Tensors
+
+if TYPE_CHECKING:
+    from onnxpress.compression.pruning.pruner import Pruner
 
 _MARGIN = 1.2  # the budget must hold with this much more error
 Recipe = Mapping[str, Any]  # what each step chose, by its key. With the same samples it leads to the same file.
@@ -49,6 +53,14 @@ class Goal:
     calibrates: bool
     replayed: SavedPlan | None = None
     expects_same_bytes: bool = False  # the replayed plan is from this version of onnxpress
+    prune_seconds: float = 0
+    least_db: float | None = None  # after pruning: the SQNR on the validation samples that stands for the budget
+
+
+@dataclass(frozen=True)
+class PruningRows:
+    fitting: Sequence[Sample]
+    selection: Reference  # chooses among the sizes
 
 
 @dataclass(frozen=True)
@@ -56,6 +68,10 @@ class Score:
     sqnr: float  # in dB, on the validation samples
     out_of_domain_sqnr: float | None
     meets_budget: bool
+
+    @property
+    def worst_db(self) -> float:
+        return min(self.sqnr, self.sqnr if self.out_of_domain_sqnr is None else self.out_of_domain_sqnr)
 
     def loss_db(self, better: Score) -> float:
         """On the validation samples or on the out-of-domain ones, whichever lose more."""
@@ -72,6 +88,7 @@ class Candidate:
     notes: tuple[str, ...] = ()
     ranking: tuple[str, ...] = ()  # the most sensitive weights first, if they were ranked
     score: Score | None = None
+    pruning: Pruning | None = None
 
     def after(self, key: str, choice: object, model: Calibrated) -> Candidate:
         return dataclasses.replace(self, model=model, recipe={**self.recipe, key: choice}, score=None)
@@ -91,9 +108,12 @@ class Tuner:
         validation: Reference,
         out_of_domain: Reference | None,
         progress: Progress,
+        pruning: PruningRows | None = None,
     ) -> None:
         self.rewritten, self.bench, self.calibration, self.progress = rewritten, bench, calibration, progress
         self.validation, self.out_of_domain = validation, out_of_domain
+        self.pruning = pruning
+        self.pruner: Pruner | str | None = None  # made when first needed, and kept for the next precision
         # The activations' statistics serve every precision.
         self.observed = functools.cache(
             lambda graph: observe(graph, bench, self.feeds("Collecting activation statistics"))
@@ -130,9 +150,10 @@ class Tuner:
         other_sqnr = other.db(other.answers(run)) if out_of_domain and other and model.static_scales else None
         calibrated_on = {sample.id for sample in self.calibration} if model.layer_db else set()
         seen = [sample.id in calibrated_on for sample in self.validation.samples]
-        return Score(
-            self.validation.db(answers), other_sqnr, meets_with_margin(self.validation, answers, seen, goal.budget)
-        )
+        sqnr = self.validation.db(answers)
+        if goal.least_db is not None:
+            return Score(sqnr, other_sqnr, sqnr >= goal.least_db)
+        return Score(sqnr, other_sqnr, meets_with_margin(self.validation, answers, seen, goal.budget))
 
 
 def meets_with_margin(

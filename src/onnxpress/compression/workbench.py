@@ -48,7 +48,10 @@ class Workbench:
         watched = graph.clone()
         connect(watched)
         build, values = Builder(watched), ir.convenience.create_value_mapping(watched.graph)
+        fill_dtypes(watched)
         _only_outputs(watched, [build.op("Identity", values[name]) for name in names])
+        for name, copy in zip(names, watched.graph.outputs, strict=True):
+            copy.dtype = values[name].dtype or copy.dtype
         session = self._open_whole(finished(watched, self._float)[0])
         return (list(session(feed).values()) for feed in feeds)
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxpress.evaluation.checks import CLOSE_DB, Trial, run_trials
+from onnxpress.evaluation.classes import EVERY_CLASS, lost_classes
 from onnxpress.evaluation.fidelity import LabelScorer, Reference
 from onnxpress.evaluation.sampling import AMOUNTS
 from onnxpress.evaluation.timing import take_turns, time_generating, timed
@@ -79,6 +80,9 @@ class Evaluator:
         checks = _holding_at_long_positions(self._trials, checks)
         if self.processor.task.kind is not Kind.FEED:
             checks.append(self._steadiness(run, answers, fidelity.db))
+        if self.processor.metric.classes is not None:
+            lost = lost_classes(self.processor.metric, self._test.expected, answers, budget)
+            checks.append(Check(EVERY_CLASS, not lost, note=f"one class keeps only {lost[0]}" if lost else ""))
         reference_db = self.references.db(self.references.answers(run))
         return Verdict(fidelity, tuple(checks), self._moved(answers), reference_db)
 

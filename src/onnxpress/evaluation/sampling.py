@@ -34,12 +34,17 @@ class Amounts:
     out_of_domain: int
     references: int
     timed: int
+    to_prune: int  # drawn from the user's data with --prune
+    fewest_to_prune: int
 
 
 AMOUNTS = {
-    **dict.fromkeys((Kind.TEXT, Kind.PAIR, Kind.FEED), Amounts(drawn=256, out_of_domain=32, references=8, timed=32)),
-    Kind.IMAGE: Amounts(drawn=64, out_of_domain=6, references=3, timed=4),
-    Kind.AUDIO: Amounts(drawn=32, out_of_domain=6, references=3, timed=4),
+    **dict.fromkeys(
+        (Kind.TEXT, Kind.PAIR, Kind.FEED),
+        Amounts(drawn=256, out_of_domain=32, references=8, timed=32, to_prune=4000, fewest_to_prune=1000),
+    ),
+    Kind.IMAGE: Amounts(drawn=64, out_of_domain=6, references=3, timed=4, to_prune=1000, fewest_to_prune=300),
+    Kind.AUDIO: Amounts(drawn=32, out_of_domain=6, references=3, timed=4, to_prune=1000, fewest_to_prune=300),
 }
 
 
@@ -54,6 +59,9 @@ class Split:
     tuned_on: int
     truncated: int  # how many of the samples are too long for the model
     notes: tuple[str, ...]
+    # With --prune: the samples that the pruned model is fitted to, and those that choose its size.
+    fitting: Sequence[Sample] = ()
+    selection: Sequence[Sample] = ()
 
 
 def choose_samples(
@@ -102,6 +110,36 @@ def split_samples(
         return dataclasses.replace(split, references=in_own_light.references)
     note = "The plan was tuned on photographs in good light only. Build without --plan to tune on dark ones too."
     return dataclasses.replace(in_own_light, test=split.test, notes=(*split.notes, note))
+
+
+def split_for_pruning(processor: Processor, inputs: Sequence[InputSpec], chosen: SampleSet) -> Split:
+    """Half of the samples fit, a quarter choose the size, and a quarter test. A few of the second kind quantize."""
+    amounts, count = AMOUNTS[processor.task.kind], len(chosen.samples)
+    if count < amounts.fewest_to_prune:
+        way_out = "Raise --samples" if chosen.available > count else "Give more; they need no labels"
+        raise OnnxpressError(
+            f"--prune wants {amounts.to_prune:,} rows, and needs at least {amounts.fewest_to_prune:,}, but has "
+            f"{count:,}. {way_out}."
+        )
+    fitting, rest = _halves(chosen.samples)
+    selection, test = _halves(rest)
+    if min(len(fitting) / 2, len(selection), len(test)) < amounts.fewest_to_prune / 8:
+        raise OnnxpressError(
+            "--prune needs more varied rows: those that share a text or a query cannot be split between fitting and "
+            "testing. Give more different ones."
+        )
+    few = tuple(selection[:: -(-len(selection) // (amounts.drawn // 2))])
+    split = split_samples(processor, inputs, SampleSet(few, chosen.origin, len(few), chosen.notes))
+    drawn = [f"{count:,} of {chosen.available:,} samples were drawn; see --samples."] * (chosen.available > count)
+    return dataclasses.replace(
+        split,
+        test=test,
+        tuned_on=count - len(test),
+        truncated=count_truncated(processor, chosen.samples),
+        notes=(*split.notes, *drawn),
+        fitting=fitting,
+        selection=selection,
+    )
 
 
 def _split(processor: Processor, inputs: Sequence[InputSpec], chosen: SampleSet, ours: SampleSet) -> Split:

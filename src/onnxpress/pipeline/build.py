@@ -62,6 +62,8 @@ def build(
     data: Data | None = None,
     column: ColumnNames | None = None,
     samples: int | None = None,
+    prune: bool = False,
+    prune_seconds: float = 600,
     calibration: bool = True,
     min_agreement: float | None = None,
     max_size: int | str | None = None,
@@ -88,6 +90,7 @@ def build(
     """
     model, module = as_module(model, init, weights, tokenizer, preprocessor, example_inputs, dynamic_axes, output_names)
     check_range(search_seconds, "--search-seconds", 0, 10**6)
+    check_range(prune_seconds, "--prune-seconds", 0, 10**6)
     options = BuildOptions(
         task=task,
         precision=None if precision is None else as_names(precision),
@@ -109,6 +112,7 @@ def build(
         block_size=block_size,
         column=as_columns(column) or None,
         samples=samples,
+        prune=prune,
         no_calibration=not calibration,
         min_agreement=min_agreement,
         max_size=None if max_size is None else as_bytes(max_size, "--max-size"),
@@ -132,7 +136,9 @@ def build(
         precisions = choose_precisions(options, source)
         refuse_the_impossible(options, source, precisions, plans)
         source, split = prepare_samples(options, source, data, plans, progress)
-        goals = [resolve_goal(options, item, source, split, plans, search_seconds) for item in precisions]
+        goals = [
+            resolve_goal(options, item, source, split, plans, search_seconds, prune_seconds) for item in precisions
+        ]
         progress("Exporting", None)
         original = export_original(options, source, goals)
         if options.holds(source):
@@ -155,6 +161,11 @@ def _refuse_early(options: BuildOptions, data: Data | None, model_files: list[Pa
     """What can be seen to be wrong before the model is loaded."""
     if isinstance(data, str | os.PathLike) and not as_path(data).exists():
         raise OnnxpressError(f"The data file {os.fspath(data)} does not exist. Check the path given to --data.")
+    if options.prune and (data is None or options.no_verify):
+        raise OnnxpressError(
+            "--prune fits the model to your data, and has to run it. Give a few thousand rows with --data (they need "
+            "no labels), and leave out --no-verify."
+        )
     if options.no_verify and (data is not None or options.min_agreement is not None):
         raise OnnxpressError("With --no-verify the model is never run. Leave that out, or --data and --min-agreement.")
     if any(path.exists() and path.resolve().is_relative_to(output.resolve()) for path in model_files):

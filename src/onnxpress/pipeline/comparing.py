@@ -52,6 +52,8 @@ def compare(
     processor = next((item for item in processors if item.task.kind is not Kind.FEED), None)
     # If any of them dropped its padding, that one knows which positions to leave out.
     processor = processor or next((item for item in processors if item.paddings != {}), reference.processor)
+    if bundle and any(model.pruned for model in bundle.manifest.models.values()):
+        processor = processor.for_pruning()
     chosen = choose_samples(processor, reference.inputs, terms.data, terms.columns, terms.samples)
 
     checks, comparisons = list[Check](), list[Comparison]()
@@ -116,11 +118,11 @@ def compare_with_own_reference(
 def _own_reference(request: SourceOptions, bundle: Bundle) -> SourceOptions:
     """The bundle's fp32 file, or else its source."""
     manifest = bundle.manifest
-    if "fp32" in manifest.models and len(manifest.models) > 1:
+    if "fp32" in manifest.models and len(manifest.models) > 1 and not manifest.models["fp32"].pruned:
         return dataclasses.replace(request, model=str(bundle.model_path("fp32")))
     if manifest.revision is None:
         raise OnnxpressError(
-            f"{bundle.folder} has no fp32 file to compare with, and its source was not on the Hub. "
+            f"{bundle.folder} has no whole fp32 file to compare with, and its source was not on the Hub. "
             f"Name the original: onnxpress verify ORIGINAL {bundle.folder} --data ..."
         )
     return like_bundle(dataclasses.replace(request, model=manifest.source, revision=manifest.revision), bundle)

@@ -29,6 +29,7 @@ class ModelEntry:
     budget: float
     reference_db: float | None  # against the reference answers, when it was built
     passed: bool | None  # both are None if it was not checked then
+    pruned: bool = False  # for one kind of data, so its answers on other kinds may be far from the original's
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,10 @@ def build(
     drop_padding: shared.DropPadding = False,
     exclude: shared.Exclude = None,
     block_size: shared.BlockSize = None,
+    prune: Annotated[
+        bool, Option("--prune", help="Drop the heads and neurons that your --data does not need, within the budget.")
+    ] = False,
+    prune_seconds: Annotated[float, Option(help="After how long --prune tries no further size.")] = 600,
     calibration: Annotated[bool, Option(help="Use the samples to quantize better.")] = True,
     search_seconds: Annotated[
         float, Option(help="How long to search for layers to raise, if the budget is missed.")

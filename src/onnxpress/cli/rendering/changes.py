@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 
 from onnxpress import results
-from onnxpress.bundle.verdict import next_command, remarks, summary
+from onnxpress.bundle.verdict import next_command, pruning_hint, remarks, summary
 from onnxpress.cli.rendering.pieces import VERDICTS, Lines, against_budget, score_lines, shape_text, table
 from onnxpress.figures import closeness, decibels, left_alone, milliseconds, size
 
@@ -28,7 +28,12 @@ def build_lines(result: results.BuildResult) -> Lines:
     yield from _checks(f"Against {result.library}", result.library_checks) if result.library_checks else ()
     for file in result.files:
         has_failure = any(check.passed is False for check in file.checks)
-        lines = [*score_lines(file.fidelity), *file.notes, *_left_alone(file.weights, _NAMES_SHOWN)]
+        lines = [
+            *score_lines(file.fidelity),
+            *_sizes_tried(file),
+            *file.notes,
+            *_left_alone(file.weights, _NAMES_SHOWN),
+        ]
         lines += _checks("Checks", file.checks) if file.passed is None or has_failure else []
         if file.fidelity and not file.fidelity.met:
             lines.append(f"FAILED: {file.fidelity.measure} is {against_budget(file.fidelity)}.")
@@ -38,6 +43,7 @@ def build_lines(result: results.BuildResult) -> Lines:
             )
         yield from [f"{file.precision}:", *(f"  {line}" for line in lines)] if lines else []
     yield from result.notes
+    yield from filter(None, [pruning_hint(result)])
     yield ""
     yield from (f"{file.precision}: {summary(result, file)}." for file in result.files)
     yield from remarks(result)
@@ -84,6 +90,25 @@ def _measurements(result: results.BuildResult) -> Lines:
     yield from table(rows)
     if measure:
         yield f"{'Times are for each sample. ' if speeds else ''}Each 6 dB more halves the error."
+
+
+def _sizes_tried(file: results.FileReport) -> Lines:
+    if not (file.pruning and file.pruning.sizes and file.fidelity):
+        return
+    rows = [["work", "speed", file.fidelity.measure, "out of domain", ""]]
+    for tried in sorted(file.pruning.sizes, key=lambda tried: -tried.work):
+        other = "" if tried.out_of_domain is None else f"{tried.out_of_domain:.3f}"
+        mark = (
+            "chosen"
+            if tried.work == file.pruning.work
+            else ""
+            if tried.meets_budget
+            else "too close to the budget"
+            if tried.agreement >= file.fidelity.budget
+            else "misses the budget"
+        )
+        rows.append([f"{tried.work:.0%}", f"{tried.speedup:.2f}x", f"{tried.agreement:.4f}", other, mark])
+    yield from table(rows)
 
 
 def _rewrites(reports: Sequence[results.RewriteReport]) -> Lines:

@@ -11,6 +11,7 @@ from onnxpress.compression.steps.attention import IntegerAttention
 from onnxpress.compression.steps.convolutions import FloatStem, IntegerConvolutions
 from onnxpress.compression.steps.fallback import PrecisionFallback
 from onnxpress.compression.steps.linear_layers import Calibration, HadamardRotation, StaticScales
+from onnxpress.compression.steps.pruning import Prune
 from onnxpress.compression.steps.step import Step
 from onnxpress.compression.tuner import Candidate, Goal, Recipe, Tuner
 from onnxpress.errors import OnnxpressError
@@ -30,6 +31,7 @@ class PackAndFuse(Step):
 
 
 STEPS: tuple[type[Step], ...] = (
+    Prune,
     PackAndFuse,
     Calibration,
     IntegerConvolutions,
@@ -43,13 +45,14 @@ STEPS: tuple[type[Step], ...] = (
 
 def proposals(tuner: Tuner, goal: Goal) -> Iterator[Candidate]:
     """The fastest candidate that should meet the budget; then, for as long as more are asked for, closer ones."""
-    return _through([step(tuner, goal) for step in STEPS], _start(tuner))
+    return _through(STEPS, tuner, goal, _start(tuner))
 
 
-def _through(steps: Sequence[Step], candidate: Candidate) -> Iterator[Candidate]:
-    for index, step in enumerate(steps):
+def _through(kinds: Sequence[type[Step]], tuner: Tuner, goal: Goal, candidate: Candidate) -> Iterator[Candidate]:
+    for index, kind in enumerate(kinds):
+        step = kind(tuner, goal)
         for shortcut in step.shortcuts(candidate):
-            yield from itertools.islice(_through(steps[index + 1 :], shortcut), 1)
+            yield from itertools.islice(_through(kinds[index + 1 :], tuner, shortcut.goal, shortcut.candidate), 1)
         candidate = yield from step.propose(candidate)
 
 
@@ -65,7 +68,9 @@ def replay(tuner: Tuner, goal: Goal, recipe: Recipe) -> Candidate:
 
 def reads_samples(recipe: Recipe) -> bool:
     """Whether other samples would lead to another file."""
-    return any(recipe.get(step.key) for step in (Calibration, IntegerConvolutions, IntegerAttention, HadamardRotation))
+    return any(
+        recipe.get(step.key) for step in (Prune, Calibration, IntegerConvolutions, IntegerAttention, HadamardRotation)
+    )
 
 
 def _start(tuner: Tuner) -> Candidate:

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from onnxpress.compression.attention import FEWEST_TOKENS, Scales, calibrate_attention, with_integer_attention
-from onnxpress.compression.steps.step import Step, quantizes
+from onnxpress.compression.steps.step import Shortcut, Step, quantizes
 from onnxpress.compression.tuner import Candidate
 from onnxpress.errors import OnnxpressError
 from onnxpress.quantization.plan import Choice
@@ -32,7 +32,7 @@ class IntegerAttention(Step):
     def choose(self, candidate: Candidate) -> Candidate:
         return candidate
 
-    def shortcuts(self, candidate: Candidate) -> Iterator[Candidate]:
+    def shortcuts(self, candidate: Candidate) -> Iterator[Shortcut]:
         tuner, settings = self.tuner, self.goal.settings
         suits = settings.target is CPU and quantizes_activations(settings) and quantizes(candidate)
         if not suits or tuner.tokens_a_sample(candidate) < FEWEST_TOKENS:
@@ -43,7 +43,8 @@ class IntegerAttention(Step):
         for numbers in self._options(candidate, scales):
             faster, score = tuner.scored(self._with(candidate, scales, numbers), self.goal, "Trying int8 attention")
             if score.meets_budget and score.loss_db(in_float) <= _MOST_LOSS_DB:
-                yield faster.noting(f"{len(numbers)} of {len(scales)} attention layers with long inputs are in int8.")
+                note = f"{len(numbers)} of {len(scales)} attention layers with long inputs are in int8."
+                yield Shortcut(faster.noting(note), self.goal)
                 return
 
     def _calibrated(self, candidate: Candidate) -> Scales:

@@ -16,6 +16,7 @@ from onnxpress.quantization.schemes import quantizes_activations
 # Static scales are tried on the layers that lose at most this much, and kept if the whole model loses little.
 _STATIC_LAYER_LOSSES_DB = (6.0, 4.5, 3.0)
 _STATIC_MODEL_LOSS_DB = 2.0
+_AMPLE_DB = 42.0  # or if it stays above this, which is an error of under 1%
 _FEWEST_UNSEEN, _MANY_TOKENS = 16, 160  # half as many samples will do if each has many tokens, as an image has
 
 
@@ -62,7 +63,9 @@ class StaticScales(Step):
             static, score = self.tuner.scored(
                 self.apply(candidate, names), self.goal, "Trying static activation scales"
             )
-            if score.meets_budget and score.loss_db(per_token) <= _STATIC_MODEL_LOSS_DB:
+            if score.meets_budget and (
+                score.loss_db(per_token) <= _STATIC_MODEL_LOSS_DB or score.worst_db >= _AMPLE_DB
+            ):
                 layers = sum(candidate.model.plan[name].scheme != STATIC for name in candidate.model.layer_db)
                 yield static.noting(f"{len(names)} of {layers} linear layers have a static activation scale.")
                 break

@@ -5,13 +5,18 @@ from __future__ import annotations
 import abc
 import dataclasses
 from collections.abc import Generator, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from onnxpress.compression.tuner import Candidate, Goal, Recipe, Tuner
 from onnxpress.errors import OnnxpressError
 
 # Yields candidates that are ready to be written and tested, and returns the one for the next step to work on.
 Proposals = Generator[Candidate, None, Candidate]
+
+
+class Shortcut(NamedTuple):
+    candidate: Candidate
+    goal: Goal  # for the later steps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +37,7 @@ class Step(abc.ABC):
         yield from ()
         return self.choose(candidate)
 
-    def shortcuts(self, candidate: Candidate) -> Iterator[Candidate]:
+    def shortcuts(self, candidate: Candidate) -> Iterator[Shortcut]:
         """Faster but lossier candidates. Each gets one try through the later steps, before `propose` is asked."""
         return iter(())
 

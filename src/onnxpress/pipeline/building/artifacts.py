@@ -36,7 +36,7 @@ class Artifact:
     reference_db: float | None = None
 
     def evaluated(self, evaluator: Evaluator, sandbox: Sandbox, graph_checked: bool = True) -> Artifact:
-        is_exact = self.goal.settings.precision is FP32
+        is_exact = self.goal.settings.precision is FP32 and not self.report.is_pruned
         try:
             run = evaluator.processor.open(self.files[0], sandbox.open)
             verdict = evaluator.verdict(run, self.goal.budget, is_exact, graph_checked)

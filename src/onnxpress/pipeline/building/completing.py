@@ -71,7 +71,9 @@ def write_whole_manifest(
         hash_files(folder),
         result.target,
         {
-            name: ModelEntry(item.report.path, item.plan.budget, item.reference_db, verdicts[name])
+            name: ModelEntry(
+                item.report.path, item.plan.budget, item.reference_db, verdicts[name], item.report.is_pruned
+            )
             for name, item in artifacts.items()
         },
         options.given(),

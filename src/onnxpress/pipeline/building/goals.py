@@ -40,6 +40,12 @@ def refuse_the_impossible(
     if options.is_for_web:
         refuse_too_large(source.size, precisions, any_will_do=options.is_auto)
     _refuse_dropping_the_answer(options.outputs, source.processor.task)
+    if options.prune and source.processor.generates:
+        raise OnnxpressError(
+            f"--prune is not for models that generate, as {source.processor.task.name} does. Leave it out."
+        )
+    if options.prune and not options.holds(source):
+        raise OnnxpressError(f"--prune has to run the model in fp32, but {why_streamed(True)}. Leave it out.")
     needs_tuning = options.is_auto or any(any(plan.recipe.values()) for plan in plans.by_precision.values())
     if needs_tuning and not options.holds(source):
         raise OnnxpressError(
@@ -49,7 +55,13 @@ def refuse_the_impossible(
 
 
 def resolve_goal(
-    options: BuildOptions, precision: Precision, source: Source, split: Split, plans: SavedPlans, search_seconds: float
+    options: BuildOptions,
+    precision: Precision,
+    source: Source,
+    split: Split,
+    plans: SavedPlans,
+    search_seconds: float,
+    prune_seconds: float,
 ) -> Goal:
     task, saved, settings = source.processor.task, plans.by_precision.get(precision.name), options.settings(precision)
     given = saved.budget if saved and options.min_agreement is None else options.min_agreement
@@ -66,6 +78,7 @@ def resolve_goal(
         not options.no_calibration,
         saved,
         plans.is_this_version,
+        prune_seconds,
     )
 
 

@@ -11,7 +11,7 @@ from onnxpress.bundle.staging import Stage
 from onnxpress.compression.finishing import finished
 from onnxpress.compression.rewriting import fp32_checker, rewrite_checked
 from onnxpress.compression.steps import proposals, reads_samples, replay
-from onnxpress.compression.tuner import Candidate, Goal, SavedPlan, Tuner
+from onnxpress.compression.tuner import Candidate, Goal, PruningRows, SavedPlan, Tuner
 from onnxpress.compression.workbench import Workbench
 from onnxpress.errors import OnnxpressError
 from onnxpress.evaluation.checks import Trial, make_trial
@@ -74,7 +74,10 @@ class _Builder:
         self.evaluator = Evaluator(run, self._processor, split.test, split.references, trials)
         self._validation = Reference.of(run, self._processor, split.validation)
         self._out_of_domain = Reference.of(run, self._processor, split.out_of_domain) if split.out_of_domain else None
-        self._fingerprint = fingerprint(self._processor, split.calibration)
+        self._fingerprint = fingerprint(self._processor, [*split.calibration, *split.fitting])
+        self._pruning = (
+            PruningRows(split.fitting, Reference.of(run, self._processor, split.selection)) if split.fitting else None
+        )
         self.tuners: dict[Target, Tuner] = {}  # a browser's two engines each get a graph of their own
 
     def build(self, goal: Goal) -> Artifact:
@@ -85,7 +88,8 @@ class _Builder:
             artifact = self._evaluate(tuner, goal, candidate.noting(*retried))
             if artifact.report.fidelity is None:  # it does not load, or it crashes
                 return artifact
-            if artifact.report.fidelity.met:
+            # A check that a pruned model fails may well hold for a larger one.
+            if artifact.report.fidelity.met and (none_failed(artifact.report.checks) or not artifact.report.is_pruned):
                 break
         self._progress(f"Timing {artifact.report.precision}", None)
         run = self._processor.open(artifact.files[0], Session)
@@ -109,7 +113,7 @@ class _Builder:
             rewritten = rewrite_checked(self._original.export.graph, goal.rewriting, check, self._progress)
             calibration = self._split.calibration if goal.calibrates else ()
             self.tuners[target] = Tuner(
-                rewritten, bench, calibration, self._validation, self._out_of_domain, self._progress
+                rewritten, bench, calibration, self._validation, self._out_of_domain, self._progress, self._pruning
             )
         return self.tuners[target]
 
@@ -139,7 +143,7 @@ class _Builder:
         plan = SavedPlan(candidate.recipe, goal.budget, self._fingerprint, self._split.origin, "")
         artifact = write_artifact(self._stage.bundle, goal, model, weights, plan, self._progress)
         self._progress(f"Checking {artifact.report.precision}", None)
-        artifact = artifact.evaluated(self.evaluator, self._sandbox)
+        artifact = artifact.reporting(pruning=candidate.pruning).evaluated(self.evaluator, self._sandbox)
         missed = artifact.report.fidelity is not None and not artifact.report.fidelity.met
         return artifact.reporting(notes=candidate.notes, to_blame=candidate.ranking[:_BLAMED] if missed else ())
 

@@ -46,6 +46,7 @@ class BuildOptions:
     block_size: int | None
     column: Mapping[str, str] | None
     samples: int | None
+    prune: bool
     no_calibration: bool
     min_agreement: float | None
     max_size: int | None

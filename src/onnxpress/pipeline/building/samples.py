@@ -6,7 +6,15 @@ import dataclasses
 from typing import Any
 
 from onnxpress.data.reading import Data
-from onnxpress.evaluation.sampling import CONTINUED_TOKENS, Split, choose_samples, split_samples, with_continuations
+from onnxpress.evaluation.sampling import (
+    AMOUNTS,
+    CONTINUED_TOKENS,
+    Split,
+    choose_samples,
+    split_for_pruning,
+    split_samples,
+    with_continuations,
+)
 from onnxpress.export.source import Source
 from onnxpress.pipeline.building.options import BuildOptions
 from onnxpress.pipeline.building.saved_plans import SavedPlans
@@ -21,13 +29,19 @@ _STREAMED_TOKENS = COMPARED_POSITIONS  # a streamed original reads all its weigh
 def prepare_samples(
     options: BuildOptions, source: Source, data: Data | None, plans: SavedPlans, progress: Progress
 ) -> tuple[Source, Split]:
-    chosen = choose_samples(source.processor, source.inputs, data, options.column, options.samples)
+    limit = options.samples
+    if options.prune:
+        limit = AMOUNTS[source.processor.task.kind].to_prune if limit is None else limit
+        source = dataclasses.replace(source, processor=source.processor.for_pruning())
+    chosen = choose_samples(source.processor, source.inputs, data, options.column, limit)
     saved = source.processor
     if isinstance(saved, ZeroShotProcessor) and options.labels is None:
         source = _with_candidates_from_data(source, saved, chosen)
-    split = split_samples(
-        source.processor, source.inputs, chosen, {plan.samples for plan in plans.by_precision.values()}
-    )
+    if options.prune:
+        split = split_for_pruning(source.processor, source.inputs, chosen)
+    else:
+        replayed = {plan.samples for plan in plans.by_precision.values()}
+        split = split_samples(source.processor, source.inputs, chosen, replayed)
     if source.processor is not saved:  # the reference answers go into the bundle, so they are for its own candidates
         references = [dataclasses.replace(sample, candidates=saved.labels) for sample in split.references]
         split = dataclasses.replace(split, references=references)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import abc
+import copy
 import dataclasses
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from tokenizers import Encoding
@@ -104,6 +105,7 @@ class Processor(abc.ABC):
     options: ClassVar[tuple[str, ...]] = ()  # those of `_WHY_NOT` that it takes
     generates: ClassVar[bool] = False  # its model is run a token at a time, with a cache
     paddings: Paddings | None = None  # the inputs that mark padding, if their names do not tell
+    _metric: Metric | None = None
 
     def __init__(self, task: Task, files: ModelFiles) -> None:
         self.task, self.text_settings, self.config = task, files.text, files.json("config.json")
@@ -118,7 +120,15 @@ class Processor(abc.ABC):
 
     @property
     def metric(self) -> Metric:
-        return self.task.regression if self.task.regression and self.is_regression else self.task.metric
+        return self._metric or (
+            self.task.regression if self.task.regression and self.is_regression else self.task.metric
+        )
+
+    def for_pruning(self) -> Self:
+        """A copy whose metric is the one that a pruned model is held to."""
+        judging = copy.copy(self)
+        judging._metric = self.task.pruned_metric(self) if self.task.pruned_metric else None
+        return judging
 
     def open(self, path: Path, open_file: OpenFile) -> Runner:
         """The model whose main file is `path`. `open_file` chooses the engine."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -64,6 +65,18 @@ def same_label(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
         for a, b in zip(expected, actual, strict=True)
     ]
     return sum(int(flags.sum()) for flags in same) / max(sum(flags.size for flags in same), 1)
+
+
+def _labels_kept(expected: Sequence[Answer], actual: Sequence[Answer]) -> Iterator[tuple[object, bool]]:
+    for a, b in zip(expected, actual, strict=True):
+        if a.independent:
+            yield from (((label, yes), yes == (b.values[label] > 0)) for label, yes in enumerate(a.values > 0))
+        else:
+            yield a.values.argmax(), a.values.argmax() == b.values.argmax()
+
+
+def class_by_class(processor: Processor) -> Metric:
+    return processor.metric if processor.is_regression else dataclasses.replace(processor.metric, classes=_labels_kept)
 
 
 def cosine(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:

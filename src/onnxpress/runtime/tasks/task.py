@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from onnxpress.results import Prediction
@@ -25,6 +25,8 @@ class Metric:
     in_words: str  # for the verdict; a template with {value}, {samples} and their product, {count}
     counts_samples: bool = False  # agreement is the share of samples whose answer is the same
     divergence: Comparison | None = None
+    # Each class that the original gives, as often as it does, and whether the other model gives it there too.
+    classes: Callable[[Sequence[Answer], Sequence[Answer]], Iterable[tuple[object, bool]]] | None = None
 
     def budget(self, samples: int, leeway: float = 1, given: float | None = None) -> float:
         """The user's, or else `least` with `leeway` times its disagreement and room for chance among few samples."""
@@ -70,6 +72,8 @@ class Task:
     predict: Callable[[Answer, Processor], Prediction]
     metric: Metric
     regression: Metric | None = None  # in place of `metric`, for a head that predicts values and not classes
+    # For tasks that are worth pruning: what a pruned model is held to, since its errors are not spread evenly.
+    pruned_metric: Callable[[Processor], Metric] | None = None
     scorer: Scorer | None = None
     usage: Usage
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnxpress.runtime.processors.text import PairProcessor
 from onnxpress.runtime.sample import TEXTS
-from onnxpress.runtime.tasks.scoring import ACCURACY, SAME_LABEL, SAME_VALUES, classify, same_label
+from onnxpress.runtime.tasks.scoring import ACCURACY, SAME_LABEL, SAME_VALUES, class_by_class, classify, same_label
 from onnxpress.runtime.tasks.task import Metric, Task, Usage
 
 _EXAMPLE = '["The parcel came a day early."]'
@@ -16,6 +16,7 @@ TASK = Task(
     predict=classify,
     metric=Metric("label agreement", same_label, 0.98, SAME_LABEL, counts_samples=True),
     regression=SAME_VALUES,
+    pruned_metric=class_by_class,
     scorer=ACCURACY,
     usage=Usage(_EXAMPLE, "labels[0]", tokenizer_arguments=_EXAMPLE, browser_arguments=_EXAMPLE),
 )

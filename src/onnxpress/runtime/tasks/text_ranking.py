@@ -51,6 +51,7 @@ TASK = Task(
     read=lambda outputs: outputs["logits"].ravel(),
     predict=_predict,
     metric=Metric("rank correlation", _rank_correlation, 0.98, "a rank correlation of {value:.4f} on {samples}"),
+    pruned_metric=lambda processor: processor.metric,
     scorer=Scorer("MRR", labelled, _reciprocal_ranks, mean),
     usage=Usage(
         '["Paris is in France.", "Bees make honey."], query="Where is Paris?"',

@@ -76,6 +76,26 @@ def _predict(answer: Answer, processor: Processor) -> Prediction:
     return Prediction(spans=tuple(spans))
 
 
+def _by_entities(processor: Processor) -> Metric:
+    """Most tokens are outside any entity, so a tagger that found none at all would still agree on most of them."""
+
+    def found(answers: Sequence[Answer]) -> set[tuple[int, int, int, str | None]]:
+        spans = (_predict(answer, processor).spans or () for answer in answers)
+        return {(number, span.start, span.end, span.label) for number, own in enumerate(spans) for span in own}
+
+    def f1(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
+        theirs, ours = found(expected), found(actual)
+        return 2 * len(theirs & ours) / (len(theirs) + len(ours)) if theirs or ours else 1.0
+
+    def kept(expected: Sequence[Answer], actual: Sequence[Answer]) -> list[tuple[object, bool]]:
+        ours = found(actual)
+        return [(entity[-1], entity in ours) for entity in found(expected)]
+
+    return Metric(
+        "entity agreement", f1, 0.92, "an F1 of {value:.3f} against the original's entities in {samples}", classes=kept
+    )
+
+
 def _tagged(samples: Sequence[Sample]) -> list[Sample]:
     return [Sample(" ".join(s.tokens), tokens=s.tokens, tags=s.tags) for s in samples if s.tokens and s.tags]
 
@@ -105,6 +125,7 @@ TASK = Task(
     token_outputs=("logits",),
     predict=_predict,
     metric=Metric("tag agreement", same_label, 0.98, "the same tag on {value:.1%} of the tokens in {samples}"),
+    pruned_metric=_by_entities,
     scorer=Scorer("entity F1", _tagged, _counts, lambda rows: float(2 * rows[:, 0].sum() / max(rows[:, 1:].sum(), 1))),
     usage=Usage(_EXAMPLE, "spans", tokenizer_arguments=_EXAMPLE, browser_arguments=_EXAMPLE),
 )

@@ -1,0 +1,1 @@
+"""Structured pruning without training: drop the heads and neurons that a task does not need, and refit the rest."""

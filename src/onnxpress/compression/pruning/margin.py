@@ -1,0 +1,40 @@
+"""How much more error a pruned model could have, and still be expected to meet its budget on further rows."""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+import itertools
+import math
+import statistics
+from collections.abc import Sequence
+
+from onnxpress.evaluation.classes import lost_classes
+from onnxpress.evaluation.fidelity import Reference
+from onnxpress.runtime.processors.processor import Answer
+
+_FOLDS, _ONE_SIDED_95 = 10, 1.645
+_MOST_DB, _STEP_DB = 12, 0.25
+
+
+def spare_db(reference: Reference, answers: Sequence[Answer], budget: float) -> float:
+    """Negative if the error has to shrink."""
+    levels = [step * _STEP_DB for step in range(-int(_MOST_DB / _STEP_DB), int(_MOST_DB / _STEP_DB) + 1)]
+    failing = bisect.bisect_left(levels, True, lo=1, key=lambda db: not _holds(reference, answers, budget, db))
+    return levels[failing - 1]
+
+
+def _holds(reference: Reference, answers: Sequence[Answer], budget: float, more_db: float) -> bool:
+    metric, expected, stretch = reference.processor.metric, reference.expected, 10 ** (more_db / 20)
+    worse = [
+        dataclasses.replace(answer, values=right.values + (answer.values - right.values) * stretch)
+        for right, answer in zip(expected, answers, strict=True)
+    ]
+    agreement = reference.fidelity(worse, budget).agreement
+    if metric.counts_samples:  # as in Wilson's interval, the spread is the one that the budget itself would have
+        error = math.sqrt(budget * (1 - budget) / len(expected))
+    else:  # neighbouring rows may be alike, as one query's documents are, so they stay in one fold
+        ends = [len(expected) * fold // _FOLDS for fold in range(_FOLDS + 1)]
+        folds = [metric.agreement(expected[a:b], worse[a:b]) for a, b in itertools.pairwise(ends) if b > a]
+        error = statistics.stdev(folds) / math.sqrt(len(folds))
+    return agreement - _ONE_SIDED_95 * error >= budget and not lost_classes(metric, expected, worse, budget)

@@ -1,0 +1,37 @@
+"""Whether a model keeps each of the original's classes. An average can hide the loss of a rare one."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from onnxpress.runtime.processors.processor import Answer
+from onnxpress.runtime.tasks.task import Metric
+
+EVERY_CLASS = "each class by itself"  # the check's name
+_LEEWAY = 4  # a class may lose this many times the share that the budget allows to all of them together
+_FALSE_ALARMS = 0.05  # among all the classes
+
+
+def lost_classes(metric: Metric, expected: Sequence[Answer], actual: Sequence[Answer], budget: float) -> list[str]:
+    """For each class that loses too many of its members, and more than chance would explain: how many it keeps."""
+    members = list(metric.classes(expected, actual)) if metric.classes else []
+    totals, losses = Counter(name for name, _ in members), Counter(name for name, is_kept in members if not is_kept)
+    allowed = min(max(1 - budget, 1e-6), 1 / (_LEEWAY + 1))
+    return [
+        f"{totals[name] - lost} of {totals[name]}"
+        for name, lost in losses.items()
+        if lost > _LEEWAY * allowed * totals[name]
+        and _chance(lost, totals[name], allowed) < _FALSE_ALARMS / len(totals)
+    ]
+
+
+def _chance(count: int, total: int, share: float) -> float:
+    """Of `count` or more among `total`, by the binomial distribution."""
+
+    def log_term(k: int) -> float:
+        ways = math.lgamma(total + 1) - math.lgamma(k + 1) - math.lgamma(total - k + 1)
+        return ways + k * math.log(share) + (total - k) * math.log1p(-share)
+
+    return sum(math.exp(log_term(k)) for k in range(count, total + 1))
