@@ -19,13 +19,15 @@ if TYPE_CHECKING:
     from onnxpress.pipeline.optimize import optimize
     from onnxpress.pipeline.push import push
     from onnxpress.pipeline.quantize import quantize
-    from onnxpress.pipeline.serve import serve
+    from onnxpress.pipeline.run import run
+    from onnxpress.pipeline.serve import asgi_app, serve
     from onnxpress.pipeline.verify import verify
-    from onnxpress.runtime.model import load, run
+    from onnxpress.runtime.model import load
 
 __version__ = "0.2.0"
 __all__ = [
     "OnnxpressError",
+    "asgi_app",
     "bench",
     "build",
     "inspect",
@@ -43,10 +45,10 @@ def __getattr__(name: str) -> Any:
     # Each function brings only the libraries that it needs, and only when it is first asked for.
     if name not in __all__:
         raise AttributeError(f"module 'onnxpress' has no attribute {name!r}")
-    module = "onnxpress.runtime.model" if name in ("load", "run") else f"onnxpress.pipeline.{name}"
+    module = {"load": "runtime.model", "asgi_app": "pipeline.serve"}.get(name, f"pipeline.{name}")
     try:
         with needing_the_full_install(f"`{name}`"):
-            return getattr(importlib.import_module(module), name)
+            return getattr(importlib.import_module(f"onnxpress.{module}"), name)
     except OnnxpressError as error:
         return functools.partial(_refuse, error)  # when it is called, so that help() and `import *` still work
 

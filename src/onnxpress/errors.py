@@ -40,8 +40,20 @@ def needing_the_full_install(what: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         raise OnnxpressError(
             f"{what} needs {str(error.name).partition('.')[0]}, which is not installed. onnxpress-runtime only loads, "
-            "runs and verifies bundles. For everything else, run `pip uninstall onnxpress-runtime`, and then "
+            "runs, serves and verifies bundles. For everything else, run `pip uninstall onnxpress-runtime`, and then "
             "`pip install .` in a clone of onnxpress."
+        ) from error
+
+
+@contextlib.contextmanager
+def needing_an_extra(what: str, extra: str) -> Iterator[None]:
+    """Around the imports that onnxpress-runtime has only with that extra."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise OnnxpressError(
+            f"{what} needs {str(error.name).partition('.')[0]}, which is not installed. Run "
+            f'`pip install "./runtime[{extra}]"` in a clone of onnxpress.'
         ) from error
 
 

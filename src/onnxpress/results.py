@@ -305,6 +305,18 @@ class Segment:
 
 
 @dataclass(frozen=True)
+class Box:
+    """An object, in the pixels of the image as it was given."""
+
+    label: str
+    score: float
+    xmin: float
+    ymin: float
+    xmax: float
+    ymax: float
+
+
+@dataclass(frozen=True)
 class Prediction:
     """What a model says of one input. Each task fills the fields that it has."""
 
@@ -316,3 +328,18 @@ class Prediction:
     truncated: bool = False  # the text or recording was too long, and a part of it was not read
     text: str | None = None  # a transcript, or generated text
     segments: tuple[Segment, ...] | None = None  # a transcript, chunk by chunk
+    boxes: tuple[Box, ...] | None = None  # the likeliest first
+    sparse: dict[int, float] | None = None  # a weight by token id, for those that are not zero
+    vectors: tuple[tuple[float, ...], ...] | None = None  # one for each token, for late interaction
+    finish_reason: str | None = None  # why generated text ends: "stop", or "length" if it ran out of room
+    new_tokens: int | None = None  # in generated text
+
+
+@dataclass(frozen=True)
+class RunResult:
+    output: Path
+    rows: int  # the output has one for each of the data's, in the same order
+    failed: int  # rows with an error in place of a prediction
+    truncated: int
+    failures: tuple[str, ...]  # the first few errors, each with the number of its row
+    notes: tuple[str, ...]

@@ -13,7 +13,7 @@ from onnxpress.data.built_in import built_in_samples
 from onnxpress.export.opening import open_source
 from onnxpress.export.source import SourceOptions
 from onnxpress.runtime.generation.decoder import with_empty_cache
-from onnxpress.runtime.generation.greedy import Rules, greedy
+from onnxpress.runtime.generation.decoding import Rules, generate
 from onnxpress.runtime.sample import Kind
 from onnxpress.runtime.session import Session
 
@@ -237,5 +237,5 @@ def test_rules_force_suppress_and_end():
             yield np.array([logits], float)
 
     config = {"forced_bos_token_id": 3, "suppress_tokens": [1], "begin_suppress_tokens": [0], "eos_token_id": [0]}
-    *_, rows = greedy(steps(), Rules.of(config), [[]], 10)
-    assert rows == [[3, 2, 2]]
+    *_, rows = generate(steps(), Rules.of(config), [[]], 10)
+    assert rows[0].tokens == [3, 2, 2]

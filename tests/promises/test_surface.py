@@ -48,7 +48,7 @@ def surface():
     for name in onnxpress.__all__:
         item = getattr(onnxpress, name)
         yield from [f"class {name}"] if isinstance(item, type) else signature_lines(name, item)
-    for kind, methods in ((Model, ["__call__"]), (Server, ["wait", "close", "__enter__"])):
+    for kind, methods in ((Model, ["__call__", "embed"]), (Server, ["wait", "close", "__enter__"])):
         for method in methods:
             yield from signature_lines(f"{kind.__name__}.{method}", getattr(kind, method))
     for name, kind in RESULTS.items():
@@ -80,18 +80,18 @@ def test_the_version(capsys):
 
 def test_the_objects_that_load_and_serve_return_keep_their_attributes():
     model = onnxpress.load(BUNDLE)
-    assert {name: getattr(model, name) for name in dir(model) if name[0] != "_"} == {
+    assert {name: getattr(model, name) for name in dir(model) if name[0] != "_" and name != "embed"} == {
         "task": "text-classification",
         "precision": "int8",
     }
-    with Server(lambda name: None) as server:
+    with onnxpress.serve(BUNDLE, port=0) as server:
         assert [name for name in dir(server) if name[0] != "_"] == ["close", "url", "wait"]
 
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_each_flag_is_a_keyword_of_the_same_name_and_default(name):
     keywords = dict(inspect.signature(getattr(onnxpress, name)).parameters)
-    flags = {item.name: item for item in COMMANDS[name].params if item.name not in ("as_json", "timestamps")}
+    flags = {item.name: item for item in COMMANDS[name].params if item.name not in ("as_json", "timestamps", "draw")}
     assert set(flags) == set(keywords) - {"progress", "on_text"}
     for keyword, flag in flags.items():
         assert flag.param_type_name == "argument" or flag.opts[0] == f"--{keyword.replace('_', '-')}"

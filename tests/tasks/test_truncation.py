@@ -135,7 +135,9 @@ def test_the_library_never_gets_more_of_a_longer_text(family, way, monkeypatch):
             "input_ids"
         ].shape == (1, 32)
     elif way in ("generation", "chat"):
-        assert processor_of("text-generation", options, stored).is_truncated(Sample(text, is_chat=way == "chat"))
+        assert processor_of("text-generation", options, stored).is_truncated(
+            Sample(text, messages=({"role": "user", "content": text},) if way == "chat" else None)
+        )
     else:
         assert 0 < len(encoder.tokenize(text, None if way == "text" else text).overflowing) < 20
     assert 0 < max(sizes) < 20_000

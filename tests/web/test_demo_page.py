@@ -19,11 +19,10 @@ from onnxpress.runtime.bundle import open_bundle
 from onnxpress.runtime.processors.windows import MAX_CHARACTERS
 from onnxpress.runtime.sample import Kind
 from onnxpress.web import server as serving
-from onnxpress.web.folder import local_runtime
 from onnxpress.web.harness import open_harness
 from onnxpress.web.page_tokens import check_page_tokens
-from onnxpress.web.runtime import FILES, cached_runtime
-from onnxpress.web.server import Server, file_inside
+from onnxpress.web.runtime import FILES, cached_runtime, local_runtime
+from onnxpress.web.site import file_inside, serve_site
 
 pytestmark = pytest.mark.usefixtures("browser_at_hand")
 
@@ -78,7 +77,7 @@ def visit(harness, page, bundle):
     files = {name: bundle / name for name in opened.manifest.hashes}
     checks = check_page_tokens(harness, files, processor := opened.processor(), [])
     assert [check.passed for check in checks] == [True] * (processor.task.kind is not Kind.AUDIO), checks
-    with Server(host) as server:
+    with serve_site(host) as server:
         page.goto(server.url)
         assert status(page).startswith("Ready")
         yield
@@ -282,7 +281,7 @@ def test_the_cards_snippet_gives_pythons_score_for_a_long_pair(page, ranker):
     }"""
     host = Host(ranker)
     host.instead["snippet.js"] = snippet.encode()
-    with Server(host) as server:
+    with serve_site(host) as server:
         page.goto(f"{server.url}config.json")
         logit = page.evaluate(script, [library, paths])
     (score,) = pythons_scores(ranker, LONG, ["Paris is in France."])  # the sigmoid of its logit
@@ -293,7 +292,7 @@ def test_each_missing_file_is_named_and_trying_again_goes_on(page, ranker):
     names = ["model.json", "worker.js", "runtime.json", FILES["transformers"].name, "config.json", "tokenizer.json"]
     names += ["tokenizer_config.json", MODEL, FILES["mjs"].name, FILES["wasm"].name]
     host = Host(ranker)
-    with Server(host) as server:
+    with serve_site(host) as server:
         for name in names:
             host.instead = {name: None}
             page.goto(server.url) if name == names[0] else page.get_by_role("button", name="Try again").click()
@@ -318,7 +317,7 @@ def test_a_download_that_stops_halfway_is_named(page, ranker, monkeypatch, stall
     monkeypatch.setattr(serving.shutil, "copyfileobj", send_a_part)
     if stalls:
         host.instead["downloads.js"] = script.replace("STALL_SECONDS = 30", "STALL_SECONDS = 3").encode()
-    with Server(host) as server:
+    with serve_site(host) as server:
         page.goto(server.url)
         # On a busy machine, another file may take longer than this short patience.
         while MODEL not in (said := status(page)) and "nothing came" in said:

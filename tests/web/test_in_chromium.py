@@ -20,8 +20,8 @@ from onnxpress.runtime.manifest import hash_files, read_manifest, write_manifest
 from onnxpress.runtime.session import Session
 from onnxpress.web.chromium import launched_chromium
 from onnxpress.web.harness import Harness, open_harness
-from onnxpress.web.server import Server, file_inside
 from onnxpress.web.session import BrowserLoadError, BrowserSession
+from onnxpress.web.site import file_inside, serve_site
 
 pytestmark = pytest.mark.usefixtures("browser_at_hand")
 
@@ -79,7 +79,7 @@ def percentages(prediction):
 
 def test_a_classifier_in_chunks_runs_from_a_sub_path_and_its_labels_stay_text(classifier):
     assert (classifier / "onnx/model_quantized.onnx_data_1").is_file()
-    server = Server(lambda name: file_inside(classifier, name.removeprefix("some/my site/")))
+    server = serve_site(lambda name: file_inside(classifier, name.removeprefix("some/my site/")))
     with visit(server, "some/my%20site/") as page:
         (expected,) = onnxpress.run(classifier, [page.input_value("textarea")])
         assert bars(page) == pytest.approx(percentages(expected), abs=0.5)

@@ -9,7 +9,7 @@ import pytest
 
 from onnxpress import OnnxpressError
 from onnxpress.web import runtime
-from onnxpress.web.server import Server
+from onnxpress.web.site import serve_site
 
 CONTENT = b"export default 1"
 
@@ -35,7 +35,7 @@ def offered(request, tmp_path, monkeypatch):
     monkeypatch.setattr(runtime, "FILES", {"a": pinned})
     monkeypatch.setattr(runtime.shutil, "which", lambda name: name if request.param == name else None)
     monkeypatch.setattr(subprocess, "run", npm)
-    with Server(lambda name: state.content if name == "npm/p@1/dist/a.js" else None) as server:
+    with serve_site(lambda name: state.content if name == "npm/p@1/dist/a.js" else None) as server:
         monkeypatch.setattr(runtime, "CDN", f"{server.url}npm")
         yield state
 

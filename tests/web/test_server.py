@@ -4,7 +4,8 @@ import urllib.parse
 import pytest
 
 from onnxpress import OnnxpressError
-from onnxpress.web.server import Server, file_inside
+from onnxpress.web.server import Server
+from onnxpress.web.site import file_inside, serve_site
 
 
 @pytest.fixture
@@ -18,7 +19,7 @@ def server(tmp_path):
         (site / name).write_text(name)
     for name, target in {"out": "../secret", "up": "..", "env": ".env", "loop": "loop", "in.js": "a b.mjs"}.items():
         (site / name).symlink_to(target)
-    with Server(lambda name: file_inside(site, name)) as server:
+    with serve_site(lambda name: file_inside(site, name)) as server:
         yield server
 
 
@@ -61,9 +62,9 @@ def test_only_this_machines_names_and_only_reading(server):
     assert server.url.startswith("http://127.0.0.1:")
     hosts = {"localhost:8000": 200, "site.example": 403, "localhost.site.example:80": 403, "": 403}
     assert {host: ask(server, "/", Host=host)[0].status for host in hosts} == hosts
-    assert ask(server, "/index.html", "PUT")[0].status == 501
+    assert ask(server, "/index.html", "PUT")[0].status == 405
 
 
 def test_a_port_in_use_is_refused(server):
     with pytest.raises(OnnxpressError, match="Choose another --port"):
-        Server({}.get, urllib.parse.urlsplit(server.url).port)
+        Server(None, port=urllib.parse.urlsplit(server.url).port)

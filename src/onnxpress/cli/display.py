@@ -46,11 +46,14 @@ def showing_progress(first: str, animated: bool = True) -> Iterator[Progress]:
         yield update
 
 
+def keywords_of(context: Context) -> dict[str, Any]:
+    return {name: value for name, value in context.params.items() if name != "as_json" and value not in (None, ())}
+
+
 def forward(function: Callable[..., Any], context: Context, animated: bool = True) -> Any:
     """Call the function that a command stands for, and show its result. Each flag is the keyword of the same name."""
-    keywords = {name: value for name, value in context.params.items() if name != "as_json" and value not in (None, ())}
     with showing_progress("Starting", animated) as progress:
-        result = function(**keywords, progress=progress)
+        result = function(**keywords_of(context), progress=progress)
     show(result, context.params["as_json"])
     return result
 

@@ -19,6 +19,7 @@ _USUAL_NAMES = {
     "transcript": "transcript transcription text sentence utterance",
     "label": "label labels class category target sentiment relevance gold_label",
     "score": "score similarity similarity_score relatedness_score",
+    "id": "id",
     "tokens": "tokens",
     "tags": "tags ner_tags ner labels",
 }

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral
 from pathlib import Path
 
@@ -31,13 +32,10 @@ def read_samples(data: Data, wanted: Columns, columns: Mapping[str, str], limit:
         raise OnnxpressError("Arrays are matched to the graph's inputs by their names. Leave out --column.")
     notes: list[str] = []
     if isinstance(data, str | os.PathLike):
-        path = _path(data)
+        path = data_path(data)
         origin = Path(os.path.abspath(path)).name  # noqa: PTH100 (names "." and "..", and keeps a link's own name)
-        try:
+        with explaining_disk_errors(path):
             samples, available = _from_path(path, wanted, given, limit, notes)
-        except OSError as error:
-            cause = error.strerror or first_line(error)
-            raise OnnxpressError(f"Cannot read {error.filename or path}: {cause}. Check the path.") from None
     else:
         origin = "given in Python"
         samples, available = _from_objects(data, wanted, given, limit, notes)
@@ -46,7 +44,22 @@ def read_samples(data: Data, wanted: Columns, columns: Mapping[str, str], limit:
     return SampleSet.numbered(samples, origin, available, tuple(dict.fromkeys(notes)))
 
 
-def _path(data: str | os.PathLike[str]) -> Path:
+@contextlib.contextmanager
+def explaining_disk_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = error.strerror or first_line(error)
+        raise OnnxpressError(f"Cannot read {error.filename or path}: {cause}. Check the path.") from None
+
+
+def refuse_non_iterable(data: object) -> None:
+    iterable = isinstance(data, Iterable) or hasattr(data, "__getitem__")  # PyTorch data sets have only the latter
+    if not iterable or isinstance(data, bytes | bytearray) or getattr(data, "ndim", 1) == 0:
+        raise OnnxpressError(f"The data must be a path or a list of samples, not {type(data).__name__}.")
+
+
+def data_path(data: str | os.PathLike[str]) -> Path:
     spelled = os.fsdecode(data)
     if not spelled.strip() or "\0" in spelled:
         raise OnnxpressError(f"{shown(spelled)} is not a path. Give the path of a data file or a folder.")
@@ -56,9 +69,7 @@ def _path(data: str | os.PathLike[str]) -> Path:
 def _from_objects(
     data: Iterable[object], wanted: Columns, given: Mapping[str, str], limit: int, notes: list[str]
 ) -> tuple[list[Sample], int]:
-    iterable = isinstance(data, Iterable) or hasattr(data, "__getitem__")  # PyTorch data sets have only the latter
-    if not iterable or isinstance(data, bytes | bytearray) or getattr(data, "ndim", 1) == 0:
-        raise OnnxpressError(f"The data must be a path or a list of samples, not {type(data).__name__}.")
+    refuse_non_iterable(data)
     if wanted.kind is Kind.FEED:
         return choose_given_feeds(data, limit)
     return RecordReader(wanted, given, "the data", Path(), notes).read(object_rows(data), limit)
@@ -70,18 +81,18 @@ def _from_path(
     found = format_of(path, wanted.kind)
     if found is Format.NPZ:
         return choose_npz_feeds(path, limit)
-    rows = _rows(path, found, wanted, given, notes)
+    rows = file_rows(path, found, wanted, given, notes)
     media_folder = path if found is Format.FOLDER else path.parent
     return RecordReader(wanted, given, path.name or str(path), media_folder, notes).read(rows, limit)
 
 
-def _rows(path: Path, found: Format, wanted: Columns, given: Mapping[str, str], notes: list[str]) -> Iterable[Row]:
+def file_rows(path: Path, found: Format, wanted: Columns, given: Mapping[str, str], notes: list[str]) -> Iterator[Row]:
     known = known_keys(given)
     match found:
         case Format.FOLDER:
             return recording_rows(path, notes) if wanted.kind is Kind.AUDIO else image_rows(path, notes)
         case Format.IMAGE | Format.AUDIO:
-            return [Row(path.name, None, (Path(path.name),))]
+            return iter([Row(path.name, None, (Path(path.name),))])
         case Format.JSON:
             return json_rows(path, notes)
         case Format.PARQUET:

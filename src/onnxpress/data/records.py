@@ -53,17 +53,20 @@ class RecordReader:
             chosen, available = choose(usable_rows, limit)
         return [_sample(usable) for usable in chosen], available
 
-    def _usable(self, rows: Iterator[Row]) -> Iterator[_Usable]:
+    def with_roles(self, rows: Iterator[Row]) -> Iterator[tuple[Row, Mapping[str, int], bool]]:
+        """Each row with the place of each role in it, and whether the data has an id column."""
         first_rows = list(itertools.islice(rows, ROWS_THAT_NAME_COLUMNS))
         if not first_rows:
             raise OnnxpressError(f"There are no rows in {self.origin}. Give data with at least one sample.")
-        columns = self._columns(first_rows)
+        try:
+            columns = self._columns(first_rows)
+        except OnnxpressError as error:  # a row that cannot be read is the likelier cause
+            raise OnnxpressError(next((row.fault for row in first_rows if row.fault), str(error))) from None
         required = REQUIRED_ROLES[self.wanted.kind]
 
         # The roles of the values in a row that has no column names.
-        unnamed = (
-            ("text", "text_pair") if "text" in required else self.wanted.roles if "audio" in required else required
-        )
+        known = [role for role in self.wanted.roles if role != "id"]
+        unnamed = ("text", "text_pair") if "text" in required else known if "audio" in required else required
 
         @functools.lru_cache(maxsize=64)
         def positions(names: tuple[str, ...] | None) -> dict[str, int]:
@@ -73,11 +76,16 @@ class RecordReader:
             places = {role: position_of(name, names, self.origin) for role, name in found.items()}
             return {role: place for role, place in places.items() if place is not None}
 
-        total, skipped, first_skipped = 0, 0, ""
-        for row in itertools.chain(first_rows, rows):
+        return ((row, positions(row.names), "id" in columns) for row in itertools.chain(first_rows, rows))
+
+    def missing(self, fields: Mapping[str, Any]) -> list[str]:
+        return [role for role in REQUIRED_ROLES[self.wanted.kind] if fields.get(role) is None]
+
+    def _usable(self, rows: Iterator[Row]) -> Iterator[_Usable]:
+        total, skipped, first_skipped, required = 0, 0, "", REQUIRED_ROLES[self.wanted.kind]
+        for row, positions, _ in self.with_roles(rows):
             total += 1
-            fields = self._fields(row, positions(row.names))
-            if all(fields.get(role) is not None for role in required):
+            if not self.missing(fields := self.fields(row, positions)):
                 yield _Usable(row, total, fields)
             else:
                 skipped, first_skipped = skipped + 1, first_skipped or row.where
@@ -104,7 +112,9 @@ class RecordReader:
             seen.update(map(name_key, header))
         return find_columns(names, self.wanted, self.given, self.origin, self.notes)
 
-    def _fields(self, row: Row, positions: Mapping[str, int]) -> dict[str, Any]:
+    def fields(self, row: Row, positions: Mapping[str, int]) -> dict[str, Any]:
+        if row.fault:
+            raise OnnxpressError(row.fault)
         fields = {role: self._value(row, role, place) for role, place in positions.items() if place < len(row.values)}
         tokens, tags = fields.get("tokens"), fields.get("tags")
         if tokens and tags and len(tokens) != len(tags):
@@ -163,7 +173,7 @@ def _checked_image(image: Path | Image | bytes) -> Path | Image:
         return decode_image(image, "stored there")
     if isinstance(image, Image):
         return open_image(image)
-    open_image(path := _located(image))
+    open_image(path := located(image))
     return path.absolute()
 
 
@@ -172,11 +182,11 @@ def _checked_audio(audio: Path | Recording | bytes) -> Path | Recording:
         return decode_audio(audio, "stored there")
     if isinstance(audio, Recording):
         return audio
-    open_audio(path := _located(audio))
+    open_audio(path := located(audio))
     return path.absolute()
 
 
-def _located(path: Path) -> Path:
+def located(path: Path) -> Path:
     if os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
         return path
     return Path(str(path).replace("\\", "/"))  # The list may have been made on Windows.

@@ -24,6 +24,7 @@ class Row:
     names: tuple[str, ...] | None  # None for a bare text, pair or image
     values: Sequence[object]
     separator: str = ""  # set for CSV and TSV, where numbers, booleans and lists are spelled as text
+    fault: str = ""  # why it cannot be read, with `where`. The rows after it can.
 
     def place(self, number: int) -> str:
         """`where` without the file's name. The rows of a folder have none, and go by their `number`."""
@@ -40,11 +41,15 @@ def row_of(item: Any, where: str) -> Row:
     if not isinstance(item, list | tuple):
         return Row(where, None, (item,))
     if len(item) > 2 or not all(isinstance(part, str | None) for part in item):
-        raise OnnxpressError(
-            f"{where}: {shown(item)} is not a pair of texts. "
-            'Give a record with named fields, such as {"text": "...", "label": 1}.'
+        example = '{"text": "...", "label": 1}'
+        return unreadable(
+            where, f"{where}: {shown(item)} is not a pair of texts. Give a record with named fields, such as {example}."
         )
     return Row(where, None, tuple(item))
+
+
+def unreadable(where: str, fault: str) -> Row:
+    return Row(where, None, (), fault=fault)
 
 
 def shown(value: object) -> str:

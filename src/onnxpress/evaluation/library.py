@@ -92,7 +92,8 @@ def _batched(library: Library, case: _Case, original: Runner) -> list[Prediction
 def _cases(library: Library, processor: Processor, longest: int) -> Iterator[_Case]:
     kind, text = processor.task.kind, processor.text_settings
     pool = built_in_samples(kind).samples
-    alone = Call(batch_size=1, max_new_tokens=_NEW_TOKENS if processor.generates else None)
+    # Two libraries draw different random numbers, so only the likeliest tokens can be compared.
+    alone = Call(batch_size=1, max_new_tokens=_NEW_TOKENS, temperature=0) if processor.generates else Call(batch_size=1)
 
     def suited(samples: Sequence[Sample]) -> list[Sample]:
         return [processor.suited(library.suited(sample)) for sample in samples]

@@ -40,10 +40,13 @@ class Bundle:
         if not (self.folder / model.path).is_file():
             raise OnnxpressError(f"{self.folder / model.path} is missing. Copy or build the bundle again.")
         if hashed:
-            graphs = [part.as_posix() for part in (Path(model.path), encoder_beside(Path(model.path))) if part]
-            data = [name for name in self.manifest.hashes if name.startswith(tuple(f"{g}_data" for g in graphs))]
-            self.refuse_damaged([*graphs, *data])
+            self.refuse_damaged(self.model_files(precision or self.default_precision))
         return self.folder / model.path
+
+    def model_files(self, precision: str) -> list[str]:
+        path = Path(self.manifest.models[precision].path)
+        graphs = [part.as_posix() for part in (path, encoder_beside(path)) if part]
+        return graphs + [name for name in self.manifest.hashes if name.startswith(tuple(f"{g}_data" for g in graphs))]
 
     def fault(self, name: str) -> str | None:
         """What is wrong with one of the files, in words that can follow its name."""

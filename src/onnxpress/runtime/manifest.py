@@ -89,7 +89,8 @@ def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
     if text and text.get("chat_prompt") is not None:  # its template was rendered once, around "{text}"
         pieces = {"pieces": text["chat_prompt"].split("{text}")}
         text = text | {"chat_template": "{{ pieces | join(messages[-1].content) }}", "chat_variables": pieces}
-    unread = ["repetition_penalty", "no_repeat_ngram_size", "min_length", "min_new_tokens", "forced_eos_token_id"]
+    unread = ["do_sample", "stop_strings", "repetition_penalty", "no_repeat_ngram_size"]
+    unread += ["min_length", "min_new_tokens", "forced_eos_token_id"]
     return content | {"text": text, "answers": {"reads_whole": False, "not_followed": unread}}
 
 

@@ -1,39 +1,68 @@
-"""`load` and `run`: a bundle as a function from raw inputs to predictions."""
+"""`load`: a bundle as a function from raw inputs to predictions."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import os
-from collections.abc import Iterable, Mapping
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL.Image import Image
 
-from onnxpress.arguments import Names, PathLike, as_names, as_path, as_providers
-from onnxpress.errors import OnnxpressError, check_range
+from onnxpress.arguments import Names, PathLike, as_names, as_path, as_patterns, as_providers
+from onnxpress.errors import OnnxpressError
 from onnxpress.results import Prediction
-from onnxpress.runtime.bundle import Bundle, read_one_version
-from onnxpress.runtime.processors.processor import Call, OnText
+from onnxpress.runtime.bundle import Bundle, open_bundle, read_one_version
+from onnxpress.runtime.manifest import MANIFEST
+from onnxpress.runtime.processors.processor import Call, OnText, Processor
 from onnxpress.runtime.session import Session
+from onnxpress.runtime.tensors import Array, Runner
 
-Input = str | tuple[str, str] | os.PathLike[str] | Image | bytes | Mapping[str, Any]
+Conversation = Sequence[Mapping[str, str]]
+Input = str | tuple[str, str] | os.PathLike[str] | Image | bytes | Mapping[str, Any] | Conversation
+_EMBEDDED_AT_ONCE = 1024
+
+
+@dataclass(frozen=True)
+class Opened:
+    """One of a bundle's files, ready to run."""
+
+    bundle: Bundle
+    precision: str
+    processor: Processor
+    run: Runner
+
+
+def open_model(bundle: PathLike, precision: str | None, provider: Names, threads: int | None) -> Opened:
+    def read(opened: Bundle) -> Opened:
+        name = precision or opened.default_precision
+        if not precision and opened.manifest.models[name].passed is False:
+            raise OnnxpressError(
+                f"Every file of {opened.folder} fell short of its checks when it was built. Build it again with a "
+                f'higher precision, or name one to use it anyway: --precision {name} (precision="{name}" in Python).'
+            )
+        processor = opened.processor()
+        open_file = functools.partial(Session, providers=as_providers(provider), threads=threads, lasting=True)
+        return Opened(opened, name, processor, processor.open(opened.model_path(name), open_file))
+
+    return read_one_version(as_path(bundle), read)
 
 
 class Model:
-    """Call it with one input or many. It may be shared between threads."""
+    """Call it with one input or many. It may be shared between threads, and pickled."""
 
-    def __init__(self, bundle: Bundle, precision: str | None, providers: tuple[str, ...], threads: int | None) -> None:
-        self.task = bundle.manifest.task
-        self.precision = precision or bundle.default_precision
-        if not precision and bundle.manifest.models[self.precision].passed is False:
-            raise OnnxpressError(
-                f"Every file of {bundle.folder} fell short of its checks when it was built. Build it again with a "
-                f"higher precision, or name one to use it anyway: --precision {self.precision} "
-                f'(precision="{self.precision}" in Python).'
-            )
-        self._processor = bundle.processor()
-        open_file = functools.partial(Session, providers=providers, threads=threads, lasting=True)
-        self._run = self._processor.open(bundle.model_path(precision), open_file)
+    def __init__(self, bundle: PathLike, precision: str | None, provider: Names, threads: int | None) -> None:
+        self._provider, self._threads = as_providers(provider), threads
+        self._opened = open_model(bundle, precision, self._provider, threads)
+        self._folder = self._opened.bundle.folder.absolute()
+        self.task, self.precision = self._opened.bundle.manifest.task, self._opened.precision
 
     def __call__(
         self,
@@ -41,27 +70,89 @@ class Model:
         *,
         query: str | None = None,
         labels: Names | None = None,
+        hypothesis_template: str | None = None,
+        multi_label: bool = False,
+        threshold: float | None = None,
         batch_size: int = 32,
-        chat: bool = False,
-        max_new_tokens: int | None = None,
-        on_text: OnText | None = None,
         prompt_name: str | None = None,
         language: str | None = None,
+        chat: bool = False,
+        system: str | None = None,
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        repetition_penalty: float | None = None,
+        stop: Names | None = None,
+        seed: int | None = None,
+        on_text: OnText | None = None,
     ) -> list[Prediction]:
         """One prediction for each input, in order.
 
-        An input is a text, a tuple of two texts, an image or its path, a mapping of arrays, or a recording: its path,
-        its file's bytes, or {"array": ..., "sampling_rate": ...}. With `query`, each text is paired with it: a
-        document to rank, or a context in which to find its answer. `labels` are a zero-shot classifier's candidates.
+        An input is a text, a tuple of two texts, a list of messages, a mapping of arrays, an image, or a recording as
+        {"array": ..., "sampling_rate": ...}. Images and recordings may also be paths, or their files' bytes.
+
+        With `query`, each text is paired with it: a document to rank, or a context in which to find its answer.
+        `labels` are a zero-shot classifier's candidates, and `threshold` is the least score of a detector's boxes.
         `prompt_name` chooses one of an embedder's or a ranker's prompts, and `language` is the one spoken.
 
-        A model that generates writes at most `max_new_tokens`, and gives `on_text` the number of an input and each
-        piece of its text as it comes. With `chat`, a text is a message for it to answer.
+        The rest are for a model that generates, and default to its generation_config.json. With `chat` or `system`, a
+        text is a message for it to answer. `on_text` gets an input's number and each piece of its text as it comes.
         """
-        check_range(batch_size, "--batch-size", 1, 65536)
-        candidates = None if labels is None else as_names(labels)
-        call = Call(query, candidates, bool(chat), max_new_tokens, batch_size, on_text, prompt_name, language)
-        return self._processor(self._run, inputs, call)
+        return self._opened.processor(self._opened.run, inputs, call_of(locals()))
+
+    def embed(self, inputs: Input | Iterable[Input], *, batch_size: int = 32, prompt_name: str | None = None) -> Array:
+        """An embedder's vectors, as one float32 array of [inputs, width]."""
+        processor, call = self._opened.processor, Call(batch_size=batch_size, prompt_name=prompt_name)
+        if processor.task.usage.field != "vector":
+            raise OnnxpressError(f"{self.task} gives no vector for an input. Call the model instead.")
+        items, parts = iter(processor.items(inputs, call)), []
+        while some := list(itertools.islice(items, _EMBEDDED_AT_ONCE)):
+            parts.append(np.array([item.vector for item in processor(self._opened.run, some, call)], np.float32))
+        return np.concatenate(parts) if parts else np.zeros((0, 0), np.float32)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """The pickle holds the files themselves, since another machine may not have the folder."""
+        manifest = self._opened.bundle.manifest
+        bundle = open_bundle(self._folder)
+        if bundle.manifest.hashes != manifest.hashes:
+            raise OnnxpressError(f"{self._folder} has changed since it was loaded. Load it again to pickle it.")
+        names = [*bundle.model_files(self.precision), *(name for name in manifest.hashes if _is_setting(name))]
+        bundle.refuse_damaged(names)
+        files = {name: (self._folder / name).read_bytes() for name in (*names, MANIFEST)}
+        return _unpickled, (files, self.precision, self._provider, self._threads)
+
+
+def call_of(keywords: Mapping[str, Any]) -> Call:
+    """From those of a function's arguments that are named as the fields of `Call`."""
+    given = {name: value for name, value in keywords.items() if name in Call.__dataclass_fields__}
+    for name, convert in (("labels", as_names), ("stop", as_patterns), ("chat", bool), ("multi_label", bool)):
+        if given.get(name) is not None:
+            given[name] = convert(given[name])
+    return Call(**given)
+
+
+def _is_setting(name: str) -> bool:
+    return name.endswith(".json") and "/" not in name
+
+
+def _unpickled(files: Mapping[str, bytes], precision: str, provider: Names, threads: int | None) -> Model:
+    folder = Path(tempfile.mkdtemp(prefix="onnxpress-"))
+    try:
+        for name, content in files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)
+        model = Model(folder, precision, provider, threads)
+    except BaseException:
+        shutil.rmtree(folder)
+        raise
+    weakref.finalize(model, _remove, folder, os.getpid())
+    return model
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child must leave it to its parent
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def load(bundle: PathLike, *, precision: str | None = None, provider: Names = (), threads: int | None = None) -> Model:
@@ -70,36 +161,4 @@ def load(bundle: PathLike, *, precision: str | None = None, provider: Names = ()
     By default that is the first quantized one that passed its checks, or fp32 if only that did. One that was not
     checked comes after those, and one that fell short is opened only if `precision` names it.
     """
-    providers = as_providers(provider)
-    return read_one_version(as_path(bundle), lambda opened: Model(opened, precision, providers, threads))
-
-
-def run(
-    bundle: PathLike,
-    inputs: Input | Iterable[Input],
-    *,
-    query: str | None = None,
-    labels: Names | None = None,
-    precision: str | None = None,
-    provider: Names = (),
-    threads: int | None = None,
-    batch_size: int = 32,
-    chat: bool = False,
-    max_new_tokens: int | None = None,
-    on_text: OnText | None = None,
-    prompt_name: str | None = None,
-    language: str | None = None,
-) -> list[Prediction]:
-    """One prediction for each input. To call a model more than once, use `load`."""
-    model = load(bundle, precision=precision, provider=provider, threads=threads)
-    return model(
-        inputs,
-        query=query,
-        labels=labels,
-        batch_size=batch_size,
-        chat=chat,
-        max_new_tokens=max_new_tokens,
-        on_text=on_text,
-        prompt_name=prompt_name,
-        language=language,
-    )
+    return Model(bundle, precision, provider, threads)

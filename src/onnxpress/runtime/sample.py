@@ -51,7 +51,7 @@ class Sample:
     audio: Path | Recording | None = None
     candidates: tuple[str, ...] | None = None  # labels to choose among for `image`, in place of the model's own
     prompt: str | None = None  # goes before `text`, in place of the model's default prompt
-    is_chat: bool = False  # `text` is a message to the model, and not the start of a text
+    messages: tuple[Mapping[str, str], ...] | None = None  # a conversation to go on with, in place of `text`
     continuation: tuple[int, ...] | None = None  # the tokens that the original generates for it
     # The right answer, where the data has one:
     label: str | None = None  # a class's name or number, a document's relevance, or a transcript

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -18,11 +17,7 @@ from onnxpress.runtime.processors.processor import AnswerSettings
 from onnxpress.runtime.processors.tokenization import TextSettings
 from onnxpress.web.engines import DTYPES, WASM, WEBGPU, best_precision, is_for_webgpu, pipeline_name
 from onnxpress.web.memory import wasm_objection
-from onnxpress.web.runtime import FILES
-
-PAGES = Path(__file__).parent / "pages"
-_ADDRESSES = f"{SCRIPTS}/runtime.json"
-_DEMO_NEEDS = ("transformers", "mjs", "wasm")  # Transformers.js has the rest of onnxruntime-web inside it
+from onnxpress.web.runtime import ADDRESSES, DEMO_NEEDS, FILES, PAGES, local_runtime
 
 
 def complete_web_folder(
@@ -40,25 +35,11 @@ def complete_web_folder(
         shutil.copyfile(script, folder / SCRIPTS / script.name)
     write_json(folder / SCRIPTS / "model.json", _description(folder, result, text, answers))
     if runtime is None:
-        write_json(folder / _ADDRESSES, {role: FILES[role].url for role in _DEMO_NEEDS})
+        write_json(folder / ADDRESSES, {role: FILES[role].url for role in DEMO_NEEDS})
         return
     for name, content in local_runtime(runtime).items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.read_bytes())
-
-
-def local_runtime(runtime: Mapping[str, Path]) -> dict[str, Path | bytes]:
-    """The files, by their paths in a bundle, that make its page use `runtime`."""
-    addresses = {role: f"./runtime/{runtime[role].name}" for role in _DEMO_NEEDS}
-    return {
-        _ADDRESSES: json.dumps(addresses, indent=1).encode(),
-        f"{SCRIPTS}/runtime/NOTICE.txt": PAGES / "NOTICE.txt",
-        **{f"{SCRIPTS}/runtime/{runtime[role].name}": runtime[role] for role in _DEMO_NEEDS},
-    }
-
-
-def has_own_runtime(folder: Path) -> bool:
-    return (folder / SCRIPTS / "runtime").is_dir()
 
 
 def web_notes(task: str, files: Sequence[FileReport]) -> Iterator[str]:

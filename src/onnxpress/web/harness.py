@@ -15,7 +15,7 @@ from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.progress import Progress, silent
 from onnxpress.web.chromium import launched_chromium
 from onnxpress.web.runtime import cached_runtime
-from onnxpress.web.server import Server
+from onnxpress.web.site import serve_site
 
 if TYPE_CHECKING:
     from playwright.sync_api import Browser, Page
@@ -96,5 +96,5 @@ def open_harness(progress: Progress = silent) -> Iterator[Harness]:
         files: dict[str, Path | bytes] = {path.name: path for path in (*scripts, *runtime.values())}
         addresses = {role: f"/{path.name}" for role, path in runtime.items()}
         files["runtime.js"] = f"export default {json.dumps(addresses)};".encode()
-        with Server(files.get) as server:
+        with serve_site(files.get) as server:
             yield Harness(browser, server.url, files)

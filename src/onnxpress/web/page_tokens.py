@@ -20,8 +20,8 @@ from onnxpress.runtime.processors.windows import WindowedProcessor
 from onnxpress.runtime.sample import Kind, Sample
 from onnxpress.runtime.tasks.zero_shot_image_classification import ZeroShotProcessor
 from onnxpress.runtime.tensors import Tensors
-from onnxpress.web.folder import PAGES
 from onnxpress.web.harness import Harness, PageError, Tab
+from onnxpress.web.runtime import PAGES
 
 PAGE_CHECK = "the demo page's tokens"
 _SCRIPT = f"{SCRIPTS}/tokens.js"

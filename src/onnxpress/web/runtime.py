@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import hashlib
 import http.client
+import json
 import os
 import shutil
 import subprocess
@@ -19,6 +20,11 @@ from onnxpress.disk.files import way_out
 from onnxpress.disk.locks import scratch_folder
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.progress import Progress, silent
+from onnxpress.runtime.manifest import SCRIPTS
+
+PAGES = Path(__file__).parent / "pages"
+ADDRESSES = f"{SCRIPTS}/runtime.json"  # in a bundle: where its page finds the runtime
+DEMO_NEEDS = ("transformers", "mjs", "wasm")  # Transformers.js has the rest of onnxruntime-web inside it
 
 CACHE_VARIABLE = "ONNXPRESS_CACHE"
 CDN = "https://cdn.jsdelivr.net/npm"
@@ -141,3 +147,17 @@ def _download(files: Sequence[RuntimeFile], scratch: Path) -> None:
         except (OSError, http.client.HTTPException) as error:
             raise _FetchError(first_line(error)) from error
         (scratch / file.name).write_bytes(content)
+
+
+def local_runtime(runtime: Mapping[str, Path]) -> dict[str, Path | bytes]:
+    """The files, by their paths in a bundle, that make its page use `runtime`."""
+    addresses = {role: f"./runtime/{runtime[role].name}" for role in DEMO_NEEDS}
+    return {
+        ADDRESSES: json.dumps(addresses, indent=1).encode(),
+        f"{SCRIPTS}/runtime/NOTICE.txt": PAGES / "NOTICE.txt",
+        **{f"{SCRIPTS}/runtime/{runtime[role].name}": runtime[role] for role in DEMO_NEEDS},
+    }
+
+
+def has_own_runtime(folder: Path) -> bool:
+    return (folder / SCRIPTS / "runtime").is_dir()

@@ -6,59 +6,81 @@ import os
 import shlex
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Exit, Option
 
 import onnxpress
 from onnxpress.cli import options as shared
-from onnxpress.cli.display import show
+from onnxpress.cli.display import keywords_of, show, showing_progress
 from onnxpress.cli.generated_text import TextPrinter, print_segments
 from onnxpress.errors import OnnxpressError
 
+_OWN = "the model's own"
+
 
 def run(
+    context: Context,
     bundle: Annotated[Path, Argument(help="A folder that build wrote.")],
     inputs: Annotated[
-        list[str], Argument(help="Texts, images, recordings or .npz files; - reads one a line from standard input.")
-    ],
+        list[str] | None,
+        Argument(help="Texts, images, recordings or .npz files; - reads one a line from standard input."),
+    ] = None,
+    data: Annotated[Path | None, Option(help="Run every row of a file or folder, in any format of build's.")] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="For --data: a .jsonl, .csv, .parquet or .npy file to write.")
+    ] = None,
+    column: shared.Columns = None,
     query: Annotated[
         str | None, Option("--query", "--question", help="The first text of each pair; the inputs are the second.")
     ] = None,
     labels: Annotated[str | None, Option(metavar="A,B", help="Candidates for a zero-shot classifier.")] = None,
+    hypothesis_template: Annotated[
+        str | None, Option(help="What each candidate is put into.", show_default="This example is {}.")
+    ] = None,
+    multi_label: Annotated[bool, Option("--multi-label", help="Score each candidate by itself.")] = False,
+    threshold: Annotated[float | None, Option(help="The least score of a box.", show_default="0.5")] = None,
+    draw: Annotated[
+        Path | None, Option(help="Draw the boxes on a copy of the image: its file, or a folder for several.")
+    ] = None,
     precision: shared.BundlePrecision = None,
     provider: shared.Providers = None,
     threads: shared.Threads = None,
     batch_size: Annotated[int, Option(help="The most inputs in one call.")] = 32,
-    chat: Annotated[bool, Option("--chat", help="Put each text into the model's chat template.")] = False,
-    max_new_tokens: Annotated[int | None, Option(help="The most tokens to generate.", show_default="256")] = None,
     prompt_name: Annotated[str | None, Option(help="One of the model's named prompts, such as query.")] = None,
     language: Annotated[str | None, Option(help="The language spoken, such as de.", show_default="detected")] = None,
     timestamps: Annotated[
         bool, Option("--timestamps", help="Print each chunk of a transcript with its times.")
     ] = False,
+    chat: Annotated[bool, Option("--chat", help="Put each text into the model's chat template.")] = False,
+    system: Annotated[str | None, Option(help="A system prompt. It implies --chat.")] = None,
+    max_new_tokens: Annotated[int | None, Option(help="The most tokens to generate.", show_default="256")] = None,
+    temperature: Annotated[float | None, Option(help="0 always takes the likeliest token.", show_default=_OWN)] = None,
+    top_k: Annotated[int | None, Option(help="Sample among so many tokens; 0 is all.", show_default=_OWN)] = None,
+    top_p: Annotated[float | None, Option(help="Sample among tokens with this share.", show_default=_OWN)] = None,
+    repetition_penalty: Annotated[float | None, Option(help="1 is none.", show_default=_OWN)] = None,
+    stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End the text before this. Repeatable.")] = None,
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Run a bundle on texts, images or recordings."""
+    """Run a bundle on texts, images or recordings, or on every row of a data file."""
+    keywords = {k: v for k, v in keywords_of(context).items() if k not in ("inputs", "timestamps", "draw")}
+    if draw is not None and not inputs:
+        raise OnnxpressError("--draw needs the images as arguments, and not as --data.")
+    if not inputs:
+        with showing_progress("Starting") as progress:
+            result: Any = onnxpress.run(**keywords, progress=progress)
+        show(result, as_json)
+        raise Exit(1 if result.failed else 0)
     _refuse_files_as_texts(bundle, [] if inputs == ["-"] else inputs, query)
     if inputs == ["-"]:
         inputs = shared.parse_lines(sys.stdin.buffer.read())
     printer = TextPrinter(inputs)
-    predictions = onnxpress.run(
-        bundle,
-        inputs,
-        query=query,
-        labels=labels,
-        precision=precision,
-        provider=provider or (),
-        threads=threads,
-        batch_size=batch_size,
-        chat=chat,
-        max_new_tokens=max_new_tokens,
-        on_text=None if as_json or timestamps else printer,
-        prompt_name=prompt_name,
-        language=language,
-    )
+    predictions: Any = onnxpress.run(inputs=inputs, **keywords, on_text=None if as_json or timestamps else printer)
+    if draw is not None:
+        from onnxpress.cli.drawing import draw_boxes  # only now, so that --help loads no Pillow
+
+        draw_boxes(inputs, predictions, draw)
     if timestamps and not as_json:
         print_segments(predictions, inputs)
     elif printer.has_printed:
@@ -79,8 +101,8 @@ def _refuse_files_as_texts(bundle: Path, inputs: list[str], query: str | None) -
             "For the name itself, run the command from another folder, or call onnxpress.run in Python."
         )
     raise OnnxpressError(
-        f"This model takes texts, and {file} names a file or a folder. For each line of a file, use `{command} < "
-        f"{'FILE' if Path(named).is_dir() else file}`. For the name itself, use `echo {file} | {command}`."
+        f"This model takes texts, and {file} names a file or a folder. For each line of a file, use --data, or "
+        f"`{command} < {'FILE' if Path(named).is_dir() else file}`. For the name itself, use `echo {file} | {command}`."
     )
 
 

@@ -10,7 +10,7 @@ from onnxpress.cli.rendering.changes import build_lines, optimize_lines, quantiz
 from onnxpress.cli.rendering.files import inspect_lines, push_lines
 from onnxpress.cli.rendering.measurements import bench_lines, verify_lines
 from onnxpress.cli.rendering.pieces import Lines
-from onnxpress.cli.rendering.predictions import prediction_lines
+from onnxpress.cli.rendering.predictions import prediction_lines, run_lines
 from onnxpress.text import printable
 
 _LINES: dict[type, Callable[[Any], Lines]] = {
@@ -20,6 +20,7 @@ _LINES: dict[type, Callable[[Any], Lines]] = {
     results.VerifyResult: verify_lines,
     results.BenchResult: bench_lines,
     results.InspectResult: inspect_lines,
+    results.RunResult: run_lines,
     results.PushResult: push_lines,
 }
 

@@ -22,10 +22,29 @@ def prediction_lines(predictions: Sequence[results.Prediction], inputs: Sequence
             yield f"  {label.score:.4f}  {label.label}"
         for span in prediction.spans or ():
             yield f"  {span.score:.4f}  {f'{span.label}  ' if span.label else ''}{span.text}  [{span.start}:{span.end}]"
+        for box in prediction.boxes or ():
+            yield f"  {box.score:.4f}  {box.label}  [{box.xmin:.0f}, {box.ymin:.0f}, {box.xmax:.0f}, {box.ymax:.0f}]"
+        if prediction.sparse is not None:
+            largest = sorted(prediction.sparse.items(), key=lambda item: -item[1])[:_NUMBERS_SHOWN]
+            weights = "".join(f"{token}: {weight:.4f}, " for token, weight in largest)
+            yield f"  {{{weights}...}} {len(prediction.sparse)} weights by token id; --json prints them all"
+        if prediction.vectors:
+            yield f"  {len(prediction.vectors)} vectors of {len(prediction.vectors[0])} numbers; --json prints them"
         yield from [f"  {prediction.text}"] if prediction.text else []
-        yield from ["  nothing found"] if prediction.spans == () or prediction.text == "" else []
+        yield from ["  nothing found"] if () in (prediction.spans, prediction.boxes) or prediction.text == "" else []
         if prediction.vector is not None:
             numbers = ", ".join(f"{number:.4f}" for number in prediction.vector[:_NUMBERS_SHOWN])
             yield f"  [{numbers}, ...] {len(prediction.vector)} numbers; --json prints them all"
         for name, values in (prediction.outputs or {}).items():
             yield f"  {name}: {shortened(str(values), 100)}"
+
+
+def run_lines(result: results.RunResult) -> Lines:
+    yield from result.notes
+    yield from result.failures
+    if result.failed > len(result.failures):
+        yield f"...and {result.failed - len(result.failures):,} more."
+    marked = "are NaN" if result.output.suffix.lower() == ".npy" else "have only an error"
+    cut = f" {result.truncated:,} were too long, and were read in part." * bool(result.truncated)
+    failed = f" {result.failed:,} FAILED, and {marked}." * bool(result.failed)
+    yield f"Wrote {result.rows:,} rows to {result.output}.{cut}{failed}"

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ import numpy.typing as npt
 from onnxpress.data.records import choose
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.runtime.sample import Sample
+from onnxpress.runtime.tensors import Tensors
 
 MAX_LOADED_BYTES = 2_000_000_000
 MAX_ROWS = 50_000_000
@@ -42,43 +44,63 @@ class _Stored:
         return self.row_bytes * (self.shape[0] if self.by_column and self.shape else chosen)
 
 
+def given_feeds(data: Iterable[object]) -> Iterator[Tensors]:
+    return (_given_feed(item, number) for number, item in enumerate([data] if isinstance(data, Mapping) else data, 1))
+
+
 def choose_given_feeds(data: Iterable[object], limit: int) -> tuple[list[Sample], int]:
-    items = [data] if isinstance(data, Mapping) else data
-    samples, available = choose((_given_feed(item, number) for number, item in enumerate(items, 1)), limit)
+    numbered = (Sample(feed=feed, row=f"item {number}") for number, feed in enumerate(given_feeds(data), 1))
+    samples, available = choose(numbered, limit)
     if not samples:
         raise OnnxpressError("The data is empty. Give at least one mapping of input names to arrays.")
     return samples, available
 
 
 def choose_npz_feeds(path: Path, limit: int) -> tuple[list[Sample], int]:
+    with _opened(path) as (archive, arrays):
+        chosen, available = choose(range(_row_count(arrays, path)), limit)
+        _refuse_too_large(arrays, len(chosen), path)
+        feeds = zip(chosen, _feeds(archive, arrays, chosen), strict=True)
+        return [Sample(feed=feed, row=f"row {index + 1}") for index, feed in feeds], available
+
+
+def npz_feeds(path: Path) -> Iterator[Tensors]:
+    """All the rows, one at a time."""
+    with _opened(path) as (archive, arrays):
+        _refuse_too_large(arrays, 1, path)
+        yield from _feeds(archive, arrays, range(_row_count(arrays, path)))
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[tuple[zipfile.ZipFile, dict[str, _Stored]]]:
     try:
         with zipfile.ZipFile(path) as archive:
             members = [member for member in archive.namelist() if member.endswith(".npy")]
-            arrays = {member.removesuffix(".npy"): _header(archive, member, path) for member in members}
-            chosen, available = choose(range(_row_count(arrays, path)), limit)
-            if sum(array.bytes_loaded(len(chosen)) for array in arrays.values()) > MAX_LOADED_BYTES:
-                raise OnnxpressError(
-                    f"Reading {len(chosen):,} rows of {path.name} takes over {MAX_LOADED_BYTES // 10**9} GB. "
-                    "Lower --samples, and save arrays in C order (numpy.ascontiguousarray)."
-                )
-            rows = {name: _rows(archive, array, chosen) for name, array in arrays.items()}
+            yield archive, {member.removesuffix(".npy"): _header(archive, member, path) for member in members}
     except _DAMAGE as error:
         raise OnnxpressError(
             f"{path.name} cannot be read as an .npz file ({first_line(error)}). Write it again with numpy.savez."
         ) from None
-    samples = [
-        Sample(feed={name: rows[name][place] for name in rows}, row=f"row {index + 1}")
-        for place, index in enumerate(chosen)
-    ]
-    return samples, available
 
 
-def _given_feed(item: object, number: int) -> Sample:
+def _refuse_too_large(arrays: Mapping[str, _Stored], rows: int, path: Path) -> None:
+    if sum(array.bytes_loaded(rows) for array in arrays.values()) > MAX_LOADED_BYTES:
+        raise OnnxpressError(
+            f"Reading {rows:,} rows of {path.name} takes over {MAX_LOADED_BYTES // 10**9} GB. "
+            "Lower --samples, and save arrays in C order (numpy.ascontiguousarray)."
+        )
+
+
+def _feeds(archive: zipfile.ZipFile, arrays: Mapping[str, _Stored], chosen: Sequence[int]) -> Iterator[Tensors]:
+    for values in zip(*(_rows(archive, array, chosen) for array in arrays.values()), strict=True):
+        yield dict(zip(arrays, values, strict=True))
+
+
+def _given_feed(item: object, number: int) -> Tensors:
     where = f"The data, item {number}"
     if not isinstance(item, Mapping) or not item or not all(isinstance(name, str) for name in item):
         raise OnnxpressError(f"{where}: this model takes arrays. Give a mapping of its inputs' names to arrays.")
-    feed = {name: given_array(value, f"{where}: {name!r}") for name, value in item.items()}
-    return Sample(feed=feed, row=f"item {number}")
+    return {name: given_array(value, f"{where}: {name!r}") for name, value in item.items()}
 
 
 def given_array(value: Any, what: str) -> npt.NDArray[Any]:
@@ -129,16 +151,15 @@ def _row_count(arrays: Mapping[str, _Stored], path: Path) -> int:
     return count
 
 
-def _rows(archive: zipfile.ZipFile, array: _Stored, chosen: Sequence[int]) -> list[npt.NDArray[Any]]:
+def _rows(archive: zipfile.ZipFile, array: _Stored, chosen: Sequence[int]) -> Iterator[npt.NDArray[Any]]:
     native = array.dtype.newbyteorder("=")
     with archive.open(array.member) as file:
         if array.by_column or not array.shape:
             whole = np.lib.format.read_array(file, allow_pickle=False)
             # An array without axes is a setting that every sample shares.
-            return [(whole[index : index + 1] if array.shape else whole).astype(native, order="C") for index in chosen]
-        rows = []
+            yield from ((whole[at : at + 1] if array.shape else whole).astype(native, order="C") for at in chosen)
+            return
         for index in chosen:
             file.seek(array.offset + index * array.row_bytes)
             row = np.frombuffer(file.read(array.row_bytes), array.dtype)
-            rows.append(row.reshape(1, *array.shape[1:]).astype(native))
-        return rows
+            yield row.reshape(1, *array.shape[1:]).astype(native)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from onnxpress.data.formats.lines import MAX_LINE, read_lines
-from onnxpress.data.rows import Row, document_rows, row_of
+from onnxpress.data.rows import Row, document_rows, row_of, unreadable
 from onnxpress.errors import OnnxpressError
 
 MAX_WHOLE_BYTES = 50_000_000
@@ -45,8 +45,11 @@ def _starts_with_record(path: Path) -> bool:
 
 def _line_rows(path: Path, notes: list[str]) -> Iterator[Row]:
     for number, line in enumerate(read_lines(path, notes), 1):
-        for _, value in _values(line.strip().removesuffix(","), path, number):
-            yield row_of(value, f"{path.name}, line {number}")
+        where = f"{path.name}, line {number}"
+        try:
+            yield from [row_of(value, where) for _, value in _values(line.strip().removesuffix(","), path, number)]
+        except OnnxpressError as error:
+            yield unreadable(where, str(error))
 
 
 def _whole_rows(path: Path, notes: list[str]) -> Iterator[Row]:

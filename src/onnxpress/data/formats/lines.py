@@ -52,11 +52,16 @@ def read_lines(path: Path, notes: list[str], max_line: int = MAX_LINE) -> Genera
 
 
 def plain_rows(path: Path, notes: list[str]) -> Iterator[Row]:
-    all_have_tabs = True
+    all_have_tabs, blank, between_texts = True, 0, 0
     for number, line in enumerate(read_lines(path, notes), 1):
         if text := line.strip():
             all_have_tabs &= "\t" in text
-            yield Row(f"{path.name}, line {number}", None, (text,))
+            between_texts = blank
+            yield Row(f"{path.name}, line {number}", None, (line.removesuffix("\n"),))
+        else:
+            blank += 1
+    if between_texts:
+        notes.append(f"Blank lines between the texts of {path.name} are no rows: {between_texts:,} were skipped.")
     if all_have_tabs:
         notes.append(f"Each line of {path.name} was read whole, tabs included. If it has columns, add a header row.")
 

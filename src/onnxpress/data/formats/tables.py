@@ -12,7 +12,7 @@ from pathlib import Path
 
 from onnxpress.data.columns import known_keys, name_key
 from onnxpress.data.formats.lines import MAX_LINE, read_lines
-from onnxpress.data.rows import Row
+from onnxpress.data.rows import Row, unreadable
 from onnxpress.errors import OnnxpressError, first_line
 
 HEADER_WITHIN_LINES = 30
@@ -60,10 +60,12 @@ def table_rows(path: Path, given: Mapping[str, str], notes: list[str]) -> Iterat
             notes.append(f"Skipped the last row ({where}), which looks like a spreadsheet's totals.")
             continue
         if any(map(str.strip, cells[width:])):
-            raise OnnxpressError(
+            yield unreadable(
+                where,
                 f"{where}: there are {len(cells)} fields, but the header on line {header.index + 1} has {width}. "
-                f"Name every column, and put double quotes around values that contain {header.separator!r}."
+                f"Name every column, and put double quotes around values that contain {header.separator!r}.",
             )
+            continue
         if len(cells) < width:
             short, first_short = short + 1, first_short or number
         yield Row(where, header.names, cells, header.separator)

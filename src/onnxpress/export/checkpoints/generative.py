@@ -32,10 +32,10 @@ from onnxpress.runtime.sample import Kind
 from onnxpress.runtime.tasks.task import Task
 
 _SHORTENED = "Past {:,} tokens this model changes its position angles, which a cache cannot follow. `run` stops there."
-_SEARCHES = {"do_sample": False, "num_beams": 1}  # each with the value at which it is off
+# Each with the value at which it is off.
+_FILTERS = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}  # of sampling
 _UNSUPPORTED = {
     "sequence_bias": None,
-    "stop_strings": None,
     "encoder_repetition_penalty": 1,
     "encoder_no_repeat_ngram_size": 0,
     "exponential_decay_length_penalty": None,
@@ -53,13 +53,11 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
     inputs = list(audio.inputs) if audio else text_inputs(model, files)[:2]
     rules = _decoding_rules(loaded)
     text, notes = _with_working_template(loaded, _text_settings(model.config, files.text))
-    if not_followed := [name for name, idle in _SEARCHES.items() if rules.get(name, idle) not in (idle, None)]:
-        notes += (
-            f"`run` always takes the likeliest token, and does not follow the model's {', '.join(not_followed)}.",
-        )
+    if (rules.get("num_beams") or 1) > 1:
+        notes += ("`run` follows one beam, and not the model's num_beams.",)
     if length := _angles_change_at(model.config):
         notes += (_SHORTENED.format(length),)
-    answers = AnswerSettings(languages=TO_LANGUAGE_CODE if rules.get("lang_to_id") else {}, not_followed=not_followed)
+    answers = AnswerSettings(languages=TO_LANGUAGE_CODE if rules.get("lang_to_id") else {})
     files = dataclasses.replace(files, text=text, answers=answers)
     files = files.and_then(lambda bundle: write_json(bundle / "generation_config.json", rules))
     config = {**checkpoint.config, **({"is_encoder_decoder": True} if model.config.is_encoder_decoder else {})}
@@ -93,7 +91,8 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
 def _decoding_rules(loaded: Loaded) -> dict[str, Any]:
     """generation_config.json, with all that `generate` would take from elsewhere."""
     rules, options = json.loads(loaded.model.generation_config.to_json_string()), loaded.checkpoint.options
-    if unsupported := [name for name, idle in _UNSUPPORTED.items() if rules.get(name) not in (idle, None)]:
+    refused = _UNSUPPORTED | (_FILTERS if rules.get("do_sample") else {})
+    if unsupported := [name for name, idle in refused.items() if rules.get(name) not in (idle, None)]:
         raise OnnxpressError(
             f"The model's generation_config.json sets {unsupported[0]}, which changes its text and is not supported. "
             "To build it all the same, remove that from a copy of the model's folder."

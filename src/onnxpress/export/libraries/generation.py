@@ -40,11 +40,16 @@ def generation_library(loaded: Loaded) -> Library:
         # It counts a forced first token among the new ones.
         count = (call.max_new_tokens or 1) + (model.generation_config.forced_bos_token_id is not None)
         with torch.no_grad(), loaded.reading():
-            ids = model.generate(**given, max_new_tokens=count, do_sample=False, num_beams=1, use_cache=True)[0]
+            ids = model.generate(
+                **given, max_new_tokens=count, do_sample=False, num_beams=1, use_cache=True, stop_strings=None
+            )[0]
         new = ids[1 if model.config.is_encoder_decoder else given["input_ids"].shape[1] :].tolist()
         ends = np.ravel(model.generation_config.eos_token_id).tolist()
         new = new[:-1] if new[-1:] and new[-1] in ends else new
-        return Prediction(text=tokenizer.decode(new, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        text = tokenizer.decode(new, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        for stop in np.ravel(model.generation_config.stop_strings or []).tolist():
+            text = text.partition(stop)[0]
+        return Prediction(text=text)
 
     def answer(samples: Sequence[Sample], call: Call, original: Runner) -> list[Prediction]:
         return [written(sample, call) for sample in samples]

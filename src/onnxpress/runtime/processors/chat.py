@@ -17,6 +17,19 @@ from onnxpress.errors import OnnxpressError, first_line
 Message = Mapping[str, Any]  # a role and its content
 
 
+def conversation(given: str | Sequence[object], system: str | None) -> tuple[dict[str, str], ...]:
+    """A text stands for one message from the user."""
+    messages = [{"role": "user", "content": given}] if isinstance(given, str) else list(given)
+    turns = []
+    for message in [{"role": "system", "content": system}] * (system is not None) + messages:  # type: ignore[operator]
+        if not isinstance(message, Mapping) or not all(isinstance(message.get(k), str) for k in ("role", "content")):
+            raise OnnxpressError('Each message needs a role and a text, as in {"role": "user", "content": "Hello."}.')
+        turns.append({"role": message["role"], "content": message["content"]})
+    if not messages or (system is not None and turns[1]["role"] == "system"):
+        raise OnnxpressError("A conversation needs a message, and may not have a system message besides --system.")
+    return tuple(turns)
+
+
 class ChatTemplate:
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
         """`variables` are the tokenizer's special tokens, and switches such as add_generation_prompt."""

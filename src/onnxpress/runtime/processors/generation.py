@@ -8,19 +8,21 @@ import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from tokenizers import Encoding
 
-from onnxpress.errors import OnnxpressError, check_range, unknown_choice
+from onnxpress.errors import OnnxpressError, unknown_choice
 from onnxpress.results import Prediction
 from onnxpress.runtime.generation.decoder import Generator, open_decoder
-from onnxpress.runtime.generation.greedy import Rules, greedy
+from onnxpress.runtime.generation.decoding import Rules, Written, generate
 from onnxpress.runtime.generation.ports import DECODER_IDS
+from onnxpress.runtime.generation.stopping import StopStrings
 from onnxpress.runtime.processors.audio import AudioProcessor
+from onnxpress.runtime.processors.chat import conversation
 from onnxpress.runtime.processors.chunks import transcribe_in_chunks
-from onnxpress.runtime.processors.processor import BATCH_SIZE, Batch, Call, ModelFiles, Processor, by_length
+from onnxpress.runtime.processors.processor import BATCH_SIZE, GENERATING, Batch, Call, ModelFiles, Processor, by_length
 from onnxpress.runtime.processors.text import MAX_TOKENS, TextProcessor
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tensors import OpenFile, Runner, Tensors
@@ -30,18 +32,17 @@ if TYPE_CHECKING:
 
 _USUAL_NEW_TOKENS = 256
 _TRIAL_LENGTHS = (1, 9, 4, 37)  # of a decoder's ids; none is also a length of the encoder's
-_UNFINISHED = "\ufffd"  # what the first bytes of a character decode to, until the rest have come
 
 
 class GeneratingProcessor(Processor):
-    options: ClassVar[tuple[str, ...]] = ("chat", "max_new_tokens")
+    options: ClassVar[tuple[str, ...]] = GENERATING
     generates = True
 
     def __init__(self, task: Task, files: ModelFiles) -> None:
         super().__init__(task, files)
         stored = files.json("generation_config.json")
         self._decoding = {name: value for name, value in stored.items() if name not in self.settings.not_followed}
-        self.tokenizer, self.rules = files.tokenizer(), Rules.of(self._decoding)
+        self.tokenizer, self.rules = files.tokenizer(), Rules.of({**self._decoding, "do_sample": False})
 
     @abc.abstractmethod
     def room(self, feed: Tensors) -> int:
@@ -56,27 +57,39 @@ class GeneratingProcessor(Processor):
     def predict(self, run: Runner, samples: Sequence[Sample], call: Call) -> list[Prediction]:
         """With `on_text`, the samples are taken one at a time and in order."""
         assert isinstance(run, Generator)
-        check_range(call.max_new_tokens, "--max-new-tokens", 1, 10**6)
-        tokens, texts, rules = call.max_new_tokens or _USUAL_NEW_TOKENS, [""] * len(samples), self._rules_for(call)
+        decoding, tokens = self._decoding_for(call), call.max_new_tokens or _USUAL_NEW_TOKENS
+        rules, stops = Rules.of(decoding), StopStrings(decoding.get("stop_strings"), self.decode)
+        written: dict[int, Written] = {}
         if call.on_text is None:
             for batch in self._with_room(samples, call.batch_size, tokens):
-                *_, rows = self._growing(run, batch, rules, tokens)
-                for index, row in zip(batch.indices, rows, strict=True):
-                    texts[index] = self.decode(row)
+                *_, rows = self._growing(run, batch, rules, tokens, call.seed, stops)
+                written |= zip(batch.indices, rows, strict=True)
         else:
             for index, sample in enumerate(samples):
-                for piece in self._pieces(self._growing(run, next(self.batches([sample])), rules, tokens)):
-                    texts[index] += piece
-                    call.on_text(index, piece)
-        return [Prediction(text=text, truncated=self.is_truncated(s)) for text, s in zip(texts, samples, strict=True)]
+                given = 0
+                for (row,) in self._growing(run, next(self.batches([sample])), rules, tokens, call.seed, stops):
+                    written[index], sure = row, stops.settled(row.tokens)
+                    if len(sure) > given:
+                        call.on_text(index, sure[given:])
+                        given = len(sure)
+                call.on_text(index, stops.text(written[index].tokens)[given:])
+        return [
+            Prediction(
+                text=stops.text(written[index].tokens),
+                truncated=self.is_truncated(sample),
+                finish_reason="stop" if written[index].has_ended else "length",
+                new_tokens=len(written[index].tokens),
+            )
+            for index, sample in enumerate(samples)
+        ]
 
     def continued(self, model: Generator, samples: Sequence[Sample], tokens: int) -> list[Sample]:
         """With what `model` writes next, along which two models are then compared (teacher forcing)."""
         results = list(samples)
         for batch in self.batches(samples):
-            *_, rows = self._growing(model, batch, self.rules, tokens)
+            *_, rows = self._growing(model, batch, self.rules, tokens, None, StopStrings((), self.decode))
             for index, row in zip(batch.indices, rows, strict=True):
-                results[index] = dataclasses.replace(samples[index], continuation=tuple(row))
+                results[index] = dataclasses.replace(samples[index], continuation=tuple(row.tokens))
         return results
 
     def _with_room(self, samples: Sequence[Sample], size: int, tokens: int) -> Iterator[Batch]:
@@ -87,10 +100,16 @@ class GeneratingProcessor(Processor):
             else:
                 yield from (dataclasses.replace(next(self.batches([samples[i]])), indices=[i]) for i in batch.indices)
 
-    def _rules_for(self, call: Call) -> Rules:
-        return self.rules
+    def _decoding_for(self, call: Call) -> dict[str, Any]:
+        """generation_config.json, with the caller's settings over it. Giving a filter turns sampling on."""
+        filters = {"temperature": call.temperature, "top_k": call.top_k, "top_p": call.top_p}
+        given = {**filters, "repetition_penalty": call.repetition_penalty, "stop_strings": call.stop}
+        sampled = {"do_sample": True} if any(value is not None for value in filters.values()) else {}
+        return self._decoding | sampled | {name: value for name, value in given.items() if value is not None}
 
-    def _growing(self, model: Generator, batch: Batch, rules: Rules, tokens: int) -> Iterator[list[list[int]]]:
+    def _growing(
+        self, model: Generator, batch: Batch, rules: Rules, tokens: int, seed: int | None, stops: StopStrings
+    ) -> Iterator[list[Written]]:
         feed = batch.feed
         if DECODER_IDS in feed:
             prompts = feed[DECODER_IDS].tolist()
@@ -98,24 +117,25 @@ class GeneratingProcessor(Processor):
             prompts = [
                 ids[real == 1].tolist() for ids, real in zip(feed["input_ids"], feed["attention_mask"], strict=True)
             ]
-        return greedy(model.steps(feed), rules, prompts, max(min(len(rules.opening) + tokens, self.room(feed)), 1))
-
-    def _pieces(self, growing: Iterator[list[list[int]]]) -> Iterator[str]:
-        given, text = 0, ""
-        for (row,) in growing:
-            text = self.decode(row)
-            if len(sure := text.rstrip(_UNFINISHED)) > given:
-                yield sure[given:]
-                given = len(sure)
-        yield text[given:]
+        most = max(min(len(rules.opening) + tokens, self.room(feed)), 1)
+        return generate(model.steps(feed), rules, prompts, most, seed, stops.are_met)
 
 
 class DecoderProcessor(GeneratingProcessor):
+    options = (*GENERATING, "chat", "system")
+
+    def is_one_input(self, inputs: object, call: Call) -> bool:
+        is_conversation = isinstance(inputs, list | tuple) and bool(inputs) and isinstance(inputs[0], Mapping)
+        return is_conversation or super().is_one_input(inputs, call)
+
     def sample(self, item: object, call: Call) -> Sample:
-        if not isinstance(item, str):
-            raise self._refusal(item, "texts")
-        prompt = self._prompt(sample := Sample(item, is_chat=call.chat))
-        if not len(prompt):
+        if isinstance(item, str) and not call.chat and call.system is None:
+            sample = Sample(item)
+        elif isinstance(item, str | list | tuple):
+            sample = Sample(messages=conversation(item, call.system))
+        else:
+            raise self._refusal(item, "texts, or lists of messages")
+        if not len(prompt := self._prompt(sample)):
             raise OnnxpressError("A prompt is empty, so there is nothing to go on from. Give some text.")
         if prompt.overflowing:
             most = self.tokenizer.settings.max_length
@@ -142,14 +162,18 @@ class DecoderProcessor(GeneratingProcessor):
     def is_truncated(self, sample: Sample) -> bool:
         return bool(self._prompt(sample).overflowing)
 
+    def token_count(self, sample: Sample) -> int:
+        return len(self._prompt(sample))
+
     def for_calibration(self, sample: Sample, number: int) -> Sample:
         """A model that can chat is calibrated on both ways of using it."""
-        return dataclasses.replace(sample, is_chat=bool(self.tokenizer.settings.chat_template and number % 2))
+        chats = self.tokenizer.settings.chat_template and number % 2
+        return dataclasses.replace(sample, messages=conversation(sample.text or "", None)) if chats else sample
 
     def _prompt(self, sample: Sample) -> Encoding:
-        if not sample.is_chat:
+        if sample.messages is None:
             return self.tokenizer.tokenize(sample.text or "", None)
-        return self.tokenizer.tokenize_chat([{"role": "user", "content": sample.text or ""}])
+        return self.tokenizer.tokenize_chat(sample.messages)
 
 
 class EncoderDecoderProcessor(GeneratingProcessor):
@@ -166,8 +190,6 @@ class EncoderDecoderProcessor(GeneratingProcessor):
         return self._for_encoder.is_one_input(inputs, call)
 
     def sample(self, item: object, call: Call) -> Sample:
-        if call.chat:
-            raise OnnxpressError("This model has no chat template. Leave out --chat.")
         return self._for_encoder.sample(item, call)
 
     def batches(self, samples: Sequence[Sample], size: int = BATCH_SIZE) -> Iterator[Batch]:
@@ -188,6 +210,9 @@ class EncoderDecoderProcessor(GeneratingProcessor):
     def is_truncated(self, sample: Sample) -> bool:
         return self._for_encoder.is_truncated(sample)
 
+    def token_count(self, sample: Sample) -> int:
+        return self._for_encoder.token_count(sample)
+
     def trial_feeds(self) -> Mapping[str, Tensors]:
         random, feeds = np.random.default_rng(0), self._for_encoder.trial_feeds() or self._text_feeds()
         trials = {}
@@ -207,7 +232,7 @@ class EncoderDecoderProcessor(GeneratingProcessor):
 
 
 class SpeechProcessor(EncoderDecoderProcessor):
-    options = ("chat", "max_new_tokens", "language")
+    options = (*GENERATING, "language")
     encoder_processor = AudioProcessor
 
     def predict(self, run: Runner, samples: Sequence[Sample], call: Call) -> list[Prediction]:
@@ -217,13 +242,13 @@ class SpeechProcessor(EncoderDecoderProcessor):
         transcribe = functools.partial(super().predict, run)
         return transcribe_in_chunks(samples, self._for_encoder.extractor.max_seconds, transcribe, call)
 
-    def _rules_for(self, call: Call) -> Rules:
+    def _decoding_for(self, call: Call) -> dict[str, Any]:
         if call.language is None:
-            return self.rules
+            return super()._decoding_for(call)
         known = self._decoding.get("lang_to_id") if self._decoding.get("is_multilingual", True) else None
         if not known:
             raise OnnxpressError("This model hears only one language. Leave out --language.")
         given = str(call.language).lower()
         if f"<|{(code := self.settings.languages.get(given, given))}|>" not in known:
             raise unknown_choice("language", call.language, (token.strip("<|>") for token in known))
-        return Rules.of({**self._decoding, "language": code})
+        return {**super()._decoding_for(call), "language": code}

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.runtime.media.images import open_image
+from onnxpress.runtime.media.images import decode_image, open_image
 from onnxpress.runtime.processors.processor import BATCH_SIZE, Batch, Call, ModelFiles, Processor
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tensors import Array
@@ -36,6 +36,8 @@ class ImageProcessor(Processor):
         self.transform = ImageTransform(files.json("preprocessor_config.json"))
 
     def sample(self, item: object, call: Call) -> Sample:
+        if isinstance(item, bytes):
+            return Sample(image=decode_image(item, "given as bytes"))
         if not isinstance(item, str | os.PathLike | Image.Image):
             raise self._refusal(item, "images or their paths")
         return Sample(image=item if isinstance(item, Image.Image) else Path(item))

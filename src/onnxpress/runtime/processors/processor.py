@@ -8,13 +8,14 @@ import dataclasses
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from tokenizers import Encoding
 
-from onnxpress.errors import OnnxpressError
+from onnxpress.errors import OnnxpressError, check_range
 from onnxpress.results import Prediction
 from onnxpress.runtime.padding import Paddings
 from onnxpress.runtime.processors.tokenization import TextSettings, TextTokenizer
@@ -61,22 +62,59 @@ class Call:
 
     query: str | None = None
     labels: tuple[str, ...] | None = None
-    chat: bool = False
-    max_new_tokens: int | None = None
+    hypothesis_template: str | None = None
+    multi_label: bool = False
+    threshold: float | None = None
     batch_size: int = BATCH_SIZE
-    on_text: OnText | None = None
     prompt_name: str | None = None
     language: str | None = None
+    chat: bool = False
+    system: str | None = None
+    max_new_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    repetition_penalty: float | None = None
+    stop: tuple[str, ...] | None = None
+    seed: int | None = None
+    on_text: OnText | None = None
+
+    def __post_init__(self) -> None:
+        for name, (least, most) in _RANGES.items():
+            value = getattr(self, name)
+            check_range(value, _flag(name), least, most)
+            if isinstance(most, int) and not isinstance(value, Integral | None):
+                raise OnnxpressError(f"{_flag(name)} must be a whole number, not {value!r}.")
+        if len(self.stop or ()) > _MOST_STOPS or not all(isinstance(text, str) and text for text in self.stop or ()):
+            raise OnnxpressError(f"--stop takes up to {_MOST_STOPS} texts, none of them empty.")
 
 
+_RANGES: dict[str, tuple[float, float]] = {
+    "batch_size": (1, 65536),
+    "threshold": (0, 1.0),
+    "max_new_tokens": (1, 10**6),
+    "temperature": (0, 100.0),
+    "top_k": (0, 10**7),
+    "top_p": (0, 1.0),
+    "repetition_penalty": (0.01, 100.0),
+    "seed": (-(2**63), 2**64),
+}
+_MOST_STOPS = 64
+GENERATING = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "stop", "seed")
 _WHY_NOT = {
     "query": "takes one input at a time",
     "labels": "has no candidates to choose among",
-    "chat": "generates no text",
-    "max_new_tokens": "generates no text",
+    **dict.fromkeys(("hypothesis_template", "multi_label"), "makes no hypotheses of labels"),
+    "threshold": "finds no boxes",
     "prompt_name": "has no prompts",
     "language": "has no language to choose",
+    **dict.fromkeys(("chat", "system"), "holds no conversation"),
+    **dict.fromkeys(GENERATING, "generates no text"),
 }
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 @dataclass(frozen=True)
@@ -135,11 +173,16 @@ class Processor(abc.ABC):
         return open_file(path)
 
     def __call__(self, run: Runner, inputs: object, call: Call) -> list[Prediction]:
+        self.refuse_idle_options(call)
+        return self.predict(run, [self.sample(item, call) for item in self.items(inputs, call)], call)
+
+    def refuse_idle_options(self, call: Call) -> None:
         for name, why_not in _WHY_NOT.items():
             if name not in self.options and getattr(call, name) is not getattr(Call, name):
-                raise OnnxpressError(f"{self.task.name} {why_not}. Leave out --{name.replace('_', '-')}.")
-        items = inputs if isinstance(inputs, Iterable) and not self.is_one_input(inputs, call) else [inputs]
-        return self.predict(run, [self.sample(item, call) for item in items], call)
+                raise OnnxpressError(f"{self.task.name} {why_not}. Leave out {_flag(name)}.")
+
+    def items(self, inputs: object, call: Call) -> Iterable[object]:
+        return inputs if isinstance(inputs, Iterable) and not self.is_one_input(inputs, call) else [inputs]
 
     def predict(self, run: Runner, samples: Sequence[Sample], call: Call) -> list[Prediction]:
         return [self._prediction(answer) for answer in self.answers(run, samples, call.batch_size)]
@@ -192,6 +235,10 @@ class Processor(abc.ABC):
 
     def is_truncated(self, sample: Sample) -> bool:
         return False
+
+    def token_count(self, sample: Sample) -> int:
+        """Of its text, or 0 if it has none."""
+        return 0
 
     # What the builder asks, to make its samples and trials suit the task:
 

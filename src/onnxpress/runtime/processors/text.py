@@ -59,6 +59,9 @@ class TextProcessor(Processor):
     def is_truncated(self, sample: Sample) -> bool:
         return bool(self.tokenize(sample).overflowing)
 
+    def token_count(self, sample: Sample) -> int:
+        return len(self.tokenize(sample))
+
     def _prompt(self, name: str | None) -> str | None:
         prompts = self.tokenizer.settings.prompts
         if name is not None and not prompts:

@@ -17,6 +17,7 @@ from onnxpress.runtime.processors.truncation import TruncatingTokenizer
 from onnxpress.runtime.tensors import Array
 
 USUAL_MAX_LENGTH = 512  # for a model that names none
+_MOST_CHARACTERS_A_TOKEN = 200
 POOLING_MASK = "pooling_mask"  # an input of embedders that leave their prompt out of the pooling
 
 
@@ -62,6 +63,7 @@ class TextTokenizer:
             self._encoder = TruncatingTokenizer(bare, settings.max_length, settings.truncate_left)
         else:
             self._encoder = PairPrompt(settings.prompt, bare, settings.max_length)
+        self._bare = bare
         self.decode, self.token_to_id = bare.decode, bare.token_to_id
         self._special_ids = {id for id, token in bare.get_added_tokens_decoder().items() if token.special}
         template = settings.chat_template
@@ -99,6 +101,13 @@ class TextTokenizer:
             raise OnnxpressError("This model has no chat template that works. Leave out --chat.")
         # A template spells out its own special tokens.
         return self.plain.encode(self._cleaned(self._template.render(messages)), add_special_tokens=False)
+
+    def start_of(self, text: str, tokens: int) -> str:
+        """As much of `text` as makes at most so many tokens."""
+        if tokens >= self.settings.max_length:
+            return text
+        offsets = self._bare.encode(text[: _MOST_CHARACTERS_A_TOKEN * tokens], add_special_tokens=False).offsets
+        return text[: offsets[tokens - 1][1]] if len(offsets) > tokens else text
 
     def prompt_length(self, prompt: str | None) -> int:
         """How many of a row's first tokens sentence-transformers takes for the prompt's."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -23,8 +24,20 @@ def _score(answer: Answer) -> float:
 
 def _predict(answer: Answer, processor: Processor) -> Prediction:
     temperature = processor.text_settings.score_temperature if processor.text_settings else None
-    activation = ACTIVATIONS[processor.settings.activation or ("identity" if temperature is None else "sigmoid")]
-    return Prediction(score=float(activation(np.array(_score(answer) / (temperature or 1)))))
+    return Prediction(score=float(ACTIVATIONS[_activation(processor)](np.array(_score(answer) / (temperature or 1)))))
+
+
+def _activation(processor: Processor) -> str:
+    has_temperature = processor.text_settings is not None and processor.text_settings.score_temperature is not None
+    return processor.settings.activation or ("sigmoid" if has_temperature else "identity")
+
+
+def logit_of(score: float, processor: Processor) -> float:
+    """What a prediction's score was before its activation."""
+    if (activation := _activation(processor)) == "identity":
+        return score
+    share = min(max(score if activation == "sigmoid" else (score + 1) / 2, 1e-300), 1 - 1e-16)
+    return math.log(share / (1 - share)) / (1 if activation == "sigmoid" else 2)
 
 
 def _rank_correlation(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:

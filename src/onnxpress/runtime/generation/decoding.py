@@ -1,14 +1,15 @@
-"""Greedy decoding: always the likeliest token that the model's generation_config.json allows."""
+"""Choose each next token, by the rules of the model's generation_config.json."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from onnxpress.runtime.generation.decoder import Steps
+from onnxpress.runtime.generation.sampling import Sampling
 from onnxpress.runtime.tensors import Array
 
 Ids = tuple[int, ...]
@@ -29,6 +30,7 @@ class Rules:
     no_repeat_ngram_size: int
     min_length: int
     min_new_tokens: int
+    sampling: Sampling | None
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> Rules:
@@ -47,9 +49,10 @@ class Rules:
             config.get("no_repeat_ngram_size") or 0,
             0 if config.get("min_new_tokens") else config.get("min_length") or 0,
             config.get("min_new_tokens") or 0,
+            Sampling.of(config),
         )
 
-    def choose(self, logits: Array, seen: Sequence[int], step: int, is_last: bool) -> int:
+    def choose(self, logits: Array, seen: Sequence[int], step: int, is_last: bool, random: np.random.Generator) -> int:
         """The next token of one row. `seen` are its prompt's tokens and those chosen so far."""
         if allowed := self.opening[step] if step < len(self.opening) else self.closing * is_last:
             return allowed[logits[list(allowed)].argmax()]
@@ -60,7 +63,7 @@ class Rules:
                 repeated < 0, repeated * self.repetition_penalty, repeated / self.repetition_penalty
             )
             logits[banned] = -np.inf
-        return int(logits.argmax())
+        return self.sampling.draw(logits, random) if self.sampling else int(logits.argmax())
 
     def _banned(self, seen: Sequence[int], step: int) -> Iterator[int]:
         yield from self.suppressed
@@ -73,18 +76,35 @@ class Rules:
                 yield word[-1]
 
 
-def greedy(steps: Steps, rules: Rules, prompts: Sequence[Sequence[int]], most: int) -> Iterator[list[list[int]]]:
-    """Each row's tokens so far, after each of at most `most` steps. The token that ends a row is left out."""
+@dataclass
+class Written:
+    """One row's text so far. The token that ends it is left out."""
+
+    tokens: list[int] = field(default_factory=list)
+    has_ended: bool = False
+
+
+def generate(
+    steps: Steps,
+    rules: Rules,
+    prompts: Sequence[Sequence[int]],
+    most: int,
+    seed: int | None = None,
+    should_stop: Callable[[list[int]], bool] = lambda tokens: False,
+) -> Iterator[list[Written]]:
+    """The rows after each of at most `most` steps. Each has its own random numbers, so its batch does not matter."""
     logits = next(steps)
-    rows: list[list[int]] = [[] for _ in logits]
-    going, tokens = np.ones(len(rows), bool), np.zeros(len(rows), np.int64)
+    rows, tokens = [Written() for _ in logits], np.zeros(len(logits), np.int64)
+    randoms = [np.random.default_rng(None if seed is None else seed % 2**64) for _ in rows]
     for step in range(most):
-        for row in np.flatnonzero(going).tolist():
-            tokens[row] = token = rules.choose(logits[row], [*prompts[row], *rows[row]], step, step == most - 1)
-            going[row] = token not in rules.ends
-            rows[row] += [token] * bool(going[row])
+        for index, row in enumerate(rows):
+            if not row.has_ended:
+                seen = [*prompts[index], *row.tokens]
+                tokens[index] = token = rules.choose(logits[index], seen, step, step == most - 1, randoms[index])
+                row.tokens += [] if token in rules.ends else [token]
+                row.has_ended = token in rules.ends or should_stop(row.tokens)
         yield rows
-        if not going.any() or step == most - 1:
+        if all(row.has_ended for row in rows) or step == most - 1:
             return
         logits = steps.send(tokens.copy())
 

@@ -1,0 +1,78 @@
+"""Every row of the user's data as an input to a model, with its id. None is sampled away or skipped."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnxpress.data.columns import given_columns
+from onnxpress.data.formats.feeds import given_feeds, npz_feeds
+from onnxpress.data.formats.recognition import Format, format_of
+from onnxpress.data.reading import Data, data_path, explaining_disk_errors, file_rows, refuse_non_iterable
+from onnxpress.data.records import RecordReader, located
+from onnxpress.data.rows import Row, object_rows
+from onnxpress.errors import OnnxpressError
+from onnxpress.runtime.media.audio import Recording
+from onnxpress.runtime.sample import Columns, Kind
+
+_ROLES = {Kind.TEXT: ("tokens", "text"), Kind.PAIR: ("text",), Kind.IMAGE: ("image",), Kind.AUDIO: ("audio",)}
+
+
+@dataclass(frozen=True)
+class InputRow:
+    id: object  # from the id column; else a file's path inside its folder, or the row's number from 1
+    where: str
+    item: object  # as a loaded model takes it
+    fault: str = ""  # why there is none
+
+
+def input_rows(
+    data: Data, kind: Kind, takes_pairs: bool, columns: Mapping[str, str], notes: list[str]
+) -> Iterator[InputRow]:
+    wanted = Columns(kind, ("id", *_ROLES.get(kind, ()), *["text_pair"] * takes_pairs))
+    given = given_columns(columns, wanted)
+    if idle := [role for role, name in given.items() if name and (role not in wanted.roles or kind is Kind.FEED)]:
+        raise OnnxpressError(f"This model reads no column as {idle[0]}. Leave out --column {idle[0]}=...")
+    if not isinstance(data, str | os.PathLike):
+        refuse_non_iterable(data)
+        if kind is Kind.FEED:
+            yield from _feeds(given_feeds(data), "The data")
+        else:
+            yield from _records(RecordReader(wanted, given, "the data", Path(), notes), object_rows(data), False)
+        return
+    with explaining_disk_errors(path := data_path(data)):
+        if (found := format_of(path, kind)) is Format.NPZ:
+            yield from _feeds(npz_feeds(path), path.name)
+            return
+        reader = RecordReader(wanted, given, path.name or str(path), path if path.is_dir() else path.parent, notes)
+        yield from _records(
+            reader, file_rows(path, found, wanted, given, notes), found in (Format.FOLDER, Format.IMAGE, Format.AUDIO)
+        )
+
+
+def _feeds(feeds: Iterator[Mapping[str, object]], origin: str) -> Iterator[InputRow]:
+    return (InputRow(number, f"{origin}, row {number}", feed) for number, feed in enumerate(feeds, 1))
+
+
+def _records(reader: RecordReader, rows: Iterator[Row], are_files: bool) -> Iterator[InputRow]:
+    for number, (row, positions, has_ids) in enumerate(reader.with_roles(rows), 1):
+        cells = {role: row.values[place] for role, place in positions.items() if place < len(row.values)}
+        name = Path(str(row.values[0])).as_posix() if are_files else cells.get("id") if has_ids else number
+        try:
+            fields = reader.fields(row, {role: place for role, place in positions.items() if role != "id"})
+            if missing := reader.missing(fields):
+                raise OnnxpressError(f"{row.where}: its {missing[0]} is empty.")
+        except OnnxpressError as error:
+            yield InputRow(name, row.where, None, str(error))
+            continue
+        # Offsets count from the start of the cell, so a text keeps the spaces around it.
+        texts = [
+            cells[r] if isinstance(cells.get(r), str) else fields[r] for r in ("text", "text_pair") if fields.get(r)
+        ]
+        media = fields.get("image") or fields.get("audio")
+        if isinstance(media, Recording):
+            media = {"array": media.waveform, "sampling_rate": media.rate}
+        item = texts[0] if len(texts) == 1 else tuple(texts) or (located(media) if isinstance(media, Path) else media)
+        yield InputRow(name, row.where, item)

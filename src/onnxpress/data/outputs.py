@@ -1,0 +1,162 @@
+"""Write predictions as they come: as JSON Lines, CSV, Parquet or one NumPy array."""
+
+from __future__ import annotations
+
+import csv
+import dataclasses
+import functools
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.results import Prediction
+
+_FORMULA = re.compile(
+    r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n]"
+)  # how a cell starts that a spreadsheet would compute
+_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
+_ROW_GROUP = 2048
+
+
+@dataclass(frozen=True)
+class OutputRow:
+    id: object
+    prediction: Prediction | None
+    error: str
+
+
+Writer = Callable[[Path, Iterator[OutputRow]], None]
+
+
+def writer_for(output: Path, field: str) -> Writer:
+    """`field` is the one of a prediction that holds the task's answer."""
+    suffix = output.suffix.lower()
+    if suffix == ".npy" and field not in ("vector", "score"):
+        raise OnnxpressError("A .npy file holds only an embedder's vectors or a ranker's scores. Write .jsonl instead.")
+    writers: dict[str, Writer] = {".jsonl": _write_lines, ".csv": _write_csv, ".parquet": _write_parquet}
+    writers[".npy"] = functools.partial(_write_array, field=field)
+    if suffix not in writers:
+        raise OnnxpressError(f"The name of {output} does not tell its format. End it in one of: {', '.join(writers)}.")
+    return writers[suffix]
+
+
+def _records(rows: Iterator[OutputRow]) -> tuple[list[str], Iterator[dict[str, Any]]]:
+    """The columns, which the first prediction tells, and each row's values."""
+    first, rows = _first_prediction(rows)
+    fields = [name for name, value in vars(first).items() if value is not None and name != "truncated"]
+    best = ["label", *["score"] * ("score" not in fields)] if "labels" in fields else []
+    names = ["id", *best, *fields, "truncated", "error"]
+
+    def record(row: OutputRow) -> dict[str, Any]:
+        values = {name: _plain(value) for name, value in vars(row.prediction).items()} if row.prediction else {}
+        values |= {name: values["labels"][0][name] for name in best if values.get("labels")}
+        values |= {"id": _plain_id(row.id), "error": row.error.encode(errors="replace").decode() or None}
+        return {name: values.get(name) for name in names}
+
+    return names, map(record, rows)
+
+
+def _first_prediction(rows: Iterator[OutputRow]) -> tuple[Prediction, Iterator[OutputRow]]:
+    """And all the rows again. `rows` raises if there is none."""
+    leading = [next(rows)]
+    while (first := leading[-1].prediction) is None:
+        leading.append(next(rows))
+    return first, itertools.chain(leading, rows)
+
+
+def _plain(value: object) -> object:
+    is_records = isinstance(value, tuple) and value and dataclasses.is_dataclass(value[0])
+    return [vars(item) for item in value] if isinstance(value, tuple) and is_records else value
+
+
+def _plain_id(value: object) -> int | float | str | None:
+    value = value.item() if isinstance(value, np.generic) else value
+    return value if value is None or isinstance(value, int | float) else str(value).encode(errors="replace").decode()
+
+
+def _write_lines(path: Path, rows: Iterator[OutputRow]) -> None:
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+        file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in _records(rows)[1])
+
+
+def _write_csv(path: Path, rows: Iterator[OutputRow]) -> None:
+    names, records = _records(rows)
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)  # a spreadsheet may also split at ; or a tab
+        writer.writerow(names)
+        writer.writerows(map(_cell, record.values()) for record in records)
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, str):
+        return f"'{value}" if _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, tuple | list | dict) else value
+
+
+def _write_parquet(path: Path, rows: Iterator[OutputRow]) -> None:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError:
+        raise OnnxpressError(f"Writing {path.name} needs pyarrow. Run: pip install pyarrow") from None
+    names, records = _records(rows)
+    group = list(itertools.islice(records, _ROW_GROUP))
+    has_numbers = all(type(r["id"]) is int and abs(r["id"]) < 2**63 for r in group if r["id"] is not None)
+    schema = _schema(pyarrow, names, has_numbers)
+    with pyarrow.parquet.ParquetWriter(path, schema) as writer:
+        while group:
+            for record in group:
+                if has_numbers and not isinstance(record["id"], int | None):
+                    raise OnnxpressError("The ids are partly whole numbers and partly not. Make them all one kind.")
+                record["id"] = record["id"] if has_numbers or record["id"] is None else str(record["id"])
+                record |= {"outputs": json.dumps(record["outputs"])} if record.get("outputs") else {}
+            writer.write_table(pyarrow.Table.from_pylist(group, schema))
+            group = list(itertools.islice(records, _ROW_GROUP))
+
+
+def _schema(arrow: Any, names: Sequence[str], has_numbers: bool) -> Any:
+    """Stated, since the first rows may have no entity or box to infer it from."""
+    text, number, whole = arrow.string(), arrow.float64(), arrow.int64()
+
+    def records(**fields: object) -> object:
+        return arrow.list_(arrow.struct(fields))
+
+    types = {
+        "id": whole if has_numbers else text,
+        "score": number,
+        "labels": records(label=text, score=number),
+        "spans": records(text=text, start=whole, end=whole, score=number, label=text),
+        "segments": records(text=text, start=number, end=number),
+        "boxes": records(label=text, score=number, **dict.fromkeys(("xmin", "ymin", "xmax", "ymax"), number)),
+        "vector": arrow.list_(arrow.float32()),
+        "vectors": arrow.list_(arrow.list_(arrow.float32())),
+        "sparse": arrow.map_(whole, arrow.float32()),
+        "new_tokens": whole,
+        "truncated": arrow.bool_(),
+    }
+    return arrow.schema([(name, types.get(name, text)) for name in names])
+
+
+def _write_array(path: Path, rows: Iterator[OutputRow], field: str) -> None:
+    """A row that failed is all NaN, so that the others keep their places."""
+    first, rows = _first_prediction(rows)
+    missing, count = np.full(np.shape(getattr(first, field)), np.nan, "<f4"), 0
+    with path.open("wb") as file:
+
+        def write_header() -> None:  # NumPy pads it, so that the number of rows can grow in place
+            header = {"descr": "<f4", "fortran_order": False, "shape": (count, *missing.shape)}
+            np.lib.format.write_array_header_1_0(file, header)
+
+        write_header()
+        for row in rows:
+            file.write((np.array(getattr(row.prediction, field), "<f4") if row.prediction else missing).tobytes())
+            count += 1
+        file.seek(0)
+        write_header()

@@ -1,0 +1,45 @@
+"""Draw the next token at random, after the filters that Transformers applies, in its order."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxpress.runtime.tensors import Array
+
+_USUAL_TOP_K = 50  # Transformers' own, where a model names none
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float
+    top_k: int  # 0 keeps all
+    top_p: float
+    min_p: float
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> Sampling | None:
+        """None stands for always taking the likeliest token."""
+        given = {name: value for name, value in config.items() if value is not None}
+        if not given.get("do_sample") or given.get("temperature") == 0:
+            return None
+        return cls(
+            given.get("temperature", 1), given.get("top_k", _USUAL_TOP_K), given.get("top_p", 1), given.get("min_p", 0)
+        )
+
+    def shares(self, logits: Array) -> tuple[Array, Array]:
+        """The tokens that may be drawn, the likeliest first, and the probability of each."""
+        least = np.partition(logits, -self.top_k)[-self.top_k] if 0 < self.top_k < len(logits) else -np.inf
+        tokens = np.flatnonzero(logits >= least)
+        tokens = tokens[np.argsort(-logits[tokens], kind="stable")]
+        weights = np.exp((logits[tokens].astype(np.float64) - logits[tokens[0]]) / self.temperature)
+        before = (np.cumsum(weights) - weights) / weights.sum()
+        count = max(int(((before < self.top_p) & (weights >= self.min_p)).sum()), 1)
+        return tokens[:count], weights[:count] / weights[:count].sum()
+
+    def draw(self, logits: Array, random: np.random.Generator) -> int:
+        tokens, shares = self.shares(logits)
+        return int(tokens[min(np.searchsorted(np.cumsum(shares), random.random(), "right"), len(tokens) - 1)])

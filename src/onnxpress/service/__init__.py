@@ -1,0 +1,1 @@
+"""A loaded model behind HTTP, in the protocols that clients already speak."""

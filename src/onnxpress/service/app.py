@@ -1,0 +1,117 @@
+"""Put a bundle's routes together into one ASGI app."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+from fastapi import APIRouter, Depends, FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.security import HTTPBearer
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+import onnxpress
+from onnxpress.errors import OnnxpressError
+from onnxpress.runtime.model import Opened
+from onnxpress.runtime.processors.processor import Processor
+from onnxpress.service import chat, embeddings, predicting, reranking, transcriptions
+from onnxpress.service.gate import Gate
+from onnxpress.service.limits import Limits
+from onnxpress.service.metrics import Metrics
+from onnxpress.service.pool import Pool
+from onnxpress.service.refusals import RefusalError, refusal
+from onnxpress.web.site import Site, site_route
+
+_PROTOCOLS: dict[str, Callable[[Pool, str], APIRouter]] = {
+    "feature-extraction": embeddings.routes,
+    "text-ranking": reranking.routes,
+    "automatic-speech-recognition": transcriptions.routes,
+    "text-generation": chat.routes,
+}
+_FAULTS_SHOWN = 3
+
+
+def make_app(model: Opened, site: Site | None, limits: Limits, api_key: str | None) -> FastAPI:
+    """`site` has a web bundle's demo page."""
+    metrics, task = Metrics(), model.processor.task.name
+    pool, name = Pool(model.processor, model.run, limits, metrics), model.bundle.manifest.source
+    app = FastAPI(
+        title=f"onnxpress: {task}",
+        version=onnxpress.__version__,
+        redoc_url=None,
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        swagger_ui_parameters={"validatorUrl": None},
+    )
+    routers = [routes(pool, name) for routes in filter(None, (_PROTOCOLS.get(task), predicting.routes))]
+    answering = [getattr(route, "path", "") for router in routers for route in router.routes]
+    for router in (*routers, _facts(model, answering, limits, metrics)):
+        app.include_router(router, dependencies=[Depends(HTTPBearer(auto_error=False))] if api_key else None)
+        metrics.routes |= {getattr(route, "path", "") for route in router.routes}
+    if site is not None:
+        app.router.routes.append(site_route(site))
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        status, message = _explained(error)
+        hint = f". This {task} model answers POST {', '.join(answering)}." * (status in (404, 405))
+        return refusal(request.scope["path"], status, message + hint)
+
+    for kind in (OnnxpressError, RefusalError, RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, refuse)
+    app.add_middleware(Gate, limits=limits, api_key=api_key, metrics=metrics)
+    return app
+
+
+def _facts(model: Opened, routes: list[str], limits: Limits, metrics: Metrics) -> APIRouter:
+    router, manifest = APIRouter(), model.bundle.manifest
+
+    @router.get("/health")
+    async def health() -> dict[str, str]:
+        """The model is loaded before the server listens, so any answer means that it is ready."""
+        return {"status": "ok"}
+
+    @router.get("/info")
+    async def info() -> dict[str, object]:
+        entry = manifest.models[model.precision]
+        return {
+            "model_id": manifest.source,
+            "revision": manifest.revision,
+            "task": manifest.task,
+            "target": manifest.target,
+            "precision": model.precision,
+            "passed": entry.passed,
+            "pruned": entry.pruned,
+            **_inputs(model.processor),
+            "routes": routes,
+            "limits": dataclasses.asdict(limits),
+            "version": onnxpress.__version__,
+        }
+
+    @router.get("/v1/models")
+    async def models() -> dict[str, object]:
+        """Chat front ends ask for this before anything else."""
+        return {"object": "list", "data": [{"id": manifest.source, "object": "model", "created": 0, "owned_by": ""}]}
+
+    @router.get("/metrics", response_class=Response)
+    async def prometheus() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return router
+
+
+def _inputs(processor: Processor) -> dict[str, object]:
+    text = processor.text_settings
+    lengths = {"max_input_length": text.max_length, "prompts": list(text.prompts)} if text else {}
+    return {**lengths, "labels": processor.labels, "options": processor.options}
+
+
+def _explained(error: Exception) -> tuple[int, str]:
+    if isinstance(error, RequestValidationError):  # its own form would quote the input
+        faults = (
+            f"{'.'.join(map(str, fault['loc']))[:100]}: {fault['msg']}" for fault in error.errors()[:_FAULTS_SHOWN]
+        )
+        return 400, "; ".join(faults) + "."
+    if isinstance(error, HTTPException):
+        return error.status_code, error.detail
+    return error.status if isinstance(error, RefusalError) else 400, str(error)

@@ -1,0 +1,145 @@
+"""OpenAI's /v1/chat/completions, whole or as server-sent events."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import json
+import threading
+import time
+import uuid
+from collections.abc import AsyncIterator, Mapping
+from typing import Any, Literal
+
+from fastapi import APIRouter
+from pydantic import Field
+from starlette.responses import Response, StreamingResponse
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.runtime.processors.processor import Call
+from onnxpress.service.bodies import Body, Items, ModelName, json_response
+from onnxpress.service.pool import Answered, Pool
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | Items[TextPart]
+
+
+class StreamOptions(Body):
+    include_usage: bool | None = None
+
+
+class ChatRequest(Body):
+    messages: Items[Message] = Field(min_length=1)
+    model: ModelName = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    max_completion_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(None, ge=1)
+    temperature: float | None = None
+    top_p: float | None = None
+    stop: str | Items[str] | None = None
+    seed: int | None = None
+    top_k: int | None = Field(None, description="OpenAI has no such field.")
+    repetition_penalty: float | None = Field(None, description="OpenAI has no such field.")
+    # These would change the answer, so they are refused and not ignored, unless they ask for nothing.
+    n: Literal[1] | None = None
+    frequency_penalty: float | None = Field(None, ge=0, le=0)
+    presence_penalty: float | None = Field(None, ge=0, le=0)
+    logprobs: Literal[False] | None = None
+    logit_bias: dict[str, Any] | None = Field(None, max_length=0)
+    tools: list[Any] | None = Field(None, max_length=0)
+    functions: list[Any] | None = Field(None, max_length=0)
+    response_format: dict[Literal["type"], Literal["text"]] | None = None
+
+
+def routes(pool: Pool, name: str) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/v1/chat/completions")
+    async def chat_completions(request: ChatRequest) -> Response:
+        """The next message of a conversation. What is left out follows the model's generation_config.json."""
+        conversation = [_turn(message) for message in request.messages]
+        call = Call(
+            max_new_tokens=request.max_completion_tokens or request.max_tokens,
+            temperature=request.temperature,
+            top_k=request.top_k,
+            top_p=request.top_p,
+            repetition_penalty=request.repetition_penalty,
+            stop=None
+            if request.stop is None
+            else (request.stop,)
+            if isinstance(request.stop, str)
+            else tuple(request.stop),
+            seed=request.seed,
+        )
+        head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": request.model or name}
+        if request.stream:
+            with_usage = bool(request.stream_options and request.stream_options.include_usage)
+            return await _streamed(pool, conversation, call, head | {"object": "chat.completion.chunk"}, with_usage)
+        answered = await pool.answer([conversation], call)
+        prediction = answered.predictions[0]
+        message = {"role": "assistant", "content": prediction.text}
+        choice = {"index": 0, "message": message, "finish_reason": prediction.finish_reason, "logprobs": None}
+        return json_response(head | {"object": "chat.completion", "choices": [choice], "usage": _usage(answered)})
+
+    return router
+
+
+def _turn(message: Message) -> dict[str, str]:
+    content = message.content if isinstance(message.content, str) else "".join(part.text for part in message.content)
+    return {"role": "system" if message.role == "developer" else message.role, "content": content}
+
+
+def _usage(answered: Answered) -> dict[str, int]:
+    written = answered.predictions[0].new_tokens or 0
+    return {"prompt_tokens": answered.tokens, "completion_tokens": written, "total_tokens": answered.tokens + written}
+
+
+async def _streamed(
+    pool: Pool, conversation: object, call: Call, head: Mapping[str, object], with_usage: bool
+) -> Response:
+    loop, pieces, has_gone = asyncio.get_running_loop(), asyncio.Queue[str | None](), threading.Event()
+
+    def on_text(number: int, piece: str) -> None:
+        if has_gone.is_set():  # raising is what stops the model
+            raise OnnxpressError("The client has gone.")
+        loop.call_soon_threadsafe(pieces.put_nowait, piece)
+
+    def on_done(task: asyncio.Task[Answered]) -> None:
+        pieces.put_nowait(None)
+        if not task.cancelled():
+            task.exception()  # marks it as seen, in case nobody is left to read it
+
+    def event(delta: Mapping[str, str], finish_reason: str | None = None) -> str:
+        choice = {"index": 0, "delta": delta, "finish_reason": finish_reason, "logprobs": None}
+        return f"data: {json.dumps({**head, 'choices': [choice]})}\n\n"
+
+    task = asyncio.create_task(pool.answer([conversation], dataclasses.replace(call, on_text=on_text)))
+    task.add_done_callback(on_done)
+    if (first := await pieces.get()) is None:
+        task.result()  # a bad request still gets its own status, since nothing has been sent yet
+
+    async def events() -> AsyncIterator[str]:
+        try:
+            yield event({"role": "assistant", "content": first or ""})
+            while first is not None and (piece := await pieces.get()) is not None:
+                if piece:
+                    yield event({"content": piece})
+            answered = task.result()
+            yield event({}, answered.predictions[0].finish_reason)
+            if with_usage:
+                yield f"data: {json.dumps({**head, 'choices': [], 'usage': _usage(answered)})}\n\n"
+            yield "data: [DONE]\n\n"
+        except OnnxpressError as error:
+            yield f"data: {json.dumps({'error': {'message': str(error), 'type': 'server_error'}})}\n\n"
+        finally:
+            has_gone.set()
+
+    return StreamingResponse(events(), media_type="text/event-stream", headers={"Cache-Control": "no-store"})

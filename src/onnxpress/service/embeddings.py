@@ -1,0 +1,59 @@
+"""OpenAI's /v1/embeddings."""
+
+from __future__ import annotations
+
+import base64
+from typing import Literal
+
+import numpy as np
+from fastapi import APIRouter
+from pydantic import Field
+from starlette.responses import Response
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.results import Prediction
+from onnxpress.runtime.processors.processor import Call
+from onnxpress.runtime.tasks.scoring import unit
+from onnxpress.service.bodies import Body, Items, ModelName, json_response
+from onnxpress.service.pool import Pool
+
+
+class EmbeddingsRequest(Body):
+    input: str | Items[str] | Items[int] | Items[Items[int]] = Field(description="Texts. Token ids are refused.")
+    model: ModelName = None
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: int | None = Field(None, ge=1, description="Keep the first so many. A unit vector stays one.")
+    prompt_name: str | None = Field(None, description="One of the model's named prompts. OpenAI has no such field.")
+
+
+def routes(pool: Pool, name: str) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/v1/embeddings")
+    async def embeddings(request: EmbeddingsRequest) -> Response:
+        """A vector for each text. `truncated` marks one whose text was too long to be read whole."""
+        texts = [request.input] if isinstance(request.input, str) else request.input
+        if not texts or not isinstance(texts[0], str):
+            raise OnnxpressError(
+                "`input` must hold texts, since token ids would be another tokenizer's. In LangChain, set "
+                "check_embedding_ctx_length=False."
+            )
+        answered = await pool.answer(texts, Call(prompt_name=request.prompt_name))
+        data = [
+            {"object": "embedding", "index": index, "embedding": _encoded(item, request), "truncated": item.truncated}
+            for index, item in enumerate(answered.predictions)
+        ]
+        usage = {"prompt_tokens": answered.tokens, "total_tokens": answered.tokens}
+        return json_response({"object": "list", "data": data, "model": request.model or name, "usage": usage})
+
+    return router
+
+
+def _encoded(prediction: Prediction, request: EmbeddingsRequest) -> object:
+    vector = np.array(prediction.vector, "<f4")
+    if request.dimensions is not None and request.dimensions != len(vector):
+        if request.dimensions > len(vector):
+            raise OnnxpressError(f"`dimensions` may be at most {len(vector):,}, the size of this model's vectors.")
+        is_unit = abs(np.linalg.norm(vector) - 1) < 1e-3
+        vector = unit(vector[: request.dimensions]) if is_unit else vector[: request.dimensions]
+    return base64.b64encode(vector.tobytes()).decode() if request.encoding_format == "base64" else vector.tolist()

@@ -1,0 +1,90 @@
+"""What stands before every route: the API key, the limits on bodies and on the queue, and the counting."""
+
+from __future__ import annotations
+
+import asyncio
+import hmac
+import time
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from onnxpress.service.limits import Limits
+from onnxpress.service.metrics import Metrics
+from onnxpress.service.refusals import RefusalError, refusal
+
+_OPEN_PATHS = ("/health", "/docs", "/openapi.json")  # they tell nothing of the model but its task
+_BODY_SECONDS = 60  # a client that stalls would hold its place in the queue
+
+
+class Gate:
+    """ASGI middleware. It runs on the event loop alone, so its counts need no lock."""
+
+    def __init__(self, app: ASGIApp, limits: Limits, api_key: str | None, metrics: Metrics) -> None:
+        self._app, self._limits, self._metrics = app, limits, metrics
+        self._key = api_key.encode() if api_key else None
+        self._requests = self._bytes = 0
+        metrics.in_hand.set_function(lambda: self._requests)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        began, path, status = time.perf_counter(), scope["path"].removeprefix(scope.get("root_path", "")), 500
+
+        async def noting_status(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            self._authorize(scope, path)
+            await (self._queued if scope["method"] == "POST" else self._app)(scope, receive, noting_status)
+        except RefusalError as error:
+            await refusal(path, error.status, str(error))(scope, receive, noting_status)
+        finally:
+            self._metrics.count(path, status, time.perf_counter() - began)
+
+    def _authorize(self, scope: Scope, path: str) -> None:
+        if self._key is None or path in _OPEN_PATHS:
+            return
+        scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        if scheme.lower() != b"bearer" or not hmac.compare_digest(given.strip(), self._key):
+            raise RefusalError(401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
+
+    async def _queued(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._requests >= self._limits.max_queue:
+            raise RefusalError(429, f"The queue is full, with {self._requests:,} requests. Try again shortly.")
+        if (stated := dict(scope["headers"]).get(b"content-length", b"")).isdigit():
+            self._refuse_size(int(stated))
+        parts: list[bytes] = []
+        self._requests += 1
+        try:
+            if await self._read(receive, parts):
+                body = [{"type": "http.request", "body": b"".join(parts)}]
+
+                async def again() -> Message:
+                    return body.pop() if body else await receive()
+
+                await self._app(scope, again, send)
+        finally:
+            self._requests, self._bytes = self._requests - 1, self._bytes - sum(map(len, parts))
+
+    async def _read(self, receive: Receive, parts: list[bytes]) -> bool:
+        """The whole body, into `parts`. False if the client has gone."""
+        size, message = 0, {"type": "http.request", "more_body": True}
+        try:
+            async with asyncio.timeout(_BODY_SECONDS):
+                while message.get("more_body"):
+                    message = dict(await receive())
+                    parts.append(part := message.get("body", b""))  # type: ignore[arg-type]
+                    size, self._bytes = size + len(part), self._bytes + len(part)
+                    self._refuse_size(size)
+                    if self._bytes > self._limits.bytes_in_hand:
+                        raise RefusalError(429, "The queue is full of large requests. Try again shortly.")
+        except TimeoutError:
+            raise RefusalError(408, f"The body did not arrive within {_BODY_SECONDS} seconds.") from None
+        return message["type"] == "http.request"
+
+    def _refuse_size(self, size: int) -> None:
+        if size > self._limits.max_body:
+            raise RefusalError(413, f"A body may have at most {self._limits.max_body:,} bytes. Split the request.")

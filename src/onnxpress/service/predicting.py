@@ -1,0 +1,90 @@
+"""/predict, for any task. Images and recordings come as base64, and never as a path or an address."""
+
+from __future__ import annotations
+
+import base64
+import binascii
+from typing import Any
+
+import numpy as np
+from fastapi import APIRouter
+from pydantic import BaseModel, ConfigDict, Field
+from starlette.responses import Response
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.results import Prediction
+from onnxpress.runtime.processors.processor import Call
+from onnxpress.runtime.sample import Kind
+from onnxpress.service.bodies import Items, json_response
+from onnxpress.service.pool import Pool
+
+
+class PredictRequest(BaseModel):
+    """Each option is the keyword of that name in Python."""
+
+    model_config = ConfigDict(extra="forbid")  # a misspelt option would otherwise be ignored
+    inputs: str | dict[str, Any] | Items[str | dict[str, Any] | Items[str] | Items[dict[str, str]]] = Field(
+        description="One input or a list: a text, a pair of texts, a conversation, a file as base64, or named arrays."
+    )
+    query: str | None = None
+    labels: tuple[str, ...] | None = None
+    hypothesis_template: str | None = None
+    multi_label: bool = False
+    threshold: float | None = None
+    prompt_name: str | None = None
+    language: str | None = None
+    chat: bool = False
+    system: str | None = None
+    max_new_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    repetition_penalty: float | None = None
+    stop: tuple[str, ...] | None = None
+    seed: int | None = None
+
+
+class PredictResponse(BaseModel):
+    predictions: list[Prediction]
+
+
+def routes(pool: Pool, name: str) -> APIRouter:
+    router, kind = APIRouter(), pool.processor.task.kind
+
+    @router.post("/predict", response_model=PredictResponse)
+    async def predict(request: PredictRequest) -> Response:
+        """One prediction for each input, in order."""
+        call, inputs = Call(**request.model_dump(exclude={"inputs"})), request.inputs
+        is_one = not isinstance(inputs, list) or pool.processor.is_one_input(inputs, call)
+        items = [_item(item, kind) for item in ([inputs] if is_one else inputs)]
+        return json_response({"predictions": (await pool.answer(items, call)).predictions})
+
+    return router
+
+
+def _item(given: object, kind: Kind) -> object:
+    """A processor would take a text for a path, unless its task reads texts."""
+    if kind in (Kind.TEXT, Kind.PAIR):
+        return given
+    if kind is Kind.FEED:
+        if not isinstance(given, dict):
+            raise OnnxpressError("This model takes an object with a nested list for each of its inputs.")
+        return {name: _array(name, values) for name, values in given.items()}
+    try:
+        if isinstance(given, str):
+            encoded = given.partition(",")[2] if given.startswith("data:") else given
+            return base64.b64decode("".join(encoded.split()), validate=True)
+    except (binascii.Error, ValueError):
+        pass
+    raise OnnxpressError("This model takes each file's content as base64. The server reads no path and no address.")
+
+
+def _array(name: str, values: object) -> object:
+    try:
+        array = np.array(values, object)  # as strings, each would take as much memory as the longest
+        kinds = set(map(type, array.flat))
+        if kinds <= {str} or kinds <= {bool, int, float}:
+            return array if kinds == {str} else np.array(array.tolist())
+    except (ValueError, TypeError, OverflowError, RuntimeError):
+        pass
+    raise OnnxpressError(f"{name[:40]!r} is not an array: give nested lists of numbers, of equal lengths.")

@@ -1,0 +1,92 @@
+"""Reranking, as Cohere (with `documents`) and text-embeddings-inference (with `texts`) speak it."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Sequence
+
+from fastapi import APIRouter
+from pydantic import Field
+from starlette.responses import Response
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.runtime.processors.processor import Call
+from onnxpress.runtime.processors.text import TextProcessor
+from onnxpress.runtime.tasks.scoring import sigmoid
+from onnxpress.runtime.tasks.text_ranking import logit_of
+from onnxpress.service.bodies import Body, Items, ModelName, json_response
+from onnxpress.service.pool import Pool
+from onnxpress.service.refusals import RefusalError
+
+
+class RerankRequest(Body):
+    query: str
+    model: ModelName = None
+    documents: Items[str | dict[str, str]] | None = Field(None, description="Cohere's name for the texts.")
+    top_n: int | None = Field(None, ge=1)
+    return_documents: bool | None = None
+    rank_fields: Items[str] | None = Field(None, description="The fields to read, of documents that are objects.")
+    max_tokens_per_doc: int | None = Field(None, ge=1)
+    texts: Items[str] | None = Field(None, description="text-embeddings-inference's name for them.")
+    raw_scores: bool | None = Field(None, description="Logits, in place of scores from 0 to 1.")
+    return_text: bool | None = None
+    truncate: bool | None = Field(None, description="If false, a text that is too long is refused.")
+    truncation_direction: str | None = Field(None, description="Only the model's own is accepted.")
+    prompt_name: str | None = Field(None, description="One of the model's named prompts.")
+
+
+def routes(pool: Pool, name: str) -> APIRouter:
+    router, processor = APIRouter(), pool.processor
+    assert isinstance(processor, TextProcessor)
+    direction = "left" if processor.tokenizer.settings.truncate_left else "right"
+
+    async def rerank(request: RerankRequest) -> Response:
+        """The texts, the most relevant first. Scores run from 0 to 1."""
+        if (request.texts is None) == (request.documents is None):
+            raise OnnxpressError("Give either `documents` or `texts`.")
+        if request.truncation_direction and request.truncation_direction.lower() != direction:
+            raise OnnxpressError(f"This model truncates on the {direction}. Leave out `truncation_direction`.")
+        texts = request.texts or [_text(item, request.rank_fields or ["text"]) for item in request.documents or ()]
+        pairs = _Pairs(request.query, texts, request.max_tokens_per_doc, processor)
+        predictions = (await pool.answer(pairs, Call(prompt_name=request.prompt_name))).predictions
+        if request.truncate is False and any(item.truncated for item in predictions):
+            raise RefusalError(413, "A text is too long for the model. Shorten it, or set `truncate` to true.")
+        logits = [logit_of(item.score or 0, processor) for item in predictions]
+        order = sorted(range(len(texts)), key=lambda index: -logits[index])[: request.top_n]
+        scores = logits if request.raw_scores else [float(sigmoid(logit)) for logit in logits]  # type: ignore[arg-type]
+        if request.texts is not None:
+            ranks = ({"index": index, "score": scores[index]} for index in order)
+            return json_response([r | {"text": texts[r["index"]]} if request.return_text else r for r in ranks])  # type: ignore[index]
+        results: list[dict[str, object]] = [{"index": index, "relevance_score": scores[index]} for index in order]
+        for index, result in zip(order, results, strict=True) if request.return_documents else ():
+            document = (request.documents or [])[index]
+            result["document"] = {"text": texts[index]} | (document if isinstance(document, dict) else {})
+        return json_response({"id": str(uuid.uuid4()), "results": results, "meta": {}})
+
+    for path in ("/rerank", "/v1/rerank", "/v2/rerank"):
+        router.post(path)(rerank)
+    return router
+
+
+def _text(document: str | dict[str, str], fields: Sequence[str]) -> str:
+    if isinstance(document, str):
+        return document
+    if missing := [field for field in fields if field not in document]:
+        raise OnnxpressError(
+            f"A document lacks the field {missing[0][:40]!r}. Add it, or name others in `rank_fields`."
+        )
+    return "\n".join(document[field] for field in dict.fromkeys(fields))
+
+
+class _Pairs(Sequence[object]):
+    """Cuts each document only as the model's thread reads it, so that the event loop never tokenizes."""
+
+    def __init__(self, query: str, texts: Sequence[str], most_tokens: int | None, processor: TextProcessor) -> None:
+        self._query, self._texts, self._most_tokens, self._tokenizer = query, texts, most_tokens, processor.tokenizer
+
+    def __len__(self) -> int:
+        return len(self._texts)
+
+    def __getitem__(self, index: int) -> tuple[str, str]:  # type: ignore[override]
+        text = self._texts[index]
+        return self._query, text if self._most_tokens is None else self._tokenizer.start_of(text, self._most_tokens)

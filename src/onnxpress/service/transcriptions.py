@@ -1,0 +1,72 @@
+"""OpenAI's /v1/audio/transcriptions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Form, UploadFile
+from pydantic import Field
+from starlette.responses import PlainTextResponse, Response
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.results import Segment
+from onnxpress.runtime.processors.processor import Call
+from onnxpress.service.bodies import Body, ModelName, json_response
+from onnxpress.service.pool import Pool
+
+
+class TranscriptionRequest(Body):
+    file: UploadFile = Field(description="WAV, FLAC, Ogg or MP3.")
+    model: ModelName = None
+    language: str | None = None
+    response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
+    temperature: float = 0
+    prompt: str | None = Field(None, description="Not supported.")
+    stream: bool = Field(False, description="Not supported.")
+    granularities: list[Literal["segment"]] = Field([], alias="timestamp_granularities[]")
+
+
+def routes(pool: Pool, name: str) -> APIRouter:
+    router, options = APIRouter(), pool.processor.options
+
+    @router.post("/v1/audio/transcriptions")
+    async def transcriptions(
+        request: Annotated[TranscriptionRequest, Form(media_type="multipart/form-data")],
+    ) -> Response:
+        """A segment is one chunk of the recording, which ends at a pause."""
+        if request.prompt or request.stream:
+            raise OnnxpressError("`prompt` and `stream` are not supported. Leave them out.")
+        # Clients name the language as a matter of course, also to a model that has only one.
+        language = request.language if "language" in options and pool.processor.settings.languages else None
+        call = Call(language=language or None, temperature=request.temperature or None)
+        (prediction,) = (await pool.answer([await request.file.read()], call)).predictions
+        text, segments = (prediction.text or "").strip(), prediction.segments
+        if prediction.truncated:
+            raise OnnxpressError("This bundle hears only the start of so long a recording. Build it again.")
+        if request.response_format in ("json", "text"):
+            return (
+                json_response({"text": text}) if request.response_format == "json" else PlainTextResponse(f"{text}\n")
+            )
+        if segments is None:
+            raise OnnxpressError("This bundle gives no timestamps. Ask for `json` or `text`, or build it again.")
+        if request.response_format != "verbose_json":
+            return PlainTextResponse(_subtitles(segments, request.response_format == "vtt"))
+        listed = [{"id": n, "start": s.start, "end": s.end, "text": s.text} for n, s in enumerate(segments)]
+        facts = {"task": "transcribe", "language": request.language or "", "duration": segments[-1].end}
+        return json_response({**facts, "text": text, "segments": listed})
+
+    return router
+
+
+def _subtitles(segments: Sequence[Segment], is_vtt: bool) -> str:
+    def clock(seconds: float) -> str:
+        minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
+        return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds / 1000:06.3f}".replace(".", "." if is_vtt else ",")
+
+    cues = []
+    for number, segment in enumerate(segments, 1):
+        words = " ".join(segment.text.split())
+        words = words.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;") if is_vtt else words
+        cues.append(f"{number}\n{clock(segment.start)} --> {clock(segment.end)}\n{words}\n\n")
+    return "WEBVTT\n\n" * is_vtt + "".join(cues)
