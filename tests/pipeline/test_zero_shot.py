@@ -14,8 +14,8 @@ from onnxpress.evaluation.sampling import choose_samples, split_samples
 from onnxpress.export.opening import open_source
 from onnxpress.export.source import SourceOptions
 from onnxpress.pipeline.building.samples import _with_candidates_from_data
+from onnxpress.runtime.processors.candidates import built_in_candidates
 from onnxpress.runtime.sample import Kind
-from onnxpress.runtime.tasks.zero_shot_image_classification import built_in_candidates
 
 TASK = "zero-shot-image-classification"
 PHOTOS = [sample.image for sample in built_in_samples(Kind.IMAGE).samples]
@@ -52,7 +52,7 @@ def test_clip_is_judged_on_the_datas_labels_and_runs_without_padding(tmp_path, c
 
     model = onnxpress.load(result.bundle, precision="fp32")
     (usual,) = model(PHOTOS[0])
-    assert set(scores(usual)) == set(built_in_candidates("default"))
+    assert set(scores(usual)) == set(built_in_candidates(Kind.IMAGE, "default"))
     labels = ["a", "the bad dog", "{b}"]
     for photo, prediction in zip(PHOTOS, model(PHOTOS[:2], labels=labels), strict=False):
         assert scores(prediction) == expected_scores(folder, photo, labels)
@@ -84,7 +84,7 @@ def test_numbers_are_no_candidates_and_calibration_sees_none_that_judge(tmp_path
     chosen = choose_samples(source.processor, source.inputs, data, None, None)
     source = _with_candidates_from_data(source, source.processor, chosen)
     judged = source.processor.labels
-    assert (judged, "are not 2 to" in source.notes[0]) == (built_in_candidates("default"), True)
+    assert (judged, "are not 2 to" in source.notes[0]) == (built_in_candidates(Kind.IMAGE, "default"), True)
     split = split_samples(source.processor, source.inputs, chosen)
     seen = {label for sample in split.calibration for label in sample.candidates}
     assert len(seen) > 50

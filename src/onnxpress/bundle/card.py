@@ -30,7 +30,8 @@ def write_card(
     inputs: Sequence[InputSpec] = (),
 ) -> None:
     """`revision` is the source's commit on the Hub, or None if it came from a local file or folder."""
-    usage = find_task(result.task).usage
+    task = find_task(result.task)
+    usage = task.usage
     files = {file.precision: file for file in result.files}
     verdicts = verdicts_of(result)
     default = default_file(verdicts)
@@ -42,6 +43,7 @@ def write_card(
         source=result.source,
         revision=revision,
         task=result.task,
+        pipeline_tag=task.hub_name or task.name,
         target=result.target,
         passed=result.passed,
         original_size=result.original_size,

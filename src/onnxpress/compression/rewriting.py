@@ -77,15 +77,20 @@ def refuse_both_paddings(keep_padding: bool, drop_padding: bool) -> None:
         raise OnnxpressError("--keep-padding and --drop-padding are opposites. Give one of them.")
 
 
-def rewriting_context(target: Target, task: Task, keep_padding: bool, drop_padding: bool) -> Context:
-    """Only a task can say that its masks hold 0 and 1, and that outputs at padded positions mean nothing."""
+def rewriting_context(
+    target: Target, task: Task, keep_padding: bool, drop_padding: bool, why_keep: str = ""
+) -> Context:
+    """Only a task can say that its masks hold 0 and 1, and that outputs at padded positions mean nothing.
+
+    `why_keep` is the model's own reason to keep padding, if it has one.
+    """
     for_gpu = "a GPU would wait for the CPU to count the tokens" if target.on_gpu else ""
     has_task = task.kind is not Kind.FEED
     return Context(
         evaluate,
-        "asked to keep padding" if keep_padding else for_gpu,
+        "asked to keep padding" if keep_padding else why_keep or for_gpu,
         task.processor.generates,
-        exact_at_padding=keep_padding or not (has_task or drop_padding),
+        exact_at_padding=keep_padding or bool(why_keep) or not (has_task or drop_padding),
         binary_inputs=frozenset(("attention_mask", ENCODER_MASK) if has_task else ()),
     )
 

@@ -153,7 +153,8 @@ def _holding_at_long_positions(trials: Sequence[Trial], checks: Sequence[Check])
 
 def _answer(prediction: Prediction) -> object:
     spans = [(span.start, span.end, span.label) for span in prediction.spans or ()]
-    return prediction.text, [label.label for label in (prediction.labels or ())[:1]], spans
+    boxes = sorted(box.label for box in prediction.boxes or ())
+    return prediction.text, boxes, [label.label for label in (prediction.labels or ())[:1]], spans
 
 
 def _is_telling(trial: Trial) -> bool:

@@ -105,6 +105,7 @@ def _cases(library: Library, processor: Processor, longest: int) -> Iterator[_Ca
         short = [_one_chunk(sample, processor) for sample in short]
     yield _Case("short inputs, one at a time", short, alone)
     yield _Case("short inputs in a batch", short, dataclasses.replace(alone, batch_size=len(short)))
+    yield from (_Case(name, short, call) for name, call in library.further_calls.items())
     if text is None or kind not in (Kind.TEXT, Kind.PAIR):
         return
     if library.reads_long:
@@ -112,7 +113,7 @@ def _cases(library: Library, processor: Processor, longest: int) -> Iterator[_Ca
         long = " ".join(itertools.islice(words, text.max_length + 8 if text.max_length <= longest else longest // 4))
         sample = Sample(pool[0].text, long) if kind is Kind.PAIR else Sample(long)
         yield _Case("a long input", suited([sample]), alone)
-    if kind is Kind.TEXT and "query" in processor.options:
+    if kind is Kind.TEXT and "query" in processor.options and library.takes_pairs:
         yield _Case("a pair of texts", [Sample(short[0].text, short[1].text)], alone)
     for number, name in enumerate([name for name, prompt in text.prompts.items() if prompt][:_MOST_PROMPTS], 1):
         yield _Case(f"named prompt {number}", short[:1], dataclasses.replace(alone, prompt_name=name))
@@ -161,6 +162,10 @@ def _numbers(prediction: Prediction) -> dict[object, float]:
     named: list[tuple[object, float]] = [(label.label, label.score) for label in prediction.labels or ()]
     named += [((span.text, span.start, span.end, span.label), span.score) for span in prediction.spans or ()]
     named += enumerate(prediction.vector or ())
+    named += (prediction.sparse or {}).items()
+    named += [((row, at), x) for row, vector in enumerate(prediction.vectors or ()) for at, x in enumerate(vector)]
+    for label, *numbers_of_box in map(dataclasses.astuple, prediction.boxes or ()):
+        named += [((label, at), number) for at, number in enumerate(numbers_of_box)]
     named += [] if prediction.score is None or prediction.labels else [("score", prediction.score)]
     named += [] if prediction.text is None else [(prediction.text, 1.0)]
     seen: Counter[object] = Counter()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.export.sentence_folder import MODULES, is_cross_encoder
+from onnxpress.export.sentence_folder import MODULES, MULTI_VECTOR, SPARSE, is_cross_encoder, sentence_kind
 from onnxpress.export.source import SourceOptions
 from onnxpress.json_files import read_settings
 from onnxpress.runtime import tasks
@@ -45,7 +45,10 @@ EXPORTERS = (
     Exporter(tasks.question_answering.TASK, "encoders", "ForQuestionAnswering", ("ForQuestionAnswering",)),
     Exporter(tasks.fill_mask.TASK, "encoders", "ForMaskedLM", ("ForMaskedLM",)),
     Exporter(tasks.text_ranking.TASK, "sentences", _SEQUENCE),
+    Exporter(tasks.zero_shot_classification.TASK, "entailment", _SEQUENCE, has_labels=True),
     Exporter(tasks.feature_extraction.TASK, "sentences", "", pools=True),
+    Exporter(tasks.sparse_embedding.TASK, "sparse", "ForMaskedLM"),
+    Exporter(tasks.multi_vector_embedding.TASK, "multi_vector", ""),
     Exporter(
         tasks.image_classification.TASK,
         "encoders",
@@ -57,6 +60,7 @@ EXPORTERS = (
     Exporter(
         tasks.zero_shot_image_classification.TASK, "dual_encoders", "ForZeroShotImageClassification", has_labels=True
     ),
+    Exporter(tasks.object_detection.TASK, "detectors", "ForObjectDetection", ("ForObjectDetection",), has_labels=True),
     Exporter(
         tasks.audio_classification.TASK,
         "speech",
@@ -68,8 +72,14 @@ EXPORTERS = (
     Exporter(tasks.generation.TEXT, "generative", "ForCausalLM", ("ForCausalLM", "LMHeadModel")),
     Exporter(tasks.generation.TEXT_TO_TEXT, "generative", "ForSeq2SeqLM"),
     Exporter(tasks.generation.SPEECH_TO_TEXT, "generative", "ForSpeechSeq2Seq"),
+    Exporter(tasks.generation.IMAGE_TO_TEXT, "generative", "ForImageTextToText", ("VisionEncoderDecoderModel",)),
     Exporter(tasks.tensors.TASK, "", ""),
 )
+_BY_SENTENCE_KIND = {SPARSE: tasks.sparse_embedding.TASK, MULTI_VECTOR: tasks.multi_vector_embedding.TASK}
+
+
+def is_timm(config: Mapping[str, Any]) -> bool:
+    return "pretrained_cfg" in config
 
 
 def exporter_of(task: Task) -> Exporter:
@@ -83,6 +93,10 @@ def architecture_of(config: Mapping[str, Any]) -> str:
 def detect_task(options: SourceOptions, folder: Path, config: Mapping[str, Any]) -> Task:
     if options.task is not None:
         return find_task(options.task, bool(config.get("is_encoder_decoder")))
+    if is_timm(config):
+        return (tasks.image_classification if config.get("num_classes") else tasks.image_feature_extraction).TASK
+    if (kind := sentence_kind(folder)) in _BY_SENTENCE_KIND:
+        return _BY_SENTENCE_KIND[kind]
     architecture = architecture_of(config)
     hears = "conv_stride" in config or "num_mel_bins" in config
     hears = hears or "sampling_rate" in read_settings(folder / "preprocessor_config.json")
@@ -95,6 +109,16 @@ def detect_task(options: SourceOptions, folder: Path, config: Mapping[str, Any])
     has_one_output = len(config.get("id2label") or "01") == 1
     if is_classifier and has_one_output and (was_ranker or config.get("problem_type") != "regression"):
         return tasks.text_ranking.TASK
+    classes = list(map(str, (config.get("id2label") or {}).values()))
+    renames = options.labels is not None and len(options.labels) == len(classes)
+    is_nli = is_classifier and tasks.zero_shot_classification.entailment_class(classes) is not None
+    if (
+        is_nli
+        and not was_ranker
+        and not renames
+        and config.get("problem_type") in (None, "single_label_classification")
+    ):
+        return tasks.zero_shot_classification.TASK
     if is_cross_encoder(folder) and not is_classifier:
         return tasks.text_ranking.TASK
     if (folder / MODULES).is_file() and not is_classifier:

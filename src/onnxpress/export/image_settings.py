@@ -43,22 +43,24 @@ def matching_settings(processor: Any, name: str, model_size: object) -> ImageSet
     """`model_size` is the `image_size` in the model's config, if it has one."""
     config, kind = json.loads(processor.to_json_string()), type(processor).__name__
     images = [dummy_image(size) for size in _PROBES]
-    theirs = [_processed(processor, image, name) for image in images]
+    theirs = [processed(processor, image, name) for image in images]
     if any(pixels.ndim != 3 for pixels in theirs):
         raise OnnxpressError(
             f"{name} prepares images with {kind}, which gives patches or frames and not one picture. {_WAY_OUT}"
         )
     if theirs[0].shape == theirs[1].shape:
         for candidate in _readings(config):
-            if all(_gives(candidate, image, pixels) for image, pixels in zip(images, theirs, strict=True)):
+            if all(
+                is_close(ImageTransform(candidate), image, pixels) for image, pixels in zip(images, theirs, strict=True)
+            ):
                 return ImageSettings(candidate)
     else:  # a batch needs one size, and on a square picture of that size nothing changes
         side = model_size if isinstance(model_size, int) and not config.get("size") else _USUAL_SIDE
-        side = _processed(processor, dummy_image((side, side)), name).shape[-1]
+        side = processed(processor, dummy_image((side, side)), name).shape[-1]
         square = _squared(config, side)
         # Some processors pad on the right and below even where there is no need.
         image = dummy_image((side, side))
-        if _gives(square, image, _processed(processor, image, name)[:, :side, :side]):
+        if is_close(ImageTransform(square), image, processed(processor, image, name)[:, :side, :side]):
             note = f"{kind} keeps each image's shape. The bundle takes the middle square, at {side} x {side}."
             return ImageSettings(square, (note,))
     raise OnnxpressError(
@@ -106,7 +108,7 @@ def _squared(config: Mapping[str, Any], side: int) -> dict[str, Any]:
     }
 
 
-def _processed(processor: Any, image: Image.Image, name: str) -> Array:
+def processed(processor: Any, image: Image.Image, name: str) -> Array:
     try:
         with quiet():
             return np.asarray(processor(image, return_tensors="np")["pixel_values"][0])
@@ -116,9 +118,9 @@ def _processed(processor: Any, image: Image.Image, name: str) -> Array:
         ) from error
 
 
-def _gives(config: Mapping[str, Any], image: Image.Image, theirs: Array) -> bool:
+def is_close(transform: ImageTransform, image: Image.Image, theirs: Array) -> bool:
     try:
-        ours = ImageTransform(config).encode(image)
+        ours = transform.encode(image)
     except OnnxpressError:
         return False
     return ours.shape == theirs.shape and bool(np.abs(theirs - ours).mean() <= _SAME_PIXELS * theirs.std())

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from onnxpress.errors import OnnxpressError, needing_the_full_install, unknown_choice
 from onnxpress.export.checkpoints.prompts import ranks_by_prompt
-from onnxpress.export.exporters import detect_task, exporter_of
+from onnxpress.export.exporters import detect_task, exporter_of, is_timm
 from onnxpress.export.hub import ADAPTER_CONFIG, Checkpoint, files_of, find_files
 from onnxpress.export.modules.request import ModuleOptions, names_module
 from onnxpress.export.onnx_file import open_onnx
@@ -58,7 +58,7 @@ def _open_checkpoint(options: SourceOptions, tokenizer: Checkpoint | None, folde
     _refuse_idle_options(options, task, prompted)
     if tokenizer is not None and not task.processor.generates and task.kind not in (Kind.TEXT, Kind.PAIR):
         raise OnnxpressError(f"{task.name} takes no tokenizer from elsewhere. Leave out --tokenizer.")
-    name = "reranker" if prompted else exporter_of(task).module
+    name = "reranker" if prompted else "timm_models" if is_timm(checkpoint.config) else exporter_of(task).module
     if task.name == "text-classification" and is_cross_encoder(checkpoint.folder):
         name = "sentences"
     if not name:
@@ -91,7 +91,9 @@ def _open_module(options: SourceOptions, folder: Path) -> Source:
 def _refuse_idle_options(options: SourceOptions, task: Task, prompted: bool) -> None:
     if options.pooling and not exporter_of(task).pools:
         raise OnnxpressError(f"{task.name} makes no embedding to pool. Leave out --pooling.")
-    if (options.prompts or options.prompt_name) and (prompted or exporter_of(task).module != "sentences"):
+    if (options.prompts or options.prompt_name) and (
+        prompted or exporter_of(task).module not in ("sentences", "sparse", "multi_vector")
+    ):
         raise OnnxpressError("--prompts and --prompt-name are for embedders and cross-encoders. Leave them out.")
     if options.language is not None and "language" not in task.processor.options:
         raise OnnxpressError(f"{task.name} has no language to choose in this model. Leave out --language.")

@@ -123,10 +123,12 @@ def image_preprocessor(checkpoint: Checkpoint) -> ProcessorFiles:
     return ProcessorFiles(settings.save, inputs=(pixels,), notes=settings.notes)
 
 
-def load_processor(checkpoint: Checkpoint, loader: Any, what: str) -> Any:
+def load_processor(checkpoint: Checkpoint, loader: Any, what: str, **settings: object) -> Any:
     try:
         with quiet():
-            return loader.from_pretrained(checkpoint.folder, trust_remote_code=checkpoint.options.trust_remote_code)
+            return loader.from_pretrained(
+                checkpoint.folder, trust_remote_code=checkpoint.options.trust_remote_code, **settings
+            )
     except Exception as error:  # damaged files can fail anywhere
         raise OnnxpressError(
             f"Cannot load the {what} of {checkpoint.options.model}: {first_line(error)} "

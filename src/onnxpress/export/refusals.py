@@ -31,7 +31,7 @@ def refuse_unsupported(checkpoint: Checkpoint) -> None:
     if stored := config.get("quantization_config"):
         method = stored.get("quant_method", "another tool") if isinstance(stored, dict) else "another tool"
         raise OnnxpressError(f"{name} is quantized already, by {method}. Give the checkpoint that it was made from.")
-    if checkpoint.options.task in (None, "feature-extraction", "text-ranking"):
+    if checkpoint.options.task in (None, "feature-extraction", "text-ranking", "sparse-embedding"):
         read_sentence_folder(folder)
     if not checkpoint.has_file("config.json") and not checkpoint.has_file(ADAPTER_CONFIG):
         raise _no_config(checkpoint)

@@ -14,6 +14,12 @@ from onnxpress.json_files import read_json, read_settings
 from onnxpress.runtime.processors.tokenization import TextSettings
 
 MODULES, MODEL_SETTINGS = "modules.json", "config_sentence_transformers.json"
+DENSE, CROSS_ENCODER, SPARSE, MULTI_VECTOR = (
+    "SentenceTransformer",
+    "CrossEncoder",
+    "SparseEncoder",
+    "MultiVectorEncoder",
+)
 # In the order in which sentence-transformers joins them.
 POOLING_FLAGS = {
     "pooling_mode_cls_token": "cls",
@@ -31,7 +37,23 @@ _MODULE_KEYS: dict[str, Collection[str]] = {
     "LayerNorm": ("dimension",),
     "Dropout": ("dropout",),
     "LogitScore": ("true_token_id", "false_token_id", "module_input_name"),
+    "SpladePooling": (
+        "pooling_strategy",
+        "activation_function",
+        "embedding_dimension",
+        "word_embedding_dimension",
+        "chunk_size",
+    ),
+    "MultiVectorMask": ("skiplist_words", "skiplist_tasks", "keep_only_token_ids"),
 }
+_POOLED = ("Pooling", "Dense", "Normalize", "LayerNorm", "Dropout", "LogitScore")
+_MODULES_OF = {
+    DENSE: _POOLED,
+    CROSS_ENCODER: _POOLED,
+    SPARSE: ("SpladePooling",),
+    MULTI_VECTOR: ("Dense", "Normalize", "MultiVectorMask"),
+}
+_ROLE_KEYS = ("query_length", "document_length", "query_expansion")
 _MODEL_KEYS = (
     *("model_type", "prompts", "default_prompt_name", "truncate_dim", "activation_fn"),
     *("__version__", "requirements", "similarity_fn_name", "keep_in_fp32_modules"),  # these change no answer
@@ -45,6 +67,7 @@ _TRANSFORMER_KEYS = (
 _TASKS = {  # for each, Transformers' class, its output, and the name under which the modules find that
     "feature-extraction": ("AutoModel", "last_hidden_state", "token_embeddings"),
     "sequence-classification": ("AutoModelForSequenceClassification", "logits", "scores"),
+    "fill-mask": ("AutoModelForMaskedLM", "logits", "token_embeddings"),
     "text-generation": ("AutoModelForCausalLM", "logits", "causal_logits"),
 }
 _ACTIVATIONS = {"Identity": "identity", "Sigmoid": "sigmoid", "Tanh": "tanh"}
@@ -62,7 +85,7 @@ class Step:
 @dataclass(frozen=True)
 class SentenceFolder:
     folder: Path
-    is_cross_encoder: bool
+    kind: str  # the class that saved it
     auto_class: str
     output: str  # of the Transformers model
     feature: str  # what the modules call that output
@@ -70,21 +93,33 @@ class SentenceFolder:
     truncate_dim: int | None
     tokenizer: Mapping[str, Any]  # attributes that override the tokenizer's own
     text: Mapping[str, Any] = field(default_factory=dict)  # fields of `TextSettings`
+    max_active_dims: int | None = None
+    roles: Mapping[str, Any] = field(default_factory=dict)  # how queries and documents differ
+
+    @property
+    def is_cross_encoder(self) -> bool:
+        return self.kind == CROSS_ENCODER
+
+
+def sentence_kind(folder: Path) -> str | None:
+    return (
+        str(read_settings(folder / MODEL_SETTINGS).get("model_type", DENSE)) if (folder / MODULES).is_file() else None
+    )
 
 
 def is_cross_encoder(folder: Path) -> bool:
-    return (folder / MODULES).is_file() and read_settings(folder / MODEL_SETTINGS).get("model_type") == "CrossEncoder"
+    return sentence_kind(folder) == CROSS_ENCODER
 
 
 def read_sentence_folder(folder: Path) -> SentenceFolder | None:
-    if not (folder / MODULES).is_file():
+    if (kind := sentence_kind(folder)) is None:
         return None
-    model = _settings(folder / MODEL_SETTINGS, _MODEL_KEYS, ignoring_empty=True)
-    if (kind := model.get("model_type", "SentenceTransformer")) not in ("SentenceTransformer", "CrossEncoder"):
-        raise OnnxpressError(f"This is a {kind} model, and only SentenceTransformer and CrossEncoder are supported.")
-    steps = _steps(folder)
+    if kind not in _MODULES_OF:
+        raise OnnxpressError(f"This is a {kind} model, and only {', '.join(_MODULES_OF)} are supported.")
+    model = _settings(folder / MODEL_SETTINGS, (*_MODEL_KEYS, *["max_active_dims"] * (kind == SPARSE)), True)
+    steps = _steps(folder, _MODULES_OF[kind])
     path = next(iter(sorted(folder.glob("sentence_*_config.json"))), folder / "sentence_bert_config.json")
-    own = _settings(path, _TRANSFORMER_KEYS, ignoring_empty=True)
+    own = _settings(path, _TRANSFORMER_KEYS + _ROLE_KEYS * (kind == MULTI_VECTOR), ignoring_empty=True)
     if (task := own.get("transformer_task", "feature-extraction")) not in _TASKS:
         raise _refusal(path, f"transformer_task {task}")
     auto_class, output, feature = _TASKS[task]
@@ -116,7 +151,7 @@ def read_sentence_folder(folder: Path) -> SentenceFolder | None:
     }
     return SentenceFolder(
         folder,
-        kind == "CrossEncoder",
+        kind,
         auto_class,
         modality["method_output_name"],
         own.get("module_output_name") or feature,
@@ -124,6 +159,8 @@ def read_sentence_folder(folder: Path) -> SentenceFolder | None:
         model.get("truncate_dim"),
         tokenizer,
         text,
+        model.get("max_active_dims"),
+        {key: own.get(key) for key in _ROLE_KEYS},
     )
 
 
@@ -157,7 +194,7 @@ def pooling_modes(config: Mapping[str, Any]) -> list[str]:
     return [stated] if isinstance(stated, str) else list(stated)
 
 
-def _steps(folder: Path) -> tuple[Step, ...]:
+def _steps(folder: Path, known: Collection[str]) -> tuple[Step, ...]:
     try:
         listed = [(str(item["type"]), str(item["path"]), item.get("kwargs")) for item in read_json(folder / MODULES)]
     except (TypeError, KeyError, AttributeError):
@@ -167,15 +204,15 @@ def _steps(folder: Path) -> tuple[Step, ...]:
         if ".." in Path(path).parts or Path(path).is_absolute():
             raise OnnxpressError(f"{MODULES} names {path}, which is outside the model's folder.")
         kind = name.rpartition(".")[2] if name.startswith("sentence_transformers.") else name
-        if number == 0 and kind == "Transformer" and folder / path == folder and not keywords:
+        if number == 0 and kind in ("Transformer", "MLMTransformer") and folder / path == folder and not keywords:
             continue
-        if number == 0 or kind not in _MODULE_KEYS or keywords:
+        if number == 0 or kind not in known or keywords:
             raise OnnxpressError(
                 f"The sentence-transformers module {kind} in {path or 'the folder'} is not supported: only a "
-                f"Transformer at the folder's top is, followed by {', '.join(_MODULE_KEYS)}."
+                f"Transformer at the folder's top is, followed by {', '.join(known)}."
             )
         config = _settings(folder / path / "config.json", _MODULE_KEYS[kind]) if path else {}
-        if not str(config.get("activation_function", "torch.nn.")).startswith("torch.nn."):
+        if kind == "Dense" and not str(config.get("activation_function", "torch.nn.")).startswith("torch.nn."):
             raise _refusal(folder / path / "config.json", f"activation_function {config['activation_function']}")
         steps.append(Step(kind, path, config))
     return tuple(steps)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx_ir as ir
@@ -66,6 +66,8 @@ class Library:
     reads_long: bool = True  # it treats an input that is too long as we mean to
     suited: Callable[[Sample], Sample] = lambda sample: sample  # as an input on which its answer is well defined
     comparable: Callable[[Sample, Prediction], Prediction] = lambda sample, prediction: prediction
+    further_calls: Mapping[str, Call] = field(default_factory=dict)  # options that change answers, by the check's name
+    takes_pairs: bool = True  # if the bundle does
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,7 @@ def write_references(bundle: Path, answers: Sequence[Answer]) -> None:
                 "image": sample.image is not None,
                 "inputs": list(feed),
                 **({"sampling_rate": recording.rate} if recording else {}),
+                **({"is_query": True} if sample.is_query else {}),
                 **({} if sample.continuation is None else {"continuation": sample.continuation}),
             }
         )
@@ -66,6 +67,7 @@ def read_references(bundle: Path) -> list[tuple[Sample, Array]]:
                         folder / f"{index}.png" if record["image"] else None,
                         {name: arrays[f"input_{index}_{place}"] for place, name in enumerate(record["inputs"])} or None,
                         Recording(arrays[f"audio_{index}"], rate) if (rate := record.get("sampling_rate")) else None,
+                        is_query=bool(record.get("is_query")),
                         continuation=tuple(map(int, record["continuation"])) if "continuation" in record else None,
                     ),
                     arrays[f"answer_{index}"],

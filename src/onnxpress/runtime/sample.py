@@ -49,7 +49,9 @@ class Sample:
     image: Path | Image | None = None
     feed: Mapping[str, npt.NDArray[Any]] | None = None  # with a batch axis
     audio: Path | Recording | None = None
-    candidates: tuple[str, ...] | None = None  # labels to choose among for `image`, in place of the model's own
+    candidates: tuple[str, ...] | None = None  # labels to choose among, in place of the model's own
+    template: str | None = None  # makes a hypothesis of a candidate
+    is_query: bool = False  # for a model that encodes queries and documents differently
     prompt: str | None = None  # goes before `text`, in place of the model's default prompt
     messages: tuple[Mapping[str, str], ...] | None = None  # a conversation to go on with, in place of `text`
     continuation: tuple[int, ...] | None = None  # the tokens that the original generates for it

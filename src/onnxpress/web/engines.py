@@ -11,7 +11,10 @@ WASM, WEBGPU = "wasm", "webgpu"
 # The fastest on wasm first. It has no name for int8-weights.
 DTYPES = {"int8": "q8", "fp32": "fp32", "int4": "q4", "fp16": "fp16", "int4-fp16": "q4f16"}
 # A cross-encoder is a classifier with one label, and is loaded as one.
-_PIPELINES = {"text-ranking": "text-classification", "tensors": None}
+_PIPELINES = {
+    "text-ranking": "text-classification",
+    **dict.fromkeys(("tensors", "sparse-embedding", "multi-vector-embedding")),
+}
 
 
 def pipeline_name(task: str) -> str | None:

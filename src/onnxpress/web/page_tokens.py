@@ -18,8 +18,10 @@ from onnxpress.runtime.processors.text import TextProcessor
 from onnxpress.runtime.processors.tokenization import POOLING_MASK, valid_text
 from onnxpress.runtime.processors.windows import WindowedProcessor
 from onnxpress.runtime.sample import Kind, Sample
+from onnxpress.runtime.tasks.zero_shot_classification import EntailmentProcessor
 from onnxpress.runtime.tasks.zero_shot_image_classification import ZeroShotProcessor
 from onnxpress.runtime.tensors import Tensors
+from onnxpress.web.engines import pipeline_name
 from onnxpress.web.harness import Harness, PageError, Tab
 from onnxpress.web.runtime import PAGES
 
@@ -34,7 +36,8 @@ def check_page_tokens(
 ) -> list[Check]:
     """`files` are the bundle's, by their paths in it. There is no check for a page that takes no text."""
     settings = processor.text_settings
-    if settings is None or processor.task.kind in (Kind.AUDIO, Kind.FEED):
+    takes_text = processor.task.kind in (Kind.TEXT, Kind.PAIR) or isinstance(processor, ZeroShotProcessor)
+    if settings is None or not takes_text or pipeline_name(processor.task.name) is None:
         return []
     if _SCRIPT not in files:
         note = "it is from an earlier release, and cuts long texts differently from Python; build the bundle again"
@@ -84,6 +87,9 @@ def _agrees(tab: Tab, processor: Processor, sample: Sample) -> bool:
     text = sample.text or ""
     if isinstance(processor, ZeroShotProcessor):  # a second label, so that one of them is padded
         expected, actual = processor.dummy_feed(1, (text, "a")), tab.call("feed", "label", [[text], ["a"]])
+    elif isinstance(processor, EntailmentProcessor):
+        expected = next(processor.batches([Sample(text, candidates=("a",))])).feed
+        actual = tab.call("feed", "hypothesis", [[text, "a"]])
     elif isinstance(processor, DecoderProcessor):
         actual = tab.call("feed", "prompt", [[text]])
         try:

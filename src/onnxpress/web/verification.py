@@ -100,6 +100,8 @@ def _check_transformers_js(harness: Harness, bundle: Bundle, stored: StoredAnswe
         reason = "it has none that puts each text through the model's chat template"
     elif manifest.text is not None and not manifest.text.pools_prompt:
         reason = f"it has none that makes the input {POOLING_MASK}"
+    elif stored.processor.config.get("model_type") == "timm_wrapper":
+        reason = "its pipelines know none of timm's models; load it with PreTrainedModel, as the demo page does"
     elif precision is None:
         reason = f"it has no dtype for {', '.join(manifest.models)}"
     elif is_for_webgpu(precision) and _too_large_for_wasm(bundle, precision):

@@ -20,13 +20,10 @@ from onnxpress.export.preprocessors import image_preprocessor, load_processor
 from onnxpress.export.source import Source
 from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.graph.ports import BATCH, LENGTH, InputSpec
+from onnxpress.runtime.processors.candidates import default_candidates
 from onnxpress.runtime.processors.tokenization import TextSettings
 from onnxpress.runtime.tasks.task import Task
-from onnxpress.runtime.tasks.zero_shot_image_classification import (
-    ZeroShotProcessor,
-    built_in_candidates,
-    checked_candidates,
-)
+from onnxpress.runtime.tasks.zero_shot_image_classification import ZeroShotProcessor
 from onnxpress.runtime.tensors import Tensors
 
 _IMAGES = "image_batch_size"
@@ -37,8 +34,7 @@ _LEAST_OFFSET = 0.05
 
 
 def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
-    given = checkpoint.options.labels
-    labels = built_in_candidates("default") if given is None else checked_candidates(given, fewest=2)
+    labels = default_candidates(task.kind, checkpoint.options.labels)
     loaded = load_model(checkpoint, task)
     model, images, tokenizer = loaded.model, image_preprocessor(checkpoint), _tokenizer(checkpoint)
     settings, vocabulary = _text_settings(tokenizer, model), model.config.get_text_config().vocab_size

@@ -18,7 +18,7 @@ from onnxpress.export.checkpoints.torch_generator import TorchGenerator, TracedD
 from onnxpress.export.folder import class_names, write_folder
 from onnxpress.export.hub import Checkpoint
 from onnxpress.export.libraries.generation import generation_library
-from onnxpress.export.preprocessors import load_tokenizer, text_preprocessor, with_chat_template
+from onnxpress.export.preprocessors import image_preprocessor, load_tokenizer, text_preprocessor, with_chat_template
 from onnxpress.export.source import Export, Source
 from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.graph.parts import DECODER_BATCH, DECODER_LENGTH, ENCODER_LENGTH, side_by_side
@@ -47,10 +47,14 @@ _UNSUPPORTED = {
 def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
     class_names(checkpoint.options, task, checkpoint.config)
     loaded = load_model(checkpoint, task)
-    model, files = loaded.model, text_preprocessor(checkpoint, loaded.model, task)
+    model, sees = loaded.model, task.kind is Kind.IMAGE
+    if sees and not model.config.is_encoder_decoder:
+        raise OnnxpressError(f"{task.name} needs an encoder and a decoder, as a VisionEncoderDecoderModel has.")
+    files = text_preprocessor(checkpoint, model.decoder if sees else model, task)
     assert files.text is not None
-    audio = audio_preprocessor(checkpoint, allow_mask=False) if task.kind is Kind.AUDIO else None
-    inputs = list(audio.inputs) if audio else text_inputs(model, files)[:2]
+    media = image_preprocessor(checkpoint) if sees else None
+    media = audio_preprocessor(checkpoint, allow_mask=False) if task.kind is Kind.AUDIO else media
+    inputs = list(media.inputs) if media else text_inputs(model, files)[:2]
     rules = _decoding_rules(loaded)
     text, notes = _with_working_template(loaded, _text_settings(model.config, files.text))
     if (rules.get("num_beams") or 1) > 1:
@@ -61,7 +65,7 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
     files = dataclasses.replace(files, text=text, answers=answers)
     files = files.and_then(lambda bundle: write_json(bundle / "generation_config.json", rules))
     config = {**checkpoint.config, **({"is_encoder_decoder": True} if model.config.is_encoder_decoder else {})}
-    processor = write_folder(folder, task, config, (), files.and_then(audio.save) if audio else files, inputs)
+    processor = write_folder(folder, task, config, (), files.and_then(media.save) if media else files, inputs)
 
     encoder = TorchRunner(TracedEncoder(model), inputs, [ENCODER_OUTPUT]) if model.config.is_encoder_decoder else None
     decoder = TorchRunner(TracedDecoder(model), _decoder_inputs(loaded, encoder) if encoder else inputs, ["logits"])
@@ -81,7 +85,7 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
         sum(int(parameter.nbytes) for parameter in model.parameters()),
         TorchGenerator(loaded),
         trace,
-        notes,
+        (*notes, *(media.notes if media else ())),
         streamed=loaded.streamed is not None,
         licence=checkpoint.licence,
         library=lambda: generation_library(loaded),

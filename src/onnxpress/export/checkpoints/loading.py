@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from onnxpress.errors import OnnxpressError, first_line, quiet
-from onnxpress.export.checkpoints.quirks import symbolic_len
+from onnxpress.export.checkpoints.quirks import needing_timm, symbolic_len
 from onnxpress.export.checkpoints.safetensors_index import stored_floats
 from onnxpress.export.checkpoints.streamed_weights import StreamedWeights, commonest_type
 from onnxpress.export.exporters import architecture_of, exporter_of
@@ -103,7 +103,9 @@ class Loaded:
     @contextlib.contextmanager
     def _eager_attention(self) -> Iterator[None]:
         """That is plain matmuls and a softmax. The original is timed with its own default."""
-        implementation = self.model.config._attn_implementation
+        config = self.model.config
+        parts = {"": config} | {name: getattr(config, name, None) for name in config.sub_configs}
+        implementation = {name: part._attn_implementation for name, part in parts.items() if part is not None}
         self.model.set_attn_implementation("eager")
         try:
             yield
@@ -144,7 +146,7 @@ def from_pretrained(
         raise OnnxpressError(f"{options.model} needs code of its own. If you trust it, pass --trust-remote-code.")
     transformers.utils.logging.disable_progress_bar()
     try:
-        with quiet():
+        with quiet(), needing_timm(options.model):
             model, report = loader.from_pretrained(
                 checkpoint.folder,
                 dtype=dtype,
@@ -153,6 +155,8 @@ def from_pretrained(
                 output_loading_info=True,
                 **settings,
             )
+    except OnnxpressError:
+        raise
     except Exception as error:  # a damaged checkpoint can fail anywhere
         raise OnnxpressError(
             f"Transformers cannot load {options.model} for {use}: {first_line(error)} "

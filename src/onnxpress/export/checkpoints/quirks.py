@@ -63,3 +63,17 @@ def id_limit(model: Any) -> int:
     """One more than the highest token id that the model takes."""
     rows = getattr(token_table(model), "num_embeddings", None)
     return int(rows or getattr(model.config, "vocab_size", _CODE_POINTS))
+
+
+@contextlib.contextmanager
+def needing_timm(name: str) -> Iterator[None]:
+    """Around whatever may import timm: its own models, and those of Transformers that have one as a backbone."""
+    try:
+        yield
+    except (ImportError, RuntimeError) as error:
+        if not any(library in str(error) for library in ("timm", "torchvision")):
+            raise
+        raise OnnxpressError(
+            f'{name} needs timm, and a torchvision that suits your build of torch. Run `pip install ".[timm]"` in a '
+            "clone of onnxpress. The bundle will need neither."
+        ) from error

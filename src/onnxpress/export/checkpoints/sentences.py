@@ -22,6 +22,8 @@ from onnxpress.export.hub import Checkpoint
 from onnxpress.export.libraries.sentence_transformers import sentence_library
 from onnxpress.export.preprocessors import load_tokenizer, text_preprocessor, with_chat_template
 from onnxpress.export.sentence_folder import (
+    CROSS_ENCODER,
+    DENSE,
     SentenceFolder,
     ranker_activation,
     read_sentence_folder,
@@ -42,7 +44,7 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
     options, embeds = checkpoint.options, task is feature_extraction.TASK
     class_names(options, task, checkpoint.config)
     sentence = read_sentence_folder(checkpoint.folder)
-    if sentence and sentence.is_cross_encoder == embeds:  # --task asks for another use than the folder was saved for
+    if sentence and sentence.kind != (DENSE if embeds else CROSS_ENCODER):  # --task asks for another use of it
         sentence = None
     loaded = load_model(checkpoint, task, _auto_class(checkpoint, sentence, embeds))
     files = text_preprocessor(checkpoint, loaded.model, task, sentence.tokenizer if sentence else {})

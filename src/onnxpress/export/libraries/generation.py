@@ -14,6 +14,7 @@ from onnxpress.export.libraries.pipelines import library_tokenizer, waveform
 from onnxpress.export.preprocessors import load_processor
 from onnxpress.export.source import Library
 from onnxpress.results import Prediction
+from onnxpress.runtime.media.images import open_image
 from onnxpress.runtime.processors.processor import Call
 from onnxpress.runtime.sample import Kind, Sample
 from onnxpress.runtime.tensors import Runner
@@ -22,12 +23,18 @@ from onnxpress.runtime.tensors import Runner
 def generation_library(loaded: Loaded) -> Library:
     model, tokenizer, hears = loaded.model, library_tokenizer(loaded), loaded.task.kind is Kind.AUDIO
     extractor: Any = hears and load_processor(loaded.checkpoint, transformers.AutoFeatureExtractor, "feature extractor")
+    sees = loaded.task.kind is Kind.IMAGE  # with Pillow, as the bundle does: a changed pixel may change a word
+    images: Any = sees and load_processor(
+        loaded.checkpoint, transformers.AutoImageProcessor, "image processor", backend="pil"
+    )
 
     def inputs(sample: Sample, call: Call) -> dict[str, Any]:
         if hears:
             sound = extractor(waveform(sample, extractor), sampling_rate=extractor.sampling_rate, return_tensors="pt")
             language = call.language or loaded.checkpoint.options.language
             return {**sound, "return_timestamps": False, "force_unique_generate_call": True, "language": language}
+        if images:
+            return dict(images(open_image(sample.image or ""), return_tensors="pt"))
         if call.chat:
             turns = [{"role": "user", "content": sample.text}]
             tokens = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")

@@ -39,7 +39,7 @@ def library_tokenizer(loaded: Loaded) -> Any:
     return limited_tokenizer(loaded.checkpoint, loaded.task, position_limit(loaded.model))
 
 
-def _library(
+def around_pipeline(
     loaded: Loaded,
     task: str,
     ask: Callable[[Any, Sequence[Sample], Call], Iterable[Prediction]],
@@ -75,7 +75,7 @@ def _text_classification(loaded: Loaded, processor: Processor) -> Library:
         found = pipeline(_texts(samples), top_k=None, truncation=True, batch_size=call.batch_size)
         return (_classified(rows, _names(loaded, processor), processor) for rows in found)
 
-    return _library(loaded, "text-classification", ask, tokenizer=library_tokenizer(loaded))
+    return around_pipeline(loaded, "text-classification", ask, tokenizer=library_tokenizer(loaded))
 
 
 def _text_ranking(loaded: Loaded, processor: Processor) -> Library:
@@ -88,7 +88,7 @@ def _text_ranking(loaded: Loaded, processor: Processor) -> Library:
             scores = {row["label"]: row["score"] for row in rows}
             yield Prediction(score=scores[names[len(names) - 1]] - (scores[names[0]] if len(names) > 1 else 0))
 
-    return _library(loaded, "text-classification", ask, tokenizer=library_tokenizer(loaded))
+    return around_pipeline(loaded, "text-classification", ask, tokenizer=library_tokenizer(loaded))
 
 
 def _fill_mask(loaded: Loaded, processor: Processor) -> Library:
@@ -97,7 +97,7 @@ def _fill_mask(loaded: Loaded, processor: Processor) -> Library:
         for rows in [found] if len(samples) == 1 else found:
             yield Prediction(labels=tuple(Label(row["token_str"].strip(), row["score"]) for row in rows))
 
-    return _library(loaded, "fill-mask", ask, tokenizer=library_tokenizer(loaded))
+    return around_pipeline(loaded, "fill-mask", ask, tokenizer=library_tokenizer(loaded))
 
 
 def _token_classification(loaded: Loaded, processor: Processor) -> Library | str:
@@ -127,7 +127,7 @@ def _token_classification(loaded: Loaded, processor: Processor) -> Library | str
         kept = (s for s in prediction.spans or () if all(s.end < start or s.start > end for start, end in shared))
         return Prediction(spans=tuple(kept))
 
-    library = _library(loaded, "token-classification", ask, tokenizer=tokenizer)
+    library = around_pipeline(loaded, "token-classification", ask, tokenizer=tokenizer)
     return dataclasses.replace(library, suited=_spaced, comparable=outside_overlaps)
 
 
@@ -168,7 +168,7 @@ def pooled_library(loaded: Loaded, processor: Processor, mode: str) -> Library:
             tokens = np.array(pipeline(prompt + (sample.text or ""), truncation=True)[0])
             yield Prediction(vector=tuple({"cls": tokens[0], "last": tokens[-1], "mean": tokens.mean(0)}[mode]))
 
-    return _library(loaded, "feature-extraction", ask, tokenizer=library_tokenizer(loaded))
+    return around_pipeline(loaded, "feature-extraction", ask, tokenizer=library_tokenizer(loaded))
 
 
 def _image_classification(loaded: Loaded, processor: Processor) -> Library | str:
@@ -179,7 +179,7 @@ def _image_classification(loaded: Loaded, processor: Processor) -> Library | str
         found = pipeline([open_image(sample.image or "") for sample in samples], top_k=len(processor.labels))
         return (_classified(rows, _names(loaded, processor), processor) for rows in found)
 
-    library = _library(loaded, "image-classification", ask, image_processor=images)
+    library = around_pipeline(loaded, "image-classification", ask, image_processor=images)
     return dataclasses.replace(library, least_db=image_tolerance(images, processor))
 
 
@@ -195,7 +195,9 @@ def zero_shot_library(loaded: Loaded, processor: Processor, tokenizer: Any) -> L
             rows = pipeline(open_image(sample.image or ""), candidate_labels=list(names), tokenizer_kwargs=lengths)
             yield _classified(rows, names, processor)
 
-    library = _library(loaded, "zero-shot-image-classification", ask, image_processor=images, tokenizer=tokenizer)
+    library = around_pipeline(
+        loaded, "zero-shot-image-classification", ask, image_processor=images, tokenizer=tokenizer
+    )
     return dataclasses.replace(library, least_db=image_tolerance(images, processor))
 
 
@@ -213,7 +215,7 @@ def _audio_classification(loaded: Loaded, processor: Processor) -> Library:
         found = (pipeline(waveform(sample, extractor), top_k=len(processor.labels), **function) for sample in samples)
         return (_classified(rows, _names(loaded, processor), processor) for rows in found)
 
-    return _library(loaded, "audio-classification", ask, feature_extractor=extractor)
+    return around_pipeline(loaded, "audio-classification", ask, feature_extractor=extractor)
 
 
 def _ctc(loaded: Loaded, processor: Processor) -> Library:
@@ -223,7 +225,9 @@ def _ctc(loaded: Loaded, processor: Processor) -> Library:
     def ask(pipeline: Any, samples: Sequence[Sample], call: Call) -> Iterable[Prediction]:
         return (Prediction(text=" ".join(pipeline(waveform(s, extractor))["text"].split())) for s in samples)
 
-    return _library(loaded, "automatic-speech-recognition", ask, feature_extractor=extractor, tokenizer=tokenizer)
+    return around_pipeline(
+        loaded, "automatic-speech-recognition", ask, feature_extractor=extractor, tokenizer=tokenizer
+    )
 
 
 _LIBRARIES: dict[str, Callable[[Loaded, Processor], Library | str]] = {

@@ -15,7 +15,7 @@ from onnxpress.export.checkpoints.streamed_weights import StreamedWeights, commo
 from onnxpress.export.libraries.pipelines import library_tokenizer, pipeline_library, pooled_library
 from onnxpress.export.libraries.preprocessing import text_library
 from onnxpress.export.preprocessors import position_limit
-from onnxpress.export.sentence_folder import SentenceFolder
+from onnxpress.export.sentence_folder import CROSS_ENCODER, DENSE, SentenceFolder
 from onnxpress.export.source import Library
 from onnxpress.results import Label, Prediction
 from onnxpress.runtime.processors.processor import Call, Processor
@@ -37,7 +37,7 @@ def sentence_library(loaded: Loaded, sentence: SentenceFolder | None, processor:
     has_idle_template = sentence is None and library_tokenizer(loaded).chat_template
     if processor.task is text_ranking.TASK and (has_several or has_idle_template or loaded.checkpoint.tokenizer):
         return pipeline_library(loaded, processor)
-    model, reading = _load(loaded, processor, embeds)
+    model, reading = load_in_library(loaded, processor, DENSE if embeds else CROSS_ENCODER)
 
     def answer(samples: Sequence[Sample], call: Call, original: Runner) -> list[Prediction]:
         keywords = {"batch_size": call.batch_size, "prompt_name": call.prompt_name, "show_progress_bar": False}
@@ -56,13 +56,13 @@ def sentence_library(loaded: Loaded, sentence: SentenceFolder | None, processor:
     return Library(f"sentence-transformers' {'encode' if embeds else 'predict'}", answer, suited=as_pair)
 
 
-def _load(loaded: Loaded, processor: Processor, embeds: bool) -> tuple[Any, Any]:
+def load_in_library(loaded: Loaded, processor: Processor, kind: str) -> tuple[Any, Any]:
     """The model, and what makes the context in which it can compute."""
     import sentence_transformers  # it takes seconds to import
 
     options, folder = loaded.checkpoint.options, loaded.checkpoint.folder
     stored = stored_floats(folder) if loaded.streamed else []
-    model = (sentence_transformers.SentenceTransformer if embeds else sentence_transformers.CrossEncoder)(
+    model = getattr(sentence_transformers, kind)(
         str(folder),
         device="cpu",
         local_files_only=True,

@@ -71,7 +71,9 @@ def resolve_goal(
             is_measured=options.holds(source) and split.origin != DUMMY,
             independent_rows=task.kind is not Kind.FEED and not source.processor.generates,
         ),
-        rewriting_context(settings.target, task, options.keep_padding, options.drop_padding),
+        rewriting_context(
+            settings.target, task, options.keep_padding, options.drop_padding, source.processor.why_keep_padding
+        ),
         source.processor.metric.budget(len(split.test), 1 if options.is_auto else precision.leeway, given),
         options.max_size,
         search_seconds,

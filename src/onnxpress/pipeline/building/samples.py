@@ -20,8 +20,8 @@ from onnxpress.pipeline.building.options import BuildOptions
 from onnxpress.pipeline.building.saved_plans import SavedPlans
 from onnxpress.progress import Progress
 from onnxpress.runtime.generation.decoder import COMPARED_POSITIONS
+from onnxpress.runtime.processors.candidates import MAX_CANDIDATES, CandidatesProcessor
 from onnxpress.runtime.sample import Sample, SampleSet
-from onnxpress.runtime.tasks.zero_shot_image_classification import MAX_CANDIDATES, ZeroShotProcessor
 
 _STREAMED_TOKENS = COMPARED_POSITIONS  # a streamed original reads all its weights for each token that it writes
 
@@ -35,7 +35,7 @@ def prepare_samples(
         source = dataclasses.replace(source, processor=source.processor.for_pruning())
     chosen = choose_samples(source.processor, source.inputs, data, options.column, limit)
     saved = source.processor
-    if isinstance(saved, ZeroShotProcessor) and options.labels is None:
+    if isinstance(saved, CandidatesProcessor) and options.labels is None:
         source = _with_candidates_from_data(source, saved, chosen)
     if options.prune:
         split = split_for_pruning(source.processor, source.inputs, chosen)
@@ -51,10 +51,11 @@ def prepare_samples(
     return source, split
 
 
-def _with_candidates_from_data(source: Source, processor: ZeroShotProcessor, chosen: SampleSet) -> Source:
+def _with_candidates_from_data(source: Source, processor: CandidatesProcessor, chosen: SampleSet) -> Source:
     """A zero-shot model is tested on the data's labels. They are private, so the bundle does not keep them."""
     # Labels are matched in any letter case, so two spellings of one would be a tie that only one of them wins.
-    names = {sample.label.casefold(): sample.label for sample in reversed(chosen.samples) if sample.label}
+    single = [sample for sample in chosen.samples if sample.text_pair is None]  # a pair's label is a class of NLI
+    names = {sample.label.casefold(): sample.label for sample in reversed(single) if sample.label}
     labels = tuple(sorted(names.values()))
     if not 2 <= len(labels) <= MAX_CANDIDATES or any(map(str.isdecimal, labels)):
         why = f", since the data's labels are not 2 to {MAX_CANDIDATES:,} names" if labels else ""

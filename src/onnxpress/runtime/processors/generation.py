@@ -22,6 +22,7 @@ from onnxpress.runtime.generation.stopping import StopStrings
 from onnxpress.runtime.processors.audio import AudioProcessor
 from onnxpress.runtime.processors.chat import conversation
 from onnxpress.runtime.processors.chunks import transcribe_in_chunks
+from onnxpress.runtime.processors.image import ImageProcessor, dummy_image
 from onnxpress.runtime.processors.processor import BATCH_SIZE, GENERATING, Batch, Call, ModelFiles, Processor, by_length
 from onnxpress.runtime.processors.text import MAX_TOKENS, TextProcessor
 from onnxpress.runtime.sample import Sample
@@ -214,7 +215,7 @@ class EncoderDecoderProcessor(GeneratingProcessor):
         return self._for_encoder.token_count(sample)
 
     def trial_feeds(self) -> Mapping[str, Tensors]:
-        random, feeds = np.random.default_rng(0), self._for_encoder.trial_feeds() or self._text_feeds()
+        random, feeds = np.random.default_rng(0), self._for_encoder.trial_feeds() or self._encoder_feeds()
         trials = {}
         for (name, feed), length in zip(feeds.items(), itertools.cycle(_TRIAL_LENGTHS)):
             shape = (len(next(iter(feed.values()))), min(length, self.tokenizer.settings.max_length))
@@ -222,13 +223,21 @@ class EncoderDecoderProcessor(GeneratingProcessor):
             trials[f"{name}, then {shape[1]} tokens"] = {**feed, DECODER_IDS: ids}
         return trials
 
-    def _text_feeds(self) -> dict[str, Tensors]:
+    def _encoder_feeds(self) -> dict[str, Tensors]:
         feeds = {}
         for words in ((1,), (11, 11), (20, 3, 8), (150, 40)):
             samples = [Sample(" ".join(str(number) for number in range(count))) for count in words]
             feed = next(self._for_encoder.batches(samples, len(samples))).feed
             feeds["{} x {}{}".format(*feed["input_ids"].shape, ", padded" * (len(set(words)) > 1))] = feed
         return feeds
+
+
+class ImageToTextProcessor(EncoderDecoderProcessor):
+    encoder_processor = ImageProcessor
+
+    def _encoder_feeds(self) -> dict[str, Tensors]:
+        images = [Sample(image=dummy_image((301, 223), seed)) for seed in range(3)]
+        return {f"a batch of {count}": next(self._for_encoder.batches(images[-count:])).feed for count in (1, 2)}
 
 
 class SpeechProcessor(EncoderDecoderProcessor):

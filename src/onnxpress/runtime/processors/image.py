@@ -20,6 +20,7 @@ from onnxpress.runtime.tensors import Array
 if TYPE_CHECKING:
     from onnxpress.runtime.tasks.task import Task
 
+ROUND_CROP = "round_crop"  # our own key: a crop's corner is rounded as torchvision does it, and not downwards
 _MAX_IMAGES = 8  # in one batch
 _UNCROPPED_FROM = 384  # processors with `crop_pct` and no crop size squash the image instead from this size on
 # Settings that mean the same to every processor, or that change no pixel.
@@ -61,7 +62,7 @@ class ImageTransform:
         elif config.get("do_resize", True) and config.get("size"):
             image = self._resized(image)
         if config.get("do_center_crop") and config.get("crop_size"):
-            image = _centre(image, *_width_and_height(config["crop_size"]))
+            image = _centre(image, *_width_and_height(config["crop_size"]), bool(config.get(ROUND_CROP)))
         levels, channels = np.asarray(image), range(3)[:: -1 if config.get("do_flip_channel_order") else 1]
         return np.stack([self._values[channel].take(levels[..., channel]) for channel in channels])
 
@@ -135,6 +136,6 @@ def _width_and_height(size: int | Mapping[str, int]) -> tuple[int, int]:
     return size["width"], size["height"]
 
 
-def _centre(image: Image.Image, width: int, height: int) -> Image.Image:
-    left, top = (image.width - width) // 2, (image.height - height) // 2
+def _centre(image: Image.Image, width: int, height: int, rounded: bool = False) -> Image.Image:
+    left, top = (round(spare / 2) if rounded else spare // 2 for spare in (image.width - width, image.height - height))
     return image.crop((left, top, left + width, top + height))

@@ -37,6 +37,8 @@ class AnswerSettings:
     reads_whole: bool = True  # long inputs go by windows or chunks, if the task can join their answers
     languages: Mapping[str, str] = field(default_factory=dict)  # a speech model's language codes, by English name
     not_followed: Sequence[str] = ()  # settings of generation_config.json
+    candidates: Sequence[str] = ()  # a zero-shot classifier's default labels, where config.json names other classes
+    most_active: int | None = None  # how many of a sparse embedding's weights, or of a detector's boxes, are kept
 
 
 @dataclass(frozen=True)
@@ -143,6 +145,7 @@ class Processor(abc.ABC):
     options: ClassVar[tuple[str, ...]] = ()  # those of `_WHY_NOT` that it takes
     generates: ClassVar[bool] = False  # its model is run a token at a time, with a cache
     paddings: Paddings | None = None  # the inputs that mark padding, if their names do not tell
+    why_keep_padding = ""  # if answers are read at padded positions
     _metric: Metric | None = None
 
     def __init__(self, task: Task, files: ModelFiles) -> None:

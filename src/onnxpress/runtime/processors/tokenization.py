@@ -140,8 +140,8 @@ class TextTokenizer:
         tokens.truncate(len(tokens) - shared)
         return Encoding.merge([tokens, ending])
 
-    def pad(self, rows: Sequence[Encoding]) -> dict[str, Array]:
-        shape = (len(rows), max(1, *map(len, rows)))
+    def pad(self, rows: Sequence[Encoding], least: int = 1) -> dict[str, Array]:
+        shape = (len(rows), max(least, 1, *map(len, rows)))
         ids, mask, types = np.full(shape, self.settings.pad_id), np.zeros(shape, np.int64), np.zeros(shape, np.int64)
         for index, row in enumerate(rows):
             place = slice(shape[1] - len(row), None) if self.settings.pad_left else slice(len(row))

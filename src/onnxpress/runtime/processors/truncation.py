@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from tokenizers import Encoding, Tokenizer, models, processors
 
+from onnxpress.errors import OnnxpressError
+
 # All three count characters.
 CONTEXT = 1024  # how far a normalizer, an added token or a merge is taken to reach
 LONGEST_WORD = 100_000  # a word is read to its end up to here; some tokenizers take a whole text for one word
@@ -48,6 +50,13 @@ class TruncatingTokenizer:
             shorter = second if self._count(text) > self._count(pair) else first
             shorter.truncate(enough - 1, direction=self.direction)
         return self._finisher.post_process(first, second, add_special_tokens)
+
+    def encode_before(self, text: str, pair: str) -> Encoding:
+        """As `encode`, but only `text` is ever cut."""
+        second = self._kept(pair, self._max_length)
+        if (room := self._max_length - self._joiner.num_special_tokens_to_add(True) - len(second)) < 1:
+            raise OnnxpressError(f"A label's hypothesis fills the model's {self._max_length:,} tokens. Shorten it.")
+        return self._joiner.post_process(self._kept(text, room), second)
 
     def windows(self, text: str, question: str | None) -> Windows:
         """All of `text`, in overlapping rows that each fit the model. The question, if any, leads each row."""

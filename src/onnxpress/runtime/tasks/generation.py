@@ -8,9 +8,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxpress.results import Prediction
-from onnxpress.runtime.processors.generation import DecoderProcessor, EncoderDecoderProcessor, SpeechProcessor
+from onnxpress.runtime.processors.generation import (
+    DecoderProcessor,
+    EncoderDecoderProcessor,
+    ImageToTextProcessor,
+    SpeechProcessor,
+)
 from onnxpress.runtime.processors.processor import Answer
-from onnxpress.runtime.sample import SPEECH, TEXTS
+from onnxpress.runtime.sample import SPEECH, TEXTS, Columns, Kind
 from onnxpress.runtime.tasks.scoring import same_label
 from onnxpress.runtime.tasks.task import Metric, Task, Usage
 from onnxpress.runtime.tensors import Array
@@ -63,4 +68,11 @@ SPEECH_TO_TEXT = dataclasses.replace(
     processor=SpeechProcessor,
     columns=SPEECH,
     usage=Usage('["speech.wav"]', "text"),
+)
+IMAGE_TO_TEXT = dataclasses.replace(
+    TEXT_TO_TEXT,
+    name="image-to-text",
+    processor=ImageToTextProcessor,
+    columns=Columns(Kind.IMAGE, ("image",)),
+    usage=Usage('["photo.jpg"]', "text", browser_arguments='"photo.jpg"'),
 )

@@ -64,6 +64,7 @@ def _logits(outputs: Tensors) -> Array:
 @dataclass(frozen=True, kw_only=True)
 class Task:
     name: str  # as the Hub's pipelines are named
+    hub_name: str | None = None  # the nearest of those, if none is this task
     processor: type[Processor]
     columns: Columns
     outputs: tuple[str, ...] = ("logits",)

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
-import importlib.resources
 import itertools
-import tomllib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal
 
 import numpy as np
 
-from onnxpress.errors import OnnxpressError
 from onnxpress.results import Prediction
+from onnxpress.runtime.processors.candidates import CandidatesProcessor, built_in_candidates, checked_candidates
 from onnxpress.runtime.processors.image import ImageProcessor, dummy_image
 from onnxpress.runtime.processors.processor import BATCH_SIZE, Answer, Batch, Call, ModelFiles, Processor
 from onnxpress.runtime.sample import IMAGES, Sample
@@ -22,24 +18,18 @@ from onnxpress.runtime.tasks.task import Metric, Task, Usage
 from onnxpress.runtime.tensors import Array, Tensors
 
 PROMPT = "This is a photo of {}."  # as the Transformers pipeline has it
-MAX_CANDIDATES = 1000
-_CALIBRATION_CANDIDATES = 4
 
 
-class ZeroShotProcessor(ImageProcessor):
-    """Its `labels` are the default candidates. A fixed length in tokenizer.json means that padding is read."""
+class ZeroShotProcessor(CandidatesProcessor, ImageProcessor):
+    """A fixed length in tokenizer.json means that padding is read."""
 
     options = ("labels",)
+    calibration_candidates = 4
 
     def __init__(self, task: Task, files: ModelFiles) -> None:
         super().__init__(task, files)
         self._tokenizer = files.tokenizer()
         self._fixed_length = "Fixed" in (files.json("tokenizer.json").get("padding") or {}).get("strategy", ())
-
-    def with_labels(self, labels: tuple[str, ...]) -> ZeroShotProcessor:
-        other = copy.copy(self)
-        other.labels = labels
-        return other
 
     def sample(self, item: object, call: Call) -> Sample:
         candidates = None if call.labels is None else checked_candidates(call.labels)
@@ -60,15 +50,9 @@ class ZeroShotProcessor(ImageProcessor):
         labels = sample.candidates or self.labels
         return any(self._tokenizer.tokenize(PROMPT.format(label), None).overflowing for label in labels)
 
-    def for_calibration(self, sample: Sample, number: int) -> Sample:
-        """With other labels each time, or the text encoder would be fitted to the few that it is tested on."""
-        labels, start = built_in_candidates("calibration"), number * _CALIBRATION_CANDIDATES
-        chosen = (labels[(start + step) % len(labels)] for step in range(_CALIBRATION_CANDIDATES))
-        return dataclasses.replace(sample, candidates=tuple(chosen))
-
     def trial_feeds(self) -> Mapping[str, Tensors]:
         """Random ids would lack the end token, at which a text encoder reads its answer."""
-        labels = built_in_candidates("calibration")
+        labels = built_in_candidates(self.task.kind, "calibration")
         return {
             "1 image, 1 text": self.dummy_feed(1, labels[:1]),
             "1 image, 5 texts": self.dummy_feed(1, labels[1:6]),
@@ -90,21 +74,6 @@ class ZeroShotProcessor(ImageProcessor):
         }
 
 
-def built_in_candidates(use: Literal["default", "calibration"]) -> tuple[str, ...]:
-    listed = importlib.resources.files(__package__).joinpath("candidates.toml").read_text(encoding="utf-8")
-    return tuple(tomllib.loads(listed)[use])
-
-
-def checked_candidates(labels: Sequence[str], fewest: int = 1) -> tuple[str, ...]:
-    if not all(isinstance(label, str) and label.strip() for label in labels) or len(set(labels)) < len(labels):
-        raise OnnxpressError("--labels has a label that is empty, given twice or not text. Name each candidate once.")
-    if not fewest <= len(labels) <= MAX_CANDIDATES:
-        raise OnnxpressError(
-            f"--labels takes {fewest} to {MAX_CANDIDATES:,} candidates, parted by commas, not {len(labels):,}."
-        )
-    return tuple(labels)
-
-
 def _predict(answer: Answer, processor: Processor) -> Prediction:
     return Prediction(labels=ranked_labels(answer, answer.sample.candidates or processor.labels))
 
@@ -119,9 +88,8 @@ def _same_choice(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
 
 
 def _hits(answers: Sequence[Answer], processor: Processor) -> Array:
-    is_numbered = any((answer.sample.label or "").isdecimal() for answer in answers)
-    if is_numbered and processor.labels == built_in_candidates("default"):
-        raise OnnxpressError("they are numbers, and no --labels gave their names")
+    assert isinstance(processor, ZeroShotProcessor)
+    processor.refuse_numbered_labels([answer.sample for answer in answers])
     return ACCURACY.tally(_as_choices(answers), processor)
 
 

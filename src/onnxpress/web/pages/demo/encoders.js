@@ -6,6 +6,8 @@ import { bestAnswer, entities, placeTokens, wordStarts } from "./spans.js";
 import { TextTokenizer } from "./tokens.js";
 import { joinEntities, joinValues, refuseTooLong } from "./windows.js";
 
+const LEAST_BOX_SCORE = 0.5;
+
 export class Encoder {
   static async load(library, folder, options, { text, answers }) {
     const [model, prepare] = await Promise.all([
@@ -22,8 +24,11 @@ export class Encoder {
   }
 
   // The graph's outputs, and the row of tokens that it read.
-  async readText(text, pair, prefix) {
-    const row = this.tokens.tokenize(text, pair, prefix);
+  readText(text, pair, prefix) {
+    return this.readRow(this.tokens.tokenize(text, pair, prefix));
+  }
+
+  async readRow(row) {
     this.cut ||= row.cut.includes(true);
     return { ...(await this.#run(row)), ...row };
   }
@@ -110,6 +115,26 @@ export const ENCODER_TASKS = {
       note ||= cut[0] && encoder.unread("query");
     }
     return { bars: bars.sort((a, b) => b.logit - a.logit), note };
+  },
+
+  async "zero-shot-classification"(encoder, { text, labels }) {
+    const entailment = Number(Object.entries(encoder.model.config.id2label).find(([, name]) => /^entail/i.test(name))[0]);
+    const rows = [];
+    for (const label of labels) rows.push((await encoder.readRow(encoder.tokens.hypothesis(text, label))).logits.data);
+    const alone = (row) => sigmoid(row[entailment] - row.at(entailment ? 0 : -1));
+    return top(rows.length > 1 ? softmax(rows.map((row) => row[entailment])) : rows.map(alone), (at) => labels[at], labels.length);
+  },
+
+  async "object-detection"(encoder, { images }) {
+    const { logits, pred_boxes } = await encoder.readImage(images[0]), places = pred_boxes.tolist()[0];
+    const { activation, most_active } = encoder.answers;
+    const found = logits.tolist()[0].flatMap((row, at) => {
+      const shares = activation === "sigmoid" ? row.map(sigmoid) : softmax(row).slice(0, -1); // the last is "no object"
+      const sure = [...shares.keys()].filter((index) => shares[index] > LEAST_BOX_SCORE);
+      return sure.map((index) => ({ label: labelName(encoder.model.config, index), share: shares[index], place: places[at] }));
+    });
+    const bars = found.sort((a, b) => b.share - a.share).slice(0, most_active ?? Infinity);
+    return { boxed: images[0], bars, note: !bars.length && "Nothing was found." };
   },
 
   async "feature-extraction"(encoder, { query, documents, prompt, documentPrompt }) {

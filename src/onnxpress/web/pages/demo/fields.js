@@ -25,6 +25,10 @@ export const FORMS = {
     ]),
     ...promptChoice("prompt", "Prompt", model.text),
   }),
+  "zero-shot-classification": () => ({
+    text: text("Text", "The match went to penalties after a late equaliser."),
+    labels: lines("Labels, one a line", ["sport", "politics", "cooking"]),
+  }),
   "feature-extraction": (model) => ({
     query: text("Text", "A man is playing a guitar.", 2),
     ...promptChoice("prompt", "Prompt for this text", model.text),
@@ -41,6 +45,8 @@ export const FORMS = {
     images: files("Image", "image", "Drop an image here, or click to choose one"),
     labels: lines("Labels, one a line", ["a cat", "a rocket", "a cup of coffee"]),
   }),
+  "object-detection": () => ({ images: files("Image", "image", "Drop an image here, or click to choose one") }),
+  "image-to-text": () => ({ images: files("Image", "image", "Drop an image here, or click to choose one") }),
   "text-generation": () => ({ text: text("Prompt", "Write two sentences about the sea.") }),
   "text2text-generation": () => ({ text: text("Text", "translate English to German: The house is small.") }),
   "audio-classification": () => ({ audio: sound("Recording", "Drop a sound file here, or click to choose one") }),

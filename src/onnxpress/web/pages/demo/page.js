@@ -22,7 +22,7 @@ async function start() {
   byId("task").textContent = model.task.replaceAll("-", " ");
   if (!FORMS[model.task]) {
     const paths = model.files.map((file) => file.path).join(" or ");
-    return setStatus(`This model takes plain arrays, so there is nothing to try here. Load ${paths} with onnxruntime-web.`);
+    return setStatus(`This page has nothing to try for this task. Load ${paths} with onnxruntime-web.`);
   }
   engines = await findEngines();
   if (!engines.length) return setStatus("This model needs a WebGPU that this browser does not have.", true);

@@ -6,11 +6,15 @@ const NEW_TOKENS = 128;
 export const PIPELINE_TASKS = {
   "text-generation"(context, { text }) {
     const row = context.tokens.prompt(text), { max_length, chat_template } = context.tokens.settings;
-    return generate(context, row, max_length - row.ids.length + 1, chat_template ? "" : text); // the last is not fed back
+    return generate(context, fed(context, row), max_length - row.ids.length + 1, chat_template ? "" : text); // the last is not fed back
   },
   async "text2text-generation"(context, { text }) {
     const row = context.tokens.tokenize(text), { max_length } = context.tokens.settings;
-    return { ...(await generate(context, row, max_length - 1, "")), cutTo: row.cut[0] && context.tokens.settings };
+    return { ...(await generate(context, fed(context, row), max_length - 1, "")), cutTo: row.cut[0] && context.tokens.settings };
+  },
+  async "image-to-text"(context, { images }) {
+    const { pixel_values } = await context.pipe.processor([await context.library.RawImage.fromBlob(images[0])]);
+    return generate(context, { inputs: pixel_values }, context.tokens.settings.max_length - 1, "");
   },
   async "zero-shot-image-classification"({ library, pipe, tokens }, { images, labels }) {
     const rows = labels.map((label) => tokens.label(label));
@@ -23,7 +27,12 @@ export const PIPELINE_TASKS = {
   },
 };
 
-async function generate({ library, pipe, tokens, show }, row, room, text) {
+function fed({ library, tokens }, row) {
+  const { input_ids, attention_mask } = tokens.feed([row], library.Tensor);
+  return { input_ids, attention_mask };
+}
+
+async function generate({ library, pipe, show }, inputs, room, text) {
   const times = [];
   const streamer = new library.TextStreamer(pipe.tokenizer, {
     skip_prompt: true,
@@ -31,9 +40,8 @@ async function generate({ library, pipe, tokens, show }, row, room, text) {
     callback_function: (piece) => show({ text: (text += piece) }),
     token_callback_function: () => times.push(performance.now()),
   });
-  const { input_ids, attention_mask } = tokens.feed([row], library.Tensor);
-  const greedy = { do_sample: false, num_beams: 1 }; // as in `onnxpress run`, whatever generation_config.json says
-  await pipe.model.generate({ input_ids, attention_mask, ...greedy, max_new_tokens: Math.min(NEW_TOKENS, room), streamer });
+  const greedy = { do_sample: false, num_beams: 1 }; // as in `onnxpress run --temperature 0`
+  await pipe.model.generate({ ...inputs, ...greedy, max_new_tokens: Math.min(NEW_TOKENS, room), streamer });
   const rate = (1000 * (times.length - 1)) / (times.at(-1) - times[0]);
   return { text, note: times.length > 1 && `${times.length} tokens, ${rate.toFixed(1)} a second.` };
 }

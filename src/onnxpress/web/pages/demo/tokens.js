@@ -2,6 +2,7 @@
 // Transformers.js cuts a text after it has added the special tokens, which loses the last of them, and all of a pair's
 // second text if the first is long. So it only splits each text here; the cutting and joining are Python's.
 const LABEL_PROMPT = (label) => `This is a photo of ${label}.`;
+const HYPOTHESIS = (label) => `This example is ${label}.`;
 const FIELDS = /\{query\}|\{document\}/g;
 export const LONGEST_CHARACTER = 4; // in bytes, and so in tokens
 const MOST_OVERLAP = 128; // tokens that a window shares with the next
@@ -74,6 +75,15 @@ export class TextTokenizer {
   // For a model that chooses among labels for an image.
   label(label) {
     return this.tokenize(LABEL_PROMPT(label));
+  }
+
+  // For a model that says whether a text entails a label. Only the text is ever cut.
+  hypothesis(text, label) {
+    const { max_length, truncate_left } = this.settings, ids = this.#split(text), claim = this.#split(HYPOTHESIS(label));
+    const room = max_length - specialCount(this.layouts.pair) - claim.length;
+    if (room < 1) throw new Error(`A label fills the model's ${max_length} tokens. Shorten it.`);
+    const kept = truncate_left ? ids.slice(-room) : ids.slice(0, room);
+    return { ...joined(this.layouts.pair, [kept, claim]), cut: [ids.length > room, false] };
   }
 
   // The graph's inputs for some rows, padded. `Tensor` is Transformers.js's.

@@ -5,9 +5,10 @@ const HUES = [215, 140, 30, 290, 350, 180, 60];
 const SHOWN = 160; // characters of a label, and on each side of a marked span
 
 // `cutTo` is the model's text settings, if some text was cut to their limit. `readTo` is where in `text` that happened.
-export function view({ headline, bars, text, spans, segments, readTo, note, cutTo, warning = cutTo && unread(cutTo) }) {
+export function view({ headline, boxed, bars, text, spans, segments, readTo, note, cutTo, warning = cutTo && unread(cutTo) }) {
   return [
     headline && element("p", { className: "answer" }, headline),
+    boxed && element("div", { className: "boxes" }, picture(boxed), ...bars.map(box)),
     bars && element("ol", { className: "bars" }, ...bars.map(bar)),
     text && element("p", { className: "passage", dir: "auto" }, ...(spans ? marked(text, spans, readTo) : [text])),
     segments && element("ol", { className: "segments" }, ...segments.map(segment)),
@@ -28,6 +29,13 @@ function segment({ text, start, end }) {
 function clock(seconds) {
   const tenths = Math.round(seconds * 10);
   return `${Math.floor(tenths / 600)}:${((tenths % 600) / 10).toFixed(1).padStart(4, "0")}`;
+}
+
+// `place` is the centre and the size, as shares of the image's.
+function box({ label, place: [x, y, width, height] }) {
+  const frame = element("div", {}, element("small", { dir: "auto" }, opening(label)));
+  Object.assign(frame.style, { left: percent(x - width / 2), top: percent(y - height / 2), width: percent(width), height: percent(height) });
+  return frame;
 }
 
 function bar({ label, image, cut, share, figure = percent(share) }) {

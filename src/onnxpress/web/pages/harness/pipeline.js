@@ -12,6 +12,8 @@ const CALLS = {
   "text2text-generation": (text) => pipe(text, { max_new_tokens: 4 }),
   "audio-classification": () => pipe(new Float32Array(16000)),
   "automatic-speech-recognition": () => pipe(new Float32Array(16000), { max_new_tokens: 4 }),
+  "image-to-text": (text, pair, image) => pipe(image, { max_new_tokens: 4 }),
+  "zero-shot-classification": (text) => pipe(text, ["sport", "politics"]),
   "zero-shot-image-classification": (text, pair, image) => pipe(image, ["a cat", "a rocket"]),
 };
 let pipe;

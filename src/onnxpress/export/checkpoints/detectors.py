@@ -1,0 +1,98 @@
+"""Export an object detector. How it resizes images and scores boxes is found by trying Transformers' own processor."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.export.checkpoints.heads import Named
+from onnxpress.export.checkpoints.loading import Loaded, load_model
+from onnxpress.export.folder import ProcessorFiles, class_names, write_folder
+from onnxpress.export.hub import Checkpoint
+from onnxpress.export.image_settings import ImageSettings, is_close, processed
+from onnxpress.export.preprocessors import load_processor
+from onnxpress.export.source import Library, Source
+from onnxpress.export.tracing.runner import TorchRunner
+from onnxpress.graph.ports import BATCH, InputSpec
+from onnxpress.results import Box, Prediction
+from onnxpress.runtime.media.images import open_image
+from onnxpress.runtime.processors.image import dummy_image
+from onnxpress.runtime.processors.processor import AnswerSettings, Call, Processor
+from onnxpress.runtime.sample import Sample
+from onnxpress.runtime.tasks.object_detection import SIDE_MULTIPLE, WholeImageTransform
+from onnxpress.runtime.tasks.task import Task
+from onnxpress.runtime.tensors import Runner, Tensors
+
+_PROBES = ((401, 97), (190, 333), (301, 223))  # the first is traced, and is small once it is resized
+_SIDE_MULTIPLES = (1, 16)  # YOLOS holds the second in its code
+_COMPARED_BOXES = 10
+
+
+def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
+    labels = class_names(checkpoint.options, task, checkpoint.config)
+    loaded = load_model(checkpoint, task)
+    # With Pillow, as the bundle does. torchvision rounds pixels differently.
+    images = load_processor(checkpoint, transformers.AutoImageProcessor, "image processor", backend="pil")
+    settings = _settings(images, checkpoint.options.model)
+    traced, other, _ = (WholeImageTransform(settings.config).encode(dummy_image(size)) for size in _PROBES)
+    sides = traced.shape[1:] if traced.shape == other.shape else ("height", "width")
+    inputs = [InputSpec("pixel_values", np.dtype(np.float32), (BATCH, 3, *sides))]
+    runner, example = TorchRunner(Named(loaded.model, task.outputs), inputs, task.outputs), np.stack([traced] * 2)
+    answers = _scoring(images, loaded.running(runner)({"pixel_values": example[:1]}), len(labels))
+    files = ProcessorFiles(settings.save, answers=answers)
+    processor = write_folder(folder, task, checkpoint.config, labels, files, inputs)
+    source = loaded.source(processor, runner, {"pixel_values": example}, ())
+    return dataclasses.replace(source, library=lambda: _library(loaded, images, processor))
+
+
+def _settings(images: Any, name: str) -> ImageSettings:
+    stated, probes = json.loads(images.to_json_string()), [dummy_image(size) for size in _PROBES]
+    theirs = [processed(images, probe, name) for probe in probes]
+    for multiple in _SIDE_MULTIPLES:
+        ours = WholeImageTransform(config := {**stated, SIDE_MULTIPLE: multiple})
+        if all(is_close(ours, probe, pixels) for probe, pixels in zip(probes, theirs, strict=True)):
+            return ImageSettings(config)
+    raise OnnxpressError(
+        f"{name} prepares images with {type(images).__name__}, which does more than resize and normalise. If "
+        "preprocessor_config.json pads them to a fixed size, remove pad_size from a copy of the model's folder."
+    )
+
+
+def _scoring(images: Any, outputs: Tensors, classes: int) -> AnswerSettings:
+    results = transformers.utils.ModelOutput({name: torch.from_numpy(array) for name, array in outputs.items()})
+    (every_box,) = images.post_process_object_detection(results, threshold=-1)
+    has_no_object = outputs["logits"].shape[-1] > classes
+    return AnswerSettings("softmax" if has_no_object else "sigmoid", most_active=len(every_box["scores"]) or None)
+
+
+def _library(loaded: Loaded, images: Any, processor: Processor) -> Library:
+    """Its pipeline is these same calls, with corners cut to whole pixels."""
+
+    def detected(sample: Sample, threshold: float) -> Prediction:
+        image = open_image(sample.image or "")
+        with torch.no_grad(), loaded.reading():
+            results = loaded.model(**images(image, return_tensors="pt"))
+        (found,) = images.post_process_object_detection(results, threshold, [image.size[::-1]])
+        rows = zip(*(found[key].tolist() for key in ("labels", "scores", "boxes")), strict=True)
+        boxes = [Box(processor.labels[label], score, *corners) for label, score, corners in rows]
+        return Prediction(boxes=tuple(sorted(boxes, key=lambda box: -box.score)))
+
+    def answer(samples: Sequence[Sample], call: Call, original: Runner) -> list[Prediction]:
+        return [detected(sample, 0.5 if call.threshold is None else call.threshold) for sample in samples]
+
+    def best(sample: Sample, prediction: Prediction) -> Prediction:
+        """With corners from 0 to 1, so that they weigh no more than the scores."""
+        side = max(open_image(sample.image or "").size)
+        boxes = map(dataclasses.astuple, (prediction.boxes or ())[:_COMPARED_BOXES])
+        return Prediction(boxes=tuple(Box(label, score, *(x / side for x in xs)) for label, score, *xs in boxes))
+
+    name = "Transformers' image processor and model"
+    return Library(name, answer, comparable=best, further_calls={"every box": Call(threshold=0)})

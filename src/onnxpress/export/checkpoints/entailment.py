@@ -1,0 +1,63 @@
+"""Export a model of natural language inference as a zero-shot classifier of texts."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.export.checkpoints.encoders import text_inputs, traced_example
+from onnxpress.export.checkpoints.heads import task_head
+from onnxpress.export.checkpoints.loading import Loaded, load_model
+from onnxpress.export.checkpoints.quirks import refusing_switches
+from onnxpress.export.folder import with_common_sizes, write_folder
+from onnxpress.export.hub import Checkpoint
+from onnxpress.export.libraries.pipelines import around_pipeline, library_tokenizer
+from onnxpress.export.preprocessors import text_preprocessor
+from onnxpress.export.source import Library, Source
+from onnxpress.export.tracing.runner import TorchRunner
+from onnxpress.results import Label, Prediction
+from onnxpress.runtime.processors.candidates import default_candidates
+from onnxpress.runtime.processors.processor import AnswerSettings, Call
+from onnxpress.runtime.sample import Sample
+from onnxpress.runtime.tasks.task import Task
+from onnxpress.runtime.tasks.zero_shot_classification import TEMPLATE, entailment_class
+
+_FURTHER_CALLS = {
+    "labels of its own, each scored alone": Call(labels=("a", "b"), hypothesis_template="{}?", multi_label=True)
+}
+
+
+def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
+    options = checkpoint.options
+    candidates = default_candidates(task.kind, options.labels)
+    if entailment_class(list((checkpoint.config.get("id2label") or {}).values())) is None:
+        raise OnnxpressError(
+            f"{options.model} has no class called entailment, so it cannot score a label. Use a model that was trained "
+            "for natural language inference, with its classes named in id2label of config.json."
+        )
+    loaded = load_model(checkpoint, task)
+    files = text_preprocessor(checkpoint, loaded.model, task)
+    files = dataclasses.replace(files, answers=AnswerSettings(candidates=candidates))
+    with refusing_switches(loaded.model, options.model):
+        runner = TorchRunner(task_head(loaded.model, task.outputs), text_inputs(loaded.model, files), task.outputs)
+        config, names = with_common_sizes(checkpoint.config, loaded.model.config), loaded.model.config.id2label
+        processor = write_folder(folder, task, config, [names[at] for at in sorted(names)], files, runner.inputs)
+        source = loaded.source(processor, runner, traced_example(runner), files.notes)
+    return dataclasses.replace(source, library=lambda: _library(loaded, candidates))
+
+
+def _library(loaded: Loaded, candidates: Sequence[str]) -> Library:
+    names = loaded.model.config.id2label
+    loaded.model.config.label2id = {name: at for at, name in names.items()}  # it finds entailment there alone
+
+    def ask(pipeline: Any, samples: Sequence[Sample], call: Call) -> Iterable[Prediction]:
+        keywords = {"hypothesis_template": call.hypothesis_template or TEMPLATE, "multi_label": call.multi_label}
+        for sample in samples:
+            found = pipeline(sample.text, candidate_labels=list(call.labels or candidates), **keywords)
+            yield Prediction(labels=tuple(map(Label, found["labels"], found["scores"])))
+
+    library = around_pipeline(loaded, loaded.task.name, ask, tokenizer=library_tokenizer(loaded))
+    return dataclasses.replace(library, further_calls=_FURTHER_CALLS, takes_pairs=False)

@@ -1,0 +1,70 @@
+"""Export a masked language model as a SPLADE encoder, pooled in the graph."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.export.checkpoints.encoders import as_source, text_inputs
+from onnxpress.export.checkpoints.loading import Loaded, load_model
+from onnxpress.export.folder import class_names
+from onnxpress.export.hub import Checkpoint
+from onnxpress.export.libraries.sentence_transformers import load_in_library
+from onnxpress.export.preprocessors import text_preprocessor
+from onnxpress.export.sentence_folder import SPARSE, read_sentence_folder, with_sentence_settings
+from onnxpress.export.source import Library, Source
+from onnxpress.export.tracing.runner import TorchRunner
+from onnxpress.results import Prediction
+from onnxpress.runtime.processors.processor import AnswerSettings, Call, Processor
+from onnxpress.runtime.sample import Sample
+from onnxpress.runtime.tasks.task import Task
+from onnxpress.runtime.tensors import Runner
+
+
+class Splade(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, model: torch.nn.Module, pooling: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.model, self.sums = model, pooling.get("pooling_strategy") == "sum"
+        self.logs_twice = pooling.get("activation_function") == "log1p_relu"
+
+    def forward(self, inputs: dict[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        logits = self.model(**inputs, return_dict=True).logits * inputs["attention_mask"].unsqueeze(-1)
+        # The activation never falls, so the maximum can come first. That spares it all tokens but one.
+        weights = (logits if self.sums else logits.amax(1)).relu().log1p()
+        weights = weights.log1p() if self.logs_twice else weights
+        return (weights.sum(1) if self.sums else weights,)
+
+
+def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
+    class_names(checkpoint.options, task, checkpoint.config)
+    sentence = read_sentence_folder(checkpoint.folder)
+    if sentence and (sentence.kind != SPARSE or [step.kind for step in sentence.steps] != ["SpladePooling"]):
+        raise OnnxpressError(f"{task.name} needs a masked language model, alone or followed by SpladePooling.")
+    loaded = load_model(checkpoint, task)
+    files = text_preprocessor(checkpoint, loaded.model, task, sentence.tokenizer if sentence else {})
+    assert files.text is not None
+    files = dataclasses.replace(
+        files,
+        text=with_sentence_settings(files.text, sentence, checkpoint.options),
+        answers=AnswerSettings(most_active=sentence.max_active_dims if sentence else None),
+    )
+    module = Splade(loaded.model, sentence.steps[0].config if sentence else {})
+    source = as_source(loaded, TorchRunner(module, text_inputs(loaded.model, files), task.outputs), files, folder, ())
+    return dataclasses.replace(source, library=lambda: _library(loaded, source.processor))
+
+
+def _library(loaded: Loaded, processor: Processor) -> Library:
+    model, reading = load_in_library(loaded, processor, SPARSE)
+
+    def answer(samples: Sequence[Sample], call: Call, original: Runner) -> list[Prediction]:
+        keywords = {"batch_size": call.batch_size, "prompt_name": call.prompt_name, "show_progress_bar": False}
+        with reading():
+            rows = model.encode([sample.text for sample in samples], **keywords).to_dense().tolist()
+        return [Prediction(sparse={id: weight for id, weight in enumerate(row) if weight}) for row in rows]
+
+    return Library("sentence-transformers' encode", answer)

@@ -1,0 +1,99 @@
+"""Export a classifier or an embedder of timm's, which Transformers loads, with timm's own way to prepare images."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from onnxpress.errors import OnnxpressError, quiet
+from onnxpress.export.checkpoints.encoders import traced_example
+from onnxpress.export.checkpoints.heads import Named
+from onnxpress.export.checkpoints.loading import load_model
+from onnxpress.export.checkpoints.quirks import needing_timm
+from onnxpress.export.folder import ProcessorFiles, class_names, write_folder
+from onnxpress.export.hub import Checkpoint
+from onnxpress.export.image_settings import ImageSettings
+from onnxpress.export.source import Library, Source
+from onnxpress.export.tracing.runner import TorchRunner
+from onnxpress.graph.ports import BATCH, InputSpec
+from onnxpress.results import Label, Prediction
+from onnxpress.runtime.media.images import open_image
+from onnxpress.runtime.processors.image import ROUND_CROP
+from onnxpress.runtime.processors.processor import Call, Processor
+from onnxpress.runtime.sample import Sample
+from onnxpress.runtime.tasks import image_classification, image_feature_extraction
+from onnxpress.runtime.tasks.scoring import TOP_LABELS
+from onnxpress.runtime.tasks.task import Task
+from onnxpress.runtime.tensors import Runner
+
+
+def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
+    options, classifies = checkpoint.options, task is image_classification.TASK
+    if not classifies and task is not image_feature_extraction.TASK:
+        raise OnnxpressError(f"{options.model} is a timm model, which classifies or embeds images. Leave out --task.")
+    if options.pooling not in (None, "pooler"):
+        raise OnnxpressError("A timm model does its own pooling. Leave out --pooling.")
+    with needing_timm(options.model):
+        import timm
+    settings = _settings(timm.data.resolve_data_config(pretrained_cfg=checkpoint.config["pretrained_cfg"]))
+    loaded = load_model(checkpoint, task)
+    config = {**checkpoint.config, "model_type": loaded.model.config.model_type}
+    labels = class_names(options, task, {"id2label": loaded.model.config.id2label})
+    inputs = [InputSpec("pixel_values", np.dtype(np.float32), (BATCH, *settings.shape))]
+    runner = TorchRunner(Named(loaded.model, ["logits" if classifies else "pooler_output"]), inputs, task.outputs)
+    processor = write_folder(folder, task, config, labels, ProcessorFiles(settings.save), inputs)
+    source = loaded.source(processor, runner, traced_example(runner), ())
+    return dataclasses.replace(source, library=lambda: _library(checkpoint, processor))
+
+
+def _settings(data: Mapping[str, Any]) -> ImageSettings:
+    """timm's transform for evaluation, under the name of a processor that every loader has."""
+    channels, height, width = data["input_size"]
+    squashes, (high, wide) = data["crop_mode"] == "squash", (math.floor(x / data["crop_pct"]) for x in (height, width))
+    if channels != 3 or not (squashes or (data["crop_mode"] == "center" and high == wide)):
+        raise OnnxpressError(
+            f"The model's pretrained_cfg has the crop_mode {data['crop_mode']} at {data['input_size']}. "
+            "Only RGB images are supported, squashed or with a square crop from the centre."
+        )
+    config = {
+        "image_processor_type": "BitImageProcessor",
+        **dict.fromkeys(("do_resize", "do_center_crop", "do_rescale", "do_normalize", ROUND_CROP), True),
+        "size": {"height": high, "width": wide} if squashes else {"shortest_edge": high},
+        "resample": int(Image.Resampling[data["interpolation"].upper()]),
+        "crop_size": {"height": height, "width": width},
+        "rescale_factor": 1 / 255,
+        "image_mean": data["mean"],
+        "image_std": data["std"],
+    }
+    return ImageSettings(config)
+
+
+def _library(checkpoint: Checkpoint, processor: Processor) -> Library:
+    import timm
+
+    classifies = processor.task is image_classification.TASK
+    with quiet():
+        model = timm.create_model(
+            f"local-dir:{checkpoint.folder}", pretrained=True, **({} if classifies else {"num_classes": 0})
+        )
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+
+    def predicted(sample: Sample) -> Prediction:
+        with torch.no_grad():
+            values = model.eval()(transform(open_image(sample.image or ""))[None])[0]
+        if not classifies:
+            return Prediction(vector=tuple(values.tolist()))
+        best = (values.softmax(0) if len(values) > 1 else values.sigmoid()).topk(min(TOP_LABELS, len(values)))
+        return Prediction(labels=tuple(map(Label, (processor.labels[at] for at in best.indices), best.values.tolist())))
+
+    def answer(samples: Sequence[Sample], call: Call, original: Runner) -> list[Prediction]:
+        return list(map(predicted, samples))
+
+    return Library("timm's own model and transform", answer)

@@ -1,0 +1,57 @@
+"""What zero-shot classifiers share: each call names the labels to choose among."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import importlib.resources
+import tomllib
+from collections.abc import Sequence
+from typing import ClassVar, Literal, Self
+
+from onnxpress.errors import OnnxpressError
+from onnxpress.runtime.processors.processor import Processor
+from onnxpress.runtime.sample import Kind, Sample
+
+MAX_CANDIDATES = 1000
+
+
+class CandidatesProcessor(Processor):
+    """Its `labels` are the default candidates."""
+
+    calibration_candidates: ClassVar[int]
+
+    def with_labels(self, labels: tuple[str, ...]) -> Self:
+        other = copy.copy(self)
+        other.labels = labels
+        return other
+
+    def for_calibration(self, sample: Sample, number: int) -> Sample:
+        """With other labels each time, or the model would be fitted to the few that it is tested on."""
+        labels, count = built_in_candidates(self.task.kind, "calibration"), self.calibration_candidates
+        chosen = (labels[(number * count + step) % len(labels)] for step in range(count))
+        return dataclasses.replace(sample, candidates=tuple(chosen))
+
+    def refuse_numbered_labels(self, samples: Sequence[Sample]) -> None:
+        is_numbered = any((sample.label or "").isdecimal() for sample in samples)
+        if is_numbered and self.labels == built_in_candidates(self.task.kind, "default"):
+            raise OnnxpressError("they are numbers, and no --labels gave their names")
+
+
+def built_in_candidates(kind: Kind, use: Literal["default", "calibration"]) -> tuple[str, ...]:
+    listed = importlib.resources.files(__package__).joinpath("candidates.toml").read_text(encoding="utf-8")
+    return tuple(tomllib.loads(listed)[kind.value][use])
+
+
+def default_candidates(kind: Kind, given: Sequence[str] | None) -> tuple[str, ...]:
+    return built_in_candidates(kind, "default") if given is None else checked_candidates(given, fewest=2)
+
+
+def checked_candidates(labels: Sequence[str], fewest: int = 1) -> tuple[str, ...]:
+    if not all(isinstance(label, str) and label.strip() for label in labels) or len(set(labels)) < len(labels):
+        raise OnnxpressError("--labels has a label that is empty, given twice or not text. Name each candidate once.")
+    if not fewest <= len(labels) <= MAX_CANDIDATES:
+        raise OnnxpressError(
+            f"--labels takes {fewest} to {MAX_CANDIDATES:,} candidates, parted by commas, not {len(labels):,}."
+        )
+    return tuple(labels)

@@ -1,0 +1,30 @@
+"""A weight for each token of the vocabulary, most of them zero, as SPLADE gives (Formal et al. 2021)."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from onnxpress.results import Prediction
+from onnxpress.runtime.processors.processor import Answer, Processor
+from onnxpress.runtime.tasks import feature_extraction
+
+
+def _predict(answer: Answer, processor: Processor) -> Prediction:
+    ids = np.flatnonzero(answer.values)
+    if (most := processor.settings.most_active) is not None:
+        ids = np.sort(ids[np.argsort(-answer.values[ids], kind="stable")[:most]])
+    return Prediction(sparse=dict(zip(ids.tolist(), answer.values[ids].tolist(), strict=True)))
+
+
+TASK = dataclasses.replace(
+    feature_extraction.TASK,
+    name="sparse-embedding",
+    hub_name=feature_extraction.TASK.name,
+    outputs=("sparse_embedding",),
+    token_outputs=(),
+    read=lambda outputs: outputs["sparse_embedding"],
+    predict=_predict,
+    usage=dataclasses.replace(feature_extraction.TASK.usage, field="sparse", browser_arguments=None),
+)
