@@ -1,4 +1,5 @@
 import ast
+import itertools
 import sys
 import tomllib
 from pathlib import Path
@@ -9,10 +10,12 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 ROOT = Path(__file__).parents[2]
-DISTRIBUTIONS = {"PIL": "pillow", "google": "protobuf", "yaml": "pyyaml"}  # where the module is named otherwise
+# Where the module is named otherwise.
+DISTRIBUTIONS = {"PIL": "pillow", "google": "protobuf", "pydantic_core": "pydantic", "yaml": "pyyaml"}
 NOT_IMPORTED = {
     "onnxscript",  # torch.onnx.export needs it
     "sentencepiece",  # Transformers needs it for a checkpoint that has spiece.model and no tokenizer.json
+    "python-multipart",  # Starlette needs it for uploads
 }
 
 
@@ -69,7 +72,9 @@ def test_each_lowest_version_is_the_one_that_is_pinned(for_users):
 
 
 def test_the_tests_get_every_extra(for_users, project):
-    assert set(for_users) <= {*project["dependencies"], *project["optional-dependencies"]["dev"]}
+    extras = project["optional-dependencies"]
+    # timm needs a torchvision that is built for the torch in use, and the CPU build has none on every index.
+    assert set(for_users) - set(extras["timm"]) <= {*project["dependencies"], *extras["dev"]}
 
 
 def test_every_dependency_has_an_upper_bound(for_users):
@@ -78,4 +83,4 @@ def test_every_dependency_has_an_upper_bound(for_users):
 
 def test_the_light_install_has_the_same_bounds(for_users):
     light = tomllib.loads((ROOT / "runtime/pyproject.toml").read_text(encoding="utf-8"))["project"]
-    assert {*light["dependencies"], *light["optional-dependencies"]["webgpu"]} <= set(for_users)
+    assert {*light["dependencies"], *itertools.chain(*light["optional-dependencies"].values())} <= set(for_users)

@@ -5,6 +5,7 @@ import importlib.util
 import json
 import subprocess
 import sys
+import urllib.request
 from pathlib import Path
 
 import pytest
@@ -37,6 +38,26 @@ def test_the_commands_run_and_verify():
     assert len(json.loads(command("run", CLASSIFIER, "-", "--json", given="good\nbad\n").stdout)) == 2
     assert "Passed." in command("verify", CLASSIFIER).stdout
     assert "build" in command("--help").stdout
+
+
+def test_a_data_file_is_answered_in_bulk(tmp_path):
+    (tmp_path / "in.csv").write_text("id,text\n7,good\n8,bad\n")
+    assert command("run", CLASSIFIER, "--data", tmp_path / "in.csv", "-o", tmp_path / "out.jsonl").returncode == 0
+    assert [json.loads(line)["id"] for line in (tmp_path / "out.jsonl").read_text().splitlines()] == ["7", "8"]
+
+
+def test_serving_works_with_its_extra_and_names_that_otherwise():
+    if importlib.util.find_spec("fastapi") is None:
+        done = command("serve", CLASSIFIER)
+        assert done.returncode == 2 and "./runtime[serve]" in done.stderr
+        return
+    with onnxpress.serve(CLASSIFIER, port=0) as server:
+        request = urllib.request.Request(
+            f"{server.url}predict", b'{"inputs": "good"}', {"Content-Type": "application/json"}
+        )
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+            best = json.load(response)["predictions"][0]["labels"][0]
+    assert best == vars(onnxpress.run(CLASSIFIER, "good")[0].labels[0])
 
 
 @pytest.mark.parametrize(

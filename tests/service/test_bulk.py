@@ -97,7 +97,7 @@ def test_pairs_offsets_and_arrays(tmp_path):
     score = onnxpress.run(BUNDLES / "ranker", "the film", query="good?")[0].score
     assert lines(tmp_path / "o.jsonl") == [{"id": "7", "score": score, "truncated": False, "error": None}]
 
-    (tmp_path / "texts.txt").write_text(text := "   " + " ".join(TEXTS[:40]))
+    (tmp_path / "texts.txt").write_text(text := "   " + "the good film , " * 15)
     onnxpress.run(BUNDLES / "tagger", data=tmp_path / "texts.txt", output=tmp_path / "o.jsonl")
     spans = lines(tmp_path / "o.jsonl")[0]["spans"]
     assert spans and all(text[span["start"] : span["end"]] == span["text"] for span in spans)

@@ -84,8 +84,8 @@ def test_coheres_documents_and_token_limit(served):
     best = cohere.Client(api_key="none", base_url=url).rerank(**keywords).results[0]
     assert (best.index, best.document.text) == (ranked()[0][0], TEXTS[best.index])
     second = cohere.ClientV2(api_key="none", base_url=url)
-    cut = second.rerank(model="", query=QUERY, documents=["a b c"], max_tokens_per_doc=2).results[0]
-    assert cut.relevance_score == pytest.approx(loaded("ranker")("a b", query=QUERY)[0].score)
+    cut = second.rerank(model="", query=QUERY, documents=["a b c"], max_tokens_per_doc=2).results[0]  # 2 bytes
+    assert cut.relevance_score == pytest.approx(loaded("ranker")("a ", query=QUERY)[0].score)
 
 
 def test_text_embeddings_inferences_rerank(served):

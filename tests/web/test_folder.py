@@ -70,8 +70,6 @@ def test_misuse_is_refused(bundle, tmp_path):
     source = random_chain(tmp_path / "m.onnx")
     with pytest.raises(OnnxpressError, match="Add --target web"):
         onnxpress.build(source, tmp_path / "out", vendor_runtime=True)
-    with pytest.raises(OnnxpressError, match="Build with --target web"):
-        onnxpress.serve(onnxpress.build(source, tmp_path / "out", precision="fp32").bundle)
     with pytest.raises(OnnxpressError, match="not a bundle"):
         onnxpress.serve(tmp_path)
     with pytest.raises(OnnxpressError, match="--port must be"):

@@ -51,7 +51,7 @@ class Workbench:
         fill_dtypes(watched)
         _only_outputs(watched, [build.op("Identity", values[name]) for name in names])
         for name, copy in zip(names, watched.graph.outputs, strict=True):
-            copy.dtype = values[name].dtype or copy.dtype
+            copy.type = values[name].type or copy.type
         session = self._open_whole(finished(watched, self._float)[0])
         return (list(session(feed).values()) for feed in feeds)
 

@@ -55,7 +55,9 @@ def _records(rows: Iterator[OutputRow]) -> tuple[list[str], Iterator[dict[str, A
     names = ["id", *best, *fields, "truncated", "error"]
 
     def record(row: OutputRow) -> dict[str, Any]:
-        values = {name: _plain(value) for name, value in vars(row.prediction).items()} if row.prediction else {}
+        values: dict[str, Any] = (
+            {name: _plain(value) for name, value in vars(row.prediction).items()} if row.prediction else {}
+        )
         values |= {name: values["labels"][0][name] for name in best if values.get("labels")}
         values |= {"id": _plain_id(row.id), "error": row.error.encode(errors="replace").decode() or None}
         return {name: values.get(name) for name in names}

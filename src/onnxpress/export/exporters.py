@@ -94,7 +94,7 @@ def detect_task(options: SourceOptions, folder: Path, config: Mapping[str, Any])
     if options.task is not None:
         return find_task(options.task, bool(config.get("is_encoder_decoder")))
     if is_timm(config):
-        return (tasks.image_classification if config.get("num_classes") else tasks.image_feature_extraction).TASK
+        return tasks.image_classification.TASK if config.get("num_classes") else tasks.image_feature_extraction.TASK
     if (kind := sentence_kind(folder)) in _BY_SENTENCE_KIND:
         return _BY_SENTENCE_KIND[kind]
     architecture = architecture_of(config)

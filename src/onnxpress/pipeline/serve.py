@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from onnxpress import __version__
 from onnxpress.arguments import Names, PathLike, as_bytes, as_path
 from onnxpress.errors import OnnxpressError, check_range, needing_an_extra
 from onnxpress.progress import Progress, silent
@@ -46,7 +47,7 @@ def asgi_app(
     limits, key = Limits(as_bytes(max_body, "--max-body"), max_inputs, max_queue, batch_tokens), _key(api_key)
     progress("Loading the model", None)
     model = open_model(bundle, precision, provider, threads)
-    return make_app(model, _demo_site(model.bundle, progress), limits, key)
+    return make_app(model, _demo_site(model.bundle, progress), limits, key, __version__)
 
 
 def serve(

@@ -12,7 +12,6 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-import onnxpress
 from onnxpress.errors import OnnxpressError
 from onnxpress.runtime.model import Opened
 from onnxpress.runtime.processors.processor import Processor
@@ -33,20 +32,20 @@ _PROTOCOLS: dict[str, Callable[[Pool, str], APIRouter]] = {
 _FAULTS_SHOWN = 3
 
 
-def make_app(model: Opened, site: Site | None, limits: Limits, api_key: str | None) -> FastAPI:
+def make_app(model: Opened, site: Site | None, limits: Limits, api_key: str | None, version: str) -> FastAPI:
     """`site` has a web bundle's demo page."""
     metrics, task = Metrics(), model.processor.task.name
     pool, name = Pool(model.processor, model.run, limits, metrics), model.bundle.manifest.source
     app = FastAPI(
         title=f"onnxpress: {task}",
-        version=onnxpress.__version__,
+        version=version,
         redoc_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         swagger_ui_parameters={"validatorUrl": None},
     )
     routers = [routes(pool, name) for routes in filter(None, (_PROTOCOLS.get(task), predicting.routes))]
     answering = [getattr(route, "path", "") for router in routers for route in router.routes]
-    for router in (*routers, _facts(model, answering, limits, metrics)):
+    for router in (*routers, _facts(model, answering, limits, metrics, version)):
         app.include_router(router, dependencies=[Depends(HTTPBearer(auto_error=False))] if api_key else None)
         metrics.routes |= {getattr(route, "path", "") for route in router.routes}
     if site is not None:
@@ -63,7 +62,7 @@ def make_app(model: Opened, site: Site | None, limits: Limits, api_key: str | No
     return app
 
 
-def _facts(model: Opened, routes: list[str], limits: Limits, metrics: Metrics) -> APIRouter:
+def _facts(model: Opened, routes: list[str], limits: Limits, metrics: Metrics, version: str) -> APIRouter:
     router, manifest = APIRouter(), model.bundle.manifest
 
     @router.get("/health")
@@ -85,7 +84,7 @@ def _facts(model: Opened, routes: list[str], limits: Limits, metrics: Metrics) -
             **_inputs(model.processor),
             "routes": routes,
             "limits": dataclasses.asdict(limits),
-            "version": onnxpress.__version__,
+            "version": version,
         }
 
     @router.get("/v1/models")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import hmac
 import time
+from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -71,19 +72,19 @@ class Gate:
 
     async def _read(self, receive: Receive, parts: list[bytes]) -> bool:
         """The whole body, into `parts`. False if the client has gone."""
-        size, message = 0, {"type": "http.request", "more_body": True}
+        size, message = 0, dict[str, Any](type="http.request", more_body=True)
         try:
             async with asyncio.timeout(_BODY_SECONDS):
                 while message.get("more_body"):
                     message = dict(await receive())
-                    parts.append(part := message.get("body", b""))  # type: ignore[arg-type]
+                    parts.append(part := message.get("body", b""))
                     size, self._bytes = size + len(part), self._bytes + len(part)
                     self._refuse_size(size)
                     if self._bytes > self._limits.bytes_in_hand:
                         raise RefusalError(429, "The queue is full of large requests. Try again shortly.")
         except TimeoutError:
             raise RefusalError(408, f"The body did not arrive within {_BODY_SECONDS} seconds.") from None
-        return message["type"] == "http.request"
+        return bool(message["type"] == "http.request")
 
     def _refuse_size(self, size: int) -> None:
         if size > self._limits.max_body:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import uuid
 from collections.abc import Sequence
 
+import numpy as np
 from fastapi import APIRouter
 from pydantic import Field
 from starlette.responses import Response
@@ -53,10 +54,10 @@ def routes(pool: Pool, name: str) -> APIRouter:
             raise RefusalError(413, "A text is too long for the model. Shorten it, or set `truncate` to true.")
         logits = [logit_of(item.score or 0, processor) for item in predictions]
         order = sorted(range(len(texts)), key=lambda index: -logits[index])[: request.top_n]
-        scores = logits if request.raw_scores else [float(sigmoid(logit)) for logit in logits]  # type: ignore[arg-type]
+        scores = logits if request.raw_scores else sigmoid(np.array(logits)).tolist()
         if request.texts is not None:
-            ranks = ({"index": index, "score": scores[index]} for index in order)
-            return json_response([r | {"text": texts[r["index"]]} if request.return_text else r for r in ranks])  # type: ignore[index]
+            quoted = [{"text": text} if request.return_text else {} for text in texts]
+            return json_response([{"index": index, "score": scores[index], **quoted[index]} for index in order])
         results: list[dict[str, object]] = [{"index": index, "relevance_score": scores[index]} for index in order]
         for index, result in zip(order, results, strict=True) if request.return_documents else ():
             document = (request.documents or [])[index]

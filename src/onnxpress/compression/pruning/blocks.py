@@ -22,6 +22,7 @@ from onnxpress.graph.edit import (
     stored_tensor,
     weight_of,
 )
+from onnxpress.graph.extract import upstream
 from onnxpress.graph.layers import Linear, linear_at, linear_behind
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import Attention, attention_at
@@ -83,7 +84,7 @@ def _block(last: Linear, shapes: Shapes) -> Block | None:
     if not sole_reader(last.input) or not all(firsts):
         return None
     add = sole_reader(last.output, "Add")
-    skip = add and other_operand(add, last.output)
+    skip = other_operand(add, last.output) if add else None
     is_skip = skip is not None and skip is not last.output and shapes.of(skip) == shapes.of(last.output) is not None
     return Block(
         tuple(linear for own in firsts for linear in (own or {}).values()), last, attention, skip if is_skip else None
@@ -102,6 +103,10 @@ def _linears_behind(
     found = [_linears_behind(operand(node, index), place, shapes, by_head) for index, place in sources.items()]
     if None in found:
         return None
+    # What is broadcast over the neurons must not come from them, as their mean does.
+    broadcast = [item for index, item in enumerate(node.inputs) if item and index not in sources and not by_head]
+    if upstream(broadcast) & {linear.output for own in found for linear in (own or {}).values()}:
+        return None
     # x * sigmoid(x) reaches one layer twice, whereas the two halves of a fused gate are two uses of it.
     start = offset_of(value) or 0
     return {(source, start + offset): linear for own in found for (source, offset), linear in (own or {}).items()}
@@ -116,6 +121,8 @@ def channel_sources(value: ir.Value, axis: int, shapes: Shapes, by_head: bool) -
     if node is None or shape is None:
         return None
     if axis == -1 and offset_of(value) is not None:
+        return {0: -1}
+    if axis == -1 and kind(node) == "Gather" and attribute(node, "axis", 0) == 1 and len(shape) == 3:  # some tokens
         return {0: -1}
     if by_head and kind(node) == ROTARY:
         return {0: -1}

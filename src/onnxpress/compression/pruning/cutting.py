@@ -86,15 +86,15 @@ class _Cutter:
         bias = attention.bias
         if bias is not None and (self._shapes.of(bias) or (1, 1))[1] != 1 and len(heads) < attention.heads:
             bias = self._build.op("Gather", bias, heads, axis=1)
-        sizes = {"heads": len(heads), "value_size": size.value_size}
-        return dataclasses.replace(attention, query=query, key=key, value=value, bias=bias, **sizes).add_to(self._build)
+        smaller = dataclasses.replace(attention, heads=len(heads), value_size=size.value_size)
+        return dataclasses.replace(smaller, query=query, key=key, value=value, bias=bias).add_to(self._build)
 
     def _some(self, value: ir.Value, indices: Array, head_size: int = 0, axis: int = -1) -> ir.Value:
         """`value` with only those `indices` along `axis`: its channels, or its heads while it is split by head."""
         key = (value, indices.tobytes())
         if key not in self._made or head_size:  # keys and values may be one layer's, and only the values get narrowed
             self._made[key] = self._narrowed(value, indices, head_size, axis)
-            self._made[key].dtype = value.dtype
+            self._made[key].type = value.type
         return self._made[key]
 
     def _narrowed(self, value: ir.Value, indices: Array, head_size: int, axis: int) -> ir.Value:

@@ -117,11 +117,10 @@ def _batches(
     names = [value.name or "" for value in needed_from_outside(_inside(graph, blocks))]
     most = min(_MOST_TOKENS, _MOST_BYTES // sum(2 * weight_of(block.last.weight).width for block in blocks))
     order = np.random.default_rng(0).permutation(len(samples))  # the data may be sorted by its labels
-    feeds = (next(processor.batches([samples[index]])).feed for index in order)
+    feeds, again = itertools.tee(next(processor.batches([samples[index]])).feed for index in order)
     first, width = blocks[0].firsts[0], weight_of(blocks[0].firsts[0].weight).height
     alike: dict[object, list[tuple[Tensors, int]]] = {}
     # The first block's input is cheap to compute, and tells how many tokens any kind of input makes.
-    feeds, again = itertools.tee(feeds)
     tokens = 0
     for feed, (entering,) in zip(feeds, bench.watch(graph, [first.input.name or ""], again), strict=True):
         progress("Reading the rows to prune by", max(tokens / most, sum(map(len, alike.values())) / len(samples)))

@@ -96,7 +96,7 @@ def _rescaled(build: Builder, value: ir.Value, factors: Array, offsets: Array) -
     times, plus = build.weight("attention.factors", factors), build.weight("attention.offsets", offsets)
     unbiased, bias = preceding_bias(value)
     kernel = made_by(unbiased, _INTEGER_MATMUL)
-    own = kernel and optional(kernel, _BIAS)
+    own = optional(kernel, _BIAS) if kernel else None
     is_private = all(len(item.uses()) == 1 and not item.is_graph_output() for item in (value, unbiased))
     if kernel is None or not is_private or (own and bias):
         return build.op("Add", build.op("Mul", value, times), plus)

@@ -42,4 +42,4 @@ class Sampling:
 
     def draw(self, logits: Array, random: np.random.Generator) -> int:
         tokens, shares = self.shares(logits)
-        return int(tokens[min(np.searchsorted(np.cumsum(shares), random.random(), "right"), len(tokens) - 1)])
+        return int(tokens[min(int(np.searchsorted(np.cumsum(shares), random.random(), "right")), len(tokens) - 1)])

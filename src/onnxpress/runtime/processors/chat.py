@@ -21,7 +21,7 @@ def conversation(given: str | Sequence[object], system: str | None) -> tuple[dic
     """A text stands for one message from the user."""
     messages = [{"role": "user", "content": given}] if isinstance(given, str) else list(given)
     turns = []
-    for message in [{"role": "system", "content": system}] * (system is not None) + messages:  # type: ignore[operator]
+    for message in [{"role": "system", "content": system}] * (system is not None) + messages:
         if not isinstance(message, Mapping) or not all(isinstance(message.get(k), str) for k in ("role", "content")):
             raise OnnxpressError('Each message needs a role and a text, as in {"role": "user", "content": "Hello."}.')
         turns.append({"role": message["role"], "content": message["content"]})

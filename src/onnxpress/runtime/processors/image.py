@@ -117,7 +117,7 @@ class ImageTransform:
     def _with_short_edge(self, image: Image.Image, short: int) -> Image.Image:
         # Cut a long thin strip down before it is blown up to gigabytes.
         if max(image.size) > 64 * min(image.size):
-            image = _centre(image, *(min(side, 64 * min(image.size)) for side in image.size))
+            image = _centre(image, min(image.width, 64 * image.height), min(image.height, 64 * image.width))
         long = int(short * max(image.size) / min(image.size))
         return image.resize((short, long) if image.width <= image.height else (long, short), self._method)
 

@@ -74,7 +74,7 @@ class TextProcessor(Processor):
 class PairProcessor(TextProcessor):
     """Two texts in one row. A task whose columns are those of one text takes one alone too."""
 
-    options = ("query", "prompt_name")
+    options: ClassVar[tuple[str, ...]] = ("query", "prompt_name")
 
     def is_one_input(self, inputs: object, call: Call) -> bool:
         is_one_pair = self.task.kind is Kind.PAIR and call.query is None and isinstance(inputs, tuple)
