@@ -32,7 +32,7 @@ def run_in_bulk(
     _refuse_replacing(output, model.bundle.folder, data)
 
     def rows(notes: list[str]) -> Iterator[InputRow]:
-        takes_pairs = "query" in processor.options and call.query is None
+        takes_pairs = "query" in processor.options and call.query is None and call.labels is None
         kind = Kind.TEXT if processor.task.kind is Kind.PAIR and not takes_pairs else processor.task.kind
         return input_rows(data, kind, takes_pairs, columns, notes)
 
