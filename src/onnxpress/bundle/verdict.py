@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator
 
 from onnxpress.results import BuildResult, FileReport
-from onnxpress.rewrites import attention
 from onnxpress.runtime.sample import Kind
 from onnxpress.runtime.tasks import find_task
 
@@ -59,7 +58,7 @@ def remarks(result: BuildResult) -> Iterator[str]:
 
 def pruning_hint(result: BuildResult) -> str | None:
     """For a model of the kind that gains from pruning, unless that was tried."""
-    has_blocks = any(report.id == attention.REWRITE.id and report.count for report in result.rewrites)
+    has_blocks = any(report.id == "attention" and report.count for report in result.rewrites)
     is_untried = all(file.pruning is None and file.fidelity for file in result.files)
     if has_blocks and is_untried and result.passed and find_task(result.task).pruned_metric:
         return "With a few thousand unlabelled rows as --data, --prune can make it up to twice as fast again."
