@@ -42,7 +42,9 @@ def test_every_task_has_a_snippet(card, task):
     snippet = ast.unparse(ast.parse(re.search("```python\n(.*?)```", body, re.DOTALL)[1]))
     assert "onnxpress.load('path/to/bundle')" in snippet
     assert hasattr(results.Prediction(), re.search(r"prediction\.(\w+)", snippet)[1])
-    assert metadata.get("pipeline_tag") == (None if task == "tensors" else task)
+    assert metadata.get("pipeline_tag") == (
+        None if task == "tensors" else "feature-extraction" if task.endswith("-embedding") else task
+    )
 
 
 def test_the_snippet_loads_a_file_that_fell_short_only_by_name(card):

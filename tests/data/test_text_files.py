@@ -63,7 +63,7 @@ def test_encodings_and_line_ends_change_nothing(read_file, encoding, line_end):
         assert labelled(read_file(name, content.replace("\n", line_end).encode(encoding))) == EXPECTED
     found = read_file("a.txt", f"é one{line_end} two ".encode(encoding))
     assert labelled(found) == [("é one", None), ("two", None)]
-    assert bool(found.notes) == (encoding == "cp1252")
+    assert len(found.notes) == (encoding == "cp1252") + (line_end == "\n\n")  # a skipped blank line is reported
 
 
 @pytest.mark.parametrize("text", ["Try:\n```python\nx = 1\n```\nand see", "```\n```", "end\x1a", "\x1b[31mred"])

@@ -143,7 +143,7 @@ def test_chat_goes_through_the_template(qwen):
         ("qwen", [""], "empty"),
         ("qwen", ["x" * 401], "400 tokens"),
         ("qwen", ["x", "--max-new-tokens", "0"], "--max-new-tokens"),
-        ("t5", ["x", "--chat"], "no chat template"),
+        ("t5", ["x", "--chat"], "holds no conversation"),
     ],
 )
 def test_bad_prompts_are_refused(capsys, request, model, words, cause):

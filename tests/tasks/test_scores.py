@@ -33,7 +33,8 @@ def words(*texts):
 @pytest.mark.parametrize("task", TASKS, ids=lambda task: task.name)
 def test_agreement_is_1_with_itself_and_under_budget_with_noise(task):
     random, tokens = np.random.default_rng(0), words("a b", "c d e f")
-    shape = {"question-answering": (6, 2), "token-classification": (6, 3)}.get(task.name, 5)
+    rows = dict.fromkeys(("multi-vector-embedding", "object-detection"), (6, 7))
+    shape = {"question-answering": (6, 2), "token-classification": (6, 3), **rows}.get(task.name, 5)
     first, second = (
         [Answer(random.standard_normal(shape), Sample("a b", "c d e f"), tokens) for _ in range(30)] for _ in "ab"
     )

@@ -11,18 +11,21 @@ import numpy as np
 import pytest
 import soundfile
 from PIL import Image
+from tiny_kinds import save_detector, save_image_reader, save_nli
 from tiny_models import save_bert, save_decoder, save_t5
 from tiny_senses import save_towers, save_wav2vec2, save_whisper
 
 import onnxpress
 from onnxpress.runtime.bundle import open_bundle
+from onnxpress.runtime.processors.image import dummy_image
 from onnxpress.runtime.processors.windows import MAX_CHARACTERS
-from onnxpress.runtime.sample import Kind
+from onnxpress.runtime.sample import Kind, Sample
 from onnxpress.web import server as serving
 from onnxpress.web.harness import open_harness
 from onnxpress.web.page_tokens import check_page_tokens
 from onnxpress.web.runtime import FILES, cached_runtime, local_runtime
 from onnxpress.web.site import file_inside, serve_site
+from onnxpress.web.transformers_js import check_pipeline
 
 pytestmark = pytest.mark.usefixtures("browser_at_hand")
 
@@ -71,18 +74,27 @@ class Host:
 
 
 @contextlib.contextmanager
-def visit(harness, page, bundle):
+def visit(harness, page, bundle, takes_text=True):
     """Every page must also pass the check of `verify --browser`, and fetch each of the model's files once."""
     opened, host = open_bundle(bundle), Host(bundle)
     files = {name: bundle / name for name in opened.manifest.hashes}
     checks = check_page_tokens(harness, files, processor := opened.processor(), [])
-    assert [check.passed for check in checks] == [True] * (processor.task.kind is not Kind.AUDIO), checks
+    takes_text &= processor.task.kind is not Kind.AUDIO
+    assert [check.passed for check in checks] == [True] * takes_text, checks
     with serve_site(host) as server:
         page.goto(server.url)
         assert status(page).startswith("Ready")
         yield
     counts = [count for name, count in host.asked.items() if re.search(r"\.(onnx|json|wasm)$", name)]
     assert len(counts) > 5 and set(counts) == {1}, host.asked
+
+
+def assert_the_stock_pipeline_answers(harness, bundle, sample):
+    opened = open_bundle(bundle)
+    checks = check_pipeline(
+        harness, {name: bundle / name for name in opened.manifest.hashes}, opened.processor(), [sample]
+    )
+    assert all(check.passed for check in checks), checks
 
 
 def status(page):
@@ -258,6 +270,38 @@ def test_labels_for_an_image_get_pythons_prompt_and_padding(harness, page, tmp_p
         enter(page, "\n".join(labels), until="bad film")
         assert figures(page) == pytest.approx([100 * label.score for label in expected.labels], abs=0.1)
         assert page.locator(".bars .cut").count() == 1
+
+
+def test_a_zero_shot_classifier_cuts_the_text_and_not_the_label(harness, page, tmp_path):
+    bundle, labels = built(save_nli(tmp_path / "model")), ["good", "a bad film with a very long name"]
+    (expected,) = onnxpress.run(bundle, LONG, labels=labels)
+    with visit(harness, page, bundle):
+        enter(page, LONG, "\n".join(labels), until="Only the first 80 tokens")
+        assert figures(page) == pytest.approx([100 * label.score for label in expected.labels], abs=0.1)
+    assert_the_stock_pipeline_answers(harness, bundle, Sample("good"))
+
+
+def test_a_detector_draws_pythons_boxes(harness, page, tmp_path):
+    bundle = built(save_detector(tmp_path / "model", "conditional_detr"))
+    dummy_image((96, 64)).save(image := tmp_path / "photo.png")  # of the model's size, since browsers resize otherwise
+    (expected,) = onnxpress.run(bundle, image)
+    with visit(harness, page, bundle, takes_text=False):
+        page.set_input_files("input[type=file]", image)
+        page.locator(".boxes div").first.wait_for()
+        assert figures(page) == pytest.approx([100 * box.score for box in expected.boxes], abs=0.1)
+        lefts = page.locator(".boxes div").evaluate_all("(boxes) => boxes.map((box) => parseFloat(box.style.left))")
+        assert lefts == pytest.approx([100 * box.xmin / 96 for box in expected.boxes], abs=0.1)
+
+
+def test_an_image_is_read_as_in_python(harness, page, tmp_path):
+    bundle = built(save_image_reader(tmp_path / "model"))
+    dummy_image((32, 32)).save(image := tmp_path / "line.png")
+    (expected,) = onnxpress.run(bundle, image)
+    with visit(harness, page, bundle, takes_text=False):
+        page.set_input_files("input[type=file]", image)
+        page.get_by_text("a second.").wait_for()
+        assert re.findall(r"[!-~]", page.inner_text(".passage")) == re.findall(r"[!-~]", expected.text) != []
+    assert_the_stock_pipeline_answers(harness, bundle, Sample(image=image))
 
 
 def test_the_cards_snippet_gives_pythons_score_for_a_long_pair(page, ranker):

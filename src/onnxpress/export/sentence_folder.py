@@ -120,7 +120,9 @@ def read_sentence_folder(folder: Path) -> SentenceFolder | None:
     steps = _steps(folder, _MODULES_OF[kind])
     path = next(iter(sorted(folder.glob("sentence_*_config.json"))), folder / "sentence_bert_config.json")
     own = _settings(path, _TRANSFORMER_KEYS + _ROLE_KEYS * (kind == MULTI_VECTOR), ignoring_empty=True)
-    if (task := own.get("transformer_task", "feature-extraction")) not in _TASKS:
+    if (task := own.get("transformer_task", "feature-extraction")) not in _TASKS or (
+        task == "fill-mask" and kind != SPARSE
+    ):
         raise _refusal(path, f"transformer_task {task}")
     auto_class, output, feature = _TASKS[task]
     modalities = own.get("modality_config") or {"text": {"method": "forward", "method_output_name": output}}

@@ -103,14 +103,15 @@ class Loaded:
     @contextlib.contextmanager
     def _eager_attention(self) -> Iterator[None]:
         """That is plain matmuls and a softmax. The original is timed with its own default."""
-        config = self.model.config
-        parts = {"": config} | {name: getattr(config, name, None) for name in config.sub_configs}
-        implementation = {name: part._attn_implementation for name, part in parts.items() if part is not None}
+        # Each part has its own, and setting the whole model's back would force it on a part that lacks it.
+        parts = (part for part in self.model.modules() if isinstance(part, transformers.PreTrainedModel))
+        before = [(part.config, part.config._attn_implementation) for part in parts]
         self.model.set_attn_implementation("eager")
         try:
             yield
         finally:
-            self.model.set_attn_implementation(implementation)
+            for config, implementation in before:
+                config._attn_implementation = implementation
 
 
 def load_model(checkpoint: Checkpoint, task: Task, auto_class: str | None = None) -> Loaded:

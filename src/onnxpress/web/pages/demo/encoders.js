@@ -55,10 +55,12 @@ export class Encoder {
     return this.model(this.tokens.feed([row], this.library.Tensor));
   }
 
-  async readImage(file) {
+  // `sizeFor` takes the processor's settings and the image, and gives the size to use in place of the processor's.
+  async readImage(file, sizeFor) {
     const image = await this.library.RawImage.fromBlob(file).catch(() => {
       throw new Error(`${file.name} is not an image that this browser can read.`);
     });
+    if (sizeFor) this.prepare.size = sizeFor(this.prepare.config, image);
     return this.model(await this.prepare(image.rgb()));
   }
 
@@ -126,7 +128,7 @@ export const ENCODER_TASKS = {
   },
 
   async "object-detection"(encoder, { images }) {
-    const { logits, pred_boxes } = await encoder.readImage(images[0]), places = pred_boxes.tolist()[0];
+    const { logits, pred_boxes } = await encoder.readImage(images[0], wholeImageSize), places = pred_boxes.tolist()[0];
     const { activation, most_active } = encoder.answers;
     const found = logits.tolist()[0].flatMap((row, at) => {
       const shares = activation === "sigmoid" ? row.map(sigmoid) : softmax(row).slice(0, -1); // the last is "no object"
@@ -158,6 +160,16 @@ export const ENCODER_TASKS = {
     return similarities(vectors, images.slice(1).map((image) => ({ label: image.name, image })));
   },
 };
+
+// As in Python. Transformers.js would enlarge every image until it reaches the longest edge.
+function wholeImageSize({ size, side_multiple }, { width, height }) {
+  if (!size.shortest_edge) return size;
+  const short = Math.min(width, height), long = Math.max(width, height);
+  const edge = Math.min(size.shortest_edge, ((size.longest_edge ?? Infinity) * short) / long);
+  const sides = Math.round(edge) === short ? [short, long] : [Math.round(edge), Math.floor((edge * long) / short)];
+  const [less, more] = sides.map((side) => Math.max(side - (side % side_multiple), side_multiple));
+  return width < height ? { width: less, height: more } : { width: more, height: less };
+}
 
 function similarities([first, ...others], rows) {
   const dot = (a, b) => a.reduce((sum, value, at) => sum + value * b[at], 0);
