@@ -40,6 +40,7 @@ def original(folder, head, *texts):
 
 def test_every_task_has_a_test_here():
     elsewhere = ("tensors", "audio-classification", "automatic-speech-recognition", "zero-shot-image-classification")
+    elsewhere += ("zero-shot-classification", "sparse-embedding", "multi-vector-embedding", "object-detection")
     for task in TASKS:
         is_here = f"test_{task.name.replace('-', '_')}" in globals()
         assert is_here or task.processor.generates or task.name in elsewhere

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import soundfile
 from PIL import Image
+from starlette.responses import StreamingResponse
 from tiny_kinds import save_detector, save_image_reader, save_nli
 from tiny_models import save_bert, save_decoder, save_t5
 from tiny_senses import save_towers, save_wav2vec2, save_whisper
@@ -20,7 +21,7 @@ from onnxpress.runtime.bundle import open_bundle
 from onnxpress.runtime.processors.image import dummy_image
 from onnxpress.runtime.processors.windows import MAX_CHARACTERS
 from onnxpress.runtime.sample import Kind, Sample
-from onnxpress.web import server as serving
+from onnxpress.web import site
 from onnxpress.web.harness import open_harness
 from onnxpress.web.page_tokens import check_page_tokens
 from onnxpress.web.runtime import FILES, cached_runtime, local_runtime
@@ -349,16 +350,20 @@ def test_each_missing_file_is_named_and_trying_again_goes_on(page, ranker):
 
 @pytest.mark.parametrize(("stalls", "reason"), [(False, "the connection broke"), (True, "nothing came for 3 seconds")])
 def test_a_download_that_stops_halfway_is_named(page, ranker, monkeypatch, stalls, reason):
-    host, over, copy = Host(ranker), threading.Event(), serving.shutil.copyfileobj
+    host, over, whole = Host(ranker), threading.Event(), site.FileResponse
     script = (ranker / "demo/downloads.js").read_text(encoding="utf-8")
 
-    def send_a_part(content, connection, *more):
-        if over.is_set() or not str(getattr(content, "name", "")).endswith(MODEL):
-            return copy(content, connection, *more)
-        connection.write(content.read(1000))
-        return stalls and over.wait(180)
+    def a_part(path):
+        yield path.read_bytes()[:1000]
+        over.wait(180 if stalls else 0.5)
+        raise ConnectionError
 
-    monkeypatch.setattr(serving.shutil, "copyfileobj", send_a_part)
+    def respond(path, status, headers, kind):
+        if over.is_set() or path.name != MODEL:
+            return whole(path, status, headers, kind)
+        return StreamingResponse(a_part(path), status, {**headers, "Content-Length": str(path.stat().st_size)}, kind)
+
+    monkeypatch.setattr(site, "FileResponse", respond)
     if stalls:
         host.instead["downloads.js"] = script.replace("STALL_SECONDS = 30", "STALL_SECONDS = 3").encode()
     with serve_site(host) as server:

@@ -138,7 +138,8 @@ def _spaced(sample: Sample) -> Sample:
 
 def _entity(text: str, row: Mapping[str, Any], kinds: Mapping[str, str]) -> Span:
     words = text[row["start"] : row["end"]].lstrip()
-    return Span(words, row["end"] - len(words), row["end"], float(row["score"]), kinds[row["entity_group"]])
+    start, words = row["end"] - len(words), words.rstrip()
+    return Span(words, start, start + len(words), float(row["score"]), kinds[row["entity_group"]])
 
 
 def _question_answering(loaded: Loaded, processor: Processor) -> Library:
