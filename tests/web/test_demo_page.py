@@ -1,17 +1,14 @@
-"""The demo page as a visitor meets it: with texts that are too long, and with downloads that go wrong."""
+"""The demo page as a visitor meets it, for each task, and with texts that are too long."""
 
-import collections
 import contextlib
 import json
 import re
-import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
 import soundfile
+from demo_visits import Host, built, status
 from PIL import Image
-from starlette.responses import StreamingResponse
 from tiny_kinds import save_detector, save_image_reader, save_nli
 from tiny_models import save_bert, save_decoder, save_t5
 from tiny_senses import save_towers, save_wav2vec2, save_whisper
@@ -21,11 +18,9 @@ from onnxpress.runtime.bundle import open_bundle
 from onnxpress.runtime.processors.image import dummy_image
 from onnxpress.runtime.processors.windows import MAX_CHARACTERS
 from onnxpress.runtime.sample import Kind, Sample
-from onnxpress.web import site
-from onnxpress.web.harness import open_harness
 from onnxpress.web.page_tokens import check_page_tokens
-from onnxpress.web.runtime import FILES, cached_runtime, local_runtime
-from onnxpress.web.site import file_inside, serve_site
+from onnxpress.web.runtime import FILES
+from onnxpress.web.site import serve_site
 from onnxpress.web.transformers_js import check_pipeline
 
 pytestmark = pytest.mark.usefixtures("browser_at_hand")
@@ -34,44 +29,6 @@ LONG, OTHER = "the good film was bad, " * 40, "bad 12 film? " * 60 + "end"
 VARIED = "qz " + " ".join(
     f"{word} {number}{'?' * (number % 3)}" for number, word in enumerate(["good", "Zoë", "北", "film", "xy"] * 12)
 )
-MODEL = "model.onnx"
-
-
-@pytest.fixture(scope="module")
-def harness():
-    with open_harness() as opened:
-        yield opened
-
-
-@pytest.fixture
-def page(harness):
-    with contextlib.closing(harness.open("tokens.js").page) as opened:
-        opened.set_default_timeout(90_000)
-        yield opened
-
-
-def built(source, **options):
-    return onnxpress.build(
-        source, source.parent / "out", target="web", precision="fp32", verify=False, **options
-    ).bundle
-
-
-@pytest.fixture(scope="module")
-def ranker(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranker") / "model"
-    return built(save_bert(folder, "BertForSequenceClassification", num_labels=1), task="text-ranking")
-
-
-class Host:
-    """A file server that counts what it is asked for. `instead` has what to send in place of some files."""
-
-    def __init__(self, bundle):
-        self.bundle, self.runtime = bundle, local_runtime(cached_runtime())
-        self.asked, self.instead = collections.Counter(), {}
-
-    def __call__(self, name):
-        self.asked[Path(name).name] += 1
-        return self.instead.get(Path(name).name, self.runtime.get(name) or file_inside(self.bundle, name))
 
 
 @contextlib.contextmanager
@@ -96,11 +53,6 @@ def assert_the_stock_pipeline_answers(harness, bundle, sample):
         harness, {name: bundle / name for name in opened.manifest.hashes}, opened.processor(), [sample]
     )
     assert all(check.passed for check in checks), checks
-
-
-def status(page):
-    page.locator("#status:has-text('Ready'), #status.error").wait_for()
-    return page.inner_text("#status")
 
 
 def enter(page, *texts, until):
@@ -331,46 +283,3 @@ def test_the_cards_snippet_gives_pythons_score_for_a_long_pair(page, ranker):
         logit = page.evaluate(script, [library, paths])
     (score,) = pythons_scores(ranker, LONG, ["Paris is in France."])  # the sigmoid of its logit
     assert logit == pytest.approx(np.log(score / (1 - score)), abs=1e-4)
-
-
-def test_each_missing_file_is_named_and_trying_again_goes_on(page, ranker):
-    names = ["model.json", "worker.js", "runtime.json", FILES["transformers"].name, "config.json", "tokenizer.json"]
-    names += ["tokenizer_config.json", MODEL, FILES["mjs"].name, FILES["wasm"].name]
-    host = Host(ranker)
-    with serve_site(host) as server:
-        for name in names:
-            host.instead = {name: None}
-            page.goto(server.url) if name == names[0] else page.get_by_role("button", name="Try again").click()
-            page.locator("#status.error", has_text=f"Could not download {name}:").wait_for()
-        host.instead = {}
-        page.get_by_role("button", name="Try again").click()
-        page.locator(".bars").wait_for()
-        assert not page.is_visible("#retry")
-
-
-@pytest.mark.parametrize(("stalls", "reason"), [(False, "the connection broke"), (True, "nothing came for 3 seconds")])
-def test_a_download_that_stops_halfway_is_named(page, ranker, monkeypatch, stalls, reason):
-    host, over, whole = Host(ranker), threading.Event(), site.FileResponse
-    script = (ranker / "demo/downloads.js").read_text(encoding="utf-8")
-
-    def a_part(path):
-        yield path.read_bytes()[:1000]
-        over.wait(180 if stalls else 0.5)
-        raise ConnectionError
-
-    def respond(path, status, headers, kind):
-        if over.is_set() or path.name != MODEL:
-            return whole(path, status, headers, kind)
-        return StreamingResponse(a_part(path), status, {**headers, "Content-Length": str(path.stat().st_size)}, kind)
-
-    monkeypatch.setattr(site, "FileResponse", respond)
-    if stalls:
-        host.instead["downloads.js"] = script.replace("STALL_SECONDS = 30", "STALL_SECONDS = 3").encode()
-    with serve_site(host) as server:
-        page.goto(server.url)
-        # On a busy machine, another file may take longer than this short patience.
-        while MODEL not in (said := status(page)) and "nothing came" in said:
-            page.get_by_role("button", name="Try again").click()
-        over.set()
-        assert said == f"Could not download {MODEL}: {reason}."
-        assert page.is_visible("#retry") and not page.is_visible("#progress")
