@@ -35,10 +35,10 @@ class IntegerAttention(Step):
     def shortcuts(self, candidate: Candidate) -> Iterator[Shortcut]:
         tuner, settings = self.tuner, self.goal.settings
         suits = settings.target is CPU and quantizes_activations(settings) and quantizes(candidate)
-        if not suits or tuner.tokens_a_sample(candidate) < FEWEST_TOKENS:
+        if not suits or tuner.tokens_a_sample(candidate) < FEWEST_TOKENS or not (scales := self._calibrated(candidate)):
             return
         candidate, in_float = tuner.scored(candidate, self.goal, "Measuring the plan")
-        if not in_float.meets_budget or not (scales := self._calibrated(candidate)):
+        if not in_float.meets_budget:
             return
         for numbers in self._options(candidate, scales):
             faster, score = tuner.scored(self._with(candidate, scales, numbers), self.goal, "Trying int8 attention")
