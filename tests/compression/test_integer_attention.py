@@ -21,6 +21,8 @@ from onnxpress.runtime.sandbox import Sandbox
 from onnxpress.runtime.tensors import sqnr
 from onnxpress.targets import CPU
 
+INT8 = find_precision("int8")
+
 
 def attention(size=64, mask="", scores="biased = Identity(scaled)"):
     layer = f"""
@@ -64,7 +66,7 @@ def operators(graph):
     return [*(node.op_type for node in graph.node), *inner]
 
 
-@pytest.mark.parametrize("precision", [FP32, find_precision("int8")], ids=["float linears", "int8 linears"])
+@pytest.mark.parametrize("precision", [FP32, INT8], ids=["float linears", "int8 linears"])
 @pytest.mark.parametrize("options", [{}, MASKED], ids=["dense", "packed"])
 @pytest.mark.parametrize("length", [1, 200, 900])
 def test_it_is_close_at_any_length_and_no_row_moves_another(calibrated, options, length, precision):
@@ -100,16 +102,26 @@ def test_it_is_not_offered_where_it_would_be_slower_or_wrong(calibrated, options
     assert calibrated(attention(**options), length)[1] == {}
 
 
-def test_short_texts_and_tensors_do_not_run_in_pieces(calibrated):
-    int8 = find_precision("int8")
+def is_in_pieces(proto):
+    return all(node.op_type != "MatMulIntegerToFloat" for node in proto.graph.node)
+
+
+def test_tensors_and_small_models_for_short_texts_do_not_run_in_pieces():
     dense, packed = (rewritten(attention(**options)).model for options in ({}, MASKED))
+    assert is_in_pieces(lowered(dense, {}, INT8, independent_rows=True))
+    assert not is_in_pieces(lowered(dense, {}, INT8))
+    assert not is_in_pieces(lowered(packed, {}, INT8, independent_rows=True))
 
-    def is_in_pieces(model, **settings):
-        return all(node.op_type != "MatMulIntegerToFloat" for node in lowered(model, {}, int8, **settings).graph.node)
 
-    assert is_in_pieces(dense, independent_rows=True)
-    assert not is_in_pieces(dense)
-    assert not is_in_pieces(packed, independent_rows=True)
+@pytest.mark.parametrize("rows", [1, 2, 17, 64])
+def test_a_large_model_for_short_texts_runs_in_pieces_and_answers_alike(monkeypatch, rows):
+    model, batch = rewritten(attention(**MASKED)).model, feed(rows, 40)
+    whole = lowered(model, {}, INT8, independent_rows=True)
+    monkeypatch.setattr("onnxpress.rewrites.lowering.pieces._MANY_WEIGHTS", 1000)
+    pieces = lowered(model, {}, INT8, independent_rows=True)
+    assert is_in_pieces(pieces)
+    batch["attention_mask"] *= np.arange(40) <= np.random.default_rng(0).integers(40, size=(rows, 1))
+    np.testing.assert_allclose(run(pieces, batch)["y"], run(whole, batch)["y"], atol=1e-5)
 
 
 def test_long_texts_get_it_from_build_and_the_plan_replays(tmp_path):

@@ -16,7 +16,7 @@ from onnxpress.quantization.half import narrow_ports, to_half
 from onnxpress.quantization.plan import Plan, plain_plan, report_weights
 from onnxpress.quantization.schemes import quantizes_activations
 from onnxpress.quantization.settings import Settings
-from onnxpress.quantization.sites import find_weights
+from onnxpress.quantization.sites import Role, find_weights
 from onnxpress.results import WeightReport
 from onnxpress.rewrites.lowering import lower
 from onnxpress.rewrites.lowering.operators import fuse_skips
@@ -40,7 +40,8 @@ def finished(
     shapes, weights = Shapes(model), find_weights(model)
     has_our_cache = any(kind(node) == CACHED_ATTENTION for node in model.graph)
     in_pieces = settings.independent_rows and settings.target is CPU and quantizes_activations(settings)
-    tokens = tokens_in_a_row(model, shapes) if in_pieces else None
+    matmul_weights = sum(weight.tensor.size for weight in weights if weight.has(Role.MATMUL))
+    tokens = tokens_in_a_row(model, shapes, matmul_weights) if in_pieces else None
     plan = plan or plain_plan(weights, settings)
     apply_plan(model, plan, settings, shapes if settings.target.runtime_operators else None)
     lower(model, settings.target, exact=not any(choice.scheme for choice in plan.values()))

@@ -11,19 +11,22 @@ from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import KEY, REAL, attention_at
 
 # Enough for the matmuls to run at full speed, and few enough for a feed-forward block's values to take a few MB.
-PIECE_TOKENS = 384
+PIECE_TOKENS = 256
+# The loop adds a tenth of a millisecond to a call. With fewer weights to multiply, one short text would feel that.
+_MANY_WEIGHTS = 25_000_000
 
 
-def tokens_in_a_row(model: ir.Model, shapes: Shapes) -> int | ir.Value | None:
+def tokens_in_a_row(model: ir.Model, shapes: Shapes, matmul_weights: int) -> int | ir.Value | None:
     """Before lowering: their number if it is fixed, or else the mask that marks them. None if pieces would not pay."""
     attentions = [node for node in model.graph if kind(node) == ATTENTION]
     batches = {(shapes.of(value) or (0,))[0] for value in (*model.graph.inputs, *model.graph.outputs)}
     if not attentions or len(batches) > 1 or isinstance(batches.pop(), int):
         return None
     if optional(attentions[0], REAL) is not None:
-        # The loop would cost one short text a few percent, and batches of those gain nothing.
-        is_for_long_texts = any(attention_at(node).scales for node in attentions)
-        return find_input(model, "attention_mask") if is_for_long_texts else None
+        layers = [attention_at(node) for node in attentions]
+        pays = matmul_weights >= _MANY_WEIGHTS or any(layer.scales for layer in layers)
+        shares_prefixes = any(layer.sharing for layer in layers)  # each piece would compute them again
+        return find_input(model, "attention_mask") if pays and not shares_prefixes else None
     lengths = [(shapes.of(node.inputs[KEY]) or (0, 0))[1] for node in attentions]
     return max((length for length in lengths if isinstance(length, int)), default=PIECE_TOKENS) or PIECE_TOKENS
 
@@ -55,4 +58,6 @@ def _rows_in_a_piece(build: Builder, mask: ir.Value) -> ir.Value:
     """So that pieces of equal size hold at most `PIECE_TOKENS` real tokens on average."""
     tokens = build.op("ReduceSum", build.cast(mask, ir.DataType.INT64), keepdims=0)
     more_pieces = build.op("Div", tokens, PIECE_TOKENS)
-    return build.op("Div", build.op("Add", build.size(mask, 0), more_pieces), build.op("Add", more_pieces, 1))
+    last_row = build.op("Max", build.op("Sub", build.size(mask, 0), 1), 0)
+    # Never 0, not even for an empty batch: older runtimes die of a division by that.
+    return build.op("Add", build.op("Div", last_row, build.op("Add", more_pieces, 1)), 1)
