@@ -24,7 +24,7 @@ from onnxpress.targets import CPU
 INT8 = find_precision("int8")
 
 
-def attention(size=64, mask="", scores="biased = Identity(scaled)"):
+def attention(size=64, mask="", scores="biased = Identity(scaled)", last="y = Identity(out)"):
     layer = f"""
         #0 = MatMul(x, @w#(32,{2 * size}))  #1 = Add(#0, @b#({2 * size}))
         #2 = Reshape(#1, $[0,0,2,{size}])  # = Transpose<perm=[0,2,1,3]>(#2)
@@ -33,7 +33,7 @@ def attention(size=64, mask="", scores="biased = Identity(scaled)"):
     body += f"""{mask}
         kt = Transpose<perm=[0,1,3,2]>(k)  scores = MatMul(q, kt)  scaled = Mul(scores, $0.02)  {scores}
         p = Softmax<axis=-1>(biased)  mixed = MatMul(p, v)  back = Transpose<perm=[0,2,1,3]>(mixed)
-        joined = Reshape(back, $[0,0,{2 * size}])  y = MatMul(joined, @wo({2 * size},32))
+        joined = Reshape(back, $[0,0,{2 * size}])  out = MatMul(joined, @wo({2 * size},32))  {last}
     """
     return graph("float[B,S,32] x" + ", int64[B,S] attention_mask" * bool(mask), "float[B,S,32] y", body, opset=21)
 
@@ -111,6 +111,13 @@ def test_tensors_and_small_models_for_short_texts_do_not_run_in_pieces():
     assert is_in_pieces(lowered(dense, {}, INT8, independent_rows=True))
     assert not is_in_pieces(lowered(dense, {}, INT8))
     assert not is_in_pieces(lowered(packed, {}, INT8, independent_rows=True))
+
+
+@pytest.mark.parametrize(("kernel", "in_pieces"), [(1, True), (9, False)])
+def test_a_model_with_many_convolution_weights_stays_whole(kernel, in_pieces):
+    last = f"""t = Transpose<perm=[0,2,1]>(out)  c = Conv<auto_pad="SAME_UPPER">(t, @wc(32,32,{kernel}))
+        y = Transpose<perm=[0,2,1]>(c)"""
+    assert is_in_pieces(lowered(rewritten(attention(last=last)).model, {}, INT8, independent_rows=True)) == in_pieces
 
 
 @pytest.mark.parametrize("rows", [1, 2, 17, 64])

@@ -151,6 +151,7 @@ def test_a_classifier_is_pruned_holds_on_further_rows_and_replays(tmp_path, caps
     pruning = manifest["result"]["files"][0]["pruning"]
     assert manifest["models"]["int8"]["pruned"] and pruning["work"] < 0.55
     assert [block["kept"] for block in pruning["blocks"][:2]] == [1, 32]
+    assert manifest["plans"]["int8"]["recipe"]["calibrated"]
     assert "pruned for one kind of data" in (tmp_path / "a/README.md").read_text()
     assert "32 of 96 neurons" in (tmp_path / "a/report.html").read_text()
 

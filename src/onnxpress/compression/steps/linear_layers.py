@@ -36,6 +36,9 @@ class Calibration(Step):
             return candidate
         plain, before = self.tuner.scored(candidate, self.goal, "Measuring the plain plan")
         calibrated, after = self.tuner.scored(self.apply(plain, True), self.goal, "Measuring the calibrated plan")
+        # Pruning's far larger error hides the gain, and static scales would be lost along with calibration.
+        if self.goal.least_db is not None and after.meets_budget:
+            return calibrated.noting(*calibrated.model.notes)
         if (gain := after.sqnr - before.sqnr) <= 0:
             return plain.noting("Calibration gained nothing on the validation samples, so it is not used.")
         return calibrated.noting(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnxpress.graph.control_flow import in_slices
-from onnxpress.graph.edit import ATTENTION, Builder, is_used, kind, optional
+from onnxpress.graph.edit import ATTENTION, Builder, is_used, kind, optional, stored_tensor
 from onnxpress.graph.ports import find_input
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import KEY, REAL, attention_at
@@ -14,6 +14,8 @@ from onnxpress.rewrites.attention_node import KEY, REAL, attention_at
 PIECE_TOKENS = 256
 # The loop adds a tenth of a millisecond to a call. With fewer weights to multiply, one short text would feel that.
 _MANY_WEIGHTS = 25_000_000
+# Inside a loop, ONNX Runtime does not give float convolutions their fast layout. A patch embedding is below this share.
+_MOST_IN_CONVOLUTIONS = 0.1
 
 
 def tokens_in_a_row(model: ir.Model, shapes: Shapes, matmul_weights: int) -> int | ir.Value | None:
@@ -21,6 +23,9 @@ def tokens_in_a_row(model: ir.Model, shapes: Shapes, matmul_weights: int) -> int
     attentions = [node for node in model.graph if kind(node) == ATTENTION]
     batches = {(shapes.of(value) or (0,))[0] for value in (*model.graph.inputs, *model.graph.outputs)}
     if not attentions or len(batches) > 1 or isinstance(batches.pop(), int):
+        return None
+    kernels = (stored_tensor(node.inputs[1]) for node in model.graph if kind(node) == "Conv")
+    if sum(kernel.size for kernel in kernels if kernel is not None) > _MOST_IN_CONVOLUTIONS * matmul_weights:
         return None
     if optional(attentions[0], REAL) is not None:
         layers = [attention_at(node) for node in attentions]
