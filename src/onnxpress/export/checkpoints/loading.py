@@ -114,7 +114,7 @@ class Loaded:
                 config._attn_implementation = implementation
 
 
-def load_model(checkpoint: Checkpoint, task: Task, auto_class: str | None = None) -> Loaded:
+def load_model(checkpoint: Checkpoint, task: Task, auto_class: str | None = None, **settings: object) -> Loaded:
     options = checkpoint.options
     check_opset(options.opset or DEFAULT_OPSET)
     checkpoint.fetch_weights()
@@ -123,7 +123,7 @@ def load_model(checkpoint: Checkpoint, task: Task, auto_class: str | None = None
     # In the type of its files, Transformers maps a checkpoint and reads none of it.
     dtype = commonest_type(stored) if too_large else torch.float32
     model, missing = from_pretrained(
-        checkpoint, task.name, auto_class or f"AutoModel{exporter_of(task).auto_class}", dtype
+        checkpoint, task.name, auto_class or f"AutoModel{exporter_of(task).auto_class}", dtype, **settings
     )
     streamed = StreamedWeights(model, stored) if too_large else None
     if getattr(model.config, "use_cache", False):

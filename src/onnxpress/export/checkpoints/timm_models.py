@@ -43,7 +43,11 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
     with needing_timm(options.model):
         import timm
     settings = _settings(timm.data.resolve_data_config(pretrained_cfg=checkpoint.config["pretrained_cfg"]))
-    loaded = load_model(checkpoint, task)
+    # timm saves the number of classes among its arguments, and Transformers would pass it a second time.
+    arguments = {
+        key: value for key, value in (checkpoint.config.get("model_args") or {}).items() if key != "num_classes"
+    }
+    loaded = load_model(checkpoint, task, model_args=arguments)
     config = {**checkpoint.config, "model_type": loaded.model.config.model_type}
     labels = class_names(options, task, {"id2label": loaded.model.config.id2label})
     inputs = [InputSpec("pixel_values", np.dtype(np.float32), (BATCH, *settings.shape))]
