@@ -31,7 +31,7 @@ def draw(races: Sequence[Race]) -> str:
             shapes.append(_bar(_LEFT, top + index * thickness, heat.lead * unit, thickness - 1, index))
             shapes.append(
                 _text(
-                    _LEFT + heat.lead * unit + 4,
+                    _LEFT + max(heat.lead, 1) * unit + 4,  # clear of the peer's line
                     top + (index + 0.85) * thickness,
                     f"{heat.lead:.2f}x",
                     'font-size="10"',

@@ -29,7 +29,7 @@ from onnxpress.runtime.session import Session
 from onnxpress.runtime.tensors import sqnr
 
 SANE_INT8_DB = 15.0  # a wrong scale or a swapped axis gives about 0
-_SAMPLES = 20  # a third of them calibrate, and fixed scales need a few pictures
+_SAMPLES = 20  # a third of them calibrate, and static scales need a few different pictures
 _ALIKE_DB = 40.0  # if different inputs' answers were closer than this, agreement would mean little
 _operator_table = functools.cache(ONNXRegistry.from_torchlib)
 
@@ -62,7 +62,7 @@ def _outcome(architecture: Architecture, folder: Path) -> Outcome:
                 folder / "bundle",
                 task=architecture.task,
                 precision=["fp32", "int8"],
-                samples=_SAMPLES,
+                samples=_SAMPLES * (2 if architecture.sees else 1),  # each picture comes in two lights
                 min_agreement=0,  # random classes are near ties; the distance in dB is judged below
                 search_seconds=0,
             )
