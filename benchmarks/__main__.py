@@ -1,6 +1,6 @@
 """Race onnxpress against PyTorch, fp32 ONNX, ONNX Runtime's quantizer and OpenVINO, and measure streaming.
 
-Prints Markdown. It needs `pip install openvino nncf`. Run it on an idle machine.
+Prints Markdown. Run it on an idle machine. It needs `pip install openvino nncf`; uninstall openvino-telemetry then.
 """
 
 from __future__ import annotations
