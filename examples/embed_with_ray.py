@@ -41,8 +41,11 @@ def start_local_ray(home: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("bundle")
-    parser.add_argument("source", help="a folder of Parquet files")
-    parser.add_argument("output", help="a folder for the same rows with their vectors, in any order")
+    # Expanded now, since ~ will soon mean a temporary folder, which is deleted at the end.
+    parser.add_argument("source", type=os.path.expanduser, help="a folder of Parquet files")
+    parser.add_argument(
+        "output", type=os.path.expanduser, help="a folder for the same rows with their vectors, in any order"
+    )
     parser.add_argument("--column", default="text")
     parser.add_argument("--address", help="of a running cluster")
     options = parser.parse_args()
