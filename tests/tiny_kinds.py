@@ -40,7 +40,7 @@ def save_multi_vector(folder, mask=None, **transformer):
 def save_detector(folder, family="detr"):
     torch.manual_seed(0)
     classes = {"id2label": dict(enumerate(["cat", "dog", "bird"]))}
-    stages = ["stage2", "stage3", "stage4"] if family == "rt_detr" else ["stage2"]
+    stages = ["stage2", "stage3", "stage4"] if family.startswith("rt_detr") else ["stage2"]
     widths = {"embedding_size": 8, "hidden_sizes": [8, 16, 16, 16], "depths": [1] * 4, "out_features": stages}
     sizes = {f"{part}_{name}": size for part in ("encoder", "decoder") for name, size in _DETECTOR_SIZES.items()}
     size = {"shortest_edge": 64, "longest_edge": 112}
@@ -56,7 +56,7 @@ def save_detector(folder, family="detr"):
         if "backbone" not in name and weight.ndim > 1:
             torch.nn.init.normal_(weight, std=1 if "embed" in name or "tokens" in name else 0.15)
     model.save_pretrained(folder)
-    kind = type(config).__name__.replace("Config", "ImageProcessor")
+    kind = type(config).__name__.replace("V2", "").replace("Config", "ImageProcessor")
     (folder / "preprocessor_config.json").write_text(json.dumps({"image_processor_type": kind, "size": size}))
     return folder
 

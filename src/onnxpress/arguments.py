@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from onnxpress.errors import OnnxpressError, check_range
 
@@ -59,6 +61,16 @@ def as_columns(columns: ColumnNames | None) -> dict[str, str]:
             raise OnnxpressError(f"--column takes ROLE=NAME, as in text={column}.")
         found[role.strip()] = name
     return found
+
+
+def as_json_object(given: Mapping[str, Any] | str, flag: str) -> dict[str, Any]:
+    try:
+        parsed = json.loads(given) if isinstance(given, str) else given
+    except (ValueError, RecursionError):
+        parsed = None
+    if not isinstance(parsed, Mapping) or not all(isinstance(name, str) for name in parsed):
+        raise OnnxpressError(f'{flag} takes a JSON object, as in {{"name": "value"}}.')
+    return dict(parsed)
 
 
 def as_model_name(model: PathLike) -> str:

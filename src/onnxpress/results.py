@@ -148,6 +148,8 @@ class BuildResult:
     original_engine: str = "PyTorch"  # what the speeds are compared with
     library: str = ""  # whose answers on raw inputs the bundle was held to, or why there were none
     library_checks: tuple[Check, ...] = ()
+    departures: tuple[str, ...] = ()  # options by which it answers otherwise than the library does with the checkpoint
+    input_limits: tuple[str, ...] = ()  # conditions on the inputs' shapes; `load` refuses inputs that break one
 
 
 @dataclass(frozen=True)
@@ -173,11 +175,22 @@ class OptimizeResult:
 
 
 @dataclass(frozen=True)
+class Difference:
+    """A setting in which two compared models differ, with each one's value as text."""
+
+    setting: str
+    reference: str
+    candidate: str
+
+
+@dataclass(frozen=True)
 class Comparison:
     reference: str
     candidate: str
     passed: bool | None  # None if it is lossy, and met its budget only on random inputs
     fidelity: Fidelity
+    differences: tuple[Difference, ...] = ()
+    inputs: str = ""  # how the samples were changed to bring out a difference, if they were
 
 
 @dataclass(frozen=True)
@@ -325,7 +338,7 @@ class Prediction:
     score: float | None = None
     vector: tuple[float, ...] | None = None
     outputs: dict[str, list[object]] | None = None  # for a model without a task
-    truncated: bool = False  # the text or recording was too long, and a part of it was not read
+    truncated: bool = False  # a part of the text was not read, or a part of the recording not transcribed
     text: str | None = None  # a transcript, or generated text
     segments: tuple[Segment, ...] | None = None  # a transcript, chunk by chunk
     boxes: tuple[Box, ...] | None = None  # the likeliest first
@@ -343,3 +356,4 @@ class RunResult:
     truncated: int
     failures: tuple[str, ...]  # the first few errors, each with the number of its row
     notes: tuple[str, ...]
+    unfinished: int = 0  # rows whose generated text stopped at a length limit

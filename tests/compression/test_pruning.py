@@ -19,7 +19,7 @@ from onnxpress.compression.pruning.blocks import find_blocks
 from onnxpress.compression.pruning.cutting import cut
 from onnxpress.compression.pruning.interpreter import Run, Weights
 from onnxpress.compression.pruning.pruner import Pruner, why_not_prunable
-from onnxpress.compression.rewriting import rewrite_unchecked, rewriting_context
+from onnxpress.compression.rewriting import Rewritten, rewrite_unchecked, rewriting_context
 from onnxpress.compression.workbench import Workbench
 from onnxpress.evaluation.classes import lost_classes
 from onnxpress.export.opening import open_source
@@ -144,13 +144,16 @@ def with_spare_parts(folder, head, **config):
 
 def test_a_classifier_is_pruned_holds_on_further_rows_and_replays(tmp_path, capsys):
     folder = with_spare_parts(tmp_path / "m", "BertForSequenceClassification")
-    (data := tmp_path / "rows.txt").write_text("\n".join(texts(1000)))
+    (data := tmp_path / "rows.txt").write_text("\n".join(texts(1100)))
     done = command(capsys, "build", folder, "-o", tmp_path / "a", "--data", data, "--prune", "--min-agreement", "0.93")
     assert done.status == 0 and "chosen" in done.out and "pruned for data like yours" in done.out
     manifest = json.loads((tmp_path / "a/onnxpress.json").read_bytes())
     pruning = manifest["result"]["files"][0]["pruning"]
     assert manifest["models"]["int8"]["pruned"] and pruning["work"] < 0.55
     assert [block["kept"] for block in pruning["blocks"][:2]] == [1, 32]
+    assert {"on perturbed samples", "the pruned graph, packed in fp32"} <= {
+        check["name"] for check in manifest["result"]["files"][0]["checks"] if check["passed"]
+    }
     assert manifest["plans"]["int8"]["recipe"]["calibrated"]
     assert "pruned for one kind of data" in (tmp_path / "a/README.md").read_text()
     assert "32 of 96 neurons" in (tmp_path / "a/report.html").read_text()
@@ -167,7 +170,7 @@ def test_a_classifier_is_pruned_holds_on_further_rows_and_replays(tmp_path, caps
 
 def test_a_tagger_is_judged_by_its_entities(tmp_path):
     folder = with_spare_parts(tmp_path / "m", "BertForTokenClassification", id2label={0: "O", 1: "B-PER", 2: "B-LOC"})
-    result = onnxpress.build(folder, tmp_path / "a", data=texts(1000), prune=True, precision="fp32", target="web")
+    result = onnxpress.build(folder, tmp_path / "a", data=texts(1100), prune=True, precision="fp32", target="web")
     assert result.passed and result.files[0].is_pruned and result.files[0].fidelity.measure == "entity agreement"
     assert "each class by itself" in [check.name for check in result.files[0].checks]
 
@@ -176,7 +179,7 @@ def test_when_nothing_fits_the_model_stays_whole_and_says_so(tmp_path):
     result = onnxpress.build(
         save_bert(tmp_path / "m"),
         tmp_path / "a",
-        data=texts(1000),
+        data=texts(1100),
         prune=True,
         precision="fp32",
         min_agreement=0.999999,
@@ -206,11 +209,53 @@ def test_an_onnx_file_of_plain_arrays(tmp_path):
 
 @pytest.mark.parametrize(
     ("keywords", "mentions"),
-    [({}, "--data"), ({"data": texts(999)}, "wants 4,000 rows"), ({"data": ["a"] * 1000}, "more varied")],
+    [
+        ({}, "--data"),
+        ({"data": texts(999)}, "wants 4,000 rows"),
+        ({"data": texts(20) * 200}, "but has 20"),
+        ({"data": [f"{text} {n}" for text in texts(20) for n in range(200)]}, "repeat another, or nearly"),
+    ],
 )
 def test_it_needs_enough_rows(tmp_path, keywords, mentions):
     with pytest.raises(onnxpress.OnnxpressError, match=mentions):
         onnxpress.build(save_bert(tmp_path / "m"), tmp_path / "a", prune=True, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("head", "config"),
+    [
+        ("BertForSequenceClassification", {}),
+        ("BertForSequenceClassification", {"problem_type": "multi_label_classification"}),
+        ("BertForTokenClassification", {}),
+    ],
+)
+def test_a_class_that_the_rows_lack_is_named(tmp_path, head, config):
+    folder = with_spare_parts(tmp_path / "m", head, id2label={0: "common", 1: "usual", 2: "absent"}, **config)
+    model = getattr(transformers, head).from_pretrained(folder)
+    model.classifier.bias.data[2] = -20
+    model.save_pretrained(folder)
+    with pytest.raises(onnxpress.OnnxpressError, match=r"fewer than 10 of absent \(0\)\. "):
+        onnxpress.build(folder, tmp_path / "a", data=texts(1100), prune=True)
+
+
+def test_a_fault_in_packing_a_pruned_graph_keeps_it_from_being_shipped(tmp_path, monkeypatch):
+    packed = Rewritten.packed
+
+    def a_little_wrong(rewritten, graph):
+        result = packed(rewritten, graph)
+        if graph is not rewritten.canonical:
+            weight = next(
+                value
+                for value in result.graph.initializers.values()
+                if value.const_value.dtype == ir.DataType.FLOAT and value.const_value.size == 2
+            )
+            weight.const_value = ir.Tensor(weight.const_value.numpy() + 0.01)
+        return result
+
+    monkeypatch.setattr(Rewritten, "packed", a_little_wrong)
+    folder = with_spare_parts(tmp_path / "m", "BertForSequenceClassification")
+    result = onnxpress.build(folder, tmp_path / "a", data=texts(1100), prune=True, precision="fp32", min_agreement=0.9)
+    assert result.passed and not result.files[0].is_pruned and result.files[0].pruning.sizes[0].meets_budget
 
 
 def test_a_rare_class_is_not_given_away_to_meet_an_average():

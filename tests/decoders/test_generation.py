@@ -13,7 +13,8 @@ from onnxpress.data.built_in import built_in_samples
 from onnxpress.export.opening import open_source
 from onnxpress.export.source import SourceOptions
 from onnxpress.runtime.generation.decoder import with_empty_cache
-from onnxpress.runtime.generation.decoding import Rules, generate
+from onnxpress.runtime.generation.decoding import Request, generate
+from onnxpress.runtime.generation.rules import Rules
 from onnxpress.runtime.sample import Kind
 from onnxpress.runtime.session import Session
 
@@ -237,5 +238,5 @@ def test_rules_force_suppress_and_end():
             yield np.array([logits], float)
 
     config = {"forced_bos_token_id": 3, "suppress_tokens": [1], "begin_suppress_tokens": [0], "eos_token_id": [0]}
-    *_, rows = generate(steps(), Rules.of(config), [[]], 10)
+    *_, rows = generate(steps(), [Request([], 10, Rules.of(config))])
     assert rows[0].tokens == [3, 2, 2]

@@ -1,42 +1,20 @@
-"""Bundles against Transformers' pipelines and `generate`, and against PEFT."""
+"""Bundles against Transformers' pipelines and `generate`."""
 
 import dataclasses
 import json
-import shutil
 
 import numpy as np
-import peft
 import pytest
-import safetensors.torch
 import torch
 import transformers
 from tiny_models import WORDS, command, save_bert, save_decoder
 from tiny_senses import save_whisper
+from unbuilt_models import CLASSIFIER, TEXT, assert_classifies_alike, edit, unbuilt
 
 import onnxpress
-from onnxpress.export.opening import open_source
-from onnxpress.export.source import SourceOptions
 from onnxpress.runtime.processors.audio import noise
 from onnxpress.runtime.processors.chat import ChatTemplate
-from onnxpress.runtime.processors.processor import Call
 from onnxpress.runtime.tasks import scoring
-
-TEXT, CLASSIFIER = "the good film , the bad film", "BertForSequenceClassification"
-
-
-def edit(path, **settings):
-    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
-
-
-def unbuilt(folder, **options):
-    """Our processor around the PyTorch model, which spares the time of a build."""
-    source = open_source(SourceOptions(str(folder), **options))
-    return lambda inputs, **call: source.processor(source.run, inputs, Call(**call))
-
-
-def assert_classifies_alike(model, pipeline, text=TEXT):
-    expected = {row["label"]: row["score"] for row in pipeline(text, top_k=None, truncation=True)}
-    assert {label.label: label.score for label in model(text)[0].labels} == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_fault_in_our_post_processing_fails_even_a_quantized_build(tmp_path, monkeypatch):
@@ -102,39 +80,6 @@ def test_a_bart_classifier_with_another_folders_tokenizer(tmp_path, built):
     assert_classifies_alike(model, pipeline)
     mixed = [TEXT, (TEXT, "bad")]  # with one end token, and with two
     assert [p.labels[0].score for p in model(mixed)] == pytest.approx([model([m])[0].labels[0].score for m in mixed])
-
-
-def save_adapter(folder, head="BertModel", **config):
-    base = save_bert(folder / "base", head, **config)
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(base, num_labels=3)
-    tuned = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", r=4, init_lora_weights=False))
-    tuned.save_pretrained(folder / "lora")
-    return folder / "lora", transformers.pipeline("text-classification", tuned.eval(), tokenizer=str(base))
-
-
-def test_an_adapter_brings_its_own_head_to_a_bare_base(tmp_path, built):
-    adapter, pipeline = save_adapter(tmp_path)
-    assert_classifies_alike(built(adapter), pipeline)
-
-
-def test_an_adapter_beside_its_base(tmp_path):
-    adapter, pipeline = save_adapter(tmp_path, CLASSIFIER, num_labels=3)
-    shutil.copytree(tmp_path / "base", adapter, dirs_exist_ok=True)
-    shutil.rmtree(tmp_path / "base")
-    assert_classifies_alike(unbuilt(adapter), pipeline)
-
-
-def test_an_adapter_whose_weights_find_no_place_is_refused(tmp_path):
-    weights = save_adapter(tmp_path)[0] / "adapter_model.safetensors"
-    stored = safetensors.torch.load(weights.read_bytes())
-    safetensors.torch.save_file({name.replace(".bert.", "."): tensor for name, tensor in stored.items()}, weights)
-    with pytest.raises(onnxpress.OnnxpressError, match="does not fit"):
-        unbuilt(weights.parent)
-
-
-def test_an_adapter_whose_base_lacks_a_layer_is_refused(tmp_path):
-    with pytest.raises(onnxpress.OnnxpressError, match=r"no weights for bert\.pooler"):
-        unbuilt(save_adapter(tmp_path, "BertForMaskedLM")[0])
 
 
 def test_a_trainers_folder_names_its_checkpoints(tmp_path):

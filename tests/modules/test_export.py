@@ -107,6 +107,52 @@ def test_a_branch_on_a_shape_fails_a_check_that_names_it(wrap, tmp_path, forward
     assert failed.name == name and blame.format(forward.__code__.co_firstlineno + 1) in failed.note
 
 
+def long_rows(net, x):
+    return net.linear(x[:, :5000] if x.shape[1] > 5000 else x)[:, -1]
+
+
+def many_rows(net, x):
+    return net.linear(x) * (2 if x.shape[0] > 9000 else 1)
+
+
+def many_tokens(net, x):
+    return net.linear(x) * (2 if x.shape[0] * x.shape[1] > 60_000 else 1)
+
+
+@pytest.mark.parametrize(
+    ("forward", "within", "beyond"),
+    [(long_rows, (1, 5000), (1, 5001)), (many_rows, (9000, 2), (9001, 2)), (many_tokens, (200, 300), (200, 301))],
+)
+def test_a_branch_that_is_too_far_to_check_becomes_a_limit(wrap, tmp_path, forward, within, beyond):
+    module = wrap(forward)
+    result = onnxpress.build(module, tmp_path / "out", example_inputs=X, precision="fp32")
+    assert (
+        result.passed
+        and len(result.input_limits) == 1
+        and "checked only where" in (tmp_path / "out/README.md").read_text()
+    )
+    model, x = onnxpress.load(tmp_path / "out"), torch.randn(*within, 8)
+    (found,) = model({"x": x.numpy()})[0].outputs.values()
+    np.testing.assert_allclose(found, module(x).detach(), atol=1e-5)
+    with pytest.raises(onnxpress.OnnxpressError, match="checked only where"):
+        model({"x": np.zeros((*beyond, 8))})
+
+
+def test_a_branch_that_hardly_shows_at_its_threshold_fails(wrap, tmp_path):
+    def forward(net, x):
+        return net.linear(x[:, :1500] if x.shape[1] > 1000 else x).mean(1)
+
+    assert onnxpress.build(wrap(forward), tmp_path / "out", example_inputs=X, precision="fp32").passed is False
+
+
+def test_an_assertion_on_a_tensor_does_not_stop_the_export(wrap, tmp_path):
+    def forward(net, x):
+        torch._check_tensor_all(x == x)
+        return net.linear(x)
+
+    assert onnxpress.build(wrap(forward), tmp_path / "out", example_inputs=X, precision="fp32").passed
+
+
 def test_the_callers_module_is_left_as_it_was(wrap, bert, tmp_path):
     def forward(net, ids, mask):
         net.calls += 1

@@ -1,10 +1,12 @@
 """What "Passed" may rest on."""
 
+import time
+
 import numpy as np
 import onnx
 import pytest
 import torch
-from tiny_models import command, feeds, random_chain
+from tiny_models import command, feeds, random_chain, save_bert
 
 import onnxpress
 from onnxpress.evaluation.checks import Trial
@@ -86,3 +88,75 @@ def test_a_file_fails_if_it_falls_apart_only_at_long_positions(short, long, pass
     trials = [Trial(name, {}, {"y": np.ones(99)}, is_long=name == "long") for name in ("short", "long")]
     checks = _holding_at_long_positions(trials, [Check("short", True, short), Check("long", True, long)])
     assert [check.passed for check in checks] == [True, passed]
+
+
+class Idler(torch.nn.Linear):
+    """It waits as a thread does that another program has put off its core."""
+
+    def forward(self, x):
+        time.sleep(0.05 if not torch.compiler.is_exporting() and type(self).waits else 0)
+        type(self).threads.add(torch.get_num_threads())
+        return super().forward(x)
+
+
+def test_time_spent_waiting_is_not_counted_and_timing_takes_one_thread(tmp_path):
+    Idler.waits, Idler.threads, seen = False, set(), {}
+
+    def progress(stage, done):
+        Idler.waits, Idler.threads = stage.startswith("Timing"), seen.setdefault(stage, set())
+
+    before = torch.get_num_threads()
+    options = {"example_inputs": torch.zeros(2, 8), "precision": "fp32", "samples": 4, "progress": progress}
+    result = onnxpress.build(Idler(8, 8), tmp_path / "out", threads=3, **options)
+    assert result.files[0].speeds[0].original_milliseconds < 25
+    assert (seen["Running the original"], seen["Timing fp32"], torch.get_num_threads()) == ({3}, {1}, before)
+
+
+@pytest.mark.parametrize(("precision", "least"), [("int8", 12_288), ("fp32,int8", 49_152), ("auto", 6_144)])
+def test_an_impossible_size_is_refused_before_anything_is_tuned(tmp_path, precision, least):
+    source, stages = random_chain(tmp_path / "m.onnx"), []
+    options = {"data": DATA, "precision": precision, "progress": lambda stage, done: stages.append(stage)}
+    with pytest.raises(onnxpress.OnnxpressError, match="weights alone take"):
+        onnxpress.build(source, tmp_path / "out", max_size=least - 1, **options)
+    assert stages[-1] == "Exporting" and not (tmp_path / "out").exists()
+    assert onnxpress.build(source, tmp_path / "out", max_size=least + 5000, min_agreement=0.5, **options).passed
+
+
+@pytest.mark.parametrize("options", [{"target": "web"}, {"target": "portable"}, {"target": "cpu"}], ids=str)
+def test_a_rows_answer_does_not_depend_on_its_batch(tmp_path, options):
+    model = save_bert(tmp_path / "m", "BertForSequenceClassification")
+    onnxpress.build(model, tmp_path / "out", samples=8, min_agreement=0, **options)
+    random, loaded = np.random.default_rng(0), onnxpress.load(tmp_path / "out")
+    texts = [" ".join(random.choice(list("abcdef"), random.integers(2, 40))) for _ in range(300)]
+    alone, together = ([item.labels[0].score for item in loaded(texts, batch_size=size)] for size in (1, 32))
+    np.testing.assert_allclose(together, alone, atol=1e-6)
+
+
+def test_a_detector_of_named_objects_is_refused_as_an_unsupported_task(tmp_path):
+    (tmp_path / "config.json").write_text('{"architectures": ["Owlv2ForObjectDetection"], "text_config": {}}')
+    with pytest.raises(onnxpress.OnnxpressError, match="zero-shot-object-detection, is not supported"):
+        onnxpress.build(tmp_path, tmp_path / "out")
+
+
+@pytest.mark.parametrize("last", ["Softmax", "LogSoftmax", "Relu"])
+@pytest.mark.parametrize("declared", [[], None])
+@pytest.mark.parametrize("convert", ["quantize", "optimize", "build"])
+def test_an_old_file_whose_output_declares_no_shape(tmp_path, last, declared, convert):
+    import onnxruntime
+
+    helper, weight = onnx.helper, np.random.default_rng(0).normal(0, 0.1, (64, 64)).astype(np.float32)
+    nodes = [helper.make_node("Squeeze", ["x"], ["rows"]), helper.make_node("MatMul", ["rows", "w"], ["z"])]
+    nodes.append(helper.make_node(last, ["z"], ["y"], **({} if last == "Relu" else {"axis": 0})))
+    ports = [[helper.make_tensor_value_info(name, 1, shape)] for name, shape in (("x", ["n", 3, 64]), ("y", declared))]
+    graph = helper.make_graph(nodes, "g", *ports, [onnx.numpy_helper.from_array(weight, "w")])
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 11)], ir_version=7), tmp_path / "m.onnx")
+    if convert == "build":
+        assert onnxpress.build(tmp_path / "m.onnx", tmp_path / "b", precision="fp32").passed
+    else:
+        getattr(onnxpress, convert)(tmp_path / "m.onnx", tmp_path / "o.onnx")
+    written = tmp_path / ("b/onnx/model.onnx" if convert == "build" else "o.onnx")
+    feed = {"x": np.random.default_rng(1).normal(size=(2, 3, 64)).astype(np.float32)}
+    expected, found = (
+        onnxruntime.InferenceSession(path).run(["y"], feed)[0] for path in (tmp_path / "m.onnx", written)
+    )
+    np.testing.assert_allclose(found, expected, atol=0.02 * np.abs(expected).max())

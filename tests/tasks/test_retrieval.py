@@ -43,7 +43,7 @@ def test_a_plain_masked_language_model_can_be_asked_for_sparse_weights(tmp_path)
     folder = save_bert(tmp_path / "model", "BertForMaskedLM")
     result = onnxpress.build(folder, tmp_path / "out", task="sparse-embedding", precision="fp32", samples=8)
     assert result.passed
-    assert all(check.passed for check in result.library_checks)
+    assert result.library_checks and all(check.passed for check in result.library_checks), result.library
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ def built(request, tmp_path_factory):
 def test_an_nli_model_is_a_zero_shot_classifier_that_passes(built):
     _, result = built
     assert (result.task, result.passed) == ("zero-shot-classification", True)
-    assert all(check.passed for check in result.library_checks)
+    assert result.library_checks and all(check.passed for check in result.library_checks), result.library
     assert onnxpress.verify(result.bundle).passed
 
 

@@ -46,6 +46,8 @@ def write_card(
         pipeline_tag=task.hub_name or task.name,
         target=result.target,
         passed=result.passed,
+        departures=result.departures,
+        input_limits=result.input_limits,
         original_size=result.original_size,
         files=result.files,
         judged_on=result.samples.judged_on,

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from onnxpress.precisions import INT8
 from onnxpress.results import BuildResult, FileReport
 from onnxpress.runtime.sample import Kind
 from onnxpress.runtime.tasks import find_task
+from onnxpress.runtime.verification import none_failed
 
 _INPUTS = {
     Kind.TEXT: '"some text"',
@@ -28,7 +30,9 @@ def summary(result: BuildResult, file: FileReport) -> str:
         parts.append("the same size" if ratio > 0.95 else f"{1 / max(ratio, 1e-9):.1f} times larger")
     if file.speeds:
         speed = file.speeds[0 if file.fidelity and file.fidelity.divergence is None else -1]
-        parts.append(f"{speed.speedup:.1f} times as fast as {result.original_engine} on this CPU ({speed.workload})")
+        parts.append(
+            f"{speed.speedup:.1f} times as fast as {result.original_engine} on this CPU ({speed.workload}, one thread)"
+        )
     return ", ".join(parts)
 
 
@@ -46,14 +50,38 @@ def remarks(result: BuildResult) -> Iterator[str]:
         yield "It was pruned for data like yours. On other kinds of input its answers may be far from the original's."
     if result.target == "web" and any(file.speeds for file in result.files):
         yield "The times are not a browser's. `onnxpress verify --browser` measures those."
+    if result.target == "web" and any(file.precision == INT8.name for file in result.files):
+        yield (
+            "A browser rounds int8 differently from `run`, so its answers may differ from `run`'s about as much as "
+            "either differs from the original's. That has moved a score by up to 0.06 where a model was unsure."
+        )
     if result.target == "gpu" and any(file.speeds for file in result.files):
         yield "The times are not a GPU's. `onnxpress bench --provider` measures those."
-    ran = [check.passed for check in result.library_checks if check.passed is not None]
-    if ran:
-        yield f"On raw inputs, the bundle {'agrees with' if all(ran) else 'DIFFERS from'} {result.library}."
-    elif result.library:
-        why = f"{result.library} gave no answer" if result.library_checks else result.library
-        yield f"It was compared with the original's outputs on inputs that onnxpress prepared, since {why}."
+    if result.input_limits:
+        yield f"It was checked only where {' and '.join(result.input_limits)}. `load` and `run` refuse other inputs."
+    yield from _against_library(result)
+
+
+def _against_library(result: BuildResult) -> Iterator[str]:
+    answered = [check for check in result.library_checks if check.db is not None]
+    if result.departures:
+        yield f"Its answers are NOT the checkpoint's own: {'; '.join(result.departures)}."
+    if not answered and result.library:
+        why = (
+            f"{result.library} gave no answer"
+            if none_failed(result.library_checks) and result.library_checks
+            else result.library
+        )
+        yield f"It was NOT compared with a library on raw inputs, since {why}. onnxpress prepared the inputs itself."
+    elif not none_failed(result.library_checks):
+        yield f"On raw inputs, the bundle DIFFERS from {result.library}."
+    elif answered and result.departures:
+        yield f"It was checked against {result.library} with that change made there too."
+    elif answered:
+        skipped = ", ".join(check.name for check in result.library_checks if check.passed is None)
+        yield f"On raw inputs, the bundle agrees with {result.library}." + (
+            f" Not compared: {skipped}." if skipped else ""
+        )
 
 
 def pruning_hint(result: BuildResult) -> str | None:

@@ -26,11 +26,15 @@ class TextPrinter:
         self._current = number
         print(printable_lines(piece), end="", flush=True)
 
-    def finish(self, predictions: Sequence[Prediction]) -> None:
-        print()
-        for given, prediction in zip(self._inputs, predictions, strict=True):
-            if prediction.truncated:
-                print(f"Too long, so its end was not read: {printable(shortened(given, 60))}", file=sys.stderr)
+
+def print_cuts(predictions: Sequence[Prediction], inputs: Sequence[str]) -> None:
+    """Say on standard error which inputs were read only in part, and which texts stopped at a length limit."""
+    for given, prediction in zip(inputs, predictions, strict=True):
+        name = printable(shortened(given, 60))
+        if prediction.truncated and prediction.segments is None:
+            print(f"Too long, so a part was not read: {name}", file=sys.stderr)
+        if prediction.finish_reason == "length":
+            print(f"Cut at the length limit (see --max-new-tokens): {name}", file=sys.stderr)
 
 
 def print_segments(predictions: Sequence[Prediction], inputs: Sequence[str]) -> None:

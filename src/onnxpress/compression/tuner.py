@@ -60,7 +60,7 @@ class Goal:
 @dataclass(frozen=True)
 class PruningRows:
     fitting: Sequence[Sample]
-    selection: Reference  # chooses among the sizes
+    selections: Sequence[Reference]  # a size must meet the budget on each: the rows as given, and perturbed
 
 
 @dataclass(frozen=True)
@@ -89,6 +89,7 @@ class Candidate:
     ranking: tuple[str, ...] = ()  # the most sensitive weights first, if they were ranked
     score: Score | None = None
     pruning: Pruning | None = None
+    unpacked: ir.Model | None = None  # the pruned graph before the packing rewrites
 
     def after(self, key: str, choice: object, model: Calibrated) -> Candidate:
         return dataclasses.replace(self, model=model, recipe={**self.recipe, key: choice}, score=None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -32,13 +33,15 @@ _SAFE_IN_HALF = float(np.finfo(np.float16).max) / 4
 class Workbench:
     def __init__(self, scratch: Path, sandbox: Sandbox, target: Target, generates: bool = False) -> None:
         self._scratch, self._sandbox, self._generates = scratch, sandbox, generates
-        self._float = Settings(FP32, target)
+        self._float, self.clock = Settings(FP32, target), sandbox.processor_time
 
-    def open(self, graph: ir.Model, settings: Settings | None = None, plan: Plan | None = None) -> Runner:
+    def open(
+        self, graph: ir.Model, settings: Settings | None = None, plan: Plan | None = None, threads: int | None = None
+    ) -> Runner:
         """`graph` under `plan`, or in fp32. Whatever is not quantized stays in fp32 here."""
         settings = settings or self._float
         wide = dataclasses.replace(settings, precision=dataclasses.replace(settings.precision, half=False))
-        return self._open(finished(graph, wide, plan)[0], self._generates)
+        return self._open(finished(graph, wide, plan)[0], self._generates, threads)
 
     def size(self, graph: ir.Model, settings: Settings, plan: Plan) -> int:
         return sum(part.size for part in drafts(finished(graph, settings, plan)[0], Path("model.onnx")))
@@ -77,11 +80,12 @@ class Workbench:
         inputs = {spec.name: TensorType(spec.dtype, spec.shape) for spec in input_specs(model)}
         return (lambda feed: run(with_empty_cache(feed, inputs))) if self._generates else run
 
-    def _open(self, model: ir.Model, steps: bool) -> Runner:
+    def _open(self, model: ir.Model, steps: bool, threads: int | None = None) -> Runner:
         parts = drafts(model, Path(tempfile.mkdtemp(dir=self._scratch)) / "model.onnx")
         for part in parts:
             write(part)
-        run = open_decoder(parts[0].path, self._sandbox.open) if steps else self._sandbox.open(parts[0].path)
+        open_file = functools.partial(self._sandbox.open, threads=threads)
+        run = open_decoder(parts[0].path, open_file) if steps else open_file(parts[0].path)
         for part in parts:
             part.path.unlink()  # a data file may still be mapped, and goes with the scratch folder
         return run

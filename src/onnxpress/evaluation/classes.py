@@ -6,12 +6,28 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from onnxpress.runtime.processors.processor import Answer
+from onnxpress.errors import OnnxpressError
+from onnxpress.runtime.processors.processor import Answer, Processor
 from onnxpress.runtime.tasks.task import Metric
 
 EVERY_CLASS = "each class by itself"  # the check's name
 _LEEWAY = 4  # a class may lose this many times the share that the budget allows to all of them together
+_FEWEST_MEMBERS, _CLASSES_NAMED = 10, 12
 _FALSE_ALARMS = 0.05  # among all the classes
+
+
+def refuse_rare_classes(processor: Processor, answers: Sequence[Answer]) -> None:
+    """Pruning forgets a class that it never sees. `answers` are the original's, on the rows that judge the result."""
+    metric = processor.metric
+    counts = Counter(name for name, _ in metric.classes(answers, answers)) if metric.classes else Counter()
+    rare = [f"{name} ({counts[key]})" for key, name in metric.class_names.items() if counts[key] < _FEWEST_MEMBERS]
+    if rare:
+        more = f" and {len(rare) - _CLASSES_NAMED:,} more" if len(rare) > _CLASSES_NAMED else ""
+        raise OnnxpressError(
+            f"--prune cannot show that it keeps every class. Among the {len(answers):,} rows kept to judge it, the "
+            f"model finds fewer than {_FEWEST_MEMBERS} of {', '.join(rare[:_CLASSES_NAMED])}{more}. Give more rows of "
+            "those, raising --samples if need be, or leave out --prune."
+        )
 
 
 def lost_classes(metric: Metric, expected: Sequence[Answer], actual: Sequence[Answer], budget: float) -> list[str]:

@@ -16,13 +16,15 @@ from onnxpress.evaluation.fidelity import LabelScorer, Reference
 from onnxpress.evaluation.sampling import AMOUNTS
 from onnxpress.evaluation.timing import take_turns, time_generating, timed
 from onnxpress.results import EXACT_DB, Check, Fidelity, Prediction, Speed
+from onnxpress.runtime.clock import processor_time
 from onnxpress.runtime.generation.decoder import Generator
 from onnxpress.runtime.processors.generation import GeneratingProcessor
 from onnxpress.runtime.processors.processor import Answer, Processor
 from onnxpress.runtime.sample import Kind, Sample
 from onnxpress.runtime.tensors import Runner, Tensors, sqnr
 
-_STEADY_DB, _STEADY_SAMPLES = 60.0, 6
+_STEADY_DB, _STEADY_SAMPLES, _STEADY_TEXTS = 60.0, 6, 64  # padding flips a rounded value in only a few texts of 100
+_STEADINESS, _INVARIANT_DB = "alone and in a batch", 100.0
 _GOOD_WHEN_LONG_DB = 20.0
 _MOVED_SAMPLES = 8
 _DUMMY_LEEWAY_DB, _PLAINLY_WRONG_DB, _TELLING_NUMBERS = 12.0, 10.0, 16
@@ -60,19 +62,22 @@ class Evaluator:
         test: Sequence[Sample],
         references: Sequence[Sample],
         trials: Sequence[Trial],
+        perturbed: Sequence[Sample] = (),
     ) -> None:
         self.processor, self._trials = processor, trials
-        self._test = Reference.of(original, processor, test)
+        self.test = Reference.of(original, processor, test)
+        self._perturbed = Reference.of(original, processor, perturbed) if perturbed else None
         self.references = Reference.of(original, processor, references)
-        self.scorer = LabelScorer(original, self._test)
+        self.scorer = LabelScorer(functools.partial(processor.answers, original), self.test)
         self._original_is_steady = (
-            processor.task.kind is Kind.FEED or self._alone_db(original, self._test.expected) >= CLOSE_DB
+            processor.task.kind is Kind.FEED or self._alone_db(original, self.test.expected) >= CLOSE_DB
         )
 
     def verdict(self, run: Runner, budget: float, exact: bool, graph_checked: bool = True) -> Verdict:
         """Unless the graph was checked in fp32, this file's trials are all that can show it wrong at other shapes."""
-        answers = self._test.answers(run)
-        fidelity = dataclasses.replace(self._test.fidelity(answers, budget), score=self.scorer.score(run, answers))
+        answers = self.test.answers(run)
+        score = self.scorer.score(functools.partial(self.processor.answers, run), answers)
+        fidelity = dataclasses.replace(self.test.fidelity(answers, budget), score=score)
         # On dummy inputs a quantized file need only give finite answers of the right shape.
         least = CLOSE_DB if exact else 1 - EXACT_DB
         floor = least if exact or graph_checked else min(fidelity.db - _DUMMY_LEEWAY_DB, _PLAINLY_WRONG_DB)
@@ -81,15 +86,19 @@ class Evaluator:
         if self.processor.task.kind is not Kind.FEED:
             checks.append(self._steadiness(run, answers, fidelity.db))
         if self.processor.metric.classes is not None:
-            lost = lost_classes(self.processor.metric, self._test.expected, answers, budget)
+            lost = lost_classes(self.processor.metric, self.test.expected, answers, budget)
             checks.append(Check(EVERY_CLASS, not lost, note=f"one class keeps only {lost[0]}" if lost else ""))
+        if self._perturbed is not None:
+            harder = self._perturbed.fidelity(self._perturbed.answers(run), budget)
+            checks.append(Check("on perturbed samples", harder.met, harder.db, harder.in_words))
         reference_db = self.references.db(self.references.answers(run))
         return Verdict(fidelity, tuple(checks), self._moved(answers), reference_db)
 
     def speeds(self, run: Runner, original: Runner) -> tuple[Speed, ...]:
+        """Both must run on the calling thread alone. Threads that wait for each other lose most on a busy machine."""
         if isinstance(run, Generator) and isinstance(original, Generator):
             return self._generating_speeds((run, original))
-        few = self._test.samples[: AMOUNTS[self.processor.task.kind].timed]
+        few = self.test.samples[: AMOUNTS[self.processor.task.kind].timed]
         workloads = {"one at a time": list(self.processor.batches(few[: max(1, len(few) // 4)], size=1))}
         batch = max(self.processor.batches(few), key=lambda batch: len(batch.indices))
         if len(batch.indices) > 1:
@@ -105,10 +114,10 @@ class Evaluator:
         return tuple(speeds)
 
     def _generating_speeds(self, models: Sequence[Generator]) -> tuple[Speed, ...]:
-        feed = next(self.processor.batches([dataclasses.replace(self._test.samples[0], continuation=None)])).feed
+        feed = next(self.processor.batches([dataclasses.replace(self.test.samples[0], continuation=None)])).feed
         assert isinstance(self.processor, GeneratingProcessor)
-        tokens = min(_TIMED_TOKENS, self.processor.room(feed))
-        timers = [functools.partial(time_generating, model, feed, tokens) for model in models]
+        tokens = min(_TIMED_TOKENS, self.processor.room(len(self.processor.prompts(feed)[0])))
+        timers = [functools.partial(time_generating, model, feed, tokens, processor_time) for model in models]
         ours, theirs = 1e3 * np.median(take_turns(timers, _TIMING_SECONDS, _TIMING_ROUNDS), axis=1)
         return tuple(
             Speed(name, float(ours[part]), float(theirs[part]), float(theirs[part] / ours[part]))
@@ -120,16 +129,18 @@ class Evaluator:
         # A last-digit difference in a sum can flip a quantized value, which moves an answer as quantizing does.
         passed = db >= min(_STEADY_DB, fidelity_db - 6)
         if not passed and not self._original_is_steady:
-            return Check("alone and in a batch", None, db, "the original's answers depend on padding too")
-        return Check("alone and in a batch", passed, db, "" if passed else "an answer depends on its neighbours")
+            return Check(_STEADINESS, None, db, "the original's answers depend on padding too")
+        return Check(_STEADINESS, passed, db, "" if passed else "an answer depends on its neighbours")
 
     def _alone_db(self, run: Runner, batched: Sequence[Answer]) -> float:
-        alone = self.processor.answers(run, self._test.samples[:_STEADY_SAMPLES], batch_size=1)
+        is_padded = self.processor.task.kind in (Kind.TEXT, Kind.PAIR) and not self.processor.generates
+        samples = self.test.samples[: _STEADY_TEXTS if is_padded else _STEADY_SAMPLES]
+        alone = self.processor.answers(run, samples, batch_size=1)
         return sqnr((answer.values for answer in batched[: len(alone)]), (answer.values for answer in alone))
 
     def _moved(self, answers: Sequence[Answer]) -> tuple[MovedSample, ...]:
-        errors, processor = self._test.errors(answers), self.processor
-        pairs = list(zip(self._test.expected, answers, strict=True))
+        errors, processor = self.test.errors(answers), self.processor
+        pairs = list(zip(self.test.expected, answers, strict=True))
         return tuple(
             MovedSample(
                 answers[index].sample,
@@ -139,6 +150,11 @@ class Evaluator:
             for index in sorted(range(len(answers)), key=errors.__getitem__)[:_MOVED_SAMPLES]
             if errors[index] > -EXACT_DB
         )
+
+
+def moves_with_batch(checks: Sequence[Check]) -> bool:
+    """Whether a file's answers, alone and in a batch, differed by more than a float's last digits."""
+    return any(check.name == _STEADINESS and check.db is not None and check.db < _INVARIANT_DB for check in checks)
 
 
 def _holding_at_long_positions(trials: Sequence[Trial], checks: Sequence[Check]) -> list[Check]:
@@ -163,4 +179,4 @@ def _is_telling(trial: Trial) -> bool:
 
 
 def _time_all(run: Runner, feeds: Sequence[Tensors]) -> float:
-    return timed(lambda: [run(feed) for feed in feeds])
+    return timed(lambda: [run(feed) for feed in feeds], processor_time)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from onnxpress.runtime.tensors import Array, Runner, sqnr
 
 _RESAMPLES = 1000
 _MIN_SCORED = 8
+Answering = Callable[[Sequence[Sample]], list[Answer]]  # a model behind its processor
 
 
 class Reference:
@@ -56,7 +57,7 @@ class Reference:
 class LabelScorer:
     """The original's marks on labelled samples. `note` says why there are none, if labels were there to use."""
 
-    def __init__(self, original: Runner, reference: Reference) -> None:
+    def __init__(self, original: Answering, reference: Reference) -> None:
         self._processor, self._scorer = reference.processor, reference.processor.task.scorer
         self._questions = self._scorer.questions(reference.samples) if self._scorer else []
         self._before: Array | None = None
@@ -69,21 +70,21 @@ class LabelScorer:
         elif self._questions:
             self.note = f"The data's labels were not scored: that takes at least {_MIN_SCORED} labelled samples."
 
-    def score(self, run: Runner, known: Sequence[Answer]) -> Score | None:
+    def score(self, model: Answering, known: Sequence[Answer]) -> Score | None:
         if self._scorer is None or self._before is None:
             return None
-        before, after, total = self._before, self._tally(run, known), self._scorer.total
+        before, after, total = self._before, self._tally(model, known), self._scorer.total
         # Both are resampled with the same rows, which makes the interval of the change much the narrowest.
         draws = np.random.default_rng(0).integers(0, len(before), (_RESAMPLES, len(before)))
         befores, afters = (np.array([total(rows[draw]) for draw in draws]) for rows in (before, after))
         intervals = (_interval(befores), _interval(afters), _interval(afters - befores))
         return Score(self._scorer.measure, total(before), total(after), *intervals, samples=len(before))
 
-    def _tally(self, run: Runner, known: Sequence[Answer]) -> Array:
-        """`known` are answers that `run` has given already."""
+    def _tally(self, model: Answering, known: Sequence[Answer]) -> Array:
+        """`known` are answers that `model` has given already."""
         assert self._scorer is not None
         by_id: dict[str | None, Answer] = {answer.sample.id: answer for answer in known if answer.sample.id is not None}
-        fresh = iter(self._processor.answers(run, [sample for sample in self._questions if sample.id not in by_id]))
+        fresh = iter(model([sample for sample in self._questions if sample.id not in by_id]))
         return self._scorer.tally([by_id.get(sample.id) or next(fresh) for sample in self._questions], self._processor)
 
 

@@ -6,31 +6,24 @@ Every other check feeds the original and the new file through our own processor.
 from __future__ import annotations
 
 import dataclasses
-import itertools
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
-from onnxpress.data.built_in import built_in_samples
 from onnxpress.errors import OnnxpressError, first_line
+from onnxpress.evaluation.library_cases import Case, library_cases
 from onnxpress.export.source import Library
 from onnxpress.results import Check, Prediction
-from onnxpress.runtime.media.audio import Recording, open_audio
+from onnxpress.runtime.media.audio import Recording
 from onnxpress.runtime.processors.processor import Call, Processor
 from onnxpress.runtime.sample import Kind, Sample
 from onnxpress.runtime.tensors import Runner, sqnr
 
 Ask = Callable[[Sequence[object], Call], list[Prediction]]  # a bundle's predictions for raw inputs
-_SHORT_INPUTS, _NEW_TOKENS, _MOST_PROMPTS, _ROUNDING_DB = 3, 6, 4, 1.0
-
-
-@dataclass(frozen=True)
-class _Case:
-    name: str
-    samples: Sequence[Sample]
-    call: Call
+_ROUNDING_DB = 1.0
 
 
 def check_against(
@@ -41,8 +34,42 @@ def check_against(
     The processor around the original must match the library closely. That is a far sharper test than a quantized file
     allows. Each file must then be as close to the library as it is to the original.
     """
-    checks, answered = [], list[tuple[_Case, list[Prediction], list[Prediction]]]()
-    for case in _cases(library, processor, longest):
+    with tempfile.TemporaryDirectory(prefix="onnxpress-") as scratch:
+        cases = list(library_cases(library, processor, longest, Path(scratch)))
+        checks = _check_cases(library, processor, original, files, cases)
+    if library.network is not None:  # a few generated tokens could hide a small change in the weights
+        theirs, ours = (
+            processor.answers(run, [processor.sample(_raw(item), Call()) for item in cases[0].samples])
+            for run in (library.network, original)
+        )
+        db = sqnr((answer.values for answer in theirs), (answer.values for answer in ours))
+        passed = db >= library.least_db
+        checks.append(
+            Check("next-token logits", passed, db, "" if passed else "the merged weights are not the adapter's")
+        )
+    return checks + list(_check_length_limit(library, processor))
+
+
+def _check_length_limit(library: Library, processor: Processor) -> Iterator[Check]:
+    """A text that reaches a long limit takes too long to run, so the two limits are compared as numbers."""
+    if library.max_length is not None and processor.text_settings and processor.task.kind in (Kind.TEXT, Kind.PAIR):
+        ours, theirs = processor.text_settings.max_length, library.max_length
+        note = "" if ours == theirs else f"the bundle cuts texts at {ours:,} tokens, and the library at {theirs:,}"
+        yield Check("the length limit", ours == theirs, note=note)
+
+
+def _check_cases(
+    library: Library,
+    processor: Processor,
+    original: Runner,
+    files: Mapping[str, Callable[[], Ask]],
+    cases: Sequence[Case],
+) -> list[Check]:
+    checks, answered = [], list[tuple[Case, list[Prediction], list[Prediction]]]()
+    for case in cases:
+        if case.why_not:
+            checks.append(Check(case.name, None, note=case.why_not))
+            continue
         try:
             theirs = library.answer(case.samples, dataclasses.replace(case.call, batch_size=1), original)
         except Exception as error:  # another library may raise anything
@@ -67,7 +94,7 @@ def _check_file(
     library: Library,
     precision: str,
     open_file: Callable[[], Ask],
-    answered: Sequence[tuple[_Case, list[Prediction], list[Prediction]]],
+    answered: Sequence[tuple[Case, list[Prediction], list[Prediction]]],
 ) -> Check:
     name, figures = f"{precision} through load", []
     try:
@@ -82,61 +109,11 @@ def _check_file(
     return Check(name, passed, min(db for db, _ in figures), "" if passed else "its answers are not the library's")
 
 
-def _batched(library: Library, case: _Case, original: Runner) -> list[Prediction] | None:
+def _batched(library: Library, case: Case, original: Runner) -> list[Prediction] | None:
     try:
         return library.answer(case.samples, case.call, original)
     except Exception:  # as without a padding token; its answers one at a time then stand
         return None
-
-
-def _cases(library: Library, processor: Processor, longest: int) -> Iterator[_Case]:
-    kind, text = processor.task.kind, processor.text_settings
-    pool = built_in_samples(kind).samples
-    # Two libraries draw different random numbers, so only the likeliest tokens can be compared.
-    alone = Call(batch_size=1, max_new_tokens=_NEW_TOKENS, temperature=0) if processor.generates else Call(batch_size=1)
-
-    def suited(samples: Sequence[Sample]) -> list[Sample]:
-        return [processor.suited(library.suited(sample)) for sample in samples]
-
-    short = suited(pool[:_SHORT_INPUTS])
-    if text is not None and kind in (Kind.TEXT, Kind.PAIR):
-        short = suited([_fitted(sample, processor, text.max_length // 2) for sample in pool[:_SHORT_INPUTS]])
-    elif kind is Kind.AUDIO:
-        short = [_one_chunk(sample, processor) for sample in short]
-    yield _Case("short inputs, one at a time", short, alone)
-    yield _Case("short inputs in a batch", short, dataclasses.replace(alone, batch_size=len(short)))
-    yield from (_Case(name, short, call) for name, call in library.further_calls.items())
-    if text is None or kind not in (Kind.TEXT, Kind.PAIR):
-        return
-    if library.reads_long:
-        words = itertools.cycle(word for sample in pool for word in (sample.text_pair or sample.text or "").split())
-        long = " ".join(itertools.islice(words, text.max_length + 8 if text.max_length <= longest else longest // 4))
-        sample = Sample(pool[0].text, long) if kind is Kind.PAIR else Sample(long)
-        yield _Case("a long input", suited([sample]), alone)
-    if kind is Kind.TEXT and "query" in processor.options and library.takes_pairs:
-        yield _Case("a pair of texts", [Sample(short[0].text, short[1].text)], alone)
-    for number, name in enumerate([name for name, prompt in text.prompts.items() if prompt][:_MOST_PROMPTS], 1):
-        yield _Case(f"named prompt {number}", short[:1], dataclasses.replace(alone, prompt_name=name))
-    if processor.generates and text.chat_template:
-        yield _Case("a chat message", [Sample("Hello.")], dataclasses.replace(alone, chat=True))
-
-
-def _fitted(sample: Sample, processor: Processor, most: int) -> Sample:
-    """Cut down until the model has room for it twice, so that there is room for what a model generates too."""
-
-    def halved(text: str | None) -> str | None:
-        return text and text[: max(len(text) // 2, 1)].strip()
-
-    while len(sample.text or "") > 1 and next(processor.batches([sample])).feed["input_ids"].shape[1] > most:
-        sample = Sample(halved(sample.text), halved(sample.text_pair))
-    return sample
-
-
-def _one_chunk(sample: Sample, processor: Processor) -> Sample:
-    while processor.is_truncated(sample):
-        sound = open_audio(sample.audio or "")
-        sample = Sample(audio=Recording(sound.waveform[: len(sound.waveform) // 2], sound.rate))
-    return sample
 
 
 def _raw(sample: Sample) -> object:
@@ -148,7 +125,7 @@ def _raw(sample: Sample) -> object:
     return sample.text if sample.text_pair is None else (sample.text, sample.text_pair)
 
 
-def _closeness(library: Library, case: _Case, expected: Sequence[Prediction], actual: Sequence[Prediction]) -> float:
+def _closeness(library: Library, case: Case, expected: Sequence[Prediction], actual: Sequence[Prediction]) -> float:
     """The SQNR over the case's inputs. A label, a span or a text that one side lacks counts as zero there."""
     left, right = [], []
     for sample, theirs, ours in zip(case.samples, expected, actual, strict=True):

@@ -12,6 +12,8 @@ from onnxpress.data.built_in import built_in_samples, in_varied_light
 from onnxpress.data.reading import Data, read_samples
 from onnxpress.errors import OnnxpressError, check_range
 from onnxpress.evaluation.dummy_inputs import DUMMY, feed_like, make_feed, unseen_cases
+from onnxpress.evaluation.near_copies import distinct_samples
+from onnxpress.evaluation.perturbing import perturbed
 from onnxpress.graph.ports import InputSpec
 from onnxpress.runtime.generation.decoder import Generator
 from onnxpress.runtime.processors.generation import GeneratingProcessor
@@ -62,6 +64,8 @@ class Split:
     # With --prune: the samples that the pruned model is fitted to, and those that choose its size.
     fitting: Sequence[Sample] = ()
     selection: Sequence[Sample] = ()
+    perturbed_selection: Sequence[Sample] = ()
+    perturbed_test: Sequence[Sample] = ()
 
 
 def choose_samples(
@@ -114,14 +118,20 @@ def split_samples(
 
 def split_for_pruning(processor: Processor, inputs: Sequence[InputSpec], chosen: SampleSet) -> Split:
     """Half of the samples fit, a quarter choose the size, and a quarter test. A few of the second kind quantize."""
-    amounts, count = AMOUNTS[processor.task.kind], len(chosen.samples)
+    amounts, distinct = AMOUNTS[processor.task.kind], distinct_samples(chosen.samples)
+    count, drawn = len(distinct), len(chosen.samples)
+    notes = (
+        [f"{drawn - count:,} of {drawn:,} samples repeat another, or nearly, and were left out."]
+        if count < drawn
+        else []
+    )
     if count < amounts.fewest_to_prune:
-        way_out = "Raise --samples" if chosen.available > count else "Give more; they need no labels"
-        raise OnnxpressError(
-            f"--prune wants {amounts.to_prune:,} rows, and needs at least {amounts.fewest_to_prune:,}, but has "
-            f"{count:,}. {way_out}."
+        way_out = "Raise --samples." if chosen.available > drawn else "Give more; they need no labels."
+        wanted = (
+            f"--prune wants {amounts.to_prune:,} rows, and needs at least {amounts.fewest_to_prune:,} distinct ones"
         )
-    fitting, rest = _halves(chosen.samples)
+        raise OnnxpressError(" ".join([f"{wanted}, but has {count:,}.", *notes, way_out]))
+    fitting, rest = _halves(distinct)
     selection, test = _halves(rest)
     if min(len(fitting) / 2, len(selection), len(test)) < amounts.fewest_to_prune / 8:
         raise OnnxpressError(
@@ -130,15 +140,20 @@ def split_for_pruning(processor: Processor, inputs: Sequence[InputSpec], chosen:
         )
     few = tuple(selection[:: -(-len(selection) // (amounts.drawn // 2))])
     split = split_samples(processor, inputs, SampleSet(few, chosen.origin, len(few), chosen.notes))
-    drawn = [f"{count:,} of {chosen.available:,} samples were drawn; see --samples."] * (chosen.available > count)
+    if chosen.available > drawn:
+        notes.append(f"{drawn:,} of {chosen.available:,} samples were drawn; see --samples.")
+    if processor.task.kind is Kind.FEED:
+        notes.append("Arrays cannot be perturbed, so rows that the model was trained on would flatter the pruned one.")
     return dataclasses.replace(
         split,
         test=test,
         tuned_on=count - len(test),
-        truncated=count_truncated(processor, chosen.samples),
-        notes=(*split.notes, *drawn),
+        truncated=count_truncated(processor, distinct),
+        notes=(*split.notes, *notes),
         fitting=fitting,
         selection=selection,
+        perturbed_selection=list(map(processor.suited, perturbed(selection))),
+        perturbed_test=list(map(processor.suited, perturbed(test))),
     )
 
 

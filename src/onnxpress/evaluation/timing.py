@@ -10,17 +10,18 @@ from typing import TypeVar
 
 import psutil
 
-from onnxpress.runtime.generation.decoder import Generator
+from onnxpress.runtime.generation.decoder import Chosen, Generator
 from onnxpress.runtime.tensors import Tensors
 
 _MAX_ROUNDS = 2000
 Time = TypeVar("Time")
+Clock = Callable[[], float]
 
 
-def timed(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
+def timed(work: Callable[[], object], clock: Clock = time.perf_counter) -> float:
+    began = clock()
     work()
-    return time.perf_counter() - began
+    return clock() - began
 
 
 def take_turns(timers: Sequence[Callable[[], Time]], seconds: float, min_rounds: int) -> list[list[Time]]:
@@ -47,11 +48,13 @@ def peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
 
 
-def time_generating(model: Generator, feed: Tensors, tokens: int) -> tuple[float, float]:
+def time_generating(
+    model: Generator, feed: Tensors, tokens: int, clock: Clock = time.perf_counter
+) -> tuple[float, float]:
     """The seconds until the first token, and for each of the `tokens - 1` after it. No token ends the text."""
-    began, steps = time.perf_counter(), model.steps(feed)
+    began, steps = clock(), model.steps(feed)
     logits = next(steps)
-    first = time.perf_counter()
+    first = clock()
     for _ in range(tokens - 1):
-        logits = steps.send(logits.argmax(1))
-    return first - began, (time.perf_counter() - first) / max(tokens - 1, 1)
+        logits = steps.send(Chosen(logits.argmax(1)))
+    return first - began, (clock() - first) / max(tokens - 1, 1)

@@ -11,13 +11,15 @@ from types import MappingProxyType
 
 import numpy as np
 
+from onnxpress.errors import OnnxpressError
 from onnxpress.evaluation.checks import CLOSE_DB, Trial, make_trial, only_outputs, output_db
 from onnxpress.evaluation.dummy_inputs import Case, make_feed, unseen_cases
-from onnxpress.export.source import Export, Source
+from onnxpress.export.source import LARGEST_TRIED, Assumption, Export, Source
 from onnxpress.graph.ports import InputSpec
 from onnxpress.runtime.generation.decoder import Generator
 from onnxpress.runtime.padding import Paddings
 from onnxpress.runtime.processors.tokenization import USUAL_MAX_LENGTH
+from onnxpress.runtime.shape_limits import ShapeLimit, is_known
 from onnxpress.runtime.tensors import OpenFile, Runner, sqnr
 
 _LONG, _FAR_POSITION = 256, 7000
@@ -66,13 +68,38 @@ def source_trials(source: Source, export: Export, original: Runner, longest: int
     if (text := source.processor.text_settings) is not None:
         longest = min(longest, text.model_max_length or longest)
         usual_longest, pad_id = text.model_max_length or text.max_length, text.pad_id
-    breaking = {Case.of(source.inputs, item.broken_at): item.description for item in reversed(export.assumptions())}
-    suspects = {case: description for case, description in reversed(breaking.items()) if case.length <= longest}
+    suspects: dict[Case, str] = {}
+    for item in export.assumptions():
+        if _is_tried(source, item, longest):
+            suspects.setdefault(Case.of(source.inputs, item.broken_at), item.description)
     paddings = source.paddings
     trials = shape_trials(source.inputs, original, min(usual_longest, longest), pad_id, paddings, suspects)
     return trials + [
         make_trial("the example inputs", feed, original, paddings) for feed in filter(None, [source.example])
     ]
+
+
+def untried_limits(original: Original, longest: int = sys.maxsize) -> tuple[ShapeLimit, ...]:
+    """The conditions whose other side no trial reaches, though a caller's input could. `load` refuses such inputs."""
+    source, limits = original.source, []
+    if source.processor.trial_feeds():  # its processor makes every shape itself, and the trials come from there
+        return ()
+    text = source.processor.text_settings
+    for item in original.export.assumptions():
+        is_reachable = text is None or Case.of(source.inputs, item.broken_at).length <= text.max_length
+        if item.limit is not None and is_reachable and not _is_tried(source, item, longest):
+            if not is_known(item.limit.condition):
+                raise OnnxpressError(
+                    f"This model cannot be checked at all sizes: {item.description}, and the other side is too large "
+                    "to run. Remove that branch, or make it a plain comparison of a size with a number."
+                )
+            limits.append(item.limit)
+    return tuple(limits)
+
+
+def _is_tried(source: Source, assumption: Assumption, longest: int) -> bool:
+    sizes = assumption.broken_at
+    return max(sizes.values()) <= LARGEST_TRIED and Case.of(source.inputs, sizes).length <= longest
 
 
 def shape_trials(

@@ -98,6 +98,11 @@ def detect_task(options: SourceOptions, folder: Path, config: Mapping[str, Any])
     if (kind := sentence_kind(folder)) in _BY_SENTENCE_KIND:
         return _BY_SENTENCE_KIND[kind]
     architecture = architecture_of(config)
+    if architecture.endswith("ForObjectDetection") and "text_config" in config:
+        raise OnnxpressError(
+            f"{options.model} is a {architecture}, which finds the objects that a text names. That task, "
+            "zero-shot-object-detection, is not supported. Export it with another tool, and give the .onnx file."
+        )
     hears = "conv_stride" in config or "num_mel_bins" in config
     hears = hears or "sampling_rate" in read_settings(folder / "preprocessor_config.json")
     # Models of text and of sound name their heads alike.

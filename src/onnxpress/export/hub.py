@@ -6,7 +6,7 @@ import contextlib
 import glob
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,23 +28,32 @@ _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*"]
 
 
 @dataclass(frozen=True)
+class Adapter:
+    """What a merged checkpoint was made from."""
+
+    own: Checkpoint
+    base: Checkpoint
+    load_unmerged: Callable[[], Any]  # the base model with the adapter's layers in it, as PEFT loads them
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     options: SourceOptions
     folder: Path  # with its settings; the weights are there after `fetch_weights`
     on_hub: bool
     tokenizer: Checkpoint | None = None  # from --tokenizer
-    origin: Checkpoint | None = None  # the adapter that this was merged from
+    adapter: Adapter | None = None  # if this was merged from one
     temporary: tempfile.TemporaryDirectory[str] | None = None  # it removes `folder` once nothing refers to it
 
     @property
     def name(self) -> str:
-        if self.origin is not None:
-            return self.origin.name
+        if self.adapter is not None:
+            return self.adapter.own.name
         return self.options.model if self.on_hub else self.folder.resolve().name
 
     @property
     def revision(self) -> str | None:
-        return self.origin.revision if self.origin else self.folder.name if self.on_hub else None
+        return self.adapter.own.revision if self.adapter else self.folder.name if self.on_hub else None
 
     @property
     def config(self) -> dict[str, Any]:
@@ -56,8 +65,8 @@ class Checkpoint:
 
     def licence(self) -> dict[str, str]:
         """The `license` keys of the model's own card. Empty if it has none, or the card is out of reach."""
-        if self.origin is not None:
-            return self.origin.licence()
+        if self.adapter is not None:
+            return self.adapter.own.licence()
         try:
             card = self.folder / "README.md"
             if self.on_hub:  # apart from the settings, so that a cache without the card still builds offline

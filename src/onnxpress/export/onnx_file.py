@@ -10,6 +10,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxpress.errors import OnnxpressError
+from onnxpress.export.departures import departures
 from onnxpress.export.exporters import detect_task, exporter_of
 from onnxpress.export.folder import ProcessorFiles, class_names, write_folder
 from onnxpress.export.hub import Checkpoint
@@ -29,7 +30,7 @@ from onnxpress.graph.reading import read_model
 from onnxpress.json_files import read_settings
 from onnxpress.runtime.padding import PADDINGS_KEY
 from onnxpress.runtime.processors.processor import AnswerSettings
-from onnxpress.runtime.processors.tokenization import USUAL_MAX_LENGTH, TextSettings
+from onnxpress.runtime.processors.tokenization import NO_LIMIT, USUAL_MAX_LENGTH, TextSettings
 from onnxpress.runtime.sample import Kind
 from onnxpress.runtime.tasks import find_task
 from onnxpress.runtime.tasks.task import Task
@@ -109,7 +110,12 @@ def open_onnx(options: SourceOptions, bundle: Path) -> Source:
     if task.name == "feature-extraction" and "sentence_embedding" not in outputs:
         notes = ("The file does no pooling, so `run` and the checks take the mean of its tokens, not normalised.",)
     source = Source(path.name, None, processor, inputs, outputs, file.size, path, export, notes, library=library)
-    return dataclasses.replace(source, paddings=processor.paddings, completed=head.after if head else source.completed)
+    return dataclasses.replace(
+        source,
+        paddings=processor.paddings,
+        departures=departures(options, task, folder),
+        completed=head.after if head else source.completed,
+    )
 
 
 def _processor_files(beside: Checkpoint, task: Task, sentence: SentenceFolder | None) -> ProcessorFiles:
@@ -177,9 +183,10 @@ def _task(options: SourceOptions, folder: Path, config: dict[str, Any], model: i
 
 def _text_settings(folder: Path, config: dict[str, Any], task: Task, sentence: SentenceFolder | None) -> TextSettings:
     stated = read_settings(folder / "tokenizer_config.json") | dict(sentence.tokenizer if sentence else {})
-    mask, positions = stated.get("mask_token"), config.get("max_position_embeddings") or USUAL_MAX_LENGTH
+    mask, positions = stated.get("mask_token"), config.get("max_position_embeddings")
+    limits = [limit for limit in (stated.get("model_max_length"), positions) if limit and 0 < limit < NO_LIMIT]
     return TextSettings(
-        int(min(stated.get("model_max_length") or positions, positions)),
+        int(min(limits, default=USUAL_MAX_LENGTH)),
         config.get("pad_token_id") or 0,
         stated.get("padding_side") == "left",
         mask["content"] if isinstance(mask, dict) else mask,

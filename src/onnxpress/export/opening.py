@@ -9,6 +9,7 @@ from pathlib import Path
 
 from onnxpress.errors import OnnxpressError, needing_the_full_install, unknown_choice
 from onnxpress.export.checkpoints.prompts import ranks_by_prompt
+from onnxpress.export.departures import departures
 from onnxpress.export.exporters import detect_task, exporter_of, is_timm
 from onnxpress.export.hub import ADAPTER_CONFIG, Checkpoint, files_of, find_files
 from onnxpress.export.modules.request import ModuleOptions, names_module
@@ -68,7 +69,10 @@ def _open_checkpoint(options: SourceOptions, tokenizer: Checkpoint | None, folde
     with needing_the_full_install("A checkpoint"):
         module = importlib.import_module(f"onnxpress.export.checkpoints.{name}")
     source: Source = module.export(checkpoint, task, folder)
-    return source
+    departing = departures(options, task, checkpoint.folder)
+    if tokenizer is not None and (checkpoint.folder / "tokenizer_config.json").is_file():
+        departing += ("--tokenizer replaces its tokenizer",)
+    return dataclasses.replace(source, departures=departing, is_merged=checkpoint.adapter is not None)
 
 
 def _open_module(options: SourceOptions, folder: Path) -> Source:

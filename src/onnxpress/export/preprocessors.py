@@ -19,11 +19,10 @@ from onnxpress.export.hub import Checkpoint
 from onnxpress.export.image_settings import matching_settings, needs_torchvision, unchecked_settings
 from onnxpress.graph.ports import BATCH, InputSpec
 from onnxpress.json_files import read_json, read_settings
-from onnxpress.runtime.processors.tokenization import USUAL_MAX_LENGTH, TextSettings
+from onnxpress.runtime.processors.tokenization import NO_LIMIT, USUAL_MAX_LENGTH, TextSettings
 from onnxpress.runtime.tasks.task import Task
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.*", "*.model")
-_NO_LIMIT = 1_000_000  # Transformers gives 1e30 for a maximum length that it does not know
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -48,7 +47,7 @@ def limited_tokenizer(
     tokenizer = load_tokenizer(checkpoint)
     for name, value in overrides.items():
         setattr(tokenizer, name, value)
-    limits = [limit for limit in (tokenizer.model_max_length, positions) if limit and limit < _NO_LIMIT]
+    limits = [limit for limit in (tokenizer.model_max_length, positions) if limit and limit < NO_LIMIT]
     tokenizer.model_max_length = int(min(limits, default=USUAL_MAX_LENGTH))
     if task.reads_offsets:
         tokenizer.truncation_side = tokenizer.padding_side = "right"
@@ -93,7 +92,21 @@ def with_chat_template(text: TextSettings, tokenizer: Any) -> TextSettings:
     template = tokenizer.chat_template
     template = template.get("default") if isinstance(template, dict) else template
     variables = {**tokenizer.special_tokens_map, **text.chat_variables}
-    return dataclasses.replace(text, chat_template=template, chat_variables=variables if template else {})
+    if not template:
+        return dataclasses.replace(text, chat_template=None, chat_variables={})
+    guarded = _control_tokens(tokenizer, template) if tokenizer.sanitize_control_tokens else ()
+    return dataclasses.replace(text, chat_template=template, chat_variables=variables, control_tokens=guarded)
+
+
+def _control_tokens(tokenizer: Any, template: str) -> tuple[str, ...]:
+    """The special tokens, and the added tokens that the tokenizer lists as control tokens or else the template uses."""
+    listed = tokenizer.chat_control_tokens
+
+    def is_control(token: str) -> bool:
+        return token in template and not token.isspace() if listed is None else token in listed
+
+    added = tokenizer.added_tokens_decoder.values()
+    return tuple(token.content for token in added if token.special or is_control(token.content))
 
 
 def position_limit(model: Any) -> int | None:

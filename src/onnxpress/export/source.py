@@ -14,9 +14,11 @@ from onnxpress.results import Prediction
 from onnxpress.runtime.padding import Paddings
 from onnxpress.runtime.processors.processor import Call, Processor
 from onnxpress.runtime.sample import Sample
+from onnxpress.runtime.shape_limits import ShapeLimit
 from onnxpress.runtime.tensors import Runner, Tensors
 
 DEFAULT_OPSET = 21  # the newest that ONNX Runtime 1.22 and the browser both load with IR version 10
+LARGEST_TRIED = 4096  # the other side of a branch at a larger size may take too much memory to run
 POOLINGS = ("cls", "mean", "last", "pooler")
 
 
@@ -47,6 +49,7 @@ class Assumption:
 
     description: str
     broken_at: Mapping[str, int]  # a size for each free axis, at which it does not hold
+    limit: ShapeLimit | None = None  # the same as a condition that `load` can check, if it can be written as one
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,9 @@ class Library:
     comparable: Callable[[Sample, Prediction], Prediction] = lambda sample, prediction: prediction
     further_calls: Mapping[str, Call] = field(default_factory=dict)  # options that change answers, by the check's name
     takes_pairs: bool = True  # if the bundle does
+    max_length: int | None = None  # the number of tokens at which it cuts a text, if it cuts any
+    generated_length: int | None = None  # the model's own limit on what it generates, if it names one
+    network: Runner | None = None  # its own copy of a model that generates, if that may differ from the original
 
 
 @dataclass(frozen=True)
@@ -86,4 +92,6 @@ class Source:
     example: Tensors | None = None  # the user's own example inputs
     paddings: Paddings | None = None  # the inputs that mark padding, if their names do not tell
     library: Callable[[], Library | str] = lambda: "no library answers for a module or for plain arrays"  # or why none
+    departures: tuple[str, ...] = ()  # the options by which the bundle answers otherwise than the checkpoint would
+    is_merged: bool = False  # from an adapter, so the original is our own work, and only its library can vouch for it
     completed: Callable[[Runner], Runner] = lambda run: run  # adds what an ONNX file leaves to the files beside it

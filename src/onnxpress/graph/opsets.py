@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import onnx
 import onnx.version_converter
 import onnx_ir as ir
@@ -25,6 +27,7 @@ def with_opset(model: ir.Model, needed: int, purpose: str) -> ir.Model:
     light.proto.graph.input.extend(
         onnx.helper.make_tensor_value_info(head.name, head.data_type, head.dims) for head, _ in light.large
     )
+    _hide_outputs(light.proto.graph)
     try:
         converted = from_proto(onnx.version_converter.convert_version(light.proto, needed))
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
@@ -42,13 +45,31 @@ def with_opset(model: ir.Model, needed: int, purpose: str) -> ir.Model:
             converted.graph.inputs.remove(value)
             value.const_value = weights[value.name]
             converted.graph.register_initializer(value)
-    # The converter infers shapes as it goes, and would rename or fill in the ones that callers see.
-    for old, new in zip(model.graph.outputs, converted.graph.outputs, strict=True):
-        new.shape, new.doc_string = old.shape, old.doc_string
+    _restore_outputs(converted.graph, model.graph.outputs)
     converted.metadata_props.update(model.metadata_props)
     converted.graph.metadata_props.update(model.graph.metadata_props)
     normalize(converted)
     return converted
+
+
+def _hide_outputs(graph: onnx.GraphProto) -> None:
+    """The converter rejects an output of unknown rank. So each output is replaced by its size, which is a scalar."""
+    for output in graph.output:
+        if output.type.HasField("tensor_type"):
+            size = f"{_ASIDE}.size.{len(graph.node)}"
+            graph.node.append(onnx.helper.make_node("Size", [output.name], [size]))
+            output.CopyFrom(onnx.helper.make_tensor_value_info(size, onnx.TensorProto.INT64, []))
+
+
+def _restore_outputs(graph: ir.Graph, originals: Sequence[ir.Value]) -> None:
+    """With the names and shapes that callers know, whatever the converter has inferred."""
+    for place, original in enumerate(originals):
+        output = graph.outputs[place]
+        if (output.name or "").startswith(_ASIDE) and (size := output.producer()) and (measured := size.inputs[0]):
+            graph.outputs[place] = output = measured
+            graph.remove(size, safe=True)
+        output.name, output.type, output.shape = original.name, original.type, original.shape
+        output.doc_string = original.doc_string
 
 
 def _outline_for_converter(model: ir.Model) -> Outline:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,11 +20,18 @@ from onnxpress.arguments import (
 )
 from onnxpress.bundle.staging import staged
 from onnxpress.data.reading import Data
-from onnxpress.errors import OnnxpressError, check_range
+from onnxpress.errors import OnnxpressError, check_range, check_threads
+from onnxpress.evaluation.threads import limited_threads
 from onnxpress.export.checkpoints.prompts import read_prompt
 from onnxpress.export.opening import open_source
 from onnxpress.pipeline.building.completing import build_result, complete_bundle, write_whole_manifest
-from onnxpress.pipeline.building.goals import choose_precisions, export_original, refuse_the_impossible, resolve_goal
+from onnxpress.pipeline.building.goals import (
+    choose_precisions,
+    export_original,
+    refuse_impossible_size,
+    refuse_the_impossible,
+    resolve_goal,
+)
 from onnxpress.pipeline.building.in_memory import build_in_memory
 from onnxpress.pipeline.building.library_check import checked_against_library
 from onnxpress.pipeline.building.options import BuildOptions
@@ -71,6 +79,7 @@ def build(
     plan: PathLike | None = None,
     verify: bool = True,
     max_memory: int | str | None = None,
+    threads: int | None = None,
     init: Init | None = None,
     weights: PathLike | None = None,
     tokenizer: object = None,
@@ -89,6 +98,7 @@ def build(
     of its budget is still written, and the result's `passed` is False; it is None if a file was not checked.
     """
     model, module = as_module(model, init, weights, tokenizer, preprocessor, example_inputs, dynamic_axes, output_names)
+    check_threads(threads)
     check_range(search_seconds, "--search-seconds", 0, 10**6)
     check_range(prune_seconds, "--prune-seconds", 0, 10**6)
     options = BuildOptions(
@@ -130,9 +140,10 @@ def build(
     if options.vendor_runtime and options.is_for_web:
         cached_runtime(progress)  # if it cannot be had, say so before the work
 
-    with staged(folder) as stage:
+    with staged(folder) as stage, contextlib.ExitStack() as stack:
         progress("Loading the model", None)
         source = open_source(options.source(model, module), stage.bundle)
+        stack.enter_context(limited_threads(threads))  # only now is PyTorch imported, if the model needs it
         precisions = choose_precisions(options, source)
         refuse_the_impossible(options, source, precisions, plans)
         source, split = prepare_samples(options, source, data, plans, progress)
@@ -141,15 +152,17 @@ def build(
         ]
         progress("Exporting", None)
         original = export_original(options, source, goals)
+        refuse_impossible_size(options, original, goals)
         if options.holds(source):
-            outcome = build_in_memory(original, split, goals, options.is_auto, stage, progress)
+            outcome = build_in_memory(original, split, goals, options.is_auto, threads, stage, progress)
         else:
-            outcome = build_streamed(original, split, goals, options.memory if verify else None, stage.bundle, progress)
+            memory = options.memory if verify else None
+            outcome = build_streamed(original, split, goals, memory, threads, stage.bundle, progress)
         result = build_result(options, source, split, outcome, folder)
         if verify and source.processor.task.kind is not Kind.FEED:
             progress("Comparing with the model's own library", None)
             write_whole_manifest(stage.bundle, options, source, outcome, result)  # so that `load` can open it
-            result = checked_against_library(result, original, stage.bundle)
+            result = checked_against_library(result, original, stage.bundle, threads)
         progress("Writing the bundle", None)
         complete_bundle(
             stage.bundle, options, source, outcome, result, options.command(source, data is not None, module)

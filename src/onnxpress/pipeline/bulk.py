@@ -41,9 +41,8 @@ def run_in_bulk(
         total = sum(1 for _ in rows([])) if isinstance(data, str | os.PathLike) else None
         tally = _Tally()
         write(unfinished, tally.counted(_answered(model, rows(notes), call, total, progress)))
-    return RunResult(
-        output, tally.rows, tally.failed, tally.truncated, tuple(tally.failures), tuple(dict.fromkeys(notes))
-    )
+    failures, distinct_notes = tuple(tally.failures), tuple(dict.fromkeys(notes))
+    return RunResult(output, tally.rows, tally.failed, tally.truncated, failures, distinct_notes, tally.unfinished)
 
 
 def _refuse_replacing(output: Path, bundle: Path, data: Data) -> None:
@@ -86,12 +85,14 @@ class _Tally:
     rows: int = 0
     failed: int = 0
     truncated: int = 0
+    unfinished: int = 0
     failures: list[str] = dataclasses.field(default_factory=list)
 
     def counted(self, rows: Iterator[OutputRow]) -> Iterator[OutputRow]:
         for row in rows:
             self.rows, self.failed = self.rows + 1, self.failed + bool(row.error)
             self.truncated += bool(row.prediction and row.prediction.truncated)
+            self.unfinished += bool(row.prediction and row.prediction.finish_reason == "length")
             self.failures += [row.error] if row.error and self.failed <= _FAILURES_LISTED else []
             if self.failed == self.rows == _FAILURES_BEFORE_GIVING_UP:
                 break

@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxpress.data.reading import Data
 from onnxpress.errors import OnnxpressError
-from onnxpress.evaluation.checks import CLOSE_DB, ONLY_RANDOM_INPUTS, only_outputs
+from onnxpress.evaluation.checks import only_outputs
 from onnxpress.evaluation.dummy_inputs import DUMMY
-from onnxpress.evaluation.fidelity import LabelScorer, Reference
 from onnxpress.evaluation.memory import held_bytes, total_memory
+from onnxpress.evaluation.pairing import Pairing, Side
 from onnxpress.evaluation.sampling import choose_samples, count_truncated, with_continuations
 from onnxpress.export.source import SourceOptions
-from onnxpress.pipeline.loaded_models import LoadedModel, bundle_files, first_bundle, like_bundle, load_any
+from onnxpress.pipeline.loaded_models import LoadedModel, bundle_files, first_bundle, for_task_of, like_bundle, load_any
 from onnxpress.pipeline.module_arguments import for_other_model
 from onnxpress.precisions import find_precision
 from onnxpress.progress import Progress
 from onnxpress.results import Check, Comparison, VerifyResult
 from onnxpress.runtime.bundle import Bundle
+from onnxpress.runtime.processors.processor import Processor
 from onnxpress.runtime.sample import Kind
 from onnxpress.runtime.sandbox import CrashError, Sandbox
+from onnxpress.runtime.tensors import Runner
 from onnxpress.runtime.verification import overall
 
 
@@ -45,66 +48,83 @@ def compare(
     request = dataclasses.replace(request, held_bytes=held_bytes(total_memory()))
     reference = load_any(request)
     for_others = dataclasses.replace(request, revision=None, module=for_other_model(request.module))
-    models = [load_any(like_bundle(dataclasses.replace(for_others, model=name), bundle)) for name in candidates]
-    shared = _shared_outputs(reference, models)
-    # A bundle knows the user's names for the labels.
-    processors = [*([bundle.processor()] if bundle else []), *(model.processor for model in (reference, *models))]
-    processor = next((item for item in processors if item.task.kind is not Kind.FEED), None)
-    # If any of them dropped its padding, that one knows which positions to leave out.
-    processor = processor or next((item for item in processors if item.paddings != {}), reference.processor)
-    if bundle and any(model.pruned for model in bundle.manifest.models.values()):
-        processor = processor.for_pruning()
-    chosen = choose_samples(processor, reference.inputs, terms.data, terms.columns, terms.samples)
+    models = [load_any(for_task_of(dataclasses.replace(for_others, model=name), bundle)) for name in candidates]
+    judge, lent_outputs = _judge(reference, models), _outputs_in_common(reference, models)
+    chosen = choose_samples(judge, reference.inputs, terms.data, terms.columns, terms.samples)
+    cut = count_truncated(judge, chosen.samples)
+    notes = [f"Samples: {len(chosen.samples)}, {chosen.origin}{f'; {cut} truncated' if cut else ''}.", *chosen.notes]
+
+    def side(model: LoadedModel, run: Runner) -> Side:
+        is_bare = model.processor.task.kind is Kind.FEED
+        if is_bare and judge.task.kind is not Kind.FEED:
+            notes.append(
+                f"{model.name} has no tokenizer or preprocessor of its own, so it was given the other's inputs."
+            )
+        run = only_outputs(run, lent_outputs) if lent_outputs else run
+        return Side(model.name, run, judge if is_bare else model.processor, None if is_bare else model.settings)
 
     checks, comparisons = list[Check](), list[Comparison]()
     with Sandbox() as sandbox:
         progress(f"Running {reference.name}", None)
         opened = reference.open((), terms.threads, sandbox.open)
-        original = only_outputs(opened, shared)
-        expected = Reference.of(original, processor, with_continuations(processor, opened, chosen.samples))
-        scorer = LabelScorer(original, expected)
+        samples = with_continuations(reference.processor, opened, chosen.samples)
+        pairing = Pairing(side(reference, opened), judge, samples, is_made_up=chosen.origin == DUMMY)
         for model in models:
             progress(f"Running {model.name}", None)
             try:
-                run = only_outputs(model.open(terms.providers, terms.threads, sandbox.open), shared)
-                answers = expected.answers(run)
+                candidate = side(model, model.open(terms.providers, terms.threads, sandbox.open))
+                found, further = pairing.compare(candidate, _leeway(model), terms.min_agreement)
             except CrashError as error:
-                checks.append(Check(model.name, False, note=str(error)))
-                continue
-            budget = processor.metric.budget(len(chosen.samples), _leeway(model, bundle), terms.min_agreement)
-            fidelity = expected.fidelity(answers, budget)
-            fidelity = dataclasses.replace(fidelity, score=scorer.score(run, answers))
-            is_unproven = fidelity.met and chosen.origin == DUMMY and fidelity.db < CLOSE_DB
-            checks += [ONLY_RANDOM_INPUTS] * is_unproven
-            comparisons.append(Comparison(reference.name, model.name, None if is_unproven else fidelity.met, fidelity))
-    cut = count_truncated(processor, chosen.samples)
-    drawn = f"Samples: {len(chosen.samples)}, {chosen.origin}{f'; {cut} truncated' if cut else ''}."
-    notes = tuple(filter(None, (drawn, *chosen.notes, scorer.note)))
+                found, further = [], [Check(model.name, False, note=str(error))]
+            comparisons, checks = comparisons + found, checks + further
     passed = overall([item.passed for items in (checks, comparisons) for item in items])
-    return VerifyResult(passed, tuple(dict.fromkeys(checks)), tuple(comparisons), notes)
+    distinct_notes = tuple(dict.fromkeys(filter(None, (*notes, pairing.scorer.note))))
+    return VerifyResult(passed, tuple(dict.fromkeys(checks)), tuple(comparisons), distinct_notes)
 
 
-def _shared_outputs(reference: LoadedModel, models: Sequence[LoadedModel]) -> set[str]:
-    """Only outputs that every model has can be compared."""
+def _judge(reference: LoadedModel, models: Sequence[LoadedModel]) -> Processor:
+    """The processor that chooses the samples and the measure. A bundle's comes first: it has the user's labels."""
     if len({model.processor.generates for model in (reference, *models)}) > 1:
         raise OnnxpressError("A model that generates can be compared only with a bundle or a checkpoint that does too.")
-    shared = set(reference.outputs).intersection(*(model.outputs for model in models))
-    if not shared:
+    ordered = sorted(
+        (*models, reference), key=lambda model: (model.bundle is None, model.bundle is None and model is not reference)
+    )
+    with_task = [model.processor for model in ordered if model.processor.task.kind is not Kind.FEED]
+    if len(tasks := sorted({processor.task.name for processor in with_task})) > 1:
+        raise OnnxpressError(f"The models have different tasks, {' and '.join(tasks)}. Compare two of one --task.")
+    # If any of them dropped its padding, that one knows which positions to leave out.
+    padded = (model.processor for model in ordered if model.processor.paddings != {})
+    judge = next(itertools.chain(with_task, padded), reference.processor)
+    entries = [entry for model in ordered if model.bundle for entry in model.bundle.manifest.models.values()]
+    return judge.for_pruning() if any(entry.pruned for entry in entries) else judge
+
+
+def _outputs_in_common(reference: LoadedModel, models: Sequence[LoadedModel]) -> set[str] | None:
+    """None if each model gives its task's answer by itself. A bare file may not, and then only shared outputs count."""
+
+    def answers_alone(model: LoadedModel) -> bool:
+        task = model.processor.task
+        return task.kind is not Kind.FEED and (model.bundle is not None or set(task.outputs[-1:]) <= set(model.outputs))
+
+    if all(map(answers_alone, (reference, *models))):
+        return None
+    if not (shared := set(reference.outputs).intersection(*(model.outputs for model in models))):
         raise OnnxpressError(
             f"The models have no output in common; {reference.name} has {', '.join(reference.outputs)}."
         )
     return shared
 
 
-def _leeway(model: LoadedModel, bundle: Bundle | None) -> float:
+def _leeway(model: LoadedModel) -> float:
     """A bundle's file is held to the default that it was built to."""
+    bundle = model.bundle
     own = [name for name in bundle.manifest.models if model.model == bundle.model_path(name)] if bundle else []
     return find_precision(own[0]).leeway if own else 1
 
 
 def compare_two(options: SourceOptions, candidate: str, terms: Terms, progress: Progress) -> VerifyResult:
     bundle = first_bundle([candidate, options.model])
-    return compare(like_bundle(options, bundle), bundle_files(candidate), bundle, terms, progress)
+    return compare(for_task_of(options, bundle), bundle_files(candidate), bundle, terms, progress)
 
 
 def compare_with_own_reference(

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from onnxpress.errors import OnnxpressError
+from onnxpress.evaluation.model_settings import ModelSettings
 from onnxpress.export.modules.request import names_module
 from onnxpress.export.opening import open_source
 from onnxpress.export.source import SourceOptions
@@ -34,6 +36,8 @@ class LoadedModel:
     outputs: tuple[str, ...]
     size: int
     model: Runner | Path
+    settings: ModelSettings
+    bundle: Bundle | None = None  # the one that it is a file of
     completed: Callable[[Runner], Runner] = lambda run: run
 
     def open(self, providers: tuple[str, ...], threads: int | None, engine: Callable[..., Engine] = Session) -> Runner:
@@ -50,6 +54,10 @@ def _is_bundle(path: Path) -> bool:
     return (path / MANIFEST).is_file() or is_publishing(path)
 
 
+def _is_checkpoint(name: str) -> bool:
+    return not (name.lower().endswith(".onnx") or names_module(name) or _is_bundle(Path(name)))
+
+
 def bundle_files(name: str) -> list[str]:
     """The path of each model in the bundle `name`, or `name` itself if that is no bundle."""
     if not _is_bundle(Path(name)):
@@ -59,17 +67,28 @@ def bundle_files(name: str) -> list[str]:
 
 
 def like_bundle(request: SourceOptions, bundle: Bundle | None) -> SourceOptions:
-    """A checkpoint is read with the task, the pooling and the prompt that the bundle was built with."""
-    if bundle is None or request.model.lower().endswith(".onnx") or names_module(request.model):
+    """A checkpoint is read with the task, the pooling and the prompts that the bundle was built with."""
+    if bundle is None or not _is_checkpoint(request.model):
+        return request
+    names = ("pooling", "prompts", "prompt_name", "language")
+    built_with: dict[str, Any] = {name: bundle.manifest.options.get(name) for name in names}
+    return dataclasses.replace(for_task_of(request, bundle), **built_with)
+
+
+def for_task_of(request: SourceOptions, bundle: Bundle | None) -> SourceOptions:
+    """A checkpoint keeps its own settings. It gets the bundle's task, and a language model gets its ranking prompt."""
+    if bundle is None or not _is_checkpoint(request.model):
         return request
     manifest, text = bundle.manifest, bundle.manifest.text
-    built_with: dict[str, Any] = {
-        name: manifest.options.get(name) for name in ("pooling", "prompts", "prompt_name", "language")
-    }
-    request = dataclasses.replace(request, task=request.task or manifest.task, **built_with)
+    request = dataclasses.replace(request, task=request.task or manifest.task)
     if text is None or text.prompt is None:
         return request
-    return dataclasses.replace(request, prompt=text.prompt, score_tokens=tuple(text.score_tokens or ()))
+    return dataclasses.replace(
+        request,
+        prompt=text.prompt,
+        score_tokens=tuple(text.score_tokens or ()),
+        score_temperature=text.score_temperature,
+    )
 
 
 def first_bundle(names: Iterable[str]) -> Bundle | None:
@@ -89,22 +108,28 @@ def load_any(request: SourceOptions) -> LoadedModel:
         path = path if path.is_file() else bundle.model_path()
         file, processor = read_model(path), bundle.processor()
         if processor.generates:
-            return _generating_model(path, processor)
+            return _generating_model(path, processor, bundle)
         paddings = processor.paddings or {}
         inputs = [dataclasses.replace(spec, padding=paddings.get(spec.name)) for spec in input_specs(file.model)]
-        return LoadedModel(str(path), processor, inputs, output_names(file.model), file.size, path)
+        settings = ModelSettings.of(processor, bundle.folder)
+        return LoadedModel(str(path), processor, inputs, output_names(file.model), file.size, path, settings, bundle)
     if request.module is not None and request.module.instance is None and not names_module(request.model):
         request = dataclasses.replace(request, module=None)  # those options are for another of the models
-    source = open_source(request)
+    with tempfile.TemporaryDirectory(prefix="onnxpress-") as folder:
+        source = open_source(request, Path(folder))
+        settings = ModelSettings.of(source.processor, Path(folder))
     name = request.model if isinstance(source.run, Path) else f"{request.model} (PyTorch)"
-    return LoadedModel(name, source.processor, source.inputs, source.outputs, source.size, source.run, source.completed)
+    return LoadedModel(
+        name, source.processor, source.inputs, source.outputs, source.size, source.run, settings, None, source.completed
+    )
 
 
-def _generating_model(path: Path, processor: Processor) -> LoadedModel:
+def _generating_model(path: Path, processor: Processor, bundle: Bundle) -> LoadedModel:
     """Its inputs are those of the prompt. The cache is the runner's own affair."""
     if path.name.startswith("encoder_"):
         raise OnnxpressError(f"{path} is half of a model. Name its decoder's file, or the bundle.")
     files = [read_model(part) for part in (path, encoder_beside(path)) if part]
     prompt = [spec for spec in input_specs(files[-1].model) if spec.name in _PROMPT_INPUTS]
     inputs = [dataclasses.replace(spec, shape=(BATCH, LENGTH)) if len(spec.shape) == 2 else spec for spec in prompt]
-    return LoadedModel(str(path), processor, inputs, processor.task.outputs, sum(file.size for file in files), path)
+    size, settings = sum(file.size for file in files), ModelSettings.of(processor, bundle.folder)
+    return LoadedModel(str(path), processor, inputs, processor.task.outputs, size, path, settings, bundle)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from onnxpress.arguments import ColumnNames, Names, PathLike, as_columns, as_path
 from onnxpress.data.reading import Data
@@ -34,10 +35,13 @@ def run(
     language: str | None = None,
     chat: bool = False,
     system: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | str | None = None,
     max_new_tokens: int | None = None,
+    num_beams: int | None = None,
     temperature: float | None = None,
     top_k: int | None = None,
     top_p: float | None = None,
+    min_p: float | None = None,
     repetition_penalty: float | None = None,
     stop: Names | None = None,
     seed: int | None = None,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -14,10 +14,11 @@ from onnxpress.disk.files import way_out
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.runtime.processors.processor import AnswerSettings
 from onnxpress.runtime.processors.tokenization import TextSettings
+from onnxpress.runtime.shape_limits import ShapeLimit
 
 MANIFEST = "onnxpress.json"
 PAGE, SCRIPTS = "index.html", "demo"  # of a web bundle
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _TEXT_SUFFIXES = (".json", ".txt", ".jinja", ".md", ".html", ".css", ".js", ".mjs")
 
 
@@ -30,6 +31,8 @@ class ModelEntry:
     reference_db: float | None  # against the reference answers, when it was built
     passed: bool | None  # both are None if it was not checked then
     pruned: bool = False  # for one kind of data, so its answers on other kinds may be far from the original's
+    # Padding changes the order of its sums, which can flip a rounded activation. `load` gives it one text at a time.
+    depends_on_batch: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Manifest:
     result: dict[str, Any] = field(default_factory=dict)
     libraries: dict[str, str] = field(default_factory=dict)
     answers: AnswerSettings = field(default_factory=AnswerSettings)  # written by the exporter
+    limits: Sequence[ShapeLimit] = ()
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -68,10 +72,12 @@ def read_manifest(folder: Path) -> Manifest:
                 f"{FORMAT_VERSION}. Upgrade onnxpress."
             )
         content = _from_format_1(content) if content["format_version"] == 1 else content
+        content = _from_format_2(content) if content["format_version"] <= 2 else content
         fields = {item.name: content[item.name] for item in dataclasses.fields(Manifest)}
         fields["text"] = content["text"] and _known(TextSettings, content["text"])
         fields["answers"] = _known(AnswerSettings, content["answers"])
         fields["models"] = {precision: _known(ModelEntry, model) for precision, model in content["models"].items()}
+        fields["limits"] = tuple(_known(ShapeLimit, limit) for limit in content["limits"])
         manifest = Manifest(**fields)
         for name in (*manifest.hashes, *(model.path for model in manifest.models.values())):
             if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or "\\" in name or ":" in name:
@@ -92,6 +98,15 @@ def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
     unread = ["do_sample", "stop_strings", "repetition_penalty", "no_repeat_ngram_size"]
     unread += ["min_length", "min_new_tokens", "forced_eos_token_id"]
     return content | {"text": text, "answers": {"reads_whole": False, "not_followed": unread}}
+
+
+def _from_format_2(content: dict[str, Any]) -> dict[str, Any]:
+    """Only the cpu target's attention leaves padding out of its sums."""
+    models = {
+        precision: model | {"depends_on_batch": content["target"] != "cpu" and precision.startswith("int")}
+        for precision, model in content["models"].items()
+    }
+    return content | {"models": models, "limits": []}
 
 
 def _known(kind: type, content: Mapping[str, Any]) -> Any:

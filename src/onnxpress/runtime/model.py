@@ -8,7 +8,7 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,18 +16,27 @@ from typing import Any
 import numpy as np
 from PIL.Image import Image
 
-from onnxpress.arguments import Names, PathLike, as_names, as_path, as_patterns, as_providers
+from onnxpress.arguments import Names, PathLike, as_json_object, as_names, as_path, as_patterns, as_providers
 from onnxpress.errors import OnnxpressError
 from onnxpress.results import Prediction
 from onnxpress.runtime.bundle import Bundle, open_bundle, read_one_version
 from onnxpress.runtime.manifest import MANIFEST
 from onnxpress.runtime.processors.processor import Call, OnText, Processor
+from onnxpress.runtime.providers import CPU_PROVIDER, find_provider
 from onnxpress.runtime.session import Session
-from onnxpress.runtime.tensors import Array, Runner
+from onnxpress.runtime.shape_limits import LimitedEngine
+from onnxpress.runtime.tensors import Array, Engine, Runner
 
 Conversation = Sequence[Mapping[str, str]]
 Input = str | tuple[str, str] | os.PathLike[str] | Image | bytes | Mapping[str, Any] | Conversation
 _EMBEDDED_AT_ONCE = 1024
+_CONVERSIONS: dict[str, Callable[[Any], object]] = {
+    "labels": as_names,
+    "stop": as_patterns,
+    "chat": bool,
+    "multi_label": bool,
+    "chat_template_kwargs": functools.partial(as_json_object, flag="--chat-template-kwargs"),
+}
 
 
 @dataclass(frozen=True)
@@ -48,8 +57,15 @@ def open_model(bundle: PathLike, precision: str | None, provider: Names, threads
                 f"Every file of {opened.folder} fell short of its checks when it was built. Build it again with a "
                 f'higher precision, or name one to use it anyway: --precision {name} (precision="{name}" in Python).'
             )
-        processor = opened.processor()
-        open_file = functools.partial(Session, providers=as_providers(provider), threads=threads, lasting=True)
+        processor, entry = opened.processor(), opened.manifest.models.get(name)
+        # A GPU would stand idle with one text at a time, and its kernels change with a batch's size in any case.
+        if entry and entry.depends_on_batch and set(map(find_provider, as_providers(provider))) <= {CPU_PROVIDER}:
+            processor = processor.without_padding()
+
+        def open_file(path: Path) -> Engine:
+            session = Session(path, as_providers(provider), threads, lasting=True)
+            return LimitedEngine(session, opened.manifest.limits) if opened.manifest.limits else session
+
         return Opened(opened, name, processor, processor.open(opened.model_path(name), open_file))
 
     return read_one_version(as_path(bundle), read)
@@ -78,10 +94,13 @@ class Model:
         language: str | None = None,
         chat: bool = False,
         system: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | str | None = None,
         max_new_tokens: int | None = None,
+        num_beams: int | None = None,
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
+        min_p: float | None = None,
         repetition_penalty: float | None = None,
         stop: Names | None = None,
         seed: int | None = None,
@@ -96,8 +115,9 @@ class Model:
         `labels` are a zero-shot classifier's candidates, and `threshold` is the least score of a detector's boxes.
         `prompt_name` chooses one of an embedder's or a ranker's prompts, and `language` is the one spoken.
 
-        The rest are for a model that generates, and default to its generation_config.json. With `chat` or `system`, a
-        text is a message for it to answer. `on_text` gets an input's number and each piece of its text as it comes.
+        The rest are for a model that generates, and default to its generation_config.json. With `chat`, `system`
+        or `chat_template_kwargs`, a text is a message for it to answer. `on_text` gets an input's number and each
+        piece of its text as it comes.
         """
         return self._opened.processor(self._opened.run, inputs, call_of(locals()))
 
@@ -126,7 +146,7 @@ class Model:
 def call_of(keywords: Mapping[str, Any]) -> Call:
     """From those of a function's arguments that are named as the fields of `Call`."""
     given = {name: value for name, value in keywords.items() if name in Call.__dataclass_fields__}
-    for name, convert in (("labels", as_names), ("stop", as_patterns), ("chat", bool), ("multi_label", bool)):
+    for name, convert in _CONVERSIONS.items():
         if given.get(name) is not None:
             given[name] = convert(given[name])
     return Call(**given)

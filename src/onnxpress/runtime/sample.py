@@ -53,7 +53,8 @@ class Sample:
     template: str | None = None  # makes a hypothesis of a candidate
     is_query: bool = False  # for a model that encodes queries and documents differently
     prompt: str | None = None  # goes before `text`, in place of the model's default prompt
-    messages: tuple[Mapping[str, str], ...] | None = None  # a conversation to go on with, in place of `text`
+    messages: tuple[Mapping[str, Any], ...] | None = None  # a conversation to go on with, in place of `text`
+    chat_variables: Mapping[str, Any] | None = None  # for the chat template that renders `messages`
     continuation: tuple[int, ...] | None = None  # the tokens that the original generates for it
     # The right answer, where the data has one:
     label: str | None = None  # a class's name or number, a document's relevance, or a transcript

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxpress.errors import OnnxpressError
+from onnxpress.runtime.clock import processor_time
 from onnxpress.runtime.providers import UnloadableError
 from onnxpress.runtime.session import Session
 from onnxpress.runtime.tensors import Engine, Runner, Tensors, TensorType
@@ -28,8 +29,9 @@ class CrashError(UnloadableError):
 class Sandbox:
     """Opens files like `Session`. After a crash the next call starts a new process. MemoryError means no room."""
 
-    def __init__(self) -> None:
-        self._stack = contextlib.ExitStack()
+    def __init__(self, threads: int | None = None) -> None:
+        """`threads` is for the files that are opened without a number of their own."""
+        self._threads, self._stack = threads, contextlib.ExitStack()
         self._worker: Worker | None = None
         self._numbers = itertools.count()
         self._unused: list[int] = []
@@ -45,7 +47,7 @@ class Sandbox:
         self._stack.close()
 
     def open(self, path: Path, providers: Sequence[str] = (), threads: int | None = None) -> Engine:
-        number, opening = next(self._numbers), (path, providers, threads)
+        number, opening = next(self._numbers), (path, providers, threads or self._threads)
         inputs, warning = self._ask("open", number, opening)
         if warning:
             logging.getLogger("onnxpress").warning(warning)
@@ -53,12 +55,20 @@ class Sandbox:
         weakref.finalize(engine, self._unused.append, number)
         return engine
 
-    def _ask(self, method: str, number: int, opening: _Opening, *arguments: object) -> Any:
+    def processor_time(self) -> float:
+        """The clock of the thread that runs the files."""
+        return float(self._started().ask("clock"))
+
+    def _started(self) -> Worker:
         self._worker = self._worker or self._stack.enter_context(in_own_process(_Sessions))
+        return self._worker
+
+    def _ask(self, method: str, number: int, opening: _Opening, *arguments: object) -> Any:
+        worker = self._started()
         try:
             while self._unused:
-                self._worker.ask("close", self._unused.pop())
-            return self._worker.ask(method, number, opening, *arguments)
+                worker.ask("close", self._unused.pop())
+            return worker.ask(method, number, opening, *arguments)
         except WorkerDiedError as death:
             self.close()
             if not death.crash:
@@ -90,6 +100,9 @@ class _Sessions:
             self.open(number, opening)
         with _telling_want_of_memory():
             return self._opened[number](feed)
+
+    def clock(self) -> float:
+        return processor_time()
 
     def close(self, number: int) -> None:
         self._opened.pop(number, None)

@@ -24,7 +24,8 @@ class TensorType(NamedTuple):
 class Engine(Protocol):
     """One ONNX file, opened in this process, in another or in a browser."""
 
-    inputs: Mapping[str, TensorType]
+    @property
+    def inputs(self) -> Mapping[str, TensorType]: ...
 
     def __call__(self, feed: Tensors) -> Tensors: ...
 

@@ -16,6 +16,8 @@ from pydantic import Field
 from starlette.responses import Response, StreamingResponse
 
 from onnxpress.errors import OnnxpressError
+from onnxpress.runtime.processors.chat import ChatTemplate
+from onnxpress.runtime.processors.generation import GeneratingProcessor
 from onnxpress.runtime.processors.processor import Call
 from onnxpress.service.bodies import Body, Items, ModelName, json_response
 from onnxpress.service.pool import Answered, Pool
@@ -29,6 +31,10 @@ class TextPart(Body):
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | Items[TextPart]
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[Any] | None = Field(None, max_length=0)
+    function_call: None = None
 
 
 class StreamOptions(Body):
@@ -46,8 +52,13 @@ class ChatRequest(Body):
     top_p: float | None = None
     stop: str | Items[str] | None = None
     seed: int | None = None
-    top_k: int | None = Field(None, description="OpenAI has no such field.")
-    repetition_penalty: float | None = Field(None, description="OpenAI has no such field.")
+    reasoning_effort: str | None = Field(None, description="For a model whose chat template reads it.")
+    # OpenAI has no such fields, but other servers for open models do.
+    top_k: int | None = None
+    min_p: float | None = None
+    num_beams: int | None = None
+    repetition_penalty: float | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
     # These would change the answer, so they are refused and not ignored, unless they ask for nothing.
     n: Literal[1] | None = None
     frequency_penalty: float | None = Field(None, ge=0, le=0)
@@ -60,13 +71,17 @@ class ChatRequest(Body):
 
 
 def routes(pool: Pool, name: str) -> APIRouter:
-    router = APIRouter()
+    router, processor = APIRouter(), pool.processor
+    assert isinstance(processor, GeneratingProcessor)
 
     @router.post("/v1/chat/completions")
     async def chat_completions(request: ChatRequest) -> Response:
         """The next message of a conversation. What is left out follows the model's generation_config.json."""
         conversation = [_turn(message) for message in request.messages]
         call = Call(
+            chat_template_kwargs=_template_variables(request, processor.tokenizer.template),
+            num_beams=request.num_beams,
+            min_p=request.min_p,
             max_new_tokens=request.max_completion_tokens or request.max_tokens,
             temperature=request.temperature,
             top_k=request.top_k,
@@ -92,9 +107,22 @@ def routes(pool: Pool, name: str) -> APIRouter:
     return router
 
 
-def _turn(message: Message) -> dict[str, str]:
-    content = message.content if isinstance(message.content, str) else "".join(part.text for part in message.content)
-    return {"role": "system" if message.role == "developer" else message.role, "content": content}
+def _turn(message: Message) -> dict[str, str | None]:
+    """Text parts are joined by a space, as Transformers' own server joins them."""
+    content = message.content if isinstance(message.content, str) else " ".join(part.text for part in message.content)
+    role = "system" if message.role == "developer" else message.role
+    return {"role": role, "content": content, "name": message.name, "reasoning_content": message.reasoning_content}
+
+
+def _template_variables(request: ChatRequest, template: ChatTemplate | None) -> dict[str, Any] | None:
+    if request.reasoning_effort is None:
+        return request.chat_template_kwargs
+    if template is None or "reasoning_effort" not in template.variable_names:
+        raise OnnxpressError(
+            "This model's chat template does not read `reasoning_effort`. Leave it out, or set the template's own "
+            "switch in `chat_template_kwargs`."
+        )
+    return {**(request.chat_template_kwargs or {}), "reasoning_effort": request.reasoning_effort}
 
 
 def _usage(answered: Answered) -> dict[str, int]:

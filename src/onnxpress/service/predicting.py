@@ -35,10 +35,13 @@ class PredictRequest(BaseModel):
     language: str | None = None
     chat: bool = False
     system: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
     max_new_tokens: int | None = None
+    num_beams: int | None = None
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
+    min_p: float | None = None
     repetition_penalty: float | None = None
     stop: tuple[str, ...] | None = None
     seed: int | None = None

@@ -42,19 +42,22 @@ def routes(pool: Pool, name: str) -> APIRouter:
         call = Call(language=language or None, temperature=request.temperature or None)
         (prediction,) = (await pool.answer([await request.file.read()], call)).predictions
         text, segments = (prediction.text or "").strip(), prediction.segments
-        if prediction.truncated:
+        if prediction.truncated and segments is None:
             raise OnnxpressError("This bundle hears only the start of so long a recording. Build it again.")
-        if request.response_format in ("json", "text"):
-            return (
-                json_response({"text": text}) if request.response_format == "json" else PlainTextResponse(f"{text}\n")
-            )
+        # OpenAI's protocol cannot say that a transcript is incomplete, so that goes into a field and a header of ours.
+        mark = {"truncated": True} if prediction.truncated else {}
+        headers = {"X-Truncated": "true"} if prediction.truncated else {}
+        if request.response_format == "json":
+            return json_response({"text": text, **mark})
+        if request.response_format == "text":
+            return PlainTextResponse(f"{text}\n", headers=headers)
         if segments is None:
             raise OnnxpressError("This bundle gives no timestamps. Ask for `json` or `text`, or build it again.")
         if request.response_format != "verbose_json":
-            return PlainTextResponse(_subtitles(segments, request.response_format == "vtt"))
+            return PlainTextResponse(_subtitles(segments, request.response_format == "vtt"), headers=headers)
         listed = [{"id": n, "start": s.start, "end": s.end, "text": s.text} for n, s in enumerate(segments)]
         facts = {"task": "transcribe", "language": request.language or "", "duration": segments[-1].end}
-        return json_response({**facts, "text": text, "segments": listed})
+        return json_response({**facts, "text": text, "segments": listed, **mark})
 
     return router
 

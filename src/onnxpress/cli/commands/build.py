@@ -75,6 +75,9 @@ def build(
             show_default="all there is",
         ),
     ] = None,
+    threads: Annotated[
+        int | None, Option(help="The most threads that run the model. Speed is timed on one.", show_default="all")
+    ] = None,
     init: shared.Init = None,
     weights: shared.Weights = None,
     tokenizer: shared.Tokenizer = None,

@@ -13,7 +13,7 @@ from typer import Argument, Context, Exit, Option
 import onnxpress
 from onnxpress.cli import options as shared
 from onnxpress.cli.display import keywords_of, show, showing_progress
-from onnxpress.cli.generated_text import TextPrinter, print_segments
+from onnxpress.cli.generated_text import TextPrinter, print_cuts, print_segments
 from onnxpress.errors import OnnxpressError
 
 _OWN = "the model's own"
@@ -54,10 +54,17 @@ def run(
     ] = False,
     chat: Annotated[bool, Option("--chat", help="Put each text into the model's chat template.")] = False,
     system: Annotated[str | None, Option(help="A system prompt. It implies --chat.")] = None,
-    max_new_tokens: Annotated[int | None, Option(help="The most tokens to generate.", show_default="256")] = None,
+    chat_template_kwargs: Annotated[
+        str | None, Option(metavar="JSON", help='For the chat template, as in {"enable_thinking": false}.')
+    ] = None,
+    max_new_tokens: Annotated[int | None, Option(help="The most tokens to generate.", show_default=_OWN)] = None,
+    num_beams: Annotated[int | None, Option(help="The width of the beam search; 1 is none.", show_default=_OWN)] = None,
     temperature: Annotated[float | None, Option(help="0 always takes the likeliest token.", show_default=_OWN)] = None,
     top_k: Annotated[int | None, Option(help="Sample among so many tokens; 0 is all.", show_default=_OWN)] = None,
     top_p: Annotated[float | None, Option(help="Sample among tokens with this share.", show_default=_OWN)] = None,
+    min_p: Annotated[
+        float | None, Option(help="Sample among tokens at least this likely, relative to the best.", show_default=_OWN)
+    ] = None,
     repetition_penalty: Annotated[float | None, Option(help="1 is none.", show_default=_OWN)] = None,
     stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End the text before this. Repeatable.")] = None,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
@@ -81,12 +88,14 @@ def run(
         from onnxpress.cli.drawing import draw_boxes  # only now, so that --help loads no Pillow
 
         draw_boxes(inputs, predictions, draw)
-    if timestamps and not as_json:
-        print_segments(predictions, inputs)
-    elif printer.has_printed:
-        printer.finish(predictions)
-    else:
+    if as_json or not (timestamps or printer.has_printed):
         show(predictions, as_json, inputs)
+        return
+    if timestamps:
+        print_segments(predictions, inputs)
+    else:
+        print()
+    print_cuts(predictions, inputs)
 
 
 def _refuse_files_as_texts(bundle: Path, inputs: list[str], query: str | None) -> None:

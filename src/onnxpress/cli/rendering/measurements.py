@@ -16,9 +16,12 @@ def verify_lines(result: results.VerifyResult) -> Lines:
     yield from table([[_MARKS[c.passed], c.name, decibels(c.db), c.note] for c in result.checks], numbers_from=4)
     yield from table(_browser_rows(result.browser), numbers_from=7)
     for item in result.comparisons:
-        yield f"{_COMPARED[item.passed]}  {item.candidate} against {item.reference}"
+        yield f"{_COMPARED[item.passed]}  {item.candidate} against {item.reference}{item.inputs and f', {item.inputs}'}"
         yield f"    {closeness(item.fidelity)}; {item.fidelity.measure} {against_budget(item.fidelity)}"
         yield from (f"    {line}" for line in score_lines(item.fidelity))
+        yield from (
+            f"    {d.setting} differs: {d.candidate}, where the reference has {d.reference}" for d in item.differences
+        )
     yield from result.notes
     yield VERDICTS[result.passed]
 

@@ -46,5 +46,7 @@ def run_lines(result: results.RunResult) -> Lines:
         yield f"...and {result.failed - len(result.failures):,} more."
     marked = "are NaN" if result.output.suffix.lower() == ".npy" else "have only an error"
     cut = f" {result.truncated:,} were too long, and were read in part." * bool(result.truncated)
+    if result.unfinished:
+        cut += f" {result.unfinished:,} texts were cut at the length limit; see --max-new-tokens."
     failed = f" {result.failed:,} FAILED, and {marked}." * bool(result.failed)
     yield f"Wrote {result.rows:,} rows to {result.output}.{cut}{failed}"

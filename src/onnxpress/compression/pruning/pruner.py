@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -17,6 +18,7 @@ from onnxpress.compression.pruning.ranking import Option, Size, rank
 from onnxpress.compression.pruning.refitting import refit
 from onnxpress.compression.pruning.sensitivity import Given, observe
 from onnxpress.compression.workbench import Workbench
+from onnxpress.errors import OnnxpressError
 from onnxpress.graph.edit import weight_of
 from onnxpress.progress import Progress
 from onnxpress.runtime.processors.processor import Processor
@@ -55,7 +57,8 @@ class Pruner:
         self._rankings = []
         for number, (block, seen) in enumerate(zip(self.blocks, self._seen, strict=True)):
             progress("Ranking heads and neurons", number / len(self.blocks))
-            self._rankings.append(rank(block, seen, self.rows, narrows))
+            with _needing_varied_rows():
+                self._rankings.append(rank(block, seen, self.rows, narrows))
 
     @property
     def options(self) -> list[list[Option]]:
@@ -87,8 +90,20 @@ class Pruner:
 
     def pruned(self, sizes: Sequence[Size], stage: str) -> ir.Model:
         graph, cuts = cut(self.graph, self._rankings, sizes)
-        refit(cuts, self._seen, self._batches, stage, self._progress)
+        with _needing_varied_rows():
+            refit(cuts, self._seen, self._batches, stage, self._progress)
         return graph
+
+
+@contextlib.contextmanager
+def _needing_varied_rows() -> Iterator[None]:
+    try:
+        yield
+    except torch.linalg.LinAlgError as error:
+        raise OnnxpressError(
+            "--prune cannot fit the model to these rows: they are so alike that a layer's covariance is singular. "
+            "Give more varied ones."
+        ) from error
 
 
 def _inside(graph: ir.Model, blocks: Sequence[Block]) -> list[ir.Node]:

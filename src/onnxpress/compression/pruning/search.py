@@ -43,8 +43,11 @@ class Trial:
 
 
 class Search:
-    def __init__(self, pruner: Pruner, tuner: Tuner, selection: Reference, goal: Goal, deadline: float) -> None:
-        self._pruner, self._tuner, self._selection, self._goal = pruner, tuner, selection, goal
+    def __init__(
+        self, pruner: Pruner, tuner: Tuner, selections: Sequence[Reference], goal: Goal, deadline: float
+    ) -> None:
+        self._pruner, self._tuner, self._goal = pruner, tuner, goal
+        self._selection, *self._perturbed = selections
         self._deadline = deadline
         self._whole = self._timer(pruner.graph)
         self._frontier = pruner.frontier(self._attention_price())
@@ -96,7 +99,8 @@ class Search:
         packed = tuner.rewritten.packed(graph)
         run, other = tuner.bench.open(packed), tuner.out_of_domain
         answers = self._selection.answers(run)
-        spare = spare_db(self._selection, answers, budget)
+        spares = [spare_db(rows, rows.answers(run), budget) for rows in self._perturbed]
+        spare = min([spare_db(self._selection, answers, budget), *spares])
         measured = PrunedSize(
             share,
             1 / self._relative_time(graph),
@@ -128,10 +132,10 @@ class Search:
         """For the graph in the goal's precision, uncalibrated: on a batch, and on some of its samples alone."""
         tuner, settings, processor = self._tuner, self._goal.settings, self._selection.processor
         packed = tuner.rewritten.packed(graph)
-        run = tuner.bench.open(packed, settings, plain_plan(find_weights(packed), settings))
+        run = tuner.bench.open(packed, settings, plain_plan(find_weights(packed), settings), threads=1)
         few = self._selection.samples[: int(min(_TIMED_SAMPLES, max(_TIMED_TOKENS / self._pruner.length, 2)))]
         feeds = [batch.feed for batch in (*processor.batches(few), *processor.batches(few[::2], size=1))]
-        return functools.partial(timed, lambda: [run(feed) for feed in feeds])
+        return functools.partial(timed, lambda: [run(feed) for feed in feeds], tuner.bench.clock)
 
 
 def _error_db(chosen: Sequence[Option]) -> float:

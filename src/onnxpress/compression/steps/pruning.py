@@ -62,7 +62,7 @@ class Prune(Step):
             return
         from onnxpress.compression.pruning.search import Search
 
-        search = Search(pruner, tuner, tuner.pruning.selection, goal, deadline)
+        search = Search(pruner, tuner, tuner.pruning.selections, goal, deadline)
         self._tried.why_whole = "no size that is worth the trade meets the budget; see --min-agreement"
         for trial in search.candidates():
             assert trial.graph is not None
@@ -92,7 +92,7 @@ class Prune(Step):
             return "--prune was not given"
         if tuner.pruner is None:
             narrows = not self.goal.settings.target.on_gpu  # not every GPU kernel takes values narrower than keys
-            processor = rows.selection.processor
+            processor = rows.selections[0].processor
             tuner.pruner = why_not_prunable(graph) or Pruner(
                 graph, tuner.bench, processor, rows.fitting, narrows, tuner.progress
             )
@@ -114,4 +114,5 @@ class Prune(Step):
         )
         pruned = candidate.after(self.key, choice, dataclasses.replace(candidate.model, graph=graph))
         note = f"It was pruned to {share:.0%} of its work, and refitted on {pruner.rows:,} samples."
-        return dataclasses.replace(pruned, pruning=Pruning(share, pruner.rows, kept, self._tried.sizes)).noting(note)
+        report = Pruning(share, pruner.rows, kept, self._tried.sizes)
+        return dataclasses.replace(pruned, pruning=report, unpacked=graph).noting(note)

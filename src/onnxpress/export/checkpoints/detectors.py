@@ -18,12 +18,12 @@ from onnxpress.export.checkpoints.loading import Loaded, load_model
 from onnxpress.export.folder import ProcessorFiles, class_names, write_folder
 from onnxpress.export.hub import Checkpoint
 from onnxpress.export.image_settings import ImageSettings, is_close, processed
+from onnxpress.export.libraries.raw_inputs import library_image
 from onnxpress.export.preprocessors import load_processor
 from onnxpress.export.source import Library, Source
 from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.graph.ports import BATCH, InputSpec
 from onnxpress.results import Box, Prediction
-from onnxpress.runtime.media.images import open_image
 from onnxpress.runtime.processors.image import dummy_image
 from onnxpress.runtime.processors.processor import AnswerSettings, Call, Processor
 from onnxpress.runtime.sample import Sample
@@ -50,7 +50,7 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
     files = ProcessorFiles(settings.save, answers=answers)
     processor = write_folder(folder, task, checkpoint.config, labels, files, inputs)
     source = loaded.source(processor, runner, {"pixel_values": example}, ())
-    return dataclasses.replace(source, library=lambda: _library(loaded, images, processor))
+    return dataclasses.replace(source, library=lambda: _library(loaded.as_saved(), images, processor))
 
 
 def _settings(images: Any, name: str) -> ImageSettings:
@@ -77,7 +77,7 @@ def _library(loaded: Loaded, images: Any, processor: Processor) -> Library:
     """Its pipeline is these same calls, with corners cut to whole pixels."""
 
     def detected(sample: Sample, threshold: float) -> Prediction:
-        image = open_image(sample.image or "")
+        image = library_image(sample)
         with torch.no_grad(), loaded.reading():
             results = loaded.model(**images(image, return_tensors="pt"))
         (found,) = images.post_process_object_detection(results, threshold, [image.size[::-1]])
@@ -90,7 +90,7 @@ def _library(loaded: Loaded, images: Any, processor: Processor) -> Library:
 
     def best(sample: Sample, prediction: Prediction) -> Prediction:
         """With corners from 0 to 1, so that they weigh no more than the scores."""
-        side = max(open_image(sample.image or "").size)
+        side = max(library_image(sample).size)
         boxes = map(dataclasses.astuple, (prediction.boxes or ())[:_COMPARED_BOXES])
         return Prediction(boxes=tuple(Box(label, score, *(x / side for x in xs)) for label, score, *xs in boxes))
 

@@ -59,7 +59,7 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
     length = settings.max_length if reads_padding else LENGTH
     chosen = processor(length, config)
     source = loaded.source(chosen, runner(length), chosen.dummy_feed(_TRACED_IMAGES, _PROBES), images.notes)
-    return dataclasses.replace(source, library=lambda: zero_shot_library(loaded, chosen, tokenizer))
+    return dataclasses.replace(source, library=lambda: zero_shot_library(loaded.as_saved(), chosen, tokenizer))
 
 
 def _tokenizer(checkpoint: Checkpoint) -> Any:

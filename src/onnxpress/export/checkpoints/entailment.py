@@ -14,7 +14,8 @@ from onnxpress.export.checkpoints.loading import Loaded, load_model
 from onnxpress.export.checkpoints.quirks import refusing_switches
 from onnxpress.export.folder import with_common_sizes, write_folder
 from onnxpress.export.hub import Checkpoint
-from onnxpress.export.libraries.pipelines import around_pipeline, library_tokenizer
+from onnxpress.export.libraries.pipelines import around_pipeline
+from onnxpress.export.libraries.raw_inputs import library_tokenizer
 from onnxpress.export.preprocessors import text_preprocessor
 from onnxpress.export.source import Library, Source
 from onnxpress.export.tracing.runner import TorchRunner
@@ -46,7 +47,7 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
         config, names = with_common_sizes(checkpoint.config, loaded.model.config), loaded.model.config.id2label
         processor = write_folder(folder, task, config, [names[at] for at in sorted(names)], files, runner.inputs)
         source = loaded.source(processor, runner, traced_example(runner), files.notes)
-    return dataclasses.replace(source, library=lambda: _library(loaded, candidates))
+    return dataclasses.replace(source, library=lambda: _library(loaded.as_saved(), candidates))
 
 
 def _library(loaded: Loaded, candidates: Sequence[str]) -> Library:

@@ -41,6 +41,13 @@ _UNSUPPORTED = {
     "exponential_decay_length_penalty": None,
     "guidance_scale": 1,
     "watermarking_config": None,
+    "num_beam_groups": 1,
+    "penalty_alpha": 0,
+    "dola_layers": None,
+    "force_words_ids": None,
+    "constraints": None,
+    "max_time": None,
+    "token_healing": False,
 }
 
 
@@ -57,8 +64,6 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
     inputs = list(media.inputs) if media else text_inputs(model, files)[:2]
     rules = _decoding_rules(loaded)
     text, notes = _with_working_template(loaded, _text_settings(model.config, files.text))
-    if (rules.get("num_beams") or 1) > 1:
-        notes += ("`run` follows one beam, and not the model's num_beams.",)
     if length := _angles_change_at(model.config):
         notes += (_SHORTENED.format(length),)
     answers = AnswerSettings(languages=TO_LANGUAGE_CODE if rules.get("lang_to_id") else {})
@@ -88,7 +93,7 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
         (*notes, *(media.notes if media else ())),
         streamed=loaded.streamed is not None,
         licence=checkpoint.licence,
-        library=lambda: generation_library(loaded),
+        library=lambda: generation_library(loaded.as_saved()),
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from onnxpress.export.checkpoints.streamed_weights import StreamedWeights, commo
 from onnxpress.export.exporters import architecture_of, exporter_of
 from onnxpress.export.hub import Checkpoint
 from onnxpress.export.libraries.pipelines import pipeline_library
+from onnxpress.export.preprocessors import has_tokenizer
 from onnxpress.export.source import DEFAULT_OPSET, Export, Source
 from onnxpress.export.tracing.runner import TorchRunner, check_opset
 from onnxpress.runtime.processors.processor import Processor
@@ -38,6 +40,15 @@ class Loaded:
 
     def reading(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext() if self.streamed is None else self.streamed.reading()
+
+    def as_saved(self) -> Loaded:
+        """The model as its library loads the user's folder. An adapter stays unmerged, with its own preprocessor."""
+        if (adapter := self.checkpoint.adapter) is None:
+            return self
+        is_whole = has_tokenizer(adapter.own.folder) or adapter.own.has_file("preprocessor_config.json")
+        files = dataclasses.replace(adapter.own if is_whole else adapter.base, options=self.checkpoint.options)
+        checkpoint = dataclasses.replace(files, tokenizer=self.checkpoint.tokenizer, adapter=adapter)
+        return Loaded(checkpoint, self.task, adapter.load_unmerged(), set(), None)
 
     def running(self, runner: TorchRunner) -> Runner:
         def run(feed: Tensors) -> Tensors:
@@ -90,7 +101,7 @@ class Loaded:
             notes,
             streamed=self.streamed is not None,
             licence=self.checkpoint.licence,
-            library=lambda: pipeline_library(self, processor),
+            library=lambda: pipeline_library(self.as_saved(), processor),
         )
 
     def export(self, runner: TorchRunner, example: Tensors) -> Export:

@@ -15,6 +15,7 @@ from onnxpress.export.checkpoints.loading import Loaded, load_model
 from onnxpress.export.checkpoints.pooling import TOKENS, library_module
 from onnxpress.export.folder import class_names
 from onnxpress.export.hub import Checkpoint
+from onnxpress.export.libraries.raw_inputs import stated_length
 from onnxpress.export.libraries.sentence_transformers import load_in_library
 from onnxpress.export.preprocessors import load_tokenizer, text_preprocessor
 from onnxpress.export.sentence_folder import MULTI_VECTOR, SentenceFolder, read_sentence_folder, with_sentence_settings
@@ -22,7 +23,7 @@ from onnxpress.export.source import Library, Source
 from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.json_files import write_json
 from onnxpress.results import Prediction
-from onnxpress.runtime.processors.processor import Call, Processor
+from onnxpress.runtime.processors.processor import Call
 from onnxpress.runtime.processors.tokenization import TextSettings
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tasks.multi_vector_embedding import DOCUMENT, QUERY, ROLES, Role
@@ -62,9 +63,7 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
     modules = (library_module(sentence, step, options.allow_pickle) for step in sentence.steps if step.kind != _MASK)
     module = TokenEmbedder(loaded.model, torch.nn.Sequential(*modules), sentence.truncate_dim)
     source = as_source(loaded, TorchRunner(module, text_inputs(loaded.model, files), task.outputs), files, folder, ())
-    return dataclasses.replace(
-        source, paddings=source.processor.paddings, library=lambda: _library(loaded, source.processor)
-    )
+    return dataclasses.replace(source, paddings=source.processor.paddings, library=lambda: _library(loaded.as_saved()))
 
 
 def _role(name: str, sentence: SentenceFolder, text: TextSettings, tokenizer: Any) -> Role:
@@ -90,8 +89,8 @@ def _role(name: str, sentence: SentenceFolder, text: TextSettings, tokenizer: An
     )
 
 
-def _library(loaded: Loaded, processor: Processor) -> Library:
-    model, reading = load_in_library(loaded, processor, MULTI_VECTOR)
+def _library(loaded: Loaded) -> Library:
+    model, reading = load_in_library(loaded, MULTI_VECTOR)
 
     def answer(samples: Sequence[Sample], call: Call, original: Runner) -> list[Prediction]:
         encode = model.encode_query if call.prompt_name == QUERY else model.encode_document
@@ -101,4 +100,6 @@ def _library(loaded: Loaded, processor: Processor) -> Library:
         return [Prediction(vectors=tuple(map(tuple, rows.tolist()))) for rows in found]
 
     name = "sentence-transformers' encode_query and encode_document"
-    return Library(name, answer, further_calls={"queries": Call(prompt_name=QUERY)})
+    return Library(
+        name, answer, further_calls={"queries": Call(prompt_name=QUERY)}, max_length=stated_length(model.max_seq_length)
+    )

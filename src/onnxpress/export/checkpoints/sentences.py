@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from pathlib import Path
 
 import numpy as np
@@ -56,7 +55,7 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
     with refusing_switches(loaded.model, options.model):
         module, files = (_embedder if embeds else _cross_encoder)(loaded, sentence, files)
         source = as_source(loaded, TorchRunner(module, inputs, task.outputs), files, folder, ())
-    return dataclasses.replace(source, library=functools.partial(sentence_library, loaded, sentence, source.processor))
+    return dataclasses.replace(source, library=lambda: sentence_library(loaded.as_saved(), sentence, source.processor))
 
 
 def _auto_class(checkpoint: Checkpoint, sentence: SentenceFolder | None, embeds: bool) -> str | None:

@@ -14,13 +14,14 @@ from onnxpress.export.checkpoints.encoders import as_source, text_inputs
 from onnxpress.export.checkpoints.loading import Loaded, load_model
 from onnxpress.export.folder import class_names
 from onnxpress.export.hub import Checkpoint
+from onnxpress.export.libraries.raw_inputs import stated_length
 from onnxpress.export.libraries.sentence_transformers import load_in_library
 from onnxpress.export.preprocessors import text_preprocessor
 from onnxpress.export.sentence_folder import SPARSE, read_sentence_folder, with_sentence_settings
 from onnxpress.export.source import Library, Source
 from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.results import Prediction
-from onnxpress.runtime.processors.processor import AnswerSettings, Call, Processor
+from onnxpress.runtime.processors.processor import AnswerSettings, Call
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tasks.task import Task
 from onnxpress.runtime.tensors import Runner
@@ -55,11 +56,11 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
     )
     module = Splade(loaded.model, sentence.steps[0].config if sentence else {})
     source = as_source(loaded, TorchRunner(module, text_inputs(loaded.model, files), task.outputs), files, folder, ())
-    return dataclasses.replace(source, library=lambda: _library(loaded, source.processor))
+    return dataclasses.replace(source, library=lambda: _library(loaded.as_saved()))
 
 
-def _library(loaded: Loaded, processor: Processor) -> Library:
-    model, reading = load_in_library(loaded, processor, SPARSE)
+def _library(loaded: Loaded) -> Library:
+    model, reading = load_in_library(loaded, SPARSE)
 
     def answer(samples: Sequence[Sample], call: Call, original: Runner) -> list[Prediction]:
         keywords = {"batch_size": call.batch_size, "prompt_name": call.prompt_name, "show_progress_bar": False}
@@ -67,4 +68,4 @@ def _library(loaded: Loaded, processor: Processor) -> Library:
             rows = model.encode([sample.text for sample in samples], **keywords).to_dense().tolist()
         return [Prediction(sparse={id: weight for id, weight in enumerate(row) if weight}) for row in rows]
 
-    return Library("sentence-transformers' encode", answer)
+    return Library("sentence-transformers' encode", answer, max_length=stated_length(model.max_seq_length))

@@ -20,11 +20,11 @@ from onnxpress.export.checkpoints.quirks import needing_timm
 from onnxpress.export.folder import ProcessorFiles, class_names, write_folder
 from onnxpress.export.hub import Checkpoint
 from onnxpress.export.image_settings import ImageSettings
+from onnxpress.export.libraries.raw_inputs import library_image
 from onnxpress.export.source import Library, Source
 from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.graph.ports import BATCH, InputSpec
 from onnxpress.results import Label, Prediction
-from onnxpress.runtime.media.images import open_image
 from onnxpress.runtime.processors.image import ROUND_CROP
 from onnxpress.runtime.processors.processor import Call, Processor
 from onnxpress.runtime.sample import Sample
@@ -91,7 +91,7 @@ def _library(checkpoint: Checkpoint, processor: Processor) -> Library:
 
     def predicted(sample: Sample) -> Prediction:
         with torch.no_grad():
-            values = model.eval()(transform(open_image(sample.image or ""))[None])[0]
+            values = model.eval()(transform(library_image(sample))[None])[0]
         if not classifies:
             return Prediction(vector=tuple(values.tolist()))
         best = (values.softmax(0) if len(values) > 1 else values.sigmoid()).topk(min(TOP_LABELS, len(values)))

@@ -56,7 +56,11 @@ class TorchGenerator:
             results = self._call(self._model, **arguments, **self._last(1), cache=cache, use_cache=True)
             if (cache := results.get("cache")) is None:
                 raise OnnxpressError("This model keeps no keys and values, and only those can be cached.")
-            inputs[self._ids] = torch.from_numpy((yield results.logits[:, -1].numpy())[:, None])
+            tokens, rows = yield results.logits[:, -1].numpy()
+            if rows is not None:
+                inputs = {name: tensor[rows] for name, tensor in inputs.items()}
+                cache.reorder_cache(torch.from_numpy(rows))
+            inputs[self._ids] = torch.from_numpy(tokens[:, None])
             if self._ids == "input_ids":
                 inputs["attention_mask"] = torch.nn.functional.pad(inputs["attention_mask"], (0, 1), value=1)
 

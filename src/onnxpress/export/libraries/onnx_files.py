@@ -10,9 +10,11 @@ from onnxpress.export.checkpoints.pooling import SENTENCE, TOKENS, library_modul
 from onnxpress.export.file_pooling import HIDDEN
 from onnxpress.export.hub import Checkpoint
 from onnxpress.export.libraries.preprocessing import image_library, text_library
-from onnxpress.export.preprocessors import limited_tokenizer
+from onnxpress.export.libraries.raw_inputs import stated_length
+from onnxpress.export.preprocessors import load_tokenizer
 from onnxpress.export.sentence_folder import SentenceFolder
 from onnxpress.export.source import Library
+from onnxpress.json_files import read_settings
 from onnxpress.runtime.processors.processor import Processor
 from onnxpress.runtime.processors.tokenization import POOLING_MASK
 from onnxpress.runtime.sample import Kind
@@ -29,7 +31,11 @@ def file_library(
     assert text is not None
     if text.message_format:
         return "sentence-transformers cannot load an ONNX file, and only it applies this chat template"
-    tokenizer = limited_tokenizer(beside, processor.task, text.max_length, sentence.tokenizer if sentence else {})
+    tokenizer = load_tokenizer(beside)
+    for name, value in sentence.tokenizer.items() if sentence else ():
+        setattr(tokenizer, name, value)
+    if positions := stated_length(read_settings(beside.folder / "config.json").get("max_position_embeddings")):
+        tokenizer.model_max_length = min(tokenizer.model_max_length, positions)
     library = text_library(tokenizer, processor)
     if sentence is None or not pools:
         return library

@@ -13,11 +13,11 @@ import torch
 import transformers
 
 from onnxpress.export.libraries.preprocessing import image_library, image_tolerance, library_image_processor
-from onnxpress.export.preprocessors import limited_tokenizer, load_processor, position_limit
+from onnxpress.export.libraries.raw_inputs import library_image, library_tokenizer, stated_length
+from onnxpress.export.preprocessors import load_processor
 from onnxpress.export.source import Library
 from onnxpress.results import Label, Prediction, Span
 from onnxpress.runtime.media.audio import open_audio
-from onnxpress.runtime.media.images import open_image
 from onnxpress.runtime.processors.processor import Call, Processor
 from onnxpress.runtime.processors.truncation import window_overlap
 from onnxpress.runtime.sample import Sample
@@ -35,10 +35,6 @@ def pipeline_library(loaded: Loaded, processor: Processor) -> Library | str:
     return _LIBRARIES.get(processor.task.name, lambda *_: "Transformers has no pipeline for it")(loaded, processor)
 
 
-def library_tokenizer(loaded: Loaded) -> Any:
-    return limited_tokenizer(loaded.checkpoint, loaded.task, position_limit(loaded.model))
-
-
 def around_pipeline(
     loaded: Loaded,
     task: str,
@@ -51,7 +47,7 @@ def around_pipeline(
         with loaded.reading():
             return list(ask(pipeline, samples, call))
 
-    return Library(NAME, answer)
+    return Library(NAME, answer, max_length=stated_length(getattr(parts.get("tokenizer"), "model_max_length", None)))
 
 
 def _names(loaded: Loaded, processor: Processor) -> dict[str, str]:
@@ -143,7 +139,7 @@ def _entity(text: str, row: Mapping[str, Any], kinds: Mapping[str, str]) -> Span
 
 
 def _question_answering(loaded: Loaded, processor: Processor) -> Library:
-    """Transformers 5 has no pipeline for this, so its guide's recipe stands in: the likeliest start and end."""
+    """Transformers 5 has no pipeline for this, so version 4's recipe stands in, with the first token as "no answer"."""
     tokenizer = library_tokenizer(loaded)
 
     def best(sample: Sample) -> Prediction:
@@ -151,20 +147,25 @@ def _question_answering(loaded: Loaded, processor: Processor) -> Library:
         with torch.no_grad(), loaded.reading():
             results = loaded.model(**tokens)
         places = [place for place, part in enumerate(tokens.sequence_ids()) if part == 1]
-        starts, ends = (results[f"{end}_logits"][0, places].softmax(0).tolist() for end in ("start", "end"))
+        starts, ends = (results[f"{end}_logits"][0, [0, *places]].softmax(0)[1:].tolist() for end in ("start", "end"))
         spans = ((first, last) for first in range(len(places)) for last in range(first, min(first + 30, len(places))))
         first, last = max(spans, key=lambda span: starts[span[0]] * ends[span[1]])
         start, end = tokens.token_to_chars(places[first]).start, tokens.token_to_chars(places[last]).end
         return Prediction(spans=(Span(context[start:end], start, end, starts[first] * ends[last]),))
 
     name = "Transformers' tokenizer and model (it has no pipeline for this)"
-    return Library(name, lambda samples, *_: list(map(best, samples)), reads_long=False)
+    return Library(
+        name,
+        lambda samples, *_: list(map(best, samples)),
+        reads_long=False,
+        max_length=stated_length(tokenizer.model_max_length),
+    )
 
 
-def pooled_library(loaded: Loaded, processor: Processor, mode: str) -> Library:
+def pooled_library(loaded: Loaded, mode: str) -> Library:
     def ask(pipeline: Any, samples: Sequence[Sample], call: Call) -> Iterable[Prediction]:
-        assert processor.text_settings is not None
-        prompt = processor.text_settings.prompts.get(call.prompt_name or "", processor.text_settings.prefix)
+        options = loaded.checkpoint.options
+        prompt = (options.prompts or {}).get(call.prompt_name or options.prompt_name or "", "")
         for sample in samples:
             tokens = np.array(pipeline(prompt + (sample.text or ""), truncation=True)[0])
             yield Prediction(vector=tuple({"cls": tokens[0], "last": tokens[-1], "mean": tokens.mean(0)}[mode]))
@@ -177,7 +178,7 @@ def _image_classification(loaded: Loaded, processor: Processor) -> Library | str
         return images
 
     def ask(pipeline: Any, samples: Sequence[Sample], call: Call) -> Iterable[Prediction]:
-        found = pipeline([open_image(sample.image or "") for sample in samples], top_k=len(processor.labels))
+        found = pipeline([library_image(sample) for sample in samples], top_k=len(processor.labels))
         return (_classified(rows, _names(loaded, processor), processor) for rows in found)
 
     library = around_pipeline(loaded, "image-classification", ask, image_processor=images)
@@ -187,13 +188,15 @@ def _image_classification(loaded: Loaded, processor: Processor) -> Library | str
 def zero_shot_library(loaded: Loaded, processor: Processor, tokenizer: Any) -> Library | str:
     if isinstance(images := library_image_processor(loaded.checkpoint, processor), str):
         return images
-    assert processor.text_settings is not None
-    lengths = {"max_length": processor.text_settings.max_length}  # it would pad SigLIP's to 64, whatever the model
+    positions = loaded.model.config.get_text_config().max_position_embeddings
+    lengths = {
+        "max_length": min(tokenizer.model_max_length, positions)
+    }  # it would pad SigLIP's to 64, whatever the model
 
     def ask(pipeline: Any, samples: Sequence[Sample], call: Call) -> Iterable[Prediction]:
         names = {label: label for label in processor.labels}
         for sample in samples:
-            rows = pipeline(open_image(sample.image or ""), candidate_labels=list(names), tokenizer_kwargs=lengths)
+            rows = pipeline(library_image(sample), candidate_labels=list(names), tokenizer_kwargs=lengths)
             yield _classified(rows, names, processor)
 
     library = around_pipeline(

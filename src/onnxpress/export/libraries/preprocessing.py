@@ -10,10 +10,10 @@ import transformers
 
 from onnxpress.export.hub import Checkpoint
 from onnxpress.export.image_settings import needs_torchvision
+from onnxpress.export.libraries.raw_inputs import library_image, stated_length
 from onnxpress.export.preprocessors import load_processor
 from onnxpress.export.source import Library
 from onnxpress.results import Prediction
-from onnxpress.runtime.media.images import open_image
 from onnxpress.runtime.processors.image import ImageProcessor, dummy_image
 from onnxpress.runtime.processors.processor import Batch, Call, Processor
 from onnxpress.runtime.processors.tokenization import POOLING_MASK
@@ -40,7 +40,8 @@ def text_library(tokenizer: Any, processor: Processor) -> Library:
         return Batch([0], feed, tokens.encodings)
 
     name = "the original behind Transformers' tokenizer"
-    return Library(name, _around_original(processor, prepare), reads_long=not processor.task.reads_offsets)
+    answer, limit = _around_original(processor, prepare), stated_length(tokenizer.model_max_length)
+    return Library(name, answer, reads_long=not processor.task.reads_offsets, max_length=limit)
 
 
 def image_library(checkpoint: Checkpoint, processor: Processor) -> Library | str:
@@ -70,7 +71,7 @@ def image_tolerance(images: Any, processor: Processor) -> float:
 
 
 def _pixels(images: Any, sample: Sample) -> Array:
-    return np.asarray(images(open_image(sample.image or ""), return_tensors="np")["pixel_values"])
+    return np.asarray(images(library_image(sample), return_tensors="np")["pixel_values"])
 
 
 def _our_pixels(processor: Processor) -> Array:

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.export.source import Assumption
+from onnxpress.export.source import LARGEST_TRIED, Assumption
 from onnxpress.export.tracing.user_lines import at_line, is_torchs
 from onnxpress.graph.ports import InputSpec
+from onnxpress.runtime.shape_limits import SIZE, Expression, ShapeLimit
 from onnxpress.runtime.tensors import Array
 
-_LARGEST_TRIED = 4096
+_LARGEST_SIZE = 2**31 - 2  # torch's own guards against overflow start above this
 
 
 def refuse_frozen_axes(traced: torch.export.ExportedProgram, inputs: Sequence[InputSpec]) -> None:
@@ -36,7 +37,8 @@ def assumptions_of(
     axes = list(_free_axes(traced, inputs))
     names = {size.node._expr: str(spec.shape[axis]) for spec, axis, size in axes}
     sizes = {str(spec.shape[axis]): example[spec.name].shape[axis] for spec, axis, _ in axes}
-    found: dict[tuple[int, ...], Assumption] = {}
+    places = {size.node._expr: [SIZE, spec.name, axis] for spec, axis, size in axes}
+    found: dict[object, Assumption] = {}
     for guard in _guards(traced):
         line, condition = _line(guard), guard.expr
         if line is None or is_torchs(line.filename) or not condition.free_symbols <= names.keys():
@@ -44,26 +46,50 @@ def assumptions_of(
         if broken := _breaking_sizes(condition, names, sizes):
             text = condition.xreplace({symbol: type(symbol)(name) for symbol, name in names.items()})
             description = f"tracing followed a Python branch{at_line(line)}, so the graph holds only where {text}"
-            found.setdefault(tuple(broken.values()), Assumption(description, broken))
+            limit = ShapeLimit(str(text), _expression(condition, places))
+            found.setdefault(str(text), Assumption(description, broken, limit))
+            # Just past a threshold the two branches may hardly differ, as a mean over one more token does not.
+            farther = {
+                name: size if size == sizes[name] else min(3 * size, LARGEST_TRIED) for name, size in broken.items()
+            }
+            if not _holds(condition, names, farther):
+                found.setdefault((str(text), "farther"), Assumption(description, farther))
     # This one leaves no guard.
     for name in sizes:
         broken = {**sizes, name: 1}
         description = f"tracing takes it that {name} is never 1, so look for a squeeze() or a branch on that size"
-        found.setdefault(tuple(broken.values()), Assumption(description, broken))
+        found.setdefault(name, Assumption(description, broken))
     return list(found.values())
+
+
+def _expression(term: Any, places: Mapping[Any, Expression]) -> Expression:
+    """A SymPy term as plain data. An operator that the runtime lacks is kept by name, and `is_known` finds it."""
+    if term.is_Integer:
+        return int(term)
+    if term.is_Symbol:
+        return places[term]
+    if term.is_Pow and term.exp.is_Integer and term.exp > 0:
+        return ["Mul", *[_expression(term.base, places)] * int(term.exp)]
+    name = {"PythonMod": "Mod", "CleanDiv": "FloorDiv"}.get(type(term).__name__, type(term).__name__)
+    return [name, *(_expression(operand, places) for operand in term.args)]
 
 
 def _breaking_sizes(condition: Any, names: Mapping[Any, str], sizes: Mapping[str, int]) -> dict[str, int] | None:
     """`sizes` with one of them changed, by as little as makes `condition` false."""
     numbers = {abs(int(atom)) for atom in condition.atoms() if atom.is_Integer} | set(sizes.values())
     numbers |= {number // size for number in numbers for size in sizes.values()}  # for a limit on a product
-    nearby = {number + step for number in numbers for step in (-1, 0, 1) if 1 < number + step <= _LARGEST_TRIED}
+    numbers |= {2 * max(numbers), _LARGEST_SIZE - 1}  # for any other limit
+    nearby = {number + step for number in numbers for step in (-1, 0, 1) if 1 < number + step <= _LARGEST_SIZE}
     for size in sorted(nearby):
         for name in sorted({names[symbol] for symbol in condition.free_symbols}):
             changed = {**sizes, name: size}
-            if not condition.subs({symbol: changed[names[symbol]] for symbol in condition.free_symbols}):
+            if not _holds(condition, names, changed):
                 return changed
     return None
+
+
+def _holds(condition: Any, names: Mapping[Any, str], sizes: Mapping[str, int]) -> bool:
+    return bool(condition.subs({symbol: sizes[names[symbol]] for symbol in condition.free_symbols}))
 
 
 def _free_axes(

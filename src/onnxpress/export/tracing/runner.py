@@ -7,10 +7,12 @@ import functools
 import io
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import torch
+from onnxscript import opset18
 
 from onnxpress.errors import OnnxpressError, first_line, quiet
 from onnxpress.export.source import Export
@@ -69,6 +71,7 @@ class TorchRunner:
                     input_names=[spec.name for spec in self.inputs],
                     output_names=list(self.outputs),
                     opset_version=opset,
+                    custom_translation_table={torch.ops.aten._is_all_true.default: _all_true},
                     optimize=False,
                     verbose=False,
                 ).model
@@ -94,6 +97,12 @@ class TorchRunner:
             value.shape = ir.Shape(
                 [dim if isinstance(dim, int) else names.get(str(dim), f"{value.name}_{axis}") for axis, dim in lengths]
             )
+
+
+def _all_true(condition: Any) -> Any:
+    """What an assertion on a tensor is traced as. The exporter drops the assertion, and so this goes unused."""
+    op: Any = opset18
+    return op.Cast(op.ReduceMin(op.Cast(condition, to=ir.DataType.INT32), keepdims=0), to=ir.DataType.BOOL)
 
 
 def _export_error(error: BaseException) -> OnnxpressError:

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnxpress.compression.tuner import Goal, SavedPlan
 from onnxpress.evaluation.checks import ONLY_RANDOM_INPUTS
 from onnxpress.evaluation.dummy_inputs import DUMMY
-from onnxpress.evaluation.evaluator import Evaluator, MovedSample
+from onnxpress.evaluation.evaluator import Evaluator, MovedSample, moves_with_batch
 from onnxpress.graph.parts import drafts
 from onnxpress.graph.writing import write
 from onnxpress.precisions import FP32
@@ -23,7 +23,9 @@ from onnxpress.runtime.manifest import file_hash
 from onnxpress.runtime.processors.processor import Answer
 from onnxpress.runtime.providers import UnloadableError
 from onnxpress.runtime.sandbox import Sandbox
+from onnxpress.runtime.shape_limits import ShapeLimit
 from onnxpress.runtime.verification import none_failed
+from onnxpress.targets import CPU
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,14 @@ class Artifact:
     plan: SavedPlan
     moved: tuple[MovedSample, ...] = ()
     reference_db: float | None = None
+
+    @property
+    def depends_on_batch(self) -> bool:
+        """Only the cpu target's attention leaves padding out of its sums, and only where padding was removed."""
+        settings = self.goal.settings
+        return settings.precision.scheme is not None and (
+            settings.target is not CPU or moves_with_batch(self.report.checks)
+        )
 
     def evaluated(self, evaluator: Evaluator, sandbox: Sandbox, graph_checked: bool = True) -> Artifact:
         is_exact = self.goal.settings.precision is FP32 and not self.report.is_pruned
@@ -67,6 +77,7 @@ class Outcome:
     references: Sequence[Answer]
     tuned_on: int
     notes: Sequence[str]
+    limits: tuple[ShapeLimit, ...]
 
 
 def write_artifact(

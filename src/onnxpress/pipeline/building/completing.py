@@ -42,6 +42,8 @@ def build_result(options: BuildOptions, source: Source, split: Split, outcome: O
         SampleReport(split.origin, outcome.tuned_on, tested_on, split.truncated),
         tuple(filter(None, (*source.notes, *split.notes, *outcome.notes, *for_web))),
         "the original file" if isinstance(source.run, Path) else "PyTorch",
+        departures=source.departures,
+        input_limits=tuple(limit.text for limit in outcome.limits),
     )
 
 
@@ -72,7 +74,12 @@ def write_whole_manifest(
         result.target,
         {
             name: ModelEntry(
-                item.report.path, item.plan.budget, item.reference_db, verdicts[name], item.report.is_pruned
+                item.report.path,
+                item.plan.budget,
+                item.reference_db,
+                verdicts[name],
+                item.report.is_pruned,
+                item.depends_on_batch,
             )
             for name, item in artifacts.items()
         },
@@ -84,6 +91,7 @@ def write_whole_manifest(
         {name: value for name, value in dataclasses.asdict(result).items() if name not in ("bundle", "notes")},
         _versions(),
         source.processor.settings,
+        outcome.limits,
     )
     write_manifest(folder, manifest)
 

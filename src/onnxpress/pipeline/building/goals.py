@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,15 +14,20 @@ from onnxpress.evaluation.dummy_inputs import DUMMY
 from onnxpress.evaluation.sampling import Split
 from onnxpress.evaluation.trials import Original
 from onnxpress.export.source import Export, Source
+from onnxpress.figures import size
 from onnxpress.graph.opsets import with_opset
 from onnxpress.pipeline.building.options import BuildOptions
 from onnxpress.pipeline.building.saved_plans import SavedPlans
 from onnxpress.pipeline.building.streamed import why_not_runnable, why_streamed
 from onnxpress.precisions import Precision, find_precision
 from onnxpress.quantization.apply import needed_opset
+from onnxpress.quantization.plan import plain_plan
+from onnxpress.quantization.sites import Role, find_weights
 from onnxpress.runtime.sample import Kind
 from onnxpress.runtime.tasks.task import Task
 from onnxpress.web.memory import refuse_too_large
+
+_BITS = {"int8": 8, "int8-weights": 8, "int4": 4}  # for each weight, by scheme
 
 
 def choose_precisions(options: BuildOptions, source: Source) -> list[Precision]:
@@ -51,6 +57,32 @@ def refuse_the_impossible(
         raise OnnxpressError(
             f"{'--precision auto' if options.is_auto else 'This --plan'} has to run the model in fp32, but "
             f"{why_streamed(not options.no_verify)}. Name a --precision instead."
+        )
+
+
+def refuse_impossible_size(options: BuildOptions, original: Original, goals: Sequence[Goal]) -> None:
+    """Tuning only moves layers to a higher precision, so no file is smaller than its plainly quantized weights."""
+    if options.max_size is None:
+        return
+    weights = find_weights(original.export.graph)
+    # Pruning may remove any linear layer. It leaves the tables and the convolutions.
+    kept = [weight for weight in weights if not (options.prune and weight.has(Role.MATMUL))]
+
+    def least_size(goal: Goal) -> int:
+        plan = plain_plan(kept, goal.settings)
+        unquantized = 16 if goal.settings.precision.half else 32
+        bits = {weight: _BITS.get(plan[weight.name].scheme or "", unquantized) for weight in kept}
+        return sum(min(weight.tensor.nbytes, weight.tensor.size * count // 8) for weight, count in bits.items())
+
+    sizes = {goal.settings.precision.name: least_size(goal) for goal in goals}
+    name = (min if options.is_auto else max)(sizes, key=sizes.__getitem__)
+    if sizes[name] > options.max_size:
+        way_out = (
+            "Raise it" if options.is_auto or name.startswith("int4") else "Raise it, or choose a smaller --precision"
+        )
+        raise OnnxpressError(
+            f"--max-size is {size(options.max_size)}, but this model's weights alone take {size(sizes[name])} in "
+            f"{name}. {way_out}."
         )
 
 
@@ -90,7 +122,11 @@ def export_original(options: BuildOptions, source: Source, goals: Sequence[Goal]
     keep_outputs(export.graph, options.outputs)
     goals[0].settings.filter.refuse_idle_patterns(export.graph)
     opset = options.opset or max(REWRITING_OPSET, *(needed_opset(goal.settings) for goal in goals))
-    return Original(source, Export(with_opset(export.graph, opset, "Building"), export.assumptions), options.outputs)
+    return Original(
+        source,
+        Export(with_opset(export.graph, opset, "Building"), functools.cache(export.assumptions)),
+        options.outputs,
+    )
 
 
 def _refuse_dropping_the_answer(outputs: Sequence[str] | None, task: Task) -> None:

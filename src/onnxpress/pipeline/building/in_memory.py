@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
@@ -15,14 +16,17 @@ from onnxpress.compression.tuner import Candidate, Goal, PruningRows, SavedPlan,
 from onnxpress.compression.workbench import Workbench
 from onnxpress.errors import OnnxpressError
 from onnxpress.evaluation.checks import Trial, make_trial
+from onnxpress.evaluation.classes import refuse_rare_classes
 from onnxpress.evaluation.dummy_inputs import DUMMY
 from onnxpress.evaluation.evaluator import Evaluator
 from onnxpress.evaluation.fidelity import Reference
 from onnxpress.evaluation.odd_masks import odd_mask_trials
 from onnxpress.evaluation.sampling import Split, fingerprint
-from onnxpress.evaluation.trials import Original, source_trials
+from onnxpress.evaluation.threads import limited_threads
+from onnxpress.evaluation.trials import Original, source_trials, untried_limits
 from onnxpress.pipeline.building.artifacts import Artifact, Outcome, write_artifact
 from onnxpress.progress import Progress
+from onnxpress.results import Check
 from onnxpress.runtime.sample import Kind
 from onnxpress.runtime.sandbox import CrashError, Sandbox
 from onnxpress.runtime.session import Session
@@ -31,13 +35,21 @@ from onnxpress.runtime.verification import none_failed
 from onnxpress.targets import PORTABLE, Target
 
 _BLAMED, _GIVEN_FEEDS = 5, 4
+_PACKING = "the pruned graph, packed in fp32"
 _WHY_NOT = {True: "is slower", False: "misses the budget", None: "cannot be checked without --data"}
 
 
 def build_in_memory(
-    original: Original, split: Split, goals: Sequence[Goal], keep_fastest: bool, stage: Stage, progress: Progress
+    original: Original,
+    split: Split,
+    goals: Sequence[Goal],
+    keep_fastest: bool,
+    threads: int | None,
+    stage: Stage,
+    progress: Progress,
 ) -> Outcome:
-    with Sandbox() as sandbox:
+    limits = untried_limits(original)
+    with Sandbox(threads) as sandbox:
         builder, artifacts = _Builder(original, split, sandbox, stage, progress), list[Artifact]()
         for goal in goals:
             # After the first two, auto's candidates are smaller or closer, but faster only a token at a time.
@@ -54,7 +66,7 @@ def build_in_memory(
     rewritten = [tuner.rewritten for tuner in builder.tuners.values()]
     checks = tuple(check for item in rewritten for check in item.checks)
     return Outcome(
-        artifacts, rewritten[0].reports, checks, builder.evaluator.references.expected, split.tuned_on, notes
+        artifacts, rewritten[0].reports, checks, builder.evaluator.references.expected, split.tuned_on, notes, limits
     )
 
 
@@ -71,13 +83,11 @@ class _Builder:
         self._processor, run = original.source.processor, original.open(sandbox.open)
         trials = source_trials(original.source, original.export, run)
         self._graph_trials = trials + self._trials_without_a_task(run)
-        self.evaluator = Evaluator(run, self._processor, split.test, split.references, trials)
+        self.evaluator = Evaluator(run, self._processor, split.test, split.references, trials, split.perturbed_test)
         self._validation = Reference.of(run, self._processor, split.validation)
         self._out_of_domain = Reference.of(run, self._processor, split.out_of_domain) if split.out_of_domain else None
         self._fingerprint = fingerprint(self._processor, [*split.calibration, *split.fitting])
-        self._pruning = (
-            PruningRows(split.fitting, Reference.of(run, self._processor, split.selection)) if split.fitting else None
-        )
+        self._pruning = self._pruning_rows(run) if split.fitting else None
         self.tuners: dict[Target, Tuner] = {}  # a browser's two engines each get a graph of their own
 
     def build(self, goal: Goal) -> Artifact:
@@ -92,8 +102,19 @@ class _Builder:
             if artifact.report.fidelity.met and (none_failed(artifact.report.checks) or not artifact.report.is_pruned):
                 break
         self._progress(f"Timing {artifact.report.precision}", None)
-        run = self._processor.open(artifact.files[0], Session)
-        return artifact.reporting(speeds=self.evaluator.speeds(run, self._original.open(Session)))
+        open_file = functools.partial(Session, threads=1)
+        with limited_threads(1):
+            speeds = self.evaluator.speeds(
+                self._processor.open(artifact.files[0], open_file), self._original.open(open_file)
+            )
+        return artifact.reporting(speeds=speeds)
+
+    def _pruning_rows(self, run: Runner) -> PruningRows:
+        split, processor = self._split, self._processor
+        selection = Reference.of(run, processor, split.selection)
+        refuse_rare_classes(processor, [*selection.expected, *self.evaluator.test.expected])
+        harder = [Reference.of(run, processor, split.perturbed_selection)] if split.perturbed_selection else []
+        return PruningRows(split.fitting, (selection, *harder))
 
     def _trials_without_a_task(self, run: Runner) -> list[Trial]:
         """No tokenizer vouches for the masks, so the rewrites are also checked on the user's own and on odd ones."""
@@ -143,9 +164,23 @@ class _Builder:
         plan = SavedPlan(candidate.recipe, goal.budget, self._fingerprint, self._split.origin, "")
         artifact = write_artifact(self._stage.bundle, goal, model, weights, plan, self._progress)
         self._progress(f"Checking {artifact.report.precision}", None)
+        if candidate.pruning and candidate.pruning.blocks:
+            artifact = artifact.reporting(checks=(*artifact.report.checks, self._packing_check(tuner, candidate)))
         artifact = artifact.reporting(pruning=candidate.pruning).evaluated(self.evaluator, self._sandbox)
         missed = artifact.report.fidelity is not None and not artifact.report.fidelity.met
         return artifact.reporting(notes=candidate.notes, to_blame=candidate.ranking[:_BLAMED] if missed else ())
+
+    def _packing_check(self, tuner: Tuner, candidate: Candidate) -> Check:
+        """The packing rewrites run again on a pruned graph, so they are held to that graph as it was before them."""
+        assert candidate.unpacked is not None
+        unpacked = tuner.bench.open(candidate.unpacked)
+        trials = [
+            dataclasses.replace(trial, expected=unpacked(trial.feed)) for trial in self._graph_trials if trial.expected
+        ]
+        checks = fp32_checker(tuner.bench, trials)(candidate.uncalibrated)
+        if failed := next((check for check in checks if check.passed is False), None):
+            return Check(_PACKING, False, failed.db, f"at {failed.name}, {failed.note}")
+        return Check(_PACKING, True if checks else None, min((c.db for c in checks if c.db is not None), default=None))
 
 
 def _fastest(tried: Sequence[Artifact]) -> Artifact:

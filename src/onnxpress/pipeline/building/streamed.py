@@ -15,7 +15,7 @@ from onnxpress.compression.tuner import Goal, SavedPlan
 from onnxpress.evaluation.evaluator import Evaluator
 from onnxpress.evaluation.memory import spare_memory
 from onnxpress.evaluation.sampling import Split
-from onnxpress.evaluation.trials import Original, source_trials
+from onnxpress.evaluation.trials import Original, source_trials, untried_limits
 from onnxpress.figures import size
 from onnxpress.pipeline.building.artifacts import Artifact, Outcome, write_artifact
 from onnxpress.progress import Progress
@@ -46,7 +46,13 @@ def why_not_runnable(file_size: float, half: bool, memory: int) -> str | None:
 
 
 def build_streamed(
-    original: Original, split: Split, goals: Sequence[Goal], memory: int | None, bundle: Path, progress: Progress
+    original: Original,
+    split: Split,
+    goals: Sequence[Goal],
+    memory: int | None,
+    threads: int | None,
+    bundle: Path,
+    progress: Progress,
 ) -> Outcome:
     """`memory` is what the checks may take. With None, nothing is run."""
     why, contexts = why_streamed(memory is not None), {goal.settings.target: goal.rewriting for goal in goals}
@@ -59,10 +65,12 @@ def build_streamed(
         )
         half = goal.settings.precision.half
         reasons.append(why if memory is None else why_not_runnable(artifacts[-1].report.size, half, memory))
-    evaluator, reason = _ask_original(original, split, memory, progress) if memory and None in reasons else (None, "")
+    evaluator, reason = (
+        _ask_original(original, split, memory, threads, progress) if memory and None in reasons else (None, "")
+    )
     return Outcome(
         [
-            _evaluated(item, evaluator, progress)
+            _evaluated(item, evaluator, threads, progress)
             if evaluator and not own
             else item.not_evaluated(Check(_CHECK, None, note=own or reason))
             for item, own in zip(artifacts, reasons, strict=True)
@@ -76,25 +84,28 @@ def build_streamed(
             _UNMEASURED_HALF if any(goal.settings.precision.half for goal in goals) else "",
             evaluator.scorer.note if evaluator else "",
         ],
+        untried_limits(original, _LONGEST_TRIAL) if evaluator else (),
     )
 
 
-def _ask_original(original: Original, split: Split, memory: int, progress: Progress) -> tuple[Evaluator | None, str]:
+def _ask_original(
+    original: Original, split: Split, memory: int, threads: int | None, progress: Progress
+) -> tuple[Evaluator | None, str]:
     """An evaluator that has the original's answers, or why there is none. The original is closed again."""
     source = original.source
     if isinstance(source.run, Path) and (reason := why_not_runnable(source.size, False, memory)):
         return None, reason.replace("running it", "running the original")
     progress("Running the original", None)
-    with contextlib.suppress(MemoryError), Sandbox() as sandbox:
+    with contextlib.suppress(MemoryError), Sandbox(threads) as sandbox:
         run = original.open(sandbox.open)
         trials = source_trials(source, original.export, run, _LONGEST_TRIAL)
         return Evaluator(run, source.processor, split.test, split.references, trials), ""
     return None, "the original's process died, probably for want of memory"
 
 
-def _evaluated(artifact: Artifact, evaluator: Evaluator, progress: Progress) -> Artifact:
+def _evaluated(artifact: Artifact, evaluator: Evaluator, threads: int | None, progress: Progress) -> Artifact:
     progress(f"Checking {artifact.report.precision}", None)
-    with contextlib.suppress(MemoryError), Sandbox() as sandbox:
+    with contextlib.suppress(MemoryError), Sandbox(threads) as sandbox:
         artifact = artifact.evaluated(evaluator, sandbox, graph_checked=False)
         may_overflow = artifact.goal.settings.precision.half and artifact.report.passed
         return artifact.not_evaluated(_HALF_RANGE) if may_overflow else artifact

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections.abc
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -16,8 +16,16 @@ from onnxpress.runtime.tensors import Array, Engine, OpenFile, Runner, Tensors, 
 # A position's logits are as long as the vocabulary, so only a text's last few are compared.
 COMPARED_POSITIONS = 6
 
-# Yields the next token's logits as [batch, vocabulary], and is sent the tokens that were chosen, as [batch].
-Steps = collections.abc.Generator[Array, Array, None]
+
+class Chosen(NamedTuple):
+    """The next step's batch."""
+
+    tokens: Array  # [batch]
+    rows: Array | None = None  # [batch]: the row of the last step that each continues, if the rows have changed
+
+
+# Yields the next token's logits as [batch, vocabulary], and is sent what was chosen from them.
+Steps = collections.abc.Generator[Array, Chosen, None]
 
 
 @runtime_checkable
@@ -66,8 +74,15 @@ class Decoder:
 
     def steps(self, feed: Tensors) -> Steps:
         state, new = self._first_state(feed), feed[self._ids]
+        prompts = np.arange(len(new))  # the prompt that each row belongs to
         while True:
-            new = (yield self._advance(state, new, kept=1)[:, -1])[:, None]
+            tokens, rows = yield self._advance(state, new, kept=1)[:, -1]
+            new = tokens[:, None]
+            if rows is not None:
+                # The beams of one prompt share the encoder's arrays, so those stay as they are while beams only swap.
+                swaps = np.array_equal(prompts[rows], prompts)
+                moved = [name for name in state if _has_rows(name) and not (swaps and "encoder" in name)]
+                state, prompts = state | {name: state[name][rows] for name in moved}, prompts[rows]
             if self._encode is None:
                 state["attention_mask"] = np.pad(state["attention_mask"], ((0, 0), (0, 1)), constant_values=1)
 
@@ -87,6 +102,10 @@ class Decoder:
                 state[names.PAST + name.removeprefix(names.PRESENT)] = present
         state[names.USE_CACHE] = np.array([True])
         return outputs["logits"][:, -kept:]
+
+
+def _has_rows(name: str) -> bool:
+    return name.startswith(names.PAST) or name in ("attention_mask", names.ENCODER_STATES, names.ENCODER_MASK)
 
 
 def with_empty_cache(feed: Tensors, inputs: Mapping[str, TensorType]) -> dict[str, Array]:

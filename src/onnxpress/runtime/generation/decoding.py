@@ -1,125 +1,142 @@
-"""Choose each next token, by the rules of the model's generation_config.json."""
+"""Generate tokens for a batch of prompts: greedily, by sampling, or by beam search."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
-from onnxpress.runtime.generation.decoder import Steps
-from onnxpress.runtime.generation.sampling import Sampling
+from onnxpress.runtime.generation.decoder import Chosen, Steps
+from onnxpress.runtime.generation.rules import Beams, Rules
 from onnxpress.runtime.tensors import Array
 
-Ids = tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Rules:
-    """Each does what Transformers' logits processor for that setting does."""
-
-    start: int | None  # the token from which an encoder's decoder sets out
-    ends: Ids
-    opening: tuple[Ids, ...]  # for each of the first steps, the only tokens allowed
-    closing: Ids  # the same, for the last step that there is room for
-    suppressed: Ids
-    suppressed_first: Ids  # at the step after the opening
-    bad_words: tuple[Ids, ...]
-    repetition_penalty: float
-    no_repeat_ngram_size: int
-    min_length: int
-    min_new_tokens: int
-    sampling: Sampling | None
-
-    @classmethod
-    def of(cls, config: Mapping[str, Any]) -> Rules:
-        starts = _ids(config.get("decoder_start_token_id")) or _ids(config.get("bos_token_id"))
-        ends = _ids(config.get("eos_token_id"))
-        words = [word for word in map(_ids, config.get("bad_words_ids") or ()) if len(word) > 1 or word[0] not in ends]
-        return cls(
-            starts[0] if starts else None,
-            ends,
-            tuple(filter(None, (_ids(config.get("forced_bos_token_id")), *_speech_opening(config)))),
-            _ids(config.get("forced_eos_token_id")),
-            _ids(config.get("suppress_tokens")),
-            _ids(config.get("begin_suppress_tokens")),
-            tuple(words),
-            config.get("repetition_penalty") or 1.0,
-            config.get("no_repeat_ngram_size") or 0,
-            0 if config.get("min_new_tokens") else config.get("min_length") or 0,
-            config.get("min_new_tokens") or 0,
-            Sampling.of(config),
-        )
-
-    def choose(self, logits: Array, seen: Sequence[int], step: int, is_last: bool, random: np.random.Generator) -> int:
-        """The next token of one row. `seen` are its prompt's tokens and those chosen so far."""
-        if allowed := self.opening[step] if step < len(self.opening) else self.closing * is_last:
-            return allowed[logits[list(allowed)].argmax()]
-        banned = [token for token in self._banned(seen, step) if token < len(logits)]
-        if banned or self.repetition_penalty != 1:
-            logits, repeated = logits.copy(), logits[list(seen)]
-            logits[list(seen)] = np.where(
-                repeated < 0, repeated * self.repetition_penalty, repeated / self.repetition_penalty
-            )
-            logits[banned] = -np.inf
-        return self.sampling.draw(logits, random) if self.sampling else int(logits.argmax())
-
-    def _banned(self, seen: Sequence[int], step: int) -> Iterator[int]:
-        yield from self.suppressed
-        yield from self.suppressed_first if step == len(self.opening) else ()
-        yield from self.ends if len(seen) < self.min_length or step < self.min_new_tokens else ()
-        size = self.no_repeat_ngram_size
-        ngrams = [tuple(seen[start : start + size]) for start in range(len(seen) - size + 1)] if size else []
-        for word in (*self.bad_words, *ngrams):
-            if word[:-1] == tuple(seen[len(seen) - len(word) + 1 :]):
-                yield word[-1]
+Extension = tuple[int, int]  # a row that goes on, numbered among its search's own rows, and its next token
 
 
 @dataclass
-class Written:
-    """One row's text so far. The token that ends it is left out."""
+class Generated:
+    """One prompt's new tokens so far, without the end token."""
 
     tokens: list[int] = field(default_factory=list)
-    has_ended: bool = False
+    finish_reason: str | None = None  # "stop" or "length", once it has finished
 
 
-def generate(
-    steps: Steps,
-    rules: Rules,
-    prompts: Sequence[Sequence[int]],
-    most: int,
-    seed: int | None = None,
-    should_stop: Callable[[list[int]], bool] = lambda tokens: False,
-) -> Iterator[list[Written]]:
-    """The rows after each of at most `most` steps. Each has its own random numbers, so its batch does not matter."""
-    logits = next(steps)
-    rows, tokens = [Written() for _ in logits], np.zeros(len(logits), np.int64)
-    randoms = [np.random.default_rng(None if seed is None else seed % 2**64) for _ in rows]
-    for step in range(most):
-        for index, row in enumerate(rows):
-            if not row.has_ended:
-                seen = [*prompts[index], *row.tokens]
-                tokens[index] = token = rules.choose(logits[index], seen, step, step == most - 1, randoms[index])
-                row.tokens += [] if token in rules.ends else [token]
-                row.has_ended = token in rules.ends or should_stop(row.tokens)
-        yield rows
-        if all(row.has_ended for row in rows) or step == most - 1:
+@dataclass(frozen=True)
+class Request:
+    prompt: Sequence[int]
+    most_steps: int
+    rules: Rules
+    seed: int | None = None
+    should_stop: Callable[[list[int]], bool] = lambda tokens: False
+
+    def scores(self, values: Array, tokens: list[int]) -> Array:
+        step = len(tokens)
+        return self.rules.applied(values, [*self.prompt, *tokens], step, step == self.most_steps - 1)
+
+    def extended(self, tokens: list[int], token: int) -> Generated:
+        is_last, is_end = len(tokens) == self.most_steps - 1, token in self.rules.ends
+        longer = tokens if is_end else [*tokens, token]
+        # An end token that the rules force at the last step still cuts the text short.
+        has_stopped = not (is_last and self.rules.closing) if is_end else self.should_stop(longer)
+        return Generated(longer, "stop" if has_stopped else "length" if is_last else None)
+
+
+class _OnePath:
+    """Takes the likeliest token at each step, or draws one."""
+
+    def __init__(self, request: Request) -> None:
+        self._request, self._random, self.best = request, _random(request.seed), Generated()
+
+    def advance(self, logits: Array) -> list[Extension]:
+        scores, sampling = self._request.scores(logits[0], self.best.tokens), self._request.rules.sampling
+        token = sampling.draw(scores, self._random) if sampling else int(scores.argmax())
+        self.best = self._request.extended(self.best.tokens, token)
+        return [] if self.best.finish_reason else [(0, token)]
+
+
+class _BeamSearch:
+    """Beam search as in Transformers' `generate`. `best` stays empty until the search ends."""
+
+    def __init__(self, request: Request, beams: Beams) -> None:
+        self._request, self._beams, self._random, self.best = request, beams, _random(request.seed), Generated()
+        self._running: list[list[int]] = [[]]
+        self._totals = np.zeros(1, np.float32)  # each running beam's log probability
+        self._finished: list[tuple[float, Generated]] = []  # the best first, scored with the length penalty
+
+    def advance(self, logits: Array) -> list[Extension]:
+        request, width = self._request, self._beams.width
+        totals = np.stack(list(map(self._log_probabilities, logits, self._running))) + self._totals[:, None]
+        length = max(len(self._running[0]) + 1 - request.rules.prompt_steps, 1)
+        extensions: list[Extension] = []
+        for rank, (beam, token) in enumerate(self._candidates(totals)):
+            candidate = request.extended(self._running[beam], token)
+            if candidate.finish_reason is None:
+                extensions.append((beam, token))
+            elif rank < width:
+                self._finished.append((totals[beam, token] / length**self._beams.length_penalty, candidate))
+        self._finished = sorted(self._finished, key=lambda item: -item[0])[:width]
+        extensions = extensions[:width]
+        if not extensions or self._is_settled(totals[extensions[0]], length):
+            self.best = self._finished[0][1] if self._finished else Generated(self._running[0], "length")
+            return []
+        self._running = [[*self._running[beam], token] for beam, token in extensions]
+        self._totals = np.array([totals[extension] for extension in extensions])
+        return extensions
+
+    def _log_probabilities(self, logits: Array, tokens: list[int]) -> Array:
+        rules, scores = self._request.rules, self._request.scores(log_softmax(logits), tokens)
+        if rules.sampling:  # a beam keeps one token more than could end it, so that it can go on
+            scores = rules.sampling.filtered(scores, fewest=max(len(rules.ends), 1) + 1)
+        return log_softmax(scores) if self._beams.renormalizes else scores
+
+    def _candidates(self, totals: Array) -> list[Extension]:
+        """The best first, and enough that all the beams can go on even if each end token is among them."""
+        flat, rules = totals.ravel(), self._request.rules
+        count = min(max(2, 1 + len(rules.ends)) * self._beams.width, flat.size)
+        # The largest values after adding Gumbel noise are a sample without replacement.
+        keys = flat + self._random.gumbel(size=flat.size) if rules.sampling else flat
+        chosen = np.argpartition(-keys, count - 1)[:count]
+        ordered = chosen[np.lexsort((chosen, -flat[chosen]))]
+        return [divmod(int(place), totals.shape[1]) for place in ordered if flat[place] > -np.inf]
+
+    def _is_settled(self, best_running: float, length: int) -> bool:
+        """Whether there are enough finished texts, and no running beam is expected to beat one of them."""
+        beams = self._beams
+        if len(self._finished) < beams.width:
+            return False
+        if beams.early_stopping == "never" and beams.length_penalty > 0:
+            length = self._request.most_steps - self._request.rules.prompt_steps
+        return beams.early_stopping is True or bool(
+            best_running / length**beams.length_penalty <= self._finished[-1][0]
+        )
+
+
+def generate(steps: Steps, requests: Sequence[Request]) -> Iterator[list[Generated]]:
+    """What each request has generated, after each step. A request leaves the batch when it has finished."""
+    searches = [_BeamSearch(item, item.rules.beams) if item.rules.beams else _OnePath(item) for item in requests]
+    logits, active = next(steps), [(search, 1) for search in searches]
+    while True:
+        first, rows, tokens, going_on = 0, list[int](), list[int](), []
+        for search, count in active:
+            if extensions := search.advance(logits[first : first + count]):
+                going_on.append((search, len(extensions)))
+                rows += [first + row for row, _ in extensions]
+                tokens += [token for _, token in extensions]
+            first += count
+        yield [search.best for search in searches]
+        if not going_on:
             return
-        logits = steps.send(tokens.copy())
+        is_unchanged = rows == list(range(len(logits)))
+        logits, active = steps.send(Chosen(np.array(tokens), None if is_unchanged else np.array(rows))), going_on
 
 
-def _speech_opening(config: Mapping[str, Any]) -> list[Ids]:
-    """Whisper first names the language that it hears, and is then told its task and to give no timestamps."""
-    languages, language, task = config.get("lang_to_id") or {}, config.get("language"), config.get("task")
-    forced = [token for _, token in config.get("forced_decoder_ids") or ()]
-    if languages and config.get("is_multilingual", True) and (language or task or not forced):
-        tasks = config.get("task_to_id") or {}
-        forced = [languages.get(language, languages.get(f"<|{language}|>")), tasks.get(task or "transcribe")]
-    opening = [_ids(token) or tuple(languages.values() if place == 0 else ()) for place, token in enumerate(forced)]
-    last = _ids(config.get("no_timestamps_token_id"))
-    return opening if last in opening[-1:] else [*opening, last]
+def log_softmax(logits: Array) -> Array:
+    lowered = logits - logits.max(-1, keepdims=True)
+    result: Array = lowered - np.log(np.exp(lowered).sum(-1, keepdims=True))
+    return result
 
 
-def _ids(stated: int | list[int] | None) -> Ids:
-    return () if stated is None else (stated,) if isinstance(stated, int) else tuple(map(int, stated))
+def _random(seed: int | None) -> np.random.Generator:
+    """Each request has its own random numbers, so that its text does not depend on its batch."""
+    return np.random.default_rng(None if seed is None else seed % 2**64)

@@ -30,15 +30,22 @@ class Sampling:
             given.get("temperature", 1), given.get("top_k", _USUAL_TOP_K), given.get("top_p", 1), given.get("min_p", 0)
         )
 
-    def shares(self, logits: Array) -> tuple[Array, Array]:
+    def shares(self, logits: Array, fewest: int = 1) -> tuple[Array, Array]:
         """The tokens that may be drawn, the likeliest first, and the probability of each."""
-        least = np.partition(logits, -self.top_k)[-self.top_k] if 0 < self.top_k < len(logits) else -np.inf
+        top_k = self.top_k and max(self.top_k, fewest)
+        least = np.partition(logits, -top_k)[-top_k] if 0 < top_k < len(logits) else -np.inf
         tokens = np.flatnonzero(logits >= least)
         tokens = tokens[np.argsort(-logits[tokens], kind="stable")]
         weights = np.exp((logits[tokens].astype(np.float64) - logits[tokens[0]]) / self.temperature)
         before = (np.cumsum(weights) - weights) / weights.sum()
-        count = max(int(((before < self.top_p) & (weights >= self.min_p)).sum()), 1)
+        count = max(int(((before < self.top_p) & (weights >= self.min_p)).sum()), fewest)
         return tokens[:count], weights[:count] / weights[:count].sum()
+
+    def filtered(self, scores: Array, fewest: int) -> Array:
+        """`scores` divided by the temperature, and minus infinity for the tokens that may not be drawn."""
+        kept, result = self.shares(scores, fewest)[0], np.full_like(scores, -np.inf)
+        result[kept] = scores[kept] / self.temperature
+        return result
 
     def draw(self, logits: Array, random: np.random.Generator) -> int:
         tokens, shares = self.shares(logits)

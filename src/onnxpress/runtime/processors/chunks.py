@@ -22,6 +22,7 @@ def transcribe_in_chunks(
 ) -> list[Prediction]:
     """`transcribe` takes recordings of at most `seconds`."""
     segments: list[list[Segment]] = [[] for _ in samples]
+    chunk_predictions: list[list[Prediction]] = [[] for _ in samples]
     chunks = (
         (number, start, sound)
         for number, sample in enumerate(samples)
@@ -32,7 +33,19 @@ def transcribe_in_chunks(
         predictions = transcribe([Sample(audio=sound) for _, _, sound in batch], relayed)
         for (number, start, sound), prediction in zip(batch, predictions, strict=True):
             segments[number].append(Segment(prediction.text or "", start, start + sound.seconds))
-    return [Prediction(text=_joined(own), segments=tuple(own)) for own in segments]
+            chunk_predictions[number].append(prediction)
+    return list(map(_transcript, segments, chunk_predictions))
+
+
+def _transcript(segments: Sequence[Segment], chunks: Sequence[Prediction]) -> Prediction:
+    """A chunk that reached the decoder's length limit leaves a part of the recording untranscribed."""
+    is_cut = any(chunk.finish_reason == "length" for chunk in chunks)
+    return Prediction(
+        text=_joined(segments),
+        segments=tuple(segments),
+        truncated=is_cut,
+        finish_reason="length" if is_cut else chunks[-1].finish_reason,
+    )
 
 
 def split_at_pauses(blocks: Iterable[Recording], seconds: int) -> Iterator[tuple[float, Recording]]:

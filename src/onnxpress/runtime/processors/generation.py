@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import abc
+import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -16,8 +17,9 @@ from tokenizers import Encoding
 from onnxpress.errors import OnnxpressError, unknown_choice
 from onnxpress.results import Prediction
 from onnxpress.runtime.generation.decoder import Generator, open_decoder
-from onnxpress.runtime.generation.decoding import Rules, Written, generate
+from onnxpress.runtime.generation.decoding import Generated, Request, generate
 from onnxpress.runtime.generation.ports import DECODER_IDS
+from onnxpress.runtime.generation.rules import Rules
 from onnxpress.runtime.generation.stopping import StopStrings
 from onnxpress.runtime.processors.audio import AudioProcessor
 from onnxpress.runtime.processors.chat import conversation
@@ -31,8 +33,9 @@ from onnxpress.runtime.tensors import OpenFile, Runner, Tensors
 if TYPE_CHECKING:
     from onnxpress.runtime.tasks.task import Task
 
-_USUAL_NEW_TOKENS = 256
+_CONTINUATION_TOKENS = 256  # a base model may never end a plain text, so this is its limit if nothing names one
 _TRIAL_LENGTHS = (1, 9, 4, 37)  # of a decoder's ids; none is also a length of the encoder's
+_Ask = Callable[[Sample, list[int]], Request]  # what to generate for a sample, given its prompt's tokens
 
 
 class GeneratingProcessor(Processor):
@@ -43,11 +46,15 @@ class GeneratingProcessor(Processor):
         super().__init__(task, files)
         stored = files.json("generation_config.json")
         self._decoding = {name: value for name, value in stored.items() if name not in self.settings.not_followed}
-        self.tokenizer, self.rules = files.tokenizer(), Rules.of({**self._decoding, "do_sample": False})
+        self.tokenizer, self.rules = files.tokenizer(), Rules.of(self._decoding)
 
     @abc.abstractmethod
-    def room(self, feed: Tensors) -> int:
-        """How many tokens can follow those in `feed`."""
+    def room(self, prompt_length: int) -> int:
+        """How many tokens the model can generate after a prompt of that length."""
+
+    @abc.abstractmethod
+    def prompts(self, feed: Tensors) -> list[list[int]]:
+        """The decoder's tokens in each row of `feed`, without padding."""
 
     def open(self, path: Path, open_file: OpenFile) -> Runner:
         return open_decoder(path, open_file)
@@ -58,82 +65,108 @@ class GeneratingProcessor(Processor):
     def predict(self, run: Runner, samples: Sequence[Sample], call: Call) -> list[Prediction]:
         """With `on_text`, the samples are taken one at a time and in order."""
         assert isinstance(run, Generator)
-        decoding, tokens = self._decoding_for(call), call.max_new_tokens or _USUAL_NEW_TOKENS
+        decoding = self._decoding_for(call)
         rules, stops = Rules.of(decoding), StopStrings(decoding.get("stop_strings"), self.decode)
-        written: dict[int, Written] = {}
+
+        def request(sample: Sample, prompt: list[int]) -> Request:
+            return Request(prompt, self._most_steps(rules, sample, len(prompt)), rules, call.seed, stops.are_met)
+
         if call.on_text is None:
-            for batch in self._with_room(samples, call.batch_size, tokens):
-                *_, rows = self._growing(run, batch, rules, tokens, call.seed, stops)
-                written |= zip(batch.indices, rows, strict=True)
+            batch_size = max(call.batch_size // (rules.beams.width if rules.beams else 1), 1)
+            results = self._generated(run, samples, batch_size, request)
         else:
-            for index, sample in enumerate(samples):
-                given = 0
-                for (row,) in self._growing(run, next(self.batches([sample])), rules, tokens, call.seed, stops):
-                    written[index], sure = row, stops.settled(row.tokens)
-                    if len(sure) > given:
-                        call.on_text(index, sure[given:])
-                        given = len(sure)
-                call.on_text(index, stops.text(written[index].tokens)[given:])
+            results = [
+                self._streamed(run, sample, request, stops, functools.partial(call.on_text, index))
+                for index, sample in enumerate(samples)
+            ]
         return [
             Prediction(
-                text=stops.text(written[index].tokens),
+                text=stops.text(result.tokens),
                 truncated=self.is_truncated(sample),
-                finish_reason="stop" if written[index].has_ended else "length",
-                new_tokens=len(written[index].tokens),
+                finish_reason=result.finish_reason,
+                new_tokens=len(result.tokens),
             )
-            for index, sample in enumerate(samples)
+            for sample, result in zip(samples, results, strict=True)
         ]
 
     def continued(self, model: Generator, samples: Sequence[Sample], tokens: int) -> list[Sample]:
-        """With what `model` writes next, along which two models are then compared (teacher forcing)."""
-        results = list(samples)
-        for batch in self.batches(samples):
-            *_, rows = self._growing(model, batch, self.rules, tokens, None, StopStrings((), self.decode))
-            for index, row in zip(batch.indices, rows, strict=True):
-                results[index] = dataclasses.replace(samples[index], continuation=tuple(row.tokens))
-        return results
+        """Each sample with its greedy continuation, along which two models are then compared (teacher forcing)."""
+        rules = dataclasses.replace(self.rules, sampling=None, beams=None)
 
-    def _with_room(self, samples: Sequence[Sample], size: int, tokens: int) -> Iterator[Batch]:
-        """A batch stops when its longest row reaches the model's limit. Where that may happen, each row goes alone."""
+        def request(sample: Sample, prompt: list[int]) -> Request:
+            return Request(prompt, max(min(len(rules.opening) + tokens, self.room(len(prompt))), 1), rules)
+
+        results = self._generated(model, samples, BATCH_SIZE, request)
+        return [
+            dataclasses.replace(sample, continuation=tuple(result.tokens))
+            for sample, result in zip(samples, results, strict=True)
+        ]
+
+    def _generated(self, model: Generator, samples: Sequence[Sample], size: int, request: _Ask) -> list[Generated]:
+        found: dict[int, Generated] = {}
         for batch in self.batches(samples, size):
-            if self.room(batch.feed) >= tokens or DECODER_IDS in batch.feed:
-                yield batch
-            else:
-                yield from (dataclasses.replace(next(self.batches([samples[i]])), indices=[i]) for i in batch.indices)
+            prompts = self.prompts(batch.feed)
+            requests = [request(samples[index], prompt) for index, prompt in zip(batch.indices, prompts, strict=True)]
+            steps = itertools.islice(
+                generate(model.steps(batch.feed), requests), max(self.room(max(map(len, prompts))), 1)
+            )
+            (results,) = collections.deque(steps, maxlen=1)
+            for index, result in zip(batch.indices, results, strict=True):
+                # A batch stops when its longest prompt reaches the model's limit. A shorter one has more room alone.
+                found[index] = (
+                    result if result.finish_reason else self._generated(model, [samples[index]], 1, request)[0]
+                )
+        return [found[index] for index in range(len(samples))]
+
+    def _streamed(
+        self, model: Generator, sample: Sample, request: _Ask, stops: StopStrings, on_text: Callable[[str], None]
+    ) -> Generated:
+        feed, sent = next(self.batches([sample])).feed, 0
+        for (result,) in generate(model.steps(feed), [request(sample, self.prompts(feed)[0])]):
+            if len(settled := stops.settled(result.tokens)) > sent:
+                on_text(settled[sent:])
+                sent = len(settled)
+        on_text(stops.text(result.tokens)[sent:])
+        return result
+
+    def _most_steps(self, rules: Rules, sample: Sample, prompt_length: int) -> int:
+        """Where neither the caller nor the model names a length, a reply or a translation runs to its end."""
+        stated, room = rules.most_steps(prompt_length), max(self.room(prompt_length), 1)
+        if stated is None:
+            is_continuation = isinstance(self, DecoderProcessor) and sample.messages is None
+            return min(room, _CONTINUATION_TOKENS) if is_continuation else room
+        if stated < 1:
+            raise OnnxpressError(
+                f"A prompt has {prompt_length:,} tokens, and the model's generation_config.json allows a max_length of "
+                f"{rules.max_length} with the new ones. Shorten it, or pass --max-new-tokens."
+            )
+        return min(stated, room)
 
     def _decoding_for(self, call: Call) -> dict[str, Any]:
         """generation_config.json, with the caller's settings over it. Giving a filter turns sampling on."""
-        filters = {"temperature": call.temperature, "top_k": call.top_k, "top_p": call.top_p}
-        given = {**filters, "repetition_penalty": call.repetition_penalty, "stop_strings": call.stop}
-        sampled = {"do_sample": True} if any(value is not None for value in filters.values()) else {}
-        return self._decoding | sampled | {name: value for name, value in given.items() if value is not None}
-
-    def _growing(
-        self, model: Generator, batch: Batch, rules: Rules, tokens: int, seed: int | None, stops: StopStrings
-    ) -> Iterator[list[Written]]:
-        feed = batch.feed
-        if DECODER_IDS in feed:
-            prompts = feed[DECODER_IDS].tolist()
-        else:
-            prompts = [
-                ids[real == 1].tolist() for ids, real in zip(feed["input_ids"], feed["attention_mask"], strict=True)
-            ]
-        most = max(min(len(rules.opening) + tokens, self.room(feed)), 1)
-        return generate(model.steps(feed), rules, prompts, most, seed, stops.are_met)
+        filters = {"temperature": call.temperature, "top_k": call.top_k, "top_p": call.top_p, "min_p": call.min_p}
+        given = filters | {
+            "do_sample": any(value is not None for value in filters.values()) or None,
+            "max_new_tokens": call.max_new_tokens,
+            "num_beams": call.num_beams,
+            "repetition_penalty": call.repetition_penalty,
+            "stop_strings": call.stop,
+        }
+        return self._decoding | {name: value for name, value in given.items() if value is not None}
 
 
 class DecoderProcessor(GeneratingProcessor):
-    options = (*GENERATING, "chat", "system")
+    options = (*GENERATING, "chat", "system", "chat_template_kwargs")
 
     def is_one_input(self, inputs: object, call: Call) -> bool:
         is_conversation = isinstance(inputs, list | tuple) and bool(inputs) and isinstance(inputs[0], Mapping)
         return is_conversation or super().is_one_input(inputs, call)
 
     def sample(self, item: object, call: Call) -> Sample:
-        if isinstance(item, str) and not call.chat and call.system is None:
+        if isinstance(item, str) and not call.chat and call.system is None and call.chat_template_kwargs is None:
             sample = Sample(item)
         elif isinstance(item, str | list | tuple):
-            sample = Sample(messages=conversation(item, call.system))
+            sample = Sample(messages=conversation(item, call.system), chat_variables=call.chat_template_kwargs)
         else:
             raise self._refusal(item, "texts, or lists of messages")
         if not len(prompt := self._prompt(sample)):
@@ -157,8 +190,11 @@ class DecoderProcessor(GeneratingProcessor):
     def row(self, batch: Batch, outputs: Tensors, row: int) -> Tensors:
         return {name: array[row, -int(batch.feed["attention_mask"][row].sum()) :] for name, array in outputs.items()}
 
-    def room(self, feed: Tensors) -> int:
-        return int(self.tokenizer.settings.max_length - feed["input_ids"].shape[1] + 1)  # the last is not fed back
+    def room(self, prompt_length: int) -> int:
+        return self.tokenizer.settings.max_length - prompt_length + 1  # the last token is not fed back
+
+    def prompts(self, feed: Tensors) -> list[list[int]]:
+        return [ids[real == 1].tolist() for ids, real in zip(feed["input_ids"], feed["attention_mask"], strict=True)]
 
     def is_truncated(self, sample: Sample) -> bool:
         return bool(self._prompt(sample).overflowing)
@@ -174,7 +210,7 @@ class DecoderProcessor(GeneratingProcessor):
     def _prompt(self, sample: Sample) -> Encoding:
         if sample.messages is None:
             return self.tokenizer.tokenize(sample.text or "", None)
-        return self.tokenizer.tokenize_chat(sample.messages)
+        return self.tokenizer.tokenize_chat(sample.messages, sample.chat_variables)
 
 
 class EncoderDecoderProcessor(GeneratingProcessor):
@@ -205,8 +241,11 @@ class EncoderDecoderProcessor(GeneratingProcessor):
                 ids = np.array([[self._start, *(samples[index].continuation or ())] for index in indices])
                 yield Batch(indices, {**batch.feed, DECODER_IDS: ids}, batch.tokens)
 
-    def room(self, feed: Tensors) -> int:
-        return int(self.tokenizer.settings.max_length - feed[DECODER_IDS].shape[1])
+    def room(self, prompt_length: int) -> int:
+        return self.tokenizer.settings.max_length - prompt_length
+
+    def prompts(self, feed: Tensors) -> list[list[int]]:
+        return list(feed[DECODER_IDS].tolist())
 
     def is_truncated(self, sample: Sample) -> bool:
         return self._for_encoder.is_truncated(sample)

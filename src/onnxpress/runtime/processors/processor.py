@@ -72,10 +72,13 @@ class Call:
     language: str | None = None
     chat: bool = False
     system: str | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
     max_new_tokens: int | None = None
+    num_beams: int | None = None
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
+    min_p: float | None = None
     repetition_penalty: float | None = None
     stop: tuple[str, ...] | None = None
     seed: int | None = None
@@ -98,11 +101,23 @@ _RANGES: dict[str, tuple[float, float]] = {
     "temperature": (0, 100.0),
     "top_k": (0, 10**7),
     "top_p": (0, 1.0),
+    "min_p": (0, 1.0),
+    "num_beams": (1, 32),
     "repetition_penalty": (0.01, 100.0),
     "seed": (-(2**63), 2**64),
 }
 _MOST_STOPS = 64
-GENERATING = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "stop", "seed")
+GENERATING = (
+    "max_new_tokens",
+    "num_beams",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "stop",
+    "seed",
+)
 _WHY_NOT = {
     "query": "takes one input at a time",
     "labels": "has no candidates to choose among",
@@ -110,7 +125,7 @@ _WHY_NOT = {
     "threshold": "finds no boxes",
     "prompt_name": "has no prompts",
     "language": "has no language to choose",
-    **dict.fromkeys(("chat", "system"), "holds no conversation"),
+    **dict.fromkeys(("chat", "system", "chat_template_kwargs"), "holds no conversation"),
     **dict.fromkeys(GENERATING, "generates no text"),
 }
 
@@ -146,6 +161,7 @@ class Processor(abc.ABC):
     generates: ClassVar[bool] = False  # its model is run a token at a time, with a cache
     paddings: Paddings | None = None  # the inputs that mark padding, if their names do not tell
     why_keep_padding = ""  # if answers are read at padded positions
+    pads_rows = True  # texts of different lengths may share a batch
     _metric: Metric | None = None
 
     def __init__(self, task: Task, files: ModelFiles) -> None:
@@ -170,6 +186,12 @@ class Processor(abc.ABC):
         judging = copy.copy(self)
         judging._metric = self.task.pruned_metric(self) if self.task.pruned_metric else None
         return judging
+
+    def without_padding(self) -> Self:
+        """A copy that runs each text by itself."""
+        alone = copy.copy(self)
+        alone.pads_rows = False
+        return alone
 
     def open(self, path: Path, open_file: OpenFile) -> Runner:
         """The model whose main file is `path`. `open_file` chooses the engine."""

@@ -37,7 +37,7 @@ class TextProcessor(Processor):
 
     def batches(self, samples: Sequence[Sample], size: int = BATCH_SIZE) -> Iterator[Batch]:
         tokens = [self.tokenize(sample) for sample in samples]
-        for indices in by_length(list(map(len, tokens)), size, MAX_TOKENS):
+        for indices in by_length(list(map(len, tokens)), size if self.pads_rows else 1, MAX_TOKENS):
             rows = [tokens[index] for index in indices]
             feed = self.tokenizer.pad(rows)
             if not self.tokenizer.settings.pools_prompt:

@@ -12,11 +12,13 @@ from tokenizers import Encoding, Tokenizer
 
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.runtime.processors.chat import ChatTemplate, Message
+from onnxpress.runtime.processors.control_tokens import ControlTokenGuard
 from onnxpress.runtime.processors.prompt import PairPrompt
 from onnxpress.runtime.processors.truncation import TruncatingTokenizer
 from onnxpress.runtime.tensors import Array
 
 USUAL_MAX_LENGTH = 512  # for a model that names none
+NO_LIMIT = 1_000_000  # Transformers gives 1e30 for a maximum length that it does not know
 _MOST_CHARACTERS_A_TOKEN = 200
 POOLING_MASK = "pooling_mask"  # an input of embedders that leave their prompt out of the pooling
 
@@ -42,6 +44,7 @@ class TextSettings:
     pools_prompt: bool = True
     chat_template: str | None = None
     chat_variables: Mapping[str, Any] = field(default_factory=dict)
+    control_tokens: Sequence[str] = ()  # in a message these are encoded as plain text, and not as themselves
     # If set, every text goes through the chat template: as a string ("flat"), or as a list of parts ("structured").
     message_format: str | None = None
     spaces_start_words: bool = False  # for entities: the tokenizer does not mark the pieces that continue a word
@@ -67,7 +70,9 @@ class TextTokenizer:
         self.decode, self.token_to_id = bare.decode, bare.token_to_id
         self._special_ids = {id for id, token in bare.get_added_tokens_decoder().items() if token.special}
         template = settings.chat_template
-        self._template = None if template is None else ChatTemplate(template, settings.chat_variables)
+        self.template = None if template is None else ChatTemplate(template, settings.chat_variables)
+        guarded = settings.control_tokens
+        self._guard = ControlTokenGuard(guarded, tokenizer_json, self.plain) if guarded else None
 
     @property
     def plain(self) -> TruncatingTokenizer:
@@ -96,11 +101,13 @@ class TextTokenizer:
             return self._encoder.tokenize(first, second or "")
         return self._encoder.encode(first, second)
 
-    def tokenize_chat(self, messages: Sequence[Message]) -> Encoding:
-        if self._template is None:
+    def tokenize_chat(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> Encoding:
+        if self.template is None:
             raise OnnxpressError("This model has no chat template that works. Leave out --chat.")
+        if guard := self._guard:
+            return guard.encode(self._cleaned(self.template.render(guard.marked(messages), guard.marked(variables))))
         # A template spells out its own special tokens.
-        return self.plain.encode(self._cleaned(self._template.render(messages)), add_special_tokens=False)
+        return self.plain.encode(self._cleaned(self.template.render(messages, variables)), add_special_tokens=False)
 
     def start_of(self, text: str, tokens: int) -> str:
         """As much of `text` as makes at most so many tokens."""

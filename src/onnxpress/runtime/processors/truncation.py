@@ -27,7 +27,7 @@ class Windows(NamedTuple):
 class TruncatingTokenizer:
     def __init__(self, tokenizer: Tokenizer, max_length: int, from_left: bool = False) -> None:
         """`tokenizer` loses its padding, its truncation and its post-processor, which are applied apart from it."""
-        self._max_length, self.direction = max_length, "left" if from_left else "right"
+        self.max_length, self.direction = max_length, "left" if from_left else "right"
         self._finisher = Tokenizer(models.BPE())  # it only post-processes, and so needs no vocabulary
         # Even an empty post-processor gives the second text of a pair its type id.
         self._finisher.post_processor = tokenizer.post_processor or processors.Sequence([])
@@ -41,11 +41,11 @@ class TruncatingTokenizer:
 
     def encode(self, text: str, pair: str | None = None, add_special_tokens: bool = True) -> Encoding:
         """Its `overflowing` is empty unless tokens were cut, but does not hold them all."""
-        enough = self._max_length + 2  # for either text to be too long, and still shorter than the other
-        first = self._kept(text, enough)
+        enough = self.max_length + 2  # for either text to be too long, and still shorter than the other
+        first = self.kept(text, enough)
         if pair is None:
             return self._finisher.post_process(first, None, add_special_tokens)
-        second = self._kept(pair, enough)
+        second = self.kept(pair, enough)
         if len(first) == len(second) == enough:  # of an odd number of places, the longer text gets one more
             shorter = second if self._count(text) > self._count(pair) else first
             shorter.truncate(enough - 1, direction=self.direction)
@@ -53,19 +53,26 @@ class TruncatingTokenizer:
 
     def encode_before(self, text: str, pair: str) -> Encoding:
         """As `encode`, but only `text` is ever cut."""
-        second = self._kept(pair, self._max_length)
-        if (room := self._max_length - self._joiner.num_special_tokens_to_add(True) - len(second)) < 1:
-            raise OnnxpressError(f"A label's hypothesis fills the model's {self._max_length:,} tokens. Shorten it.")
-        return self._joiner.post_process(self._kept(text, room), second)
+        second = self.kept(pair, self.max_length)
+        if (room := self.max_length - self._joiner.num_special_tokens_to_add(True) - len(second)) < 1:
+            raise OnnxpressError(f"A label's hypothesis fills the model's {self.max_length:,} tokens. Shorten it.")
+        return self._joiner.post_process(self.kept(text, room), second)
+
+    def from_ids(self, ids: list[int]) -> Encoding:
+        """Tokens that were chosen elsewhere, cut as a text's would be."""
+        # The library makes an Encoding only by encoding, so each id is a word of a vocabulary made for the purpose.
+        vocabulary = Tokenizer(models.WordLevel({str(id): id for id in ids}))
+        tokens = vocabulary.encode(list(map(str, ids)), is_pretokenized=True)
+        return self._finisher.post_process(tokens, None, False)
 
     def windows(self, text: str, question: str | None) -> Windows:
         """All of `text`, in overlapping rows that each fit the model. The question, if any, leads each row."""
-        lead = [] if question is None else [self._kept(question, self._max_length // 2)]
+        lead = [] if question is None else [self.kept(question, self.max_length // 2)]
         is_cut = any(part.overflowing for part in lead)
         if question is not None and is_cut:  # tokens that overflow would be paired with every window
             return self.windows(text, question[: min(lead[0].offsets[-1][1], len(question) - 1)])._replace(is_cut=True)
-        room = self._max_length - self._joiner.num_special_tokens_to_add(bool(lead)) - sum(map(len, lead))
-        overlap, tokens = window_overlap(self._max_length), self._bare.encode(text)
+        room = self.max_length - self._joiner.num_special_tokens_to_add(bool(lead)) - sum(map(len, lead))
+        overlap, tokens = window_overlap(self.max_length), self._bare.encode(text)
 
         def joined(part: Encoding) -> Encoding:
             return self._joiner.post_process(lead[0], part) if lead else self._joiner.post_process(part)
@@ -76,7 +83,7 @@ class TruncatingTokenizer:
         rows = [joined(part) for part in (tokens, *tokens.overflowing)]
         return Windows(whole, rows, max(room - overlap, 1), False)
 
-    def _kept(self, text: str, count: int) -> Encoding:
+    def kept(self, text: str, count: int) -> Encoding:
         """The `count` tokens at the end of the text that is kept, or all that it has."""
         size, is_left = 4 * count + 2 * CONTEXT, self.direction == "left"
         while True:

@@ -52,7 +52,7 @@ class WindowedProcessor(TextProcessor):
         return dataclasses.replace(prediction, truncated=windows.is_cut)
 
     def _answers(self, run: Runner, sample: Sample, windows: Sequence[Encoding], batch_size: int) -> Iterator[Answer]:
-        size = max(1, min(batch_size, MAX_TOKENS // len(windows[0])))
+        size = max(1, min(batch_size, MAX_TOKENS // len(windows[0]))) if self.pads_rows else 1
         for first in range(0, len(windows), size):
             rows = windows[first : first + size]
             batch = Batch(range(len(rows)), self.tokenizer.pad(rows), rows)

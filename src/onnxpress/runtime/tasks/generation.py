@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxpress.results import Prediction
+from onnxpress.runtime.generation.decoding import log_softmax
 from onnxpress.runtime.processors.generation import (
     DecoderProcessor,
     EncoderDecoderProcessor,
@@ -18,22 +19,15 @@ from onnxpress.runtime.processors.processor import Answer
 from onnxpress.runtime.sample import SPEECH, TEXTS, Columns, Kind
 from onnxpress.runtime.tasks.scoring import same_label
 from onnxpress.runtime.tasks.task import Metric, Task, Usage
-from onnxpress.runtime.tensors import Array
 
 _SAME_TOKEN = "the same next token at {value:.1%} of the positions in {samples}"
-
-
-def _log_shares(logits: Array) -> Array:
-    lowered = logits.astype(np.float64) - logits.max(-1, keepdims=True)
-    result: Array = lowered - np.log(np.exp(lowered).sum(-1, keepdims=True))
-    return result
 
 
 def _divergence(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
     """KL, in nats for each position."""
     total = 0.0
     for right, answer in zip(expected, actual, strict=True):
-        theirs, ours = _log_shares(right.values), _log_shares(answer.values)
+        theirs, ours = (log_softmax(item.values.astype(np.float64)) for item in (right, answer))
         total += float((np.exp(theirs) * (theirs - ours)).sum())
     return max(total, 0) / sum(len(answer.values) for answer in expected)
 

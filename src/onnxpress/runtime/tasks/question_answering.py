@@ -25,7 +25,9 @@ class QuestionProcessor(WindowedProcessor, PairProcessor):
         """A token takes its logits from the window in which it is farthest from an edge, as in BERT's run_squad.py."""
         places = _context(windows.whole)
         values, margins = np.zeros((len(windows.whole), 2), np.float32), np.full(len(places), -1)
+        values[0] = np.inf
         for number, answer in enumerate(answers):
+            values[0] = min(values[0], answer.values[0], key=sum)  # one window that finds an answer is enough
             own = answer.values[_context(windows.rows[number])]
             within = np.arange(len(own))
             among, margin = number * windows.step + within, np.minimum(within, within[::-1])
@@ -42,7 +44,8 @@ def _best_spans(answer: Answer) -> tuple[Span, ...]:
     assert answer.tokens is not None
     if not (context := _context(answer.tokens).tolist()):
         return ()
-    starts, ends = softmax(answer.values[context].T)
+    # A model says "no answer" by pointing at the first token, so that token takes its share of the softmax.
+    starts, ends = softmax(answer.values[[0, *context]].T)[:, 1:]
     later_ends = np.lib.stride_tricks.sliding_window_view(np.pad(ends, (0, _LONGEST_ANSWER - 1)), _LONGEST_ANSWER)
     scores, offsets = starts[:, None] * later_ends, answer.tokens.offsets
     first, more = np.unravel_index(scores.argmax(), scores.shape)

@@ -76,7 +76,12 @@ def _labels_kept(expected: Sequence[Answer], actual: Sequence[Answer]) -> Iterat
 
 
 def class_by_class(processor: Processor) -> Metric:
-    return processor.metric if processor.is_regression else dataclasses.replace(processor.metric, classes=_labels_kept)
+    if processor.is_regression:
+        return processor.metric
+    names: dict[object, str] = dict(enumerate(processor.labels))
+    if processor.is_multi_label or len(names) == 1:
+        names = {(at, yes): name if yes else f"not {name}" for at, name in names.items() for yes in (True, False)}
+    return dataclasses.replace(processor.metric, classes=_labels_kept, class_names=names)
 
 
 def cosine(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:

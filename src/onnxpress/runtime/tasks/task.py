@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from onnxpress.results import Prediction
 from onnxpress.runtime.processors.processor import Answer, Processor
@@ -27,6 +27,7 @@ class Metric:
     divergence: Comparison | None = None
     # Each class that the original gives, as often as it does, and whether the other model gives it there too.
     classes: Callable[[Sequence[Answer], Sequence[Answer]], Iterable[tuple[object, bool]]] | None = None
+    class_names: Mapping[object, str] = field(default_factory=dict)  # of all the classes that `classes` can give
 
     def budget(self, samples: int, leeway: float = 1, given: float | None = None) -> float:
         """The user's, or else `least` with `leeway` times its disagreement and room for chance among few samples."""

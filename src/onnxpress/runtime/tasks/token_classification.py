@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -16,6 +18,12 @@ from onnxpress.runtime.sample import TEXTS, Sample
 from onnxpress.runtime.tasks.scoring import label_index, label_name, same_label, softmax
 from onnxpress.runtime.tasks.task import Metric, Scorer, Task, Usage
 from onnxpress.runtime.tensors import Array
+
+# Thai, Lao, Tibetan, Myanmar and Khmer; then Chinese and Japanese with their punctuation. Korean has spaces.
+_UNSPACED = re.compile(
+    "[\u0e00-\u109f\u1780-\u17ff\u2e80-\u312f\u3190-\u9fff\uf900-\ufaff\uff00-\uff9f\U00020000-\U000323af]"
+)
+_SPACE_MARKS = ("▁", "Ġ")  # a space, as SentencePiece and byte-level vocabularies spell it
 
 
 class TaggingProcessor(WindowedProcessor):
@@ -49,17 +57,26 @@ def _entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
 def _words(tokens: Encoding, text: str, spaces_start_words: bool) -> list[list[int]]:
     """The tokens of each word. Some tokenizers take a whole text for one word, so spaces count as in the pipeline."""
     words: list[list[int]] = []
-    previous = None
-    for index, (word, (start, _)) in enumerate(zip(tokens.word_ids, tokens.offsets, strict=True)):
+    previous, offsets, spellings = None, tokens.offsets, tokens.tokens
+    for index, (word, (start, _)) in enumerate(zip(tokens.word_ids, offsets, strict=True)):
         if word is None:
             continue
+        if spellings[index] in _SPACE_MARKS and _UNSPACED.match(text, start):
+            continue  # the tokenizer put this mark before the text, and the next token is the one that is tagged
         is_at_a_space = spaces_start_words and (start == 0 or " " in text[start - 1 : start + 1])
         is_next_byte = previous == (word, start) and not text[start : start + 1].isascii()
-        if previous is None or word != previous[0] or (is_at_a_space and not is_next_byte):
+        is_boundary = is_at_a_space or _may_start_a_word(text, start)
+        if previous is None or word != previous[0] or (is_boundary and not is_next_byte):
             words.append([])
         words[-1].append(index)
         previous = word, start
     return words
+
+
+def _may_start_a_word(text: str, start: int) -> bool:
+    """In a script without spaces, any token may start a word, unless it starts with a vowel sign or an accent."""
+    is_unspaced = _UNSPACED.search(text, max(start - 1, 0), start + 1) is not None
+    return is_unspaced and start < len(text) and not unicodedata.category(text[start]).startswith("M")
 
 
 def _predict(answer: Answer, processor: Processor) -> Prediction:
@@ -91,9 +108,9 @@ def _by_entities(processor: Processor) -> Metric:
         ours = found(actual)
         return [(entity[-1], entity in ours) for entity in found(expected)]
 
-    return Metric(
-        "entity agreement", f1, 0.92, "an F1 of {value:.3f} against the original's entities in {samples}", classes=kept
-    )
+    names: dict[object, str] = {name: name for tag in processor.labels for name, _, _ in _entities([tag])}
+    words = "an F1 of {value:.3f} against the original's entities in {samples}"
+    return Metric("entity agreement", f1, 0.92, words, classes=kept, class_names=names)
 
 
 def _tagged(samples: Sequence[Sample]) -> list[Sample]:

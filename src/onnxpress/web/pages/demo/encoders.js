@@ -43,8 +43,8 @@ export class Encoder {
     const parts = [];
     for (const [number, row] of windows.rows.entries()) {
       if (number) this.show({ note: `Reading part ${number + 1} of ${windows.rows.length}…` });
-      const values = pick(await this.#run(row)).filter((_, at) => row.sequences[at] === texts.length - 1);
-      parts.push({ first: number * windows.step, values });
+      const picked = pick(await this.#run(row)), values = picked.filter((_, at) => row.sequences[at] === texts.length - 1);
+      parts.push({ first: number * windows.step, values, opening: picked[0] });
     }
     const tokens = spell(this.prepare, text).slice(0, parts.at(-1).first + parts.at(-1).values.length), places = placeTokens(text, tokens);
     const readTo = this.cut && single.cut.at(-1) ? (places.findLast(Boolean)?.end ?? 0) : null;
@@ -82,7 +82,7 @@ export const ENCODER_TASKS = {
     const { parts, tokens, places, readTo } = await encoder.readTokens(text, null, ({ logits }) => logits.tolist()[0].map(tag));
     const starts = new Set(wordStarts(text, tokens, places, encoder.text.spaces_start_words));
     const spans = joinEntities(parts.map(({ first, values }) =>
-      entities(places.slice(first, first + values.length), values, [...values.keys()].filter((at) => !at || starts.has(first + at)))));
+      entities(places.slice(first, first + values.length), values, [...values.keys()].filter((at) => (first && !at) || starts.has(first + at)))));
     return { text, spans, readTo, note: !spans.length && "Nothing was found." };
   },
 
@@ -90,7 +90,9 @@ export const ENCODER_TASKS = {
     const both = ({ start_logits, end_logits }) => Array.from(start_logits.data, (start, at) => [start, end_logits.data[at]]);
     const { parts, places, readTo, isQuestionCut } = await encoder.readTokens(context, question, both);
     const values = joinValues(parts);
-    const span = values.length && bestAnswer(places, ...[0, 1].map((side) => softmax(values.map((pair) => pair[side]))));
+    // A model says "no answer" at a window's first token. The window that says so least takes its share of the softmax.
+    const none = parts.map(({ opening }) => opening).reduce((a, b) => (b[0] + b[1] < a[0] + a[1] ? b : a));
+    const span = values.length && bestAnswer(places, ...[0, 1].map((side) => softmax([none, ...values].map((pair) => pair[side])).slice(1)));
     if (!span) return { note: "No answer was found." };
     const note = isQuestionCut && encoder.unread("question");
     return { headline: context.slice(span.start, span.end), text: context, spans: [span], readTo, note };

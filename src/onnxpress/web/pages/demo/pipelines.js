@@ -40,8 +40,11 @@ async function generate({ library, pipe, show }, inputs, room, text) {
     callback_function: (piece) => show({ text: (text += piece) }),
     token_callback_function: () => times.push(performance.now()),
   });
-  const greedy = { do_sample: false, num_beams: 1 }; // as in `onnxpress run --temperature 0`
-  await pipe.model.generate({ ...inputs, ...greedy, max_new_tokens: Math.min(NEW_TOKENS, room), streamer });
+  const greedy = { do_sample: false, num_beams: 1 }; // as in `onnxpress run --temperature 0 --num-beams 1`
+  const sequences = await pipe.model.generate({ ...inputs, ...greedy, max_new_tokens: Math.min(NEW_TOKENS, room), streamer });
+  const { eos_token_id, forced_eos_token_id, num_beams } = pipe.model.generation_config;
+  const hasEnded = [eos_token_id].flat().includes(Number(sequences.data.at(-1))) && (times.length < Math.min(NEW_TOKENS, room) || forced_eos_token_id == null);
+  const remarks = [!hasEnded && `The text was cut after ${times.length} tokens.`, num_beams > 1 && "This page does not search beams, so `onnxpress run` may give another text."];
   const rate = (1000 * (times.length - 1)) / (times.at(-1) - times[0]);
-  return { text, note: times.length > 1 && `${times.length} tokens, ${rate.toFixed(1)} a second.` };
+  return { text, warning: remarks.filter(Boolean).join(" "), note: times.length > 1 && `${times.length} tokens, ${rate.toFixed(1)} a second.` };
 }

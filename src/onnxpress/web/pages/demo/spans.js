@@ -1,5 +1,7 @@
 // From tokens to places in the visitor's text. Transformers.js gives no offsets, so they are found by searching.
 const LONGEST_ANSWER = 30; // tokens
+// Thai, Lao, Tibetan, Myanmar and Khmer; then Chinese and Japanese with their punctuation. Korean has spaces.
+const UNSPACED = /[\u0e00-\u109f\u1780-\u17ff\u2e80-\u312f\u3190-\u9fff\uf900-\ufaff\uff00-\uff9f\u{20000}-\u{323af}]/u;
 const REACH = 1000; // characters that no token spells, past which a piece is not looked for
 
 // As little as any tokenizer keeps: no case, accents, compatibility forms, spaces or control characters.
@@ -37,7 +39,16 @@ export function wordStarts(text, tokens, places, spacesStartWords) {
   // A space that the tokenizer puts in front of the text is a word of its own only before an ASCII letter, as in Python.
   const isAfterSpace = ({ start }) => (start ? text[start - 1] === " " : /^\p{ASCII}/u.test(text));
   const followsSpace = (at) => places[at] && !tokens[at].sharesPiece && isAfterSpace(places[at]);
-  return [...tokens.keys()].filter((at) => tokens[at].opensWord || (spacesStartWords && (tokens[at].holdsSpace || followsSpace(at))));
+  // In a script without spaces, any token may start a word, unless it starts with a vowel sign or an accent.
+  const isUnspaced = (at) => {
+    if (!places[at] || tokens[at].sharesPiece) return false;
+    const { start } = places[at], [before, own] = [[...text.slice(Math.max(start - 2, 0), start)].at(-1), [...text.slice(start, start + 2)][0]];
+    return UNSPACED.test((before ?? "") + own) && !/\p{M}/u.test(own);
+  };
+  // A mark that the tokenizer puts before such a text spells nothing, and the next token is the one that is tagged.
+  const isAddedMark = (at) => !at && !places[0] && places[1]?.start === 0 && isUnspaced(1);
+  const opens = (at) => tokens[at].opensWord || isUnspaced(at) || (spacesStartWords && (tokens[at].holdsSpace || followsSpace(at)));
+  return [...tokens.keys()].filter((at) => opens(at) && !isAddedMark(at));
 }
 
 // From BIO, BIOES or plain tags. A word takes the tag of its first token, and an entity the mean score of its words.

@@ -3,7 +3,6 @@
 import { splitAtPauses } from "./chunks.js";
 import { argmax, classes } from "./scores.js";
 
-const NEW_TOKENS = 256; // for each chunk
 const WAVEFORM_SECONDS = 60, LEAST_SECONDS = 0.1; // that a model hears at once
 const MOST_MINUTES = 30, MOST_MINUTES_IN_CHUNKS = 360;
 
@@ -16,10 +15,11 @@ export const SPEECH_TASKS = {
 
   async "automatic-speech-recognition"({ pipe, tokens, answers, show }, { audio, language }) {
     const { rate, seconds } = extent(pipe), segments = [];
-    const { sound: heard, warning } = answers.reads_whole ? { sound: limited(audio, rate, MOST_MINUTES_IN_CHUNKS) } : opening(pipe, audio);
+    let { sound: heard, warning } = answers.reads_whole ? { sound: limited(audio, rate, MOST_MINUTES_IN_CHUNKS) } : opening(pipe, audio);
     for (const { sound, start, end } of splitAtPauses(heard, rate, seconds)) {
       const inputs = await features(pipe, sound);
-      const text = await (pipe.model.config.is_encoder_decoder ? generated(pipe, inputs, language, tokens.settings) : spelled(pipe, inputs));
+      const { text, isCut } = await (pipe.model.config.is_encoder_decoder ? generated(pipe, inputs, language, tokens.settings) : spelled(pipe, inputs));
+      if (isCut) warning = "A part of the recording is missing from the text: the model reached its length limit there.";
       segments.push({ text: text.trim(), start, end });
       show({ segments });
     }
@@ -52,7 +52,7 @@ function features(pipe, sound) {
 // A model that gives a token or a blank for each frame (CTC). Its tokenizer merges repeats and drops blanks.
 async function spelled(pipe, inputs) {
   const ids = Array.from((await pipe.model(inputs)).logits[0], ({ data }) => argmax(data));
-  return pipe.tokenizer.decode(ids, { clean_up_tokenization_spaces: false }).replace(/\s+/g, " ");
+  return { text: pipe.tokenizer.decode(ids, { clean_up_tokenization_spaces: false }).replace(/\s+/g, " ") };
 }
 
 async function generated(pipe, inputs, language, { max_length }) {
@@ -75,10 +75,11 @@ async function generated(pipe, inputs, language, { max_length }) {
     ...{ do_sample: false, num_beams: 1, return_timestamps: false },
     ...{ suppress_tokens: null, begin_suppress_tokens: null, forced_bos_token_id: null, logits_processor: [restrict] },
     decoder_input_ids: [config.decoder_start_token_id ?? config.bos_token_id],
-    max_new_tokens: Math.min(first.length + NEW_TOKENS, max_length - 1),
+    max_new_tokens: Math.min(first.length + (config.max_new_tokens ?? Infinity), max_length - 1),
   });
-  const ids = sequences.tolist()[0].slice(1).map(Number).filter((id) => !list(config.eos_token_id).includes(id));
-  return ids.length ? pipe.tokenizer.decode(ids, { skip_special_tokens: true, clean_up_tokenization_spaces: false }) : "";
+  const all = sequences.tolist()[0].slice(1).map(Number), ids = all.filter((id) => !list(config.eos_token_id).includes(id));
+  const text = ids.length ? pipe.tokenizer.decode(ids, { skip_special_tokens: true, clean_up_tokenization_spaces: false }) : "";
+  return { text, isCut: ids.length === all.length };
 }
 
 // For each of the first steps, the only tokens allowed. Whisper first names the language that it hears, and is then

@@ -123,7 +123,10 @@ export class TextTokenizer {
 
   // A template spells out its own special tokens.
   #chat(messages) {
-    const { chat_template, chat_variables } = this.settings;
+    const { chat_template, chat_variables, control_tokens = [] } = this.settings;
+    // Python encodes such a token as plain text, which Transformers.js cannot do.
+    const spelled = control_tokens.find((token) => JSON.stringify(messages).includes(JSON.stringify(token).slice(1, -1)));
+    if (spelled) throw new Error(`The text holds ${spelled}, which would pass for the chat template's own token. Remove it.`);
     return this.#split(this.#cased(this.tokenizer.apply_chat_template(messages, { ...chat_variables, chat_template, tokenize: false })));
   }
 

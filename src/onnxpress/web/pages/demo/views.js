@@ -5,14 +5,14 @@ const HUES = [215, 140, 30, 290, 350, 180, 60];
 const SHOWN = 160; // characters of a label, and on each side of a marked span
 
 // `cutTo` is the model's text settings, if some text was cut to their limit. `readTo` is where in `text` that happened.
-export function view({ headline, boxed, bars, text, spans, segments, readTo, note, cutTo, warning = cutTo && unread(cutTo) }) {
+export function view({ headline, boxed, bars, text, spans, segments, readTo, note, cutTo, warning }) {
   return [
     headline && element("p", { className: "answer" }, headline),
     boxed && element("div", { className: "boxes" }, picture(boxed), ...bars.map(box)),
     bars && element("ol", { className: "bars" }, ...bars.map(bar)),
     text && element("p", { className: "passage", dir: "auto" }, ...(spans ? marked(text, spans, readTo) : [text])),
     segments && element("ol", { className: "segments" }, ...segments.map(segment)),
-    warning && element("p", { className: "warning" }, warning),
+    ...[cutTo && unread(cutTo), warning].map((words) => words && element("p", { className: "warning" }, words)),
     note && element("p", { className: "quiet" }, note),
   ].filter(Boolean);
 }

@@ -1,0 +1,35 @@
+"""The build options that make a bundle answer otherwise than the model's library does with the same folder."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from onnxpress.export.sentence_folder import SentenceFolder, pooling_modes, read_sentence_folder
+from onnxpress.export.source import SourceOptions
+from onnxpress.runtime.sample import Kind
+from onnxpress.runtime.tasks.task import Task
+
+
+def departures(options: SourceOptions, task: Task, folder: Path) -> tuple[str, ...]:
+    """Each is a phrase that names an option. It quotes no prompt, and no path."""
+    sentence = (
+        read_sentence_folder(folder)
+        if task.kind in (Kind.TEXT, Kind.PAIR) and (options.pooling or options.prompts or options.prompt_name)
+        else None
+    )
+    return tuple(_departures(options, sentence))
+
+
+def _departures(options: SourceOptions, sentence: SentenceFolder | None) -> Iterator[str]:
+    steps, text = (sentence.steps, sentence.text) if sentence else ((), {})
+    modes = [mode for step in steps if step.kind == "Pooling" for mode in pooling_modes(step.config)]
+    if options.pooling and modes and modes != [{"last": "lasttoken"}.get(options.pooling, options.pooling)]:
+        yield f"--pooling {options.pooling} replaces its pooling by {' and '.join(modes)}"
+    own, given = text.get("prompts", {}), options.prompts or {}
+    if any(own.get(name) and own[name] != prompt for name, prompt in given.items()):
+        yield "--prompts replaces one of its prompts"
+    if options.prompt_name and {**own, **given}.get(options.prompt_name) != text.get("prefix", ""):
+        yield "--prompt-name changes its default prompt"
+    if options.language:
+        yield "--language fixes the spoken language"

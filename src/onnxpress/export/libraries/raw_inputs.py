@@ -1,0 +1,56 @@
+"""How a library reads raw inputs. Nothing here may come from the code that prepares a bundle's inputs."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers.image_utils
+from PIL.Image import Image
+
+from onnxpress.export.preprocessors import load_tokenizer
+from onnxpress.runtime.processors.tokenization import NO_LIMIT
+from onnxpress.runtime.sample import Sample
+
+if TYPE_CHECKING:
+    from onnxpress.export.checkpoints.loading import Loaded
+
+_MOST_RESERVED_POSITIONS = 8
+
+
+def library_image(sample: Sample) -> Image:
+    given = sample.image
+    image: Image = transformers.image_utils.load_image(os.fspath(given) if isinstance(given, os.PathLike) else given)
+    return image
+
+
+def stated_length(length: int | None) -> int | None:
+    return int(length) if length and 0 < length < NO_LIMIT else None
+
+
+def library_tokenizer(loaded: Loaded) -> Any:
+    tokenizer = load_tokenizer(loaded.checkpoint)
+    tokenizer.model_max_length = usable_length(loaded, tokenizer.model_max_length)
+    if loaded.task.reads_offsets:  # the pipeline's windows work only from the left end
+        tokenizer.truncation_side = tokenizer.padding_side = "right"
+    return tokenizer
+
+
+def usable_length(loaded: Loaded, length: int) -> int:
+    """A tokenizer's limit, lowered only if the model cannot take that many tokens, since the library would fail."""
+    if (positions := stated_length(getattr(loaded.model.config, "max_position_embeddings", None))) is None:
+        return length
+    # Some models reserve their first positions. Running the embedding layer shows how many are left.
+    lengths = range(min(length, positions), max(positions - _MOST_RESERVED_POSITIONS, 0), -1)
+    return next((count for count in lengths if _embeds(loaded, count)), min(length, positions))
+
+
+def _embeds(loaded: Loaded, length: int) -> bool:
+    token = int(not getattr(loaded.model.config, "pad_token_id", 0))  # any token but padding, which takes no position
+    try:
+        with torch.no_grad(), loaded.reading():
+            loaded.model.base_model.embeddings(torch.full((1, length), token))
+    except Exception:  # the model's own code may raise anything, and some models have no such layer
+        return False
+    return True
