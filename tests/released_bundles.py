@@ -30,5 +30,7 @@ def assert_same(actual, expected):
 
 def assert_answers_as_it_did(kept):
     record = json.loads(kept.with_suffix(".json").read_bytes())
+    if kept.name == "transcriber" and kept.parent.name == "format-2":  # it was cut then too, and did not say so
+        record["predictions"][0] |= {"truncated": True, "finish_reason": "length"}
     with contextlib.chdir(kept.parent):
         assert_same([dataclasses.asdict(item) for item in onnxpress.run(kept, **record["call"])], record["predictions"])

@@ -44,6 +44,8 @@ def save_detector(folder, family="detr"):
     widths = {"embedding_size": 8, "hidden_sizes": [8, 16, 16, 16], "depths": [1] * 4, "out_features": stages}
     sizes = {f"{part}_{name}": size for part in ("encoder", "decoder") for name, size in _DETECTOR_SIZES.items()}
     size = {"shortest_edge": 64, "longest_edge": 112}
+    if family == "rt_detr_v2":
+        sizes |= {"encoder_in_channels": [16] * 3, "encoder_hidden_dim": 32, "decoder_in_channels": [32] * 3}
     if family == "yolos":
         config = transformers.YolosConfig(image_size=[64, 96], num_detection_tokens=6, **SIZES, **classes)
     else:
@@ -55,6 +57,11 @@ def save_detector(folder, family="detr"):
     for name, weight in model.named_parameters():  # as they start, all boxes are nearly the same
         if "backbone" not in name and weight.ndim > 1:
             torch.nn.init.normal_(weight, std=1 if "embed" in name or "tokens" in name else 0.15)
+    if family == "rt_detr_v2":  # it chooses its queries by score, and the scores tie until the batch norms are set
+        size = {"height": 96, "width": 96}
+        with torch.no_grad():
+            for _ in range(30):
+                model.train()(torch.rand(4, 3, 4, 4).repeat_interleave(24, 2).repeat_interleave(24, 3))
     model.save_pretrained(folder)
     kind = type(config).__name__.replace("V2", "").replace("Config", "ImageProcessor")
     (folder / "preprocessor_config.json").write_text(json.dumps({"image_processor_type": kind, "size": size}))

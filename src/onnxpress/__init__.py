@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from onnxpress.pipeline.verify import verify
     from onnxpress.runtime.model import load
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "OnnxpressError",
     "asgi_app",

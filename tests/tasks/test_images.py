@@ -22,7 +22,7 @@ IMAGES = [dummy_image(size, seed) for seed, size in enumerate([(200, 150), (77, 
 HAS_TIMM = importlib.util.find_spec("timm") is not None
 
 
-@pytest.mark.parametrize("family", ["detr", "conditional_detr", "yolos"])
+@pytest.mark.parametrize("family", ["detr", "conditional_detr", "yolos", "rt_detr_v2"])
 def test_boxes_are_the_pipelines(tmp_path, capsys, family):
     folder = save_detector(tmp_path / "model", family)
     result = onnxpress.build(folder, tmp_path / "out", precision="fp32,int8", samples=8, min_agreement=0.7)
