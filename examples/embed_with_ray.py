@@ -13,29 +13,26 @@ import site
 import tempfile
 from pathlib import Path
 
-os.environ["RAY_USAGE_STATS_ENABLED"] = "0"  # before Ray is imported
-
-import ray
-
 import onnxpress
 
 
 class Embedder:
-    def __init__(self, model: ray.ObjectRef, column: str) -> None:
-        self.model, self.column = ray.get(model), column
+    def __init__(self, model: onnxpress.Model, column: str) -> None:
+        self.model, self.column = model, column
 
     def __call__(self, batch: dict) -> dict:
         return {**batch, "vector": self.model.embed(batch[self.column].tolist())}
 
 
-def start_local_ray(home: str) -> None:
-    """Even with its usage reports off, Ray asks three clouds' metadata servers where it runs.
+def keep_ray_local(home: str) -> None:
+    """Ray reads these settings as it is imported.
 
-    It does not if the home folder describes a cluster, so its processes get a home of their own that does.
+    Unless clusters are switched off, it replaces 127.0.0.1 with the machine's outward address. And even with its usage
+    reports off, it asks three clouds' metadata servers where it runs, unless the home folder describes a cluster.
     """
     Path(home, "ray_bootstrap_config.yaml").write_text("{}", encoding="utf-8")
     os.environ.update(HOME=home, USERPROFILE=home, PYTHONUSERBASE=site.getuserbase())
-    ray.init("local", _node_ip_address="127.0.0.1", include_dashboard=False)
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # despite its name, it decides on Linux too
 
 
 def main() -> None:
@@ -52,14 +49,19 @@ def main() -> None:
 
     model = onnxpress.load(options.bundle, threads=1)  # Ray gives each worker one core
     with tempfile.TemporaryDirectory() as home:
+        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        if not options.address:
+            keep_ray_local(home)
+        import ray  # only now, with its settings made
+
         if options.address:
             ray.init(options.address)
         else:
-            start_local_ray(home)
+            ray.init("local", _node_ip_address="127.0.0.1", include_dashboard=False)
         workers = max(int(ray.cluster_resources()["CPU"]) - 1, 1)  # one core is left for reading and writing
         rows = ray.data.read_parquet(options.source).map_batches(
             Embedder,
-            fn_constructor_args=(ray.put(model), options.column),
+            fn_constructor_args=(model, options.column),
             batch_size=512,
             compute=ray.data.ActorPoolStrategy(size=workers),
         )

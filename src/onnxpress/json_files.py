@@ -1,7 +1,8 @@
-"""The JSON files of a checkpoint and of a bundle."""
+"""Read and write JSON: the files of a checkpoint and of a bundle, and results."""
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any
@@ -28,3 +29,16 @@ def write_json(path: Path, content: object) -> None:
     """The same bytes on every system."""
     path.parent.mkdir(exist_ok=True)
     path.write_bytes(f"{json.dumps(content, indent=2)}\n".encode())
+
+
+def strict_json(content: object, ensure_ascii: bool = True) -> str:
+    """JSON has no NaN or infinity, so those become null. A dataclass becomes its fields, any other object text."""
+    try:
+        return json.dumps(content, ensure_ascii=ensure_ascii, allow_nan=False, default=_plain)
+    except ValueError:
+        finite = json.loads(json.dumps(content, default=_plain), parse_constant=lambda name: None)
+        return json.dumps(finite, ensure_ascii=ensure_ascii)
+
+
+def _plain(value: object) -> object:
+    return vars(value) if dataclasses.is_dataclass(value) else str(value)

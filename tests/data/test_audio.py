@@ -77,7 +77,7 @@ def test_bad_recordings_are_refused_with_their_cause(tmp_path, monkeypatch):
     (tmp_path / "phone.m4a").write_bytes(b"\0\0\0 ftypM4A " * 9)
     monkeypatch.setattr(audio, "MAX_MINUTES", 1)
     causes = {"empty.wav": "is empty", "nan.wav": "NaN", "slow.wav": "samples a second", "long.wav": "longer than"}
-    for name, cause in {**causes, "phone.m4a": "ffmpeg", "gone.wav": "does not exist", "": "Cannot read"}.items():
+    for name, cause in {**causes, "phone.m4a": "damaged", "gone.wav": "does not exist", "": "Cannot read"}.items():
         with pytest.raises(OnnxpressError, match=f"item 1: .*{cause}"):
             read([tmp_path / name])
     for value, cause in (({"array": [0.1]}, "sampling_rate"), ({"array": ["a"], "sampling_rate": 8000}, "floats")):

@@ -16,8 +16,8 @@ def first(record, kind=roles.TEXTS, **columns):
 @pytest.mark.parametrize(
     ("names", "kind", "columns", "expected"),
     [
-        ([" TEXT ", "Text Pair"], roles.TEXTS, {}, (" TEXT ", "Text Pair")),
-        (["sentence2", "sentence1"], roles.TEXTS, {}, ("sentence1", "sentence2")),
+        ([" TEXT ", "Text Pair"], roles.TEXTS_OR_PAIRS, {}, (" TEXT ", "Text Pair")),
+        (["sentence2", "sentence1"], roles.TEXTS_OR_PAIRS, {}, ("sentence1", "sentence2")),
         (["content", "text"], roles.TEXTS, {}, ("text", None)),
         (["id", "document"], roles.TEXTS, {}, ("document", None)),
         (["context", "question"], roles.PAIRS, {}, ("question", "context")),
@@ -26,6 +26,8 @@ def first(record, kind=roles.TEXTS, **columns):
         (["a", "b", "text"], roles.PAIRS, {"Question": "B", "context": "a"}, ("b", "a")),
         (["text", "context"], roles.TEXTS, {"text_pair": ""}, ("text", None)),
         (["text", "context"], roles.TEXTS, {"text": "context"}, ("context", None)),
+        (["text1", "text2"], roles.TEXTS_OR_PAIRS, {"text": "text1"}, ("text1", None)),
+        (["tokens", "text"], roles.TEXTS, {}, ("text", None)),
     ],
 )
 def test_columns_get_their_roles(names, kind, columns, expected):
@@ -38,6 +40,8 @@ def test_columns_get_their_roles(names, kind, columns, expected):
     [
         ({"a": "x", "b": "y"}, roles.TEXTS, {}, "'a', 'b'. Pass --column text=NAME"),
         ({"review": "x", "content": "y"}, roles.TEXTS, {}, "More than one .* --column text=NAME"),
+        ({"query": "x", "document": "y"}, roles.SIMILAR_TEXTS, {}, "More than one .*'query', 'document'"),
+        ({"text": "x", "context": "y"}, roles.TEXTS_OR_PAIRS, {}, "one text or a pair"),
         ({"text": "x"}, roles.PAIRS, {}, "--column text_pair=NAME"),
         ({"text": "x"}, roles.TEXTS, {"label": "stars"}, "no column 'stars'"),
         ({"text": "x"}, roles.TEXTS, {"txet": "text"}, "Unknown column role"),
@@ -45,9 +49,9 @@ def test_columns_get_their_roles(names, kind, columns, expected):
         ("x", roles.TEXTS, {"text": "a"}, "no named columns"),
         ("x", roles.PAIRS, {}, "text_pair"),
         ({"text": "x", "label": [1, 2]}, roles.TEXTS, {}, "--column label= for none"),
-        ({"text": "x", "score": "high"}, roles.TEXTS, {}, "not a number"),
-        ({"text": "x", "score": "1,234"}, roles.TEXTS, {}, r"1\.234 or 1234"),
-        ({"tokens": ["a"], "tags": ["O", "O"]}, roles.TEXTS, {}, "1 tokens but 2 tags"),
+        ({"text": "x", "score": "high"}, roles.SIMILAR_TEXTS, {}, "not a number"),
+        ({"text": "x", "score": "1,234"}, roles.SIMILAR_TEXTS, {}, r"1\.234 or 1234"),
+        ({"tokens": ["a"], "tags": ["O", "O"]}, roles.TAGGED_TEXTS, {}, "1 tokens but 2 tags"),
         ({"tokens": "['a' ... 'z']"}, roles.TEXTS, {}, "not a complete list"),
     ],
 )
@@ -61,15 +65,17 @@ def test_labels_become_strings(one):
     assert first({"text": "a", "label_name": "good", "label": one}).label == "1"
 
 
-def test_cells_are_read_as_spreadsheets_write_them(read_file):
+def test_cells_are_read_as_spreadsheets_write_them(tmp_path):
     rows = "a;TRUE;0,5\nb;1,0;3,800\nc;#N/A;NA\nd;none;\N{MINUS SIGN}1\ne;007;\uff14\n"
-    found = [(sample.label, sample.score) for sample in read_file("a.csv", "text;label;score\n" + rows).samples]
+    (tmp_path / "a.csv").write_text("text;label;score\n" + rows, encoding="utf-8")
+    columns = roles.Columns(roles.Kind.TEXT, ("text", "label", "score"))
+    found = [(sample.label, sample.score) for sample in read_samples(tmp_path / "a.csv", columns, {}, 9).samples]
     assert found == [("1", 0.5), ("1", 3.8), (None, None), ("none", -1), ("007", 4)]
 
 
 @pytest.mark.parametrize("words", [["a", "b's"], np.array(["a", "b's"]), "a b's", '["a", "b\'s"]', "['a' \"b's\"]"])
 def test_tokens_make_the_text(words):
-    sample = first({"tokens": words, "ner_tags": [0, 3]})
+    sample = first({"tokens": words, "ner_tags": [0, 3]}, roles.TAGGED_TEXTS)
     assert (sample.text, sample.tokens, sample.tags) == ("a b's", ("a", "b's"), ("0", "3"))
 
 
@@ -78,7 +84,7 @@ def test_empty_rows_are_counted_and_unclear_labels_are_left_out():
     found = read_samples(rows, roles.TEXTS, {}, 9)
     assert (found.available, found.samples[0].label) == (1, None)
     assert "--column label=NAME" in found.notes[0]
-    assert "Skipped 3 of 4 rows" in found.notes[1]
+    assert "Skipped 3 of 4 rows" in found.notes[2]
 
 
 @pytest.mark.parametrize(

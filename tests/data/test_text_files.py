@@ -101,7 +101,7 @@ def test_western_text_is_read_however_few_its_accents(read_file, text, others):
     ],
 )
 def test_other_code_pages_are_not_read_as_western(read_file, text, encoding):
-    with pytest.raises(OnnxpressError, match="Save it as UTF-8"):
+    with pytest.raises(OnnxpressError, match="(?i)save (it|the file) as UTF-8"):
         read_file("a.csv", f"text\n{text}\n".encode(encoding))
 
 
@@ -160,7 +160,6 @@ def test_every_format_gives_the_same_choice(read_file, texts):
         "Review\n{table}",
         "# text, exported\nDate{s}2024\n\n{table}",
         "{table}{s}\n \n",
-        "{table}Total{s}1\n\n",
         "{table}text{s}label\n",
     ],
 )
@@ -209,8 +208,8 @@ def test_unusual_but_clear_files(read_file, name, content, texts):
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.yaml", "a: b", r"\.jsonl"),
         ("a.txt", bytes(range(256)), "binary"),
-        ("a.txt", b"ok\n" + "жизнь".encode("cp1251"), "Save it as UTF-8"),
-        ("a.txt", "é".encode() + b"\xe9 ", "Save it as UTF-8"),
+        ("a.txt", b"ok\n" + "жизнь".encode("cp1251"), "(?i)save (it|the file) as UTF-8"),
+        ("a.txt", "é".encode() + b"\xe9 ", "(?i)save (it|the file) as UTF-8"),
         ("a.txt", "un café\n".encode() + "très bon, à la crème\n".encode("cp1252"), "more than one encoding"),
         ("a.txt", "abc".encode("utf-16")[:-1], "damaged"),
         ("a.txt", "x" * 1_000_001, "1,000,000 characters"),

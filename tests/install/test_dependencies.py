@@ -13,7 +13,6 @@ ROOT = Path(__file__).parents[2]
 # Where the module is named otherwise.
 DISTRIBUTIONS = {"PIL": "pillow", "google": "protobuf", "pydantic_core": "pydantic", "yaml": "pyyaml"}
 NOT_IMPORTED = {
-    "onnxscript",  # torch.onnx.export needs it
     "sentencepiece",  # Transformers needs it for a checkpoint that has spiece.model and no tokenizer.json
     "python-multipart",  # Starlette needs it for uploads
 }

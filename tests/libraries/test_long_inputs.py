@@ -124,9 +124,8 @@ def test_a_file_is_chunked_in_flat_memory_up_to_the_limit(tmp_path, monkeypatch)
         return most
 
     assert peak(20) < 1.3 * peak(3)
-    monkeypatch.setattr(audio, "MAX_STREAMED_MINUTES", 2)
     with pytest.raises(onnxpress.OnnxpressError, match="longer than 2 minutes"):
-        next(audio.audio_blocks(tmp_path / "long.wav"))
+        next(audio.audio_blocks(tmp_path / "long.wav", 2))
 
 
 def test_a_long_recording_is_heard_whole_with_timestamps(tmp_path, built, capsys):

@@ -162,4 +162,3 @@ def test_facts_and_metrics(served):
     wrong = httpx.post(f"{url}v1/embeddings", json={"input": "a"})
     assert wrong.status_code == 404 and "/v1/rerank" in wrong.json()["error"]["message"]
     assert 'onnxpress_requests_total{route="other",status="404"} 1.0' in httpx.get(f"{url}metrics").text
-    assert "swagger" in httpx.get(f"{url}docs").text

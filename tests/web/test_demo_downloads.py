@@ -1,5 +1,6 @@
 """The demo page when downloads go wrong."""
 
+import re
 import threading
 
 import pytest
@@ -56,3 +57,19 @@ def test_a_download_that_stops_halfway_is_named(page, ranker, monkeypatch, stall
         over.set()
         assert said == f"Could not download {MODEL}: {reason}."
         assert page.is_visible("#retry") and not page.is_visible("#progress")
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "reason"),
+    [
+        (MODEL, lambda content: content[:-100], "it is cut short"),
+        (MODEL, lambda content: content[:-100] + bytes(100), "it is damaged"),
+        ("tokenizer.json", lambda content: content[:-100], "it is (damaged or )?cut short"),
+    ],
+)
+def test_a_spoiled_file_is_named(page, ranker, name, spoil, reason):
+    host = Host(ranker)
+    host.instead[name] = spoil(next(ranker.rglob(name)).read_bytes())
+    with serve_site(host) as server:
+        page.goto(server.url)
+        assert re.match(f"Could not download {name}: {reason}", status(page))

@@ -283,3 +283,10 @@ def test_the_cards_snippet_gives_pythons_score_for_a_long_pair(page, ranker):
         logit = page.evaluate(script, [library, paths])
     (score,) = pythons_scores(ranker, LONG, ["Paris is in France."])  # the sigmoid of its logit
     assert logit == pytest.approx(np.log(score / (1 - score)), abs=1e-4)
+
+
+def test_a_recording_that_cannot_be_decoded_is_named(harness, page, tmp_path):
+    (tmp_path / "memo.wav").write_bytes(b"RIFF" + bytes(99))
+    with visit(harness, page, built(save_wav2vec2(tmp_path / "m")), takes_text=False):
+        page.set_input_files("input[type=file]", tmp_path / "memo.wav")
+        page.get_by_text("memo.wav is not a recording").wait_for()

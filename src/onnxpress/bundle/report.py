@@ -14,7 +14,7 @@ from onnxpress.bundle.layer_chart import layer_bars
 from onnxpress.bundle.previews import first_numbers, thumbnail
 from onnxpress.bundle.templating import fill
 from onnxpress.bundle.trade_chart import trade_chart
-from onnxpress.bundle.verdict import next_command, remarks, summary
+from onnxpress.bundle.verdict import next_command, remarks, summary, way_out
 from onnxpress.evaluation.evaluator import MovedSample
 from onnxpress.figures import left_alone
 from onnxpress.results import BuildResult, Prediction
@@ -51,7 +51,8 @@ def write_report(folder: Path, result: BuildResult, command: str, moved: Mapping
         style_hash=Markup(base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()),
         summaries={file.precision: summary(result, file) for file in result.files},
         remarks=list(remarks(result)),
-        next_command=next_command(result, "OUTPUT"),
+        next_command=None if result.passed is False else next_command(result, "."),
+        way_out=way_out(result),
         layer_bars=layer_bars,
         trade_chart=trade_chart,
         left_alone=left_alone,

@@ -11,14 +11,6 @@ from onnxpress.runtime.sample import Kind
 from onnxpress.runtime.tasks import find_task
 from onnxpress.runtime.verification import none_failed
 
-_INPUTS = {
-    Kind.TEXT: '"some text"',
-    Kind.PAIR: '--query "a question" "some text"',
-    Kind.IMAGE: "photo.jpg",
-    Kind.AUDIO: "sound.wav",
-    Kind.FEED: "inputs.npz",
-}
-
 
 def summary(result: BuildResult, file: FileReport) -> str:
     """One file's verdict as a sentence, without its full stop."""
@@ -93,13 +85,25 @@ def pruning_hint(result: BuildResult) -> str | None:
     return None
 
 
-def next_command(result: BuildResult, bundle: str) -> str:
+def way_out(result: BuildResult) -> str | None:
+    """What to do about a bundle that did not pass."""
     if result.passed is None:
-        return f"onnxpress verify MODEL {bundle} --data FILE"
-    if not result.passed:
-        is_inexact = any(check.passed is False for check in (*result.checks, *result.library_checks))
-        return f"open {bundle}/report.html" if is_inexact else f"onnxpress build MODEL -o {bundle} --precision auto"
-    if result.target == "web":
+        return "Check it with `onnxpress verify`, given the original model, this bundle and --data."
+    if result.passed:
+        return None
+    is_inexact = any(check.passed is False for check in (*result.checks, *result.library_checks))
+    return "See the failed checks in report.html." if is_inexact else "Build it again with --precision auto."
+
+
+def next_command(result: BuildResult, bundle: str) -> str:
+    """A command that runs as it stands, for a bundle that has not failed. `bundle` is spelled for a shell."""
+    if result.passed and result.target == "web":
         return f"onnxpress serve {bundle}"
-    inputs = '"Paris is the [MASK] of France."' if result.task == "fill-mask" else _INPUTS[find_task(result.task).kind]
+    inputs = {
+        Kind.TEXT: None if result.task == "fill-mask" else '"some text"',
+        Kind.PAIR: '--query "a question" "some text"',
+        Kind.IMAGE: f"{bundle}/reference/0.png" if result.passed else None,
+    }.get(find_task(result.task).kind)
+    if inputs is None:
+        return f"onnxpress serve {bundle}"  # its /docs page has an example, and takes the user's own files
     return f"onnxpress run {bundle} {inputs}"

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from typer import Context
 
+from onnxpress.json_files import strict_json
 from onnxpress.progress import Progress
 from onnxpress.text import printable
 
@@ -61,7 +61,7 @@ def forward(function: Callable[..., Any], context: Context, animated: bool = Tru
 def show(result: Any, as_json: bool, inputs: Sequence[str] = ()) -> None:
     if as_json:
         plain = list(map(dataclasses.asdict, result)) if isinstance(result, list) else dataclasses.asdict(result)
-        print(json.dumps(plain, default=str))
+        print(strict_json(plain))
         return
 
     from onnxpress.cli.rendering import render

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxpress.graph.edit import CACHED_ATTENTION, kind
 from onnxpress.graph.normalize import finish
-from onnxpress.graph.ports import cache_pairs, keep_all_logits_by_default
+from onnxpress.graph.ports import LONGEST_KEY, cache_pairs, keep_all_logits_by_default
 from onnxpress.graph.shapes import Shapes
 from onnxpress.graph.writing import WRITER_KEY
 from onnxpress.quantization.apply import apply_plan
@@ -38,13 +38,14 @@ def finished(
     if settings.target.on_wasm:
         fuse_skips(model)  # while the shapes that it needs are known: quantized matmuls hide them
     shapes, weights = Shapes(model), find_weights(model)
+    longest = float(model.metadata_props.pop(LONGEST_KEY, "inf"))
     has_our_cache = any(kind(node) == CACHED_ATTENTION for node in model.graph)
     in_pieces = settings.independent_rows and settings.target is CPU and quantizes_activations(settings)
     matmul_weights = sum(weight.tensor.size for weight in weights if weight.has(Role.MATMUL))
     tokens = tokens_in_a_row(model, shapes, matmul_weights) if in_pieces else None
     plan = plan or plain_plan(weights, settings)
     apply_plan(model, plan, settings, shapes if settings.target.runtime_operators else None)
-    lower(model, settings.target, exact=not any(choice.scheme for choice in plan.values()))
+    lower(model, settings.target, exact=not any(choice.scheme for choice in plan.values()), longest=longest)
     inner = [value for node in model.graph for value in node.outputs if not value.is_graph_output()]
     for value in inner:  # rewrites change the shapes inside the graph, and runtimes work those out for themselves
         value.shape = None

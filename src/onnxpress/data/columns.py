@@ -64,20 +64,20 @@ def known_keys(given: Mapping[str, str]) -> frozenset[str]:
 def find_columns(
     names: Sequence[str], wanted: Columns, given: Mapping[str, str], origin: str, notes: list[str]
 ) -> dict[str, str]:
-    """The name of the column for each role that has one."""
+    """The name of the column for each role that has one. Where two could be meant, the user must choose."""
     kind = wanted.kind
     found = {role: _given_column(name, role, names, origin) for role, name in given.items() if name}
     if kind is Kind.PAIR and not given.keys() & {"text", "text_pair"}:
         found |= _query_and_text(_unused(names, found))
     for role in wanted.roles:
-        if role in given or role in found or (role == "tags" and "tokens" not in found):
+        if role in given or role in found or not _is_looked_for(role, wanted, given, found, names):
             continue
-        fitting = _fitting(role, kind, _unused(names, found), found)
+        fitting = _fitting(role, wanted, _unused(names, found), given)
         if len(fitting) == 1:
             found[role] = fitting[0]
         elif fitting:
             problem = f"More than one column of {origin} could be the {role}: {_listed(fitting)}."
-            if role in REQUIRED_ROLES[kind]:
+            if role in REQUIRED_ROLES[kind] or role == "text_pair":
                 raise OnnxpressError(f"{problem} Its columns are {_listed(names)}. Pass --column {role}=NAME.")
             notes.append(f"{problem} None was used; choose one with --column {role}=NAME.")
     for role in REQUIRED_ROLES[kind]:
@@ -86,12 +86,38 @@ def find_columns(
                 f"No column of {origin} looks like the {role}. Its columns are {_listed(names)}. "
                 f"Pass --column {role}=NAME or, if those are values, add a header row that names the columns."
             )
-    if kind is Kind.TEXT and "text_pair" not in given and name_key(found.get("text_pair", "")) in _keys(_PASSAGES):
-        notes.append(
-            f"The column {found['text_pair']!r} was read as the second text of a pair. "
-            "To leave it out, pass --column text_pair= with no name."
+    if kind is Kind.TEXT and "text_pair" not in given:
+        _refuse_a_doubtful_pair(found, origin)
+    used = {role: name for role, name in found.items() if role in wanted.roles}
+    notes.append(f"Columns used: {', '.join(f'{name[:40]!r} as {role}' for role, name in used.items())}.")
+    return used
+
+
+def _is_looked_for(
+    role: str, wanted: Columns, given: Mapping[str, str], found: Mapping[str, str], names: Sequence[str]
+) -> bool:
+    if role == "tokens":  # beside a text, a column of that name is usually a count
+        has_tags = "tags" in given or bool(_called(_USUAL_NAMES["tags"], names))
+        has_only_tokens = all(name_key(name) in ("tokens", "id") for name in names)
+        return (has_tags and "tags" in wanted.roles) or ("text" not in found and (has_tags or has_only_tokens))
+    if role == "text_pair" and wanted.kind is Kind.TEXT:
+        return "text" not in given and (wanted.takes_pairs or _scores_pairs(wanted, given, names))
+    return role != "tags" or "tokens" in found
+
+
+def _scores_pairs(wanted: Columns, given: Mapping[str, str], names: Sequence[str]) -> bool:
+    """Whether the data rates the similarity of two texts, by which an embedder is scored."""
+    return "score" in wanted.roles and bool(given.get("score") or _called(_USUAL_NAMES["score"], names))
+
+
+def _refuse_a_doubtful_pair(found: Mapping[str, str], origin: str) -> None:
+    """A passage beside a query is the second text of a pair. Beside any other text, it may be only background."""
+    first, second = found.get("text", ""), found.get("text_pair", "")
+    if _called(_PASSAGES, [second]) and not _called(_QUERIES, [first]):
+        raise OnnxpressError(
+            f"{origin} has the columns {_listed([first, second])}, and this model takes one text or a pair. Pass "
+            f"--column text={first} for that text alone, or --column text_pair={second} for pairs."
         )
-    return {role: name for role, name in found.items() if role in wanted.roles}
 
 
 def position_of(name: str, names: Sequence[str], where: str) -> int | None:
@@ -132,13 +158,16 @@ def _query_and_text(names: Sequence[str]) -> dict[str, str]:
     return {"text": queries[0], "text_pair": texts[0]} if len(queries) == len(texts) == 1 else {}
 
 
-def _fitting(role: str, kind: Kind, names: Sequence[str], found: Mapping[str, str]) -> list[str]:
-    fitting = _called(role, names) or _called(_USUAL_NAMES[role], names)
-    if fitting:
-        return fitting
-    if role == "text" and kind is Kind.TEXT and "tokens" not in found:
-        return _called(_PASSAGES, names)
-    return _called(_TEXTS, names) if role == "text_pair" and kind is Kind.PAIR else []
+def _fitting(role: str, wanted: Columns, names: Sequence[str], given: Mapping[str, str]) -> list[str]:
+    if exact := _called(role, names):
+        return exact
+    usual = _called(_USUAL_NAMES[role], names)
+    if role == "text" and wanted.kind is Kind.TEXT:
+        reads_two = wanted.takes_pairs or _scores_pairs(wanted, given, names)
+        if reads_two or not usual:
+            return usual or _called(_PASSAGES, names)
+        return _called(f"{_USUAL_NAMES['text']} {_USUAL_NAMES['text_pair']}", names)
+    return usual or (_called(_TEXTS, names) if role == "text_pair" and wanted.kind is Kind.PAIR else [])
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -17,7 +17,7 @@ from onnxpress.errors import OnnxpressError
 from onnxpress.runtime.media.audio import Recording
 from onnxpress.runtime.sample import Columns, Kind
 
-_ROLES = {Kind.TEXT: ("tokens", "text"), Kind.PAIR: ("text",), Kind.IMAGE: ("image",), Kind.AUDIO: ("audio",)}
+_ROLES = {Kind.TEXT: ("text", "tokens"), Kind.PAIR: ("text",), Kind.IMAGE: ("image",), Kind.AUDIO: ("audio",)}
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class InputRow:
 def input_rows(
     data: Data, kind: Kind, takes_pairs: bool, columns: Mapping[str, str], notes: list[str]
 ) -> Iterator[InputRow]:
-    wanted = Columns(kind, ("id", *_ROLES.get(kind, ()), *["text_pair"] * takes_pairs))
+    wanted = Columns(kind, ("id", *_ROLES.get(kind, ()), *(["text_pair"] if takes_pairs else [])), takes_pairs)
     given = given_columns(columns, wanted)
     if idle := [role for role, name in given.items() if name and (role not in wanted.roles or kind is Kind.FEED)]:
         raise OnnxpressError(f"This model reads no column as {idle[0]}. Leave out --column {idle[0]}=...")

@@ -6,7 +6,6 @@ import csv
 import dataclasses
 import functools
 import itertools
-import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,7 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from onnxpress.data.ids import id_column_type, kinds_of_id, plain_id, text_id
 from onnxpress.errors import OnnxpressError
+from onnxpress.json_files import strict_json
 from onnxpress.results import Prediction
 
 _FORMULA = re.compile(
@@ -23,6 +24,10 @@ _FORMULA = re.compile(
 )  # how a cell starts that a spreadsheet would compute
 _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
 _ROW_GROUP = 2048
+_GUARDED_IDS = (
+    "Some ids start as a spreadsheet's formulas do, and were written with a ' in front. A .jsonl or .parquet output "
+    "keeps them unchanged."
+)
 
 
 @dataclass(frozen=True)
@@ -32,16 +37,21 @@ class OutputRow:
     error: str
 
 
-Writer = Callable[[Path, Iterator[OutputRow]], None]
+Notes = dict[str, None]  # sentences for the user, each once
+Writer = Callable[[Path, Iterator[OutputRow], Notes], None]
 
 
-def writer_for(output: Path, field: str) -> Writer:
-    """`field` is the one of a prediction that holds the task's answer."""
+def writer_for(output: Path, field: str, id_kinds: Sequence[object] = ()) -> Writer:
+    """`field` is the one of a prediction that holds the task's answer. `id_kinds` are from `kinds_of_id`, if known."""
     suffix = output.suffix.lower()
     if suffix == ".npy" and field not in ("vector", "score"):
         raise OnnxpressError("A .npy file holds only an embedder's vectors or a ranker's scores. Write .jsonl instead.")
-    writers: dict[str, Writer] = {".jsonl": _write_lines, ".csv": _write_csv, ".parquet": _write_parquet}
-    writers[".npy"] = functools.partial(_write_array, field=field)
+    writers: dict[str, Writer] = {
+        ".jsonl": _write_lines,
+        ".csv": _write_csv,
+        ".parquet": functools.partial(_write_parquet, id_kinds=id_kinds),
+        ".npy": lambda path, rows, notes: _write_array(path, rows, field),
+    }
     if suffix not in writers:
         raise OnnxpressError(f"The name of {output} does not tell its format. End it in one of: {', '.join(writers)}.")
     return writers[suffix]
@@ -59,7 +69,7 @@ def _records(rows: Iterator[OutputRow]) -> tuple[list[str], Iterator[dict[str, A
             {name: _plain(value) for name, value in vars(row.prediction).items()} if row.prediction else {}
         )
         values |= {name: values["labels"][0][name] for name in best if values.get("labels")}
-        values |= {"id": _plain_id(row.id), "error": row.error.encode(errors="replace").decode() or None}
+        values |= {"id": plain_id(row.id), "error": row.error.encode(errors="replace").decode() or None}
         return {name: values.get(name) for name in names}
 
     return names, map(record, rows)
@@ -78,31 +88,36 @@ def _plain(value: object) -> object:
     return [vars(item) for item in value] if isinstance(value, tuple) and is_records else value
 
 
-def _plain_id(value: object) -> int | float | str | None:
-    value = value.item() if isinstance(value, np.generic) else value
-    return value if value is None or isinstance(value, int | float) else str(value).encode(errors="replace").decode()
-
-
-def _write_lines(path: Path, rows: Iterator[OutputRow]) -> None:
+def _write_lines(path: Path, rows: Iterator[OutputRow], notes: Notes) -> None:
+    # The handler writes half of a surrogate pair as an escape, which is valid inside a JSON string.
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
-        file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in _records(rows)[1])
+        for record in _records(rows)[1]:
+            file.write(strict_json(record | {"id": text_id(record["id"], notes)}, ensure_ascii=False) + "\n")
 
 
-def _write_csv(path: Path, rows: Iterator[OutputRow]) -> None:
+def _write_csv(path: Path, rows: Iterator[OutputRow], notes: Notes) -> None:
     names, records = _records(rows)
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)  # a spreadsheet may also split at ; or a tab
         writer.writerow(names)
-        writer.writerows(map(_cell, record.values()) for record in records)
+        for record in records:
+            record["id"] = text_id(record["id"], notes)
+            if _is_formula(record["id"]):
+                notes[_GUARDED_IDS] = None
+            writer.writerow(map(_cell, record.values()))
+
+
+def _is_formula(value: object) -> bool:
+    return isinstance(value, str) and bool(_FORMULA.match(value)) and not _NUMBER.fullmatch(value)
 
 
 def _cell(value: object) -> object:
-    if isinstance(value, str):
-        return f"'{value}" if _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, tuple | list | dict) else value
+    if isinstance(value, tuple | list | dict):
+        return strict_json(value, ensure_ascii=False)
+    return f"'{value}" if _is_formula(value) else value
 
 
-def _write_parquet(path: Path, rows: Iterator[OutputRow]) -> None:
+def _write_parquet(path: Path, rows: Iterator[OutputRow], notes: Notes, id_kinds: Sequence[object]) -> None:
     try:
         import pyarrow
         import pyarrow.parquet
@@ -110,20 +125,23 @@ def _write_parquet(path: Path, rows: Iterator[OutputRow]) -> None:
         raise OnnxpressError(f"Writing {path.name} needs pyarrow. Run: pip install pyarrow") from None
     names, records = _records(rows)
     group = list(itertools.islice(records, _ROW_GROUP))
-    has_numbers = all(type(r["id"]) is int and abs(r["id"]) < 2**63 for r in group if r["id"] is not None)
-    schema = _schema(pyarrow, names, has_numbers)
+    kinds = kinds_of_id([*id_kinds, *(record["id"] for record in group)])
+    if (id_type := id_column_type(pyarrow, kinds)) is None:
+        notes["No Parquet type holds all the ids, so they were written as text. A .jsonl output keeps them."] = None
+    schema = _schema(pyarrow, names, id_type)
     with pyarrow.parquet.ParquetWriter(path, schema) as writer:
         while group:
+            if id_type and id_column_type(pyarrow, kinds_of_id([*kinds, *(r["id"] for r in group)])) != id_type:
+                raise OnnxpressError("The later ids are of another type than the first ones. Make them all one type.")
             for record in group:
-                if has_numbers and not isinstance(record["id"], int | None):
-                    raise OnnxpressError("The ids are partly whole numbers and partly not. Make them all one kind.")
-                record["id"] = record["id"] if has_numbers or record["id"] is None else str(record["id"])
-                record |= {"outputs": json.dumps(record["outputs"])} if record.get("outputs") else {}
+                if record["id"] is not None and (id_type is None or isinstance(record["id"], str)):
+                    record["id"] = str(text_id(record["id"], notes)).encode(errors="backslashreplace").decode()
+                record |= {"outputs": strict_json(record["outputs"])} if record.get("outputs") else {}
             writer.write_table(pyarrow.Table.from_pylist(group, schema))
             group = list(itertools.islice(records, _ROW_GROUP))
 
 
-def _schema(arrow: Any, names: Sequence[str], has_numbers: bool) -> Any:
+def _schema(arrow: Any, names: Sequence[str], id_type: Any) -> Any:
     """Stated, since the first rows may have no entity or box to infer it from."""
     text, number, whole = arrow.string(), arrow.float64(), arrow.int64()
 
@@ -131,7 +149,7 @@ def _schema(arrow: Any, names: Sequence[str], has_numbers: bool) -> Any:
         return arrow.list_(arrow.struct(fields))
 
     types = {
-        "id": whole if has_numbers else text,
+        "id": id_type or text,
         "score": number,
         "labels": records(label=text, score=number),
         "spans": records(text=text, start=whole, end=whole, score=number, label=text),

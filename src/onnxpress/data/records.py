@@ -18,8 +18,8 @@ from onnxpress.data import values
 from onnxpress.data.columns import REQUIRED_ROLES, find_columns, name_key, position_of
 from onnxpress.data.rows import Row, shown
 from onnxpress.errors import OnnxpressError
-from onnxpress.runtime.media.audio import Recording, decode_audio, open_audio
-from onnxpress.runtime.media.images import decode_image, open_image
+from onnxpress.runtime.media.audio import Recording, open_audio
+from onnxpress.runtime.media.images import needs_converting, open_image
 from onnxpress.runtime.media.values import as_audio, as_image
 from onnxpress.runtime.sample import Columns, Kind, Sample
 
@@ -83,12 +83,21 @@ class RecordReader:
 
     def _usable(self, rows: Iterator[Row]) -> Iterator[_Usable]:
         total, skipped, first_skipped, required = 0, 0, "", REQUIRED_ROLES[self.wanted.kind]
+        unsupported: list[str] = []
         for row, positions, _ in self.with_roles(rows):
+            if row.values and isinstance(row.values[0], Path) and needs_converting(row.values[0]):
+                unsupported.append(row.values[0].as_posix())
+                continue
             total += 1
             if not self.missing(fields := self.fields(row, positions)):
                 yield _Usable(row, total, fields)
             else:
                 skipped, first_skipped = skipped + 1, first_skipped or row.where
+        if unsupported:
+            way_out = f"{len(unsupported):,} (first: {unsupported[0]}). Save them as JPEG or PNG."
+            if not total:
+                raise OnnxpressError(f"All images of {self.origin} are in formats that cannot be read: {way_out}")
+            self.notes.append(f"Skipped images in formats that cannot be read: {way_out}")
         needed = " or ".join(required)
         if skipped == total:
             example = ", ".join(f'"{role}": "..."' for role in required)
@@ -169,19 +178,15 @@ def _sample(usable: _Usable) -> Sample:
 
 
 def _checked_image(image: Path | Image | bytes) -> Path | Image:
-    if isinstance(image, bytes):
-        return decode_image(image, "stored there")
-    if isinstance(image, Image):
+    if isinstance(image, bytes | Image):
         return open_image(image)
     open_image(path := located(image))
     return path.absolute()
 
 
 def _checked_audio(audio: Path | Recording | bytes) -> Path | Recording:
-    if isinstance(audio, bytes):
-        return decode_audio(audio, "stored there")
-    if isinstance(audio, Recording):
-        return audio
+    if isinstance(audio, bytes | Recording):
+        return open_audio(audio)
     open_audio(path := located(audio))
     return path.absolute()
 

@@ -16,8 +16,8 @@ from onnxpress.runtime.tensors import Array
 DUMMY = "made-up"  # the origin of such samples, as results name it
 _IMAGE_SIDE = 224
 _SPECIAL_IDS = 4  # tokenizers put padding and the like first
-_LONGEST_CHECK = 2048
 _FIRST_FRAME, _FRAME = 400, 320  # samples: a waveform's length is counted in the usual frames, of 20 ms at 16 kHz
+LONGEST_BATCH = 2048  # tokens in each of a trial's two rows
 
 _RealTokens = Callable[[int, int], Array]  # for so many rows of such a length, which positions are not padding
 
@@ -54,8 +54,10 @@ def unseen_cases(specs: Sequence[InputSpec], max_length: int) -> list[Case]:
     batch = next((spec.shape[0] for spec in specs if len(spec.shape) > 1), "")
     marking = [spec for spec in specs if is_mask(spec.name) or spec.padding is not None]
     length = next((spec.shape[1] for spec in marking if len(spec.shape) == 2), "")
-    longest = min(max_length, _LONGEST_CHECK)
+    longest = min(max_length, LONGEST_BATCH)
     wanted = [(1, 1, ""), (2, 13, ""), (5, 23, "right"), (4, 17, "left"), (2, 11, "holes"), (2, longest, "right")]
+    if max_length > longest:  # one row, since the original may need memory for each pair of tokens
+        wanted, longest = [*wanted, (1, max_length, "")], max_length
     if not has_length(specs) and not marking:
         wanted = [(1, 1, ""), (2, 1, "")]
     cases = []

@@ -13,7 +13,7 @@ import numpy as np
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.evaluation.checks import CLOSE_DB, Trial, make_trial, only_outputs, output_db
-from onnxpress.evaluation.dummy_inputs import Case, make_feed, unseen_cases
+from onnxpress.evaluation.dummy_inputs import LONGEST_BATCH, Case, make_feed, unseen_cases
 from onnxpress.export.source import LARGEST_TRIED, Assumption, Export, Source
 from onnxpress.graph.ports import InputSpec
 from onnxpress.runtime.generation.decoder import Generator
@@ -23,6 +23,7 @@ from onnxpress.runtime.shape_limits import ShapeLimit, is_known
 from onnxpress.runtime.tensors import OpenFile, Runner, sqnr
 
 _LONG, _FAR_POSITION = 256, 7000
+_LONGEST_IF_SMALL, _SMALL_BYTES = 8192, 700_000_000  # ModernBERT-base takes about a minute for so many tokens
 
 
 def with_an_answer(trial: Trial, original: Runner) -> Trial:
@@ -61,6 +62,11 @@ class Original:
         return only_outputs(run, self.outputs) if self.outputs else run
 
 
+def longest_tried(source: Source) -> int:
+    """The most tokens to check a model at. A decoder's first call holds a score for each pair of them."""
+    return _LONGEST_IF_SMALL if source.size <= _SMALL_BYTES and not source.processor.generates else LONGEST_BATCH
+
+
 def source_trials(source: Source, export: Export, original: Runner, longest: int = sys.maxsize) -> list[Trial]:
     if feeds := source.processor.trial_feeds():
         return [make_trial(name, feed, original) for name, feed in feeds.items()]
@@ -73,7 +79,10 @@ def source_trials(source: Source, export: Export, original: Runner, longest: int
         if _is_tried(source, item, longest):
             suspects.setdefault(Case.of(source.inputs, item.broken_at), item.description)
     paddings = source.paddings
-    trials = shape_trials(source.inputs, original, min(usual_longest, longest), pad_id, paddings, suspects)
+    tried = min(usual_longest, longest, longest_tried(source))
+    trials = shape_trials(source.inputs, original, tried, pad_id, paddings, suspects)
+    if text is not None and tried < text.max_length:
+        trials.append(Trial(f"beyond {tried:,} tokens", {}, None, "the original would take too long"))
     return trials + [
         make_trial("the example inputs", feed, original, paddings) for feed in filter(None, [source.example])
     ]

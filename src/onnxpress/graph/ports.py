@@ -15,6 +15,7 @@ from onnxpress.runtime.padding import is_mask
 
 TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 BATCH, LENGTH = "batch_size", "sequence_length"
+LONGEST_KEY = "onnxpress.longest"  # in the metadata of a graph that is being built: the most tokens that it can take
 _Names = list[int | str]
 
 

@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from onnxpress.data.ids import kinds_of_id
 from onnxpress.data.inputs import InputRow, input_rows
 from onnxpress.data.outputs import OutputRow, writer_for
 from onnxpress.data.reading import Data
@@ -28,7 +29,7 @@ def run_in_bulk(
 ) -> RunResult:
     processor, notes = model.processor, list[str]()
     processor.refuse_idle_options(call)
-    write = writer_for(output, processor.task.usage.field)
+    writer_for(output, field := processor.task.usage.field)  # a wrong name is refused before the data is read
     _refuse_replacing(output, model.bundle.folder, data)
 
     def rows(notes: list[str]) -> Iterator[InputRow]:
@@ -37,11 +38,15 @@ def run_in_bulk(
         return input_rows(data, kind, takes_pairs, columns, notes)
 
     with replacing(output) as unfinished:
-        progress("Counting the rows", None)  # it also finds a damaged file before the long work
-        total = sum(1 for _ in rows([])) if isinstance(data, str | os.PathLike) else None
-        tally = _Tally()
-        write(unfinished, tally.counted(_answered(model, rows(notes), call, total, progress)))
-    failures, distinct_notes = tuple(tally.failures), tuple(dict.fromkeys(notes))
+        total, id_kinds, tally, written = None, list[object](), _Tally(), dict[str, None]()
+        if isinstance(data, str | os.PathLike):
+            progress("Counting the rows", None)  # it also finds a damaged file before the long work
+            count = itertools.count()
+            id_kinds = kinds_of_id(row.id for row, _ in zip(rows([]), count, strict=False))
+            total = next(count)
+        answered = tally.counted(_answered(model, rows(notes), call, total, progress))
+        writer_for(output, field, id_kinds)(unfinished, answered, written)
+    failures, distinct_notes = tuple(tally.failures), tuple(dict.fromkeys([*notes, *written]))
     return RunResult(output, tally.rows, tally.failed, tally.truncated, failures, distinct_notes, tally.unfinished)
 
 

@@ -10,9 +10,11 @@ from onnxpress.errors import OnnxpressError, check_range, needing_an_extra
 from onnxpress.progress import Progress, silent
 from onnxpress.runtime.bundle import Bundle, open_bundle
 from onnxpress.runtime.manifest import PAGE
+from onnxpress.runtime.media.decoding import import_decoder
 from onnxpress.runtime.model import open_model
+from onnxpress.runtime.sample import Kind
+from onnxpress.runtime.tasks import find_task
 from onnxpress.runtime.verification import fixed_files
-from onnxpress.service.limits import Limits
 from onnxpress.targets import WEB
 from onnxpress.web.runtime import cached_runtime, has_own_runtime, local_runtime
 
@@ -21,6 +23,8 @@ with needing_an_extra("Serving", "serve"):
     from starlette.applications import Starlette
 
     from onnxpress.service.app import make_app
+    from onnxpress.service.limits import Limits
+    from onnxpress.service.turns import Pauses
     from onnxpress.web.server import LOOPBACK, Server
     from onnxpress.web.site import Site, file_inside, is_loopback, only_for_this_machine, site_route
 
@@ -44,10 +48,14 @@ def asgi_app(
 
     Without `api_key`, the key is ONNXPRESS_API_KEY if that is set.
     """
-    limits, key = Limits(as_bytes(max_body, "--max-body"), max_inputs, max_queue, batch_tokens), _key(api_key)
+    takes_arrays = find_task(open_bundle(as_path(bundle)).manifest.task).kind is Kind.FEED
+    limits = Limits.of(as_bytes(max_body, "--max-body"), max_inputs, max_queue, batch_tokens, takes_arrays)
+    key, pauses = _key(api_key), Pauses()
     progress("Loading the model", None)
-    model = open_model(bundle, precision, provider, threads)
-    return make_app(model, _demo_site(model.bundle, progress), limits, key, __version__)
+    model = open_model(bundle, precision, provider, threads, pauses.around)
+    if model.processor.task.kind is Kind.AUDIO:
+        import_decoder()  # or the server would start, and then refuse every request
+    return make_app(model, pauses, _demo_site(model.bundle, progress), limits, key, __version__)
 
 
 def serve(

@@ -49,7 +49,15 @@ class Opened:
     run: Runner
 
 
-def open_model(bundle: PathLike, precision: str | None, provider: Names, threads: int | None) -> Opened:
+def open_model(
+    bundle: PathLike,
+    precision: str | None,
+    provider: Names,
+    threads: int | None,
+    wrap: Callable[[Engine], Engine] = lambda engine: engine,
+) -> Opened:
+    """`wrap` is applied to the engine of each of the model's files."""
+
     def read(opened: Bundle) -> Opened:
         name = precision or opened.default_precision
         if not precision and opened.manifest.models[name].passed is False:
@@ -64,7 +72,7 @@ def open_model(bundle: PathLike, precision: str | None, provider: Names, threads
 
         def open_file(path: Path) -> Engine:
             session = Session(path, as_providers(provider), threads, lasting=True)
-            return LimitedEngine(session, opened.manifest.limits) if opened.manifest.limits else session
+            return wrap(LimitedEngine(session, opened.manifest.limits) if opened.manifest.limits else session)
 
         return Opened(opened, name, processor, processor.open(opened.model_path(name), open_file))
 

@@ -32,10 +32,14 @@ class Columns:
     """What a task reads from a data file: the kind of its inputs, and the role of each column that it can use."""
 
     kind: Kind
-    roles: tuple[str, ...] = ()
+    roles: tuple[str, ...] = ()  # in the order in which their columns are looked for
+    takes_pairs: bool = False  # the model reads one text or a pair
 
 
-TEXTS = Columns(Kind.TEXT, ("tokens", "tags", "text", "text_pair", "label", "score"))
+TEXTS = Columns(Kind.TEXT, ("text", "tokens", "label"))
+TEXTS_OR_PAIRS = Columns(Kind.TEXT, ("text", "tokens", "text_pair", "label"), takes_pairs=True)
+SIMILAR_TEXTS = Columns(Kind.TEXT, ("text", "tokens", "text_pair", "score"))
+TAGGED_TEXTS = Columns(Kind.TEXT, ("text", "tokens", "tags"))
 PAIRS = Columns(Kind.PAIR, ("text", "text_pair", "label", "score"))
 IMAGES = Columns(Kind.IMAGE, ("image", "label"))
 SPEECH = Columns(Kind.AUDIO, ("audio", "transcript"))
@@ -46,9 +50,9 @@ ARRAYS = Columns(Kind.FEED)
 class Sample:
     text: str | None = None
     text_pair: str | None = None
-    image: Path | Image | None = None
+    image: Path | Image | bytes | None = None  # a file is decoded only when its turn comes
     feed: Mapping[str, npt.NDArray[Any]] | None = None  # with a batch axis
-    audio: Path | Recording | None = None
+    audio: Path | Recording | bytes | None = None
     candidates: tuple[str, ...] | None = None  # labels to choose among, in place of the model's own
     template: str | None = None  # makes a hypothesis of a candidate
     is_query: bool = False  # for a model that encodes queries and documents differently

@@ -27,6 +27,7 @@ from onnxpress.runtime.tensors import Array, TensorType
 ort.disable_telemetry_events()
 
 _FATAL_ONLY = 4  # errors reach us as exceptions; logged as well, they would land in the user's terminal
+_USUAL_TOKENS = 2048  # a batch has no more, unless it is one long text
 _NUMPY_TYPES: dict[str, np.dtype[np.generic]] = {
     f"tensor({name})": np.dtype({"float": "float32", "string": "object"}.get(name, name))
     for name in (
@@ -44,7 +45,7 @@ class Session:
     def __init__(
         self, model: Path | bytes, providers: Sequence[str] = (), threads: int | None = None, lasting: bool = False
     ) -> None:
-        self.name = _name(model)
+        self.name, self._lasting = _name(model), lasting
         threads = _checked_threads(threads)
         chosen = list(dict.fromkeys(map(find_provider, providers))) or [CPU_PROVIDER]
         file = _File.at(model) if isinstance(model, Path) else None
@@ -73,9 +74,17 @@ class Session:
                 for name, port in {**self.inputs, **self._optional}.items()
                 if name in feed
             }
-            return dict(zip(self.outputs, session.run(None, own), strict=True))
+            return dict(zip(self.outputs, session.run(None, own, self._options_for(own)), strict=True))
         except Exception as error:
             raise OnnxpressError(f"{self.name} fails on this input: {' '.join(str(error).split())[:400]}") from error
+
+    def _options_for(self, feed: Mapping[str, Array]) -> ort.RunOptions | None:
+        """ONNX Runtime keeps the memory of its largest call for good, unless it is told to give it back."""
+        if not self._lasting or "input_ids" not in feed or feed["input_ids"].size <= _USUAL_TOKENS:
+            return None
+        options = ort.RunOptions()
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        return options
 
     def left_to_cpu(self) -> list[PlacedNode]:
         """The nodes that the providers asked for did not take. Arithmetic on shapes is among them by design."""

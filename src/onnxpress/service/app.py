@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable
 
 from fastapi import APIRouter, Depends, FastAPI, Request
@@ -14,13 +15,15 @@ from starlette.responses import Response
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.runtime.model import Opened
-from onnxpress.runtime.processors.processor import Processor
+from onnxpress.runtime.processors.processor import Call, Processor
 from onnxpress.service import chat, embeddings, predicting, reranking, transcriptions
+from onnxpress.service.docs import add_docs
 from onnxpress.service.gate import Gate
 from onnxpress.service.limits import Limits
 from onnxpress.service.metrics import Metrics
 from onnxpress.service.pool import Pool
 from onnxpress.service.refusals import RefusalError, refusal
+from onnxpress.service.turns import Pauses
 from onnxpress.web.site import Site, site_route
 
 _PROTOCOLS: dict[str, Callable[[Pool, str], APIRouter]] = {
@@ -30,29 +33,34 @@ _PROTOCOLS: dict[str, Callable[[Pool, str], APIRouter]] = {
     "text-generation": chat.routes,
 }
 _FAULTS_SHOWN = 3
+_REWORDED = {"extra_forbidden": "this field is not supported, and might have changed the answer. Leave it out"}
 
 
-def make_app(model: Opened, site: Site | None, limits: Limits, api_key: str | None, version: str) -> FastAPI:
-    """`site` has a web bundle's demo page."""
+def make_app(
+    model: Opened, pauses: Pauses, site: Site | None, limits: Limits, api_key: str | None, version: str
+) -> FastAPI:
+    """`model`'s engines were opened inside `pauses.around`. `site` has a web bundle's demo page."""
     metrics, task = Metrics(), model.processor.task.name
-    pool, name = Pool(model.processor, model.run, limits, metrics), model.bundle.manifest.source
+    pool, name = Pool(model.processor, model.run, pauses, limits, metrics), model.bundle.manifest.source
     app = FastAPI(
         title=f"onnxpress: {task}",
         version=version,
+        docs_url=None,
         redoc_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
-        swagger_ui_parameters={"validatorUrl": None},
     )
     routers = [routes(pool, name) for routes in filter(None, (_PROTOCOLS.get(task), predicting.routes))]
     answering = [getattr(route, "path", "") for router in routers for route in router.routes]
     for router in (*routers, _facts(model, answering, limits, metrics, version)):
         app.include_router(router, dependencies=[Depends(HTTPBearer(auto_error=False))] if api_key else None)
         metrics.routes |= {getattr(route, "path", "") for route in router.routes}
+    add_docs(app, model)
     if site is not None:
         app.router.routes.append(site_route(site))
 
     async def refuse(request: Request, error: Exception) -> Response:
         status, message = _explained(error)
+        message = _with_field_names(message, request.scope["path"])
         hint = f". This {task} model answers POST {', '.join(answering)}." * (status in (404, 405))
         return refusal(request.scope["path"], status, message + hint)
 
@@ -105,10 +113,23 @@ def _inputs(processor: Processor) -> dict[str, object]:
     return {**lengths, "labels": processor.labels, "options": processor.options}
 
 
+def _with_field_names(message: str, path: str) -> str:
+    """The runtime's messages name a call's options as the command's flags. A client knows them as JSON fields."""
+
+    def as_field(flag: re.Match[str]) -> str:
+        name = flag[1].replace("-", "_")
+        if name not in Call.__dataclass_fields__:
+            return flag[0]
+        return f"`{'max_tokens' if name == 'max_new_tokens' and path.endswith('/completions') else name}`"
+
+    return re.sub(r"--([a-z-]+)", as_field, message)
+
+
 def _explained(error: Exception) -> tuple[int, str]:
     if isinstance(error, RequestValidationError):  # its own form would quote the input
         faults = (
-            f"{'.'.join(map(str, fault['loc']))[:100]}: {fault['msg']}" for fault in error.errors()[:_FAULTS_SHOWN]
+            f"{'.'.join(map(str, fault['loc']))[:100]}: {_REWORDED.get(fault['type'], fault['msg'])}"
+            for fault in error.errors()[:_FAULTS_SHOWN]
         )
         return 400, "; ".join(faults) + "."
     if isinstance(error, HTTPException):

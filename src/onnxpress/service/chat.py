@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import json
-import threading
 import time
 import uuid
 from collections.abc import AsyncIterator, Mapping
@@ -16,6 +15,7 @@ from pydantic import Field
 from starlette.responses import Response, StreamingResponse
 
 from onnxpress.errors import OnnxpressError
+from onnxpress.results import Prediction
 from onnxpress.runtime.processors.chat import ChatTemplate
 from onnxpress.runtime.processors.generation import GeneratingProcessor
 from onnxpress.runtime.processors.processor import Call
@@ -24,11 +24,13 @@ from onnxpress.service.pool import Answered, Pool
 
 
 class TextPart(Body):
+    ignored = ("cache_control",)
     type: Literal["text"]
     text: str
 
 
 class Message(Body):
+    ignored = ("annotations", "refusal")  # clients send a reply back as they got it
     role: Literal["system", "developer", "user", "assistant"]
     content: str | Items[TextPart]
     name: str | None = None
@@ -38,10 +40,20 @@ class Message(Body):
 
 
 class StreamOptions(Body):
+    ignored = ("include_obfuscation",)
     include_usage: bool | None = None
 
 
 class ChatRequest(Body):
+    ignored = (
+        *Body.ignored,
+        "store",
+        "service_tier",
+        "safety_identifier",
+        "prompt_cache_key",
+        "prompt_cache_retention",
+        "parallel_tool_calls",
+    )
     messages: Items[Message] = Field(min_length=1)
     model: ModelName = None
     stream: bool | None = None
@@ -66,6 +78,9 @@ class ChatRequest(Body):
     logprobs: Literal[False] | None = None
     logit_bias: dict[str, Any] | None = Field(None, max_length=0)
     tools: list[Any] | None = Field(None, max_length=0)
+    tool_choice: Literal["none", "auto"] | None = None
+    top_logprobs: Literal[0] | None = None
+    modalities: list[Literal["text"]] | None = None
     functions: list[Any] | None = Field(None, max_length=0)
     response_format: dict[Literal["type"], Literal["text"]] | None = None
 
@@ -77,6 +92,8 @@ def routes(pool: Pool, name: str) -> APIRouter:
     @router.post("/v1/chat/completions")
     async def chat_completions(request: ChatRequest) -> Response:
         """The next message of a conversation. What is left out follows the model's generation_config.json."""
+        if processor.tokenizer.template is None:
+            raise OnnxpressError("This model has no chat template that works. Send plain texts to /predict.")
         conversation = [_turn(message) for message in request.messages]
         call = Call(
             chat_template_kwargs=_template_variables(request, processor.tokenizer.template),
@@ -98,8 +115,8 @@ def routes(pool: Pool, name: str) -> APIRouter:
         if request.stream:
             with_usage = bool(request.stream_options and request.stream_options.include_usage)
             return await _streamed(pool, conversation, call, head | {"object": "chat.completion.chunk"}, with_usage)
-        answered = await pool.answer([conversation], call)
-        prediction = answered.predictions[0]
+        answered = await pool.answer([conversation], call, lambda item: item)
+        prediction = answered.parts[0]
         message = {"role": "assistant", "content": prediction.text}
         choice = {"index": 0, "message": message, "finish_reason": prediction.finish_reason, "logprobs": None}
         return json_response(head | {"object": "chat.completion", "choices": [choice], "usage": _usage(answered)})
@@ -125,22 +142,20 @@ def _template_variables(request: ChatRequest, template: ChatTemplate | None) -> 
     return {**(request.chat_template_kwargs or {}), "reasoning_effort": request.reasoning_effort}
 
 
-def _usage(answered: Answered) -> dict[str, int]:
-    written = answered.predictions[0].new_tokens or 0
+def _usage(answered: Answered[Prediction]) -> dict[str, int]:
+    written = answered.parts[0].new_tokens or 0
     return {"prompt_tokens": answered.tokens, "completion_tokens": written, "total_tokens": answered.tokens + written}
 
 
 async def _streamed(
     pool: Pool, conversation: object, call: Call, head: Mapping[str, object], with_usage: bool
 ) -> Response:
-    loop, pieces, has_gone = asyncio.get_running_loop(), asyncio.Queue[str | None](), threading.Event()
+    loop, pieces = asyncio.get_running_loop(), asyncio.Queue[str | None]()
 
     def on_text(number: int, piece: str) -> None:
-        if has_gone.is_set():  # raising is what stops the model
-            raise OnnxpressError("The client has gone.")
         loop.call_soon_threadsafe(pieces.put_nowait, piece)
 
-    def on_done(task: asyncio.Task[Answered]) -> None:
+    def on_done(task: asyncio.Task[Answered[Prediction]]) -> None:
         pieces.put_nowait(None)
         if not task.cancelled():
             task.exception()  # marks it as seen, in case nobody is left to read it
@@ -149,9 +164,16 @@ async def _streamed(
         choice = {"index": 0, "delta": delta, "finish_reason": finish_reason, "logprobs": None}
         return f"data: {json.dumps({**head, 'choices': [choice]})}\n\n"
 
-    task = asyncio.create_task(pool.answer([conversation], dataclasses.replace(call, on_text=on_text)))
+    task = asyncio.create_task(
+        pool.answer([conversation], dataclasses.replace(call, on_text=on_text), lambda item: item)
+    )
     task.add_done_callback(on_done)
-    if (first := await pieces.get()) is None:
+    try:
+        first = await pieces.get()
+    except asyncio.CancelledError:  # the client has gone
+        task.cancel()
+        raise
+    if first is None:
         task.result()  # a bad request still gets its own status, since nothing has been sent yet
 
     async def events() -> AsyncIterator[str]:
@@ -161,13 +183,13 @@ async def _streamed(
                 if piece:
                     yield event({"content": piece})
             answered = task.result()
-            yield event({}, answered.predictions[0].finish_reason)
+            yield event({}, answered.parts[0].finish_reason)
             if with_usage:
                 yield f"data: {json.dumps({**head, 'choices': [], 'usage': _usage(answered)})}\n\n"
             yield "data: [DONE]\n\n"
         except OnnxpressError as error:
             yield f"data: {json.dumps({'error': {'message': str(error), 'type': 'server_error'}})}\n\n"
         finally:
-            has_gone.set()
+            task.cancel()
 
     return StreamingResponse(events(), media_type="text/event-stream", headers={"Cache-Control": "no-store"})

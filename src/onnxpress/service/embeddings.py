@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import itertools
 from typing import Literal
 
 import numpy as np
@@ -14,7 +15,7 @@ from onnxpress.errors import OnnxpressError
 from onnxpress.results import Prediction
 from onnxpress.runtime.processors.processor import Call
 from onnxpress.runtime.tasks.scoring import unit
-from onnxpress.service.bodies import Body, Items, ModelName, json_response
+from onnxpress.service.bodies import Body, Items, ModelName, json_bytes, json_list_response
 from onnxpress.service.pool import Pool
 
 
@@ -24,6 +25,7 @@ class EmbeddingsRequest(Body):
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = Field(None, ge=1, description="Keep the first so many. A unit vector stays one.")
     prompt_name: str | None = Field(None, description="One of the model's named prompts. OpenAI has no such field.")
+    input_type: str | None = Field(None, description="Other providers' name for prompt_name.")
 
 
 def routes(pool: Pool, name: str) -> APIRouter:
@@ -38,13 +40,22 @@ def routes(pool: Pool, name: str) -> APIRouter:
                 "`input` must hold texts, since token ids would be another tokenizer's. In LangChain, set "
                 "check_embedding_ctx_length=False."
             )
-        answered = await pool.answer(texts, Call(prompt_name=request.prompt_name))
-        data = [
-            {"object": "embedding", "index": index, "embedding": _encoded(item, request), "truncated": item.truncated}
-            for index, item in enumerate(answered.predictions)
-        ]
+        if request.input_type and request.prompt_name not in (None, request.input_type):
+            raise OnnxpressError("`input_type` and `prompt_name` name two prompts. Keep one of them.")
+        settings, indices = pool.processor.text_settings, itertools.count()
+        if request.input_type and settings and request.input_type not in settings.prompts:
+            known = ", ".join(settings.prompts) or "it has none"
+            raise OnnxpressError(f"`input_type` must be one of this model's prompts ({known}), or be left out.")
+
+        def entry(item: Prediction) -> bytes:
+            vector = _encoded(item, request)
+            return json_bytes(
+                {"object": "embedding", "index": next(indices), "embedding": vector, "truncated": item.truncated}
+            )
+
+        answered = await pool.answer(texts, Call(prompt_name=request.prompt_name or request.input_type), entry)
         usage = {"prompt_tokens": answered.tokens, "total_tokens": answered.tokens}
-        return json_response({"object": "list", "data": data, "model": request.model or name, "usage": usage})
+        return json_list_response("data", answered.parts, object="list", model=request.model or name, usage=usage)
 
     return router
 

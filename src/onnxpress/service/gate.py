@@ -13,7 +13,8 @@ from onnxpress.service.limits import Limits
 from onnxpress.service.metrics import Metrics
 from onnxpress.service.refusals import RefusalError, refusal
 
-_OPEN_PATHS = ("/health", "/docs", "/openapi.json")  # they tell nothing of the model but its task
+_OPEN_PATHS = ("/health", "/docs", "/openapi.json")  # they tell only the model's task, and an example of its input
+_GONE = 499  # as nginx counts a request whose client left
 _BODY_SECONDS = 60  # a client that stalls would hold its place in the queue
 
 
@@ -30,7 +31,7 @@ class Gate:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        began, path, status = time.perf_counter(), scope["path"].removeprefix(scope.get("root_path", "")), 500
+        began, path, status = time.perf_counter(), scope["path"].removeprefix(scope.get("root_path", "")), _GONE
 
         async def noting_status(message: Message) -> None:
             nonlocal status
@@ -42,6 +43,9 @@ class Gate:
             await (self._queued if scope["method"] == "POST" else self._app)(scope, receive, noting_status)
         except RefusalError as error:
             await refusal(path, error.status, str(error))(scope, receive, noting_status)
+        except Exception:
+            status = 500
+            raise
         finally:
             self._metrics.count(path, status, time.perf_counter() - began)
 
@@ -61,14 +65,42 @@ class Gate:
         self._requests += 1
         try:
             if await self._read(receive, parts):
-                body = [{"type": "http.request", "body": b"".join(parts)}]
-
-                async def again() -> Message:
-                    return body.pop() if body else await receive()
-
-                await self._app(scope, again, send)
+                parts[:] = [b"".join(parts)]
+                if not dict(scope["headers"]).get(b"content-type", b"").lower().startswith(b"multipart/"):
+                    self._limits.refuse_many_items(parts[0])
+                await self._until_gone(scope, parts[0], receive, send)
         finally:
             self._requests, self._bytes = self._requests - 1, self._bytes - sum(map(len, parts))
+
+    async def _until_gone(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        """Run the route, and cancel it if its client leaves before the answer is complete."""
+        unread, is_complete = [{"type": "http.request", "body": body}], False
+        gone = asyncio.ensure_future(receive())  # after the body, the only message is the disconnect
+
+        async def again() -> Message:
+            return unread.pop() if unread else await asyncio.shield(gone)
+
+        async def noting_the_end(message: Message) -> None:
+            nonlocal is_complete
+            is_complete = message["type"] == "http.response.body" and not message.get("more_body")
+            await send(message)
+
+        try:
+            async with asyncio.timeout(None) as deadline:
+
+                def give_up(_: object) -> None:
+                    if not is_complete:
+                        deadline.reschedule(0)
+
+                gone.add_done_callback(give_up)
+                try:
+                    await self._app(scope, again, noting_the_end)
+                finally:
+                    is_complete = True
+                    gone.cancel()
+        except TimeoutError:
+            if not deadline.expired():
+                raise
 
     async def _read(self, receive: Receive, parts: list[bytes]) -> bool:
         """The whole body, into `parts`. False if the client has gone."""

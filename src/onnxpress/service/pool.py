@@ -1,83 +1,125 @@
-"""Pool waiting requests into batches. One thread runs the model, and takes whatever waits as soon as it is free."""
+"""Pool waiting requests into batches. One batch runs at a time, and a long one pauses between its model's calls."""
 
 from __future__ import annotations
 
 import asyncio
-import collections
+import contextlib
 import dataclasses
 import threading
-from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.results import Prediction
 from onnxpress.runtime.processors.processor import Call, Processor
 from onnxpress.runtime.processors.text import MAX_TOKENS
-from onnxpress.runtime.sample import Sample
+from onnxpress.runtime.sample import Kind, Sample
 from onnxpress.runtime.tensors import Runner
 from onnxpress.service.limits import Limits
+from onnxpress.service.media import measured
 from onnxpress.service.metrics import Metrics
-from onnxpress.service.refusals import RefusalError
+from onnxpress.service.turns import Pauses, Turn
 
 _MEDIA_TOKENS = 512  # what an image or a recording counts as
-_MOST_INPUTS = 256  # in one batch
+_MOST_INPUTS, _MOST_CHUNKS = 256, 4  # in one batch
+_SLICE_SECONDS = 0.05  # for which a batch runs before it lets others in
+# A paused batch keeps its memory, so only so many may be under way. The last lane is kept for short inputs.
+_LANES = 4
+_SHORT_CHARACTERS, _SHORT_SECONDS = 20_000, 60
+Part = TypeVar("Part")
 
 
 @dataclass
-class Answered:
-    predictions: list[Prediction] = field(default_factory=list)
+class Answered(Generic[Part]):
+    parts: list[Part] = field(default_factory=list)  # one for each input
     tokens: int = 0  # in the inputs
 
 
 @dataclass(eq=False)
 class _Job:
-    """One request."""
+    """One request. Its future is cancelled when its client has gone."""
 
     items: Sequence[object]
     call: Call
-    answered: Answered = field(default_factory=Answered)
+    keep: Callable[[Prediction], Any]
+    is_short: bool
+    answered: Answered[Any] = field(default_factory=Answered)
+    answer_bytes: int = 0
     taken: int = 0
-    future: Future[Answered] = field(default_factory=Future)
+    future: Future[Answered[Any]] = field(default_factory=Future)
+
+    def end(self, error: Exception | None = None) -> None:
+        with contextlib.suppress(InvalidStateError):  # it has been cancelled meanwhile
+            self.future.set_exception(error) if error else self.future.set_result(self.answered)
+
+
+_Batch = dict[_Job, list[Sample]]
+
+
+class _AbandonedError(Exception):
+    """Every client of the batch has gone."""
 
 
 class Pool:
-    def __init__(self, processor: Processor, run: Runner, limits: Limits, metrics: Metrics) -> None:
-        self.processor, self._run, self._limits, self._metrics = processor, run, limits, metrics
-        self._waiting: collections.deque[_Job] = collections.deque()
-        self._lock = threading.Lock()
-        self._worker = ThreadPoolExecutor(1, "onnxpress")  # its thread starts with the first request, so after a fork
+    def __init__(self, processor: Processor, run: Runner, pauses: Pauses, limits: Limits, metrics: Metrics) -> None:
+        """`run` must have been opened with its engines inside `pauses.around`."""
+        self.processor, self._run, self._pauses, self.limits, self._metrics = processor, run, pauses, limits, metrics
+        self._waiting: list[_Job] = []  # those that no batch under way has a part of
+        self._lock, self._turn, self._workers = threading.Lock(), Turn(), 0
+        self._threads = ThreadPoolExecutor(_LANES, "onnxpress")  # they start with the first request, so after a fork
 
-    async def answer(self, items: Sequence[object], call: Call) -> Answered:
-        """`items` are what a loaded model takes, but never paths."""
-        if len(items) > self._limits.max_inputs:
-            raise RefusalError(413, f"A request may have at most {self._limits.max_inputs:,} inputs. Split it.")
+    async def answer(self, items: Sequence[object], call: Call, keep: Callable[[Prediction], Part]) -> Answered[Part]:
+        """`items` are what a loaded model takes, but never paths. Only what `keep` makes of a prediction is held."""
+        self.limits.refuse_many_inputs(len(items))
         self.processor.refuse_idle_options(call)
         if not items:
             return Answered()
-        job = _Job(items, dataclasses.replace(call, batch_size=_MOST_INPUTS))
-        job.future.set_running_or_notify_cancel()
+        kind = self.processor.task.kind
+        if kind in (Kind.IMAGE, Kind.AUDIO):
+            extent = await asyncio.to_thread(measured, items, kind, self.limits)
+            is_short = kind is Kind.IMAGE or extent <= _SHORT_SECONDS
+        else:
+            is_short = not isinstance(items, list) or _characters(items) <= _SHORT_CHARACTERS
+        size = _MOST_CHUNKS if kind is Kind.AUDIO else _MOST_INPUTS
+        job = _Job(items, dataclasses.replace(call, batch_size=size), keep, is_short)
         with self._lock:
             self._waiting.append(job)
-        self._worker.submit(self._work)
+            self._start_worker(unless=1)
         return await asyncio.wrap_future(job.future)
 
-    def _work(self) -> None:
-        while self._waiting:
-            if batch := self._next_batch():
-                self._run_batch(batch)
-            with self._lock:
-                # A long request goes to the back after each batch, so that it holds up no short one.
-                unfinished = (job for job in self._waiting if not job.future.done())
-                self._waiting = collections.deque(sorted(unfinished, key=batch.__contains__))
+    def _start_worker(self, unless: int) -> None:
+        """With the lock held: start a worker unless so many are at work."""
+        if self._workers < unless and self._waiting:
+            self._workers += 1
+            self._threads.submit(self._work, self._turn.reserve())
 
-    def _next_batch(self) -> dict[_Job, list[Sample]]:
-        """From the first request, and from later ones with the same options for as long as there is room."""
+    def _work(self, place: object) -> None:
+        with self._turn.taken(place):
+            while jobs := self._take_jobs():
+                if batch := self._fill_batch(jobs):
+                    self._run_batch(batch)
+                with self._lock:  # a long request goes to the back after each batch, so that it holds up no short one
+                    self._waiting += [job for job in batch if not job.future.done()]
+                self._turn.pass_on()
+
+    def _take_jobs(self) -> list[_Job]:
+        """The first request, and later ones with the same options. A worker that gets none has ended."""
         with self._lock:
-            jobs = list(self._waiting)
-        pools = self._limits.batch_tokens > 0 and not self.processor.generates
-        room, batch = self._limits.batch_tokens or MAX_TOKENS, dict[_Job, list[Sample]]()
-        for job in (job for job in (jobs if pools else jobs[:1]) if job.call == jobs[0].call):
+            self._waiting = [job for job in self._waiting if not job.future.done()]
+            jobs = [job for job in self._waiting if job.is_short or self._workers < _LANES]
+            if not jobs:
+                self._workers -= 1
+                return []
+        # A long document or recording goes by itself, since all in one batch wait for its end.
+        pools = self.limits.batch_tokens > 0 and not self.processor.generates and jobs[0].is_short
+        return [job for job in jobs if job.is_short and job.call == jobs[0].call] if pools else jobs[:1]
+
+    def _fill_batch(self, jobs: Sequence[_Job]) -> _Batch:
+        room, batch = self.limits.batch_tokens or MAX_TOKENS, _Batch()
+        for job in jobs:
             try:
                 while room > 0 and job.taken < len(job.items):
                     sample = self.processor.sample(job.items[job.taken], job.call)
@@ -87,23 +129,61 @@ class Pool:
                     room -= tokens or _MEDIA_TOKENS
             except Exception as error:  # whatever it is, it belongs to this request alone
                 named = isinstance(error, OnnxpressError) and len(job.items) > 1
-                job.future.set_exception(OnnxpressError(f"Input {job.taken}: {error}") if named else error)
+                job.end(OnnxpressError(f"Input {job.taken}: {error}") if named else error)
                 batch.pop(job, None)
+        with self._lock:
+            self._waiting = [job for job in self._waiting if job not in batch]
         return batch
 
-    def _run_batch(self, batch: dict[_Job, list[Sample]]) -> None:
+    def _run_batch(self, batch: _Batch) -> None:
         first, samples = next(iter(batch)), [sample for own in batch.values() for sample in own]
+        self._pauses.before_call = self._pause_for(batch)
         try:
             predictions = iter(self.processor.predict(self._run, samples, first.call))
+        except _AbandonedError:
+            return
         except Exception as error:
             if len(batch) == 1:
-                first.future.set_exception(error)
+                first.end(error)
             for job in batch if len(batch) > 1 else ():  # only the request that is at fault is to fail
                 self._run_batch({job: batch[job]})
             return
         self._metrics.batches.observe(len(samples))
         for job, own in batch.items():
-            job.answered.predictions += [next(predictions) for _ in own]
-            if job.taken == len(job.items):
-                self._metrics.tokens.inc(job.answered.tokens)
-                job.future.set_result(job.answered)
+            self._deliver(job, [next(predictions) for _ in own])
+
+    def _pause_for(self, batch: _Batch) -> Callable[[], None]:
+        resumed = time.monotonic()
+
+        def pause() -> None:
+            nonlocal resumed
+            if time.monotonic() - resumed > _SLICE_SECONDS:
+                with self._lock:
+                    self._start_worker(unless=_LANES)
+                self._turn.pass_on()
+                resumed = time.monotonic()
+            if all(job.future.done() for job in batch):
+                raise _AbandonedError
+
+        return pause
+
+    def _deliver(self, job: _Job, predictions: Sequence[Prediction]) -> None:
+        try:
+            parts = list(map(job.keep, predictions))
+            job.answered.parts += parts
+            job.answer_bytes += sum(len(part) for part in parts if isinstance(part, bytes))
+            with self._lock:
+                others = sum(other.answer_bytes for other in self._waiting)
+            self.limits.refuse_large_answer(job.answer_bytes, others)
+        except Exception as error:
+            job.end(error)
+            return
+        if job.taken == len(job.items):
+            self._metrics.tokens.inc(job.answered.tokens)
+            job.end()
+
+
+def _characters(item: object) -> int:
+    if isinstance(item, list | tuple):
+        return sum(map(_characters, item))
+    return sum(map(_characters, item.values())) if isinstance(item, dict) else len(item) if isinstance(item, str) else 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import base64
 import binascii
 from typing import Any
@@ -15,7 +16,7 @@ from onnxpress.errors import OnnxpressError
 from onnxpress.results import Prediction
 from onnxpress.runtime.processors.processor import Call
 from onnxpress.runtime.sample import Kind
-from onnxpress.service.bodies import Items, json_response
+from onnxpress.service.bodies import Items, json_bytes, json_list_response
 from onnxpress.service.pool import Pool
 
 
@@ -59,16 +60,17 @@ def routes(pool: Pool, name: str) -> APIRouter:
         """One prediction for each input, in order."""
         call, inputs = Call(**request.model_dump(exclude={"inputs"})), request.inputs
         is_one = not isinstance(inputs, list) or pool.processor.is_one_input(inputs, call)
-        items = [_item(item, kind) for item in ([inputs] if is_one else inputs)]
-        return json_response({"predictions": (await pool.answer(items, call)).predictions})
+        given = [inputs] if is_one else inputs
+        pool.limits.refuse_many_inputs(len(given))
+        is_text = kind in (Kind.TEXT, Kind.PAIR)
+        items = list(given) if is_text else await asyncio.to_thread(lambda: [_decoded(item, kind) for item in given])
+        return json_list_response("predictions", (await pool.answer(items, call, json_bytes)).parts)
 
     return router
 
 
-def _item(given: object, kind: Kind) -> object:
-    """A processor would take a text for a path, unless its task reads texts."""
-    if kind in (Kind.TEXT, Kind.PAIR):
-        return given
+def _decoded(given: object, kind: Kind) -> object:
+    """Never a text, which a processor of images, sound or arrays would take for a path."""
     if kind is Kind.FEED:
         if not isinstance(given, dict):
             raise OnnxpressError("This model takes an object with a nested list for each of its inputs.")
@@ -76,7 +78,7 @@ def _item(given: object, kind: Kind) -> object:
     try:
         if isinstance(given, str):
             encoded = given.partition(",")[2] if given.startswith("data:") else given
-            return base64.b64decode("".join(encoded.split()), validate=True)
+            return base64.b64decode(encoded.encode().translate(None, b" \t\r\n"), validate=True)
     except (binascii.Error, ValueError):
         pass
     raise OnnxpressError("This model takes each file's content as base64. The server reads no path and no address.")

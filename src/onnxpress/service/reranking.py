@@ -49,17 +49,18 @@ def routes(pool: Pool, name: str) -> APIRouter:
             raise OnnxpressError(f"This model truncates on the {direction}. Leave out `truncation_direction`.")
         texts = request.texts or [_text(item, request.rank_fields or ["text"]) for item in request.documents or ()]
         pairs = _Pairs(request.query, texts, request.max_tokens_per_doc, processor)
-        predictions = (await pool.answer(pairs, Call(prompt_name=request.prompt_name))).predictions
+        predictions = (await pool.answer(pairs, Call(prompt_name=request.prompt_name), lambda item: item)).parts
         if request.truncate is False and any(item.truncated for item in predictions):
             raise RefusalError(413, "A text is too long for the model. Shorten it, or set `truncate` to true.")
         logits = [logit_of(item.score or 0, processor) for item in predictions]
         order = sorted(range(len(texts)), key=lambda index: -logits[index])[: request.top_n]
         scores = logits if request.raw_scores else sigmoid(np.array(logits)).tolist()
+        quotes = request.return_text or request.return_documents
         if request.texts is not None:
-            quoted = [{"text": text} if request.return_text else {} for text in texts]
+            quoted = [{"text": text} if quotes else {} for text in texts]
             return json_response([{"index": index, "score": scores[index], **quoted[index]} for index in order])
         results: list[dict[str, object]] = [{"index": index, "relevance_score": scores[index]} for index in order]
-        for index, result in zip(order, results, strict=True) if request.return_documents else ():
+        for index, result in zip(order, results, strict=True) if quotes else ():
             document = (request.documents or [])[index]
             result["document"] = {"text": texts[index]} | (document if isinstance(document, dict) else {})
         return json_response({"id": str(uuid.uuid4()), "results": results, "meta": {}})

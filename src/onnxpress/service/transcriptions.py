@@ -17,7 +17,7 @@ from onnxpress.service.pool import Pool
 
 
 class TranscriptionRequest(Body):
-    file: UploadFile = Field(description="WAV, FLAC, Ogg or MP3.")
+    file: UploadFile = Field(description="FLAC, M4A, MP3, MP4, MPEG, Ogg, WAV, WebM and more.")
     model: ModelName = None
     language: str | None = None
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
@@ -40,7 +40,7 @@ def routes(pool: Pool, name: str) -> APIRouter:
         # Clients name the language as a matter of course, also to a model that has only one.
         language = request.language if "language" in options and pool.processor.settings.languages else None
         call = Call(language=language or None, temperature=request.temperature or None)
-        (prediction,) = (await pool.answer([await request.file.read()], call)).predictions
+        (prediction,) = (await pool.answer([await request.file.read()], call, lambda item: item)).parts
         text, segments = (prediction.text or "").strip(), prediction.segments
         if prediction.truncated and segments is None:
             raise OnnxpressError("This bundle hears only the start of so long a recording. Build it again.")

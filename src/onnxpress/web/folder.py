@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import shutil
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -81,6 +83,15 @@ def _languages(folder: Path, answers: AnswerSettings) -> list[dict[str, str]]:
     return sorted(({"name": names.get(code, code), "code": code} for code in codes), key=lambda item: item["name"])
 
 
+def _checksum(path: Path) -> dict[str, int]:
+    """A CRC, since a page can compute that as the file comes, and has no SHA-256 at all without HTTPS."""
+    crc = 0
+    with path.open("rb") as file:
+        for block in iter(functools.partial(file.read, 1 << 20), b""):
+            crc = zlib.crc32(block, crc)
+    return {"size": path.stat().st_size, "crc32": crc}
+
+
 def _description(
     folder: Path, result: BuildResult, text: TextSettings | None, answers: AnswerSettings
 ) -> dict[str, Any]:
@@ -105,4 +116,5 @@ def _description(
         "answers": dataclasses.asdict(answers),
         "languages": _languages(folder, answers),
         "files": files,
+        "checksums": {path.name: _checksum(path) for path in sorted((folder / "onnx").iterdir())},
     }

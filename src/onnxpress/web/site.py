@@ -38,6 +38,10 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",  # the next bundle on this port has the same file names
 }
+_OTHER_HOST = (
+    f"Without an API key, this server answers only to the host names {LOOPBACK} and localhost. Use one of those. To "
+    "reach it by another name, as behind a proxy, start it with ONNXPRESS_API_KEY set, or with --no-api-key."
+)
 
 
 def file_inside(folder: Path, name: str) -> Path | None:
@@ -81,6 +85,6 @@ def only_for_this_machine(app: ASGIApp) -> ASGIApp:
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         host = dict(scope["headers"]).get(b"host", b"").decode("latin-1")
         is_ours = is_loopback(host) or is_loopback(host.rpartition(":")[0])
-        await (app if is_ours else PlainTextResponse(f"Use {LOOPBACK} or localhost", 403))(scope, receive, send)
+        await (app if is_ours else PlainTextResponse(_OTHER_HOST, 403))(scope, receive, send)
 
     return guarded

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 
 from onnxpress import results
-from onnxpress.bundle.verdict import next_command, pruning_hint, remarks, summary
+from onnxpress.bundle.verdict import next_command, pruning_hint, remarks, summary, way_out
 from onnxpress.cli.rendering.pieces import VERDICTS, Lines, against_budget, score_lines, shape_text, table
 from onnxpress.figures import closeness, decibels, left_alone, milliseconds, size
 
@@ -48,7 +48,7 @@ def build_lines(result: results.BuildResult) -> Lines:
     yield from (f"{file.precision}: {summary(result, file)}." for file in result.files)
     yield from remarks(result)
     yield f"{VERDICTS[result.passed]} The bundle is in {result.bundle}; details are in {result.bundle / 'report.html'}."
-    yield f"Next: {next_command(result, shlex.quote(str(result.bundle)))}"
+    yield f"Next: {way_out(result) or next_command(result, shlex.quote(str(result.bundle)))}"
 
 
 def quantize_lines(result: results.QuantizeResult) -> Lines:

@@ -32,7 +32,7 @@ def recording_rows(folder: Path, notes: list[str]) -> Iterator[Row]:
     files = list(_files(folder))
     recordings = list(filter(has_audio_suffix, files))
     if not recordings:
-        raise OnnxpressError(f"There are no recordings in {folder}. Give a folder with WAV, FLAC, Ogg or MP3 files.")
+        raise OnnxpressError(f"There are no recordings in {folder}. Give a folder with files such as WAV, MP3 or M4A.")
     texts = {path.with_suffix(""): path for path in files if path.suffix.lower() == ".txt"}
     used: set[Path | None] = set(recordings)
     for path in recordings:

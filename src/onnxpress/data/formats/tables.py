@@ -12,19 +12,19 @@ from pathlib import Path
 
 from onnxpress.data.columns import known_keys, name_key
 from onnxpress.data.formats.lines import MAX_LINE, read_lines
-from onnxpress.data.rows import Row, unreadable
+from onnxpress.data.rows import Row
 from onnxpress.errors import OnnxpressError, first_line
 
 HEADER_WITHIN_LINES = 30
 _ROWS_THAT_TELL_A_HEADER = 100
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\0"  # for a table of one column, whose commas are text; no line can hold it
-_TOTAL = re.compile(r"\s*(grand total|totals?|sum):?\s*", re.IGNORECASE)
-_SEPARATOR_LINE = re.compile(r'"?sep=([^\w"\n])"?[,;\t ]*\n?', re.IGNORECASE)
+_SEPARATOR_LINE = re.compile(r'"?sep=([^\w"\n])"?[,;\t ]*[\r\n]*', re.IGNORECASE)
 
 _LABEL_WORDS, _LABEL_CHARACTERS = 2, 24
 # A number, a sentence's end, three words, or more characters than a name has.
 _VALUE = re.compile(r"[-+]?[\d.,]+|.*[.?!\u3002\uff01\uff1f]|\S+\s+\S+\s+\S.*|.{40,}", re.DOTALL)
+_Record = tuple[int, Sequence[str]]  # the number of its first line, and its cells
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class _Header:
     separator: str
     names: tuple[str, ...]
     known: int  # how many of the names could have a role
+    is_spaced: bool = False  # a space follows each separator, and is no part of the value
 
 
 def is_table(path: Path, known: frozenset[str]) -> bool:
@@ -47,33 +48,46 @@ def table_rows(path: Path, given: Mapping[str, str], notes: list[str]) -> Iterat
         return
     if header.index:
         notes.append(f"The header of {path.name} is on line {header.index + 1}; what is above it was skipped.")
-    width, short, first_short = len(header.names), 0, 0
+    width, repeats, short, first_short = len(header.names), 0, 0, 0
     quoted = header.separator != "\t" or _follows_quoting(path, header)
     if not {name_key(name) for name in given.values() if name}.intersection(map(name_key, header.names)):
         _refuse_values_as_header(path, header, quoted)
-    filled = (record for record in _records(path, header, quoted, notes) if any(map(str.strip, record[1])))
-    for (number, cells), following in itertools.pairwise(itertools.chain(filled, [(0, ())])):
+    for number, cells in _with_empty_cells(_records(path, header, quoted, notes), width):
         where = f"{path.name}, line {number}"
-        if tuple(map(str.strip, cells[:width])) == header.names:
-            continue  # the header again, where files were joined
-        if not following[0] and width > 1 and _TOTAL.fullmatch(cells[0]):
-            notes.append(f"Skipped the last row ({where}), which looks like a spreadsheet's totals.")
-            continue
-        if any(map(str.strip, cells[width:])):
-            yield unreadable(
-                where,
+        if width > 1 and tuple(map(str.strip, cells[:width])) == header.names:
+            repeats += 1
+        elif any(map(str.strip, cells[width:])):
+            fault = (
                 f"{where}: there are {len(cells)} fields, but the header on line {header.index + 1} has {width}. "
-                f"Name every column, and put double quotes around values that contain {header.separator!r}.",
+                f"Name every column, and put double quotes around values that contain {header.separator!r}."
             )
-            continue
-        if len(cells) < width:
-            short, first_short = short + 1, first_short or number
-        yield Row(where, header.names, cells, header.separator)
+            # Only the first and the last field are sure to be in their columns, and one of them may be the id.
+            yield Row(where, header.names, (cells[0], *[None] * (width - 2), cells[-1]), header.separator, fault)
+        else:
+            if len(cells) < width:
+                short, first_short = short + 1, first_short or number
+            yield Row(where, header.names, cells, header.separator)
+    if repeats:
+        notes.append(
+            f"Lines of {path.name} that repeat its header, as where files were joined, were skipped: {repeats:,}."
+        )
     if short:
         notes.append(
             f"Rows with fewer fields than the header: {short:,} (first: {path.name}, line {first_short}). "
             "Their last columns were taken as empty."
         )
+
+
+def _with_empty_cells(records: Iterator[_Record], width: int) -> Iterator[_Record]:
+    """A blank line is no record, except between the rows of one column, where Excel saves an empty cell as one."""
+    blanks = range(0)
+    for number, cells in records:
+        if len(cells) > 1 or (cells and (width == 1 or cells[0].strip())):
+            yield from ((blank, [""]) for blank in blanks)
+            yield number, cells
+            blanks = range(0)
+        elif width == 1:
+            blanks = range(blanks.start if blanks else number, number + 1)
 
 
 def _refuse_values_as_header(path: Path, header: _Header, quoted: bool) -> None:
@@ -89,36 +103,41 @@ def _refuse_values_as_header(path: Path, header: _Header, quoted: bool) -> None:
 
 
 def _find_header(path: Path, known: frozenset[str]) -> _Header | None:
-    """The line and the separator that give the most known column names, or else the first line."""
+    """The first line with known column names that heads the lines below it, or else the first line."""
     with contextlib.closing(read_lines(path, [])) as lines:
-        filled = ((index, line) for index, line in enumerate(lines) if line.strip(f'{_SEPARATORS}" \n'))
+        filled = ((index, line) for index, line in enumerate(lines) if line.strip(f'{_SEPARATORS}" \r\n'))
         top = list(itertools.islice(filled, HEADER_WITHIN_LINES))
     separators = _SEPARATORS
     if top and (declared := _SEPARATOR_LINE.fullmatch(top[0][1])):
         separators, top = declared[1], top[1:]
-    candidates = []
-    for separator in separators:
-        widest_above = 0
-        for index, line in top:
-            names = _names(line, separator)
-            count = len(known.intersection(map(name_key, names)))
-            width = sum(map(bool, names))
-            # One known word in a row as wide as those above it is a value, such as the label "question".
-            if index == top[0][0] or count > 1 or (count and width > widest_above):
-                candidates.append(_Header(index, separator if len(names) > 1 else _NO_SEPARATOR, names, count))
-            widest_above = max(widest_above, width)
-    if not candidates:
-        return None
-    best = max(candidates, key=lambda one: (one.known, _is_regular(one, top), -one.index, len(one.names)))
-    # Unnamed columns at the end would hide the overflow of a value with an unquoted separator.
-    width = max((place + 1 for place, name in enumerate(best.names) if name), default=0)
-    return _Header(best.index, best.separator, best.names[:width], best.known)
+    candidates = [header for separator in separators for header in _candidates(top, separator, known)]
+    return max(
+        candidates,
+        key=lambda one: (one.known > 0, _is_regular(one, top), -one.index, one.known, len(one.names)),
+        default=None,
+    )
+
+
+def _candidates(top: Sequence[tuple[int, str]], separator: str, known: frozenset[str]) -> Iterator[_Header]:
+    """Only a title can stand above a header. It is narrower than the table, or a blank line sets it apart."""
+    widest_above, above = 0, -1
+    for index, line in top:
+        cells = _names(line, separator)
+        # Unnamed columns at the end would hide the overflow of a value with an unquoted separator.
+        names = cells[: max((place + 1 for place, name in enumerate(cells) if name), default=0)]
+        count = len(known.intersection(map(name_key, names)))
+        if above < 0 or (count and (len(names) > widest_above or index > above + 1)):
+            is_spaced = separator != " " and f"{separator} " in line
+            yield _Header(index, separator if len(cells) > 1 else _NO_SEPARATOR, names, count, is_spaced)
+            if count > 1 or (count and len(names) > 1 and above < 0 and top[1:2] and top[1][0] == index + 1):
+                return
+        widest_above, above = max(widest_above, len(names)), index
 
 
 def _is_regular(header: _Header, top: Sequence[tuple[int, str]]) -> bool:
-    """Whether the lines below have as many fields, which tells a header from a title such as "Review"."""
-    widths = [len(_names(line, header.separator)) for index, line in top if index > header.index]
-    return len(header.names) > 1 and len(widths) > len(top) // 3 and set(widths) == {len(header.names)}
+    """Whether most lines below have as many fields, which tells a header from a title such as "Review"."""
+    width, *below = (len(_names(line, header.separator)) for index, line in top if index >= header.index)
+    return len(header.names) > 1 and below.count(width) > max(len(top) // 3, len(below) * 3 // 4)
 
 
 def _names(line: str, separator: str) -> tuple[str, ...]:
@@ -141,13 +160,13 @@ class _QuotingError(OnnxpressError):
     pass
 
 
-def _records(path: Path, header: _Header, quoted: bool, notes: list[str]) -> Generator[tuple[int, Sequence[str]]]:
-    """The records below the header, each with the number of its first line."""
+def _records(path: Path, header: _Header, quoted: bool, notes: list[str]) -> Generator[_Record]:
+    """The records below the header."""
     reader = csv.reader(
         itertools.islice(read_lines(path, notes), header.index + 1, None),
         delimiter=header.separator,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        skipinitialspace=header.separator != " ",
+        skipinitialspace=header.is_spaced,
         strict=True,
     )
     while True:
@@ -159,6 +178,8 @@ def _records(path: Path, header: _Header, quoted: bool, notes: list[str]) -> Gen
             cause = (
                 f"a quoted value is not closed within {MAX_LINE:,} characters"
                 if "limit" in str(error)
+                else "a value holds a carriage return"
+                if "new-line" in str(error)
                 else "a quoted value is not closed, or goes on after its closing quote"
             )
             raise _QuotingError(

@@ -16,6 +16,7 @@ from onnxpress.evaluation.trials import Original
 from onnxpress.export.source import Export, Source
 from onnxpress.figures import size
 from onnxpress.graph.opsets import with_opset
+from onnxpress.graph.ports import LONGEST_KEY
 from onnxpress.pipeline.building.options import BuildOptions
 from onnxpress.pipeline.building.saved_plans import SavedPlans
 from onnxpress.pipeline.building.streamed import why_not_runnable, why_streamed
@@ -120,6 +121,8 @@ def export_original(options: BuildOptions, source: Source, goals: Sequence[Goal]
     """The source's graph with the outputs that were asked for, in an opset that holds every precision."""
     export = source.export()
     keep_outputs(export.graph, options.outputs)
+    if (text := source.processor.text_settings) and text.model_max_length:
+        export.graph.metadata_props[LONGEST_KEY] = str(text.model_max_length)
     goals[0].settings.filter.refuse_idle_patterns(export.graph)
     opset = options.opset or max(REWRITING_OPSET, *(needed_opset(goal.settings) for goal in goals))
     return Original(

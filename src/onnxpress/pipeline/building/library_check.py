@@ -9,7 +9,7 @@ from pathlib import Path
 
 from onnxpress.errors import first_line, quiet
 from onnxpress.evaluation.library import Ask, check_against
-from onnxpress.evaluation.trials import Original
+from onnxpress.evaluation.trials import Original, longest_tried
 from onnxpress.export.source import Source
 from onnxpress.results import BuildResult, Check, Prediction
 from onnxpress.runtime.bundle import open_processor
@@ -18,7 +18,7 @@ from onnxpress.runtime.processors.processor import Call
 from onnxpress.runtime.sandbox import Sandbox
 from onnxpress.runtime.verification import none_failed
 
-_LONGEST, _LONGEST_STREAMED = 2048, 256  # tokens
+_LONGEST_STREAMED = 256  # tokens
 
 
 def checked_against_library(result: BuildResult, original: Original, bundle: Path, threads: int | None) -> BuildResult:
@@ -34,7 +34,7 @@ def checked_against_library(result: BuildResult, original: Original, bundle: Pat
         if isinstance(library, str):
             return _with_checks(result, source, library, ())
         files = {precision: functools.partial(_loaded, bundle, precision, threads) for precision in ran}
-        longest = _LONGEST_STREAMED if source.streamed else _LONGEST
+        longest = _LONGEST_STREAMED if source.streamed else longest_tried(source)
         checks = tuple(check_against(library, open_processor(bundle), original.open(sandbox.open), files, longest))
     return _with_checks(result, source, library.name, checks)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 
 import onnx_ir as ir
@@ -22,6 +23,7 @@ from onnxpress.graph.edit import (
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import Attention, attention_at, cache_at
 from onnxpress.rewrites.cleanup.no_ops import eliminate_common_subexpressions
+from onnxpress.rewrites.lowering.blocked_attention import LONGEST_UNBLOCKED, LongInputs
 from onnxpress.rewrites.lowering.cached_attention import cached_attention
 from onnxpress.rewrites.lowering.dense_attention import dense_attention, projections
 from onnxpress.rewrites.lowering.integer_attention import integer_attention
@@ -32,24 +34,33 @@ from onnxpress.rewrites.lowering.spread_attention import spread_attention
 from onnxpress.targets import Target
 
 
-def lower(model: ir.Model, target: Target, exact: bool = True) -> None:
-    """Unless `exact`, GELU may take its faster tanh form, whose error is far below that of eight bits."""
+def lower(model: ir.Model, target: Target, exact: bool = True, longest: float = math.inf) -> None:
+    """Unless `exact`, GELU may take its faster tanh form. `longest` is the most tokens that the model can take."""
     if target.on_gpu:
         fuse_skips(model)
     shapes, build = Shapes(model), Builder(model)
     looped, sequences = LoopedAttention(build, shapes), functools.cache(functools.partial(Sequences, build))
+    long_inputs = LongInputs(build, shapes, target)
 
-    def attend_packed(attention: Attention) -> ir.Value:
+    def attend(attention: Attention) -> ir.Value:
+        if longest > LONGEST_UNBLOCKED and long_inputs.applies(attention):
+            is_short = long_inputs.is_short(attention)
+            return long_inputs.lower(attention, lambda branch: attend_at_once(branch, attention, is_short))
+        return attend_at_once(build, attention, None)
+
+    def attend_at_once(build: Builder, attention: Attention, is_needed: ir.Value | None) -> ir.Value:
+        rows = None if attention.packing is None else functools.partial(sequences, attention.packing, attention.real)
         if attention.scales is not None:
-            return integer_attention(build, attention, sequences(attention.packing, attention.real))
+            return integer_attention(build, attention, rows() if rows else None)
+        if rows is None:
+            return dense_attention(build, attention, target, shapes)
         if not target.cheap_loops:
             return spread_attention(build, attention, shapes)
-        rows = sequences(attention.packing, attention.real)
         # In wasm each node of a loop costs so much that it pays only by skipping a causal half.
         if target.on_wasm and not attention.causal:
-            projected = projections(build, attention)
-            return rows.unless_alone(projected, lambda branch: spread_attention(branch, attention, shapes, projected))
-        return looped.lower(attention, rows)
+            fused = projections(build, attention)
+            return rows().unless_alone(build, fused, lambda branch: spread_attention(branch, attention, shapes, fused))
+        return looped.lower(build, attention, rows(), is_needed)
 
     # From the end, so that each node still sees the inputs that `shapes` knows.
     for node in reversed(list(model.graph)):
@@ -63,15 +74,12 @@ def lower(model: ir.Model, target: Target, exact: bool = True) -> None:
             results = cached_attention(build, attention_at(node), cache_at(node), target, shapes)
         elif kind(node) != ATTENTION:
             continue
-        elif (attention := attention_at(node)).packing is not None:
-            results = [_with_repeats(build, attention, attend_packed)]
-        elif attention.scales is not None:
-            results = [integer_attention(build, attention, None)]
         else:
-            results = [dense_attention(build, attention, target, shapes)]
+            results = [_with_repeats(build, attention_at(node), attend)]
         for old, new in zip(node.outputs, results, strict=True):
             new.dtype = old.dtype or ir.DataType.FLOAT
             replace(old, new)
+    long_inputs.finish()
     sort_and_prune(model)
     if target.runtime_operators and not target.on_gpu:
         keep_skips_apart(model)

@@ -22,11 +22,12 @@ class LoopedAttention:
         self._build, self._shapes = build, shapes
         self._biases = functools.cache(self._biases_by_sequence)
 
-    def lower(self, attention: Attention, sequences: Sequences) -> ir.Value:
+    def lower(self, build: Builder, attention: Attention, sequences: Sequences, is_needed: ir.Value | None) -> ir.Value:
+        """`build` may be that of a branch, which runs only if `is_needed`. Layers share their biases outside it."""
         if attention.causal and attention.size == attention.value_size and attention.size % _GROUPED_MULTIPLE == 0:
-            return self._lower_causal(attention, sequences)
-        projected = projections(self._build, attention)
-        biases = attention.bias and self._biases(attention.bias, sequences, attention.packed_queries)
+            return self._lower_causal(build, attention, sequences)
+        projected = projections(build, attention)
+        biases = attention.bias and self._biases(attention.bias, sequences, attention.packed_queries, is_needed)
 
         def looped(branch: Builder) -> ir.Value:
             query, *others = projected.parts
@@ -42,11 +43,10 @@ class LoopedAttention:
 
             return joined(branch, sequences.count, one_row, axis=int(attention.packed_queries))
 
-        return sequences.unless_alone(projected, looped)
+        return sequences.unless_alone(build, projected, looped)
 
-    def _lower_causal(self, attention: Attention, sequences: Sequences) -> ir.Value:
+    def _lower_causal(self, build: Builder, attention: Attention, sequences: Sequences) -> ir.Value:
         """GroupQueryAttention needs no bias, skips the hidden half of the softmax, and shares keys without copies."""
-        build = self._build
         lengths = build.cast(build.op("Sub", sequences.stops, sequences.starts), ir.DataType.INT32)
         bounds = (
             sequences.starts,
@@ -69,7 +69,9 @@ class LoopedAttention:
 
         return joined(build, sequences.count, attend, axis=1)
 
-    def _biases_by_sequence(self, bias: ir.Value, sequences: Sequences, packed_queries: bool) -> ir.Value:
+    def _biases_by_sequence(
+        self, bias: ir.Value, sequences: Sequences, packed_queries: bool, is_needed: ir.Value | None
+    ) -> ir.Value:
         shape = self._shapes.of(bias) or (0,) * 4
         positions = self._build.op("Reshape", self._build.op("Gather", sequences.packing.places, 1, axis=2), [-1])
 
@@ -82,4 +84,5 @@ class LoopedAttention:
                 result = body.op("Gather", result, body.op("Mul", own, 0) if shape[axis] == 1 else own, axis=axis)
             return [result]
 
-        return collect(self._build, sequences.count, cut)[0]
+        count = sequences.count if is_needed is None else self._build.op("Where", is_needed, sequences.count, 0)
+        return collect(self._build, count, cut)[0]

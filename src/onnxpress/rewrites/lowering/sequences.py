@@ -28,10 +28,10 @@ class Sequences:
             self.key_starts = build.op("Sub", self.stops, build.reduce("ReduceSum", build.cast(keys, INT64), 1))
         self._is_alone = functools.cache(self._find_alone)
 
-    def unless_alone(self, projected: Projections, attend: Branch) -> ir.Value:
+    def unless_alone(self, build: Builder, projected: Projections, attend: Branch) -> ir.Value:
         """One text needs no slices and no mask, which would cost a short one a twentieth of its time."""
         is_alone = self._is_alone(projected.attention.bias is not None)
-        return either(self._build, is_alone, projected.attend_to_all, attend)
+        return either(build, is_alone, projected.attend_to_all, attend)
 
     def slicer(self, build: Builder, part: Columns, are_keys: bool) -> Callable[[Builder, ir.Value], ir.Value]:
         """For a loop in `build`'s graph: what takes one row's tokens of `part`, in a single copy."""

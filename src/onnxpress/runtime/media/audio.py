@@ -1,11 +1,10 @@
-"""Any recording that libsndfile reads, as one channel of floats."""
+"""A recording, from a file or an array, as one channel of floats."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import io
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
@@ -13,20 +12,23 @@ from typing import IO
 
 import numpy as np
 import numpy.typing as npt
-import soundfile
 import soxr
 
 from onnxpress.errors import OnnxpressError, first_line
+from onnxpress.runtime.media.decoding import counted_seconds, decoded_blocks
 
 Waveform = npt.NDArray[np.float32]
 
 MAX_MINUTES = 30  # of a recording that is held whole
 MAX_STREAMED_MINUTES = 360
 _LEAST_RATE, _MOST_RATE = 4_000, 384_000
-_BLOCK_FRAMES = 1 << 16
 _MOST_CHANNELS = 8  # in an array, where only its length tells the axis of channels from that of time
-_READABLE = (".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au", ".caf", ".sph")
-_NEED_CONVERTING = (".m4a", ".aac", ".wma", ".amr", ".webm")  # named as recordings, so that the advice reaches the user
+_SUFFIXES = (
+    *(".wav", ".wave", ".w64", ".aif", ".aiff", ".au", ".caf", ".sph"),
+    *(".flac", ".ogg", ".oga", ".opus", ".mp3", ".mpga"),
+    *(".m4a", ".m4b", ".aac", ".wma", ".amr", ".ac3", ".wv", ".mka", ".weba", ".3gp", ".3ga"),
+    *(".webm", ".mp4", ".mov", ".mkv", ".mpeg", ".mpg", ".avi"),  # a video's sound is a recording too
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,37 +47,64 @@ class Recording:
         return resampled
 
 
-def open_audio(audio: Path | str | Recording) -> Recording:
+AudioSource = Path | str | bytes | Recording  # bytes are a file's content
+
+
+def open_audio(source: AudioSource) -> Recording:
     """Several channels are averaged."""
-    if isinstance(audio, Recording):
-        return audio
-    with _opened(audio) as file:
-        return _read(file, str(audio))
+    return source if isinstance(source, Recording) else _joined(list(audio_blocks(source, MAX_MINUTES)))
 
 
-def audio_blocks(audio: Path | str | Recording) -> Iterator[Recording]:
-    """Like `open_audio`, a few seconds at a time."""
-    if isinstance(audio, Recording):
-        yield audio
+def audio_start(source: AudioSource, seconds: float) -> Recording:
+    """All of the recording, or a start of it that is longer than `seconds`."""
+    blocks, length = [], 0.0
+    with contextlib.closing(audio_blocks(source, None)) as stream:
+        while length <= seconds and (block := next(stream, None)):
+            blocks.append(block)
+            length += block.seconds
+    return _joined(blocks)
+
+
+def audio_blocks(source: AudioSource, minutes: int | None = MAX_STREAMED_MINUTES) -> Generator[Recording]:
+    """The recording a few seconds at a time. One that is longer than `minutes` is refused before any is decoded."""
+    if isinstance(source, Recording):
+        yield source
         return
-    with _opened(audio) as file:
-        yield from _blocks(file, str(audio), MAX_STREAMED_MINUTES)
+    with _opened(source) as file:
+        if minutes and counted_seconds(file, 60 * minutes + 1) > 60 * minutes + 1:
+            raise ValueError(f"is longer than {minutes} minutes")
+        frames = 0
+        for waveform, rate in decoded_blocks(file):
+            _check_extent(frames := frames + len(waveform), rate, minutes or MAX_STREAMED_MINUTES)
+            yield _sound(waveform, rate)
+        if not frames:
+            raise ValueError("is empty")
+
+
+def audio_seconds(content: bytes, most: float) -> float:
+    """A file's length, or any number over `most` if it is longer."""
+    with _opened(content) as file:
+        return counted_seconds(file, most)
 
 
 @contextlib.contextmanager
-def _opened(audio: Path | str) -> Iterator[IO[bytes]]:
+def _opened(source: Path | str | bytes) -> Iterator[IO[bytes]]:
+    name = "given as bytes" if isinstance(source, bytes) else source
     try:
-        with Path(audio).open("rb") as file:
-            yield file
+        file = io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb")  # noqa: SIM115
     except (FileNotFoundError, NotADirectoryError, ValueError):
-        raise OnnxpressError(f"The recording {audio} does not exist. Check its path.") from None
+        raise OnnxpressError(f"The recording {name} does not exist. Check its path.") from None
     except OSError as error:
-        raise OnnxpressError(f"Cannot read the recording {audio}: {error.strerror}. Check its path.") from None
+        raise OnnxpressError(f"Cannot read the recording {name}: {error.strerror}. Check its path.") from None
+    try:
+        with file:
+            yield file
+    except (ValueError, OSError) as error:
+        raise OnnxpressError(f"The recording {name} {first_line(error)}. Correct it or leave it out.") from None
 
 
-def decode_audio(content: bytes, name: str) -> Recording:
-    """Like `open_audio`, for the bytes of an audio file."""
-    return _read(io.BytesIO(content), name)
+def _joined(blocks: list[Recording]) -> Recording:
+    return blocks[0] if len(blocks) == 1 else Recording(np.concatenate([b.waveform for b in blocks]), blocks[0].rate)
 
 
 def recording_of(array: object, rate: object) -> Recording:
@@ -97,45 +126,7 @@ def recording_of(array: object, rate: object) -> Recording:
 
 
 def has_audio_suffix(path: Path) -> bool:
-    return path.suffix.lower() in (*_READABLE, *_NEED_CONVERTING)
-
-
-def _read(file: IO[bytes], name: str) -> Recording:
-    blocks = list(_blocks(file, name, MAX_MINUTES))
-    return Recording(np.concatenate([block.waveform for block in blocks]), blocks[0].rate)
-
-
-def _blocks(file: IO[bytes], name: str, minutes: int) -> Iterator[Recording]:
-    def counted(sound: soundfile.SoundFile) -> Iterator[Waveform]:
-        frames = 0
-        while len(block := sound.read(_BLOCK_FRAMES, "float32", always_2d=True)):
-            _check_extent(frames := frames + len(block), sound.samplerate, minutes)
-            yield block.mean(1)
-        if not frames:
-            raise ValueError("is empty")
-
-    try:
-        with soundfile.SoundFile(_Unnamed(file)) as sound:
-            # A header may overstate the length, or leave it open. Then the frames are counted before any is used.
-            if sound.frames > minutes * 60 * sound.samplerate:
-                collections.deque(counted(sound), maxlen=0)
-        file.seek(0)
-        with soundfile.SoundFile(_Unnamed(file)) as sound:
-            yield from (_sound(block, sound.samplerate) for block in counted(sound))
-    except soundfile.LibsndfileError as error:
-        raise OnnxpressError(
-            f"The recording {name} is damaged, or in a format that cannot be read ({error.error_string.rstrip('.')}). "
-            "Convert it to WAV, FLAC, Ogg or MP3, as with `ffmpeg -i IN OUT.wav`."
-        ) from None
-    except ValueError as error:
-        raise OnnxpressError(f"The recording {name} {first_line(error)}. Correct it or leave it out.") from None
-
-
-class _Unnamed:
-    """Hides a file's name, from which soundfile would take a ".raw" file for one without a header."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self.read, self.seek, self.tell = file.read, file.seek, file.tell
+    return path.suffix.lower() in _SUFFIXES
 
 
 def _check_extent(frames: int, rate: int, minutes: int = MAX_MINUTES) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,29 +13,102 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from onnxpress.errors import OnnxpressError, first_line
 
 MAX_PIXELS = 89_000_000  # just under where Pillow starts to suspect a decompression bomb
-_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
+_STRIPS = 16
+_SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".webp",
+    ".avif",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".ppm",
+    ".pgm",
+    ".pbm",
+    ".jp2",
+    ".tga",
+)
+# These are images too, so that a folder's rows include them, each with an error that says what to do.
+_NEED_CONVERTING = (
+    ".heic",
+    ".heif",
+    ".hif",
+    ".jxl",
+    ".pdf",
+    ".dng",
+    ".cr2",
+    ".cr3",
+    ".nef",
+    ".arw",
+    ".orf",
+    ".raf",
+    ".rw2",
+)
+ImageSource = Path | str | bytes | Image.Image  # bytes are a file's content
 
 
-def open_image(image: Path | str | Image.Image) -> Image.Image:
-    """A new RGB image, upright, with white behind its transparent parts."""
-    return _open(image, "given in Python" if isinstance(image, Image.Image) else str(image))
+def open_image(source: ImageSource) -> Image.Image:
+    """A new RGB image, upright, with white behind its transparent parts. Of several pages or frames, the first."""
+    with _opened(source) as image:
+        # A large image takes hundreds of megabytes, so only the caller's own is copied without need.
+        image = image.copy() if image is source else image
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode.startswith(("I", "F")):
+            image = _eight_bit(image)
+        if not image.has_transparency_data:
+            return image if image.mode == "RGB" else image.convert("RGB")
+        image = image if image.mode == "RGBA" else image.convert("RGBA")
+        white = Image.new("RGB", image.size, "white")
+        white.paste(image, mask=image)
+        return white
 
 
-def decode_image(content: bytes, name: str) -> Image.Image:
-    """Like `open_image`, for an image file that is stored inside a data file."""
-    return _open(io.BytesIO(content), name)
+def pixel_count(source: ImageSource) -> int:
+    """From the file's header, without decoding it."""
+    with _opened(source) as image:
+        return image.width * image.height
+
+
+def has_further_pages(source: ImageSource) -> bool:
+    """As a scan or an animation has. A camera's MPO file holds further views of its one photograph."""
+    with _opened(source) as image:
+        return bool(getattr(image, "is_animated", False)) and image.format != "MPO" and image is not source
 
 
 def has_image_suffix(path: Path) -> bool:
-    return path.suffix.lower() in _SUFFIXES
+    return path.suffix.lower() in (*_SUFFIXES, *_NEED_CONVERTING)
 
 
-def _open(image: Path | str | io.BytesIO | Image.Image, name: str) -> Image.Image:
+def needs_converting(path: Path) -> bool:
+    """Pillow reads HEIC and the like only if the program has registered a plug-in for them."""
+    return (
+        path.suffix.lower() in _NEED_CONVERTING
+        and Image.registered_extensions().get(path.suffix.lower()) not in Image.OPEN
+    )
+
+
+@contextlib.contextmanager
+def _opened(source: ImageSource) -> Iterator[Image.Image]:
+    name = (
+        source
+        if isinstance(source, Path | str)
+        else "given as bytes"
+        if isinstance(source, bytes)
+        else "given in Python"
+    )
     try:
-        if isinstance(image, Image.Image):
-            return _as_shown(image)
-        with Image.open(image) as opened:
-            return _as_shown(opened)
+        with contextlib.ExitStack() as stack:
+            if isinstance(source, Image.Image):
+                image = source
+            else:  # closing the file, and not the image, leaves its pixels to the caller
+                file = io.BytesIO(source) if isinstance(source, bytes) else stack.enter_context(Path(source).open("rb"))
+                image = Image.open(file)
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
     except (FileNotFoundError, NotADirectoryError):
         raise OnnxpressError(f"The image {name} does not exist. Check its path.") from None
     except (UnidentifiedImageError, IsADirectoryError):
@@ -46,24 +121,16 @@ def _open(image: Path | str | io.BytesIO | Image.Image, name: str) -> Image.Imag
         ) from error
 
 
-def _as_shown(image: Image.Image) -> Image.Image:
-    if image.width * image.height > MAX_PIXELS:
-        raise Image.DecompressionBombError
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):
-        image = _eight_bit(image)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
-
-
 def _eight_bit(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
-    pixels = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
+    pixels = np.array(image, dtype=np.float32)
+    for rows in np.array_split(pixels, _STRIPS):  # in strips, since each call makes masks as large as its input
+        np.nan_to_num(rows, copy=False, posinf=0, neginf=0)
     brightest = float(pixels.max(initial=0))
     if image.mode.startswith("I;16"):
         white = 65535.0
     else:  # These modes do not say what their range is.
         ranges = (1.0, 255.0, 65535.0) if image.mode == "F" else (255.0, 65535.0)
         white = next((top for top in ranges if brightest <= top), brightest)
-    return Image.fromarray(np.rint(np.clip(pixels / white, 0, 1) * 255).astype(np.uint8))
+    pixels *= 255 / white
+    return Image.fromarray(np.rint(np.clip(pixels, 0, 255, out=pixels), out=pixels).astype(np.uint8))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.runtime.media.audio import Recording, decode_audio, open_audio
+from onnxpress.runtime.media.audio import Recording, audio_start
 from onnxpress.runtime.media.values import as_audio
 from onnxpress.runtime.processors.processor import BATCH_SIZE, Batch, Call, ModelFiles, Processor, by_length
 from onnxpress.runtime.sample import Sample
@@ -46,19 +46,22 @@ class AudioProcessor(Processor):
             ) from None
         if audio is None:
             raise OnnxpressError("An input is empty. Give a recording or the path of one.")
-        return Sample(audio=decode_audio(audio, "given as bytes") if isinstance(audio, bytes) else audio)
+        return Sample(audio=audio)
 
     def batches(self, samples: Sequence[Sample], size: int = BATCH_SIZE) -> Iterator[Batch]:
         extractor = self.extractor
         size = min(size, _MAX_RECORDINGS) if extractor.can_batch else 1
         for start in range(0, len(samples), size):  # a few at a time, since all of them might not fit in memory
-            rows = [extractor.encode(open_audio(sample.audio or "")) for sample in samples[start : start + size]]
+            rows = [extractor.encode(self._start(sample)) for sample in samples[start : start + size]]
             for places in by_length([row.shape[-1] for row in rows], size, _BATCH_SECONDS * extractor.rate):
                 feed = extractor.pad([rows[place] for place in places])
                 yield Batch([start + place for place in places], feed, [None] * len(places))
 
     def is_truncated(self, sample: Sample) -> bool:
-        return open_audio(sample.audio or "").seconds > self.extractor.max_seconds
+        return self._start(sample).seconds > self.extractor.max_seconds
+
+    def _start(self, sample: Sample) -> Recording:
+        return audio_start(sample.audio or "", self.extractor.max_seconds)
 
     def trial_feeds(self) -> Mapping[str, Tensors]:
         feeds = {}

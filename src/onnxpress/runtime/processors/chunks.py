@@ -13,7 +13,8 @@ from onnxpress.runtime.media.audio import Recording, Waveform, audio_blocks
 from onnxpress.runtime.processors.processor import Call
 from onnxpress.runtime.sample import Sample
 
-_AT_ONCE = 8
+_AT_ONCE, _SAMPLES_AT_ONCE = 8, 24_000_000  # the second matters only at rates far above those of speech
+_Chunk = tuple[int, float, Recording]  # with its recording's number, and the time at which it starts
 _FRAME_SECONDS, _PAUSE_FRAMES = 0.02, 15
 
 
@@ -28,13 +29,22 @@ def transcribe_in_chunks(
         for number, sample in enumerate(samples)
         for start, sound in split_at_pauses(audio_blocks(sample.audio or ""), seconds)
     )
-    while batch := list(itertools.islice(chunks, 1 if call.on_text else min(call.batch_size, _AT_ONCE))):
+    while batch := _next_batch(chunks, 1 if call.on_text else min(call.batch_size, _AT_ONCE)):
         relayed = dataclasses.replace(call, on_text=call.on_text and _relay(call.on_text, batch[0][0]))
         predictions = transcribe([Sample(audio=sound) for _, _, sound in batch], relayed)
         for (number, start, sound), prediction in zip(batch, predictions, strict=True):
             segments[number].append(Segment(prediction.text or "", start, start + sound.seconds))
             chunk_predictions[number].append(prediction)
     return list(map(_transcript, segments, chunk_predictions))
+
+
+def _next_batch(chunks: Iterator[_Chunk], most: int) -> list[_Chunk]:
+    batch: list[_Chunk] = []
+    for chunk in itertools.islice(chunks, most):
+        batch.append(chunk)
+        if sum(len(sound.waveform) for _, _, sound in batch) >= _SAMPLES_AT_ONCE:
+            break
+    return batch
 
 
 def _transcript(segments: Sequence[Segment], chunks: Sequence[Prediction]) -> Prediction:

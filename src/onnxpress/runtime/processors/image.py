@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.runtime.media.images import decode_image, open_image
+from onnxpress.runtime.media.images import has_further_pages, open_image
 from onnxpress.runtime.processors.processor import BATCH_SIZE, Batch, Call, ModelFiles, Processor
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tensors import Array
@@ -37,11 +37,12 @@ class ImageProcessor(Processor):
         self.transform = ImageTransform(files.json("preprocessor_config.json"))
 
     def sample(self, item: object, call: Call) -> Sample:
-        if isinstance(item, bytes):
-            return Sample(image=decode_image(item, "given as bytes"))
-        if not isinstance(item, str | os.PathLike | Image.Image):
+        if not isinstance(item, str | os.PathLike | Image.Image | bytes):
             raise self._refusal(item, "images or their paths")
-        return Sample(image=item if isinstance(item, Image.Image) else Path(item))
+        return Sample(image=item if isinstance(item, Image.Image | bytes) else Path(item))
+
+    def is_truncated(self, sample: Sample) -> bool:
+        return has_further_pages(sample.image or "")
 
     def batches(self, samples: Sequence[Sample], size: int = BATCH_SIZE) -> Iterator[Batch]:
         for start in range(0, len(samples), size := min(size, _MAX_IMAGES)):

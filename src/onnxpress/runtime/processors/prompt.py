@@ -7,7 +7,7 @@ import re
 from tokenizers import Encoding, Tokenizer
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.runtime.processors.truncation import TruncatingTokenizer
+from onnxpress.runtime.processors.truncation import MOST_CHARACTERS_A_TOKEN, MOST_READ, TruncatingTokenizer
 
 QUERY, DOCUMENT = "{query}", "{document}"
 
@@ -23,8 +23,11 @@ class PairPrompt:
             raise OnnxpressError(f"The prompt alone fills the model's {max_length} tokens. Give a shorter --prompt.")
 
     def tokenize(self, query: str, document: str) -> Encoding:
+        # No real token has this many characters, so what is dropped here could never have been kept.
+        most = min(MOST_CHARACTERS_A_TOKEN * self._max_length, MOST_READ // 2)
+        is_cut, query, document = max(len(query), len(document)) > most, query[:most], document[:most]
         whole = self._filled(query, document)
-        if len(whole) <= self._max_length:
+        if len(whole) <= self._max_length and not is_cut:
             return whole
         query_tokens, document_tokens, room = self._encode(query), self._encode(document), self._room
         while len(whole) > self._max_length:  # tokens can split where a field meets the prompt

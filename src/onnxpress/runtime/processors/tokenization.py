@@ -14,12 +14,11 @@ from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.runtime.processors.chat import ChatTemplate, Message
 from onnxpress.runtime.processors.control_tokens import ControlTokenGuard
 from onnxpress.runtime.processors.prompt import PairPrompt
-from onnxpress.runtime.processors.truncation import TruncatingTokenizer
+from onnxpress.runtime.processors.truncation import MOST_CHARACTERS_A_TOKEN, MOST_READ, TruncatingTokenizer
 from onnxpress.runtime.tensors import Array
 
 USUAL_MAX_LENGTH = 512  # for a model that names none
 NO_LIMIT = 1_000_000  # Transformers gives 1e30 for a maximum length that it does not know
-_MOST_CHARACTERS_A_TOKEN = 200
 POOLING_MASK = "pooling_mask"  # an input of embedders that leave their prompt out of the pooling
 
 
@@ -113,7 +112,9 @@ class TextTokenizer:
         """As much of `text` as makes at most so many tokens."""
         if tokens >= self.settings.max_length:
             return text
-        offsets = self._bare.encode(text[: _MOST_CHARACTERS_A_TOKEN * tokens], add_special_tokens=False).offsets
+        offsets = self._bare.encode(
+            valid_text(text[: min(MOST_CHARACTERS_A_TOKEN * tokens, MOST_READ)]), add_special_tokens=False
+        ).offsets
         return text[: offsets[tokens - 1][1]] if len(offsets) > tokens else text
 
     def prompt_length(self, prompt: str | None) -> int:

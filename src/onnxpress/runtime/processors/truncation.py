@@ -11,10 +11,12 @@ from tokenizers import Encoding, Tokenizer, models, processors
 
 from onnxpress.errors import OnnxpressError
 
-# All three count characters.
+# All four count characters.
 CONTEXT = 1024  # how far a normalizer, an added token or a merge is taken to reach
 LONGEST_WORD = 100_000  # a word is read to its end up to here; some tokenizers take a whole text for one word
 WINDOW = 16_384  # in which tokens are counted
+MOST_READ = 1_000_000  # to fill a model of up to 100,000 tokens; tokenizing takes up to 200 bytes for each
+MOST_CHARACTERS_A_TOKEN = 200
 
 
 class Windows(NamedTuple):
@@ -47,7 +49,8 @@ class TruncatingTokenizer:
             return self._finisher.post_process(first, None, add_special_tokens)
         second = self.kept(pair, enough)
         if len(first) == len(second) == enough:  # of an odd number of places, the longer text gets one more
-            shorter = second if self._count(text) > self._count(pair) else first
+            count = self._count if len(text) + len(pair) <= MOST_READ else len  # counting so many would take seconds
+            shorter = second if count(text) > count(pair) else first
             shorter.truncate(enough - 1, direction=self.direction)
         return self._finisher.post_process(first, second, add_special_tokens)
 
@@ -90,7 +93,12 @@ class TruncatingTokenizer:
             tokens = self._bare.encode(text[-size:] if is_left else text[:size])
             if size >= len(text) or _is_settled(tokens, count, size, is_left):
                 break
-            size *= 2
+            if size >= (most := max(MOST_READ, 10 * count)):
+                raise OnnxpressError(
+                    f"A text has {len(text):,} characters, and {most:,} of them make fewer than the model's "
+                    f"{self.max_length:,} tokens, as spaces or one endless word would. Shorten it."
+                )
+            size = min(2 * size, most)
         # Each cut replaces the overflow of the one before, so a single token is left of it.
         tokens.truncate(count + 1, direction=self.direction)
         tokens.truncate(count, direction=self.direction)

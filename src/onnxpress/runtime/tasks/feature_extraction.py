@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxpress.runtime.processors.processor import Answer, Processor
 from onnxpress.runtime.processors.text import TextProcessor
-from onnxpress.runtime.sample import TEXTS, Sample
+from onnxpress.runtime.sample import SIMILAR_TEXTS, Sample
 from onnxpress.runtime.tasks.scoring import A_COSINE, cosine, embed, spearman, unit
 from onnxpress.runtime.tasks.task import Metric, Scorer, Task, Usage
 from onnxpress.runtime.tensors import Array, Tensors
@@ -36,7 +36,7 @@ _EXAMPLE = '["A first sentence.", "And a second."]'
 TASK = Task(
     name="feature-extraction",
     processor=TextProcessor,
-    columns=TEXTS,
+    columns=SIMILAR_TEXTS,
     outputs=("last_hidden_state", "sentence_embedding"),
     token_outputs=("last_hidden_state",),
     read=_read,

@@ -83,7 +83,8 @@ def _predict(answer: Answer, processor: Processor, threshold: float = THRESHOLD)
         boxes=tuple(
             Box(label_name(label, processor.labels), float(scores[box, label]), *corners[box].tolist())
             for box, label in found
-        )
+        ),
+        truncated=processor.is_truncated(answer.sample),
     )
 
 

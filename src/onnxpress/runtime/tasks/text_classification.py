@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnxpress.runtime.processors.text import PairProcessor
-from onnxpress.runtime.sample import TEXTS
+from onnxpress.runtime.sample import TEXTS_OR_PAIRS
 from onnxpress.runtime.tasks.scoring import ACCURACY, SAME_LABEL, SAME_VALUES, class_by_class, classify, same_label
 from onnxpress.runtime.tasks.task import Metric, Task, Usage
 
@@ -12,7 +12,7 @@ _EXAMPLE = '["The parcel came a day early."]'
 TASK = Task(
     name="text-classification",
     processor=PairProcessor,
-    columns=TEXTS,
+    columns=TEXTS_OR_PAIRS,
     predict=classify,
     metric=Metric("label agreement", same_label, 0.98, SAME_LABEL, counts_samples=True),
     regression=SAME_VALUES,

@@ -14,7 +14,7 @@ from onnxpress.results import Prediction, Span
 from onnxpress.runtime.processors.processor import Answer, Processor
 from onnxpress.runtime.processors.truncation import Windows
 from onnxpress.runtime.processors.windows import WindowedProcessor
-from onnxpress.runtime.sample import TEXTS, Sample
+from onnxpress.runtime.sample import TAGGED_TEXTS, Sample
 from onnxpress.runtime.tasks.scoring import label_index, label_name, same_label, softmax
 from onnxpress.runtime.tasks.task import Metric, Scorer, Task, Usage
 from onnxpress.runtime.tensors import Array
@@ -138,7 +138,7 @@ _EXAMPLE = '["Ada Lovelace was born in London."]'
 TASK = Task(
     name="token-classification",
     processor=TaggingProcessor,
-    columns=TEXTS,
+    columns=TAGGED_TEXTS,
     token_outputs=("logits",),
     predict=_predict,
     metric=Metric("tag agreement", same_label, 0.98, "the same tag on {value:.1%} of the tokens in {samples}"),

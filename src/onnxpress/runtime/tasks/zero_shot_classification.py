@@ -17,7 +17,7 @@ from onnxpress.runtime.processors.candidates import CandidatesProcessor, checked
 from onnxpress.runtime.processors.processor import BATCH_SIZE, Answer, Batch, Call, ModelFiles, Processor
 from onnxpress.runtime.processors.text import PairProcessor
 from onnxpress.runtime.processors.tokenization import valid_text
-from onnxpress.runtime.sample import TEXTS, Sample
+from onnxpress.runtime.sample import TEXTS_OR_PAIRS, Sample
 from onnxpress.runtime.tasks.scoring import ACCURACY, SAME_LABEL, label_index, ranked_labels, sigmoid, softmax
 from onnxpress.runtime.tasks.task import Metric, Task, Usage
 from onnxpress.runtime.tensors import Array, Runner
@@ -129,7 +129,7 @@ _TEXT, _LABELS = '"The match went to penalties."', '["sport", "politics"]'
 TASK = Task(
     name="zero-shot-classification",
     processor=EntailmentProcessor,
-    columns=TEXTS,
+    columns=TEXTS_OR_PAIRS,
     predict=_predict,
     # Near ties are common if no label fits.
     metric=Metric("label agreement", _same_choice, 0.95, SAME_LABEL, counts_samples=True),

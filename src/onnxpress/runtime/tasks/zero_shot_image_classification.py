@@ -48,7 +48,9 @@ class ZeroShotProcessor(CandidatesProcessor, ImageProcessor):
 
     def is_truncated(self, sample: Sample) -> bool:
         labels = sample.candidates or self.labels
-        return any(self._tokenizer.tokenize(PROMPT.format(label), None).overflowing for label in labels)
+        return super().is_truncated(sample) or any(
+            self._tokenizer.tokenize(PROMPT.format(label), None).overflowing for label in labels
+        )
 
     def trial_feeds(self) -> Mapping[str, Tensors]:
         """Random ids would lack the end token, at which a text encoder reads its answer."""

@@ -1,0 +1,67 @@
+"""Let several threads share one model by taking turns between its calls, so that long work holds up no short work."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+from onnxpress.runtime.tensors import Engine, Tensors, TensorType
+
+
+class Turn:
+    """A lock that goes to its waiters in the order of their places in a queue."""
+
+    def __init__(self) -> None:
+        self._queue: collections.deque[object] = collections.deque()  # the place at its head has the turn
+        self._changed = threading.Condition()
+
+    def reserve(self) -> object:
+        """A place for a thread that may not have started yet."""
+        with self._changed:
+            self._queue.append(place := object())
+        return place
+
+    @contextlib.contextmanager
+    def taken(self, place: object) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: self._queue[0] is place)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._queue.popleft()
+                self._changed.notify_all()
+
+    def pass_on(self) -> None:
+        """Go to the back of the queue, and return with the turn again."""
+        with self._changed:
+            place = self._queue[0]
+            self._queue.rotate(-1)
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._queue[0] is place)
+
+
+class Pauses(threading.local):
+    """What the current thread does before each call of the model. It may wait there, or raise to give its work up."""
+
+    before_call: Callable[[], None] = staticmethod(lambda: None)
+
+    def around(self, engine: Engine) -> Engine:
+        return _PausingEngine(engine, self)
+
+
+@dataclass(frozen=True)
+class _PausingEngine:
+    engine: Engine
+    pauses: Pauses
+
+    @property
+    def inputs(self) -> Mapping[str, TensorType]:
+        return self.engine.inputs
+
+    def __call__(self, feed: Tensors) -> Tensors:
+        self.pauses.before_call()
+        return self.engine(feed)
