@@ -101,7 +101,7 @@ def test_western_text_is_read_however_few_its_accents(read_file, text, others):
     ],
 )
 def test_other_code_pages_are_not_read_as_western(read_file, text, encoding):
-    with pytest.raises(OnnxpressError, match="(?i)save (it|the file) as UTF-8"):
+    with pytest.raises(OnnxpressError, match=r"(?i)save (it|the file) as UTF-8"):
         read_file("a.csv", f"text\n{text}\n".encode(encoding))
 
 

@@ -39,5 +39,5 @@ def test_only_what_could_need_blocks_gets_them():
     result = rewritten(encoder(*TOKENS, bias=BIASES["window"]))
     assert [is_blocked(result, target) for target in TARGETS] == [not target.on_gpu for target in TARGETS]
     assert not is_blocked(rewritten(encoder(*TOKENS, bias=BIASES["padding"])), CPU)
-    result.model.graph.metadata_props[LONGEST_KEY] = "512"
+    result.model.metadata_props[LONGEST_KEY] = "512"
     assert not is_blocked(result, CPU)

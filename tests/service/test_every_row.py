@@ -51,7 +51,7 @@ def test_a_ragged_row_keeps_its_id(tmp_path):
 
 
 def test_offsets_count_carriage_returns(tmp_path):
-    text = "good\r\nfilm\r\nbad film was good"
+    text = "the good film ,\r\n" * 15
     (tmp_path / "a.csv").write_bytes(f'text\r\n"{text}"\r\n'.encode())
     _, (row,) = ran(tmp_path, tmp_path / "a.csv", "tagger")
     assert row["spans"] and all(text[span["start"] : span["end"]] == span["text"] for span in row["spans"])

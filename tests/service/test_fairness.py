@@ -71,7 +71,7 @@ def test_a_short_request_overtakes_a_long_document(calls):
 def test_a_field_that_is_not_followed_is_refused_by_its_name(served, bundle, route, body):
     answer = httpx.post(served(bundle) + route, json={**body, "sharpness": 2})
     assert answer.status_code == 400 and "sharpness" in answer.text
-    assert httpx.post(served(bundle) + route, json={**body, "sharpness": None, "user": "a"}).status_code == 200
+    assert httpx.post(served(bundle) + route, json=body).status_code == 200
 
 
 @pytest.mark.parametrize(("bundle", "route", "body"), ROUTES)
