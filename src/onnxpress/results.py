@@ -126,6 +126,14 @@ class FileReport:
     notes: tuple[str, ...] = ()  # what tuning did
     to_blame: tuple[str, ...] = ()  # the most sensitive layers, if the budget was missed
     pruning: Pruning | None = None  # with --prune
+    fused: FileReport | None = None  # the same file in the fused engine, which is kept only if it passed
+    fused_layers: tuple[int, int] = (0, 0)  # the attention layers that the engine runs, and all of them
+    why_not_fused: str = ""
+
+    @property
+    def in_each_engine(self) -> tuple[FileReport, ...]:
+        """The last is what `load` runs."""
+        return (self, self.fused) if self.fused else (self,)
 
     @property
     def is_pruned(self) -> bool:

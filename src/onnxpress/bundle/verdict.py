@@ -21,10 +21,13 @@ def summary(result: BuildResult, file: FileReport) -> str:
     else:
         parts.append("the same size" if ratio > 0.95 else f"{1 / max(ratio, 1e-9):.1f} times larger")
     if file.speeds:
-        speed = file.speeds[0 if file.fidelity and file.fidelity.divergence is None else -1]
+        workload = 0 if file.fidelity and file.fidelity.divergence is None else -1
+        speed = file.in_each_engine[-1].speeds[workload]
         parts.append(
             f"{speed.speedup:.1f} times as fast as {result.original_engine} on this CPU ({speed.workload}, one thread)"
         )
+        if file.fused:
+            parts[-1] += f" in the fused engine, and {file.speeds[workload].speedup:.1f} times in ONNX Runtime"
     return ", ".join(parts)
 
 
@@ -38,6 +41,12 @@ def remarks(result: BuildResult) -> Iterator[str]:
                 f"The {file.precision} file is mostly in a higher precision: {sum(r for _, r in counts)} of its "
                 f"{len(counts)} layers are, with {raised:.0%} of the weights."
             )
+    for file in result.files:
+        if file.fused:
+            layers = "{} of its {} attention layers".format(*file.fused_layers)
+            yield f"`load`, `run` and `serve` run {file.precision} in the fused engine, which takes {layers}."
+        elif result.target == "cpu":
+            yield f"{file.precision} runs in ONNX Runtime, and not in the fused engine, because {file.why_not_fused}."
     if any(file.is_pruned for file in result.files):
         yield "It was pruned for data like yours. On other kinds of input its answers may be far from the original's."
     if result.target == "web" and any(file.speeds for file in result.files):

@@ -59,6 +59,9 @@ BundlePrecision = Annotated[
 Providers = Annotated[
     list[str] | None, Option("--provider", help="An ONNX Runtime provider, such as cuda or webgpu.", show_default="cpu")
 ]
+Engine = Annotated[
+    str | None, Option(metavar="fused|onnxruntime", help="What runs a bundle's file.", show_default="fused if it can")
+]
 Threads = Annotated[int | None, Option(help="How many threads to use.", show_default="one for each core")]
 TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")]
 AllowPickle = Annotated[

@@ -64,7 +64,7 @@ class Evaluator:
         trials: Sequence[Trial],
         perturbed: Sequence[Sample] = (),
     ) -> None:
-        self.processor, self._trials = processor, trials
+        self.processor, self.trials = processor, trials
         self.test = Reference.of(original, processor, test)
         self._perturbed = Reference.of(original, processor, perturbed) if perturbed else None
         self.references = Reference.of(original, processor, references)
@@ -81,8 +81,8 @@ class Evaluator:
         # On dummy inputs a quantized file need only give finite answers of the right shape.
         least = CLOSE_DB if exact else 1 - EXACT_DB
         floor = least if exact or graph_checked else min(fidelity.db - _DUMMY_LEEWAY_DB, _PLAINLY_WRONG_DB)
-        checks = [run_trials([trial], run, floor if _is_telling(trial) else least)[0] for trial in self._trials]
-        checks = _holding_at_long_positions(self._trials, checks)
+        checks = [run_trials([trial], run, floor if _is_telling(trial) else least)[0] for trial in self.trials]
+        checks = _holding_at_long_positions(self.trials, checks)
         if self.processor.task.kind is not Kind.FEED:
             checks.append(self._steadiness(run, answers, fidelity.db))
         if self.processor.metric.classes is not None:
@@ -94,10 +94,10 @@ class Evaluator:
         reference_db = self.references.db(self.references.answers(run))
         return Verdict(fidelity, tuple(checks), self._moved(answers), reference_db)
 
-    def speeds(self, run: Runner, original: Runner) -> tuple[Speed, ...]:
-        """Both must run on the calling thread alone. Threads that wait for each other lose most on a busy machine."""
-        if isinstance(run, Generator) and isinstance(original, Generator):
-            return self._generating_speeds((run, original))
+    def speeds(self, runs: Sequence[Runner], original: Runner) -> list[tuple[Speed, ...]]:
+        """All must run on the calling thread alone. Threads that wait for each other lose most on a busy machine."""
+        if isinstance(original, Generator):
+            return [self._generating_speeds((run, original)) for run in runs if isinstance(run, Generator)]
         few = self.test.samples[: AMOUNTS[self.processor.task.kind].timed]
         workloads = {"one at a time": list(self.processor.batches(few[: max(1, len(few) // 4)], size=1))}
         batch = max(self.processor.batches(few), key=lambda batch: len(batch.indices))
@@ -106,12 +106,12 @@ class Evaluator:
         speeds = []
         for name, batches in workloads.items():
             feeds, count = [batch.feed for batch in batches], sum(len(batch.indices) for batch in batches)
-            timers = [functools.partial(_time_all, runner, feeds) for runner in (run, original)]
-            ours, theirs = (
+            timers = [functools.partial(_time_all, runner, feeds) for runner in (*runs, original)]
+            *ours, theirs = (
                 1e3 * statistics.median(times) / count for times in take_turns(timers, _TIMING_SECONDS, _TIMING_ROUNDS)
             )
-            speeds.append(Speed(name, ours, theirs, theirs / ours))
-        return tuple(speeds)
+            speeds.append([Speed(name, own, theirs, theirs / own) for own in ours])
+        return list(zip(*speeds, strict=True))
 
     def _generating_speeds(self, models: Sequence[Generator]) -> tuple[Speed, ...]:
         feed = next(self.processor.batches([dataclasses.replace(self.test.samples[0], continuation=None)])).feed

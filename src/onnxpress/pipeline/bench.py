@@ -9,7 +9,7 @@ from onnxpress.arguments import Names, Numbers, PathLike, as_numbers, as_provide
 from onnxpress.errors import OnnxpressError, check_range
 from onnxpress.export.source import SourceOptions
 from onnxpress.pipeline.benchmarking import Workload, benchmark
-from onnxpress.pipeline.loaded_models import bundle_files, first_bundle, like_bundle
+from onnxpress.pipeline.loaded_models import files_as_loaded, first_bundle, like_bundle
 from onnxpress.pipeline.module_arguments import DynamicAxes, Init, as_module, as_named, refuse_idle_options
 from onnxpress.progress import Progress, silent
 from onnxpress.results import BenchResult
@@ -26,6 +26,7 @@ def bench(
     seconds: float = 2.0,
     task: str | None = None,
     provider: Names = (),
+    engine: str | None = None,
     init: Init | None = None,
     weights: PathLike | None = None,
     tokenizer: object = None,
@@ -40,9 +41,10 @@ def bench(
     """Time bundles, ONNX files and checkpoints (in PyTorch) on dummy inputs, for `seconds` at each shape.
 
     With `ragged`, rows have random lengths and are padded. Speed-ups are over the first model. One that generates
-    is given a prompt of each length, and writes `new_tokens`.
+    is given a prompt of each length, and writes `new_tokens`. A bundle's files run in `engine`, as in `load`, and a
+    file that is named by itself runs in ONNX Runtime.
     """
-    names = [file for model in as_named(models) for file in bundle_files(model)]
+    names = [file for model in as_named(models) for file in files_as_loaded(model, as_providers(provider), engine)]
     check_range(new_tokens, "--new-tokens", 2, 65536)
     check_range(seconds, "--seconds", 0, 3600)
     sizes, lengths = as_numbers(batch_sizes, "--batch-sizes", 4096), as_numbers(lengths, "--lengths", 65536)

@@ -15,7 +15,14 @@ from onnxpress.evaluation.memory import held_bytes, total_memory
 from onnxpress.evaluation.pairing import Pairing, Side
 from onnxpress.evaluation.sampling import choose_samples, count_truncated, with_continuations
 from onnxpress.export.source import SourceOptions
-from onnxpress.pipeline.loaded_models import LoadedModel, bundle_files, first_bundle, for_task_of, like_bundle, load_any
+from onnxpress.pipeline.loaded_models import (
+    LoadedModel,
+    files_in_each_engine,
+    first_bundle,
+    for_task_of,
+    like_bundle,
+    load_any,
+)
 from onnxpress.pipeline.module_arguments import for_other_model
 from onnxpress.precisions import find_precision
 from onnxpress.progress import Progress
@@ -124,14 +131,16 @@ def _leeway(model: LoadedModel) -> float:
 
 def compare_two(options: SourceOptions, candidate: str, terms: Terms, progress: Progress) -> VerifyResult:
     bundle = first_bundle([candidate, options.model])
-    return compare(for_task_of(options, bundle), bundle_files(candidate), bundle, terms, progress)
+    return compare(
+        for_task_of(options, bundle), files_in_each_engine(candidate, terms.providers), bundle, terms, progress
+    )
 
 
 def compare_with_own_reference(
     options: SourceOptions, bundle: Bundle, terms: Terms, progress: Progress
 ) -> VerifyResult:
     reference = _own_reference(options, bundle)
-    files = [file for file in bundle_files(options.model) if file != reference.model]
+    files = [file for file in files_in_each_engine(options.model, terms.providers) if file != reference.model]
     return compare(reference, files, bundle, terms, progress)
 
 

@@ -18,11 +18,13 @@ from onnxpress.export.source import SourceOptions
 from onnxpress.graph.ports import BATCH, LENGTH, InputSpec, input_specs, output_names
 from onnxpress.graph.reading import read_model
 from onnxpress.runtime.bundle import Bundle, open_bundle
+from onnxpress.runtime.engines import FUSED, ONNX_RUNTIME, choose_engine
+from onnxpress.runtime.fused.program import SUFFIX
 from onnxpress.runtime.generation.ports import encoder_beside
 from onnxpress.runtime.manifest import MANIFEST
+from onnxpress.runtime.opening import open_file
 from onnxpress.runtime.processors.processor import Processor
 from onnxpress.runtime.publishing import is_publishing
-from onnxpress.runtime.session import Session
 from onnxpress.runtime.tensors import Engine, Runner
 
 _PROMPT_INPUTS = ("input_ids", "input_features", "attention_mask")
@@ -39,11 +41,14 @@ class LoadedModel:
     settings: ModelSettings
     bundle: Bundle | None = None  # the one that it is a file of
     completed: Callable[[Runner], Runner] = lambda run: run
+    is_fused: bool = False
 
-    def open(self, providers: tuple[str, ...], threads: int | None, engine: Callable[..., Engine] = Session) -> Runner:
+    def open(
+        self, providers: tuple[str, ...], threads: int | None, engine: Callable[..., Engine] = open_file
+    ) -> Runner:
         if isinstance(self.model, Path):
-            open_file = functools.partial(engine, providers=providers, threads=threads)
-            return self.completed(self.processor.open(self.model, open_file))
+            open_one = functools.partial(engine, providers=providers, threads=threads, is_fused=self.is_fused)
+            return self.completed(self.processor.open(self.model, open_one))
         from onnxpress.export.tracing.runner import use_threads  # torch is loaded already
 
         use_threads(threads)
@@ -55,15 +60,27 @@ def _is_bundle(path: Path) -> bool:
 
 
 def _is_checkpoint(name: str) -> bool:
-    return not (name.lower().endswith(".onnx") or names_module(name) or _is_bundle(Path(name)))
+    return not (name.lower().endswith((".onnx", SUFFIX)) or names_module(name) or _is_bundle(Path(name)))
 
 
-def bundle_files(name: str) -> list[str]:
-    """The path of each model in the bundle `name`, or `name` itself if that is no bundle."""
+def files_as_loaded(name: str, providers: tuple[str, ...], engine: str | None) -> list[str]:
+    """A name for each model in the bundle `name`, or `name` itself if that is no bundle.
+
+    It is the path of the model's file. Where the fused engine is to run that, it has the suffix of its programs.
+    """
     if not _is_bundle(Path(name)):
         return [name]
-    bundle = open_bundle(Path(name))
-    return [str(bundle.model_path(precision)) for precision in bundle.manifest.models]
+    bundle, names = open_bundle(Path(name)), []
+    for precision in bundle.manifest.models:
+        path, is_fused = bundle.model_path(precision), choose_engine(bundle, precision, providers, engine).name == FUSED
+        bundle.refuse_damaged(bundle.fused_files(precision) if is_fused else ())
+        names.append(str(path.with_suffix(SUFFIX) if is_fused else path))
+    return names
+
+
+def files_in_each_engine(name: str, providers: tuple[str, ...]) -> list[str]:
+    """What a user may run of a bundle: each file in ONNX Runtime, and in the fused engine where `load` takes that."""
+    return list(dict.fromkeys(file for own in (ONNX_RUNTIME, None) for file in files_as_loaded(name, providers, own)))
 
 
 def like_bundle(request: SourceOptions, bundle: Bundle | None) -> SourceOptions:
@@ -98,12 +115,15 @@ def first_bundle(names: Iterable[str]) -> Bundle | None:
 def _bundle_of(name: str) -> Bundle | None:
     """The bundle that `name` is, or is a file of."""
     path = Path(name)
-    folder = path.absolute().parent.parent if path.is_file() else path
+    folder = path.absolute().parent.parent if path.is_file() or path.suffix == SUFFIX else path
     return open_bundle(folder) if _is_bundle(folder) else None
 
 
 def load_any(request: SourceOptions) -> LoadedModel:
     path = Path(request.model)
+    if path.suffix == SUFFIX and _bundle_of(request.model):
+        stock = load_any(dataclasses.replace(request, model=str(path.with_suffix(".onnx"))))
+        return dataclasses.replace(stock, name=str(path), is_fused=True)
     if bundle := _bundle_of(request.model):
         path = path if path.is_file() else bundle.model_path()
         file, processor = read_model(path), bundle.processor()

@@ -25,6 +25,7 @@ def run(
     precision: str | None = None,
     provider: Names = (),
     threads: int | None = None,
+    engine: str | None = None,
     query: str | None = None,
     labels: Names | None = None,
     hypothesis_template: str | None = None,
@@ -60,7 +61,7 @@ def run(
             "--data, --output and --column go together, as in --data texts.csv -o out.jsonl. The output may be "
             ".jsonl, .csv, .parquet or .npy."
         )
-    model = open_model(bundle, precision, provider, threads)
+    model = open_model(bundle, precision, provider, threads, engine)
     if data is None or output is None:
         return model.processor(model.run, inputs, call)
     return run_in_bulk(model, data, as_columns(column), call, as_path(output), progress)

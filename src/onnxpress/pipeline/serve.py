@@ -38,6 +38,7 @@ def asgi_app(
     precision: str | None = None,
     provider: Names = (),
     threads: int | None = None,
+    engine: str | None = None,
     max_body: int | str = "25MB",
     max_inputs: int = 2048,
     max_queue: int = 256,
@@ -52,7 +53,7 @@ def asgi_app(
     limits = Limits.of(as_bytes(max_body, "--max-body"), max_inputs, max_queue, batch_tokens, takes_arrays)
     key, pauses = _key(api_key), Pauses()
     progress("Loading the model", None)
-    model = open_model(bundle, precision, provider, threads, pauses.around)
+    model = open_model(bundle, precision, provider, threads, engine, pauses.around)
     if model.processor.task.kind is Kind.AUDIO:
         import_decoder()  # or the server would start, and then refuse every request
     return make_app(model, pauses, _demo_site(model.bundle, progress), limits, key, __version__)
@@ -68,6 +69,7 @@ def serve(
     precision: str | None = None,
     provider: Names = (),
     threads: int | None = None,
+    engine: str | None = None,
     max_body: int | str = "25MB",
     max_inputs: int = 2048,
     max_queue: int = 256,
@@ -100,6 +102,7 @@ def serve(
             precision=precision,
             provider=provider,
             threads=threads,
+            engine=engine,
             max_body=max_body,
             max_inputs=max_inputs,
             max_queue=max_queue,

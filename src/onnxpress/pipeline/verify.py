@@ -17,6 +17,7 @@ from onnxpress.pipeline.module_arguments import (
 from onnxpress.progress import Progress, silent
 from onnxpress.results import Check, VerifyResult
 from onnxpress.runtime.bundle import Bundle, open_bundle
+from onnxpress.runtime.engines import FUSED, choose_engine
 from onnxpress.runtime.verification import check_answers, check_files, none_failed, overall
 
 
@@ -84,7 +85,8 @@ def _check_alone(
     progress("Checking the bundle", None)
     checks, web = check_files(bundle), VerifyResult(True, (), (), ())
     if none_failed(checks):
-        checks += check_answers(bundle, providers, threads)
+        fused = [name for name in bundle.manifest.models if choose_engine(bundle, name, providers, None).name == FUSED]
+        checks += check_answers(bundle, providers, threads, fused)
         if browser:
             with needing_the_full_install("--browser"):
                 from onnxpress.web.verification import check_in_browser

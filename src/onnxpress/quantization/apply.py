@@ -14,13 +14,13 @@ from onnxpress.graph.shapes import Shapes
 from onnxpress.quantization.activations import ActivationCoder
 from onnxpress.quantization.decoding import as_type, decode_rows, decode_whole
 from onnxpress.quantization.half import shield_transposes
-from onnxpress.quantization.plan import Plan
+from onnxpress.quantization.plan import Choice, Plan
 from onnxpress.quantization.qdq import STATIC, insert_qdq
 from onnxpress.quantization.schemes import find_scheme, quantizes_activations
 from onnxpress.quantization.schemes.scheme import Multiplication, Scheme
 from onnxpress.quantization.schemes.weight_only import BLOCKED_DEQUANTIZE_OPSET
 from onnxpress.quantization.settings import Settings
-from onnxpress.quantization.sites import Role, Site, find_weights
+from onnxpress.quantization.sites import Role, Site, Weight, find_weights
 from onnxpress.quantization.store import Store
 
 _PER_CHANNEL_OPSET = 13
@@ -65,10 +65,7 @@ def apply_plan(model: ir.Model, plan: Plan, settings: Settings, shapes: Shapes |
     for weight in find_weights(model):
         choice = plan[weight.name]
         if choice.scheme is not None and choice.scheme != STATIC:
-            scheme = find_scheme(choice.scheme)
-            # Calibrated weights are smoothed already, and per-tensor granularity asks for the plainest form.
-            balance = scheme.balances_inputs and choice.rounded is None and settings.granularity != "tensor"
-            store = Store(build, weight, choice, scheme.format(weight, settings), balance)
+            scheme, store = find_scheme(choice.scheme), store_for(build, weight, choice, settings)
             work += [(site, scheme, store) for site in weight.sites]
     # In the graph's order, since a later site may share what an earlier one built.
     order = {node: index for index, node in enumerate(model.graph.all_nodes())}
@@ -92,6 +89,13 @@ def apply_plan(model: ir.Model, plan: Plan, settings: Settings, shapes: Shapes |
     if replaced:  # a model that came in fp16 may now have a Cast between a Transpose and a MatMul
         shield_transposes(model)
     sort_and_prune(model)
+
+
+def store_for(build: Builder, weight: Weight, choice: Choice, settings: Settings) -> Store:
+    scheme = find_scheme(choice.scheme or "")
+    # Calibrated weights are smoothed already, and per-tensor granularity asks for the plainest form.
+    balance = scheme.balances_inputs and choice.rounded is None and settings.granularity != "tensor"
+    return Store(build, weight, choice, scheme.format(weight, settings), balance)
 
 
 def _quantized_matmul(

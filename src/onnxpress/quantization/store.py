@@ -34,11 +34,11 @@ class Store:
         self._build = build
         self._stored: dict[int, Stored] = {}
         axes = {site.channel_axis for site in weight.sites} if balance else ()
-        self._factors: dict[int, Array] = {
+        self.factors: dict[int, Array] = {  # by channel axis: what the input must be multiplied by
             axis: factors for axis in axes if (factors := input_factors(self.matrix, axis)) is not None
         }
         self._stored_factors: dict[int, ir.Value] = {}
-        if self._factors and isinstance(format, BlockFormat):  # the factors could take an input out of fp16's range
+        if self.factors and isinstance(format, BlockFormat):  # the factors could take an input out of fp16's range
             format = replace(format, scale_dtype=ir.DataType.FLOAT)
         self.format = format
 
@@ -51,8 +51,8 @@ class Store:
 
     def encoded(self, channel_axis: int) -> Encoded:
         rounded, name, matrix = self.choice.rounded, self.weight.name, self.matrix
-        if channel_axis in self._factors:
-            matrix = Scaled(Converted(matrix, ir.DataType.FLOAT), 1 / self._factors[channel_axis], 1 - channel_axis)
+        if channel_axis in self.factors:
+            matrix = Scaled(Converted(matrix, ir.DataType.FLOAT), 1 / self.factors[channel_axis], 1 - channel_axis)
         if isinstance(self.format, ChannelFormat):
             if rounded is not None:
                 return self.format.adopt(rounded, channel_axis)
@@ -71,11 +71,11 @@ class Store:
 
         The factors run along the last axis, unless they are given another `shape`.
         """
-        if channel_axis not in self._factors:
+        if channel_axis not in self.factors:
             return value
         if channel_axis not in self._stored_factors:
             name = f"{self.weight.name}.input_scale"
-            self._stored_factors[channel_axis] = self._build.weight(name, self._factors[channel_axis])
+            self._stored_factors[channel_axis] = self._build.weight(name, self.factors[channel_axis])
         factors = self._stored_factors[channel_axis]
         return build.op("Mul", value, build.op("Reshape", factors, shape) if shape else factors)
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
 from onnxpress.disk.files import way_out
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.precisions import default_file
+from onnxpress.runtime.fused.program import SUFFIX
 from onnxpress.runtime.generation.ports import encoder_beside
 from onnxpress.runtime.manifest import MANIFEST, Manifest, has_hash, read_manifest
 from onnxpress.runtime.processors.processor import ModelFiles, Processor
@@ -47,6 +48,12 @@ class Bundle:
         path = Path(self.manifest.models[precision].path)
         graphs = [part.as_posix() for part in (path, encoder_beside(path)) if part]
         return graphs + [name for name in self.manifest.hashes if name.startswith(tuple(f"{g}_data" for g in graphs))]
+
+    def fused_files(self, precision: str) -> list[str]:
+        """The fused engine's programs and small graphs. Their weights are in `model_files`."""
+        graphs = (PurePosixPath(name) for name in self.model_files(precision) if name.endswith(".onnx"))
+        starts = tuple(str(graph.with_suffix(SUFFIX)) for graph in graphs)
+        return [name for name in self.manifest.hashes if name.startswith(starts)]
 
     def fault(self, name: str) -> str | None:
         """What is wrong with one of the files, in words that can follow its name."""

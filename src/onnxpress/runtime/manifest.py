@@ -33,6 +33,8 @@ class ModelEntry:
     pruned: bool = False  # for one kind of data, so its answers on other kinds may be far from the original's
     # Padding changes the order of its sums, which can flip a rounded activation. `load` gives it one text at a time.
     depends_on_batch: bool = False
+    why_not_fused: str = "the bundle is older than the fused engine; build it again"  # empty if it has programs
+    fused_reference_db: float | None = None
 
 
 @dataclass(frozen=True)

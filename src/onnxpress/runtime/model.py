@@ -20,10 +20,12 @@ from onnxpress.arguments import Names, PathLike, as_json_object, as_names, as_pa
 from onnxpress.errors import OnnxpressError
 from onnxpress.results import Prediction
 from onnxpress.runtime.bundle import Bundle, open_bundle, read_one_version
+from onnxpress.runtime.engines import FUSED, ONNX_RUNTIME, EngineChoice, choose_engine, why_distrusted, without_kernels
 from onnxpress.runtime.manifest import MANIFEST
+from onnxpress.runtime.opening import open_file
 from onnxpress.runtime.processors.processor import Call, OnText, Processor
 from onnxpress.runtime.providers import CPU_PROVIDER, find_provider
-from onnxpress.runtime.session import Session
+from onnxpress.runtime.references import is_reference
 from onnxpress.runtime.shape_limits import LimitedEngine
 from onnxpress.runtime.tensors import Array, Engine, Runner
 
@@ -47,6 +49,7 @@ class Opened:
     precision: str
     processor: Processor
     run: Runner
+    engine: EngineChoice
 
 
 def open_model(
@@ -54,6 +57,7 @@ def open_model(
     precision: str | None,
     provider: Names,
     threads: int | None,
+    engine: str | None = None,
     wrap: Callable[[Engine], Engine] = lambda engine: engine,
 ) -> Opened:
     """`wrap` is applied to the engine of each of the model's files."""
@@ -69,12 +73,20 @@ def open_model(
         # A GPU would stand idle with one text at a time, and its kernels change with a batch's size in any case.
         if entry and entry.depends_on_batch and set(map(find_provider, as_providers(provider))) <= {CPU_PROVIDER}:
             processor = processor.without_padding()
+        path, providers = opened.model_path(name), as_providers(provider)
 
-        def open_file(path: Path) -> Engine:
-            session = Session(path, as_providers(provider), threads, lasting=True)
-            return wrap(LimitedEngine(session, opened.manifest.limits) if opened.manifest.limits else session)
+        def open_in(choice: EngineChoice) -> Opened:
+            def open_one(path: Path) -> Engine:
+                own = open_file(path, providers, threads, choice.name == FUSED, lasting=True)
+                return wrap(LimitedEngine(own, opened.manifest.limits) if opened.manifest.limits else own)
 
-        return Opened(opened, name, processor, processor.open(opened.model_path(name), open_file))
+            return Opened(opened, name, processor, processor.open(path, open_one), choice)
+
+        if (choice := choose_engine(opened, name, providers, engine)).name != FUSED:
+            return open_in(choice)
+        opened.refuse_damaged(opened.fused_files(name))
+        reason = why_distrusted(opened, name, (model := open_in(choice)).run)
+        return open_in(without_kernels(reason, engine)) if reason else model
 
     return read_one_version(as_path(bundle), read)
 
@@ -82,9 +94,12 @@ def open_model(
 class Model:
     """Call it with one input or many. It may be shared between threads, and pickled."""
 
-    def __init__(self, bundle: PathLike, precision: str | None, provider: Names, threads: int | None) -> None:
-        self._provider, self._threads = as_providers(provider), threads
-        self._opened = open_model(bundle, precision, self._provider, threads)
+    def __init__(
+        self, bundle: PathLike, precision: str | None, provider: Names, threads: int | None, engine: str | None
+    ) -> None:
+        self._provider, self._threads, self._asked_engine = as_providers(provider), threads, engine
+        self._opened = open_model(bundle, precision, self._provider, threads, engine)
+        self.engine, self.engine_reason = self._opened.engine.name, self._opened.engine.reason
         self._folder = self._opened.bundle.folder.absolute()
         self.task, self.precision = self._opened.bundle.manifest.task, self._opened.precision
 
@@ -129,6 +144,14 @@ class Model:
         """
         return self._opened.processor(self._opened.run, inputs, call_of(locals()))
 
+    def forward(self, feed: Mapping[str, Any]) -> dict[str, Array]:
+        """The graph's outputs by name, for its input arrays by name. Nothing is tokenized or decoded."""
+        if not isinstance(feed, Mapping):
+            raise OnnxpressError(f"forward takes arrays by their names, and was given a {type(feed).__name__}.")
+        if self._opened.processor.generates:
+            raise OnnxpressError(f"{self.task} runs its graph a token at a time. Call the model instead.")
+        return dict(self._opened.run(feed))
+
     def embed(self, inputs: Input | Iterable[Input], *, batch_size: int = 32, prompt_name: str | None = None) -> Array:
         """An embedder's vectors, as one float32 array of [inputs, width]."""
         processor, call = self._opened.processor, Call(batch_size=batch_size, prompt_name=prompt_name)
@@ -146,9 +169,11 @@ class Model:
         if bundle.manifest.hashes != manifest.hashes:
             raise OnnxpressError(f"{self._folder} has changed since it was loaded. Load it again to pickle it.")
         names = [*bundle.model_files(self.precision), *(name for name in manifest.hashes if _is_setting(name))]
+        if self._asked_engine != ONNX_RUNTIME and (fused := bundle.fused_files(self.precision)):
+            names += [*fused, *filter(is_reference, manifest.hashes)]  # the next machine checks the kernels by these
         bundle.refuse_damaged(names)
         files = {name: (self._folder / name).read_bytes() for name in (*names, MANIFEST)}
-        return _unpickled, (files, self.precision, self._provider, self._threads)
+        return _unpickled, (files, self.precision, self._provider, self._threads, self._asked_engine)
 
 
 def call_of(keywords: Mapping[str, Any]) -> Call:
@@ -164,13 +189,15 @@ def _is_setting(name: str) -> bool:
     return name.endswith(".json") and "/" not in name
 
 
-def _unpickled(files: Mapping[str, bytes], precision: str, provider: Names, threads: int | None) -> Model:
+def _unpickled(
+    files: Mapping[str, bytes], precision: str, provider: Names, threads: int | None, engine: str | None
+) -> Model:
     folder = Path(tempfile.mkdtemp(prefix="onnxpress-"))
     try:
         for name, content in files.items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
-        model = Model(folder, precision, provider, threads)
+        model = Model(folder, precision, provider, threads, engine)
     except BaseException:
         shutil.rmtree(folder)
         raise
@@ -183,10 +210,19 @@ def _remove(folder: Path, owner: int) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def load(bundle: PathLike, *, precision: str | None = None, provider: Names = (), threads: int | None = None) -> Model:
+def load(
+    bundle: PathLike,
+    *,
+    precision: str | None = None,
+    provider: Names = (),
+    threads: int | None = None,
+    engine: str | None = None,
+) -> Model:
     """Open a bundle's file of one precision. Imports no PyTorch.
 
     By default that is the first quantized one that passed its checks, or fp32 if only that did. One that was not
     checked comes after those, and one that fell short is opened only if `precision` names it.
+
+    `engine` is "fused" or "onnxruntime". By default it is the first wherever that can run; `Model.engine` tells.
     """
-    return Model(bundle, precision, provider, threads)
+    return Model(bundle, precision, provider, threads, engine)

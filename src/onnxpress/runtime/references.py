@@ -23,6 +23,10 @@ from onnxpress.runtime.tensors import Array
 _FOLDER, _INPUTS, _ARRAYS = "reference", "inputs.json", "arrays.npz"
 
 
+def is_reference(name: str) -> bool:
+    return name.startswith(f"{_FOLDER}/")
+
+
 def write_references(bundle: Path, answers: Sequence[Answer]) -> None:
     folder = bundle / _FOLDER
     folder.mkdir()

@@ -14,12 +14,12 @@ from typing import Any
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.runtime.clock import processor_time
+from onnxpress.runtime.opening import open_file
 from onnxpress.runtime.providers import UnloadableError
-from onnxpress.runtime.session import Session
 from onnxpress.runtime.tensors import Engine, Runner, Tensors, TensorType
 from onnxpress.runtime.workers import Worker, WorkerDiedError, in_own_process
 
-_Opening = tuple[Path, Sequence[str], int | None]  # a file, its providers and its threads
+_Opening = tuple[Path, Sequence[str], int | None, bool]  # a file, its providers, its threads, and whether it is fused
 
 
 class CrashError(UnloadableError):
@@ -46,8 +46,10 @@ class Sandbox:
         self._worker = None
         self._stack.close()
 
-    def open(self, path: Path, providers: Sequence[str] = (), threads: int | None = None) -> Engine:
-        number, opening = next(self._numbers), (path, providers, threads or self._threads)
+    def open(
+        self, path: Path, providers: Sequence[str] = (), threads: int | None = None, is_fused: bool = False
+    ) -> Engine:
+        number, opening = next(self._numbers), (path, providers, threads or self._threads, is_fused)
         inputs, warning = self._ask("open", number, opening)
         if warning:
             logging.getLogger("onnxpress").warning(warning)
@@ -73,8 +75,11 @@ class Sandbox:
             self.close()
             if not death.crash:
                 raise
-            doing = "loaded" if method == "open" else "ran"
-            raise CrashError(f"ONNX Runtime crashed ({death.crash}) as it {doing} {opening[0].name}.") from None
+            doing, engine = (
+                "loaded" if method == "open" else "ran",
+                "The fused engine" if opening[3] else "ONNX Runtime",
+            )
+            raise CrashError(f"{engine} crashed ({death.crash}) as it {doing} {opening[0].name}.") from None
 
 
 @dataclass(eq=False)
@@ -88,12 +93,12 @@ class _Remote:
 
 class _Sessions:
     def __init__(self) -> None:
-        self._opened: dict[int, Session] = {}
+        self._opened: dict[int, Engine] = {}
 
     def open(self, number: int, opening: _Opening) -> tuple[Mapping[str, TensorType], str]:
         with _telling_want_of_memory():
-            self._opened[number] = Session(*opening)
-        return self._opened[number].inputs, self._opened[number].warning
+            self._opened[number] = engine = open_file(*opening)
+        return engine.inputs, getattr(engine, "warning", "")
 
     def run(self, number: int, opening: _Opening, feed: Tensors) -> Tensors:
         if number not in self._opened:  # it was opened in a process that has crashed since

@@ -43,9 +43,15 @@ _NUMPY_TYPES: dict[str, np.dtype[np.generic]] = {
 
 class Session:
     def __init__(
-        self, model: Path | bytes, providers: Sequence[str] = (), threads: int | None = None, lasting: bool = False
+        self,
+        model: Path | bytes,
+        providers: Sequence[str] = (),
+        threads: int | None = None,
+        lasting: bool = False,
+        name: str = "",
     ) -> None:
-        self.name, self._lasting = _name(model), lasting
+        """`name` is what errors call it, if not by its file's name."""
+        self.name, self._lasting = name or _name(model), lasting
         threads = _checked_threads(threads)
         chosen = list(dict.fromkeys(map(find_provider, providers))) or [CPU_PROVIDER]
         file = _File.at(model) if isinstance(model, Path) else None

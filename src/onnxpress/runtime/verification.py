@@ -44,36 +44,38 @@ class StoredAnswers:
         references = read_references(bundle.folder)
         self.samples, self._expected = [sample for sample, _ in references], [values for _, values in references]
 
-    def name(self, precision: str) -> str:
-        return f"{precision} on {len(self.samples)} stored answers"
+    def name(self, precision: str, is_fused: bool = False) -> str:
+        return f"{precision}{' (fused)' * is_fused} on {len(self.samples)} stored answers"
 
     def runner(self, precision: str, open_file: OpenFile) -> Runner:
         """The model in one precision. `open_file` opens an ONNX file in the engine that is to be checked."""
         return self.processor.open(self._bundle.model_path(precision), open_file)
 
-    def check(self, precision: str, run: Runner) -> Check:
+    def check(self, precision: str, run: Runner, is_fused: bool = False) -> Check:
+        name, entry = self.name(precision, is_fused), self._bundle.manifest.models[precision]
         if not self.samples:
-            return Check(self.name(precision), None, note="it loads, but the bundle was built without running it")
-        built = self._bundle.manifest.models[precision].reference_db
+            return Check(name, None, note="it loads, but the bundle was built without running it")
+        built = entry.fused_reference_db if is_fused else entry.reference_db
         db = sqnr(self._expected, (answer.values for answer in self.processor.answers(run, self.samples)))
         if built is None:
-            return Check(
-                self.name(precision), None, db, "it was not run when built, so there is no figure to hold it to"
-            )
+            return Check(name, None, db, "it was not run when built, so there is no figure to hold it to")
         passed = db >= min(built - _LEEWAY_DB, _ENOUGH_DB)
-        return Check(self.name(precision), passed, db, "" if passed else f"it reached {built:.1f} dB when built")
+        return Check(name, passed, db, "" if passed else f"it reached {built:.1f} dB when built")
 
 
-def check_answers(bundle: Bundle, providers: tuple[str, ...], threads: int | None) -> list[Check]:
+def check_answers(
+    bundle: Bundle, providers: tuple[str, ...], threads: int | None, fused: Collection[str]
+) -> list[Check]:
+    """The files of the precisions in `fused` are run in that engine too."""
     stored, checks = StoredAnswers(bundle), []
     for precision, model in bundle.manifest.models.items():
-        try:
-            with Sandbox() as sandbox:
-                run = stored.runner(precision, functools.partial(sandbox.open, providers=providers, threads=threads))
-                checks.append(stored.check(precision, run))
-        except UnloadableError as error:
-            checks.append(Check(stored.name(precision), False, note=str(error)))
-            continue
+        for is_fused in (False, True)[: 1 + (precision in fused)]:
+            try:
+                with Sandbox() as sandbox:
+                    open_file = functools.partial(sandbox.open, providers=providers, threads=threads, is_fused=is_fused)
+                    checks.append(stored.check(precision, stored.runner(precision, open_file), is_fused))
+            except UnloadableError as error:
+                checks.append(Check(stored.name(precision, is_fused), False, note=str(error)))
         if model.passed is False:
             checks.append(Check(f"{precision} when built", False, note="it fell short then; report.html says how"))
     return checks

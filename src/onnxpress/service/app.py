@@ -87,6 +87,8 @@ def _facts(model: Opened, routes: list[str], limits: Limits, metrics: Metrics, v
             "task": manifest.task,
             "target": manifest.target,
             "precision": model.precision,
+            "engine": model.engine.name,
+            "engine_reason": model.engine.reason,
             "passed": entry.passed,
             "pruned": entry.pruned,
             **_inputs(model.processor),

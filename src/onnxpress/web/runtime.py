@@ -6,16 +6,15 @@ import errno
 import hashlib
 import http.client
 import json
-import os
 import shutil
 import subprocess
-import sys
 import tarfile
 import urllib.request
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from onnxpress.disk.cache import CACHE_VARIABLE, cache_folder
 from onnxpress.disk.files import way_out
 from onnxpress.disk.locks import scratch_folder
 from onnxpress.errors import OnnxpressError, first_line
@@ -26,7 +25,6 @@ PAGES = Path(__file__).parent / "pages"
 ADDRESSES = f"{SCRIPTS}/runtime.json"  # in a bundle: where its page finds the runtime
 DEMO_NEEDS = ("transformers", "mjs", "wasm")  # Transformers.js has the rest of onnxruntime-web inside it
 
-CACHE_VARIABLE = "ONNXPRESS_CACHE"
 CDN = "https://cdn.jsdelivr.net/npm"
 TRANSFORMERS_JS_VERSION = "4.3.2"
 _TRANSFORMERS_JS = f"@huggingface/transformers@{TRANSFORMERS_JS_VERSION}"
@@ -72,7 +70,7 @@ class _FetchError(Exception):
 
 def cached_runtime(progress: Progress = silent) -> dict[str, Path]:
     """Each of `FILES` on this machine. One that is missing or damaged is fetched."""
-    folder = _cache() / f"transformers.js-{TRANSFORMERS_JS_VERSION}"
+    folder = cache_folder() / f"transformers.js-{TRANSFORMERS_JS_VERSION}"
     try:
         missing = [file for file in FILES.values() if not _is_whole(folder / file.name, file)]
         for package in dict.fromkeys(file.package for file in missing):
@@ -84,13 +82,6 @@ def cached_runtime(progress: Progress = silent) -> dict[str, Path]:
             f"{CACHE_VARIABLE} to another folder."
         ) from error
     return {role: folder / file.name for role, file in FILES.items()}
-
-
-def _cache() -> Path:
-    if chosen := os.environ.get(CACHE_VARIABLE):
-        return Path(chosen).expanduser()
-    usual: Mapping[str, str] = {"win32": os.environ.get("LOCALAPPDATA", ""), "darwin": "~/Library/Caches"}
-    return Path(usual.get(sys.platform) or os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "onnxpress"
 
 
 def _is_whole(path: Path, file: RuntimeFile) -> bool:

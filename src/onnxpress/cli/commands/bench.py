@@ -24,6 +24,7 @@ def bench(
     seconds: Annotated[float, Option(help="How long to time each shape.")] = 2.0,
     task: shared.Task = None,
     provider: shared.Providers = None,
+    engine: shared.Engine = None,
     init: shared.Init = None,
     weights: shared.Weights = None,
     tokenizer: shared.Tokenizer = None,

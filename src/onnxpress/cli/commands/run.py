@@ -45,6 +45,7 @@ def run(
     ] = None,
     precision: shared.BundlePrecision = None,
     provider: shared.Providers = None,
+    engine: shared.Engine = None,
     threads: shared.Threads = None,
     batch_size: Annotated[int, Option(help="The most inputs in one call.")] = 32,
     prompt_name: Annotated[str | None, Option(help="One of the model's named prompts, such as query.")] = None,

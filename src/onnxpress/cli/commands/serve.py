@@ -26,6 +26,7 @@ def serve(
     no_api_key: Annotated[bool, Option("--no-api-key", help="Let anyone who can reach --host use the model.")] = False,
     precision: shared.BundlePrecision = None,
     provider: shared.Providers = None,
+    engine: shared.Engine = None,
     threads: shared.Threads = None,
     max_body: Annotated[str, Option(metavar="SIZE", help="The largest request; beyond it, 413.")] = "25MB",
     max_inputs: Annotated[int, Option(help="The most inputs in one request; beyond it, 413.")] = 2048,

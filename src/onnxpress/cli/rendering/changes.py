@@ -83,7 +83,7 @@ def _measurements(result: results.BuildResult) -> Lines:
     rows.append(
         ["original", size(result.original_size), "", "", *(milliseconds(s.original_milliseconds) for s in speeds)]
     )
-    for file in result.files:
+    for file in (own for stock in result.files for own in stock.in_each_engine):
         times = (f"{milliseconds(speed.milliseconds)}, {speed.speedup:.1f}x" for speed in file.speeds)
         fidelity = [closeness(file.fidelity), against_budget(file.fidelity)] if file.fidelity else ["not checked", ""]
         rows.append([file.precision, size(file.size), *fidelity, *times])

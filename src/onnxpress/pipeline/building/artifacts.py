@@ -27,6 +27,8 @@ from onnxpress.runtime.shape_limits import ShapeLimit
 from onnxpress.runtime.verification import none_failed
 from onnxpress.targets import CPU
 
+_NOT_RUN = "the file was not run when it was built, and the kernels are never used unchecked"
+
 
 @dataclass(frozen=True)
 class Artifact:
@@ -36,13 +38,15 @@ class Artifact:
     plan: SavedPlan
     moved: tuple[MovedSample, ...] = ()
     reference_db: float | None = None
+    fused_files: tuple[Path, ...] = ()
+    fused_reference_db: float | None = None
 
     @property
     def depends_on_batch(self) -> bool:
         """Only the cpu target's attention leaves padding out of its sums, and only where padding was removed."""
         settings = self.goal.settings
         return settings.precision.scheme is not None and (
-            settings.target is not CPU or moves_with_batch(self.report.checks)
+            settings.target is not CPU or any(moves_with_batch(own.checks) for own in self.report.in_each_engine)
         )
 
     def evaluated(self, evaluator: Evaluator, sandbox: Sandbox, graph_checked: bool = True) -> Artifact:
@@ -91,7 +95,8 @@ def write_artifact(
     files, size = tuple(file for part in parts for file in part.files), sum(part.size for part in parts)
     plan = dataclasses.replace(plan, sha256="+".join(map(file_hash, files)))
     path, checks = parts[0].path.relative_to(bundle).as_posix(), tuple(_own_checks(goal, size, plan.sha256))
-    return Artifact(goal, files, FileReport(precision.name, path, size, None, None, checks, (), weights), plan)
+    report = FileReport(precision.name, path, size, None, None, checks, (), weights, why_not_fused=_NOT_RUN)
+    return Artifact(goal, files, report, plan)
 
 
 def _own_checks(goal: Goal, size: int, digest: str) -> Iterator[Check]:

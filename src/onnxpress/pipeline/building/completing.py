@@ -65,6 +65,7 @@ def write_whole_manifest(
     folder: Path, options: BuildOptions, source: Source, outcome: Outcome, result: BuildResult
 ) -> None:
     artifacts, verdicts = {item.report.precision: item for item in outcome.artifacts}, verdicts_of(result)
+    reasons = {file.precision: file.why_not_fused for file in result.files}
     manifest = Manifest(
         result.source,
         source.revision,
@@ -80,6 +81,8 @@ def write_whole_manifest(
                 verdicts[name],
                 item.report.is_pruned,
                 item.depends_on_batch,
+                reasons[name],
+                item.fused_reference_db,
             )
             for name, item in artifacts.items()
         },

@@ -25,11 +25,12 @@ from onnxpress.evaluation.sampling import Split, fingerprint
 from onnxpress.evaluation.threads import limited_threads
 from onnxpress.evaluation.trials import Original, source_trials, untried_limits
 from onnxpress.pipeline.building.artifacts import Artifact, Outcome, write_artifact
+from onnxpress.pipeline.building.fused import with_fused
 from onnxpress.progress import Progress
 from onnxpress.results import Check
+from onnxpress.runtime.opening import open_file
 from onnxpress.runtime.sample import Kind
 from onnxpress.runtime.sandbox import CrashError, Sandbox
-from onnxpress.runtime.session import Session
 from onnxpress.runtime.tensors import Runner
 from onnxpress.runtime.verification import none_failed
 from onnxpress.targets import PORTABLE, Target
@@ -60,7 +61,7 @@ def build_in_memory(
     notes = [builder.evaluator.scorer.note]
     if keep_fastest:
         chosen = _fastest(artifacts)
-        for file in (file for item in artifacts if item is not chosen for file in item.files):
+        for file in (file for item in artifacts if item is not chosen for file in (*item.files, *item.fused_files)):
             file.unlink()
         artifacts, notes = [chosen], [*notes, *_why_chosen(chosen, artifacts)]
     rewritten = [tuner.rewritten for tuner in builder.tuners.values()]
@@ -101,13 +102,16 @@ class _Builder:
             # A check that a pruned model fails may well hold for a larger one.
             if artifact.report.fidelity.met and (none_failed(artifact.report.checks) or not artifact.report.is_pruned):
                 break
+        artifact = with_fused(artifact, candidate.model.graph, candidate.model.plan, self.evaluator, self._sandbox)
         self._progress(f"Timing {artifact.report.precision}", None)
-        open_file = functools.partial(Session, threads=1)
+        report = artifact.report
+        engines = [functools.partial(open_file, threads=1, is_fused=own is not report) for own in report.in_each_engine]
         with limited_threads(1):
-            speeds = self.evaluator.speeds(
-                self._processor.open(artifact.files[0], open_file), self._original.open(open_file)
-            )
-        return artifact.reporting(speeds=speeds)
+            runs = [self._processor.open(artifact.files[0], engine) for engine in engines]
+            speeds = self.evaluator.speeds(runs, self._original.open(engines[0]))
+        return artifact.reporting(
+            speeds=speeds[0], fused=report.fused and dataclasses.replace(report.fused, speeds=speeds[1])
+        )
 
     def _pruning_rows(self, run: Runner) -> PruningRows:
         split, processor = self._split, self._processor
@@ -200,7 +204,7 @@ def _why_chosen(chosen: Artifact, tried: Sequence[Artifact]) -> Iterator[str]:
 
 
 def _time(artifact: Artifact) -> float:
-    speeds, fidelity = artifact.report.speeds, artifact.report.fidelity
+    speeds, fidelity = artifact.report.in_each_engine[-1].speeds, artifact.report.fidelity
     generates = fidelity is not None and fidelity.divergence is not None  # then it is the later tokens that count
     return speeds[-1].milliseconds if generates else sum(speed.milliseconds for speed in speeds)
 

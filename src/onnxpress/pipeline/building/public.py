@@ -30,7 +30,11 @@ def public_result(result: BuildResult, source: Source) -> BuildResult:
         source=LOCAL_MODEL if source.revision is None else result.source,
         files=tuple(
             dataclasses.replace(
-                file, checks=checks(file.checks), notes=tuple(_public_text(note, places) for note in file.notes)
+                file,
+                checks=checks(file.checks),
+                notes=tuple(_public_text(note, places) for note in file.notes),
+                fused=file.fused and dataclasses.replace(file.fused, checks=checks(file.fused.checks)),
+                why_not_fused=_public_text(file.why_not_fused, places),
             )
             for file in result.files
         ),

@@ -9,6 +9,8 @@ import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
+import onnx_ir as ir
+
 from onnxpress.compression.finishing import finished
 from onnxpress.compression.rewriting import rewrite_unchecked
 from onnxpress.compression.tuner import Goal, SavedPlan
@@ -18,6 +20,7 @@ from onnxpress.evaluation.sampling import Split
 from onnxpress.evaluation.trials import Original, source_trials, untried_limits
 from onnxpress.figures import size
 from onnxpress.pipeline.building.artifacts import Artifact, Outcome, write_artifact
+from onnxpress.pipeline.building.fused import with_fused
 from onnxpress.progress import Progress
 from onnxpress.results import Check
 from onnxpress.runtime.sandbox import Sandbox
@@ -70,7 +73,7 @@ def build_streamed(
     )
     return Outcome(
         [
-            _evaluated(item, evaluator, threads, progress)
+            _evaluated(item, rewritten[item.goal.settings.target].model, evaluator, threads, progress)
             if evaluator and not own
             else item.not_evaluated(Check(_CHECK, None, note=own or reason))
             for item, own in zip(artifacts, reasons, strict=True)
@@ -103,10 +106,14 @@ def _ask_original(
     return None, "the original's process died, probably for want of memory"
 
 
-def _evaluated(artifact: Artifact, evaluator: Evaluator, threads: int | None, progress: Progress) -> Artifact:
+def _evaluated(
+    artifact: Artifact, graph: ir.Model, evaluator: Evaluator, threads: int | None, progress: Progress
+) -> Artifact:
     progress(f"Checking {artifact.report.precision}", None)
     with contextlib.suppress(MemoryError), Sandbox(threads) as sandbox:
         artifact = artifact.evaluated(evaluator, sandbox, graph_checked=False)
+        sandbox.close()  # the file is closed before the engine's copy of its weights is made
+        artifact = with_fused(artifact, graph, None, evaluator, sandbox)
         may_overflow = artifact.goal.settings.precision.half and artifact.report.passed
         return artifact.not_evaluated(_HALF_RANGE) if may_overflow else artifact
     return artifact.not_evaluated(Check(_CHECK, None, note="its process died, probably for want of memory"))

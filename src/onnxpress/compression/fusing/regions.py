@@ -1,0 +1,147 @@
+"""Grow a program around each attention, as far as the kernels reach, and put one node in the place of its nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxpress.compression.fusing.linears import Layers
+from onnxpress.compression.fusing.translation import Sequences, ShapeOf, Translation, matrix_inputs
+from onnxpress.graph import dims
+from onnxpress.graph.edit import ATTENTION, Builder, kind, operands, replace, sort_and_prune, subgraphs
+from onnxpress.graph.extract import upstream
+from onnxpress.graph.shapes import Shapes
+from onnxpress.rewrites.attention_node import attention_at
+from onnxpress.runtime.fused import program as p
+
+PROGRAM = "onnxpress.Program"
+
+
+@dataclass(frozen=True)
+class Carved:
+    programs: dict[ir.Node, p.Program]
+    layers: int  # attention nodes in programs
+    refusals: list[str]  # for each of the others, why
+    shape_of: ShapeOf
+
+
+def carve(model: ir.Model, layers: Layers) -> Carved:
+    shapes, origins = Shapes(model), dict[ir.Value, ir.Value]()  # a program's output has the shape of what it replaced
+
+    def shape_of(value: ir.Value) -> dims.Shape | None:
+        return shapes.of(origins.get(value, value))
+
+    build, programs, refusals, count = Builder(model), dict[ir.Node, p.Program](), list[str](), 0
+    for value in model.graph.inputs:  # the first graph then checks each input, and gives it its type
+        readers, copy = tuple(value.uses()), build.op("Identity", value)
+        copy.type, origins[copy] = value.type, value
+        for node, index in readers:
+            if value in matrix_inputs(node) or kind(node) == ATTENTION:
+                node.replace_input_with(index, copy)
+    sort_and_prune(model)
+    for attention in [node for node in model.graph if kind(node) == ATTENTION]:
+        if attention.graph is None:  # it is in the program of an earlier one
+            continue
+        try:
+            region = _grow(model, attention, shape_of, layers)
+            node, program = _replace(build, region, shape_of, origins)
+        except ValueError as error:
+            refusals.append(str(error))
+            continue
+        programs[node] = program
+        count += sum(isinstance(operation, p.Attention) for operation in program.operations)
+        sort_and_prune(model)
+    return Carved(programs, count, refusals, shape_of)
+
+
+def reads(node: ir.Node) -> Iterator[ir.Value]:
+    for reader in (node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())):
+        yield from operands(reader)
+
+
+def _grow(model: ir.Model, attention: ir.Node, shape_of: ShapeOf, layers: Layers) -> Translation:
+    """The nodes that lead to `attention`, and all that follow from those without leaving the program on the way."""
+    sequences, left_out = Sequences.of(attention_at(attention), shape_of), set[ir.Node]()
+    while True:
+        region, seeds = Translation(sequences, shape_of, layers), _leading_to(attention, left_out)
+        outside: set[ir.Value] = set()  # values that other nodes make from the program's
+        for node in model.graph:
+            follows = node not in left_out and any(value in region.matrices for value in matrix_inputs(node))
+            try:
+                if node in seeds or follows:
+                    region.add(node, unreadable=outside)
+                    continue
+            except ValueError:
+                if node in seeds:
+                    detours = upstream(value for value in operands(node) if value in outside)
+                    blamed = {own for own in region.reads if not detours.isdisjoint(own.outputs)}
+                    if node is attention and not blamed:
+                        raise
+                    left_out |= blamed or {node}
+                    break
+            if any(value in outside or value in region.matrices for value in reads(node)):
+                outside.update(node.outputs)
+        else:
+            return region
+
+
+def _leading_to(attention: ir.Node, left_out: Collection[ir.Node]) -> set[ir.Node]:
+    found, pending = {attention}, [attention]
+    while pending:
+        for node in (value.producer() for value in matrix_inputs(pending.pop())):
+            is_new = node is not None and node not in found and node not in left_out and kind(node) != ATTENTION
+            if node is not None and is_new and matrix_inputs(node):
+                found.add(node)
+                pending.append(node)
+    return found
+
+
+def _replace(
+    build: Builder, region: Translation, shape_of: ShapeOf, origins: dict[ir.Value, ir.Value]
+) -> tuple[ir.Node, p.Program]:
+    inputs = [value for own in region.reads.values() for value in own if value not in region.matrices]
+    tokens, masks = _tokens(build, region.sequences, inputs, shape_of)
+    needed = set(build.graph.outputs)  # by nodes outside the program. A Shape that only its Reshapes read is not.
+    for node in reversed(build.graph):
+        if node not in region.reads and (not needed.isdisjoint(node.outputs) or kind(node) == PROGRAM):
+            needed.update(reads(node))
+        needed.update(value for value in region.reads.get(node, ()) if value not in region.matrices)
+    results = [value for value in region.matrices if value in needed]
+    outputs = [
+        p.Output(value.name or "", matrix.number, region.port_shape(value), matrix.is_batch_second)
+        for value, matrix in zip(results, map(region.matrices.__getitem__, results), strict=True)
+    ]
+    made = build.node(PROGRAM, *dict.fromkeys([*inputs, *masks]), outputs=len(results))
+    for old, new, output in zip(results, made, outputs, strict=True):
+        replace(old, new)
+        old.name, new.name, new.type, origins[new] = build.name("replaced"), output.name, old.type, old
+    producer = made[0].producer()
+    assert producer is not None
+    return producer, p.Program(tokens, tuple(region.operations), tuple(outputs))
+
+
+def _tokens(
+    build: Builder, sequences: Sequences, inputs: Collection[ir.Value], shape_of: ShapeOf
+) -> tuple[p.Tokens, list[ir.Value]]:
+    sources = upstream(inputs)
+    earlier = [v for v in (*build.graph.inputs, *(v for node in build.graph for v in node.outputs)) if v in sources]
+
+    def length(dim: dims.Dim | None) -> ir.Value | list[int]:
+        if isinstance(dim, int):
+            return [dim]
+        for value in earlier:
+            if dim in (shape := shape_of(value) or ()):
+                return build.op("Gather", build.op("Shape", value), [shape.index(dim)])
+        raise ValueError("no tensor before it shows its batch's size")
+
+    kept = sequences.kept
+    if kept is None:
+        kept = build.op(
+            "Concat", *map(length, (sequences.batch, dims.quotient(sequences.tokens, sequences.batch))), axis=0
+        )
+        kept.dtype = ir.DataType.INT64
+    masks = [kept, sequences.real, *(sequences.sharing or (None, None))]
+    names = [(value.name or "") if value else "" for value in masks]
+    return p.Tokens(names[0], sequences.kept is not None, *names[1:]), [value for value in masks if value]

@@ -1,0 +1,115 @@
+"""Cut a graph at its programs, and write the programs and the graphs between them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnxpress.compression.finishing import finished
+from onnxpress.compression.fusing.linears import Layers
+from onnxpress.compression.fusing.regions import Carved, carve, reads
+from onnxpress.compression.fusing.tensors import WrittenTensors
+from onnxpress.graph.edit import ATTENTION, is_used, kind, operands, sort_and_prune
+from onnxpress.graph.extract import upstream
+from onnxpress.graph.layout import to_bytes
+from onnxpress.graph.normalize import finish
+from onnxpress.graph.ports import has_cache, output_names
+from onnxpress.quantization.plan import Plan, plain_plan
+from onnxpress.quantization.schemes import quantizes_activations
+from onnxpress.quantization.settings import Settings
+from onnxpress.quantization.sites import find_weights
+from onnxpress.runtime.fused import program as p
+from onnxpress.runtime.fused.engine import graph_path, program_path
+from onnxpress.targets import CPU
+
+
+@dataclass(frozen=True)
+class Fusing:
+    files: tuple[Path, ...]
+    layers: int  # of attention that the kernels run
+    all_layers: int
+    why_not: str = ""  # if there are no files
+
+
+def write_fused(graph: ir.Model, settings: Settings, plan: Plan | None, written_files: Sequence[Path]) -> Fusing:
+    """The files have been written from the same graph, settings and plan."""
+    path = written_files[0]
+    all_layers = sum(kind(node) == ATTENTION for node in graph.graph)
+    model, written = graph.clone(), WrittenTensors(path)
+    finish(model)  # programs refer to values by their names, which this makes unique
+    plan = plan or plain_plan(find_weights(model), settings)
+    carved = carve(model, Layers(model, plan, settings, written))
+    operations = (item for program in carved.programs.values() for item in program.operations)
+    if not any(isinstance(item, p.Linear) and item.is_integer for item in operations):
+        why_not = (
+            f"its attention does not fit the kernels: {carved.refusals[0]}"
+            if carved.refusals
+            else "none of its layers is in int8"
+        )
+        return Fusing((), 0, all_layers, why_not)
+    parts, files = list[p.Graph | p.Program](), [program_path(path)]
+    for part in _parts(model, carved):
+        if isinstance(part, ir.Model):
+            small = finished(part, dataclasses.replace(settings, independent_rows=False), plan)[0]
+            written.refer_to(small)
+            files.append(graph_path(path, len(parts)))
+            files[-1].write_bytes(to_bytes(small))
+        parts.append(p.Graph(files[-1].name) if isinstance(part, ir.Model) else part)
+    files[0].write_text(p.to_json(p.FusedModel(tuple(parts), output_names(model))), encoding="utf-8")
+    return Fusing(tuple(files), carved.layers, all_layers)
+
+
+def why_not_fusable(graph: ir.Model, settings: Settings) -> str:
+    if settings.target is not CPU or not quantizes_activations(settings) or settings.precision.half:
+        return "the kernels are for int8 files of the cpu target"
+    if has_cache(graph):
+        return "it generates a token at a time"
+    if not any(kind(node) == ATTENTION for node in graph.graph):
+        return "it has no transformer layers"
+    return "" if settings.symmetric else "the kernels take symmetric weights"
+
+
+def _parts(model: ir.Model, carved: Carved) -> Iterator[ir.Model | p.Program]:
+    """Each node runs as late as it can. What is made of constants alone is made again wherever it is needed."""
+    varying = set(model.graph.inputs)
+    for node in model.graph:
+        if not varying.isdisjoint(reads(node)):
+            varying.update(node.outputs)
+    programs = [node for node in model.graph if node in carved.programs]
+    known, wanted = set(model.graph.inputs), list[tuple[set[ir.Value], set[ir.Value], set[ir.Value]]]()
+    for program in (*programs, None):
+        targets = set(operands(program) if program else model.graph.outputs)
+        needed = upstream(targets, stop=known.__contains__)
+        made = {value for own in needed - known if (maker := own.producer()) for value in maker.outputs}
+        wanted.append((needed & known, made, targets - known))
+        known |= (made & varying) | set(program.outputs if program else ())
+    for number, ((given, made, targets), program) in enumerate(zip(wanted, (*programs, None), strict=True)):
+        later = {value for own, *_ in wanted[number + 1 :] for value in own}
+        if outputs := targets | (made & later):
+            yield _part(model, given if number else model.graph.inputs, outputs, carved)
+        if program:
+            yield carved.programs[program]
+
+
+def _part(model: ir.Model, inputs: Collection[ir.Value], outputs: Collection[ir.Value], carved: Carved) -> ir.Model:
+    part = model.clone()
+    graph, copies = part.graph, ir.convenience.create_value_mapping(part.graph)
+    names = {value.name or "": value for value in inputs}
+    graph.outputs[:] = [copies[name] for name in sorted(value.name or "" for value in outputs)]
+    for name in sorted(names.keys() - {value.name for value in graph.inputs}):
+        shape, old = carved.shape_of(names[name]), copies[name]
+        lengths = None if shape is None else ir.Shape([dim if isinstance(dim, int) else None for dim in shape])
+        graph.inputs.append(given := ir.Value(name=name, type=old.type, shape=lengths))
+        old.name = f"{name}.given"
+        for node, index in tuple(old.uses()):
+            node.replace_input_with(index, given)
+    for value in (value for value in graph.outputs if value.producer() is not None):
+        value.shape = None
+    sort_and_prune(part)
+    for value in [value for value in graph.inputs if value.name not in names and not is_used(value)]:
+        graph.inputs.remove(value)
+    return part

@@ -1,0 +1,50 @@
+"""The user's own cache folder. Whatever is in it can be made again."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+CACHE_VARIABLE = "ONNXPRESS_CACHE"
+_DIGEST_BYTES = 32
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get(CACHE_VARIABLE):
+        return Path(chosen).expanduser()
+    usual = {"win32": os.environ.get("LOCALAPPDATA", ""), "darwin": "~/Library/Caches"}
+    return Path(usual.get(sys.platform) or os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "onnxpress"
+
+
+def recall(key: str) -> bytes | None:
+    """What this user kept under `key`, unless it is damaged. It may be code, so another user's file never counts."""
+    try:
+        with _entry(key).open("rb") as file:
+            status, content = os.fstat(file.fileno()), file.read()
+    except (OSError, RuntimeError):  # the second means that there is no home folder
+        return None
+    is_own = sys.platform == "win32" or (status.st_uid == os.geteuid() and not status.st_mode & 0o022)
+    digest, kept = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
+    return kept if is_own and digest == _digest(key, kept) else None
+
+
+def keep(key: str, content: bytes) -> None:
+    """A cache that cannot be written costs only time."""
+    with contextlib.suppress(OSError, RuntimeError):
+        (path := _entry(key)).parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            (new := Path(scratch, "new")).touch(0o600)
+            new.write_bytes(_digest(key, content) + content)
+            new.replace(path)
+
+
+def _entry(key: str) -> Path:
+    return cache_folder() / "fused" / hashlib.sha256(key.encode()).hexdigest()
+
+
+def _digest(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + content).digest()

@@ -1,0 +1,61 @@
+"""Give a file that passed its programs for the fused engine, and keep them only if they pass as well."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+import onnx_ir as ir
+
+from onnxpress.compression.fusing.writing import why_not_fusable, write_fused
+from onnxpress.errors import OnnxpressError
+from onnxpress.evaluation.engines import against_the_file
+from onnxpress.evaluation.evaluator import Evaluator
+from onnxpress.pipeline.building.artifacts import Artifact
+from onnxpress.quantization.plan import Plan
+from onnxpress.results import FileReport
+from onnxpress.runtime.fused.kernels.compiler import UnavailableError, chosen_instructions
+from onnxpress.runtime.sandbox import Sandbox
+
+
+def with_fused(
+    artifact: Artifact, graph: ir.Model, plan: Plan | None, evaluator: Evaluator, sandbox: Sandbox
+) -> Artifact:
+    """`artifact` has been written from `graph` and `plan`, and evaluated."""
+    report, settings = artifact.report, artifact.goal.settings
+    if why_not := why_not_fusable(graph, settings) or _why_not_judged(artifact):
+        return artifact.reporting(why_not_fused=why_not)
+    fusing = write_fused(graph, settings, plan, artifact.files)
+    if not fusing.files:
+        return artifact.reporting(why_not_fused=fusing.why_not)
+    try:
+        run, file = (
+            evaluator.processor.open(artifact.files[0], functools.partial(sandbox.open, is_fused=is_fused))
+            for is_fused in (True, False)
+        )
+        verdict = evaluator.verdict(run, artifact.goal.budget, exact=False)
+        checks = (*verdict.checks, *against_the_file(evaluator.trials, run, file))
+        failures = [f"it failed the check '{check.name}' ({check.note})" for check in checks if check.passed is False]
+        if not verdict.fidelity.met:
+            failures.insert(0, f"it missed the budget, with {verdict.fidelity.in_words} samples")
+    except OnnxpressError as error:
+        failures = [f"it failed: {str(error).rstrip('.')}"]
+    size = report.size + sum(file.stat().st_size for file in fusing.files)
+    if failures:
+        for written in fusing.files:
+            written.unlink()
+        return artifact.reporting(why_not_fused=failures[0])
+    path = fusing.files[0].relative_to(fusing.files[0].parents[1]).as_posix()
+    fused = FileReport(f"{report.precision} (fused)", path, size, report.passed, verdict.fidelity, checks, (), ())
+    artifact = artifact.reporting(fused=fused, fused_layers=(fusing.layers, fusing.all_layers), why_not_fused="")
+    return dataclasses.replace(artifact, fused_files=fusing.files, fused_reference_db=verdict.reference_db)
+
+
+def _why_not_judged(artifact: Artifact) -> str:
+    if artifact.report.passed is False:
+        return "the file itself did not pass"
+    try:
+        chosen_instructions()
+    except UnavailableError as error:
+        return f"it could not be checked where the bundle was built: {error}"
+    return ""

@@ -1,0 +1,60 @@
+"""Which engine runs a bundle's file: our fused kernels wherever they can, and otherwise ONNX Runtime."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from onnxpress.disk.cache import keep, recall
+from onnxpress.errors import OnnxpressError, unknown_choice
+from onnxpress.runtime.bundle import Bundle
+from onnxpress.runtime.fused.kernels.compiler import UnavailableError, chosen_instructions, fingerprint
+from onnxpress.runtime.providers import CPU_PROVIDER, find_provider
+from onnxpress.runtime.tensors import Runner
+from onnxpress.runtime.verification import StoredAnswers
+
+FUSED, ONNX_RUNTIME = ENGINES = ("fused", "onnxruntime")
+
+
+@dataclass(frozen=True)
+class EngineChoice:
+    name: str
+    reason: str = ""  # why it is not ours; it can follow the word "because"
+
+
+def choose_engine(bundle: Bundle, precision: str, providers: Sequence[str], asked: str | None) -> EngineChoice:
+    if asked not in (None, *ENGINES):
+        raise unknown_choice("engine", asked, ENGINES)
+    if asked == ONNX_RUNTIME:
+        return EngineChoice(ONNX_RUNTIME, "that engine was asked for")
+    if reason := bundle.manifest.models[precision].why_not_fused:
+        return without_kernels(reason, asked)
+    if set(map(find_provider, providers)) - {CPU_PROVIDER}:
+        return without_kernels("the kernels run on the CPU, and another provider was asked for", asked)
+    try:
+        chosen_instructions()
+    except UnavailableError as error:
+        return without_kernels(str(error), asked)
+    return EngineChoice(FUSED)
+
+
+def without_kernels(reason: str, asked: str | None) -> EngineChoice:
+    if asked == FUSED:
+        raise OnnxpressError(f"The fused engine cannot run this file, because {reason}. Leave out --engine.")
+    return EngineChoice(ONNX_RUNTIME, reason)
+
+
+def why_distrusted(bundle: Bundle, precision: str, run: Runner) -> str:
+    """Before their first use on a machine, the kernels must reproduce the bundle's stored answers."""
+    files = [*bundle.model_files(precision), *bundle.fused_files(precision)]
+    key = f"{fingerprint(chosen_instructions())} reproduces {[bundle.manifest.hashes[name] for name in files]}"
+    if recall(key) is not None:
+        return ""
+    check = StoredAnswers(bundle).check(precision, run, is_fused=True)
+    if check.passed:
+        keep(key, b"")
+        return ""
+    reason = f"the kernels did not reproduce the bundle's stored answers on this machine: {check.note}"
+    logging.getLogger("onnxpress").warning("The fused engine is not used, because %s.", reason)
+    return reason

@@ -1,0 +1,95 @@
+"""A call of a kernel: its arguments as Python holds them, and as the kernel gets them when it is compiled."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxpress.runtime.fused.kernels import code as c
+from onnxpress.runtime.fused.kernels.attention import Heads
+from onnxpress.runtime.fused.kernels.compiler import compiled
+from onnxpress.runtime.fused.kernels.formulas import Formula
+from onnxpress.runtime.fused.kernels.instruction_sets import InstructionSet
+from onnxpress.runtime.fused.kernels.share import Share
+
+_ELEMENTS = {"int8": c.I8, "int32": c.I32, "int64": c.I64, "float32": c.F32}
+_COMPILED_IN = (bool, Formula, Heads)  # any other argument is passed when the kernel runs, so layers share kernels
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Room for a value's rows. The schedule decides where."""
+
+    rows_each: int
+    columns: int  # floats, with all that a kernel writes beyond the value's width
+
+
+@dataclass(frozen=True)
+class Rows:
+    buffer: Buffer
+    width: int
+    start: int = 0
+    is_whole: bool = False  # the kernel gets all rows, and not only those of the band that it works on
+
+
+@dataclass(frozen=True)
+class Given:
+    """An array, or a number if `dtype` is empty, that differs from job to job."""
+
+    what: tuple[Any, ...]  # its kind, and what tells it from others of that kind
+    dtype: str
+    bytes_each: int = 0  # for each row before the band
+
+
+SCRATCH = Given(("scratch",), "float32")  # the calling thread's own
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    kernel: Callable[..., None]
+    out: Rows
+    arguments: tuple[Any, ...]  # all but the first, which is a `Share`; `out` is among them
+
+    @property
+    def passed(self) -> list[Rows | Given | np.ndarray[Any, Any] | int | float]:
+        return [item for item in _flattened(self.arguments) if not isinstance(item, _COMPILED_IN)]
+
+    def function(self, instructions: InstructionSet) -> int:
+        def write(code: c.Code) -> None:
+            words = (code.words + index for index in range(1 << 10))
+            share = Share(code, next(words)[0], next(words)[0], next(words)[0])
+            self.kernel(share, *_symbolic(self.arguments, words))
+
+        return compiled(f"{self.kernel.__name__} {_kinds(self.arguments)}", instructions, write)
+
+
+def as_word(number: float) -> int:
+    return int(struct.unpack("<I", struct.pack("<f", number))[0]) if isinstance(number, float) else int(number)
+
+
+def _flattened(arguments: tuple[Any, ...]) -> Iterator[Any]:
+    for item in arguments:
+        yield from _flattened(item) if isinstance(item, tuple) else [item]
+
+
+def _kinds(item: Any) -> object:
+    if isinstance(item, tuple):
+        return tuple(map(_kinds, item))
+    return item if isinstance(item, _COMPILED_IN) else str(getattr(item, "dtype", type(item).__name__))
+
+
+def _symbolic(item: Any, words: Iterator[c.Pointer]) -> Any:
+    if isinstance(item, tuple):
+        return tuple(_symbolic(part, words) for part in item)
+    if isinstance(item, _COMPILED_IN):
+        return item
+    word = next(words)
+    if isinstance(item, Rows):
+        return c.Matrix(c.Pointer(word.of(c.POINTER)[0], c.F32), next(words)[0])
+    if element := _ELEMENTS.get(str(getattr(item, "dtype", ""))):
+        return c.Pointer(word.of(c.POINTER)[0], element)
+    return word.of(c.F32 if isinstance(item, float) else c.I64)[0]

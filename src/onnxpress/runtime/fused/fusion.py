@@ -1,0 +1,177 @@
+"""From a program's operations to kernel calls. Elementwise operators join the call that makes their input."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxpress.runtime.fused import memory
+from onnxpress.runtime.fused import program as p
+from onnxpress.runtime.fused.calls import SCRATCH, Buffer, Call, Given, Rows
+from onnxpress.runtime.fused.kernels import rows as row_kernels
+from onnxpress.runtime.fused.kernels.attention import Heads, attend
+from onnxpress.runtime.fused.kernels.formulas import Formula
+from onnxpress.runtime.fused.kernels.instruction_sets import MOST_PANEL
+from onnxpress.runtime.fused.kernels.linear import float_linear, integer_linear
+from onnxpress.runtime.fused.sizes import MOST_WIDTH, Size, inputs_of, sizes_of
+from onnxpress.runtime.fused.weights import Weights
+from onnxpress.runtime.tensors import Array
+
+_MOST_OPERATORS = 8  # in a formula, which a linear kernel repeats for each register of its tile
+_RESULT = "the kernel's result"
+Term = Any  # `_RESULT`, `Rows`, a vector of constants, or a tuple of an operator's name and its terms
+
+
+@dataclass(frozen=True)
+class Fused:
+    calls: list[Call]
+    inputs: list[tuple[p.Input, Rows]]
+    outputs: list[tuple[p.Output, Rows]]
+    weight_bytes: int
+
+
+@dataclass(frozen=True)
+class _Open:
+    """A value whose call is not made yet, so that its one reader may still join it."""
+
+    term: Term
+    kernel: Callable[..., None] | None = None  # None if the term reads only matrices and constants
+    arguments: tuple[Any, ...] = ()  # those after the formula's
+    operators: int = 0
+    spills: bool = False  # it writes up to a panel beyond its padded width
+
+
+def fuse(program: p.Program, weights: Weights, panel: int) -> Fused:
+    fusion = _Fusion(program, weights, panel)
+    for number, operation in enumerate(program.operations):
+        fusion.add(number, operation)
+    outputs = [(output, fusion.rows(output.x)) for output in program.outputs]
+    return Fused(fusion.calls, fusion.inputs, outputs, fusion.weight_bytes)
+
+
+class _Fusion:
+    def __init__(self, program: p.Program, weights: Weights, panel: int) -> None:
+        self._sizes, self._weights = sizes_of(program), weights
+        self._readers = collections.Counter(number for item in program.operations for number in inputs_of(item))
+        self._readers.update(output.x for output in program.outputs)
+        linears = {number: item for number, item in enumerate(program.operations) if isinstance(item, p.Linear)}
+        packed = weights.pack([(linear, self._sizes[linear.x]) for linear in linears.values()], panel)
+        self._packed, self.weight_bytes = dict(zip(linears, packed, strict=True)), sum(w.panels.nbytes for w in packed)
+        self._values: dict[int, Rows | _Open | Array] = {}
+        self._quantized: dict[Rows, Rows] = {}
+        self.calls: list[Call] = []
+        self.inputs: list[tuple[p.Input, Rows]] = []
+
+    def add(self, number: int, operation: p.Operation) -> None:
+        self._values[number] = value = self._value(number, operation, self._sizes[number])
+        if isinstance(value, _Open) and self._readers[number] > 1:
+            self.rows(number)
+
+    def rows(self, number: int) -> Rows:
+        """The value in memory. If its call is still open, it is made now."""
+        value, size = self._values[number], self._sizes[number]
+        if isinstance(value, _Open):
+            formula, operands, result = _formula(value.term, value.kernel is not None)
+            out, arguments = _new_rows(size, value.spills), value.arguments if value.kernel else (result, size.width)
+            kernel = value.kernel or row_kernels.elementwise
+            self._values[number] = value = self._call(kernel, out, formula, out, operands, *arguments)
+        assert isinstance(value, Rows)
+        return value
+
+    def _call(self, kernel: Callable[..., None], out: Rows, *arguments: Any) -> Rows:
+        self.calls.append(Call(kernel, out, arguments))
+        return out
+
+    def _value(self, number: int, operation: p.Operation, size: Size) -> Rows | _Open | Array:
+        match operation:
+            case p.Input():
+                self.inputs.append((operation, rows := _new_rows(size)))
+                return rows
+            case p.Constant():
+                return self._weights.read(operation.values)
+            case p.Elementwise():
+                return self._elementwise(operation, size)
+            case p.Attention():
+                return self._attention(operation, size)
+        x = self.rows(operation.x)
+        match operation:
+            case p.Slice():
+                return Rows(x.buffer, operation.width, x.start + operation.start)
+            case p.Linear():
+                return self._linear(number, x, size)
+            case p.Norm():
+                arguments = (operation.is_centred, x, x.width, operation.size, operation.epsilon)
+                return _Open(_RESULT, row_kernels.normalize, arguments, spills=operation.size < x.width)
+            case p.Rotary():
+                out, cos, sin = _new_rows(size, spills=True), self.rows(operation.cos), self.rows(operation.sin)
+                return self._call(row_kernels.rotate, out, out, x, cos, sin, x.width, cos.width)
+            case p.Pick():
+                out, chosen = _new_rows(size), Given(("pick", dataclasses.replace(operation, x=0)), "int64", 8)
+                return self._call(row_kernels.pick, out, out, dataclasses.replace(x, is_whole=True), x.width, chosen)
+
+    def _elementwise(self, operation: p.Elementwise, size: Size) -> _Open:
+        terms, joined = list[Term](), _Open(None, operators=1)
+        for number in operation.inputs:
+            value = self._values[number]
+            if isinstance(value, np.ndarray):
+                terms.append(memory.for_kernel(np.resize(value, size.width), np.float32))
+            elif (
+                isinstance(value, _Open)
+                and not (value.kernel and joined.kernel)
+                and (operators := joined.operators + value.operators) <= _MOST_OPERATORS
+            ):
+                terms.append(value.term)
+                joined = dataclasses.replace(value if value.kernel else joined, operators=operators)
+            else:
+                terms.append(self.rows(number))
+        return dataclasses.replace(joined, term=(operation.operator, *terms))
+
+    def _linear(self, number: int, x: Rows, size: Size) -> _Open:
+        packed = self._packed[number]
+        layer = (packed.panels, size.width, steps := packed.panels.shape[1])
+        if packed.scales is None:
+            return _Open(_RESULT, float_linear, (x, *layer, steps if steps < x.width else MOST_WIDTH))
+        if x not in self._quantized:
+            out = Rows(Buffer(size.rows_each, row_kernels.CODES_AT + memory.in_panels(x.width) // 4), x.width)
+            self._quantized[x] = self._call(row_kernels.quantize, out, out, x, x.width)
+        return _Open(_RESULT, integer_linear, (self._quantized[x], *layer, packed.scales, packed.totals))
+
+    def _attention(self, attention: p.Attention, size: Size) -> Rows:
+        query, key, value = projections = tuple(map(self.rows, inputs_of(attention)))
+        sizes = (key.width // attention.key_heads, value.width // attention.key_heads)
+        heads, each = Heads(*sizes, bool(attention.bias), bool(attention.reach)), query.buffer.rows_each
+        tokens = (Given(("spans",), "int64"), Given(("key_rows",), "int64"), Given(("positions",), "int32"), each)
+        own = (attention.bias, each)
+        mask = (Given(("bias", *own), "float32"), Given(("bias_heads", *own), ""), *(attention.reach or (0, 0)))
+        counts, out = (attention.heads, attention.heads // attention.key_heads), _new_rows(size)
+        return self._call(attend, out, heads, out, projections, tokens, mask, *counts, attention.scale, SCRATCH)
+
+
+def _new_rows(size: Size, spills: bool = False) -> Rows:
+    return Rows(Buffer(size.rows_each, memory.in_panels(size.width) + MOST_PANEL * spills), size.width)
+
+
+def _formula(term: Term, has_result: bool) -> tuple[Formula, tuple[Rows | Array, ...], Term]:
+    """The formula, its operands, and what stands for the kernel's result. Without a kernel, that is a matrix."""
+
+    def leaves(term: Term) -> list[Term]:
+        return [leaf for part in term[1:] for leaf in leaves(part)] if isinstance(term, tuple) else [term]
+
+    distinct = list({id(leaf): leaf for leaf in leaves(term)}.values())
+    result = _RESULT if has_result else next(leaf for leaf in distinct if isinstance(leaf, Rows))
+    operands = tuple(leaf for leaf in distinct if leaf is not result)
+    numbers, steps = {id(leaf): number for number, leaf in enumerate((result, *operands))}, []
+
+    def number_of(term: Term) -> int:
+        if not isinstance(term, tuple):
+            return numbers[id(term)]
+        steps.append((term[0], tuple(map(number_of, term[1:]))))
+        return len(operands) + len(steps)
+
+    number_of(term)
+    return Formula(tuple(steps)), operands, result

@@ -1,0 +1,69 @@
+"""What differs between processors. Every kernel is written once, in terms of one row of this table."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    features: tuple[str, ...]  # as LLVM calls them
+    lanes: int  # 32-bit numbers in a vector
+    # A tile of so many rows by so many vectors of sums, with its operands, fills the registers.
+    tile_rows: int
+    tile_vectors: int
+    # Lines of LLVM IR that make the value {out}. The first two add to {sums} the products of {a} and {b} in each lane.
+    dot_bytes: str  # of four unsigned by four signed bytes
+    dot_shorts: str  # of two pairs of int16
+    nearest: str  # the floats {a} as int32
+    pause: str = "call void @llvm.x86.sse2.pause()"  # tells the processor that a loop only waits
+
+    @property
+    def panel(self) -> int:
+        """The columns of a tile."""
+        return self.lanes * self.tile_vectors
+
+
+_AVX2 = ("avx2", "fma", "bmi2")
+_NEAREST_OF_8 = "{out} = call <8 x i32> @llvm.x86.avx.cvt.ps2dq.256({a})"
+
+INSTRUCTION_SETS = (  # the fastest first
+    InstructionSet(
+        "AVX512-VNNI",
+        (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"),
+        lanes=16,
+        tile_rows=6,
+        tile_vectors=4,
+        dot_bytes="{out} = call <16 x i32> @llvm.x86.avx512.vpdpbusd.512({sums}, {a}, {b})",
+        dot_shorts="{out} = call <16 x i32> @llvm.x86.avx512.vpdpwssd.512({sums}, {a}, {b})",
+        nearest="{out} = call <16 x i32> @llvm.x86.avx512.mask.cvtps2dq.512({a}, <16 x i32> poison, i16 -1, i32 4)",
+    ),
+    InstructionSet(
+        "AVX-VNNI",
+        (*_AVX2, "avxvnni"),
+        lanes=8,
+        tile_rows=6,
+        tile_vectors=2,
+        dot_bytes="{out} = call <8 x i32> @llvm.x86.avx512.vpdpbusd.256({sums}, {a}, {b})",
+        dot_shorts="{out} = call <8 x i32> @llvm.x86.avx512.vpdpwssd.256({sums}, {a}, {b})",
+        nearest=_NEAREST_OF_8,
+    ),
+    InstructionSet(
+        "AVX2",
+        _AVX2,
+        lanes=8,
+        tile_rows=5,
+        tile_vectors=2,
+        # This adds neighbouring products in 16 bits. The int8 scheme bounds its weights so that they cannot saturate.
+        dot_bytes="""{out}.pairs = call <16 x i16> @llvm.x86.avx2.pmadd.ub.sw({a}, {b})
+            {out}.fours = call <8 x i32> @llvm.x86.avx2.pmadd.wd(<16 x i16> {out}.pairs, <16 x i16> splat (i16 1))
+            {out} = add {sums}, {out}.fours""",
+        dot_shorts="""{out}.pairs = call <8 x i32> @llvm.x86.avx2.pmadd.wd({a}, {b})
+            {out} = add {sums}, {out}.pairs""",
+        nearest=_NEAREST_OF_8,
+    ),
+)
+MOST_PANEL = max(row.panel for row in INSTRUCTION_SETS)
+MOST_LANES = max(row.lanes for row in INSTRUCTION_SETS)
+MOST_TILE_ROWS = max(row.tile_rows for row in INSTRUCTION_SETS)

@@ -1,0 +1,183 @@
+"""A model for the fused engine, as the plain data that a bundle stores.
+
+A program is a list of operations on matrices, each of which names earlier ones by their numbers. It names no address
+and no buffer, only sizes, which `sizes.py` holds to each other.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import types
+import typing
+from dataclasses import dataclass
+from typing import Any
+
+SUFFIX = ".fused"  # takes the place of ".onnx", so that no other tool takes these files for a model
+TOKENS = 0  # as `rows_each`: one row for each token, and not a fixed number of rows for each sequence
+BATCH, REST = "batch", "rest"  # lengths in a port's shape
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Little-endian numbers in one of the model's ONNX files or, if they are few, in `base64`."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    file: str = ""
+    offset: int = 0
+    base64: str = ""
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    width: int
+    rows_each: int
+    is_batch_second: bool  # the rows go by position first, as in nn.MultiheadAttention
+    is_shared: bool  # it has the rows of one sequence, which stand for those of each
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A vector that all rows share. It is repeated to fill their width."""
+
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    operator: str
+    inputs: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Slice:
+    x: int
+    start: int
+    width: int
+
+
+@dataclass(frozen=True)
+class Linear:
+    """`x @ (weights * scales)`. If the weights are narrower than `x`, they multiply each block of it in turn."""
+
+    x: int
+    weights: Tensor  # [inputs, outputs]; or [outputs, blocks, inputs of a block], in uint8 about 128
+    scales: Tensor | None  # one for all, for each output, or for each block of each output
+    is_transposed: bool  # the weights are [outputs, inputs]
+    is_integer: bool  # `x` is quantized too
+
+
+@dataclass(frozen=True)
+class Norm:
+    """Of each `size` columns, without gain or bias."""
+
+    x: int
+    size: int
+    epsilon: float
+    is_centred: bool
+
+
+@dataclass(frozen=True)
+class Rotary:
+    x: int
+    cos: int
+    sin: int
+
+
+@dataclass(frozen=True)
+class Pick:
+    """Some tokens of each sequence: those at fixed `positions`, or those whose rows the array `name` gives."""
+
+    x: int
+    rows_each: int
+    positions: tuple[int, ...]
+    name: str
+
+
+@dataclass(frozen=True)
+class Attention:
+    query: int
+    key: int
+    value: int
+    heads: int
+    key_heads: int
+    scale: float
+    bias: str  # the name of an array that broadcasts to [batch, heads, queries, length], or ""
+    reach: tuple[int, ...]  # how many positions before and after itself a query sees, or () for all
+
+
+Operation = Input | Constant | Elementwise | Slice | Linear | Norm | Rotary | Pick | Attention
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    x: int
+    shape: tuple[int | str, ...]
+    is_batch_second: bool
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """The names of the arrays that say which tokens there are, as in `rewrites.attention_node.Packing`."""
+
+    kept: str  # bool [batch, length]; if they are not packed, int64 [2], the batch's size and length
+    is_packed: bool
+    real: str  # bool [batch, length]: the keys; or "" for all tokens
+    distinct: str  # with the next, as in `Sharing`; or ""
+    stand_ins: str
+
+
+@dataclass(frozen=True)
+class Program:
+    tokens: Tokens
+    operations: tuple[Operation, ...]
+    outputs: tuple[Output, ...]
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A part that ONNX Runtime runs."""
+
+    file: str
+
+
+@dataclass(frozen=True)
+class FusedModel:
+    """Each part reads the model's inputs and the outputs of the parts before it."""
+
+    parts: tuple[Graph | Program, ...]
+    outputs: tuple[str, ...]
+
+
+def to_json(model: FusedModel) -> str:
+    def plain(item: Any) -> dict[str, Any]:
+        return {"is": type(item).__name__, **vars(item)}
+
+    return json.dumps(model, default=plain, separators=(",", ":"))
+
+
+def from_json(content: bytes) -> FusedModel:
+    """Raises ValueError unless each field has the type that is declared here."""
+    model: FusedModel = _typed(json.loads(content), FusedModel)
+    return model
+
+
+@functools.cache
+def _fields(kind: type) -> dict[str, Any]:
+    return typing.get_type_hints(kind)
+
+
+def _typed(item: Any, wanted: Any) -> Any:
+    for kind in typing.get_args(wanted) if isinstance(wanted, types.UnionType) else (wanted,):
+        if type(item) is kind:
+            return item
+        if type(item) is list and typing.get_origin(kind) is tuple:
+            return tuple(_typed(part, typing.get_args(kind)[0]) for part in item)
+        if type(item) is dict and item.get("is") == kind.__name__ and dataclasses.is_dataclass(kind):
+            assert isinstance(kind, type)
+            return kind(**{name: _typed(item.get(name), field) for name, field in _fields(kind).items()})
+    raise ValueError(f"{str(item)[:40]} is no {getattr(wanted, '__name__', 'value of the right type')}")

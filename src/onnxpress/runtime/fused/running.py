@@ -1,0 +1,154 @@
+"""Run one program on the arrays of one call."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxpress.runtime.fused import memory
+from onnxpress.runtime.fused import program as p
+from onnxpress.runtime.fused.fusion import fuse
+from onnxpress.runtime.fused.kernels.attention import scratch_floats
+from onnxpress.runtime.fused.kernels.compiler import compiled
+from onnxpress.runtime.fused.kernels.driver import LINE_WORDS, Job, drive
+from onnxpress.runtime.fused.kernels.instruction_sets import MOST_PANEL, MOST_TILE_ROWS, InstructionSet
+from onnxpress.runtime.fused.schedule import Schedule
+from onnxpress.runtime.fused.sequences import Group, groups_of
+from onnxpress.runtime.fused.sizes import require
+from onnxpress.runtime.fused.team import together, yield_address
+from onnxpress.runtime.fused.weights import Weights
+from onnxpress.runtime.tensors import Array, Tensors
+
+_GROUP_TOKENS = int(os.environ.get("GT", 256))  # for each thread
+_BAND_ROWS = int(os.environ.get("BR", 96))
+_FEW_WEIGHTS = 1 << 20  # bytes; a short input is through so few before another thread has woken
+_KEPT_BYTES = 1 << 25  # a larger workspace is freed after its call
+_REMEMBERED_LENGTHS = 1024
+
+
+@dataclass(frozen=True)
+class _Workspace:
+    """The memory of one call at a time."""
+
+    matrix: Array
+    bands: Array  # a row for each thread
+    rows: int
+    keys: int
+    addresses: tuple[int, int]
+
+
+class RunningProgram:
+    """It may be called from several threads at once. ValueError means that the program or its input is not valid."""
+
+    def __init__(self, program: p.Program, weights: Weights, instructions: InstructionSet, threads: int) -> None:
+        self._tokens, self._threads = program.tokens, threads
+        self._schedule = schedule = Schedule(fused := fuse(program, weights, instructions.panel), instructions)
+        self._inputs = [(port, schedule.columns(rows)) for port, rows in fused.inputs]
+        self._outputs = [(port, rows.buffer.rows_each, schedule.columns(rows)) for port, rows in fused.outputs]
+        self._drive = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled("drive", instructions, drive))
+        counters = Job.GIVEN + len(schedule.given) + LINE_WORDS
+        self._blank = job = (ctypes.c_int64 * (counters + (2 + threads) * LINE_WORDS))()
+        job[Job.STAGES], job[Job.CALLS] = memory.address(schedule.stages), memory.address(schedule.calls)
+        job[Job.STAGE_COUNT], job[Job.BAND_ROWS] = schedule.stage_count, _BAND_ROWS
+        job[Job.YIELD], job[Job.COUNTERS] = yield_address(), counters
+        self._idle: list[_Workspace] = []
+        self._lone_groups: dict[tuple[bytes, ...], list[Group]] = {}
+
+    def __call__(self, values: Tensors) -> dict[str, Array]:
+        groups = self._groups(values)
+        batch, tokens = groups[-1].sequences.stop, groups[-1].tokens.stop
+        inputs = [_as_rows(values[port.name], port, batch, tokens) for port, _ in self._inputs]
+        outputs = [
+            np.empty((batch * each or tokens, columns.stop - columns.start), np.float32)
+            for _, each, columns in self._outputs
+        ]
+        workspace = self._workspace(groups)
+        for group in groups:
+            for (port, columns), array in zip(self._inputs, inputs, strict=True):
+                rows = group.rows(port.rows_each)
+                workspace.matrix[: len(rows), columns] = array[rows.start : rows.stop]
+            self._run(group, values, workspace)
+            for (_, each, columns), array in zip(self._outputs, outputs, strict=True):
+                rows = group.rows(each)
+                array[rows.start : rows.stop] = workspace.matrix[: len(rows), columns]
+        if workspace.matrix.nbytes <= _KEPT_BYTES:
+            self._idle.append(workspace)
+        return {
+            port.name: _shaped(array, port, batch) for (port, *_), array in zip(self._outputs, outputs, strict=True)
+        }
+
+    def _groups(self, values: Tensors) -> list[Group]:
+        """Working them out takes a tenth of a short text's time, and lone texts come in few lengths."""
+        tokens, kept = self._tokens, values[self._tokens.kept]
+        is_lone = kept.shape == (1, kept.size) and kept.size <= _REMEMBERED_LENGTHS and not tokens.distinct
+        key = (kept.tobytes(), values[tokens.real or tokens.kept].tobytes()) if is_lone else ()
+        groups = self._lone_groups.get(key) or groups_of(tokens, values, _GROUP_TOKENS * self._threads)
+        if is_lone and len(self._lone_groups) < _REMEMBERED_LENGTHS:
+            self._lone_groups[key] = groups
+        return groups
+
+    def _workspace(self, groups: list[Group]) -> _Workspace:
+        schedule, keys = self._schedule, max(group.most_keys for group in groups)
+        rows = max(max(len(group.tokens), len(group.sequences) * schedule.most_rows_each) for group in groups)
+        try:
+            workspace = self._idle.pop()
+            if workspace.rows >= rows and workspace.keys >= keys:
+                return workspace
+            rows, keys = max(rows, workspace.rows), max(keys, workspace.keys)
+        except IndexError:
+            pass
+        rows, keys = memory.in_panels(rows), memory.in_panels(keys)
+        # A tile may reach a few rows beyond the last, and a vector a few panels beyond the last column.
+        spare_rows = MOST_TILE_ROWS + 2 * MOST_PANEL // min(schedule.band_width, schedule.group_width) + 1
+        matrix = memory.zeros((rows + spare_rows, schedule.group_width), np.float32)
+        floats = [(_BAND_ROWS + spare_rows) * schedule.band_width, *(scratch_floats(h, keys) for h in schedule.heads)]
+        bands = memory.zeros((self._threads, memory.in_panels(max(floats))), np.float32)
+        return _Workspace(matrix, bands, rows, keys, (memory.address(matrix), memory.address(bands)))
+
+    def _run(self, group: Group, values: Tensors, workspace: _Workspace) -> None:
+        job, held = type(self._blank).from_buffer_copy(self._blank), []
+        is_small = self._schedule.fused.weight_bytes < _FEW_WEIGHTS and len(group.tokens) <= _BAND_ROWS
+        job[Job.GROUP], job[Job.BAND] = workspace.addresses
+        job[Job.BAND_BYTES], job[Job.PARTS] = workspace.bands.strides[0], 1 if is_small else self._threads
+        job[Job.TOKENS], job[Job.SEQUENCES] = len(group.tokens), len(group.sequences)
+        for what, word in self._schedule.given.items():
+            held.append(given := _given(what, group, values))
+            job[word] = given if isinstance(given, int) else memory.address(given)
+
+        def work(alive: object = (workspace, held)) -> None:  # helpers go on if the caller is interrupted
+            self._drive(job)
+
+        together(work, job[Job.PARTS])
+
+
+def _given(what: tuple[Any, ...], group: Group, values: Tensors) -> Array | int:
+    match what:
+        case ("pick", pick):
+            return group.picked(pick, values)
+        case (kind, "", _):
+            return int(kind == "bias_heads")
+        case ("bias", name, rows_each):
+            require(values[name].ndim == 4 and values[name].size > 0, "a bias does not have four axes")
+            return group.bias(values[name], rows_each)
+        case ("bias_heads", name, _):
+            return int(values[name].shape[1])
+    array: Array = getattr(group, what[0])
+    return array
+
+
+def _as_rows(array: Array, port: p.Input, batch: int, tokens: int) -> Array:
+    if port.is_shared:
+        array = np.broadcast_to(array, (batch, *array.shape[1:]))
+    if port.is_batch_second:
+        array = array.reshape(-1, batch, port.width).swapaxes(0, 1)
+    return array.reshape(batch * port.rows_each or tokens, port.width)
+
+
+def _shaped(rows: Array, port: p.Output, batch: int) -> Array:
+    if port.is_batch_second:
+        rows = np.ascontiguousarray(rows.reshape(batch, -1, rows.shape[1]).swapaxes(0, 1))
+    return rows.reshape([own if isinstance(own, int) else batch if own == p.BATCH else -1 for own in port.shape])

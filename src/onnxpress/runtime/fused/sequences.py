@@ -1,0 +1,110 @@
+"""Which rows belong to which sequence, and the groups of sequences that go through a program together.
+
+Everything that a kernel indexes by is made here, from masks or from numbers that are held to their range first.
+"""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxpress.runtime.fused import memory
+from onnxpress.runtime.fused import program as p
+from onnxpress.runtime.fused.kernels.attention import HIDDEN
+from onnxpress.runtime.fused.kernels.formulas import LOG2_E
+from onnxpress.runtime.fused.sizes import MOST_REACH, require
+from onnxpress.runtime.tensors import Array, Tensors
+
+
+@dataclass(frozen=True)
+class Group:
+    """Its arrays count rows from its own first one. See `kernels.attention.attend`."""
+
+    sequences: range
+    tokens: range
+    length: int  # of the batch, with its padding
+    spans: Array
+    key_rows: Array
+    positions: Array
+
+    def rows(self, rows_each: int) -> range:
+        """Its rows in a value of the whole batch."""
+        return range(self.sequences.start * rows_each, self.sequences.stop * rows_each) if rows_each else self.tokens
+
+    @property
+    def most_keys(self) -> int:
+        return int(self.spans[:, 3].max())
+
+    def picked(self, pick: p.Pick, values: Tensors) -> Array:
+        if pick.name:
+            own = self.rows(pick.rows_each)
+            rows = np.asarray(values[pick.name], np.int64).reshape(-1)[own.start : own.stop] - self.tokens.start
+        else:
+            require(-self.length <= min(pick.positions) <= max(pick.positions) < self.length, "it is too short")
+            rows = self.spans[:, :1] + np.array(pick.positions) % self.length
+        is_inside = rows.size == len(self.sequences) * pick.rows_each and 0 <= rows.min() <= rows.max() < len(
+            self.tokens
+        )
+        require(is_inside, "a token that it reads is not there")
+        return memory.for_kernel(rows, np.int64)
+
+    def bias(self, whole: Array, rows_each: int) -> Array:
+        """`whole` has four axes that broadcast to [batch, heads, queries, length]."""
+        parts = []
+        for sequence, (first, count, first_key, keys) in zip(self.sequences, self.spans.tolist(), strict=True):
+            own = whole[sequence if len(whole) > 1 else 0]
+            own = np.broadcast_to(own, (len(own), rows_each or self.length, self.length))
+            own = own if rows_each else _at(own, self.positions[first : first + count], 1)
+            parts.append(_at(own, self.positions[self.key_rows[first_key : first_key + keys]], 2).swapaxes(1, 2))
+        bias = memory.for_kernel(np.concatenate(parts, axis=None), np.float32)
+        return np.multiply(np.maximum(bias, HIDDEN / LOG2_E, out=bias), LOG2_E, out=bias)
+
+
+def _at(array: Array, positions: Array, axis: int) -> Array:
+    is_start = np.array_equal(positions, np.arange(len(positions)))  # as it is without holes, and needs no copy
+    return array[(slice(None),) * axis + (slice(len(positions)),)] if is_start else array.take(positions, axis)
+
+
+def groups_of(tokens: p.Tokens, values: Tensors, most_tokens: int) -> list[Group]:
+    """Each has about `most_tokens` tokens or fewer, unless its sequences cannot be parted."""
+    if tokens.is_packed:
+        kept = np.asarray(values[tokens.kept], bool)
+    else:
+        batch, length = map(int, values[tokens.kept])
+        require(batch * length < MOST_REACH, "it has too many tokens")
+        kept = np.ones((batch, length), bool)
+    real = np.broadcast_to(np.asarray(values[tokens.real], bool), kept.shape) if tokens.real else kept
+    require(kept.ndim == 2 and 0 < kept.size < MOST_REACH, "it has no tokens")
+    if tokens.is_packed:  # the tokens that are kept only to be read come before a sequence's keys
+        sequences, is_key, positions = np.nonzero(np.stack([kept & ~real, kept & real], 1))
+    else:  # a sequence that hides every key sees them all, as under a mask that is added to its scores
+        (sequences, positions), is_key = np.nonzero(kept), (real | ~real.any(1, keepdims=True)).reshape(-1)
+    key_rows = np.flatnonzero(is_key)
+    key_starts = np.searchsorted(sequences[key_rows], np.arange(len(kept) + 1))
+    if tokens.distinct:
+        distinct, stand_ins = (np.asarray(values[name], np.int64) for name in (tokens.distinct, tokens.stand_ins))
+        is_whole = (
+            distinct.ndim == 1 and stand_ins.shape == sequences.shape and (np.diff(distinct, prepend=-1) > 0).all()
+        )
+        require(bool(is_whole) and 0 <= stand_ins.min() <= stand_ins.max() < len(distinct), "its rows do not match")
+        sequences, positions, key_rows = sequences[distinct], positions[distinct], stand_ins[key_rows]
+    starts = np.searchsorted(sequences, np.arange(len(kept) + 1))
+    # A sequence that repeats another's first tokens reads that one's rows, so those stay in one group.
+    count = 1 if tokens.distinct else -(-len(sequences) // most_tokens)
+    cuts = np.searchsorted(starts[:-1] + starts[1:], np.arange(1, count) * 2 * len(sequences) // max(count, 1))
+    spans = np.stack([starts[:-1], np.diff(starts), key_starts[:-1], np.diff(key_starts)], 1)
+    return [
+        Group(
+            range(first, stop),
+            range(starts[first], starts[stop]),
+            kept.shape[1],
+            memory.for_kernel(own := spans[first:stop] - spans[first] * [1, 0, 1, 0], np.int64)[: own.size].reshape(
+                -1, 4
+            ),
+            memory.for_kernel(key_rows[key_starts[first] : key_starts[stop]] - starts[first], np.int64),
+            memory.for_kernel(positions[starts[first] : starts[stop]], np.int32),
+        )
+        for first, stop in itertools.pairwise(sorted({0, *cuts.tolist(), len(kept)}))
+    ]

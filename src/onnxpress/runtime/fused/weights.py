@@ -1,0 +1,101 @@
+"""Read a program's tensors from the model's own files, and lay them out as the kernels read them."""
+
+from __future__ import annotations
+
+import base64
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from onnxpress.runtime.fused import memory
+from onnxpress.runtime.fused import program as p
+from onnxpress.runtime.fused.sizes import Size, depth_and_width, require
+from onnxpress.runtime.tensors import Array
+
+_DTYPES = {"int8": "i1", "uint8": "u1", "float16": "<f2", "float32": "<f4"}
+_MOST_GROWTH, _FREE_BYTES = 8, 1 << 26  # packed in floats and padded, weights outgrow their files by no more
+_BAND_BYTES = 1 << 20  # read at a time
+
+
+@dataclass(frozen=True)
+class Packed:
+    panels: Array  # [panel, step along the depth, column, the bytes or the float of one step]
+    scales: Array | None = None
+    totals: Array | None = None
+
+
+class Weights:
+    """Raises ValueError for a tensor that does not lie where the program says."""
+
+    def __init__(self, files: Mapping[str, Path]) -> None:
+        self._files = files
+
+    def read(self, tensor: p.Tensor, rows: slice = slice(None)) -> Array:
+        require(
+            tensor.dtype in _DTYPES and 0 < len(tensor.shape) <= 3 and min(tensor.shape) > 0, "a tensor has no type"
+        )
+        dtype, (height, *others) = np.dtype(_DTYPES[tensor.dtype]), tensor.shape
+        if not tensor.file:
+            return np.frombuffer(base64.b64decode(tensor.base64, validate=True), dtype).reshape(tensor.shape)[rows]
+        require(tensor.file in self._files, "a tensor is outside the model's files")
+        path, row, (first, stop, _) = self._files[tensor.file], math.prod(others), rows.indices(height)
+        require(0 <= tensor.offset <= path.stat().st_size - height * row * dtype.itemsize, "a tensor is cut short")
+        values = np.fromfile(path, dtype, (stop - first) * row, offset=tensor.offset + first * row * dtype.itemsize)
+        return values.reshape(stop - first, *others)
+
+    def pack(self, layers: Sequence[tuple[p.Linear, Size]], panel: int) -> list[Packed]:
+        """In one block of memory and in their order, so that the end of a layer prefetches the next one."""
+        keys = [
+            (linear.weights, linear.scales, linear.is_transposed, linear.is_integer, x.width) for linear, x in layers
+        ]
+        distinct = dict(zip(keys, layers, strict=True))  # layers may share their weights
+        shapes = {key: _panels_shape(*layer, panel) for key, layer in distinct.items()}
+        sizes = [4 * math.prod(shape) for shape in shapes.values()]
+        stored = sum(path.stat().st_size for path in self._files.values())
+        require(sum(sizes) <= _MOST_GROWTH * stored + _FREE_BYTES, "the weights are larger than their files")
+        blocks = np.split(memory.allocate(sum(sizes)), np.cumsum(sizes))
+        packed = {
+            key: self._integers(linear, block.view(np.int8).reshape(*shapes[key], 4), x)
+            if linear.is_integer
+            else self._floats(linear, block.view(np.float32).reshape(shapes[key]), x)
+            for (key, (linear, x)), block in zip(distinct.items(), blocks, strict=False)
+        }
+        return [packed[key] for key in keys]
+
+    def _integers(self, linear: p.Linear, panels: Array, x: Size) -> Packed:
+        assert linear.scales is not None
+        (_, width), panel = depth_and_width(linear, x), panels.shape[2]
+        totals, (height, row) = np.zeros(len(panels) * panel, np.int32), linear.weights.shape
+        step = max(_BAND_BYTES // row // panel, 1) * panel
+        for first in range(0, height, step):
+            band = self.read(linear.weights, slice(first, first + step))
+            band, top, left = (band.T, 0, first) if linear.is_transposed else (band, first, 0)
+            if any(short := (-len(band) % 4, -band.shape[1] % panel)):
+                band = np.pad(band, [(0, count) for count in short])
+            totals[left : left + band.shape[1]] += band.sum(0, np.int32)
+            own = panels[left // panel :, top // 4 :][: band.shape[1] // panel, : len(band) // 4]
+            for byte in range(4):
+                own[..., byte] = band[byte::4].reshape(len(band) // 4, -1, panel).swapaxes(0, 1)
+        scales = np.broadcast_to(self.read(linear.scales).reshape(-1), width)
+        return Packed(panels, memory.for_kernel(scales, np.float32), memory.for_kernel(totals, np.float32))
+
+    def _floats(self, linear: p.Linear, panels: Array, x: Size) -> Packed:
+        (depth, width), values = depth_and_width(linear, x), self.read(linear.weights).astype(np.float32)
+        scales = np.float32(1) if linear.scales is None else self.read(linear.scales).reshape(-1)
+        if values.ndim == 3:
+            values = ((values - 128) * np.reshape(scales, (width, -1, 1))).reshape(width, -1)[:, :depth].T
+        else:
+            values = (values.T if linear.is_transposed else values) * scales
+        values = np.tile(values, x.width // depth)
+        values = np.pad(values, ((0, 0), (0, -values.shape[1] % panels.shape[2])))
+        panels[:] = values.reshape(depth, len(panels), -1).swapaxes(0, 1)
+        return Packed(panels)
+
+
+def _panels_shape(linear: p.Linear, x: Size, panel: int) -> tuple[int, int, int]:
+    """In groups of 32 bits."""
+    depth, width = depth_and_width(linear, x)
+    return -(-width * (x.width // depth) // panel), -(-depth // 4) if linear.is_integer else depth, panel

@@ -1,0 +1,19 @@
+"""Open one ONNX file in one of the two engines."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from onnxpress.runtime.fused.engine import FusedEngine, program_path
+from onnxpress.runtime.session import Session
+from onnxpress.runtime.tensors import Engine
+
+
+def open_file(
+    path: Path, providers: Sequence[str] = (), threads: int | None = None, is_fused: bool = False, lasting: bool = False
+) -> Engine:
+    """Of an encoder and a decoder, only the encoder has programs for the fused engine."""
+    if is_fused and program_path(path).exists():
+        return FusedEngine(path, threads)
+    return Session(path, providers, threads, lasting)
