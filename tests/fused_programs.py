@@ -89,8 +89,14 @@ class Sketch:
             case p.Elementwise():
                 return FORMULAS[op.operator](*(done[number] for number in op.inputs))
             case p.Attention():
-                each = len(done[op.query]) // len(self.lengths) if self.operations[op.query].__dict__.get("rows_each") else 0
-                return np.concatenate([self._attention(op, done, row, starts, each) for row in range(len(self.lengths))])
+                each = (
+                    len(done[op.query]) // len(self.lengths)
+                    if self.operations[op.query].__dict__.get("rows_each")
+                    else 0
+                )
+                return np.concatenate(
+                    [self._attention(op, done, row, starts, each) for row in range(len(self.lengths))]
+                )
         x = done[op.x]
         match op:
             case p.Slice():
@@ -118,7 +124,10 @@ class Sketch:
         query = done[op.query][slice(row * each, (row + 1) * each) if each else own]
         query = query.reshape(len(query), op.heads, -1).swapaxes(0, 1)
         key, value = (
-            done[part][own].reshape(self.lengths[row], op.key_heads, -1).swapaxes(0, 1).repeat(op.heads // op.key_heads, 0)
+            done[part][own]
+            .reshape(self.lengths[row], op.key_heads, -1)
+            .swapaxes(0, 1)
+            .repeat(op.heads // op.key_heads, 0)
             for part in (op.key, op.value)
         )
         scores = query @ key.swapaxes(1, 2) * op.scale

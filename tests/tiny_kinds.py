@@ -46,6 +46,7 @@ def save_detector(folder, family="detr"):
     size = {"shortest_edge": 64, "longest_edge": 112}
     if family == "rt_detr_v2":
         sizes |= {"encoder_in_channels": [16] * 3, "encoder_hidden_dim": 32, "decoder_in_channels": [32] * 3}
+        sizes["decoder_layers"] = 2  # Transformers ties each later layer's boxes to the first's
     if family == "yolos":
         config = transformers.YolosConfig(image_size=[64, 96], num_detection_tokens=6, **SIZES, **classes)
     else:

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from rewrite_kit import CAUSAL, PADDING_BIAS, RAGGED, angles, attend, decoder, grouped, rewritten, run, text_feed
 
 from onnxpress.graph.edit import kind
+from onnxpress.graph.ports import LONGEST_KEY
 from onnxpress.rewrites import causality, grouped_heads, rotary, scales, shared_prefixes
 from onnxpress.targets import CPU
 
@@ -52,6 +53,7 @@ def test_heads_shared_in_another_order_are_left():
 
 def test_a_causal_bias_gives_way_to_a_causal_kernel():
     result = rewritten(decoder(grouped(2)))
+    result.model.metadata_props[LONGEST_KEY] = "512"  # a longer input goes by blocks, which have their own bias
     lowered = str(result.lowered(CPU))
     assert result.count(causality) == 1 and "GroupQueryAttention" in lowered and "GreaterOrEqual" not in lowered
 

@@ -42,7 +42,11 @@ def test_positions_that_a_model_reserves_are_no_fault(tmp_path, built):
 
 
 def test_a_fault_in_our_image_decoding_fails_the_build(tmp_path, monkeypatch):
-    monkeypatch.setattr(images, "ImageOps", type("Unturned", (), {"exif_transpose": ImageOps.mirror}))
+    monkeypatch.setattr(
+        images,
+        "ImageOps",
+        type("Unturned", (), {"exif_transpose": lambda image, in_place: image.paste(ImageOps.mirror(image))}),
+    )
     result = onnxpress.build(save_vit(tmp_path / "m", "ViTForImageClassification"), tmp_path / "b", **QUICK)
     assert "turned, grey and palette images" in failed(result)
 

@@ -41,6 +41,7 @@ from onnxpress.pipeline.building.streamed import build_streamed
 from onnxpress.pipeline.module_arguments import DynamicAxes, Init, Module, as_module, as_prompts, files
 from onnxpress.progress import Progress, silent
 from onnxpress.results import BuildResult
+from onnxpress.runtime.references import write_references
 from onnxpress.runtime.sample import Kind
 from onnxpress.web.runtime import cached_runtime
 
@@ -159,6 +160,7 @@ def build(
             memory = options.memory if verify else None
             outcome = build_streamed(original, split, goals, memory, threads, stage.bundle, progress)
         result = build_result(options, source, split, outcome, folder)
+        write_references(stage.bundle, outcome.references)
         if verify and source.processor.task.kind is not Kind.FEED:
             progress("Comparing with the model's own library", None)
             write_whole_manifest(stage.bundle, options, source, outcome, result)  # so that `load` can open it

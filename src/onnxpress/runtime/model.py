@@ -157,9 +157,11 @@ class Model:
         processor, call = self._opened.processor, Call(batch_size=batch_size, prompt_name=prompt_name)
         if processor.task.usage.field != "vector":
             raise OnnxpressError(f"{self.task} gives no vector for an input. Call the model instead.")
+        processor.refuse_idle_options(call)
         items, parts = iter(processor.items(inputs, call)), []
         while some := list(itertools.islice(items, _EMBEDDED_AT_ONCE)):
-            parts.append(np.array([item.vector for item in processor(self._opened.run, some, call)], np.float32))
+            answers = processor.answers(self._opened.run, [processor.sample(item, call) for item in some], batch_size)
+            parts.append(np.stack([answer.values for answer in answers]))
         return np.concatenate(parts) if parts else np.zeros((0, 0), np.float32)
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -63,23 +63,21 @@ class Session:
         if self.warning:
             logging.getLogger("onnxpress").warning(self.warning)
         self.inputs: Mapping[str, TensorType] = {item.name: _tensor_type(item) for item in session.get_inputs()}
-        self._optional = {item.name: _tensor_type(item) for item in session.get_overridable_initializers()}
+        ports = (*session.get_inputs(), *session.get_overridable_initializers())
+        self._dtypes = [(item.name, _tensor_type(item).dtype) for item in ports]
         self.outputs: list[str] = [item.name for item in session.get_outputs()]
 
     def __call__(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         """Takes what it needs from `feed`, in the types that it needs."""
-        if missing := [name for name in self.inputs if name not in feed]:
+        if not self.inputs.keys() <= feed.keys():
+            missing = [name for name in self.inputs if name not in feed]
             raise OnnxpressError(f"{self.name} needs the input {', '.join(missing)}, but was given {', '.join(feed)}.")
         with self._session.use() as session:
             return self._run(session, feed)
 
     def _run(self, session: ort.InferenceSession, feed: Mapping[str, Array]) -> dict[str, Array]:
         try:
-            own = {
-                name: np.asarray(feed[name], port.dtype)
-                for name, port in {**self.inputs, **self._optional}.items()
-                if name in feed
-            }
+            own = {name: np.asarray(feed[name], dtype) for name, dtype in self._dtypes if name in feed}
             return dict(zip(self.outputs, session.run(None, own, self._options_for(own)), strict=True))
         except Exception as error:
             raise OnnxpressError(f"{self.name} fails on this input: {' '.join(str(error).split())[:400]}") from error

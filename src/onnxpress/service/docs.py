@@ -17,7 +17,10 @@ from onnxpress.service.examples import PROTOCOL_EXAMPLES, predict_example
 
 
 def add_docs(app: FastAPI, model: Opened) -> None:
-    page, describe = importlib.resources.files(__package__).joinpath("docs.html").read_text("utf-8"), app.openapi
+    page, describe = (
+        importlib.resources.files(__package__).joinpath("docs.html").read_text(encoding="utf-8"),
+        app.openapi,
+    )
     hashes = {
         tag: hashlib.sha256(text.encode()).digest()
         for tag, text in re.findall(r"<(script|style)[^>]*>(.*?)</\1>", page, re.DOTALL)

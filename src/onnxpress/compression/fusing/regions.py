@@ -95,6 +95,11 @@ def _leading_to(attention: ir.Node, left_out: Collection[ir.Node]) -> set[ir.Nod
             if node is not None and is_new and matrix_inputs(node):
                 found.add(node)
                 pending.append(node)
+    # ONNX Runtime adds up the embeddings as fast as we could copy each of them in.
+    for node in attention.graph or ():
+        is_first = not any(value.producer() in found for value in matrix_inputs(node))
+        if node in found and is_first and kind(node) == "Add":
+            found.remove(node)
     return found
 
 

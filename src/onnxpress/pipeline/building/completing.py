@@ -17,7 +17,6 @@ from onnxpress.pipeline.building.public import public_origin, public_result
 from onnxpress.precisions import verdicts_of
 from onnxpress.results import BuildResult, SampleReport
 from onnxpress.runtime.manifest import Manifest, ModelEntry, hash_files, write_manifest
-from onnxpress.runtime.references import write_references
 from onnxpress.runtime.verification import none_failed, overall
 from onnxpress.web.folder import complete_web_folder, web_notes
 from onnxpress.web.runtime import cached_runtime
@@ -55,7 +54,6 @@ def complete_bundle(
     if options.is_for_web:
         runtime = cached_runtime() if options.vendor_runtime else None
         complete_web_folder(folder, result, text, source.processor.settings, runtime)
-    write_references(folder, outcome.references)
     write_card(folder, result, source.revision, source.licence(), text, source.inputs)
     write_report(folder, result, command, {name: item.moved for name, item in artifacts.items()})
     write_whole_manifest(folder, options, source, outcome, result)

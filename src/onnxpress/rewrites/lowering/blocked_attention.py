@@ -51,8 +51,10 @@ class LongInputs:
         assert tokens is not None
         length = (self._shapes.of(tokens) or (0, tokens))[1]
         if length not in self._conditions:
-            # Read off an input of the graph, the condition is known before any bias is computed.
-            inputs = ((value, self._shapes.of(value) or ()) for value in build.model.graph.inputs)
+            # Read off the first value that has this length, the condition is known before any bias is computed.
+            graph = build.model.graph
+            values = (*graph.inputs, *(value for node in graph for value in node.outputs))
+            inputs = ((value, self._shapes.of(value) or ()) for value in values)
             source, axis = next(
                 ((value, shape.index(length)) for value, shape in inputs if length in shape), (tokens, 1)
             )

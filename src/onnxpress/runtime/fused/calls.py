@@ -12,9 +12,11 @@ import numpy as np
 from onnxpress.runtime.fused.kernels import code as c
 from onnxpress.runtime.fused.kernels.attention import Heads
 from onnxpress.runtime.fused.kernels.compiler import compiled
+from onnxpress.runtime.fused.kernels.driver import Job
 from onnxpress.runtime.fused.kernels.formulas import Formula
 from onnxpress.runtime.fused.kernels.instruction_sets import InstructionSet
 from onnxpress.runtime.fused.kernels.share import Share
+from onnxpress.runtime.fused.program import Pick
 
 _ELEMENTS = {"int8": c.I8, "int32": c.I32, "int64": c.I64, "float32": c.F32}
 _COMPILED_IN = (bool, Formula, Heads)  # any other argument is passed when the kernel runs, so layers share kernels
@@ -37,15 +39,18 @@ class Rows:
 
 
 @dataclass(frozen=True)
+class Bias:
+    name: str
+    rows_each: int  # of the queries
+
+
+@dataclass(frozen=True)
 class Given:
     """An array, or a number if `dtype` is empty, that differs from job to job."""
 
-    what: tuple[Any, ...]  # its kind, and what tells it from others of that kind
+    what: Job | Pick | Bias  # a bias takes two words of the job: its address, and its number of heads
     dtype: str
     bytes_each: int = 0  # for each row before the band
-
-
-SCRATCH = Given(("scratch",), "float32")  # the calling thread's own
 
 
 @dataclass(frozen=True, eq=False)

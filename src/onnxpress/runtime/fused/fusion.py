@@ -12,9 +12,10 @@ import numpy as np
 
 from onnxpress.runtime.fused import memory
 from onnxpress.runtime.fused import program as p
-from onnxpress.runtime.fused.calls import SCRATCH, Buffer, Call, Given, Rows
+from onnxpress.runtime.fused.calls import Bias, Buffer, Call, Given, Rows
 from onnxpress.runtime.fused.kernels import rows as row_kernels
 from onnxpress.runtime.fused.kernels.attention import Heads, attend
+from onnxpress.runtime.fused.kernels.driver import Job
 from onnxpress.runtime.fused.kernels.formulas import Formula
 from onnxpress.runtime.fused.kernels.instruction_sets import MOST_PANEL
 from onnxpress.runtime.fused.kernels.linear import float_linear, integer_linear
@@ -111,7 +112,7 @@ class _Fusion:
                 out, cos, sin = _new_rows(size, spills=True), self.rows(operation.cos), self.rows(operation.sin)
                 return self._call(row_kernels.rotate, out, out, x, cos, sin, x.width, cos.width)
             case p.Pick():
-                out, chosen = _new_rows(size), Given(("pick", dataclasses.replace(operation, x=0)), "int64", 8)
+                out, chosen = _new_rows(size), Given(dataclasses.replace(operation, x=0), "int64", 8)
                 return self._call(row_kernels.pick, out, out, dataclasses.replace(x, is_whole=True), x.width, chosen)
 
     def _elementwise(self, operation: p.Elementwise, size: Size) -> _Open:
@@ -145,11 +146,13 @@ class _Fusion:
         query, key, value = projections = tuple(map(self.rows, inputs_of(attention)))
         sizes = (key.width // attention.key_heads, value.width // attention.key_heads)
         heads, each = Heads(*sizes, bool(attention.bias), bool(attention.reach)), query.buffer.rows_each
-        tokens = (Given(("spans",), "int64"), Given(("key_rows",), "int64"), Given(("positions",), "int32"), each)
-        own = (attention.bias, each)
-        mask = (Given(("bias", *own), "float32"), Given(("bias_heads", *own), ""), *(attention.reach or (0, 0)))
+        tokens = (Given(Job.SPANS, "int64"), Given(Job.KEY_ROWS, "int64"), Given(Job.POSITIONS, "int32"), each)
+        bias = Bias(attention.bias, each) if attention.bias else Job.ZERO
+        mask = (Given(bias, "float32"), Given(bias, "") if attention.bias else 1, *(attention.reach or (0, 0)))
         counts, out = (attention.heads, attention.heads // attention.key_heads), _new_rows(size)
-        return self._call(attend, out, heads, out, projections, tokens, mask, *counts, attention.scale, SCRATCH)
+        return self._call(
+            attend, out, heads, out, projections, tokens, mask, *counts, attention.scale, Given(Job.BAND, "float32")
+        )
 
 
 def _new_rows(size: Size, spills: bool = False) -> Rows:

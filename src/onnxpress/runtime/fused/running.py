@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import os
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -18,13 +16,12 @@ from onnxpress.runtime.fused.kernels.driver import LINE_WORDS, Job, drive
 from onnxpress.runtime.fused.kernels.instruction_sets import MOST_PANEL, MOST_TILE_ROWS, InstructionSet
 from onnxpress.runtime.fused.schedule import Schedule
 from onnxpress.runtime.fused.sequences import Group, groups_of
-from onnxpress.runtime.fused.sizes import require
 from onnxpress.runtime.fused.team import together, yield_address
 from onnxpress.runtime.fused.weights import Weights
 from onnxpress.runtime.tensors import Array, Tensors
 
-_GROUP_TOKENS = int(os.environ.get("GT", 256))  # for each thread
-_BAND_ROWS = int(os.environ.get("BR", 96))
+_GROUP_TOKENS = 128  # for each thread
+_BAND_ROWS = 144
 _FEW_WEIGHTS = 1 << 20  # bytes; a short input is through so few before another thread has woken
 _KEPT_BYTES = 1 << 25  # a larger workspace is freed after its call
 _REMEMBERED_LENGTHS = 1024
@@ -50,7 +47,7 @@ class RunningProgram:
         self._inputs = [(port, schedule.columns(rows)) for port, rows in fused.inputs]
         self._outputs = [(port, rows.buffer.rows_each, schedule.columns(rows)) for port, rows in fused.outputs]
         self._drive = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled("drive", instructions, drive))
-        counters = Job.GIVEN + len(schedule.given) + LINE_WORDS
+        counters = Job.GIVEN + 2 * len(schedule.given) + LINE_WORDS
         self._blank = job = (ctypes.c_int64 * (counters + (2 + threads) * LINE_WORDS))()
         job[Job.STAGES], job[Job.CALLS] = memory.address(schedule.stages), memory.address(schedule.calls)
         job[Job.STAGE_COUNT], job[Job.BAND_ROWS] = schedule.stage_count, _BAND_ROWS
@@ -110,34 +107,25 @@ class RunningProgram:
         return _Workspace(matrix, bands, rows, keys, (memory.address(matrix), memory.address(bands)))
 
     def _run(self, group: Group, values: Tensors, workspace: _Workspace) -> None:
-        job, held = type(self._blank).from_buffer_copy(self._blank), []
+        job, held = type(self._blank).from_buffer_copy(self._blank), list[object]()
         is_small = self._schedule.fused.weight_bytes < _FEW_WEIGHTS and len(group.tokens) <= _BAND_ROWS
         job[Job.GROUP], job[Job.BAND] = workspace.addresses
         job[Job.BAND_BYTES], job[Job.PARTS] = workspace.bands.strides[0], 1 if is_small else self._threads
         job[Job.TOKENS], job[Job.SEQUENCES] = len(group.tokens), len(group.sequences)
+        job[Job.SPANS], job[Job.KEY_ROWS], job[Job.POSITIONS] = group.addresses
         for what, word in self._schedule.given.items():
-            held.append(given := _given(what, group, values))
-            job[word] = given if isinstance(given, int) else memory.address(given)
+            if isinstance(what, p.Pick):
+                rows = group.picked(what, values)
+                held.append(picked := (ctypes.c_int64 * len(rows))(*rows))
+                job[word] = ctypes.addressof(picked)
+            else:
+                held.append(bias := group.bias(values[what.name], what.rows_each))
+                job[word], job[word + 1] = memory.address(bias), values[what.name].shape[1]
 
-        def work(alive: object = (workspace, held)) -> None:  # helpers go on if the caller is interrupted
+        def work(alive: object = (workspace, group, held)) -> None:  # helpers go on if the caller is interrupted
             self._drive(job)
 
         together(work, job[Job.PARTS])
-
-
-def _given(what: tuple[Any, ...], group: Group, values: Tensors) -> Array | int:
-    match what:
-        case ("pick", pick):
-            return group.picked(pick, values)
-        case (kind, "", _):
-            return int(kind == "bias_heads")
-        case ("bias", name, rows_each):
-            require(values[name].ndim == 4 and values[name].size > 0, "a bias does not have four axes")
-            return group.bias(values[name], rows_each)
-        case ("bias_heads", name, _):
-            return int(values[name].shape[1])
-    array: Array = getattr(group, what[0])
-    return array
 
 
 def _as_rows(array: Array, port: p.Input, batch: int, tokens: int) -> Array:

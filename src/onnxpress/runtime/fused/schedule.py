@@ -12,11 +12,12 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from onnxpress.runtime.fused import memory
-from onnxpress.runtime.fused.calls import SCRATCH, Buffer, Call, Given, Rows, as_word
+from onnxpress.runtime.fused.calls import Bias, Buffer, Call, Given, Rows, as_word
 from onnxpress.runtime.fused.fusion import Fused
 from onnxpress.runtime.fused.kernels.attention import Heads, attend
 from onnxpress.runtime.fused.kernels.driver import MOST_ARGUMENTS, Job
 from onnxpress.runtime.fused.kernels.instruction_sets import InstructionSet
+from onnxpress.runtime.fused.program import Pick
 from onnxpress.runtime.fused.sizes import require
 
 _LINE = memory.LINE_BYTES // 4
@@ -35,7 +36,7 @@ class Schedule:
         self._columns = band | group
         self.most_rows_each = max((buffer.rows_each for buffer in lives), default=0)
         self.heads = {item for call in fused.calls for item in call.arguments if isinstance(item, Heads)}
-        self.given: dict[tuple[object, ...], int] = {}  # the word of a job that holds each
+        self.given: dict[Pick | Bias, int] = {}  # the word of a job that holds each
         words, records = list[int](), list[tuple[int, ...]]()
         for calls in stages:
             is_attention = calls[0].kernel is attend
@@ -57,10 +58,11 @@ class Schedule:
             base, width = (Job.BAND, self.band_width) if item.buffer in self._in_band else (Job.GROUP, self.group_width)
             yield base, 4 * self.columns(item).start, 4 * width * (base is Job.GROUP and not item.is_whole)
             yield Job.ZERO, width, 0
-        elif item is SCRATCH:
-            yield Job.BAND, 0, 0
-        elif isinstance(item, Given):
-            yield self.given.setdefault(item.what, Job.GIVEN + len(self.given)), 0, item.bytes_each
+        elif isinstance(item, Given) and isinstance(item.what, Job):
+            yield item.what, 0, 0
+        elif isinstance(item, Given) and not isinstance(item.what, Job):
+            word = self.given.setdefault(item.what, Job.GIVEN + 2 * len(self.given))
+            yield word + (not item.dtype), 0, item.bytes_each
         else:
             assert isinstance(item, np.ndarray | int | float)
             yield Job.ZERO, memory.address(item) if isinstance(item, np.ndarray) else as_word(item), 0

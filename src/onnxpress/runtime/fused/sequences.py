@@ -5,6 +5,7 @@ Everything that a kernel indexes by is made here, from masks or from numbers tha
 
 from __future__ import annotations
 
+import functools
 import itertools
 from dataclasses import dataclass
 
@@ -33,25 +34,28 @@ class Group:
         """Its rows in a value of the whole batch."""
         return range(self.sequences.start * rows_each, self.sequences.stop * rows_each) if rows_each else self.tokens
 
-    @property
+    @functools.cached_property
     def most_keys(self) -> int:
         return int(self.spans[:, 3].max())
 
-    def picked(self, pick: p.Pick, values: Tensors) -> Array:
+    @functools.cached_property
+    def addresses(self) -> tuple[int, ...]:
+        return tuple(map(memory.address, (self.spans, self.key_rows, self.positions)))
+
+    def picked(self, pick: p.Pick, values: Tensors) -> list[int]:
         if pick.name:
             own = self.rows(pick.rows_each)
-            rows = np.asarray(values[pick.name], np.int64).reshape(-1)[own.start : own.stop] - self.tokens.start
+            rows = [int(row) - self.tokens.start for row in values[pick.name].ravel()[own.start : own.stop].tolist()]
         else:
             require(-self.length <= min(pick.positions) <= max(pick.positions) < self.length, "it is too short")
-            rows = self.spans[:, :1] + np.array(pick.positions) % self.length
-        is_inside = rows.size == len(self.sequences) * pick.rows_each and 0 <= rows.min() <= rows.max() < len(
-            self.tokens
-        )
-        require(is_inside, "a token that it reads is not there")
-        return memory.for_kernel(rows, np.int64)
+            rows = [first + place % self.length for first in self.spans[:, 0].tolist() for place in pick.positions]
+        is_whole = len(rows) == len(self.sequences) * pick.rows_each
+        require(is_whole and 0 <= min(rows) <= max(rows) < len(self.tokens), "a token that it reads is not there")
+        return rows
 
     def bias(self, whole: Array, rows_each: int) -> Array:
         """`whole` has four axes that broadcast to [batch, heads, queries, length]."""
+        require(whole.ndim == 4 and whole.size > 0, "a bias does not have four axes")
         parts = []
         for sequence, (first, count, first_key, keys) in zip(self.sequences, self.spans.tolist(), strict=True):
             own = whole[sequence if len(whole) > 1 else 0]
@@ -95,16 +99,13 @@ def groups_of(tokens: p.Tokens, values: Tensors, most_tokens: int) -> list[Group
     count = 1 if tokens.distinct else -(-len(sequences) // most_tokens)
     cuts = np.searchsorted(starts[:-1] + starts[1:], np.arange(1, count) * 2 * len(sequences) // max(count, 1))
     spans = np.stack([starts[:-1], np.diff(starts), key_starts[:-1], np.diff(key_starts)], 1)
-    return [
-        Group(
-            range(first, stop),
-            range(starts[first], starts[stop]),
-            kept.shape[1],
-            memory.for_kernel(own := spans[first:stop] - spans[first] * [1, 0, 1, 0], np.int64)[: own.size].reshape(
-                -1, 4
-            ),
-            memory.for_kernel(key_rows[key_starts[first] : key_starts[stop]] - starts[first], np.int64),
-            memory.for_kernel(positions[starts[first] : starts[stop]], np.int32),
-        )
-        for first, stop in itertools.pairwise(sorted({0, *cuts.tolist(), len(kept)}))
-    ]
+    spans = memory.for_kernel(spans, np.int64)[: spans.size].reshape(spans.shape)
+    key_rows, positions, groups = memory.for_kernel(key_rows, np.int64), memory.for_kernel(positions, np.int32), []
+    starts, key_starts = starts.tolist(), key_starts.tolist()
+    for first, stop in itertools.pairwise(sorted({0, *cuts.tolist(), len(kept)})):
+        own, own_keys = spans[first:stop], key_rows[key_starts[first] : key_starts[stop]]
+        own -= starts[first], 0, key_starts[first], 0
+        own_keys -= starts[first]
+        rows = range(starts[first], starts[stop])
+        groups.append(Group(range(first, stop), rows, kept.shape[1], own, own_keys, positions[rows.start :]))
+    return groups

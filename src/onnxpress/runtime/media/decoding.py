@@ -63,7 +63,7 @@ def _sound_of(file: IO[bytes]) -> Iterator[tuple[Any, Any]]:
     av = import_decoder()
     file.seek(0)
     try:
-        with av.open(_Unnamed(file), "r", container_options=_OPTIONS, metadata_errors="ignore") as container:
+        with av.open(_Unnamed(file), mode="r", container_options=_OPTIONS, metadata_errors="ignore") as container:
             streams = [stream for stream in container.streams.audio if stream.codec_context is not None]
             if len(streams) != 1:
                 raise ValueError(f"has {len(streams)} sound tracks, and not one")

@@ -81,8 +81,8 @@ def attend(
         rows = key_rows + first_key
         for head in code.loop(0, count):
             # Each part takes a run of heads with about as many keys as the others.
-            part = (first_key * count + head * keys) * share.parts // (all_keys * count + 1)
-            with code.when(part.equals(share.part) & (queries > 0)):
+            beyond = (first_key * count + head * keys) * share.parts - share.part * (work := all_keys * count + 1)
+            with code.when((beyond >= 0) & (beyond < work) & (queries > 0)):
                 own = _Head(code, heads, scratch, keys)
                 q = Matrix(query[first] + head * heads.size, query.stride)
                 k, v = key.start + head // group * heads.size, value.start + head // group * heads.value_size
@@ -118,8 +118,8 @@ class _Head:
 
     def pack(self, key: Callable[[Value], Pointer], value: Callable[[Value], Pointer]) -> None:
         code, heads, keys = self._code, self._heads, self._keys
-        self._key_factor = self._reach / self._largest(keys, key, heads.size)
-        self._value_factor = _VALUE_REACH / self._largest(keys, value, heads.value_size)
+        tops = self._largest(keys, (key, heads.size), (value, heads.value_size))
+        self._key_factor, self._value_factor = self._reach / tops[0], _VALUE_REACH / tops[1]
         for number in code.loop(0, keys):
             for column, pairs in self._in_pairs(key(number), self._key_factor):
                 self._packed_keys[number * self._pairs + column] = pairs
@@ -131,11 +131,11 @@ class _Head:
 
     def attend(self, out: Matrix, query: Matrix, count: Value, scale: Value, bias: Matrix, reach: _Reach) -> None:
         code, lanes = self._code, self._code.lanes
-        factor = self._reach / self._largest(count, query.__getitem__, self._heads.size)
+        factor = self._reach / self._largest(count, (query.__getitem__, self._heads.size))[0]
         to_log2 = scale * LOG2_E / (factor * self._key_factor)
         for first in code.loop(0, count, lanes):
             real = smaller(count - first, lanes)
-            self._pack_queries(lambda lane: query[first + smaller(real - 1, lane)], factor)
+            self._pack_queries(Matrix(query[first], query.stride), real, factor)
             start, stop, masked = self._visible(reach, first, real, to_log2, Matrix(bias.start + first, bias.stride))
             for start_at in range(0, lanes * self._value_width, lanes):
                 self._sums[start_at] = code.vector(0.0)
@@ -162,11 +162,13 @@ class _Head:
             vectors[-1] = where(code.lane_numbers() < rest, vectors[-1], 0.0)
         return vectors
 
-    def _largest(self, count: Value, row: Callable[[Value], Pointer], size: int) -> Value:
-        top = Variable(self._code.vector(_LEAST))
+    def _largest(self, count: Value, *matrices: tuple[Callable[[Value], Pointer], int]) -> list[Value]:
+        """The largest magnitude in each, which is given by its rows and its width."""
+        tops = [Variable(self._code.vector(_LEAST)) for _ in matrices]
         for number in self._code.loop(0, count):
-            top.set(larger(combined([*map(magnitude, self._vectors(row(number), size))], larger), top.get()))
-        return across(top.get(), larger)
+            for top, (row, size) in zip(tops, matrices, strict=True):
+                top.set(larger(combined([*map(magnitude, self._vectors(row(number), size))], larger), top.get()))
+        return [across(top.get(), larger) for top in tops]
 
     def _in_pairs(self, row: Pointer, factor: Value) -> Iterator[tuple[int, Value]]:
         """Any two columns can share a lane, as long as queries and keys pair the same ones."""
@@ -174,10 +176,11 @@ class _Head:
         for number in range(self._pairs // self._code.lanes):
             yield number * self._code.lanes, paired(*vectors[2 * number : 2 * number + 2])
 
-    def _pack_queries(self, query: Callable[[Value], Pointer], factor: Value) -> None:
+    def _pack_queries(self, query: Matrix, real: Value, factor: Value) -> None:
+        """The lanes beyond `real` keep whatever was there. No lane affects another, and theirs are not written out."""
         lanes = self._code.lanes
-        for lane in self._code.loop(0, lanes):
-            for column, pairs in self._in_pairs(query(lane), factor):
+        for lane in self._code.loop(0, real):
+            for column, pairs in self._in_pairs(query[lane], factor):
                 self._queries[(lane + column) * lanes] = pairs
         for square in self._code.loop(0, self._pairs * lanes, lanes * lanes):
             rows = [self._queries.vector(square + row * lanes) for row in range(lanes)]

@@ -31,10 +31,13 @@ class Job(enum.IntEnum):
     CALLS = enum.auto()  # for each: its function, its number of arguments, and their word, offset and bytes for a row
     TOKENS = enum.auto()
     SEQUENCES = enum.auto()
+    SPANS = enum.auto()  # with the next two, as `attend` takes them
+    KEY_ROWS = enum.auto()
+    POSITIONS = enum.auto()
     PARTS = enum.auto()
     YIELD = enum.auto()  # the system's function that offers the core to another thread
     COUNTERS = enum.auto()  # the word at which they start: threads that came, parts done, and each part's phase
-    GIVEN = enum.auto()  # the first of the arrays that differ from job to job
+    GIVEN = enum.auto()  # the first of the words for `Given` arguments
 
 
 class Stage(enum.IntEnum):
