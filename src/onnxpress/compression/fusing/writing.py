@@ -21,7 +21,7 @@ from onnxpress.graph.ports import has_cache, output_names
 from onnxpress.quantization.plan import Plan, plain_plan
 from onnxpress.quantization.schemes import quantizes_activations
 from onnxpress.quantization.settings import Settings
-from onnxpress.quantization.sites import find_weights
+from onnxpress.quantization.sites import Role, find_weights
 from onnxpress.runtime.fused import program as p
 from onnxpress.runtime.fused.engine import graph_path, program_path
 from onnxpress.targets import CPU
@@ -53,12 +53,15 @@ def write_fused(graph: ir.Model, settings: Settings, plan: Plan | None, written_
         return Fusing((), 0, all_layers, why_not)
     parts, files = list[p.Graph | p.Program](), [program_path(path)]
     for part in _parts(model, carved):
-        if isinstance(part, ir.Model):
-            small = finished(part, dataclasses.replace(settings, independent_rows=False), plan)[0]
-            written.refer_to(small)
-            files.append(graph_path(path, len(parts)))
-            files[-1].write_bytes(to_bytes(small))
-        parts.append(p.Graph(files[-1].name) if isinstance(part, ir.Model) else part)
+        if isinstance(part, p.Program):
+            parts.append(part)
+            continue
+        is_light = all(site.role is Role.LOOKUP for weight in find_weights(part) for site in weight.sites)
+        small = finished(part, dataclasses.replace(settings, independent_rows=False), plan)[0]
+        written.refer_to(small)
+        files.append(graph_path(path, len(parts)))
+        files[-1].write_bytes(to_bytes(small))
+        parts.append(p.Graph(files[-1].name, is_light))
     files[0].write_text(p.to_json(p.FusedModel(tuple(parts), output_names(model))), encoding="utf-8")
     return Fusing(tuple(files), carved.layers, all_layers)
 

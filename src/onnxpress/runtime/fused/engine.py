@@ -10,7 +10,7 @@ from onnxpress.runtime.fused import program as p
 from onnxpress.runtime.fused.kernels.compiler import chosen_instructions
 from onnxpress.runtime.fused.running import RunningProgram
 from onnxpress.runtime.fused.sizes import require
-from onnxpress.runtime.fused.team import usual_threads
+from onnxpress.runtime.fused.team import team, usual_threads
 from onnxpress.runtime.fused.weights import Weights
 from onnxpress.runtime.session import Session
 from onnxpress.runtime.tensors import Runner, Tensors, TensorType
@@ -30,6 +30,7 @@ class FusedEngine:
     def __init__(self, model: Path, threads: int | None = None) -> None:
         """Raises UnavailableError if no kernel can run here."""
         check_threads(threads)
+        threads = threads or usual_threads()
         self._name, instructions, path = model.name, chosen_instructions(), program_path(model)
         try:
             fused = p.from_json(path.read_bytes())
@@ -38,9 +39,10 @@ class FusedEngine:
             for number, part in enumerate(fused.parts):
                 if isinstance(part, p.Graph):
                     require(part.file == graph_path(model, number).name, "it names another model's graph")
-                    self._parts.append(Session(graph_path(model, number), (), threads, lasting=True, name=model.name))
+                    own = 1 if part.is_light else threads
+                    self._parts.append(Session(graph_path(model, number), (), own, lasting=True, name=model.name))
                 else:
-                    self._parts.append(RunningProgram(part, Weights(files), instructions, threads or usual_threads()))
+                    self._parts.append(RunningProgram(part, Weights(files), instructions, threads))
             first = self._parts[0]
             if not isinstance(first, Session):
                 raise ValueError("it does not start with a graph")
@@ -49,9 +51,13 @@ class FusedEngine:
                 f"{path} is damaged ({first_line(error)}). Copy or build the bundle again, or use --engine onnxruntime."
             ) from error
         self.inputs: Mapping[str, TensorType] = first.inputs  # the first graph declares all, and so checks them
-        self._outputs = fused.outputs
+        self._outputs, self._instructions = fused.outputs, instructions
+        # Helpers wake while a light first graph runs. Beside a heavy one they would take cores from ONNX Runtime.
+        self._early_threads = threads if getattr(fused.parts[0], "is_light", False) else 1
 
     def __call__(self, feed: Tensors) -> Tensors:
+        if self._early_threads > 1:
+            team(self._instructions).rouse(self._early_threads)
         values = dict(feed)
         try:
             for part in self._parts:

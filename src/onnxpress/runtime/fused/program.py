@@ -143,6 +143,7 @@ class Graph:
     """A part that ONNX Runtime runs."""
 
     file: str
+    is_light: bool  # it multiplies by no weights, so waking a thread would take longer than it saves
 
 
 @dataclass(frozen=True)

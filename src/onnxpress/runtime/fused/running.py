@@ -11,12 +11,12 @@ from onnxpress.runtime.fused import memory
 from onnxpress.runtime.fused import program as p
 from onnxpress.runtime.fused.fusion import fuse
 from onnxpress.runtime.fused.kernels.attention import scratch_floats
-from onnxpress.runtime.fused.kernels.compiler import compiled
-from onnxpress.runtime.fused.kernels.driver import LINE_WORDS, Job, drive
+from onnxpress.runtime.fused.kernels.driver import Job
 from onnxpress.runtime.fused.kernels.instruction_sets import MOST_PANEL, MOST_TILE_ROWS, InstructionSet
+from onnxpress.runtime.fused.kernels.phases import LINE_WORDS
 from onnxpress.runtime.fused.schedule import Schedule
 from onnxpress.runtime.fused.sequences import Group, groups_of
-from onnxpress.runtime.fused.team import together, yield_address
+from onnxpress.runtime.fused.team import team
 from onnxpress.runtime.fused.weights import Weights
 from onnxpress.runtime.tensors import Array, Tensors
 
@@ -42,16 +42,15 @@ class RunningProgram:
     """It may be called from several threads at once. ValueError means that the program or its input is not valid."""
 
     def __init__(self, program: p.Program, weights: Weights, instructions: InstructionSet, threads: int) -> None:
-        self._tokens, self._threads = program.tokens, threads
+        self._tokens, self._instructions, self._threads = program.tokens, instructions, threads
         self._schedule = schedule = Schedule(fused := fuse(program, weights, instructions.panel), instructions)
         self._inputs = [(port, schedule.columns(rows)) for port, rows in fused.inputs]
         self._outputs = [(port, rows.buffer.rows_each, schedule.columns(rows)) for port, rows in fused.outputs]
-        self._drive = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled("drive", instructions, drive))
         counters = Job.GIVEN + 2 * len(schedule.given) + LINE_WORDS
         self._blank = job = (ctypes.c_int64 * (counters + (2 + threads) * LINE_WORDS))()
         job[Job.STAGES], job[Job.CALLS] = memory.address(schedule.stages), memory.address(schedule.calls)
         job[Job.STAGE_COUNT], job[Job.BAND_ROWS] = schedule.stage_count, _BAND_ROWS
-        job[Job.YIELD], job[Job.COUNTERS] = yield_address(), counters
+        job[Job.COUNTERS] = counters
         self._idle: list[_Workspace] = []
         self._lone_groups: dict[tuple[bytes, ...], list[Group]] = {}
 
@@ -107,7 +106,10 @@ class RunningProgram:
         return _Workspace(matrix, bands, rows, keys, (memory.address(matrix), memory.address(bands)))
 
     def _run(self, group: Group, values: Tensors, workspace: _Workspace) -> None:
-        job, held = type(self._blank).from_buffer_copy(self._blank), list[object]()
+        job, held = (
+            type(self._blank).from_buffer_copy(self._blank),
+            list[object](),
+        )  # `held` keeps alive what the job points to
         is_small = self._schedule.fused.weight_bytes < _FEW_WEIGHTS and len(group.tokens) <= _BAND_ROWS
         job[Job.GROUP], job[Job.BAND] = workspace.addresses
         job[Job.BAND_BYTES], job[Job.PARTS] = workspace.bands.strides[0], 1 if is_small else self._threads
@@ -121,11 +123,7 @@ class RunningProgram:
             else:
                 held.append(bias := group.bias(values[what.name], what.rows_each))
                 job[word], job[word + 1] = memory.address(bias), values[what.name].shape[1]
-
-        def work(alive: object = (workspace, group, held)) -> None:  # helpers go on if the caller is interrupted
-            self._drive(job)
-
-        together(work, job[Job.PARTS])
+        team(self._instructions).run(job)
 
 
 def _as_rows(array: Array, port: p.Input, batch: int, tokens: int) -> Array:

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import queue
 import sys
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import psutil
 
-_queues: dict[int, queue.SimpleQueue[Callable[[], None]]] = {}  # by process: a forked child has no helpers yet
-_helpers: dict[int, list[threading.Thread]] = {}
+from onnxpress.runtime.fused.kernels.code import Code
+from onnxpress.runtime.fused.kernels.compiler import compiled
+from onnxpress.runtime.fused.kernels.driver import Job, drive
+from onnxpress.runtime.fused.kernels.instruction_sets import InstructionSet
+from onnxpress.runtime.fused.kernels.phases import Board, assist, lead
+
+_Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # Python's lock is released while one runs
 
 
 def usual_threads() -> int:
@@ -21,25 +28,46 @@ def usual_threads() -> int:
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
-def yield_address() -> int:
-    if sys.platform == "win32":
-        return ctypes.cast(ctypes.windll.kernel32.SwitchToThread, ctypes.c_void_p).value or 0
-    return ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0
+def team(instructions: InstructionSet) -> Team:
+    return _team(os.getpid(), instructions)
 
 
-def together(work: Callable[[], None], threads: int) -> None:
-    """Call `work` here, and on other threads as they become free. It must hold on to all that a late one reads."""
-    if threads > 1:
-        process = os.getpid()
-        jobs, helpers = _queues.setdefault(process, queue.SimpleQueue()), _helpers.setdefault(process, [])
-        while len(helpers) < threads - 1:
-            helpers.append(helper := threading.Thread(target=_help, args=(jobs,), name="onnxpress", daemon=True))
+@functools.cache
+def _team(process: int, instructions: InstructionSet) -> Team:
+    """A forked child has none of its parent's threads, and so gets a team of its own."""
+    return Team(instructions)
+
+
+class Team:
+    def __init__(self, instructions: InstructionSet) -> None:
+        def address(write: Callable[[Code], None]) -> int:
+            return compiled(write.__name__, instructions, write)
+
+        offer = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+        self._board = board = (ctypes.c_int64 * (max(Board) + 1))()
+        board[Board.DRIVER], board[Board.YIELD] = address(drive), ctypes.cast(offer, ctypes.c_void_p).value or 0
+        self._drive, self._lead, self._assist = (_Function(address(write)) for write in (drive, lead, assist))
+        self._calls: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._helpers: list[threading.Thread] = []
+
+    def rouse(self, threads: int) -> None:
+        """Have helpers watch for a job of so many threads."""
+        while len(self._helpers) < threads - 1:
+            self._helpers.append(helper := threading.Thread(target=self._help, name="onnxpress", daemon=True))
             helper.start()
-        for _ in range(threads - 1):
-            jobs.put(work)
-    work()
+        for _ in range(threads - 1 - self._board[Board.AWAKE] - self._calls.qsize()):
+            self._calls.put(None)
 
+    def run(self, job: Any) -> None:
+        """When this returns, no thread reads the job any more."""
+        job[Job.BOARD] = board = ctypes.addressof(self._board)
+        if job[Job.PARTS] == 1:
+            self._drive(job)
+        else:
+            self.rouse(job[Job.PARTS])
+            self._lead((ctypes.c_int64 * 2)(board, ctypes.addressof(job)))
 
-def _help(jobs: queue.SimpleQueue[Callable[[], None]]) -> None:
-    while True:
-        jobs.get()()
+    def _help(self) -> None:
+        while True:
+            self._calls.get()
+            self._assist(self._board)
