@@ -24,8 +24,8 @@ def _thrifty_builds():
 
     checked, open_file = session._checked_threads, sandbox.Sandbox.open
 
-    def open_on_one_thread(self, path, providers=(), threads=None):
-        return open_file(self, path, providers, checked(threads or self._threads) or 1)
+    def open_on_one_thread(self, path, providers=(), threads=None, is_fused=False):
+        return open_file(self, path, providers, checked(threads or self._threads) or 1, is_fused)
 
     with pytest.MonkeyPatch.context() as patch, contextlib.closing(KeptWorker()) as worker:
         patch.setattr(sandbox, "in_own_process", worker.lend)

@@ -36,6 +36,7 @@ class Outcome:
     reason: str = ""
     attention: Share = Share()
     padding: Share = Share()
+    fused: Share = Share()  # of the attention layers, those that the fused engine runs
     backed_off: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # what the build told its user
     fp32_db: float | None = None
@@ -56,6 +57,6 @@ def stored(name: str, folder: Path) -> Outcome | None:
     if not (folder / f"{name}.json").is_file():
         return None
     fields = json.loads((folder / f"{name}.json").read_text(encoding="utf-8"))
-    fields |= {key: Share(**fields[key]) for key in ("attention", "padding")}
+    fields |= {key: Share(**fields[key]) for key in ("attention", "padding", "fused")}
     fields |= {key: tuple(fields[key]) for key in ("backed_off", "notes")}
     return Outcome(**fields | {"status": Status(fields["status"])})

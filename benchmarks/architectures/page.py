@@ -39,9 +39,10 @@ models share one small tokenizer here; a real one must be a tokenizer that can b
 
 ## Reading the tables
 
-**Attention** counts the attention blocks that were fused, of those found. **Padding removed** counts the matmuls that
+**Attention** counts the attention blocks that were matched, of those found. **Padding removed** counts the matmuls that
 run on real tokens only, of those that would run on every token. A dash means that there are none. A model without
-either is still right, only slower; see [Rewrites](rewrites.md).
+either is still right, only slower; see [Rewrites](rewrites.md). **Fused engine** counts the attention layers of the
+`int8` file that [our kernels](engine.md) run. They run none unless they agree with ONNX Runtime.
 """
 _ANSWERS = {Status.BUILDS: "yes", Status.REFUSED: "no, refused", Status.FALLS_SHORT: "no, falls short"}
 # What agreeing with PyTorch on a CPU cannot show.
@@ -61,8 +62,8 @@ def page(outcomes: Sequence[Outcome]) -> str:
     return "\n".join(
         [
             _OPENING.format(built=built, tried=len(tried), share=built / max(len(tried), 1), **versions),
-            _table("Text", ["Architecture", "Builds", "Attention", "Padding removed", "Notes"], text),
-            _table("Vision", ["Architecture", "Builds", "Attention", "Notes"], vision),
+            _table("Text", ["Architecture", "Builds", "Attention", "Padding removed", "Fused engine", "Notes"], text),
+            _table("Vision", ["Architecture", "Builds", "Attention", "Fused engine", "Notes"], vision),
             _table("Left out", ["Why", "Architectures"], [[why, ", ".join(names)] for why, names in left_out.items()]),
         ]
     )
@@ -70,6 +71,7 @@ def page(outcomes: Sequence[Outcome]) -> str:
 
 def _row(outcome: Outcome, padded: bool) -> list[str]:
     shares = {"Attention": outcome.attention} | ({"Padding": outcome.padding} if padded else {})
+    shares["Fused engine"] = outcome.fused
     notes = [*outcome.backed_off, *outcome.notes, _CAVEATS.get(outcome.name)]
     if outcome.status is not Status.BUILDS:
         answer = _ANSWERS.get(outcome.status, f"**{outcome.status}**")

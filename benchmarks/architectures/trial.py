@@ -76,6 +76,9 @@ def _outcome(architecture: Architecture, folder: Path) -> Outcome:
         reason=reason,
         attention=_share(reports[attention.REWRITE.id]),
         padding=_share(reports[padding.REWRITE.id]),
+        fused=Share(
+            *result.files[1].fused_layers, result.files[1].why_not_fused * bool(reports[attention.REWRITE.id].count)
+        ),
         backed_off=tuple(f"{report.name}: {report.reason}" for report in result.rewrites if report.backed_off),
         notes=_notes(result),
         fp32_db=result.files[0].fidelity.db,

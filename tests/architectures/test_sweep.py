@@ -10,6 +10,7 @@ from benchmarks.architectures.outcome import Outcome, Share, Status, store, stor
 from benchmarks.architectures.page import page
 from benchmarks.architectures.trial import try_architecture
 from benchmarks.architectures.worker import sweep
+from onnxpress.runtime.fused.kernels.compiler import why_unavailable
 
 # How many attentions each has, and the architectures that differ from it in little but their names.
 KINDS = {
@@ -33,6 +34,7 @@ def test_it_builds_and_takes_the_fast_path(name, tmp_path):
     outcome = try_architecture(name, tmp_path)
     assert (outcome.status, outcome.reason, outcome.backed_off) == (Status.BUILDS, "", ())
     assert outcome.attention.count == outcome.attention.candidates == KINDS[name][0]
+    assert outcome.fused.count == KINDS[name][0] or why_unavailable(), outcome.fused.reason
     assert outcome.padding.count == outcome.padding.candidates
     assert bool(outcome.padding.count) != catalogue.find(name).sees
 
@@ -76,6 +78,6 @@ def test_the_page_counts_failures_and_not_what_is_left_out(tmp_path):
         store(outcome, tmp_path)
     text = page([stored(outcome.name, tmp_path) for outcome in outcomes])
     assert "1 of 2 build" in text
-    assert "| `a` | yes | 2 of 2 | 1 of 3 | N. Padding: it leaks. |" in text
-    assert "| `b` | no, refused |  | Too odd. |" in text
+    assert "| `a` | yes | 2 of 2 | 1 of 3 | - | N. Padding: it leaks. |" in text
+    assert "| `b` | no, refused |  |  | Too odd. |" in text
     assert "| takes video | `c` |" in text

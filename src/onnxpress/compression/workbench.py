@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpress.compression.finishing import finished
+from onnxpress.compression.fusing.writing import why_not_fusable, write_fused
 from onnxpress.graph.dtypes import fill_dtypes
 from onnxpress.graph.edit import Builder
 from onnxpress.graph.normalize import finish
@@ -21,6 +22,7 @@ from onnxpress.graph.writing import write
 from onnxpress.precisions import FP32
 from onnxpress.quantization.plan import Plan
 from onnxpress.quantization.settings import Settings
+from onnxpress.runtime.fused.kernels.compiler import why_unavailable
 from onnxpress.runtime.generation.decoder import open_decoder, with_empty_cache
 from onnxpress.runtime.sandbox import Sandbox
 from onnxpress.runtime.tensors import Array, Runner, Tensors, TensorType
@@ -42,6 +44,15 @@ class Workbench:
         settings = settings or self._float
         wide = dataclasses.replace(settings, precision=dataclasses.replace(settings.precision, half=False))
         return self._open(finished(graph, wide, plan)[0], self._generates, threads)
+
+    def open_to_time(self, graph: ir.Model, settings: Settings, plan: Plan) -> Runner:
+        """On one thread, and in the engine that `load` would choose."""
+        if self._generates or why_not_fusable(graph, settings) or why_unavailable():
+            return self.open(graph, settings, plan, threads=1)
+        (part,) = drafts(finished(graph, settings, plan)[0], Path(tempfile.mkdtemp(dir=self._scratch)) / "model.onnx")
+        write(part)
+        write_fused(graph, settings, plan, part.files)
+        return self._sandbox.open(part.path, threads=1, is_fused=True)
 
     def size(self, graph: ir.Model, settings: Settings, plan: Plan) -> int:
         return sum(part.size for part in drafts(finished(graph, settings, plan)[0], Path("model.onnx")))

@@ -83,6 +83,7 @@ def _attend(build: Builder, match: Match, bias: Bias) -> ir.Value:
         match.value_size,
         match.scores.scale * query_scale * key_scale,
         causal_bias=bias.is_causal,
+        reach=bias.reach,
     ).add_to(build)
     result = build.op(
         "Transpose", build.op("Reshape", result, [0, 0, match.heads, match.value_size]), perm=[0, 2, 1, 3]

@@ -21,7 +21,15 @@ from onnxpress.rewrites.attention_match import Addend, Fill, Match, Step
 from onnxpress.rewrites.layouts import unfold_heads
 from onnxpress.rewrites.masks.bounds import Assumed, Keys, bounds
 from onnxpress.rewrites.masks.expressions import Expression, Operation, Reader, Role
-from onnxpress.rewrites.masks.padding import build_expression, find_padding, is_always, is_causal, is_visible
+from onnxpress.rewrites.masks.padding import (
+    Padding,
+    build_expression,
+    find_padding,
+    is_always,
+    is_causal,
+    is_visible,
+    reach_of,
+)
 from onnxpress.rewrites.rewrite import Context
 
 _LOWEST = float(np.finfo(np.float32).min)
@@ -36,6 +44,7 @@ class Bias:
     blind: ir.Value | None  # the queries whose result is zeros
     is_causal: bool  # between real tokens, all that `value` does is hide later ones
     keeps_padding: bool  # `real` is None only because padded positions must keep their values
+    reach: tuple[int, int] | None = None  # as in `Attention`
 
 
 class BiasMaker:
@@ -47,6 +56,7 @@ class BiasMaker:
         build.model.graph.sort()
         self._shapes = Shapes(build.model)
         self._reader = functools.cache(self._new_reader)
+        self._reaches: dict[Expression, tuple[int, int] | None] = {}
         self._real = functools.cache(self._real_tokens)
 
     def make(self, match: Match) -> Bias | None:
@@ -62,7 +72,8 @@ class BiasMaker:
             value = self._composed(_absorbing(reader, steps) or steps)
             if value is not None and (match.guarded or len(steps) > 1):  # a padded query must not give NaN
                 value = self._op("Max", value, _LOWEST)
-            return Bias(value, self._real(found.is_real), None, is_causal(whole, cases), False)
+            reach = None if value is None else self._reach(whole, found)
+            return Bias(value, self._real(found.is_real), None, is_causal(whole, cases), False, reach)
         exact = _absorbing(reader, steps)
         if exact is None and not sees_a_key(_ANYWHERE):
             return None
@@ -75,6 +86,11 @@ class BiasMaker:
         if can_skip and found is not None and is_visible(whole, Keys.ALL, found.at_real_keys()):
             return Bias(value, self._real(found.is_real), blind, False, False)
         return Bias(value, None, blind, False, can_skip)
+
+    def _reach(self, bias: Expression, padding: Padding) -> tuple[int, int] | None:
+        if bias not in self._reaches:
+            self._reaches[bias] = reach_of(bias, padding.between_real_tokens())
+        return self._reaches[bias]
 
     def _new_reader(self, *sizes: int) -> Reader:
         return Reader(self._shapes, dict(zip(Role, sizes, strict=True)), self._context.binary_inputs)

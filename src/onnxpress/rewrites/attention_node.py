@@ -41,7 +41,7 @@ class Packing:
 class Sharing:
     """Maps between all T packed tokens and the D distinct ones. Only attention sees the repeats of a shared prefix."""
 
-    distinct: ir.Value  # int64 [D]: the index in T of each token that is kept
+    distinct: ir.Value  # int64 [D]: the index in T of each token that is kept, in order
     stand_ins: ir.Value  # int64 [T]: the index in D of each token, or of the one that it repeats
 
 
@@ -74,6 +74,8 @@ class Attention:
     causal_bias: bool = False  # between real tokens, all that the bias does is hide later ones
     causal: bool = False  # and every packed token is real, so a kernel can do without the bias
     sharing: Sharing | None = None  # what is packed is [1, D, width]
+    # Between real tokens, all that the bias does is hide the keys beyond so many positions before and after the query.
+    reach: tuple[int, int] | None = None
     scales: IntegerScales | None = None  # both matmuls are to be in int8
 
     @property
@@ -102,6 +104,7 @@ class Attention:
             group=self.group,
             causal_bias=int(self.causal_bias),
             causal=int(self.causal),
+            reach=list(self.reach or (-1, -1)),
         )
         node = results[0].producer()
         assert node is not None
@@ -115,6 +118,7 @@ def cache_at(node: ir.Node) -> Cache:
 
 def attention_at(node: ir.Node) -> Attention:
     packed = kind(node) == ATTENTION and len(node.inputs) > REAL + 1
+    before, after = attribute(node, "reach")
     return Attention(
         operand(node, QUERY),
         operand(node, KEY),
@@ -131,5 +135,6 @@ def attention_at(node: ir.Node) -> Attention:
         causal_bias=bool(attribute(node, "causal_bias")),
         causal=bool(attribute(node, "causal")),
         sharing=Sharing(operand(node, REAL + 4), operand(node, REAL + 5)) if len(node.inputs) > REAL + 4 else None,
+        reach=(before, after) if before >= 0 else None,
         scales=node.meta.get("scales"),
     )

@@ -79,8 +79,12 @@ def _sharing(build: Builder, packing: Packing, inputs: list[ir.Value]) -> Sharin
     size = build.op("Unsqueeze", build.op("Size", packing.kept), [0])
     empty = build.op("ConstantOfShape", size, value=ir.Tensor(np.zeros(1, np.int64)))
     new_cells, cell_tokens = (build.op("ScatterElements", empty, cells, numbers) for numbers in (is_new, tokens))
-    distinct = build.op("Gather", cell_tokens, build.op("Reshape", build.op("NonZero", new_cells), [-1]))
-    return Sharing(distinct, build.op("Sub", build.op("Gather", build.op("CumSum", new_cells, 0), cells), 1))
+    by_rank = build.op("Gather", cell_tokens, build.op("Reshape", build.op("NonZero", new_cells), [-1]))
+    originals = build.op(
+        "Gather", by_rank, build.op("Sub", build.op("Gather", build.op("CumSum", new_cells, 0), cells), 1)
+    )
+    stand_ins = build.op("Sub", build.op("Gather", build.op("CumSum", is_new, 0), originals), 1)
+    return Sharing(build.op("Reshape", build.op("NonZero", is_new), [-1]), stand_ins)
 
 
 REWRITE = Rewrite("shared_prefixes", "layers that compute a shared prefix once", share_prefixes)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from onnxpress.disk.cache import keep, recall
 from onnxpress.errors import OnnxpressError, unknown_choice
 from onnxpress.runtime.bundle import Bundle
-from onnxpress.runtime.fused.kernels.compiler import UnavailableError, chosen_instructions, fingerprint
+from onnxpress.runtime.fused.kernels.compiler import chosen_instructions, fingerprint, why_unavailable
 from onnxpress.runtime.providers import CPU_PROVIDER, find_provider
 from onnxpress.runtime.tensors import Runner
 from onnxpress.runtime.verification import StoredAnswers
@@ -32,10 +32,11 @@ def choose_engine(bundle: Bundle, precision: str, providers: Sequence[str], aske
         return without_kernels(reason, asked)
     if set(map(find_provider, providers)) - {CPU_PROVIDER}:
         return without_kernels("the kernels run on the CPU, and another provider was asked for", asked)
-    try:
-        chosen_instructions()
-    except UnavailableError as error:
-        return without_kernels(str(error), asked)
+    if reason := why_unavailable():
+        return without_kernels(reason, asked)
+    if not (instructions := chosen_instructions()).is_timed and asked != FUSED:
+        reason = f"the speed of the kernels for {instructions.name} has not been measured; --engine fused uses them"
+        return EngineChoice(ONNX_RUNTIME, reason)
     return EngineChoice(FUSED)
 
 

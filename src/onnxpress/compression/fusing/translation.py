@@ -21,7 +21,7 @@ from onnxpress.graph.edit import attribute, constant, kind, made_by, operand, op
 from onnxpress.rewrites.attention_node import Attention, attention_at
 from onnxpress.runtime.fused import program as p
 from onnxpress.runtime.fused.kernels.formulas import OPERATORS
-from onnxpress.runtime.fused.sizes import MOST_REACH, Size, require, size_of
+from onnxpress.runtime.fused.sizes import Size, require, size_of
 from onnxpress.runtime.tensors import Array
 
 ShapeOf = Callable[[ir.Value], Shape | None]
@@ -240,7 +240,7 @@ class Translation:
         require(Sequences.of(attention, self._shape_of) == self.sequences, "it is over other tokens")
         query, key, value = (self._whole_rows(part, in_order=True).number for part in operands(node)[:3])
         is_square = self._sizes[query].rows_each == p.TOKENS
-        reach = (MOST_REACH, 0) if attention.causal_bias and is_square else ()
+        reach = attention.reach if attention.reach and is_square else ()
         bias = self._name(attention.bias) if attention.bias and not reach else ""
         heads = (attention.heads, attention.key_heads)
         return [self._add(p.Attention(query, key, value, *heads, float(attention.scale), bias, reach))]

@@ -17,6 +17,7 @@ from onnxpress.graph.edit import ATTENTION, is_used, kind, operands, sort_and_pr
 from onnxpress.graph.extract import upstream
 from onnxpress.graph.layout import to_bytes
 from onnxpress.graph.normalize import finish
+from onnxpress.graph.parts import apart, has_two_parts
 from onnxpress.graph.ports import has_cache, output_names
 from onnxpress.quantization.plan import Plan, plain_plan
 from onnxpress.quantization.schemes import quantizes_activations
@@ -24,6 +25,7 @@ from onnxpress.quantization.settings import Settings
 from onnxpress.quantization.sites import Role, find_weights
 from onnxpress.runtime.fused import program as p
 from onnxpress.runtime.fused.engine import graph_path, program_path
+from onnxpress.runtime.generation.ports import encoder_beside
 from onnxpress.targets import CPU
 
 
@@ -32,14 +34,13 @@ class Fusing:
     files: tuple[Path, ...]
     layers: int  # of attention that the kernels run
     all_layers: int
-    why_not: str = ""  # if there are no files
+    why_not: str = ""  # the others, or why there are no files
 
 
 def write_fused(graph: ir.Model, settings: Settings, plan: Plan | None, written_files: Sequence[Path]) -> Fusing:
     """The files have been written from the same graph, settings and plan."""
-    path = written_files[0]
-    all_layers = sum(kind(node) == ATTENTION for node in graph.graph)
-    model, written = graph.clone(), WrittenTensors(path)
+    model, path = _without_decoder(graph), encoder_beside(written_files[0]) or written_files[0]
+    all_layers, written = sum(kind(node) == ATTENTION for node in model.graph), WrittenTensors(path)
     finish(model)  # programs refer to values by their names, which this makes unique
     plan = plan or plain_plan(find_weights(model), settings)
     carved = carve(model, Layers(model, plan, settings, written))
@@ -63,17 +64,22 @@ def write_fused(graph: ir.Model, settings: Settings, plan: Plan | None, written_
         files[-1].write_bytes(to_bytes(small))
         parts.append(p.Graph(files[-1].name, is_light))
     files[0].write_text(p.to_json(p.FusedModel(tuple(parts), output_names(model))), encoding="utf-8")
-    return Fusing(tuple(files), carved.layers, all_layers)
+    return Fusing(tuple(files), carved.layers, all_layers, "; ".join(dict.fromkeys(carved.refusals)))
 
 
 def why_not_fusable(graph: ir.Model, settings: Settings) -> str:
     if settings.target is not CPU or not quantizes_activations(settings) or settings.precision.half:
         return "the kernels are for int8 files of the cpu target"
-    if has_cache(graph):
+    if has_cache(graph := _without_decoder(graph)):
         return "it generates a token at a time"
     if not any(kind(node) == ATTENTION for node in graph.graph):
         return "it has no transformer layers"
     return "" if settings.symmetric else "the kernels take symmetric weights"
+
+
+def _without_decoder(graph: ir.Model) -> ir.Model:
+    """A copy. A decoder takes one token at a time, so its time goes to reading weights, and fusing would not help."""
+    return apart(graph)[0] if has_two_parts(graph) else graph.clone()
 
 
 def _parts(model: ir.Model, carved: Carved) -> Iterator[ir.Model | p.Program]:

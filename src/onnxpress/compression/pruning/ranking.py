@@ -15,6 +15,7 @@ from onnxpress.compression.pruning.blocks import Block, is_plain_linear
 from onnxpress.compression.pruning.interpreter import Tensor
 from onnxpress.compression.pruning.sensitivity import Seen
 from onnxpress.graph.edit import weight_of
+from onnxpress.runtime.fused.memory import in_panels
 
 # Integer kernels work on 16 columns at a time.
 _NEURON_STEP, _HEAD_STEP = 32, 16
@@ -61,8 +62,9 @@ def rank(block: Block, seen: Seen, samples: int, narrows: bool) -> Ranking:
     depths = [weight_of(first.weight).height for first in block.firsts]
     if (attention := block.attention) is None:
         order, errors = _removal_order(inverse, weights, 1, _NEURON_STEP)
-        work = tokens * (sum(depths) + outputs)
-        options = [Option(Size(units), units * work, error) for units, error in errors.items()]
+        work, width = tokens * (sum(depths) + outputs), max(errors)
+        # The fused kernels compute whole panels of columns, so a part of one costs as much as all of it.
+        options = [Option(Size(units), min(in_panels(units), width) * work, error) for units, error in errors.items()]
         return Ranking(order, [option for option in options if option.size.units or block.skip is not None])
 
     order, errors = _removal_order(inverse, weights, attention.group * attention.value_size, 1)

@@ -132,7 +132,7 @@ class Search:
         """For the graph in the goal's precision, uncalibrated: on a batch, and on some of its samples alone."""
         tuner, settings, processor = self._tuner, self._goal.settings, self._selection.processor
         packed = tuner.rewritten.packed(graph)
-        run = tuner.bench.open(packed, settings, plain_plan(find_weights(packed), settings), threads=1)
+        run = tuner.bench.open_to_time(packed, settings, plain_plan(find_weights(packed), settings))
         few = self._selection.samples[: int(min(_TIMED_SAMPLES, max(_TIMED_TOKENS / self._pruner.length, 2)))]
         feeds = [batch.feed for batch in (*processor.batches(few), *processor.batches(few[::2], size=1))]
         return functools.partial(timed, lambda: [run(feed) for feed in feeds], tuner.bench.clock)

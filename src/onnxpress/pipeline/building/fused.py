@@ -14,7 +14,7 @@ from onnxpress.evaluation.evaluator import Evaluator
 from onnxpress.pipeline.building.artifacts import Artifact
 from onnxpress.quantization.plan import Plan
 from onnxpress.results import FileReport
-from onnxpress.runtime.fused.kernels.compiler import UnavailableError, chosen_instructions
+from onnxpress.runtime.fused.kernels.compiler import why_unavailable
 from onnxpress.runtime.sandbox import Sandbox
 
 
@@ -54,8 +54,5 @@ def with_fused(
 def _why_not_judged(artifact: Artifact) -> str:
     if artifact.report.passed is False:
         return "the file itself did not pass"
-    try:
-        chosen_instructions()
-    except UnavailableError as error:
-        return f"it could not be checked where the bundle was built: {error}"
-    return ""
+    reason = why_unavailable()
+    return reason and f"it could not be checked where the bundle was built: {reason}"

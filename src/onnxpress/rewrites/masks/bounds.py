@@ -69,8 +69,15 @@ _POSITIONS = {  # the query's, and the key's
 }
 
 
-def bounds(expression: Expression, keys: Keys, assumed: Assumed) -> Span:
-    """Over every input for which each part in `assumed` lies within its span."""
+def bounds(expression: Expression, keys: Keys, assumed: Assumed, distance: Span | None = None) -> Span:
+    """Over every input for which each part in `assumed` lies within its span.
+
+    `distance` narrows the keys before or after the query to those that are so many positions away.
+    """
+    positions = _POSITIONS[keys]
+    if distance is not None:
+        further = _Number(*distance, u=1)
+        positions = (further, _U) if keys is Keys.BEFORE else (_U, further)
 
     @functools.cache
     def evaluate(part: Expression) -> _Number:
@@ -79,7 +86,7 @@ def bounds(expression: Expression, keys: Keys, assumed: Assumed) -> Span:
         if part in assumed:
             return _Number(*assumed[part])
         if isinstance(part, Role):
-            return _Number(0, math.inf) if part is Role.ROW else _POSITIONS[keys][part is Role.KEY]
+            return _Number(0, math.inf) if part is Role.ROW else positions[part is Role.KEY]
         if isinstance(part, dims.Symbolic):
             return _Number(0, math.inf) if dims.is_length(part) else _ANY
         if isinstance(part, Token):

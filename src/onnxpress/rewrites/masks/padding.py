@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import itertools
 import math
@@ -25,8 +26,10 @@ from onnxpress.rewrites.masks.expressions import (
     parts,
     token_roles,
 )
+from onnxpress.runtime.fused.sizes import MOST_REACH
 
 BOOL = ir.DataType.BOOL
+_WIDEST_WINDOW = 1 << 17
 _VISIBLE = HIDDEN / 2
 _FALSE, _TRUE = (0.0, 0.0), (1.0, 1.0)
 _Case = tuple[tuple[Expression, Span], ...]  # one of the ways for a token to be real, or to be padding
@@ -80,6 +83,24 @@ def is_causal(bias: Expression, cases: list[Assumed]) -> bool:
     """Whether all that `bias` does is hide the keys after the query."""
     hides_later = all(bounds(bias, Keys.AFTER, case)[1] < HIDDEN for case in cases)
     return hides_later and all(is_always(0, bias, keys, cases) for keys in (Keys.BEFORE, Keys.DIAGONAL))
+
+
+def reach_of(bias: Expression, cases: list[Assumed]) -> tuple[int, int] | None:
+    """How many positions before and after itself a query sees, if all that `bias` does is hide the keys beyond."""
+
+    def reach(keys: Keys) -> int | None:
+        def changes_a_key_within(distance: int) -> bool:
+            return any(bounds(bias, keys, case, (1, distance)) != (0, 0) for case in cases)
+
+        if is_always(0, bias, keys, cases):
+            return MOST_REACH
+        found = bisect.bisect_left(range(1, _WIDEST_WINDOW), True, key=changes_a_key_within)
+        return found if all(bounds(bias, keys, case, (found + 1, math.inf))[1] < HIDDEN for case in cases) else None
+
+    if not is_always(0, bias, Keys.DIAGONAL, cases):
+        return None
+    before, after = reach(Keys.BEFORE), reach(Keys.AFTER)
+    return None if before is None or after is None else (before, after)
 
 
 def zero_at_padding(is_real: Expression, binary_inputs: Collection[str]) -> list[ir.Value]:

@@ -255,7 +255,7 @@ class _Head:
         """Add the block's weighted values to the sums of the blocks before it."""
         code, lanes, width = self._code, self._code.lanes, self._value_width
         vectors = max(n for n in range(1, code.instructions.tile_vectors + 1) if width // lanes % n == 0)
-        rows = 8 if 8 * vectors <= code.instructions.tile_rows * code.instructions.tile_vectors else 4
+        rows = min(lanes, 8 if 8 * vectors <= code.instructions.tile_rows * code.instructions.tile_vectors else 4)
         for column in code.loop(0, width, vectors * lanes):
             values = self._values + (block // 2 * width + column)
             for first in code.loop(0, real, rows):

@@ -52,11 +52,19 @@ def runnable() -> tuple[InstructionSet, ...]:
 def chosen_instructions() -> InstructionSet:
     named = os.environ.get(INSTRUCTIONS_VARIABLE, "")
     for row in runnable():
-        if named.upper() in ("", row.name):
+        if named.upper() in ("", row.name.upper()):
             return row
     if named:
         raise UnavailableError(f"{INSTRUCTIONS_VARIABLE} names {named!r}, which this processor does not have")
     raise UnavailableError(f"this processor has none of {', '.join(row.name for row in INSTRUCTION_SETS)}")
+
+
+def why_unavailable() -> str:
+    try:
+        chosen_instructions()
+    except UnavailableError as error:
+        return str(error)
+    return ""
 
 
 @functools.cache

@@ -14,10 +14,12 @@ class InstructionSet:
     tile_rows: int
     tile_vectors: int
     # Lines of LLVM IR that make the value {out}. The first two add to {sums} the products of {a} and {b} in each lane.
-    dot_bytes: str  # of four unsigned by four signed bytes
+    dot_bytes: str  # of four activations by four signed weights
     dot_shorts: str  # of two pairs of int16
     nearest: str  # the floats {a} as int32
     pause: str = "call void @llvm.x86.sse2.pause()"  # tells the processor that a loop only waits
+    lowest_byte: int = 0  # of the activations: -128 where they are signed too
+    is_timed: bool = True  # if not, it runs only when the engine is asked for
 
     @property
     def panel(self) -> int:
@@ -62,6 +64,25 @@ INSTRUCTION_SETS = (  # the fastest first
         dot_shorts="""{out}.pairs = call <8 x i32> @llvm.x86.avx2.pmadd.wd({a}, {b})
             {out} = add {sums}, {out}.pairs""",
         nearest=_NEAREST_OF_8,
+    ),
+    InstructionSet(
+        "Arm-DotProd",
+        ("dotprod",),
+        lanes=4,
+        tile_rows=6,
+        tile_vectors=4,
+        dot_bytes="{out} = call <4 x i32> @llvm.aarch64.neon.sdot.v4i32.v16i8({sums}, {a}, {b})",
+        dot_shorts="""{out}.a = sext {a} to <8 x i32>
+            {out}.b = sext {b} to <8 x i32>
+            {out}.all = mul <8 x i32> {out}.a, {out}.b
+            {out}.low = call <4 x i32> @llvm.vector.extract(<8 x i32> {out}.all, i64 0)
+            {out}.high = call <4 x i32> @llvm.vector.extract(<8 x i32> {out}.all, i64 4)
+            {out}.pairs = call <4 x i32> @llvm.aarch64.neon.addp.v4i32(<4 x i32> {out}.low, <4 x i32> {out}.high)
+            {out} = add {sums}, {out}.pairs""",
+        nearest="{out} = call <4 x i32> @llvm.aarch64.neon.fcvtns.v4i32.v4f32({a})",
+        pause="call void @llvm.aarch64.hint(i32 1)",
+        lowest_byte=-128,
+        is_timed=False,
     ),
 )
 MOST_PANEL = max(row.panel for row in INSTRUCTION_SETS)

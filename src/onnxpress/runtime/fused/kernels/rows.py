@@ -71,7 +71,7 @@ def quantize(share: Share, out: Matrix, x: Matrix, width: Value) -> None:
         low, high = _statistics(code, x[row], width, Statistic(smaller, 0.0), Statistic(larger, _LEAST_RANGE))
         # Rounding the zero point may move the range by half a step, for which 254 steps leave room.
         factor, step = 254.0 / (high - low), (high - low) * (1 / 254)
-        zero = code.intrinsic("ceil", (0.0 - low) * factor)
+        zero = code.intrinsic("ceil", (0.0 - low) * factor) + code.instructions.lowest_byte
         out[row][STEP_AT], out[row][LOW_AT] = step, 0.0 - zero * step
         return [factor, zero]
 
