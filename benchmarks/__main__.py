@@ -1,6 +1,7 @@
-"""Race onnxpress against PyTorch, fp32 ONNX, ONNX Runtime's quantizer and OpenVINO, and measure streaming.
+"""Race onnxpress against PyTorch, ONNX Runtime's quantizer, OpenVINO and CTranslate2, and measure streaming.
 
-Prints Markdown. Run it on an idle machine. It needs `pip install openvino nncf`; uninstall openvino-telemetry then.
+Prints Markdown. Run it on an idle machine. It needs `pip install openvino nncf ctranslate2`; then
+uninstall openvino-telemetry.
 """
 
 from __future__ import annotations

@@ -16,7 +16,7 @@ def draw(races: Sequence[Race]) -> str:
     rows = [(race, workload) for race in races for workload in dict.fromkeys(heat.workload for heat in race.heats)]
     unit = _BARS / max(1, *(heat.lead for race in races for heat in race.heats))
     height, thickness = _TOP + _ROW * len(rows) + 24, (_ROW - 4) / len(counts)
-    shapes = [_text(12, 22, "Speed of onnxpress int8 over the fastest peer file", 'font-size="15" font-weight="bold"')]
+    shapes = [_text(12, 22, "Speed of onnxpress int8 over the fastest peer", 'font-size="15" font-weight="bold"')]
     for index, count in enumerate(counts):
         shapes += [
             _bar(_LEFT + 100 * index, 34, 12, 10, index),

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 import onnxpress
+from benchmarks.ctranslate2_peer import CTranslate2Session, ctranslate2_folder
 from benchmarks.limit import int8_rate, operations
 from benchmarks.openvino_peer import OpenVinoSession, openvino_files
 from benchmarks.peers import peer_files, torch_module
-from benchmarks.results import OURS, PYTORCH, Heat, Race
+from benchmarks.results import CTRANSLATE2, OUR_FILE, OURS, PYTORCH, Heat, Race
 from onnxpress.evaluation.sampling import choose_samples, split_samples
 from onnxpress.evaluation.timing import timed
 from onnxpress.export.opening import open_source
@@ -27,6 +29,7 @@ from onnxpress.runtime.tasks.scoring import unit
 from onnxpress.runtime.tensors import Runner, Tensors, sqnr
 
 _BATCH, _PADDED_LENGTH = 32, 128
+_SPIN_SECONDS = 0.3
 _LONGEST = 64  # tokens; one paragraph among sentences would make padding removal look better than it usually is
 
 
@@ -45,7 +48,8 @@ def race(model: str, data: Path | None, work: Path, thread_counts: Sequence[int]
         for batch in processor.batches(split.calibration, 1)
     ]
     paths = peer_files(module, source, next(processor.batches(samples, 3)).feed, folder)
-    paths |= {**openvino_files(module, feeds, folder), OURS: ours}
+    paths |= {**openvino_files(module, feeds, folder), OUR_FILE: ours, OURS: folder / "bundle"}
+    converted = ctranslate2_folder(model, module, folder)
     workloads = _workloads(processor, samples, short_only=data is None)
     needed = {name: operations(ours, feeds, folder) for name, feeds in workloads.items()}
 
@@ -53,10 +57,14 @@ def race(model: str, data: Path | None, work: Path, thread_counts: Sequence[int]
     for threads in thread_counts:
         use_threads(threads)
         runners = {name: _open(path, threads) for name, path in paths.items()}
+        # These go apart: their idle threads spin for a while, and would take a core from whichever came next.
+        spinning = {PYTORCH: original} | ({CTRANSLATE2: CTranslate2Session(converted, threads)} if converted else {})
         for name, feeds in workloads.items():
             count = sum(len(next(iter(feed.values()))) for feed in feeds)
-            # PyTorch goes apart: its idle threads spin for a while, and would slow whichever file came next.
-            seconds = _fastest(runners, feeds, rounds) | _fastest({PYTORCH: original}, feeds, max(rounds - 1, 1))
+            seconds = _fastest(runners, feeds, rounds)
+            for contestant, run in spinning.items():
+                seconds |= _fastest({contestant: run}, feeds, rounds)
+                time.sleep(_SPIN_SECONDS)
             times = {contestant: 1e3 * total / count for contestant, total in seconds.items()}
             heats.append(Heat(name, threads, times, 1e3 * needed[name] / rates[threads] / count))
 
@@ -67,10 +75,14 @@ def race(model: str, data: Path | None, work: Path, thread_counts: Sequence[int]
     expected = answers(original)
     db = {name: sqnr(expected, answers(_open(path, 1))) for name, path in paths.items()}
     weights = {name: path.with_suffix(".bin") if path.suffix == ".xml" else path for name, path in paths.items()}
-    return Race(model, heats, db, {name: path.stat().st_size / 1e6 for name, path in weights.items()}, rates)
+    sizes = {name: path.stat().st_size for name, path in weights.items()}
+    sizes[OURS] = sum(file.stat().st_size for file in ours.parent.iterdir())
+    return Race(model, heats, db, {name: size / 1e6 for name, size in sizes.items()}, rates)
 
 
 def _open(path: Path, threads: int) -> Runner:
+    if path.is_dir():
+        return onnxpress.load(path, threads=threads).forward
     return OpenVinoSession(path, threads) if path.suffix == ".xml" else Session(path, threads=threads)
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
-OURS, PYTORCH, FLOAT = "onnxpress", "PyTorch", "ONNX fp32"
+OURS, OUR_FILE = "onnxpress", "Its file in ONNX Runtime"
+PYTORCH, FLOAT, CTRANSLATE2 = "PyTorch", "ONNX fp32", "CTranslate2"
 QUANTIZED = ("ONNX Runtime int8", "ONNX Runtime int8 by channel")
 OPENVINO_FLOAT, OPENVINO_INT8 = "OpenVINO", "OpenVINO int8"
 
@@ -19,11 +21,11 @@ class Heat:
     limit: float
 
     def fastest(self, *names: str) -> float:
-        return min(self.times[name] for name in names)
+        return min(self.times.get(name, math.inf) for name in names)
 
     @property
     def lead(self) -> float:
-        return self.fastest(*(name for name in self.times if name != OURS)) / self.times[OURS]
+        return self.fastest(*(name for name in self.times if name not in (OURS, OUR_FILE))) / self.times[OURS]
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,26 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from benchmarks.results import FLOAT, OPENVINO_FLOAT, OPENVINO_INT8, OURS, PYTORCH, QUANTIZED, Pass, Race
+from benchmarks.results import (
+    CTRANSLATE2,
+    OPENVINO_FLOAT,
+    OPENVINO_INT8,
+    OUR_FILE,
+    OURS,
+    PYTORCH,
+    QUANTIZED,
+    Pass,
+    Race,
+)
 
-_INT8 = (*QUANTIZED, OPENVINO_INT8, OURS)
+_INT8 = (*QUANTIZED, OPENVINO_INT8, OUR_FILE, OURS)
 # Each shows the fastest of its files.
 _COLUMNS = {
     PYTORCH: [PYTORCH],
-    FLOAT: [FLOAT],
     QUANTIZED[0]: QUANTIZED,
     OPENVINO_FLOAT: [OPENVINO_FLOAT, OPENVINO_INT8],
+    CTRANSLATE2: [CTRANSLATE2],
+    OUR_FILE: [OUR_FILE],
     OURS: [OURS],
 }
 
@@ -26,7 +37,7 @@ _COLUMNS = {
 def machine() -> str:
     versions = ", ".join(
         f"{name} {importlib.metadata.version(name)}"
-        for name in ("onnxruntime", "openvino", "nncf", "torch", "transformers")
+        for name in ("onnxruntime", "openvino", "nncf", "ctranslate2", "torch", "transformers")
     )
     abilities = torch.cpu.get_capabilities()
     features = [name for name, has in abilities.items() if has and re.search("avx2|512_f$|vnni|amx|dot|i8mm", name)]
@@ -47,8 +58,8 @@ def races(results: Sequence[Race]) -> str:
         rate = max(race.rates[threads] for race in results)
         rows = (
             [race.short_name, heat.workload]
-            + [f"{time:.1f}" for time in (heat.fastest(*names) for names in _COLUMNS.values())]
-            + [f"{heat.lead:.2f}x", f"{heat.limit * race.rates[threads] / rate:.1f}"]
+            + [f"{time:.2f}".replace("inf", "") for time in (heat.fastest(*names) for names in _COLUMNS.values())]
+            + [f"{heat.lead:.2f}x", f"{heat.limit * race.rates[threads] / rate:.2f}"]
             for race in results
             for heat in race.heats
             if heat.threads == threads

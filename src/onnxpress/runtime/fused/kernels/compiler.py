@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -9,6 +10,8 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from onnxpress.disk.cache import keep, recall
 from onnxpress.errors import OnnxpressError, first_line
@@ -42,10 +45,12 @@ def _llvm() -> Any:
 @functools.cache
 def runnable() -> tuple[InstructionSet, ...]:
     """Those that this processor has, the fastest first."""
-    try:
-        features = _llvm().get_host_cpu_features()
-    except RuntimeError:  # LLVM cannot tell them on this system
-        return ()
+    features = {}
+    with contextlib.suppress(RuntimeError):  # LLVM cannot tell them on every system
+        features = dict(_llvm().get_host_cpu_features())
+    # On Arm it tells only a few, and NumPy knows the rest.
+    found = (np.show_config(mode="dicts")["SIMD Extensions"].get(part, []) for part in ("baseline", "found"))
+    features["dotprod"] = any("ASIMDDP" in names for names in found)
     return tuple(row for row in INSTRUCTION_SETS if all(map(features.get, row.features)))
 
 
