@@ -34,6 +34,14 @@ def test_every_released_bundle_answers_as_it_did_and_verifies(kept):
     assert all(check.passed for check in onnxpress.verify(kept).checks)
 
 
+def test_the_fused_engine_works_with_its_extra_and_names_that_otherwise():
+    model = onnxpress.load(CLASSIFIER.parents[1] / "format-3/embedder")
+    if importlib.util.find_spec("llvmlite") is None:
+        assert model.engine == "onnxruntime" and "`fast`" in model.engine_reason
+    else:
+        assert model.engine == "fused" or "processor" in model.engine_reason or "Arm" in model.engine_reason
+
+
 def test_the_commands_run_and_verify():
     assert len(json.loads(command("run", CLASSIFIER, "-", "--json", given="good\nbad\n").stdout)) == 2
     assert "Passed." in command("verify", CLASSIFIER).stdout

@@ -49,8 +49,8 @@ def runnable() -> tuple[InstructionSet, ...]:
     with contextlib.suppress(RuntimeError):  # LLVM cannot tell them on every system
         features = dict(_llvm().get_host_cpu_features())
     # On Arm it tells only a few, and NumPy knows the rest.
-    found = (np.show_config(mode="dicts")["SIMD Extensions"].get(part, []) for part in ("baseline", "found"))
-    features["dotprod"] = any("ASIMDDP" in names for names in found)
+    known: Any = np.show_config(mode="dicts")["SIMD Extensions"]
+    features["dotprod"] = "ASIMDDP" in (*known.get("baseline", ()), *known.get("found", ()))
     return tuple(row for row in INSTRUCTION_SETS if all(map(features.get, row.features)))
 
 

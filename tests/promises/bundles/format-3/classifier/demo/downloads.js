@@ -1,5 +1,6 @@
 // Fetches files, and says which one failed or stalled. Transformers.js would wait for ever, or call any failure "not found".
 const STALL_SECONDS = 30;
+const CRC_TABLE = Int32Array.from({ length: 256 }, (_, byte) => [...Array(8)].reduce((crc) => (crc >>> 1) ^ (crc & 1 ? 0xedb88320 : 0), byte));
 
 export class Downloads {
   #waiting = new Map(); // from each file that is on its way to whether it has begun to come
@@ -7,16 +8,17 @@ export class Downloads {
   #quietSeconds = 0;
   #clock;
 
-  // `onFailure` gets a sentence. `onBytes` gets a file's name and how much of it has come.
-  constructor(onFailure, onBytes = () => {}) {
-    Object.assign(this, { onFailure, onBytes });
+  // `onFailure` gets a sentence. `onBytes` gets a file's name and how much of it has come. `checksums` has
+  // the size and the CRC-32 of the model's files, by name: a damaged one may well load, and give wrong answers.
+  constructor(onFailure, onBytes = () => {}, checksums = {}) {
+    Object.assign(this, { onFailure, onBytes, checksums });
   }
 
   // Like `fetch`. Transformers.js asks for its settings several times, and gets them from one download.
   fetch = async (address) => {
     const name = fileName(address);
     if (!name.endsWith(".json")) return this.#stream(address, name);
-    if (!this.#settings.has(name)) this.#settings.set(name, this.#stream(address, name).then((response) => response.blob()));
+    if (!this.#settings.has(name)) this.#settings.set(name, this.#wholeJson(address, name));
     return new Response(await this.#settings.get(name));
   };
 
@@ -35,6 +37,23 @@ export class Downloads {
     this.onFailure = () => {};
   }
 
+  async #wholeJson(address, name) {
+    const text = await (await this.#stream(address, name)).text();
+    try {
+      JSON.parse(text);
+    } catch {
+      this.#fail(name, "it is damaged or cut short. Copy the bundle to the server again");
+    }
+    return text;
+  }
+
+  #check(name, size, crc32) {
+    const wanted = this.checksums[name];
+    if (!wanted || (size === wanted.size && crc32 === wanted.crc32)) return;
+    const [has, needs] = [size, wanted.size].map((count) => count.toLocaleString("en"));
+    this.#fail(name, `${size < wanted.size ? `it is cut short, at ${has} of ${needs} bytes` : "it is damaged"}. Copy the bundle to the server again`);
+  }
+
   async #stream(address, name) {
     this.#begin(name);
     // A bundle that is built again keeps its file names, so the server is always asked whether a copy is still good.
@@ -43,10 +62,11 @@ export class Downloads {
     if (response.headers.get("Content-Type")?.startsWith("text/html")) this.#fail(name, "the server sent a web page in its place");
     this.#waiting.set(name, true);
     const reader = response.body.getReader();
-    let loaded = 0;
+    let loaded = 0, crc = 0;
     const pull = async (stream) => {
       const { done, value } = await reader.read().catch(() => this.#fail(name, "the connection broke"));
-      if (done) return this.#end(name), stream.close();
+      if (done) return this.#check(name, loaded, crc), this.#end(name), stream.close();
+      if (this.checksums[name]) crc = crc32(value, crc);
       this.#quietSeconds = 0;
       this.onBytes(name, (loaded += value.length));
       stream.enqueue(value);
@@ -79,6 +99,12 @@ export class Downloads {
     this.#report(name, reason);
     throw new Error(`Could not download ${name}: ${reason}.`);
   }
+}
+
+function crc32(bytes, sofar) {
+  let crc = ~sofar;
+  for (let at = 0; at < bytes.length; at++) crc = CRC_TABLE[(crc ^ bytes[at]) & 255] ^ (crc >>> 8);
+  return ~crc >>> 0;
 }
 
 const fileName = (address) => new URL(address, import.meta.url).pathname.split("/").at(-1);

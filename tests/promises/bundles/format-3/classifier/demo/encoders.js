@@ -94,7 +94,7 @@ export const ENCODER_TASKS = {
     const none = parts.map(({ opening }) => opening).reduce((a, b) => (b[0] + b[1] < a[0] + a[1] ? b : a));
     const span = values.length && bestAnswer(places, ...[0, 1].map((side) => softmax([none, ...values].map((pair) => pair[side])).slice(1)));
     if (!span) return { note: "No answer was found." };
-    const note = isQuestionCut && encoder.unread("question");
+    const note = [`Score: ${span.score.toFixed(3)}.`, isQuestionCut && encoder.unread("question")].filter(Boolean).join(" ");
     return { headline: context.slice(span.start, span.end), text: context, spans: [span], readTo, note };
   },
 

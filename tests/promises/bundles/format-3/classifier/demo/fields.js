@@ -113,7 +113,9 @@ function sound(title, hint) {
   async function read() {
     const [file] = field.read() ?? [];
     if (!file) return null;
-    const decoded = await new OfflineAudioContext(1, 1, SPEECH_HERTZ).decodeAudioData(await file.arrayBuffer());
+    const decoded = await new OfflineAudioContext(1, 1, SPEECH_HERTZ).decodeAudioData(await file.arrayBuffer()).catch(() => {
+      throw new Error(`${file.name} is not a recording that this browser can decode. Save it as WAV or MP3.`);
+    });
     const channels = Array.from({ length: decoded.numberOfChannels }, (_, index) => decoded.getChannelData(index));
     return channels[0].map((_, at) => channels.reduce((sum, channel) => sum + channel[at], 0) / channels.length);
   }

@@ -11,6 +11,7 @@ let model, fields, engines, worker, downloads, typing;
 let loaded; // bytes so far, by file
 let state = "idle"; // or loading, ready, running
 let wanted = false; // a run was asked for and has not started
+let isStale = false; // the input has changed since the run under way read it
 
 byId("retry").addEventListener("click", () => (engines?.length ? load() : location.reload()));
 start().catch((error) => fail(`This page could not start. ${error.message}`));
@@ -38,6 +39,8 @@ async function start() {
   });
   byId("form").addEventListener("input", () => {
     clearTimeout(typing);
+    if (state === "running" && !isStale) worker.postMessage({ type: "drop" });
+    isStale = true;
     if (followsTyping()) typing = setTimeout(() => ((wanted = true), run()), TYPING_MS);
   });
   choose();
@@ -97,10 +100,11 @@ function fail(message) {
 
 async function run() {
   if (state !== "ready" || !wanted) return;
-  [state, wanted] = ["running", false];
+  [state, wanted, isStale] = ["running", false, false];
   try {
     const inputs = {};
     for (const [name, field] of Object.entries(fields)) inputs[name] = await field.read();
+    if (isStale) return finish([], "");
     if (Object.values(inputs).includes(null)) return finish(view({ note: "Waiting for your input." }), "");
     byId("timing").textContent = "Running…";
     worker.postMessage({ type: "run", inputs });
@@ -126,14 +130,14 @@ const HANDLERS = {
     run();
   },
   unloadable: ({ message }) => fail(message),
-  partial: ({ answer }) => byId("result").replaceChildren(...view(answer)),
+  partial: ({ answer }) => isStale || byId("result").replaceChildren(...view(answer)),
   answer: ({ answer, milliseconds }) => finish(view(answer), duration(milliseconds)),
   failed: ({ message }) => finish([element("p", { className: "error" }, message)], ""),
 };
 
 function finish(elements, timing) {
-  byId("result").replaceChildren(...elements);
-  byId("timing").textContent = timing;
+  byId("result").replaceChildren(...(isStale ? [] : elements));
+  byId("timing").textContent = isStale ? "" : timing;
   state = "ready";
   run();
 }

@@ -6,18 +6,22 @@ import { SPEECH_TASKS } from "./speech.js";
 import { avoidNarrowSubgroups } from "./subgroups.js";
 import { TextTokenizer } from "./tokens.js";
 
-let answer;
+const LISTEN_MS = 100;
+let answer, isDropped = false;
 
 onmessage = async ({ data }) => {
   const began = performance.now();
   const send = (type, more) => postMessage({ type, milliseconds: performance.now() - began, ...more });
   try {
-    if (data.type === "run") {
+    if (data.type === "drop") {
+      isDropped = true;
+    } else if (data.type === "run") {
+      isDropped = false;
       send("answer", { answer: await answer(data.inputs, (sofar) => send("partial", { answer: sofar })) });
     } else {
       send("started");
       const onBytes = (name, bytes) => send("progress", { name, bytes });
-      answer = await load(data, new Downloads((message) => send("unloadable", { message }), onBytes));
+      answer = await load(data, new Downloads((message) => send("unloadable", { message }), onBytes, data.model.checksums));
       send("ready");
     }
   } catch (error) {
@@ -39,12 +43,28 @@ async function load({ model, file, device }, downloads) {
   };
   if (ENCODER_TASKS[model.task]) {
     const encoder = await Encoder.load(library, folder, options, model);
+    stopWhenDropped(encoder.model);
     return (inputs, show) => encoder.answer(ENCODER_TASKS[model.task], inputs, show);
   }
   const pipe = await library.pipeline(model.task, folder, options);
+  stopWhenDropped(pipe.model);
   const tokens = model.text && new TextTokenizer(pipe.tokenizer, model.text);
   const task = PIPELINE_TASKS[model.task] ?? SPEECH_TASKS[model.task];
   return (inputs, show) => task({ library, pipe, tokens, answers: model.answers, show }, inputs);
+}
+
+// A long run calls the model many times, and would not hear the page's next message until its end.
+function stopWhenDropped(model) {
+  const forward = model.forward.bind(model);
+  let listened = performance.now();
+  model.forward = async (inputs) => {
+    if (performance.now() - listened > LISTEN_MS) {
+      await new Promise((resolve) => setTimeout(resolve));
+      listened = performance.now();
+    }
+    if (isDropped) throw new Error("The input has changed.");
+    return forward(inputs);
+  };
 }
 
 async function importRuntime(downloads) {
