@@ -12,12 +12,13 @@ import os
 import site
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import onnxpress
 
 
 class Embedder:
-    def __init__(self, model: onnxpress.Model, column: str) -> None:
+    def __init__(self, model: Any, column: str) -> None:
         self.model, self.column = model, column
 
     def __call__(self, batch: dict) -> dict:
