@@ -17,6 +17,7 @@ KINDS = {
     "xlm-roberta": (2, "roberta"),
     "distilbert": (2, "bert"),
     "mpnet": (2,),
+    "luke": (2,),
     "deberta-v2": (2,),
     "albert": (2, "electra"),
     "modernbert": (2,),

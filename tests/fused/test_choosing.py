@@ -15,7 +15,9 @@ from released_bundles import KEPT
 from tiny_models import command, save_bert
 
 import onnxpress
+from onnxpress.evaluation.evaluator import Evaluator
 from onnxpress.pipeline.building import fused as building
+from onnxpress.results import Speed
 from onnxpress.runtime.fused.engine import FusedEngine
 from onnxpress.runtime.fused.kernels.compiler import INSTRUCTIONS_VARIABLE
 from onnxpress.runtime.tensors import sqnr
@@ -151,3 +153,9 @@ def test_programs_that_fail_their_checks_are_left_out(tmp_path, monkeypatch):
     assert result.passed and result.files[0].fused is None and "against ONNX Runtime" in result.files[0].why_not_fused
     assert not list(result.bundle.rglob("*.fused*"))
     assert onnxpress.load(result.bundle).engine_reason == result.files[0].why_not_fused
+
+
+def test_kernels_that_are_clearly_slower_are_left_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(Evaluator, "speeds", lambda *_: [(Speed("one at a time", ms, 99, 99 / ms),) for ms in (10, 12)])
+    result = onnxpress.build(save_bert(tmp_path / "m"), tmp_path / "b", precision="int8", samples=16, min_agreement=0)
+    assert "slower" in onnxpress.load(result.bundle).engine_reason and not list(result.bundle.rglob("*.fused*"))

@@ -44,6 +44,19 @@ def test_linear(instructions, lengths, depth, width, is_integer, is_transposed):
 
 
 @QUICK
+@given(LENGTHS, st.integers(256, 700), st.integers(256, 300), st.sampled_from(["usual", "outlier", "aligned"]))
+def test_a_large_layer_in_float_is_close_and_cannot_overflow(instructions, lengths, depth, width, kind):
+    sketch = Sketch(lengths)
+    x, weights = sketch.input(depth), sketch.floats(depth, width)
+    if kind == "outlier":
+        sketch.values["x0"][:, 0] = 1000
+    elif kind == "aligned":
+        sketch.values["x0"][:] = weights[:, 0]
+    sketch.add(p.Linear(x, inline(weights), None, False, False))
+    assert_close(sketch, instructions, 65)
+
+
+@QUICK
 @given(LENGTHS, st.integers(2, 200), WIDTHS)
 def test_integers_are_multiplied_exactly(instructions, lengths, depth, width):
     sketch = Sketch(lengths)

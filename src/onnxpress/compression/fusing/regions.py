@@ -137,8 +137,11 @@ def _tokens(
         if isinstance(dim, int):
             return [dim]
         for value in earlier:
-            if dim in (shape := shape_of(value) or ()):
-                return build.op("Gather", build.op("Shape", value), [shape.index(dim)])
+            for axis, own in enumerate(shape_of(value) or ()):
+                # Swin's batch is so many windows for each image.
+                if dim is not None and isinstance(times := dims.quotient(dim, own), int):
+                    found = build.op("Gather", build.op("Shape", value), [axis])
+                    return found if times == 1 else build.op("Mul", found, times)
         raise ValueError("no tensor before it shows its batch's size")
 
     kept = sequences.kept

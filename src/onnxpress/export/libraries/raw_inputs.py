@@ -43,14 +43,18 @@ def usable_length(loaded: Loaded, length: int) -> int:
         return length
     # Some models reserve their first positions. Running the embedding layer shows how many are left.
     lengths = range(min(length, positions), max(positions - _MOST_RESERVED_POSITIONS, 0), -1)
-    return next((count for count in lengths if _embeds(loaded, count)), min(length, positions))
+    base = loaded.model.base_model
+    layer = getattr(base, "embeddings", None)
+    if layer is not None and not _takes(loaded, layer, 1):  # it needs inputs that the model makes for it
+        layer = base
+    return next((count for count in lengths if layer and _takes(loaded, layer, count)), min(length, positions))
 
 
-def _embeds(loaded: Loaded, length: int) -> bool:
+def _takes(loaded: Loaded, layer: torch.nn.Module, length: int) -> bool:
     token = int(not getattr(loaded.model.config, "pad_token_id", 0))  # any token but padding, which takes no position
     try:
         with torch.no_grad(), loaded.reading():
-            loaded.model.base_model.embeddings(torch.full((1, length), token))
-    except Exception:  # the model's own code may raise anything, and some models have no such layer
+            layer(torch.full((1, length), token))
+    except Exception:  # the model's own code may raise anything
         return False
     return True

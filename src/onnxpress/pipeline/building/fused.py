@@ -17,6 +17,8 @@ from onnxpress.results import FileReport
 from onnxpress.runtime.fused.kernels.compiler import why_unavailable
 from onnxpress.runtime.sandbox import Sandbox
 
+_CLEARLY, _TELLING_MILLISECONDS = 1.05, 3.0  # a shorter time, or a smaller gap, may be noise
+
 
 def with_fused(
     artifact: Artifact, graph: ir.Model, plan: Plan | None, evaluator: Evaluator, sandbox: Sandbox
@@ -49,6 +51,23 @@ def with_fused(
     fused = FileReport(f"{report.precision} (fused)", path, size, report.passed, verdict.fidelity, checks, (), ())
     artifact = artifact.reporting(fused=fused, fused_layers=(fusing.layers, fusing.all_layers), why_not_fused="")
     return dataclasses.replace(artifact, fused_files=fusing.files, fused_reference_db=verdict.reference_db)
+
+
+def unless_slower(artifact: Artifact) -> Artifact:
+    """`artifact` has been timed in both engines. Many short programs between graphs can cost more than they save."""
+    stock, fused = artifact.report, artifact.report.fused
+    times = (
+        [(own.milliseconds, file.milliseconds) for own, file in zip(fused.speeds, stock.speeds, strict=True)]
+        if fused
+        else []
+    )
+    if not times or not all(own > _CLEARLY * file and file > _TELLING_MILLISECONDS for own, file in times):
+        return artifact
+    for written in artifact.fused_files:
+        written.unlink()
+    why_not = "the kernels were slower, at {:.1f} ms against {:.1f}".format(*times[0])
+    artifact = artifact.reporting(fused=None, fused_layers=(0, 0), why_not_fused=why_not)
+    return dataclasses.replace(artifact, fused_files=(), fused_reference_db=None)
 
 
 def _why_not_judged(artifact: Artifact) -> str:

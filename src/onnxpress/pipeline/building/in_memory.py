@@ -25,7 +25,7 @@ from onnxpress.evaluation.sampling import Split, fingerprint
 from onnxpress.evaluation.threads import limited_threads
 from onnxpress.evaluation.trials import Original, source_trials, untried_limits
 from onnxpress.pipeline.building.artifacts import Artifact, Outcome, write_artifact
-from onnxpress.pipeline.building.fused import with_fused
+from onnxpress.pipeline.building.fused import unless_slower, with_fused
 from onnxpress.progress import Progress
 from onnxpress.results import Check
 from onnxpress.runtime.opening import open_file
@@ -109,9 +109,8 @@ class _Builder:
         with limited_threads(1):
             runs = [self._processor.open(artifact.files[0], engine) for engine in engines]
             speeds = self.evaluator.speeds(runs, self._original.open(engines[0]))
-        return artifact.reporting(
-            speeds=speeds[0], fused=report.fused and dataclasses.replace(report.fused, speeds=speeds[1])
-        )
+        fused = report.fused and dataclasses.replace(report.fused, speeds=speeds[1])
+        return unless_slower(artifact.reporting(speeds=speeds[0], fused=fused))
 
     def _pruning_rows(self, run: Runner) -> PruningRows:
         split, processor = self._split, self._processor

@@ -18,7 +18,7 @@ from onnxpress.runtime.fused.kernels.instruction_sets import InstructionSet
 from onnxpress.runtime.fused.kernels.share import Share
 from onnxpress.runtime.fused.program import Pick
 
-_ELEMENTS = {"int8": c.I8, "int32": c.I32, "int64": c.I64, "float32": c.F32}
+_ELEMENTS = {"int8": c.I8, "int16": c.I16, "int32": c.I32, "int64": c.I64, "float32": c.F32}
 _COMPILED_IN = (bool, Formula, Heads)  # any other argument is passed when the kernel runs, so layers share kernels
 
 

@@ -18,7 +18,7 @@ from onnxpress.runtime.fused.kernels.attention import Heads, attend
 from onnxpress.runtime.fused.kernels.driver import Job
 from onnxpress.runtime.fused.kernels.formulas import Formula
 from onnxpress.runtime.fused.kernels.instruction_sets import MOST_PANEL
-from onnxpress.runtime.fused.kernels.linear import float_linear, integer_linear
+from onnxpress.runtime.fused.kernels.linear import fine_linear, float_linear, integer_linear
 from onnxpress.runtime.fused.sizes import MOST_WIDTH, Size, inputs_of, sizes_of
 from onnxpress.runtime.fused.weights import Weights
 from onnxpress.runtime.tensors import Array
@@ -64,7 +64,7 @@ class _Fusion:
         packed = weights.pack([(linear, self._sizes[linear.x]) for linear in linears.values()], panel)
         self._packed, self.weight_bytes = dict(zip(linears, packed, strict=True)), sum(w.panels.nbytes for w in packed)
         self._values: dict[int, Rows | _Open | Array] = {}
-        self._quantized: dict[Rows, Rows] = {}
+        self._quantized: dict[tuple[Rows, object], Rows] = {}
         self.calls: list[Call] = []
         self.inputs: list[tuple[p.Input, Rows]] = []
 
@@ -137,10 +137,14 @@ class _Fusion:
         layer = (packed.panels, size.width, steps := packed.panels.shape[1])
         if packed.scales is None:
             return _Open(_RESULT, float_linear, (x, *layer, steps if steps < x.width else MOST_WIDTH))
-        if x not in self._quantized:
-            out = Rows(Buffer(size.rows_each, row_kernels.CODES_AT + memory.in_panels(x.width) // 4), x.width)
-            self._quantized[x] = self._call(row_kernels.quantize, out, out, x, x.width)
-        return _Open(_RESULT, integer_linear, (self._quantized[x], *layer, packed.scales, packed.totals))
+        kernel = row_kernels.quantize_finely if packed.totals is None else row_kernels.quantize
+        if (x, kernel) not in self._quantized:
+            columns = row_kernels.CODES_AT + memory.in_panels(x.width) * packed.panels.itemsize // 4
+            out = Rows(Buffer(size.rows_each, columns), x.width)
+            self._quantized[x, kernel] = self._call(kernel, out, out, x, x.width)
+        if packed.totals is None:
+            return _Open(_RESULT, fine_linear, (self._quantized[x, kernel], *layer, packed.scales))
+        return _Open(_RESULT, integer_linear, (self._quantized[x, kernel], *layer, packed.scales, packed.totals))
 
     def _attention(self, attention: p.Attention, size: Size) -> Rows:
         query, key, value = projections = tuple(map(self.rows, inputs_of(attention)))

@@ -12,17 +12,20 @@ import numpy as np
 
 from onnxpress.runtime.fused import memory
 from onnxpress.runtime.fused import program as p
+from onnxpress.runtime.fused.kernels.rows import FINE_LENGTH
 from onnxpress.runtime.fused.sizes import Size, depth_and_width, require
 from onnxpress.runtime.tensors import Array
 
 _DTYPES = {"int8": "i1", "uint8": "u1", "float16": "<f2", "float32": "<f4"}
 _MOST_GROWTH, _FREE_BYTES = 8, 1 << 26  # packed in floats and padded, weights outgrow their files by no more
+_LARGE_LAYER = 1 << 16  # weights
+_FINE_LENGTH = 0.98 * 2**31 / FINE_LENGTH  # of a column in int16. Times that of a row, it bounds their product.
 _BAND_BYTES = 1 << 20  # read at a time
 
 
 @dataclass(frozen=True)
 class Packed:
-    panels: Array  # [panel, step along the depth, column, the bytes or the float of one step]
+    panels: Array  # [panel, step along the depth, column, the numbers of one step]
     scales: Array | None = None
     totals: Array | None = None
 
@@ -57,12 +60,10 @@ class Weights:
         stored = sum(path.stat().st_size for path in self._files.values())
         require(sum(sizes) <= _MOST_GROWTH * stored + _FREE_BYTES, "the weights are larger than their files")
         blocks = np.split(memory.allocate(sum(sizes)), np.cumsum(sizes))
-        packed = {
-            key: self._integers(linear, block.view(np.int8).reshape(*shapes[key], 4), x)
-            if linear.is_integer
-            else self._floats(linear, block.view(np.float32).reshape(shapes[key]), x)
-            for (key, (linear, x)), block in zip(distinct.items(), blocks, strict=False)
-        }
+        packed = {}
+        for (key, (linear, x)), block in zip(distinct.items(), blocks, strict=False):
+            panels = block.view(_element(linear, x)).reshape(*shapes[key], -1)
+            packed[key] = (self._integers if linear.is_integer else self._floats)(linear, panels, x)
         return [packed[key] for key in keys]
 
     def _integers(self, linear: p.Linear, panels: Array, x: Size) -> Packed:
@@ -89,13 +90,26 @@ class Weights:
             values = ((values - 128) * np.reshape(scales, (width, -1, 1))).reshape(width, -1)[:, :depth].T
         else:
             values = (values.T if linear.is_transposed else values) * scales
-        values = np.tile(values, x.width // depth)
-        values = np.pad(values, ((0, 0), (0, -values.shape[1] % panels.shape[2])))
-        panels[:] = values.reshape(depth, len(panels), -1).swapaxes(0, 1)
-        return Packed(panels)
+        values, steps = np.tile(values, x.width // depth), None
+        if panels.dtype == np.int16:
+            require(bool(np.isfinite(values).all()), "a weight is not finite")
+            lengths = np.linalg.norm(values, axis=0)
+            steps = np.maximum(np.maximum(lengths / _FINE_LENGTH, np.abs(values).max(0) / FINE_LENGTH), 1e-30)
+            values = np.rint(values / steps)
+        count, height, panel, group = panels.shape
+        values = np.pad(values, ((0, height * group - depth), (0, count * panel - values.shape[1])))
+        panels[:] = values.reshape(height, group, count, panel).transpose(2, 0, 3, 1)
+        return Packed(panels, None if steps is None else memory.for_kernel(steps, np.float32))
+
+
+def _element(linear: p.Linear, x: Size) -> np.dtype[np.generic]:
+    """In int16 a large layer takes half the time and memory of floats, and errs some 30 dB less than in int8."""
+    depth, width = depth_and_width(linear, x)
+    is_large = depth == x.width and depth * width >= _LARGE_LAYER
+    return np.dtype(np.int8 if linear.is_integer else np.int16 if is_large else np.float32)
 
 
 def _panels_shape(linear: p.Linear, x: Size, panel: int) -> tuple[int, int, int]:
     """In groups of 32 bits."""
     depth, width = depth_and_width(linear, x)
-    return -(-width * (x.width // depth) // panel), -(-depth // 4) if linear.is_integer else depth, panel
+    return -(-width * (x.width // depth) // panel), -(-depth * _element(linear, x).itemsize // 4), panel

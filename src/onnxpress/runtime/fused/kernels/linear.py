@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from onnxpress.runtime.fused.kernels.code import F32, I8, I32, Matrix, Pointer, Value
+from onnxpress.runtime.fused.kernels.code import F32, I8, I16, I32, Matrix, Pointer, Value
 from onnxpress.runtime.fused.kernels.formulas import Formula, Operands, at_column
 from onnxpress.runtime.fused.kernels.rows import CODES_AT, LOW_AT, STEP_AT
 from onnxpress.runtime.fused.kernels.share import Share
@@ -37,6 +37,27 @@ def integer_linear(
 
     codes = Matrix(x.start + CODES_AT, x.stride)
     _linear(share, I8, formula, out, operands, lambda _: codes, panels, width, steps, finish, (scales, totals))
+
+
+def fine_linear(
+    share: Share,
+    formula: Formula,
+    out: Matrix,
+    operands: Operands,
+    x: Matrix,
+    panels: Pointer,
+    width: Value,
+    steps: Value,
+    scales: Pointer,
+) -> None:
+    """In int16, for a layer that int8 is too coarse for. `x` comes from `quantize_finely`."""
+
+    def finish(column: Value) -> Callable[[Value, Value], Value]:
+        scale = scales.vector(column)
+        return lambda row, sums: sums.to(F32) * x[row][STEP_AT] * scale
+
+    codes = Matrix(x.start + CODES_AT, x.stride)
+    _linear(share, I16, formula, out, operands, lambda _: codes, panels, width, steps, finish, (scales,))
 
 
 def float_linear(

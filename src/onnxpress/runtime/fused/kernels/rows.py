@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import add
 
-from onnxpress.runtime.fused.kernels.code import F32, I8, I32, Code, Matrix, Pointer, Value, Variable
+from onnxpress.runtime.fused.kernels.code import F32, I8, I16, I32, Code, Matrix, Pointer, Value, Variable
 from onnxpress.runtime.fused.kernels.formulas import Formula, Operands, at_column
 from onnxpress.runtime.fused.kernels.share import Share
 from onnxpress.runtime.fused.kernels.vectors import Combine, across, combined, larger, nearest, root, smaller, where
 
 # A quantized row is two floats, and then a byte for each value. A byte q stands for `low + q * step`.
 STEP_AT, LOW_AT, CODES_AT = 0, 1, 16  # in floats
+FINE_LENGTH = 32_000.0
 _UNROLLED = 4  # vectors; a buffer's rows are padded to a multiple of this many
 _LEAST_RANGE = 1e-30
 
@@ -81,6 +82,22 @@ def quantize(share: Share, out: Matrix, x: Matrix, width: Value) -> None:
             codes[column] = nearest(x[row].vector(column) * factor + zero).to(I8)
 
     _in_two_passes(share, 2, measure, write)
+
+
+def quantize_finely(share: Share, out: Matrix, x: Matrix, width: Value) -> None:
+    """To int16, with each row scaled to the length `FINE_LENGTH`. That bounds every sum, whatever the depth."""
+    code = share.code
+
+    def measure(row: Value) -> list[Value]:
+        length = root(_statistics(code, x[row], width, Statistic(add, 0.0, lambda v: v * v))[0] + _LEAST_RANGE)
+        out[row][STEP_AT] = length * (1 / FINE_LENGTH)
+        return [FINE_LENGTH / length]
+
+    def write(row: Value, factor: Value) -> None:
+        for column in _columns(code, width):
+            (out[row] + CODES_AT).of(I16)[column] = nearest(x[row].vector(column) * factor).to(I16)
+
+    _in_two_passes(share, 1, measure, write)
 
 
 def normalize(
