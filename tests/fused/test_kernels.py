@@ -134,3 +134,28 @@ def test_a_sequence_gets_the_same_bits_in_any_batch(instructions, lengths, inner
     for length, stop in zip(lengths, np.cumsum(lengths), strict=True):
         sketch.lengths, sketch.values = [length], {"kept": np.ones((1, length), bool), "x0": rows[stop - length : stop]}
         np.testing.assert_array_equal(sketch.run(instructions), together[stop - length : stop])
+
+
+@QUICK
+@given(st.integers(1, 200), st.integers(1, 150))
+def test_a_causal_prefix_gets_the_same_bits_whatever_follows(instructions, prefix, rest):
+    sketch = Sketch([prefix + rest])
+    sketch.add(p.Attention(*(sketch.input(52) for _ in range(3)), 2, 2, 0.2, "", (MOST_REACH, 0)))
+    for name in ("x0", "x1", "x2"):
+        sketch.values[name][prefix:] *= 50
+    whole = sketch.run(instructions)
+    sketch.lengths = [prefix]
+    sketch.values = {
+        name: array[:, :prefix] if name == "kept" else array[:prefix] for name, array in sketch.values.items()
+    }
+    np.testing.assert_array_equal(sketch.run(instructions), whole[:prefix])
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_sequence_that_is_not_finite_gets_nan_and_spoils_no_other(instructions, bad):
+    sketch = Sketch([5, 9, 200, 3])
+    sketch.layer(sketch.input(64), 64, 2, 70)
+    program, clean = sketch.program(), sketch.run(instructions)
+    sketch.program, sketch.values["x0"][7, 3] = lambda: program, bad
+    clean[5:14] = np.nan
+    np.testing.assert_array_equal(sketch.run(instructions), clean)

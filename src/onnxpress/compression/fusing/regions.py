@@ -108,7 +108,7 @@ def _replace(
 ) -> tuple[ir.Node, p.Program]:
     inputs = [value for own in region.reads.values() for value in own if value not in region.matrices]
     tokens, masks = _tokens(build, region.sequences, inputs, shape_of)
-    needed = set(build.graph.outputs)  # by nodes outside the program. A Shape that only its Reshapes read is not.
+    needed = set(build.graph.outputs)  # outside the program. Its own Reshapes need no input that gives a shape.
     for node in reversed(build.graph):
         if node not in region.reads and (not needed.isdisjoint(node.outputs) or kind(node) == PROGRAM):
             needed.update(reads(node))

@@ -52,7 +52,7 @@ def write_fused(graph: ir.Model, settings: Settings, plan: Plan | None, written_
             else "none of its layers is in int8"
         )
         return Fusing((), 0, all_layers, why_not)
-    parts, files = list[p.Graph | p.Program](), [program_path(path)]
+    parts, graphs = list[p.Graph | p.Program](), dict[Path, bytes]()
     for part in _parts(model, carved):
         if isinstance(part, p.Program):
             parts.append(part)
@@ -60,10 +60,11 @@ def write_fused(graph: ir.Model, settings: Settings, plan: Plan | None, written_
         is_light = all(site.role is Role.LOOKUP for weight in find_weights(part) for site in weight.sites)
         small = finished(part, dataclasses.replace(settings, independent_rows=False), plan)[0]
         written.refer_to(small)
-        files.append(graph_path(path, len(parts)))
-        files[-1].write_bytes(to_bytes(small))
-        parts.append(p.Graph(files[-1].name, is_light))
-    files[0].write_text(p.to_json(p.FusedModel(tuple(parts), output_names(model))), encoding="utf-8")
+        graphs[file := graph_path(path, len(parts))] = to_bytes(small)
+        parts.append(p.Graph(file.name, is_light))
+    files = {program_path(path): p.to_json(p.FusedModel(tuple(parts), output_names(model))).encode(), **graphs}
+    for file, content in files.items():
+        file.write_bytes(content)
     return Fusing(tuple(files), carved.layers, all_layers, "; ".join(dict.fromkeys(carved.refusals)))
 
 

@@ -8,7 +8,7 @@ import functools
 import onnx_ir as ir
 
 from onnxpress.compression.fusing.writing import why_not_fusable, write_fused
-from onnxpress.errors import OnnxpressError
+from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.evaluation.engines import against_the_file
 from onnxpress.evaluation.evaluator import Evaluator
 from onnxpress.pipeline.building.artifacts import Artifact
@@ -27,7 +27,10 @@ def with_fused(
     report, settings = artifact.report, artifact.goal.settings
     if why_not := why_not_fusable(graph, settings) or _why_not_judged(artifact):
         return artifact.reporting(why_not_fused=why_not)
-    fusing = write_fused(graph, settings, plan, artifact.files)
+    try:
+        fusing = write_fused(graph, settings, plan, artifact.files)
+    except (OnnxpressError, ValueError) as error:  # the file has passed, and is still worth having
+        return artifact.reporting(why_not_fused=f"its graph could not be cut into programs ({first_line(error)})")
     if not fusing.files:
         return artifact.reporting(why_not_fused=fusing.why_not)
     try:

@@ -122,13 +122,14 @@ class Output:
 
 @dataclass(frozen=True)
 class Tokens:
-    """The names of the arrays that say which tokens there are, as in `rewrites.attention_node.Packing`."""
+    """The names of the arrays that say which tokens there are. An empty name means that there is no such array."""
 
-    kept: str  # bool [batch, length]; if they are not packed, int64 [2], the batch's size and length
-    is_packed: bool
-    real: str  # bool [batch, length]: the keys; or "" for all tokens
-    distinct: str  # with the next, as in `Sharing`; or ""
-    stand_ins: str
+    kept: str  # if they are packed, bool [batch, length]: those that have a row. If not, int64 [2]: batch and length.
+    is_packed: bool  # padding has no rows
+    real: str  # bool [batch, length]: those that are keys, if not all are
+    # Where sequences share a prefix, only its first copy has rows:
+    distinct: str  # for each row, its token's number among the kept ones
+    stand_ins: str  # for each kept token, its row
 
 
 @dataclass(frozen=True)

@@ -71,11 +71,22 @@ class RunningProgram:
             for (_, each, columns), array in zip(self._outputs, outputs, strict=True):
                 rows = group.rows(each)
                 array[rows.start : rows.stop] = workspace.matrix[: len(rows), columns]
+        for (port, _), array in zip(self._inputs, inputs, strict=True):
+            if not np.isfinite(array).all():
+                self._spoil(groups, np.any(~np.isfinite(array), axis=1), port.rows_each, outputs)
         if workspace.matrix.nbytes <= _KEPT_BYTES:
             self._idle.append(workspace)
         return {
             port.name: _shaped(array, port, batch) for (port, *_), array in zip(self._outputs, outputs, strict=True)
         }
+
+    def _spoil(self, groups: list[Group], is_bad: Array, rows_each: int, outputs: list[Array]) -> None:
+        """Rounding turns NaN and infinity into plausible numbers, so a sequence that holds one is given NaN."""
+        lengths = np.concatenate([group.spans[:, 1] for group in groups])
+        sequences = np.arange(len(lengths))
+        bad = np.isin(sequences, sequences.repeat(rows_each or lengths)[is_bad])
+        for (_, each, _), array in zip(self._outputs, outputs, strict=True):
+            array[bad.repeat(each or lengths)] = np.nan
 
     def _groups(self, values: Tensors) -> list[Group]:
         """Working them out takes a tenth of a short text's time, and lone texts come in few lengths."""

@@ -53,7 +53,7 @@ class Schedule:
         return slice(start, start + rows.width)
 
     def _words(self, item: object) -> Iterator[tuple[int, int, int]]:
-        """Each as a word of the job, an offset, and the bytes for each row before the band."""
+        """Its words, each as (base, offset, advance). The kernel gets `job[base] + offset + advance * row`."""
         if isinstance(item, Rows):
             base, width = (Job.BAND, self.band_width) if item.buffer in self._in_band else (Job.GROUP, self.group_width)
             yield base, 4 * self.columns(item).start, 4 * width * (base is Job.GROUP and not item.is_whole)

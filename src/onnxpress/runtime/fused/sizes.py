@@ -141,6 +141,11 @@ def _attention_width(attention: p.Attention, query: Size, key: Size, value: Size
     size, value_size = query.width // heads, value.width // key_heads
     fits = (key, value) == (Size(p.TOKENS, key_heads * size), Size(p.TOKENS, key_heads * value_size))
     require(fits and max(size, value_size) <= MOST_HEAD_SIZE, "the heads do not fit the keys and values")
-    is_reach = len(reach) == 2 and query.rows_each == p.TOKENS and all(0 <= own <= MOST_REACH for own in reach)
+    is_reach = (
+        len(reach) == 2
+        and not attention.bias
+        and query.rows_each == p.TOKENS
+        and all(0 <= own <= MOST_REACH for own in reach)
+    )
     require(0 < attention.scale < 1e6 and (is_reach or not reach), "an attention's scale or reach is out of range")
     return heads * value_size

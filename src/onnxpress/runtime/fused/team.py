@@ -13,6 +13,7 @@ from typing import Any
 
 import psutil
 
+from onnxpress.errors import OnnxpressError
 from onnxpress.runtime.fused.kernels.code import Code
 from onnxpress.runtime.fused.kernels.compiler import compiled
 from onnxpress.runtime.fused.kernels.driver import Job, drive
@@ -53,8 +54,12 @@ class Team:
     def rouse(self, threads: int) -> None:
         """Have helpers watch for a job of so many threads."""
         while len(self._helpers) < threads - 1:
-            self._helpers.append(helper := threading.Thread(target=self._help, name="onnxpress", daemon=True))
-            helper.start()
+            helper = threading.Thread(target=self._help, name="onnxpress", daemon=True)
+            try:
+                helper.start()
+            except RuntimeError as error:
+                raise OnnxpressError(f"The system would not start {threads} threads. Pass fewer --threads.") from error
+            self._helpers.append(helper)
         for _ in range(threads - 1 - self._board[Board.AWAKE] - self._calls.qsize()):
             self._calls.put(None)
 

@@ -17,7 +17,7 @@ from onnxpress.runtime.fused.sizes import Size, depth_and_width, require
 from onnxpress.runtime.tensors import Array
 
 _DTYPES = {"int8": "i1", "uint8": "u1", "float16": "<f2", "float32": "<f4"}
-_MOST_GROWTH, _FREE_BYTES = 8, 1 << 26  # packed in floats and padded, weights outgrow their files by no more
+_MOST_GROWTH, _FREE_BYTES = 8, 1 << 26  # packed weights may take so many times their files' bytes, and so many more
 _LARGE_LAYER = 1 << 16  # weights
 _FINE_LENGTH = 0.98 * 2**31 / FINE_LENGTH  # of a column in int16. Times that of a row, it bounds their product.
 _BAND_BYTES = 1 << 20  # read at a time

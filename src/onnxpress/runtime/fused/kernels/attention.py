@@ -2,6 +2,9 @@
 
 Scores are laid out with a key in each row and a query in each lane, so the softmax needs no sum across lanes. Keys go
 by blocks, as in FlashAttention, so the memory is linear in the length.
+
+A head's queries share one scale, as do its keys and its values. Where a query's reach is limited, each token has scales
+of its own. A token's result then does not depend on tokens that it cannot see, so sequences can share a prefix.
 """
 
 from __future__ import annotations
@@ -31,8 +34,8 @@ from onnxpress.runtime.fused.kernels.vectors import (
 HIDDEN = -1e30  # a score that gets no weight
 SPAN_WORDS = 4  # for each sequence: its first token's row, its tokens, its first key's number, and its keys
 _KEY_BLOCK, _KEY_TILE = 128, 8
-# A block's largest weight is 2 ** 13 and its values stay within 2040, so that 128 products fit in an int32.
-_WEIGHT_BITS, _VALUE_REACH = 13.0, 2040.0
+# A block's weights stay below 2 ** 13 and its values within 2 ** 11, so that 128 products fit in an int32.
+_WEIGHT_BITS, _VALUE_BITS, _VALUE_REACH = 13.0, 11, 2047.0
 _LEAST = 1e-15  # of a head's largest magnitude; the product of two factors must stay finite
 
 
@@ -43,12 +46,12 @@ class Heads:
     size: int
     value_size: int
     has_bias: bool
-    has_reach: bool  # a query sees only keys within some distance before and after it
+    has_reach: bool  # a query sees only keys within some distance before and after it; there is no bias then
 
 
 def scratch_floats(heads: Heads, keys: int) -> int:
     size, value_size = (-(-own // (2 * MOST_LANES)) * 2 * MOST_LANES for own in (heads.size, heads.value_size))
-    return MOST_LANES * (size // 2 + value_size + _KEY_BLOCK + 3) + (keys + _KEY_TILE) * (size + value_size) // 2
+    return MOST_LANES * (size // 2 + value_size + _KEY_BLOCK + 4) + (keys + _KEY_TILE) * ((size + value_size) // 2 + 3)
 
 
 def attend(
@@ -80,7 +83,7 @@ def attend(
         first, queries = where(each > 0, sequence * each, first), where(each > 0, each, length)
         rows = key_rows + first_key
         for head in code.loop(0, count):
-            # Each part takes a run of heads with about as many keys as the others.
+            # Heads are lined up, each as long as its keys. A part takes those that start in its share of that line.
             beyond = (first_key * count + head * keys) * share.parts - share.part * (work := all_keys * count + 1)
             with code.when((beyond >= 0) & (beyond < work) & (queries > 0)):
                 own = _Head(code, heads, scratch, keys)
@@ -112,47 +115,68 @@ class _Head:
         self._queries = scratch.of(I32)  # [pair, query]
         self._sums = scratch + self._pairs * lanes  # [query, column]
         self._scores = self._sums + lanes * self._value_width  # [key of the block, query]
-        self._factors = self._scores + _KEY_BLOCK * lanes  # [3, query]
-        self._packed_keys = self._factors.of(I32) + 3 * lanes  # [key, pair]
+        self._factors = self._scores + _KEY_BLOCK * lanes  # [4, query]
+        self._packed_keys = self._factors.of(I32) + 4 * lanes  # [key, pair]
         self._values = self._packed_keys + (keys + _KEY_TILE) * self._pairs  # [pair of keys, column]
+        # For each key: its step, its value's factor, and the logarithm of its value's step.
+        self._scales = Matrix(self._values.of(F32) + (keys + 1) // 2 * self._value_width, code.number(3))
 
     def pack(self, key: Callable[[Value], Pointer], value: Callable[[Value], Pointer]) -> None:
         code, heads, keys = self._code, self._heads, self._keys
-        tops = self._largest(keys, (key, heads.size), (value, heads.value_size))
-        self._key_factor, self._value_factor = self._reach / tops[0], _VALUE_REACH / tops[1]
+        if heads.has_reach:
+            for number in code.loop(0, keys):
+                self._scale_alone(number, key(number), value(number))
+        else:
+            tops = self._largest(keys, (key, heads.size), (value, heads.value_size))
+            self._key_factor, self._value_factor = self._reach / tops[0], _VALUE_REACH / tops[1]
         for number in code.loop(0, keys):
-            for column, pairs in self._in_pairs(key(number), self._key_factor):
+            factor = 1.0 / self._scales[number][0] if heads.has_reach else self._key_factor
+            for column, pairs in self._in_pairs(key(number), factor):
                 self._packed_keys[number * self._pairs + column] = pairs
         for pair in code.loop(0, (keys + 1) // 2):
-            both = [self._vectors(value(smaller(pair * 2 + odd, keys - 1)), heads.value_size) for odd in (0, 1)]
+            both = []
+            for own in (pair * 2, smaller(pair * 2 + 1, keys - 1)):
+                factor = self._scales[own][1] if heads.has_reach else self._value_factor
+                both.append([vector * factor for vector in self._vectors(value(own), heads.value_size)])
             for vector, (even, odd) in enumerate(zip(*both, strict=True)):
-                packed = paired(even * self._value_factor, odd * self._value_factor)
-                self._values[pair * self._value_width + vector * code.lanes] = packed
+                self._values[pair * self._value_width + vector * code.lanes] = paired(even, odd)
 
     def attend(self, out: Matrix, query: Matrix, count: Value, scale: Value, bias: Matrix, reach: _Reach) -> None:
-        code, lanes = self._code, self._code.lanes
-        factor = self._reach / self._largest(count, (query.__getitem__, self._heads.size))[0]
-        to_log2 = scale * LOG2_E / (factor * self._key_factor)
+        code, heads, lanes = self._code, self._heads, self._code.lanes
+        factor = None if heads.has_reach else self._reach / self._largest(count, (query.__getitem__, heads.size))[0]
         for first in code.loop(0, count, lanes):
             real = smaller(count - first, lanes)
             self._pack_queries(Matrix(query[first], query.stride), real, factor)
+            to_log2 = (
+                scale * LOG2_E / (self._factors.vector(3 * lanes) if factor is None else factor * self._key_factor)
+            )
             start, stop, masked = self._visible(reach, first, real, to_log2, Matrix(bias.start + first, bias.stride))
-            for start_at in range(0, lanes * self._value_width, lanes):
-                self._sums[start_at] = code.vector(0.0)
+            for place in range(0, lanes * self._value_width, lanes):
+                self._sums[place] = code.vector(0.0)
             top, mass = Variable(code.vector(HIDDEN)), Variable(code.vector(0.0))
             for block in code.loop(start, stop, _KEY_BLOCK):
                 size = smaller(stop - block, _KEY_BLOCK)
                 highest, unit = self._score(block, size, masked), code.constant(1, F32) if masked else to_log2
-                own_mass = self._weigh(size, highest, unit)
+                own_mass = self._weigh(block, size, highest, unit)
                 new_top = larger(top.get(), own_top := highest * unit)
                 old, new = exp2(top.get() - new_top), exp2(own_top - new_top)
                 top.set(new_top)
                 mass.set(mass.get() * old + own_mass * new)
                 self._factors[0], self._factors[lanes] = old, new
                 self._mix(block, size, real)
-            self._factors[2 * lanes] = 1.0 / (larger(mass.get(), 1.0) * self._value_factor)
+            sees_a_key = top.get() > HIDDEN if heads.has_reach else mass.get() > 0.0
+            self._factors[2 * lanes] = where(sees_a_key, 1.0 / mass.get(), 0.0)
             for lane in code.loop(0, real):
                 self._write(out[first + lane], self._sums + lane * self._value_width, self._factors[2 * lanes + lane])
+
+    def _scale_alone(self, number: Value, key: Pointer, value: Pointer) -> None:
+        """A value's step is a power of two. Its logarithm is added to the key's scores, so the weights carry it."""
+        exponent = (self._largest_in(value, self._heads.value_size).bits(I32) >> 23) - (127 + _VALUE_BITS - 1)
+        self._scales[number][0] = self._largest_in(key, self._heads.size) / self._reach
+        self._scales[number][1], self._scales[number][2] = ((127 - exponent) << 23).bits(F32), exponent.to(F32)
+
+    def _largest_in(self, row: Pointer, size: int) -> Value:
+        return larger(across(combined([*map(magnitude, self._vectors(row, size))], larger), larger), _LEAST)
 
     def _vectors(self, row: Pointer, size: int) -> list[Value]:
         """With zeros beyond `size`."""
@@ -176,10 +200,12 @@ class _Head:
         for number in range(self._pairs // self._code.lanes):
             yield number * self._code.lanes, paired(*vectors[2 * number : 2 * number + 2])
 
-    def _pack_queries(self, query: Matrix, real: Value, factor: Value) -> None:
+    def _pack_queries(self, query: Matrix, real: Value, shared: Value | None) -> None:
         """The lanes beyond `real` keep whatever was there. No lane affects another, and theirs are not written out."""
         lanes = self._code.lanes
         for lane in self._code.loop(0, real):
+            factor = self._reach / self._largest_in(query[lane], self._heads.size) if shared is None else shared
+            self._factors[3 * lanes + lane] = factor
             for column, pairs in self._in_pairs(query[lane], factor):
                 self._queries[(lane + column) * lanes] = pairs
         for square in self._code.loop(0, self._pairs * lanes, lanes * lanes):
@@ -200,9 +226,9 @@ class _Head:
             stop = self._keys_before(reach, across(latest, larger) + 1)
 
         def masked(key: Value, scores: Value) -> Value:
-            scores = scores * to_log2 + bias[key].vector() if heads.has_bias else scores * to_log2
             if not heads.has_reach:
-                return scores
+                return scores * to_log2 + bias[key].vector()
+            scores = scores * to_log2 * self._scales[key][0] + self._scales[key][2]
             return where((earliest <= reach.key(key)) & (latest >= reach.key(key)), scores, HIDDEN)
 
         return start, stop, masked if heads.has_bias or heads.has_reach else None
@@ -239,17 +265,21 @@ class _Head:
             highest.set(larger(combined(scores, larger), highest.get()))
         return highest.get()
 
-    def _weigh(self, size: Value, highest: Value, unit: Value) -> Value:
-        """Replace the scores with int16 weights, two keys to a row, and return each query's sum of them."""
-        code, mass = self._code, Variable(self._code.vector(0))
+    def _weigh(self, block: Value, size: Value, highest: Value, unit: Value) -> Value:
+        """Replace the scores with int16 weights, two keys to a row. Returns what the mixed values are divided by."""
+        code, has_reach = self._code, self._heads.has_reach
+        mass = Variable(code.vector(0.0 if has_reach else 0))
         for pair in code.loop(0, (size + 1) // 2):
             scores = (self._scores.vector((pair * 2 + odd) * code.lanes) for odd in (0, 1))
-            even, odd = (nearest(exp2((own - highest) * unit + _WEIGHT_BITS, ROUGH_POWER)) for own in scores)
-            weights = even | (odd << 16)
-            weights = where(pair * 2 + 1 < size, weights, even)
-            self._scores.of(I32)[pair * code.lanes] = weights
-            mass.set(dot(I16, mass.get(), weights, code.vector(0x10001)))
-        return mass.get().to(F32)
+            even, odd = (exp2((own - highest) * unit + _WEIGHT_BITS, ROUGH_POWER) for own in scores)
+            odd = where(pair * 2 + 1 < size, odd, 0.0)
+            self._scores.of(I32)[pair * code.lanes] = weights = nearest(even) | (nearest(odd) << 16)
+            if has_reach:
+                factors = [self._scales[smaller(block + pair * 2 + own, self._keys - 1)][1] for own in (0, 1)]
+                mass.set(mass.get() + (even * factors[0] + odd * factors[1]))
+            else:
+                mass.set(dot(I16, mass.get(), weights, code.vector(0x10001)))
+        return mass.get() if has_reach else mass.get().to(F32) * self._value_factor
 
     def _mix(self, block: Value, size: Value, real: Value) -> None:
         """Add the block's weighted values to the sums of the blocks before it."""

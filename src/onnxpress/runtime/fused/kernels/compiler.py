@@ -6,6 +6,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -19,8 +20,10 @@ from onnxpress.runtime.fused.kernels.code import Code
 from onnxpress.runtime.fused.kernels.instruction_sets import INSTRUCTION_SETS, InstructionSet
 
 INSTRUCTIONS_VARIABLE = "ONNXPRESS_INSTRUCTIONS"
-_locks: dict[int, threading.Lock] = {}  # by process, since a lock may be inherited while it is taken
 _addresses: dict[str, int] = {}
+_lock = threading.Lock()
+if sys.platform != "win32":  # a child that was forked while LLVM worked would wait for LLVM's own lock for ever
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class UnavailableError(OnnxpressError):
@@ -84,7 +87,7 @@ def compiled(description: str, instructions: InstructionSet, write: Callable[[Co
     """The address of the function that `write` writes. `description` must say all that it depends on."""
     key = f"{fingerprint(instructions)} {description}"
     name = f"kernel_{hashlib.sha256(key.encode()).hexdigest()}"
-    with _locks.setdefault(os.getpid(), threading.Lock()):
+    with _lock:
         if name not in _addresses:
             if (content := recall(key)) is None:
                 write(code := Code(instructions))

@@ -9,7 +9,7 @@ from onnxpress.runtime.fused.kernels.phases import Phases
 from onnxpress.runtime.fused.kernels.vectors import smaller, where
 
 MOST_ARGUMENTS = 64  # words
-_FEWEST_ROWS = 8  # in a band. A linear layer computes beyond a shorter one, into rows that would be another thread's.
+_FEWEST_ROWS = 8  # in a band. A linear layer would pad a shorter one, and so write into another thread's rows.
 
 
 class Job(enum.IntEnum):
@@ -22,7 +22,7 @@ class Job(enum.IntEnum):
     BAND_ROWS = enum.auto()
     STAGES = enum.auto()  # for each, the words of `Stage`
     STAGE_COUNT = enum.auto()
-    CALLS = enum.auto()  # for each: its function, its number of arguments, and their word, offset and bytes for a row
+    CALLS = enum.auto()  # for each: its function, how many words it takes, and three numbers that make each word
     TOKENS = enum.auto()
     SEQUENCES = enum.auto()
     SPANS = enum.auto()  # with the next two, as `attend` takes them

@@ -12,7 +12,7 @@ from onnxpress.runtime.fused.kernels.tile import tile
 from onnxpress.runtime.fused.kernels.vectors import larger, smaller, where
 
 _LINE = 16  # groups in a cache line
-_FEWER_ROWS = 2  # a tile may lack so many rows. A call of very few rows computes up to one tile of rows beyond them.
+_FEWER_ROWS = 2  # the shortest tile has so many rows fewer than the tallest. Rows that do not fill it are padded.
 
 Finish = Callable[[Value], Callable[[Value, Value], Value]]  # by a column, what turns a row's sums there into floats
 

@@ -20,7 +20,7 @@ _LINGERING_SPINS = 15_000  # about half a millisecond: from one call to the next
 class Board(enum.IntEnum):
     """The words through which a caller shows its job to helpers. A process has one board."""
 
-    JOB = 0  # its address, or 0
+    JOB = 0  # its address; 0 if there is none, and -1 while helpers leave the last one
     DRIVER = 1  # the function that every thread calls with it
     INSIDE = LINE_WORDS  # helpers that may be reading it
     AWAKE = 2 * LINE_WORDS  # helpers that watch the board
@@ -33,10 +33,11 @@ def lead(code: Code) -> None:
     is_shown = _swapped(board + Board.JOB, code.number(0), job)
     _drive(board, code.words.of(POINTER)[1])
     with code.when(is_shown):
-        _swapped(board + Board.JOB, job, code.number(0))
+        _swapped(board + Board.JOB, job, code.number(-1))
         spins = Variable(code.number(0))
         with code.as_long_as(lambda: _read(board + Board.INSIDE) > 0):  # the job's memory is about to be freed
             _spin(board, spins)
+        _swapped(board + Board.JOB, code.number(-1), code.number(0))
 
 
 def assist(code: Code) -> None:
@@ -47,7 +48,7 @@ def assist(code: Code) -> None:
         with code.when(_read(board + Board.JOB) > 0):
             _add(board + Board.INSIDE, 1)
             job = code.value(f"load atomic ptr, {board.address} seq_cst, align 8", POINTER)
-            with code.when(code.value(f"icmp ne {job}, null", BOOL)):
+            with code.when(code.value(f"icmp sgt {job}, null", BOOL)):
                 _drive(board, job)
             _add(board + Board.INSIDE, -1)
             spins.set(0)

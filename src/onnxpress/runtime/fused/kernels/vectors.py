@@ -73,9 +73,9 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return result
 
 
-# Of 2 ** x from -0.5 to 0.5, with the least relative error: 8e-5 and 3e-6.
+# Of 2 ** x from -0.5 to 0.5, with the least relative error: 8e-5 and 4e-6. The second is exact at 0.
 ROUGH_POWER = (0.9999281, 0.6932610, 0.2426111, 0.0551717)
-FINE_POWER = (0.9999993, 0.6931218, 0.2402474, 0.0559179, 0.0095701)
+FINE_POWER = (1.0, 0.6931218, 0.2402474, 0.0559179, 0.0095701)
 _ROUNDER = 1.5 * 2**23  # added to a float, it leaves the nearest whole number in the lowest bits
 
 
