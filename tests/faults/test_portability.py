@@ -22,6 +22,8 @@ BANNED = {
 # Each of these has another way for systems that lack it.
 ALLOWED = {
     "graph/writing.py": {"os.link"},
+    "disk/cache.py": {"os.geteuid"},
+    "runtime/fused/team.py": {"os.sched_getaffinity"},
     "runtime/fused/kernels/compiler.py": {"os.register_at_fork"},
     "evaluation/memory.py": {"/sys/"},
     "evaluation/timing.py": {"resource", "/proc/"},

@@ -27,7 +27,7 @@ def recall(key: str) -> bytes | None:
             status, content = os.fstat(file.fileno()), file.read()
     except (OSError, RuntimeError):  # the second means that there is no home folder
         return None
-    is_own = sys.platform == "win32" or (status.st_uid == os.geteuid() and not status.st_mode & 0o022)
+    is_own = not hasattr(os, "geteuid") or (status.st_uid == os.geteuid() and not status.st_mode & 0o022)
     digest, kept = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
     return kept if is_own and digest == _digest(key, kept) else None
 

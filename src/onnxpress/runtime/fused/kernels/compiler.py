@@ -6,7 +6,6 @@ import contextlib
 import functools
 import hashlib
 import os
-import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -22,7 +21,7 @@ from onnxpress.runtime.fused.kernels.instruction_sets import INSTRUCTION_SETS, I
 INSTRUCTIONS_VARIABLE = "ONNXPRESS_INSTRUCTIONS"
 _addresses: dict[str, int] = {}
 _lock = threading.Lock()
-if sys.platform != "win32":  # a child that was forked while LLVM worked would wait for LLVM's own lock for ever
+if hasattr(os, "register_at_fork"):  # a child that was forked while LLVM worked would wait for its lock for ever
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
