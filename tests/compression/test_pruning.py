@@ -150,13 +150,13 @@ def test_a_classifier_is_pruned_holds_on_further_rows_and_replays(tmp_path, caps
     manifest = json.loads((tmp_path / "a/onnxpress.json").read_bytes())
     pruning = manifest["result"]["files"][0]["pruning"]
     assert manifest["models"]["int8"]["pruned"] and pruning["work"] < 0.55
-    assert [block["kept"] for block in pruning["blocks"][:2]] == [1, 32]
+    assert [block["kept"] for block in pruning["blocks"][:2]] == [1, 64]  # 32 neurons would be no faster
     assert {"on perturbed samples", "the pruned graph, packed in fp32"} <= {
         check["name"] for check in manifest["result"]["files"][0]["checks"] if check["passed"]
     }
     assert manifest["plans"]["int8"]["recipe"]["calibrated"]
     assert "pruned for one kind of data" in (tmp_path / "a/README.md").read_text()
-    assert "32 of 96 neurons" in (tmp_path / "a/report.html").read_text()
+    assert "64 of 96 neurons" in (tmp_path / "a/report.html").read_text()
 
     further = texts(400, seed=1)
     theirs = [row["label"] for row in transformers.pipeline("text-classification", str(folder))(further, batch_size=99)]

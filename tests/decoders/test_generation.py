@@ -83,7 +83,7 @@ def test_names_are_those_that_other_loaders_use(qwen, t5):
     assert [port.name for port in decoder.outputs] == ["logits", *(f"present.{name}" for name in caches)]
     assert (decoder.inputs[2].dtype, decoder.inputs[2].shape) == ("fp16", ("batch_size", 2, "past_sequence_length", 16))
 
-    files = {path.name for path in (t5[1].bundle / "onnx").iterdir()}
+    files = {path.name for path in (t5[1].bundle / "onnx").glob("*.onnx")}
     assert {"encoder_model.onnx", "decoder_model_merged.onnx", "encoder_model_q4.onnx"} <= files and len(files) == 12
     assert onnxpress.inspect(t5[1].bundle).size == t5[1].files[1].size
     inputs = {port.name for port in onnxpress.inspect(t5[1].bundle).inputs}

@@ -77,12 +77,16 @@ def run_with(packages, folder, snippets):
 
 
 def vectors(bundle, precision="int8"):
-    return np.array([prediction.vector for prediction in onnxpress.load(bundle, precision=precision)(TEXTS)])
+    return np.array(
+        [prediction.vector for prediction in onnxpress.load(bundle, precision=precision, engine="onnxruntime")(TEXTS)]
+    )
 
 
 def scores(bundle):
     """As logits, which the other loaders give."""
-    shares = np.array([prediction.score for prediction in onnxpress.load(bundle)(TEXTS, query=QUERY)])
+    shares = np.array(
+        [prediction.score for prediction in onnxpress.load(bundle, engine="onnxruntime")(TEXTS, query=QUERY)]
+    )
     return np.log(shares / (1 - shares))
 
 

@@ -33,7 +33,7 @@ def test_the_entity_linker(bert, tmp_path):
 def test_the_document_classifier_beside_pytorch(bert, tmp_path, capsys):
     main_of("document_models")(bert, tmp_path, ["text-classification"])
     printed = capsys.readouterr().out
-    assert "passed" in printed and "(PyTorch)" in printed and "model_quantized.onnx" in printed
+    assert "passed" in printed and "(PyTorch)" in printed and "model_quantized." in printed
     assert len(onnxpress.run(tmp_path / "text-classification", "the film " * 50)[0].labels) == 4
     for file in tmp_path.glob("*/*.json"):
         assert str(bert) not in file.read_text()

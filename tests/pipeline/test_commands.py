@@ -111,7 +111,7 @@ def test_verify_scores_a_bundle_on_labelled_data(built, capsys):
     root, result = built
     done = command(capsys, "verify", result.bundle, "--data", root / "reviews.csv", "--min-agreement", "0.5")
     assert done.status == 0
-    assert done.out.count("accuracy") == 2
+    assert done.out.count("accuracy") == sum(len(file.in_each_engine) for file in result.files)
 
 
 def test_verify_holds_any_model_to_any_other(built, tmp_path):

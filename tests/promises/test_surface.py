@@ -80,9 +80,13 @@ def test_the_version(capsys):
 
 def test_the_objects_that_load_and_serve_return_keep_their_attributes():
     model = onnxpress.load(BUNDLE)
-    assert {name: getattr(model, name) for name in dir(model) if name[0] != "_" and name != "embed"} == {
+    assert {
+        name: getattr(model, name) for name in dir(model) if name[0] != "_" and name not in ("embed", "forward")
+    } == {
         "task": "text-classification",
         "precision": "int8",
+        "engine": "onnxruntime",
+        "engine_reason": "the bundle is older than the fused engine; build it again",
     }
     with onnxpress.serve(BUNDLE, port=0) as server:
         assert [name for name in dir(server) if name[0] != "_"] == ["close", "url", "wait"]

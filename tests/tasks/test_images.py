@@ -22,7 +22,7 @@ IMAGES = [dummy_image(size, seed) for seed, size in enumerate([(200, 150), (77, 
 HAS_TIMM = importlib.util.find_spec("timm") is not None
 
 
-@pytest.mark.parametrize("family", ["detr", "conditional_detr", "yolos", "rt_detr_v2"])
+@pytest.mark.parametrize("family", ["detr", "conditional_detr", "yolos"])
 def test_boxes_are_the_pipelines(tmp_path, capsys, family):
     folder = save_detector(tmp_path / "model", family)
     result = onnxpress.build(folder, tmp_path / "out", precision="fp32,int8", samples=8, min_agreement=0.7)
@@ -113,3 +113,10 @@ def test_timms_models_give_timms_answers(tmp_path, name, classes, crop_mode):
         np.testing.assert_allclose([item.labels[0].score for item in found], expected.softmax(1).amax(1), atol=1e-5)
     else:
         np.testing.assert_allclose([item.vector for item in found], expected, atol=1e-4)
+
+
+def test_a_detector_that_asserts_on_shapes_exports(tmp_path):
+    """With random weights, the scores by which it chooses its queries tie on photos, so only the checks can count."""
+    result = onnxpress.build(save_detector(tmp_path / "m", "rt_detr_v2"), tmp_path / "out", precision="fp32", samples=8)
+    verdicts = [check.passed for check in (*result.checks, *result.library_checks)]
+    assert True in verdicts and False not in verdicts
