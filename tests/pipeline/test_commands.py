@@ -111,7 +111,8 @@ def test_verify_scores_a_bundle_on_labelled_data(built, capsys):
     root, result = built
     done = command(capsys, "verify", result.bundle, "--data", root / "reviews.csv", "--min-agreement", "0.5")
     assert done.status == 0
-    assert done.out.count("accuracy") == sum(len(file.in_each_engine) for file in result.files)
+    compared = [own for file in result.files if file.precision != "fp32" for own in file.in_each_engine]
+    assert done.out.count("accuracy") == len(compared) >= 2
 
 
 def test_verify_holds_any_model_to_any_other(built, tmp_path):
