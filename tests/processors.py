@@ -2,7 +2,7 @@
 
 import json
 
-from onnxpress.runtime.processors.processor import ModelFiles
+from onnxpress.runtime.processors.model_files import ModelFiles
 from onnxpress.runtime.tasks import find_task
 
 

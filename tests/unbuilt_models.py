@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from onnxpress.call import Call
 from onnxpress.export.opening import open_source
 from onnxpress.export.source import SourceOptions
-from onnxpress.runtime.processors.processor import Call
 
 TEXT, CLASSIFIER = "the good film , the bad film", "BertForSequenceClassification"
 

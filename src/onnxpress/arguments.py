@@ -95,3 +95,7 @@ def as_bytes(size: float | str, flag: str) -> int:
     if found is None:
         raise OnnxpressError(f"{flag} takes a size such as 300MB or 2GB, not {size!r}.")
     return int(float(found[1]) * _UNITS[found[2] or found[3] or ""])
+
+
+def flag_of(keyword: str) -> str:
+    return f"--{keyword.replace('_', '-')}"

@@ -28,8 +28,8 @@ from onnxpress.graph.layout import to_bytes
 from onnxpress.precisions import FP32
 from onnxpress.progress import silent
 from onnxpress.quantization.settings import Settings
+from onnxpress.runtime.answer import Answer
 from onnxpress.runtime.processors.image import dummy_image
-from onnxpress.runtime.processors.processor import Answer
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.sandbox import Sandbox
 from onnxpress.runtime.tensors import sqnr

@@ -14,11 +14,11 @@ from tiny_senses import save_whisper
 from unbuilt_models import edit, unbuilt
 
 import onnxpress
+from onnxpress.call import Call
 from onnxpress.export.opening import open_source
 from onnxpress.export.source import SourceOptions
 from onnxpress.runtime.generation.rules import Rules
 from onnxpress.runtime.processors.audio import noise
-from onnxpress.runtime.processors.processor import Call
 
 PROMPTS = ["Once upon a time", "a", "no, yes"]
 NEVER_ENDS = {"suppress_tokens": [0, 1], "_from_model_config": False}

@@ -14,11 +14,11 @@ from tiny_models import WORDS, command, save_bert
 from tiny_senses import save_wav2vec2
 
 import onnxpress
+from onnxpress.call import Call
 from onnxpress.export.opening import open_source
 from onnxpress.export.source import SourceOptions
 from onnxpress.runtime.media import audio
 from onnxpress.runtime.processors.chunks import split_at_pauses
-from onnxpress.runtime.processors.processor import Call
 
 GOOD, BAD = WORDS.index("good"), WORDS.index("bad")
 RATE = 8000

@@ -10,11 +10,11 @@ from tiny_models import command
 from tiny_senses import save_wav2vec2
 
 import onnxpress
+from onnxpress.call import Call
 from onnxpress.data.built_in import built_in_samples
 from onnxpress.export.opening import open_source
 from onnxpress.export.source import SourceOptions
 from onnxpress.runtime.media.audio import open_audio
-from onnxpress.runtime.processors.processor import Call
 from onnxpress.runtime.sample import Kind
 
 CLIPS = [sample.audio for sample in built_in_samples(Kind.AUDIO).samples]

@@ -13,8 +13,8 @@ from tiny_kinds import save_detector, save_image_reader
 from tiny_models import command
 
 import onnxpress
+from onnxpress.runtime.answer import Answer
 from onnxpress.runtime.processors.image import dummy_image
-from onnxpress.runtime.processors.processor import Answer
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tasks import object_detection
 

@@ -8,7 +8,7 @@ from tiny_kinds import save_multi_vector, save_sparse
 from tiny_models import WORDS, save_bert
 
 import onnxpress
-from onnxpress.runtime.processors.processor import Answer
+from onnxpress.runtime.answer import Answer
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tasks import multi_vector_embedding
 

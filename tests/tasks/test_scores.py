@@ -11,8 +11,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from onnxpress import OnnxpressError
 from onnxpress.results import EXACT_DB
+from onnxpress.runtime.answer import Answer
 from onnxpress.runtime.processors.image import ImageTransform
-from onnxpress.runtime.processors.processor import Answer
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tasks import TASKS, find_task
 from onnxpress.runtime.tasks.scoring import spearman

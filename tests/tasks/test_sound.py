@@ -11,9 +11,9 @@ from onnxpress.errors import OnnxpressError
 from onnxpress.export.checkpoints.speech import audio_preprocessor
 from onnxpress.export.hub import find_files
 from onnxpress.export.source import SourceOptions
+from onnxpress.runtime.answer import Answer
 from onnxpress.runtime.media.audio import Recording, open_audio
 from onnxpress.runtime.processors.audio import noise
-from onnxpress.runtime.processors.processor import Answer
 from onnxpress.runtime.sample import Kind, Sample
 from onnxpress.runtime.tasks import find_task
 from onnxpress.runtime.tasks.ctc import edit_distance

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from onnxpress.runtime.processors.processor import Call, ModelFiles
+from onnxpress.call import Call
+from onnxpress.runtime.processors.model_files import ModelFiles
 from onnxpress.runtime.processors.tokenization import TextSettings
 from onnxpress.runtime.tasks import find_task
 

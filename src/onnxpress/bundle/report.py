@@ -10,9 +10,10 @@ from pathlib import Path
 
 from markupsafe import Markup
 
+from onnxpress.answer_kinds import lines_of
 from onnxpress.bundle.layer_chart import layer_bars
-from onnxpress.bundle.previews import first_numbers, thumbnail
 from onnxpress.bundle.templating import fill
+from onnxpress.bundle.thumbnails import thumbnail
 from onnxpress.bundle.trade_chart import trade_chart
 from onnxpress.bundle.verdict import next_command, remarks, summary, way_out
 from onnxpress.evaluation.evaluator import MovedSample
@@ -57,7 +58,7 @@ def write_report(folder: Path, result: BuildResult, command: str, moved: Mapping
         trade_chart=trade_chart,
         left_alone=left_alone,
         thumbnail=thumbnail,
-        first_numbers=first_numbers,
+        lines_of=lines_of,
     )
     (folder / REPORT).write_bytes(page.encode())
 
@@ -67,5 +68,4 @@ def _as_row(item: MovedSample) -> _MovedRow:
 
 
 def _score(prediction: Prediction) -> float | None:
-    best = prediction.labels or prediction.spans
-    return best[0].score if best else prediction.score
+    return lines_of(prediction)[0].score

@@ -1,4 +1,4 @@
-"""A detector's boxes, drawn on a copy of each image."""
+"""Draw what a model found on a copy of each image."""
 
 from __future__ import annotations
 
@@ -8,18 +8,19 @@ from pathlib import Path
 
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
+from onnxpress.answer_kinds import Line, filled
 from onnxpress.disk.replacing import replacing
 from onnxpress.errors import OnnxpressError
-from onnxpress.results import Box, Prediction
+from onnxpress.results import Prediction
 from onnxpress.runtime.media.images import open_image
 
 
-def draw_boxes(inputs: Sequence[str], predictions: Sequence[Prediction], place: Path) -> None:
+def draw_answers(inputs: Sequence[str], predictions: Sequence[Prediction], place: Path) -> None:
     """`place` is the copy of a single image, or else a folder."""
-    if any(prediction.boxes is None for prediction in predictions):
-        raise OnnxpressError("This model finds no boxes. Leave out --draw.")
+    if (kind := next((kind for kind, _ in filled(predictions[0]) if kind.is_in_image), None)) is None:
+        raise OnnxpressError("This model's answers have no place in an image. Leave out --draw.")
     is_file = place.suffix.lower() in (".png", ".jpg", ".jpeg", ".webp")
-    copies = [place if is_file else place / f"{Path(name).stem}.boxes.png" for name in inputs]
+    copies = [place if is_file else place / f"{Path(name).stem}.{kind.field}.png" for name in inputs]
     if len(set(copies)) < len(copies):
         raise OnnxpressError(
             "--draw would write two images to one file. Give it a folder, and images with different names."
@@ -28,16 +29,17 @@ def draw_boxes(inputs: Sequence[str], predictions: Sequence[Prediction], place: 
         raise OnnxpressError("--draw would write over an input. Choose another name.")
     for name, prediction, copy in zip(inputs, predictions, copies, strict=True):
         with replacing(copy) as unfinished:
-            _with_boxes(open_image(name), prediction.boxes or ()).save(unfinished)
+            _with_regions(open_image(name), list(kind.lines(kind.of(prediction)))).save(unfinished)
 
 
-def _with_boxes(image: Image.Image, boxes: Sequence[Box]) -> Image.Image:
+def _with_regions(image: Image.Image, lines: Sequence[Line]) -> Image.Image:
     canvas, unit = ImageDraw.Draw(image), max(round(max(image.size) / 400), 1)
     font = ImageFont.load_default(12 * unit)
-    for box in reversed(boxes):  # the likeliest ends on top
-        colour = ImageColor.getrgb(f"hsl({zlib.crc32(box.label.encode()) % 360}, 90%, 65%)")
-        canvas.rectangle((box.xmin, box.ymin, box.xmax, box.ymax), outline=colour, width=2 * unit)
-        corner, words = (max(box.xmin, 0) + unit, max(box.ymin, 0)), f"{box.label} {box.score:.2f}"
+    for line in reversed(lines):  # the likeliest ends on top
+        assert line.region is not None
+        colour = ImageColor.getrgb(f"hsl({zlib.crc32(line.text.encode()) % 360}, 90%, 65%)")
+        canvas.rectangle(line.region, outline=colour, width=2 * unit)
+        corner, words = (max(line.region[0], 0) + unit, max(line.region[1], 0)), f"{line.text} {line.score:.2f}"
         canvas.rectangle(canvas.textbbox(corner, words, font), fill=colour)
         canvas.text(corner, words, "black", font)
     return image

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import inspect
 import io
+from collections.abc import Callable
+from inspect import Parameter
 from pathlib import Path
 from typing import Annotated
 
 import chardet
 from typer import Argument, Option
 
+from onnxpress.arguments import flag_of
+from onnxpress.call import DEFAULTS, OPTIONS, TYPES
 from onnxpress.errors import OnnxpressError
 from onnxpress.precisions import PRECISIONS
 from onnxpress.targets import TARGETS
@@ -79,6 +84,19 @@ DynamicAxes = Annotated[
     Option(metavar="JSON", help='For a module: the free axes, as in {"x": [0, 1]}.', show_default="inferred"),
 ]
 OutputNames = Annotated[str | None, Option(metavar="A,B", help="For a module: a name for each tensor that it returns.")]
+
+
+def with_call_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command a flag for each option of a call, in place of its `**` parameter. Typer reads the signature."""
+    *parameters, _ = inspect.signature(command, eval_str=True).parameters.values()
+    for name, option in OPTIONS.items():
+        flags, default = filter(None, (flag_of(name), option.flag_alias)), option.shown_default or True
+        flag = Option(*flags, help=option.help, metavar=option.metavar, show_default=default)
+        annotation = Annotated[option.flag_type or TYPES[name], flag]  # type: ignore[valid-type]
+        if option.is_flag:
+            parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=DEFAULTS[name], annotation=annotation))
+    vars(command)["__signature__"] = inspect.Signature(parameters)
+    return command
 
 
 def parse_lines(content: bytes) -> list[str]:

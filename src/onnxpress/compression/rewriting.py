@@ -21,9 +21,9 @@ from onnxpress.rewrites import CANONICALISING, REWRITES, cache
 from onnxpress.rewrites.norms import LAYER_NORM_OPSET
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
 from onnxpress.runtime.generation.ports import ENCODER_MASK
+from onnxpress.runtime.processors.processor import Task
 from onnxpress.runtime.sample import Kind
 from onnxpress.runtime.session import Session
-from onnxpress.runtime.tasks.task import Task
 from onnxpress.runtime.tensors import Array, Tensors
 from onnxpress.runtime.verification import none_failed
 from onnxpress.targets import Target

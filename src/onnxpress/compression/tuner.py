@@ -19,7 +19,7 @@ from onnxpress.quantization.plan import Plan
 from onnxpress.quantization.settings import Settings
 from onnxpress.results import Pruning
 from onnxpress.rewrites.rewrite import Context
-from onnxpress.runtime.processors.processor import Answer
+from onnxpress.runtime.answer import Answer
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tensors import Runner, Tensors
 

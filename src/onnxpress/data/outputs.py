@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import dataclasses
 import functools
 import itertools
 import re
@@ -14,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxpress.answer_kinds import KINDS, AnswerKind, filled
 from onnxpress.data.ids import id_column_type, kinds_of_id, plain_id, text_id
 from onnxpress.errors import OnnxpressError
 from onnxpress.json_files import strict_json
@@ -41,16 +41,16 @@ Notes = dict[str, None]  # sentences for the user, each once
 Writer = Callable[[Path, Iterator[OutputRow], Notes], None]
 
 
-def writer_for(output: Path, field: str, id_kinds: Sequence[object] = ()) -> Writer:
-    """`field` is the one of a prediction that holds the task's answer. `id_kinds` are from `kinds_of_id`, if known."""
+def writer_for(output: Path, kind: AnswerKind, id_kinds: Sequence[object] = ()) -> Writer:
+    """The writer for the format that `output` is named for. `id_kinds` are from `kinds_of_id`, if they are known."""
     suffix = output.suffix.lower()
-    if suffix == ".npy" and field not in ("vector", "score"):
+    if suffix == ".npy" and not kind.is_array:
         raise OnnxpressError("A .npy file holds only an embedder's vectors or a ranker's scores. Write .jsonl instead.")
     writers: dict[str, Writer] = {
         ".jsonl": _write_lines,
         ".csv": _write_csv,
         ".parquet": functools.partial(_write_parquet, id_kinds=id_kinds),
-        ".npy": lambda path, rows, notes: _write_array(path, rows, field),
+        ".npy": lambda path, rows, notes: _write_array(path, rows, kind),
     }
     if suffix not in writers:
         raise OnnxpressError(f"The name of {output} does not tell its format. End it in one of: {', '.join(writers)}.")
@@ -60,19 +60,18 @@ def writer_for(output: Path, field: str, id_kinds: Sequence[object] = ()) -> Wri
 def _records(rows: Iterator[OutputRow]) -> tuple[list[str], Iterator[dict[str, Any]]]:
     """The columns, which the first prediction tells, and each row's values."""
     first, rows = _first_prediction(rows)
-    fields = [name for name, value in vars(first).items() if value is not None and name != "truncated"]
-    best = ["label", *["score"] * ("score" not in fields)] if "labels" in fields else []
-    names = ["id", *best, *fields, "truncated", "error"]
+    names = ["id", *(name for name in _cells(first) if name != "truncated"), "truncated", "error"]
 
     def record(row: OutputRow) -> dict[str, Any]:
-        values: dict[str, Any] = (
-            {name: _plain(value) for name, value in vars(row.prediction).items()} if row.prediction else {}
-        )
-        values |= {name: values["labels"][0][name] for name in best if values.get("labels")}
+        values = _cells(row.prediction) if row.prediction else {}
         values |= {"id": plain_id(row.id), "error": row.error.encode(errors="replace").decode() or None}
         return {name: values.get(name) for name in names}
 
     return names, map(record, rows)
+
+
+def _cells(prediction: Prediction) -> dict[str, Any]:
+    return {name: cell for kind, value in filled(prediction) for name, cell in kind.cells(value).items()}
 
 
 def _first_prediction(rows: Iterator[OutputRow]) -> tuple[Prediction, Iterator[OutputRow]]:
@@ -81,11 +80,6 @@ def _first_prediction(rows: Iterator[OutputRow]) -> tuple[Prediction, Iterator[O
     while (first := leading[-1].prediction) is None:
         leading.append(next(rows))
     return first, itertools.chain(leading, rows)
-
-
-def _plain(value: object) -> object:
-    is_records = isinstance(value, tuple) and value and dataclasses.is_dataclass(value[0])
-    return [vars(item) for item in value] if isinstance(value, tuple) and is_records else value
 
 
 def _write_lines(path: Path, rows: Iterator[OutputRow], notes: Notes) -> None:
@@ -128,7 +122,10 @@ def _write_parquet(path: Path, rows: Iterator[OutputRow], notes: Notes, id_kinds
     kinds = kinds_of_id([*id_kinds, *(record["id"] for record in group)])
     if (id_type := id_column_type(pyarrow, kinds)) is None:
         notes["No Parquet type holds all the ids, so they were written as text. A .jsonl output keeps them."] = None
-    schema = _schema(pyarrow, names, id_type)
+    # The types are stated, since the first rows may hold only empty lists.
+    answers = [name for name in names if name in KINDS]
+    types = {name: KINDS[name].arrow_type(pyarrow) for name in answers} | {"id": id_type}
+    schema = pyarrow.schema([(name, types.get(name) or pyarrow.string()) for name in names])
     with pyarrow.parquet.ParquetWriter(path, schema) as writer:
         while group:
             if id_type and id_column_type(pyarrow, kinds_of_id([*kinds, *(r["id"] for r in group)])) != id_type:
@@ -136,38 +133,15 @@ def _write_parquet(path: Path, rows: Iterator[OutputRow], notes: Notes, id_kinds
             for record in group:
                 if record["id"] is not None and (id_type is None or isinstance(record["id"], str)):
                     record["id"] = str(text_id(record["id"], notes)).encode(errors="backslashreplace").decode()
-                record |= {"outputs": strict_json(record["outputs"])} if record.get("outputs") else {}
+                record |= {name: KINDS[name].arrow_value(record[name]) for name in answers if record[name] is not None}
             writer.write_table(pyarrow.Table.from_pylist(group, schema))
             group = list(itertools.islice(records, _ROW_GROUP))
 
 
-def _schema(arrow: Any, names: Sequence[str], id_type: Any) -> Any:
-    """Stated, since the first rows may have no entity or box to infer it from."""
-    text, number, whole = arrow.string(), arrow.float64(), arrow.int64()
-
-    def records(**fields: object) -> object:
-        return arrow.list_(arrow.struct(fields))
-
-    types = {
-        "id": id_type or text,
-        "score": number,
-        "labels": records(label=text, score=number),
-        "spans": records(text=text, start=whole, end=whole, score=number, label=text),
-        "segments": records(text=text, start=number, end=number),
-        "boxes": records(label=text, score=number, **dict.fromkeys(("xmin", "ymin", "xmax", "ymax"), number)),
-        "vector": arrow.list_(arrow.float32()),
-        "vectors": arrow.list_(arrow.list_(arrow.float32())),
-        "sparse": arrow.map_(whole, arrow.float32()),
-        "new_tokens": whole,
-        "truncated": arrow.bool_(),
-    }
-    return arrow.schema([(name, types.get(name, text)) for name in names])
-
-
-def _write_array(path: Path, rows: Iterator[OutputRow], field: str) -> None:
+def _write_array(path: Path, rows: Iterator[OutputRow], kind: AnswerKind) -> None:
     """A row that failed is all NaN, so that the others keep their places."""
     first, rows = _first_prediction(rows)
-    missing, count = np.full(np.shape(getattr(first, field)), np.nan, "<f4"), 0
+    missing, count = np.full(np.shape(kind.of(first)), np.nan, "<f4"), 0
     with path.open("wb") as file:
 
         def write_header() -> None:  # NumPy pads it, so that the number of rows can grow in place
@@ -176,7 +150,7 @@ def _write_array(path: Path, rows: Iterator[OutputRow], field: str) -> None:
 
         write_header()
         for row in rows:
-            file.write((np.array(getattr(row.prediction, field), "<f4") if row.prediction else missing).tobytes())
+            file.write((np.array(kind.of(row.prediction), "<f4") if row.prediction else missing).tobytes())
             count += 1
         file.seek(0)
         write_header()

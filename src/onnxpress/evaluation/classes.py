@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.runtime.processors.processor import Answer, Processor
-from onnxpress.runtime.tasks.task import Metric
+from onnxpress.runtime.answer import Answer, Metric
+from onnxpress.runtime.processors.processor import Processor
 
 EVERY_CLASS = "each class by itself"  # the check's name
 _LEEWAY = 4  # a class may lose this many times the share that the budget allows to all of them together

@@ -10,16 +10,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxpress.answer_kinds import filled
 from onnxpress.evaluation.checks import CLOSE_DB, Trial, run_trials
 from onnxpress.evaluation.classes import EVERY_CLASS, lost_classes
 from onnxpress.evaluation.fidelity import LabelScorer, Reference
 from onnxpress.evaluation.sampling import AMOUNTS
 from onnxpress.evaluation.timing import take_turns, time_generating, timed
 from onnxpress.results import EXACT_DB, Check, Fidelity, Prediction, Speed
+from onnxpress.runtime.answer import Answer
 from onnxpress.runtime.clock import processor_time
 from onnxpress.runtime.generation.decoder import Generator
 from onnxpress.runtime.processors.generation import GeneratingProcessor
-from onnxpress.runtime.processors.processor import Answer, Processor
+from onnxpress.runtime.processors.processor import Processor
 from onnxpress.runtime.sample import Kind, Sample
 from onnxpress.runtime.tensors import Runner, Tensors, sqnr
 
@@ -41,7 +43,7 @@ class MovedSample:
     @property
     def changed(self) -> bool:
         """Whether the answer itself is another, and not only its score."""
-        return _answer(self.before) != _answer(self.after)
+        return any(kind.decision(value) != kind.decision(kind.of(self.after)) for kind, value in filled(self.before))
 
 
 @dataclass(frozen=True)
@@ -133,7 +135,7 @@ class Evaluator:
         return Check(_STEADINESS, passed, db, "" if passed else "an answer depends on its neighbours")
 
     def _alone_db(self, run: Runner, batched: Sequence[Answer]) -> float:
-        is_padded = self.processor.task.kind in (Kind.TEXT, Kind.PAIR) and not self.processor.generates
+        is_padded = self.processor.task.kind.is_text and not self.processor.generates
         samples = self.test.samples[: _STEADY_TEXTS if is_padded else _STEADY_SAMPLES]
         alone = self.processor.answers(run, samples, batch_size=1)
         return sqnr((answer.values for answer in batched[: len(alone)]), (answer.values for answer in alone))
@@ -165,12 +167,6 @@ def _holding_at_long_positions(trials: Sequence[Trial], checks: Sequence[Check])
     lost = [check for check, trial in telling.items() if trial.is_long and check.db is not None and check.db < floor]
     note = f"long positions are far less faithful than short ones, at {min(short, default=0):.0f} dB or more"
     return [dataclasses.replace(check, passed=False, note=note) if check in lost else check for check in checks]
-
-
-def _answer(prediction: Prediction) -> object:
-    spans = [(span.start, span.end, span.label) for span in prediction.spans or ()]
-    boxes = sorted(box.label for box in prediction.boxes or ())
-    return prediction.text, boxes, [label.label for label in (prediction.labels or ())[:1]], spans
 
 
 def _is_telling(trial: Trial) -> bool:

@@ -9,7 +9,8 @@ import numpy as np
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.results import Fidelity, Score
-from onnxpress.runtime.processors.processor import Answer, Processor
+from onnxpress.runtime.answer import Answer
+from onnxpress.runtime.processors.processor import Processor
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tensors import Array, Runner, sqnr
 

@@ -13,13 +13,15 @@ from pathlib import Path
 
 import numpy as np
 
+from onnxpress.answer_kinds import AnswerKind
+from onnxpress.call import Call
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.evaluation.library_cases import Case, library_cases
 from onnxpress.export.source import Library
 from onnxpress.results import Check, Prediction
 from onnxpress.runtime.media.audio import Recording
-from onnxpress.runtime.processors.processor import Call, Processor
-from onnxpress.runtime.sample import Kind, Sample
+from onnxpress.runtime.processors.processor import Processor
+from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tensors import Runner, sqnr
 
 Ask = Callable[[Sequence[object], Call], list[Prediction]]  # a bundle's predictions for raw inputs
@@ -52,7 +54,7 @@ def check_against(
 
 def _check_length_limit(library: Library, processor: Processor) -> Iterator[Check]:
     """A text that reaches a long limit takes too long to run, so the two limits are compared as numbers."""
-    if library.max_length is not None and processor.text_settings and processor.task.kind in (Kind.TEXT, Kind.PAIR):
+    if library.max_length is not None and processor.text_settings and processor.task.kind.is_text:
         ours, theirs = processor.text_settings.max_length, library.max_length
         note = "" if ours == theirs else f"the bundle cuts texts at {ours:,} tokens, and the library at {theirs:,}"
         yield Check("the length limit", ours == theirs, note=note)
@@ -66,6 +68,7 @@ def _check_cases(
     cases: Sequence[Case],
 ) -> list[Check]:
     checks, answered = [], list[tuple[Case, list[Prediction], list[Prediction]]]()
+    kind = processor.task.answer
     for case in cases:
         if case.why_not:
             checks.append(Check(case.name, None, note=case.why_not))
@@ -80,18 +83,19 @@ def _check_cases(
         except OnnxpressError as error:
             checks.append(Check(case.name, False, note=str(error)))
             continue
-        db = _closeness(library, case, theirs, ours)
+        db = _closeness(library, kind, case, theirs, ours)
         if db < library.least_db and case.call.batch_size > 1:  # the library's own answers may depend on padding
             theirs = _batched(library, case, original) or theirs
-            db = _closeness(library, case, theirs, ours)
+            db = _closeness(library, kind, case, theirs, ours)
         passed = db >= library.least_db
         checks.append(Check(case.name, passed, db, "" if passed else "the bundle prepares or reads them differently"))
         answered.append((case, theirs, ours))
-    return checks + [_check_file(library, name, open_file, answered) for name, open_file in files.items() if answered]
+    return checks + [_check_file(library, kind, name, opener, answered) for name, opener in files.items() if answered]
 
 
 def _check_file(
     library: Library,
+    kind: AnswerKind,
     precision: str,
     open_file: Callable[[], Ask],
     answered: Sequence[tuple[Case, list[Prediction], list[Prediction]]],
@@ -101,7 +105,9 @@ def _check_file(
         ask = open_file()
         for case, theirs, ours in answered:
             found = ask(list(map(_raw, case.samples)), case.call)
-            figures.append((_closeness(library, case, theirs, found), _closeness(library, case, ours, found)))
+            figures.append(
+                (_closeness(library, kind, case, theirs, found), _closeness(library, kind, case, ours, found))
+            )
     except OnnxpressError as error:
         return Check(name, False, note=str(error))
     # Two errors that are each just within the tolerance may add up to twice that, which is 6 dB.
@@ -125,29 +131,22 @@ def _raw(sample: Sample) -> object:
     return sample.text if sample.text_pair is None else (sample.text, sample.text_pair)
 
 
-def _closeness(library: Library, case: Case, expected: Sequence[Prediction], actual: Sequence[Prediction]) -> float:
+def _closeness(
+    library: Library, kind: AnswerKind, case: Case, expected: Sequence[Prediction], actual: Sequence[Prediction]
+) -> float:
     """The SQNR over the case's inputs. A label, a span or a text that one side lacks counts as zero there."""
     left, right = [], []
     for sample, theirs, ours in zip(case.samples, expected, actual, strict=True):
-        a, b = (_numbers(library.comparable(sample, prediction)) for prediction in (theirs, ours))
+        a, b = (_numbers(kind, library.comparable(sample, prediction)) for prediction in (theirs, ours))
         left.append(np.array([a.get(key, 0.0) for key in {**a, **b}]))
         right.append(np.array([b.get(key, 0.0) for key in {**a, **b}]))
     return sqnr(left, right)
 
 
-def _numbers(prediction: Prediction) -> dict[object, float]:
-    named: list[tuple[object, float]] = [(label.label, label.score) for label in prediction.labels or ()]
-    named += [((span.text, span.start, span.end, span.label), span.score) for span in prediction.spans or ()]
-    named += enumerate(prediction.vector or ())
-    named += (prediction.sparse or {}).items()
-    named += [((row, at), x) for row, vector in enumerate(prediction.vectors or ()) for at, x in enumerate(vector)]
-    for label, *numbers_of_box in map(dataclasses.astuple, prediction.boxes or ()):
-        named += [((label, at), number) for at, number in enumerate(numbers_of_box)]
-    named += [] if prediction.score is None or prediction.labels else [("score", prediction.score)]
-    named += [] if prediction.text is None else [(prediction.text, 1.0)]
+def _numbers(kind: AnswerKind, prediction: Prediction) -> dict[object, float]:
     seen: Counter[object] = Counter()
-    numbers = {}
-    for name, number in named:  # two classes or two tokens may be spelled alike
+    numbers: dict[object, float] = {}
+    for name, number in kind.numbers(kind.of(prediction)):  # two classes or two tokens may be spelled alike
         seen[name] += 1
         numbers[name, seen[name]] = float(number)
-    return dict(numbers.items())
+    return numbers

@@ -10,11 +10,12 @@ from pathlib import Path
 
 from PIL import ExifTags, Image
 
+from onnxpress.call import Call, Feature
 from onnxpress.data.built_in import built_in_samples
 from onnxpress.export.source import Library
 from onnxpress.runtime.media.audio import Recording, open_audio
 from onnxpress.runtime.media.images import open_image
-from onnxpress.runtime.processors.processor import Call, Processor
+from onnxpress.runtime.processors.processor import Processor
 from onnxpress.runtime.sample import Kind, Sample
 
 _SHORT_INPUTS, _NEW_TOKENS, _MOST_PROMPTS = 3, 6, 4
@@ -40,7 +41,7 @@ def library_cases(library: Library, processor: Processor, longest: int, scratch:
         return [processor.suited(library.suited(sample)) for sample in samples]
 
     short = suited(pool[:_SHORT_INPUTS])
-    if text is not None and kind in (Kind.TEXT, Kind.PAIR):
+    if text is not None and kind.is_text:
         short = suited([_fitted(sample, processor, text.max_length // 2) for sample in pool[:_SHORT_INPUTS]])
     elif kind is Kind.AUDIO:
         short = [_one_chunk(sample, processor) for sample in short]
@@ -53,7 +54,7 @@ def library_cases(library: Library, processor: Processor, longest: int, scratch:
         yield Case("the model's own length", prompt, dataclasses.replace(alone, max_new_tokens=None), why_not)
     if kind is Kind.IMAGE:
         yield Case("turned, grey and palette images", suited(_other_image_files(pool[0], scratch)), alone)
-    if text is None or kind not in (Kind.TEXT, Kind.PAIR):
+    if text is None or not kind.is_text:
         return
     if library.reads_long:
         words = itertools.cycle(word for sample in pool for word in (sample.text_pair or sample.text or "").split())
@@ -63,7 +64,7 @@ def library_cases(library: Library, processor: Processor, longest: int, scratch:
         is_uncut = library.max_length is None and processor.is_truncated(samples[0])
         why_not = f"the model names no length limit, and the bundle cuts texts at {text.max_length:,} tokens"
         yield Case("a long input", samples, alone, why_not if is_uncut else "")
-    if kind is Kind.TEXT and "query" in processor.options and library.takes_pairs:
+    if kind is Kind.TEXT and Feature.PAIRS in processor.features and library.takes_pairs:
         yield Case("a pair of texts", [Sample(short[0].text, short[1].text)], alone)
     for number, name in enumerate([name for name, prompt in text.prompts.items() if prompt][:_MOST_PROMPTS], 1):
         yield Case(f"named prompt {number}", short[:1], dataclasses.replace(alone, prompt_name=name))

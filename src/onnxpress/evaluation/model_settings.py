@@ -79,7 +79,7 @@ def _of_predictions(processor: Processor) -> Iterator[tuple[str, object]]:
     usual = ("sigmoid" if temperature else "identity") if is_ranker else "sigmoid" if processor.is_multi_label else None
     yield "activation", processor.settings.activation or usual
     yield "score temperature", temperature
-    yield "most weights or boxes kept", processor.settings.most_active
+    yield "most weights or scores kept", processor.settings.most_active
     if isinstance(processor, GeneratingProcessor):
         yield from ((f"generation: {name}", value) for name, value in dataclasses.asdict(processor.rules).items())
 

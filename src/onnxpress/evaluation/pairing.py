@@ -13,8 +13,9 @@ from onnxpress.evaluation.fidelity import LabelScorer, Reference
 from onnxpress.evaluation.model_settings import ModelSettings, differences
 from onnxpress.evaluation.telling_samples import variations
 from onnxpress.results import Check, Comparison, Fidelity
+from onnxpress.runtime.answer import Answer
 from onnxpress.runtime.processors.candidates import CandidatesProcessor
-from onnxpress.runtime.processors.processor import Answer, Processor
+from onnxpress.runtime.processors.processor import Processor
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tensors import Runner
 

@@ -25,7 +25,7 @@ class Variation:
 
 def variations(reference: Processor, candidate: Processor, samples: Sequence[Sample]) -> Iterator[Variation]:
     theirs, ours = reference.text_settings, candidate.text_settings
-    if theirs is None or ours is None or reference.task.kind not in (Kind.TEXT, Kind.PAIR):
+    if theirs is None or ours is None or not reference.task.kind.is_text:
         return
     for name in (name for name in theirs.prompts if theirs.prompts[name] != ours.prompts.get(name, ours.prefix)):
         prompts = (theirs.prompts[name], ours.prompts.get(name))

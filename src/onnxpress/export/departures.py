@@ -7,15 +7,14 @@ from pathlib import Path
 
 from onnxpress.export.sentence_folder import SentenceFolder, pooling_modes, read_sentence_folder
 from onnxpress.export.source import SourceOptions
-from onnxpress.runtime.sample import Kind
-from onnxpress.runtime.tasks.task import Task
+from onnxpress.runtime.processors.processor import Task
 
 
 def departures(options: SourceOptions, task: Task, folder: Path) -> tuple[str, ...]:
     """Each is a phrase that names an option. It quotes no prompt, and no path."""
     sentence = (
         read_sentence_folder(folder)
-        if task.kind in (Kind.TEXT, Kind.PAIR) and (options.pooling or options.prompts or options.prompt_name)
+        if task.kind.is_text and (options.pooling or options.prompts or options.prompt_name)
         else None
     )
     return tuple(_departures(options, sentence))

@@ -12,9 +12,9 @@ from onnxpress.export.sentence_folder import MODULES, MULTI_VECTOR, SPARSE, is_c
 from onnxpress.export.source import SourceOptions
 from onnxpress.json_files import read_settings
 from onnxpress.runtime import tasks
+from onnxpress.runtime.processors.processor import Task
 from onnxpress.runtime.sample import Kind
 from onnxpress.runtime.tasks import find_task
-from onnxpress.runtime.tasks.task import Task
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,9 @@ from onnxpress.graph.ports import InputSpec
 from onnxpress.json_files import write_json
 from onnxpress.runtime.bundle import open_processor
 from onnxpress.runtime.manifest import Manifest, hash_files, write_manifest
-from onnxpress.runtime.processors.processor import AnswerSettings, Processor
+from onnxpress.runtime.processors.model_files import AnswerSettings
+from onnxpress.runtime.processors.processor import Processor, Task
 from onnxpress.runtime.processors.tokenization import TextSettings
-from onnxpress.runtime.tasks.task import Task
 
 # text-embeddings-inference needs each by one of its two names, and refuses both at once.
 _SIZE_NAMES = {"hidden_size": "n_embd", "num_hidden_layers": "n_layer"}

@@ -29,11 +29,11 @@ from onnxpress.graph.ports import TEXT_INPUTS, input_specs, output_names
 from onnxpress.graph.reading import read_model
 from onnxpress.json_files import read_settings
 from onnxpress.runtime.padding import PADDINGS_KEY
-from onnxpress.runtime.processors.processor import AnswerSettings
+from onnxpress.runtime.processors.model_files import AnswerSettings
+from onnxpress.runtime.processors.processor import Task
 from onnxpress.runtime.processors.tokenization import NO_LIMIT, USUAL_MAX_LENGTH, TextSettings
 from onnxpress.runtime.sample import Kind
 from onnxpress.runtime.tasks import find_task
-from onnxpress.runtime.tasks.task import Task
 
 _COMPANIONS = {
     Kind.TEXT: ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
@@ -92,7 +92,7 @@ def open_onnx(options: SourceOptions, bundle: Path) -> Source:
 
     def export() -> Export:
         strip_traces(file.model)
-        # Other programs read these, for a detector's classes or a sampling rate, so only their paths go.
+        # Other programs read these, for class names or a sampling rate, so only their paths go.
         metadata = file.model.metadata_props
         metadata.update({key: without_paths(value) for key, value in metadata.items()})
         file.model.graph.name = without_paths(file.model.graph.name or "main")

@@ -7,6 +7,7 @@ import importlib
 import tempfile
 from pathlib import Path
 
+from onnxpress.call import Feature
 from onnxpress.errors import OnnxpressError, needing_the_full_install, unknown_choice
 from onnxpress.export.checkpoints.prompts import ranks_by_prompt
 from onnxpress.export.departures import departures
@@ -17,9 +18,8 @@ from onnxpress.export.onnx_file import open_onnx
 from onnxpress.export.refusals import refuse_unsupported
 from onnxpress.export.sentence_folder import MODULES, is_cross_encoder
 from onnxpress.export.source import POOLINGS, Source, SourceOptions
-from onnxpress.runtime.sample import Kind
+from onnxpress.runtime.processors.processor import Task
 from onnxpress.runtime.tasks import find_task
-from onnxpress.runtime.tasks.task import Task
 
 
 def open_source(options: SourceOptions, folder: Path | None = None) -> Source:
@@ -57,7 +57,7 @@ def _open_checkpoint(options: SourceOptions, tokenizer: Checkpoint | None, folde
         else detect_task(options, checkpoint.folder, checkpoint.config)
     )
     _refuse_idle_options(options, task, prompted)
-    if tokenizer is not None and not task.processor.generates and task.kind not in (Kind.TEXT, Kind.PAIR):
+    if tokenizer is not None and not task.processor.generates and not task.kind.is_text:
         raise OnnxpressError(f"{task.name} takes no tokenizer from elsewhere. Leave out --tokenizer.")
     name = "reranker" if prompted else "timm_models" if is_timm(checkpoint.config) else exporter_of(task).module
     if task.name == "text-classification" and is_cross_encoder(checkpoint.folder):
@@ -99,7 +99,7 @@ def _refuse_idle_options(options: SourceOptions, task: Task, prompted: bool) -> 
         prompted or exporter_of(task).module not in ("sentences", "sparse", "multi_vector")
     ):
         raise OnnxpressError("--prompts and --prompt-name are for embedders and cross-encoders. Leave them out.")
-    if options.language is not None and "language" not in task.processor.options:
+    if options.language is not None and Feature.LANGUAGES not in task.processor.features:
         raise OnnxpressError(f"{task.name} has no language to choose in this model. Leave out --language.")
     if (prompted and task.name != "text-ranking") or (not prompted and options.score_temperature is not None):
         raise OnnxpressError(

@@ -19,8 +19,8 @@ from onnxpress.export.hub import Checkpoint
 from onnxpress.export.image_settings import matching_settings, needs_torchvision, unchecked_settings
 from onnxpress.graph.ports import BATCH, InputSpec
 from onnxpress.json_files import read_json, read_settings
+from onnxpress.runtime.processors.processor import Task
 from onnxpress.runtime.processors.tokenization import NO_LIMIT, USUAL_MAX_LENGTH, TextSettings
-from onnxpress.runtime.tasks.task import Task
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.*", "*.model")
 

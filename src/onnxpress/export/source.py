@@ -8,11 +8,12 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxpress.call import Call
 from onnxpress.export.modules.request import ModuleOptions
 from onnxpress.graph.ports import InputSpec
 from onnxpress.results import Prediction
 from onnxpress.runtime.padding import Paddings
-from onnxpress.runtime.processors.processor import Call, Processor
+from onnxpress.runtime.processors.processor import Processor
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.shape_limits import ShapeLimit
 from onnxpress.runtime.tensors import Runner, Tensors

@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from onnxpress.call import Call, Feature
 from onnxpress.data.ids import kinds_of_id
 from onnxpress.data.inputs import InputRow, input_rows
 from onnxpress.data.outputs import OutputRow, writer_for
@@ -17,7 +18,6 @@ from onnxpress.errors import OnnxpressError
 from onnxpress.progress import Progress
 from onnxpress.results import Prediction, RunResult
 from onnxpress.runtime.model import Opened
-from onnxpress.runtime.processors.processor import Call
 from onnxpress.runtime.sample import Kind
 
 _TEXTS_AT_ONCE, _OTHERS_AT_ONCE = 512, 8  # enough texts that those of like length can share a batch
@@ -29,11 +29,11 @@ def run_in_bulk(
 ) -> RunResult:
     processor, notes = model.processor, list[str]()
     processor.refuse_idle_options(call)
-    writer_for(output, field := processor.task.usage.field)  # a wrong name is refused before the data is read
+    writer_for(output, processor.task.answer)  # a wrong name is refused before the data is read
     _refuse_replacing(output, model.bundle.folder, data)
 
     def rows(notes: list[str]) -> Iterator[InputRow]:
-        takes_pairs = "query" in processor.options and call.query is None and call.labels is None
+        takes_pairs = Feature.PAIRS in processor.features and call.query is None and call.labels is None
         kind = Kind.TEXT if processor.task.kind is Kind.PAIR and not takes_pairs else processor.task.kind
         return input_rows(data, kind, takes_pairs, columns, notes)
 
@@ -45,7 +45,7 @@ def run_in_bulk(
             id_kinds = kinds_of_id(row.id for row, _ in zip(rows([]), count, strict=False))
             total = next(count)
         answered = tally.counted(_answered(model, rows(notes), call, total, progress))
-        writer_for(output, field, id_kinds)(unfinished, answered, written)
+        writer_for(output, processor.task.answer, id_kinds)(unfinished, answered, written)
     failures, distinct_notes = tuple(tally.failures), tuple(dict.fromkeys([*notes, *written]))
     return RunResult(output, tally.rows, tally.failed, tally.truncated, failures, distinct_notes, tally.unfinished)
 
@@ -61,7 +61,7 @@ def _answered(
     model: Opened, rows: Iterator[InputRow], call: Call, total: int | None, progress: Progress
 ) -> Iterator[OutputRow]:
     processor, done = model.processor, 0
-    is_quick = processor.task.kind in (Kind.TEXT, Kind.PAIR) and not processor.generates
+    is_quick = processor.task.kind.is_text and not processor.generates
     while some := list(
         itertools.islice(rows, max(_TEXTS_AT_ONCE if is_quick else _OTHERS_AT_ONCE, call.batch_size * is_quick))
     ):

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 from onnxpress.arguments import ColumnNames, Names, PathLike, as_columns, as_path
+from onnxpress.call import Call, with_keywords
 from onnxpress.data.reading import Data
 from onnxpress.errors import OnnxpressError
 from onnxpress.pipeline.bulk import run_in_bulk
 from onnxpress.progress import Progress, silent
 from onnxpress.results import Prediction, RunResult
-from onnxpress.runtime.model import Input, call_of, open_model
-from onnxpress.runtime.processors.processor import OnText
+from onnxpress.runtime.model import Input, open_model
 
 
+@with_keywords
 def run(
     bundle: PathLike,
     inputs: Input | Iterable[Input] | None = None,
@@ -26,34 +26,13 @@ def run(
     provider: Names = (),
     threads: int | None = None,
     engine: str | None = None,
-    query: str | None = None,
-    labels: Names | None = None,
-    hypothesis_template: str | None = None,
-    multi_label: bool = False,
-    threshold: float | None = None,
-    batch_size: int = 32,
-    prompt_name: str | None = None,
-    language: str | None = None,
-    chat: bool = False,
-    system: str | None = None,
-    chat_template_kwargs: Mapping[str, Any] | str | None = None,
-    max_new_tokens: int | None = None,
-    num_beams: int | None = None,
-    temperature: float | None = None,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    min_p: float | None = None,
-    repetition_penalty: float | None = None,
-    stop: Names | None = None,
-    seed: int | None = None,
-    on_text: OnText | None = None,
+    call: Call,
     progress: Progress = silent,
 ) -> list[Prediction] | RunResult:
     """One prediction for each of `inputs`; or, with `data` and `output`, a file with a row for each of the data's.
 
     The other keywords are those of `load` and of the model that it returns. To call a model more than once, use `load`.
     """
-    call = call_of(locals())
     if (inputs is None) == (data is None):
         raise OnnxpressError("Give either some inputs, or a file of them with --data.")
     if (data is None) != (output is None) or (column and data is None):

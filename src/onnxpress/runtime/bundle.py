@@ -13,7 +13,8 @@ from onnxpress.precisions import default_file
 from onnxpress.runtime.fused.program import SUFFIX
 from onnxpress.runtime.generation.ports import encoder_beside
 from onnxpress.runtime.manifest import MANIFEST, Manifest, has_hash, read_manifest
-from onnxpress.runtime.processors.processor import ModelFiles, Processor
+from onnxpress.runtime.processors.model_files import ModelFiles
+from onnxpress.runtime.processors.processor import Processor
 from onnxpress.runtime.publishing import finish_publishing, is_publishing
 from onnxpress.runtime.tasks import find_task
 

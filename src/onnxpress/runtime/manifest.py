@@ -12,7 +12,7 @@ from typing import Any
 
 from onnxpress.disk.files import way_out
 from onnxpress.errors import OnnxpressError, first_line
-from onnxpress.runtime.processors.processor import AnswerSettings
+from onnxpress.runtime.processors.model_files import AnswerSettings
 from onnxpress.runtime.processors.tokenization import TextSettings
 from onnxpress.runtime.shape_limits import ShapeLimit
 

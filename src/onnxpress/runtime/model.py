@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import os
 import shutil
@@ -16,14 +15,15 @@ from typing import Any
 import numpy as np
 from PIL.Image import Image
 
-from onnxpress.arguments import Names, PathLike, as_json_object, as_names, as_path, as_patterns, as_providers
+from onnxpress.arguments import Names, PathLike, as_path, as_providers
+from onnxpress.call import Call, Feature, keywords_of
 from onnxpress.errors import OnnxpressError
 from onnxpress.results import Prediction
 from onnxpress.runtime.bundle import Bundle, open_bundle, read_one_version
 from onnxpress.runtime.engines import FUSED, ONNX_RUNTIME, EngineChoice, choose_engine, why_distrusted, without_kernels
 from onnxpress.runtime.manifest import MANIFEST
 from onnxpress.runtime.opening import open_file
-from onnxpress.runtime.processors.processor import Call, OnText, Processor
+from onnxpress.runtime.processors.processor import Processor
 from onnxpress.runtime.providers import CPU_PROVIDER, find_provider
 from onnxpress.runtime.references import is_reference
 from onnxpress.runtime.shape_limits import LimitedEngine
@@ -32,13 +32,6 @@ from onnxpress.runtime.tensors import Array, Engine, Runner
 Conversation = Sequence[Mapping[str, str]]
 Input = str | tuple[str, str] | os.PathLike[str] | Image | bytes | Mapping[str, Any] | Conversation
 _EMBEDDED_AT_ONCE = 1024
-_CONVERSIONS: dict[str, Callable[[Any], object]] = {
-    "labels": as_names,
-    "stop": as_patterns,
-    "chat": bool,
-    "multi_label": bool,
-    "chat_template_kwargs": functools.partial(as_json_object, flag="--chat-template-kwargs"),
-}
 
 
 @dataclass(frozen=True)
@@ -103,46 +96,14 @@ class Model:
         self._folder = self._opened.bundle.folder.absolute()
         self.task, self.precision = self._opened.bundle.manifest.task, self._opened.precision
 
-    def __call__(
-        self,
-        inputs: Input | Iterable[Input],
-        *,
-        query: str | None = None,
-        labels: Names | None = None,
-        hypothesis_template: str | None = None,
-        multi_label: bool = False,
-        threshold: float | None = None,
-        batch_size: int = 32,
-        prompt_name: str | None = None,
-        language: str | None = None,
-        chat: bool = False,
-        system: str | None = None,
-        chat_template_kwargs: Mapping[str, Any] | str | None = None,
-        max_new_tokens: int | None = None,
-        num_beams: int | None = None,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        min_p: float | None = None,
-        repetition_penalty: float | None = None,
-        stop: Names | None = None,
-        seed: int | None = None,
-        on_text: OnText | None = None,
-    ) -> list[Prediction]:
+    @keywords_of(Call)
+    def __call__(self, inputs: Input | Iterable[Input], call: Call) -> list[Prediction]:
         """One prediction for each input, in order.
 
         An input is a text, a tuple of two texts, a list of messages, a mapping of arrays, an image, or a recording as
         {"array": ..., "sampling_rate": ...}. Images and recordings may also be paths, or their files' bytes.
-
-        With `query`, each text is paired with it: a document to rank, or a context in which to find its answer.
-        `labels` are a zero-shot classifier's candidates, and `threshold` is the least score of a detector's boxes.
-        `prompt_name` chooses one of an embedder's or a ranker's prompts, and `language` is the one spoken.
-
-        The rest are for a model that generates, and default to its generation_config.json. With `chat`, `system`
-        or `chat_template_kwargs`, a text is a message for it to answer. `on_text` gets an input's number and each
-        piece of its text as it comes.
         """
-        return self._opened.processor(self._opened.run, inputs, call_of(locals()))
+        return self._opened.processor(self._opened.run, inputs, call)
 
     def forward(self, feed: Mapping[str, Any]) -> dict[str, Array]:
         """The graph's outputs by name, for its input arrays by name. Nothing is tokenized or decoded."""
@@ -152,15 +113,18 @@ class Model:
             raise OnnxpressError(f"{self.task} runs its graph a token at a time. Call the model instead.")
         return dict(self._opened.run(feed))
 
-    def embed(self, inputs: Input | Iterable[Input], *, batch_size: int = 32, prompt_name: str | None = None) -> Array:
+    @keywords_of(Call, [Feature.PROMPTS])
+    def embed(self, inputs: Input | Iterable[Input], call: Call) -> Array:
         """An embedder's vectors, as one float32 array of [inputs, width]."""
-        processor, call = self._opened.processor, Call(batch_size=batch_size, prompt_name=prompt_name)
-        if processor.task.usage.field != "vector":
+        processor = self._opened.processor
+        if not processor.task.pools:
             raise OnnxpressError(f"{self.task} gives no vector for an input. Call the model instead.")
         processor.refuse_idle_options(call)
         items, parts = iter(processor.items(inputs, call)), []
         while some := list(itertools.islice(items, _EMBEDDED_AT_ONCE)):
-            answers = processor.answers(self._opened.run, [processor.sample(item, call) for item in some], batch_size)
+            answers = processor.answers(
+                self._opened.run, [processor.sample(item, call) for item in some], call.batch_size
+            )
             parts.append(np.stack([answer.values for answer in answers]))
         return np.concatenate(parts) if parts else np.zeros((0, 0), np.float32)
 
@@ -176,15 +140,6 @@ class Model:
         bundle.refuse_damaged(names)
         files = {name: (self._folder / name).read_bytes() for name in (*names, MANIFEST)}
         return _unpickled, (files, self.precision, self._provider, self._threads, self._asked_engine)
-
-
-def call_of(keywords: Mapping[str, Any]) -> Call:
-    """From those of a function's arguments that are named as the fields of `Call`."""
-    given = {name: value for name, value in keywords.items() if name in Call.__dataclass_fields__}
-    for name, convert in _CONVERSIONS.items():
-        if given.get(name) is not None:
-            given[name] = convert(given[name])
-    return Call(**given)
 
 
 def _is_setting(name: str) -> bool:

@@ -14,9 +14,9 @@ import numpy as np
 
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.json_files import write_json
+from onnxpress.runtime.answer import Answer
 from onnxpress.runtime.media.audio import Recording, open_audio
 from onnxpress.runtime.media.images import open_image
-from onnxpress.runtime.processors.processor import Answer
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tensors import Array
 

@@ -26,6 +26,10 @@ class Kind(enum.Enum):
     AUDIO = "audio"
     FEED = "feed"  # the graph's inputs themselves
 
+    @property
+    def is_text(self) -> bool:
+        return self in (Kind.TEXT, Kind.PAIR)
+
 
 @dataclass(frozen=True)
 class Columns:

@@ -13,9 +13,10 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
+from onnxpress.call import OPTIONS
 from onnxpress.errors import OnnxpressError
 from onnxpress.runtime.model import Opened
-from onnxpress.runtime.processors.processor import Call, Processor
+from onnxpress.runtime.processors.processor import Processor
 from onnxpress.service import chat, embeddings, predicting, reranking, transcriptions
 from onnxpress.service.docs import add_docs
 from onnxpress.service.gate import Gate
@@ -112,7 +113,8 @@ def _facts(model: Opened, routes: list[str], limits: Limits, metrics: Metrics, v
 def _inputs(processor: Processor) -> dict[str, object]:
     text = processor.text_settings
     lengths = {"max_input_length": text.max_length, "prompts": list(text.prompts)} if text else {}
-    return {**lengths, "labels": processor.labels, "options": processor.options}
+    options = [name for name, option in OPTIONS.items() if option.feature in processor.features]
+    return {**lengths, "labels": processor.labels, "options": options}
 
 
 def _with_field_names(message: str, path: str) -> str:
@@ -120,7 +122,7 @@ def _with_field_names(message: str, path: str) -> str:
 
     def as_field(flag: re.Match[str]) -> str:
         name = flag[1].replace("-", "_")
-        if name not in Call.__dataclass_fields__:
+        if name not in OPTIONS:
             return flag[0]
         return f"`{'max_tokens' if name == 'max_new_tokens' and path.endswith('/completions') else name}`"
 

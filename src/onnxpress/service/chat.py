@@ -14,11 +14,11 @@ from fastapi import APIRouter
 from pydantic import Field
 from starlette.responses import Response, StreamingResponse
 
+from onnxpress.call import Call
 from onnxpress.errors import OnnxpressError
 from onnxpress.results import Prediction
 from onnxpress.runtime.processors.chat import ChatTemplate
 from onnxpress.runtime.processors.generation import GeneratingProcessor
-from onnxpress.runtime.processors.processor import Call
 from onnxpress.service.bodies import Body, Items, ModelName, json_response
 from onnxpress.service.pool import Answered, Pool
 

@@ -11,9 +11,9 @@ from fastapi import APIRouter
 from pydantic import Field
 from starlette.responses import Response
 
+from onnxpress.call import Call
 from onnxpress.errors import OnnxpressError
 from onnxpress.results import Prediction
-from onnxpress.runtime.processors.processor import Call
 from onnxpress.runtime.tasks.scoring import unit
 from onnxpress.service.bodies import Body, Items, ModelName, json_bytes, json_list_response
 from onnxpress.service.pool import Pool

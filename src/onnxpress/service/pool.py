@@ -12,9 +12,10 @@ from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from onnxpress.call import Call
 from onnxpress.errors import OnnxpressError
 from onnxpress.results import Prediction
-from onnxpress.runtime.processors.processor import Call, Processor
+from onnxpress.runtime.processors.processor import Processor
 from onnxpress.runtime.processors.text import MAX_TOKENS
 from onnxpress.runtime.sample import Kind, Sample
 from onnxpress.runtime.tensors import Runner

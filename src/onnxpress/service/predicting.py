@@ -9,43 +9,30 @@ from typing import Any
 
 import numpy as np
 from fastapi import APIRouter
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, create_model
 from starlette.responses import Response
 
+from onnxpress.call import DEFAULTS, OPTIONS, TYPES, Call
 from onnxpress.errors import OnnxpressError
 from onnxpress.results import Prediction
-from onnxpress.runtime.processors.processor import Call
 from onnxpress.runtime.sample import Kind
 from onnxpress.service.bodies import Items, json_bytes, json_list_response
 from onnxpress.service.pool import Pool
 
 
-class PredictRequest(BaseModel):
-    """Each option is the keyword of that name in Python."""
-
+class _Inputs(BaseModel):
     model_config = ConfigDict(extra="forbid")  # a misspelt option would otherwise be ignored
     inputs: str | dict[str, Any] | Items[str | dict[str, Any] | Items[str] | Items[dict[str, str]]] = Field(
         description="One input or a list: a text, a pair of texts, a conversation, a file as base64, or named arrays."
     )
-    query: str | None = None
-    labels: tuple[str, ...] | None = None
-    hypothesis_template: str | None = None
-    multi_label: bool = False
-    threshold: float | None = None
-    prompt_name: str | None = None
-    language: str | None = None
-    chat: bool = False
-    system: str | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    max_new_tokens: int | None = None
-    num_beams: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    stop: tuple[str, ...] | None = None
-    seed: int | None = None
+
+
+_FIELDS: dict[str, Any] = {
+    name: (TYPES[name], Field(DEFAULTS[name], description=option.help))
+    for name, option in OPTIONS.items()
+    if option.is_served
+}
+PredictRequest: Any = create_model("PredictRequest", __base__=_Inputs, **_FIELDS)
 
 
 class PredictResponse(BaseModel):
@@ -62,7 +49,7 @@ def routes(pool: Pool, name: str) -> APIRouter:
         is_one = not isinstance(inputs, list) or pool.processor.is_one_input(inputs, call)
         given = [inputs] if is_one else inputs
         pool.limits.refuse_many_inputs(len(given))
-        is_text = kind in (Kind.TEXT, Kind.PAIR)
+        is_text = kind.is_text
         items = list(given) if is_text else await asyncio.to_thread(lambda: [_decoded(item, kind) for item in given])
         return json_list_response("predictions", (await pool.answer(items, call, json_bytes)).parts)
 

@@ -10,8 +10,8 @@ from fastapi import APIRouter
 from pydantic import Field
 from starlette.responses import Response
 
+from onnxpress.call import Call
 from onnxpress.errors import OnnxpressError
-from onnxpress.runtime.processors.processor import Call
 from onnxpress.runtime.processors.text import TextProcessor
 from onnxpress.runtime.tasks.scoring import sigmoid
 from onnxpress.runtime.tasks.text_ranking import logit_of

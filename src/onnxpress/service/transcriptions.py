@@ -9,9 +9,9 @@ from fastapi import APIRouter, Form, UploadFile
 from pydantic import Field
 from starlette.responses import PlainTextResponse, Response
 
+from onnxpress.call import Call
 from onnxpress.errors import OnnxpressError
 from onnxpress.results import Segment
-from onnxpress.runtime.processors.processor import Call
 from onnxpress.service.bodies import Body, ModelName, json_response
 from onnxpress.service.pool import Pool
 

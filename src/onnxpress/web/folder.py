@@ -15,7 +15,7 @@ from onnxpress.json_files import read_settings, write_json
 from onnxpress.precisions import find_precision
 from onnxpress.results import BuildResult, FileReport
 from onnxpress.runtime.manifest import PAGE, SCRIPTS
-from onnxpress.runtime.processors.processor import AnswerSettings
+from onnxpress.runtime.processors.model_files import AnswerSettings
 from onnxpress.runtime.processors.tokenization import TextSettings
 from onnxpress.web.engines import DTYPES, WASM, WEBGPU, best_precision, is_for_webgpu, pipeline_name
 from onnxpress.web.memory import wasm_objection

@@ -9,11 +9,12 @@ import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from onnxpress.call import Call
 from onnxpress.errors import OnnxpressError
 from onnxpress.results import Check
 from onnxpress.runtime.manifest import SCRIPTS
 from onnxpress.runtime.processors.generation import DecoderProcessor
-from onnxpress.runtime.processors.processor import Call, Processor
+from onnxpress.runtime.processors.processor import Processor
 from onnxpress.runtime.processors.text import TextProcessor
 from onnxpress.runtime.processors.tokenization import POOLING_MASK, valid_text
 from onnxpress.runtime.processors.windows import WindowedProcessor
@@ -36,7 +37,7 @@ def check_page_tokens(
 ) -> list[Check]:
     """`files` are the bundle's, by their paths in it. There is no check for a page that takes no text."""
     settings = processor.text_settings
-    takes_text = processor.task.kind in (Kind.TEXT, Kind.PAIR) or isinstance(processor, ZeroShotProcessor)
+    takes_text = processor.task.kind.is_text or isinstance(processor, ZeroShotProcessor)
     if settings is None or not takes_text or pipeline_name(processor.task.name) is None:
         return []
     if _SCRIPT not in files:

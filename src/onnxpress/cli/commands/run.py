@@ -16,9 +16,8 @@ from onnxpress.cli.display import keywords_of, show, showing_progress
 from onnxpress.cli.generated_text import TextPrinter, print_cuts, print_segments
 from onnxpress.errors import OnnxpressError
 
-_OWN = "the model's own"
 
-
+@shared.with_call_flags
 def run(
     context: Context,
     bundle: Annotated[Path, Argument(help="A folder that build wrote.")],
@@ -31,45 +30,18 @@ def run(
         Path | None, Option("--output", "-o", help="For --data: a .jsonl, .csv, .parquet or .npy file to write.")
     ] = None,
     column: shared.Columns = None,
-    query: Annotated[
-        str | None, Option("--query", "--question", help="The first text of each pair; the inputs are the second.")
-    ] = None,
-    labels: Annotated[str | None, Option(metavar="A,B", help="Candidates for a zero-shot classifier.")] = None,
-    hypothesis_template: Annotated[
-        str | None, Option(help="What each candidate is put into.", show_default="This example is {}.")
-    ] = None,
-    multi_label: Annotated[bool, Option("--multi-label", help="Score each candidate by itself.")] = False,
-    threshold: Annotated[float | None, Option(help="The least score of a box.", show_default="0.5")] = None,
     draw: Annotated[
-        Path | None, Option(help="Draw the boxes on a copy of the image: its file, or a folder for several.")
+        Path | None, Option(help="Draw what was found on a copy of the image: its file, or a folder for several.")
     ] = None,
     precision: shared.BundlePrecision = None,
     provider: shared.Providers = None,
     engine: shared.Engine = None,
     threads: shared.Threads = None,
-    batch_size: Annotated[int, Option(help="The most inputs in one call.")] = 32,
-    prompt_name: Annotated[str | None, Option(help="One of the model's named prompts, such as query.")] = None,
-    language: Annotated[str | None, Option(help="The language spoken, such as de.", show_default="detected")] = None,
     timestamps: Annotated[
         bool, Option("--timestamps", help="Print each chunk of a transcript with its times.")
     ] = False,
-    chat: Annotated[bool, Option("--chat", help="Put each text into the model's chat template.")] = False,
-    system: Annotated[str | None, Option(help="A system prompt. It implies --chat.")] = None,
-    chat_template_kwargs: Annotated[
-        str | None, Option(metavar="JSON", help='For the chat template, as in {"enable_thinking": false}.')
-    ] = None,
-    max_new_tokens: Annotated[int | None, Option(help="The most tokens to generate.", show_default=_OWN)] = None,
-    num_beams: Annotated[int | None, Option(help="The width of the beam search; 1 is none.", show_default=_OWN)] = None,
-    temperature: Annotated[float | None, Option(help="0 always takes the likeliest token.", show_default=_OWN)] = None,
-    top_k: Annotated[int | None, Option(help="Sample among so many tokens; 0 is all.", show_default=_OWN)] = None,
-    top_p: Annotated[float | None, Option(help="Sample among tokens with this share.", show_default=_OWN)] = None,
-    min_p: Annotated[
-        float | None, Option(help="Sample among tokens at least this likely, relative to the best.", show_default=_OWN)
-    ] = None,
-    repetition_penalty: Annotated[float | None, Option(help="1 is none.", show_default=_OWN)] = None,
-    stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End the text before this. Repeatable.")] = None,
-    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
     as_json: shared.Json = False,
+    **call: Any,
 ) -> None:
     """Run a bundle on texts, images or recordings, or on every row of a data file."""
     keywords = {k: v for k, v in keywords_of(context).items() if k not in ("inputs", "timestamps", "draw")}
@@ -80,15 +52,15 @@ def run(
             result: Any = onnxpress.run(**keywords, progress=progress)
         show(result, as_json)
         raise Exit(1 if result.failed else 0)
-    _refuse_files_as_texts(bundle, [] if inputs == ["-"] else inputs, query)
+    _refuse_files_as_texts(bundle, [] if inputs == ["-"] else inputs, call["query"])
     if inputs == ["-"]:
         inputs = shared.parse_lines(sys.stdin.buffer.read())
     printer = TextPrinter(inputs)
     predictions: Any = onnxpress.run(inputs=inputs, **keywords, on_text=None if as_json or timestamps else printer)
     if draw is not None:
-        from onnxpress.cli.drawing import draw_boxes  # only now, so that --help loads no Pillow
+        from onnxpress.cli.drawing import draw_answers  # only now, so that --help loads no Pillow
 
-        draw_boxes(inputs, predictions, draw)
+        draw_answers(inputs, predictions, draw)
     if as_json or not (timestamps or printer.has_printed):
         show(predictions, as_json, inputs)
         return
@@ -118,10 +90,9 @@ def _refuse_files_as_texts(bundle: Path, inputs: list[str], query: str | None) -
 
 def _takes_texts(bundle: Path) -> bool:
     from onnxpress.runtime.bundle import open_bundle  # only now, so that --help loads no NumPy
-    from onnxpress.runtime.sample import Kind
     from onnxpress.runtime.tasks import find_task
 
-    return find_task(open_bundle(bundle.expanduser()).manifest.task).kind in (Kind.TEXT, Kind.PAIR)
+    return find_task(open_bundle(bundle.expanduser()).manifest.task).kind.is_text
 
 
 def _names_a_file(argument: str) -> bool:

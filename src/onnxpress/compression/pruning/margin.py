@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from onnxpress.evaluation.classes import lost_classes
 from onnxpress.evaluation.fidelity import Reference
-from onnxpress.runtime.processors.processor import Answer
+from onnxpress.runtime.answer import Answer
 
 _FOLDS, _ONE_SIDED_95 = 10, 1.645
 _MOST_DB, _STEP_DB = 12, 0.25

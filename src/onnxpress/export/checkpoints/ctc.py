@@ -14,8 +14,7 @@ from onnxpress.export.checkpoints import speech
 from onnxpress.export.hub import Checkpoint
 from onnxpress.export.preprocessors import load_processor
 from onnxpress.export.source import Source
-from onnxpress.runtime.processors.processor import Processor
-from onnxpress.runtime.tasks.task import Task
+from onnxpress.runtime.processors.processor import Processor, Task
 
 
 def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:

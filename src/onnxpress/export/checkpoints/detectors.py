@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import transformers
 
+from onnxpress.call import Call
 from onnxpress.errors import OnnxpressError
 from onnxpress.export.checkpoints.heads import Named
 from onnxpress.export.checkpoints.loading import Loaded, load_model
@@ -25,10 +26,10 @@ from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.graph.ports import BATCH, InputSpec
 from onnxpress.results import Box, Prediction
 from onnxpress.runtime.processors.image import dummy_image
-from onnxpress.runtime.processors.processor import AnswerSettings, Call, Processor
+from onnxpress.runtime.processors.model_files import AnswerSettings
+from onnxpress.runtime.processors.processor import Processor, Task
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tasks.object_detection import SIDE_MULTIPLE, WholeImageTransform
-from onnxpress.runtime.tasks.task import Task
 from onnxpress.runtime.tensors import Runner, Tensors
 
 _PROBES = ((401, 97), (190, 333), (301, 223))  # the first is traced, and is small once it is resized

@@ -21,8 +21,8 @@ from onnxpress.export.source import Source
 from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.graph.ports import BATCH, LENGTH, InputSpec
 from onnxpress.runtime.processors.candidates import default_candidates
+from onnxpress.runtime.processors.processor import Task
 from onnxpress.runtime.processors.tokenization import TextSettings
-from onnxpress.runtime.tasks.task import Task
 from onnxpress.runtime.tasks.zero_shot_image_classification import ZeroShotProcessor
 from onnxpress.runtime.tensors import Tensors
 

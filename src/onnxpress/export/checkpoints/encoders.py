@@ -20,9 +20,9 @@ from onnxpress.export.preprocessors import image_preprocessor, text_preprocessor
 from onnxpress.export.source import Source
 from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.graph.ports import BATCH, LENGTH, InputSpec
+from onnxpress.runtime.processors.processor import Task
 from onnxpress.runtime.sample import Kind
 from onnxpress.runtime.tasks import image_feature_extraction
-from onnxpress.runtime.tasks.task import Task
 from onnxpress.runtime.tensors import Array, Tensors
 
 _TRACED_LENGTHS = {BATCH: 3, LENGTH: 7}

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from onnxpress.call import Call
 from onnxpress.errors import OnnxpressError
 from onnxpress.export.checkpoints.encoders import text_inputs, traced_example
 from onnxpress.export.checkpoints.heads import task_head
@@ -21,9 +22,9 @@ from onnxpress.export.source import Library, Source
 from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.results import Label, Prediction
 from onnxpress.runtime.processors.candidates import default_candidates
-from onnxpress.runtime.processors.processor import AnswerSettings, Call
+from onnxpress.runtime.processors.model_files import AnswerSettings
+from onnxpress.runtime.processors.processor import Task
 from onnxpress.runtime.sample import Sample
-from onnxpress.runtime.tasks.task import Task
 from onnxpress.runtime.tasks.zero_shot_classification import TEMPLATE, entailment_class
 
 _FURTHER_CALLS = {

@@ -26,10 +26,10 @@ from onnxpress.graph.ports import InputSpec
 from onnxpress.json_files import write_json
 from onnxpress.runtime.generation.ports import DECODER_IDS, ENCODER_MASK, ENCODER_OUTPUT, ENCODER_STATES
 from onnxpress.runtime.processors.chat import ChatTemplate
-from onnxpress.runtime.processors.processor import AnswerSettings
+from onnxpress.runtime.processors.model_files import AnswerSettings
+from onnxpress.runtime.processors.processor import Task
 from onnxpress.runtime.processors.tokenization import TextSettings
 from onnxpress.runtime.sample import Kind
-from onnxpress.runtime.tasks.task import Task
 
 _SHORTENED = "Past {:,} tokens this model changes its position angles, which a cache cannot follow. `run` stops there."
 # Each with the value at which it is off.

@@ -23,8 +23,7 @@ from onnxpress.export.libraries.pipelines import pipeline_library
 from onnxpress.export.preprocessors import has_tokenizer
 from onnxpress.export.source import DEFAULT_OPSET, Export, Source
 from onnxpress.export.tracing.runner import TorchRunner, check_opset
-from onnxpress.runtime.processors.processor import Processor
-from onnxpress.runtime.tasks.task import Task
+from onnxpress.runtime.processors.processor import Processor, Task
 from onnxpress.runtime.tensors import Runner, Tensors
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from onnxpress.call import Call
 from onnxpress.errors import OnnxpressError
 from onnxpress.export.checkpoints.encoders import as_source, text_inputs
 from onnxpress.export.checkpoints.loading import Loaded, load_model
@@ -23,11 +24,10 @@ from onnxpress.export.source import Library, Source
 from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.json_files import write_json
 from onnxpress.results import Prediction
-from onnxpress.runtime.processors.processor import Call
+from onnxpress.runtime.processors.processor import Task
 from onnxpress.runtime.processors.tokenization import TextSettings
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tasks.multi_vector_embedding import DOCUMENT, QUERY, ROLES, Role
-from onnxpress.runtime.tasks.task import Task
 from onnxpress.runtime.tensors import Runner
 
 _MASK = "MultiVectorMask"

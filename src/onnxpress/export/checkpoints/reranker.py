@@ -16,7 +16,7 @@ from onnxpress.export.hub import Checkpoint
 from onnxpress.export.preprocessors import load_tokenizer, text_preprocessor
 from onnxpress.export.source import Source
 from onnxpress.export.tracing.runner import TorchRunner
-from onnxpress.runtime.tasks.task import Task
+from onnxpress.runtime.processors.processor import Task
 
 
 def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:

@@ -31,10 +31,10 @@ from onnxpress.export.sentence_folder import (
 from onnxpress.export.source import Source
 from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.graph.ports import BATCH, LENGTH, InputSpec
-from onnxpress.runtime.processors.processor import AnswerSettings
+from onnxpress.runtime.processors.model_files import AnswerSettings
+from onnxpress.runtime.processors.processor import Task
 from onnxpress.runtime.processors.tokenization import POOLING_MASK
 from onnxpress.runtime.tasks import feature_extraction, text_ranking
-from onnxpress.runtime.tasks.task import Task
 
 POOLING_INPUT = InputSpec(POOLING_MASK, np.dtype(np.int64), (BATCH, LENGTH))
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from onnxpress.call import Call
 from onnxpress.errors import OnnxpressError
 from onnxpress.export.checkpoints.encoders import as_source, text_inputs
 from onnxpress.export.checkpoints.loading import Loaded, load_model
@@ -21,9 +22,9 @@ from onnxpress.export.sentence_folder import SPARSE, read_sentence_folder, with_
 from onnxpress.export.source import Library, Source
 from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.results import Prediction
-from onnxpress.runtime.processors.processor import AnswerSettings, Call
+from onnxpress.runtime.processors.model_files import AnswerSettings
+from onnxpress.runtime.processors.processor import Task
 from onnxpress.runtime.sample import Sample
-from onnxpress.runtime.tasks.task import Task
 from onnxpress.runtime.tensors import Runner
 
 

@@ -20,8 +20,8 @@ from onnxpress.export.source import Source
 from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.graph.ports import BATCH, LENGTH, InputSpec
 from onnxpress.runtime.processors.audio import FeatureExtractor, noise
+from onnxpress.runtime.processors.processor import Task
 from onnxpress.runtime.sample import Sample
-from onnxpress.runtime.tasks.task import Task
 
 _SAME_FEATURES = 1e-3  # a spectrogram in fp32 and one in fp64 differ by less
 _TRACED_ROWS, _TRACED_SECONDS = 3, 0.53

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from onnxpress.call import Call
 from onnxpress.errors import OnnxpressError, quiet
 from onnxpress.export.checkpoints.encoders import traced_example
 from onnxpress.export.checkpoints.heads import Named
@@ -26,11 +27,10 @@ from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.graph.ports import BATCH, InputSpec
 from onnxpress.results import Label, Prediction
 from onnxpress.runtime.processors.image import ROUND_CROP
-from onnxpress.runtime.processors.processor import Call, Processor
+from onnxpress.runtime.processors.processor import Processor, Task
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tasks import image_classification, image_feature_extraction
 from onnxpress.runtime.tasks.scoring import TOP_LABELS
-from onnxpress.runtime.tasks.task import Task
 from onnxpress.runtime.tensors import Runner
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import transformers
 
+from onnxpress.call import Call
 from onnxpress.export.checkpoints.loading import Loaded
 from onnxpress.export.checkpoints.torch_generator import TorchGenerator
 from onnxpress.export.libraries.pipelines import waveform
@@ -16,7 +17,6 @@ from onnxpress.export.libraries.raw_inputs import library_image, library_tokeniz
 from onnxpress.export.preprocessors import load_processor
 from onnxpress.export.source import Library
 from onnxpress.results import Prediction
-from onnxpress.runtime.processors.processor import Call
 from onnxpress.runtime.sample import Kind, Sample
 from onnxpress.runtime.tensors import Runner
 

@@ -12,13 +12,14 @@ import numpy as np
 import torch
 import transformers
 
+from onnxpress.call import Call
 from onnxpress.export.libraries.preprocessing import image_library, image_tolerance, library_image_processor
 from onnxpress.export.libraries.raw_inputs import library_image, library_tokenizer, stated_length
 from onnxpress.export.preprocessors import load_processor
 from onnxpress.export.source import Library
 from onnxpress.results import Label, Prediction, Span
 from onnxpress.runtime.media.audio import open_audio
-from onnxpress.runtime.processors.processor import Call, Processor
+from onnxpress.runtime.processors.processor import Processor
 from onnxpress.runtime.processors.truncation import window_overlap
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tasks.scoring import TOP_LABELS

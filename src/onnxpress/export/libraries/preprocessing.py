@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import transformers
 
+from onnxpress.call import Call
 from onnxpress.export.hub import Checkpoint
 from onnxpress.export.image_settings import needs_torchvision
 from onnxpress.export.libraries.raw_inputs import library_image, stated_length
@@ -15,7 +16,7 @@ from onnxpress.export.preprocessors import load_processor
 from onnxpress.export.source import Library
 from onnxpress.results import Prediction
 from onnxpress.runtime.processors.image import ImageProcessor, dummy_image
-from onnxpress.runtime.processors.processor import Batch, Call, Processor
+from onnxpress.runtime.processors.processor import Batch, Processor
 from onnxpress.runtime.processors.tokenization import POOLING_MASK
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tensors import Array, Runner, sqnr

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from onnxpress.call import Call
 from onnxpress.export.checkpoints.heads import is_causal
 from onnxpress.export.checkpoints.loading import Loaded
 from onnxpress.export.checkpoints.safetensors_index import stored_floats
@@ -19,7 +20,7 @@ from onnxpress.export.preprocessors import has_tokenizer, load_tokenizer
 from onnxpress.export.sentence_folder import CROSS_ENCODER, DENSE, MODULES, SentenceFolder
 from onnxpress.export.source import Library
 from onnxpress.results import Label, Prediction
-from onnxpress.runtime.processors.processor import Call, Processor
+from onnxpress.runtime.processors.processor import Processor
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tasks import feature_extraction, text_ranking
 from onnxpress.runtime.tensors import Runner

@@ -17,9 +17,9 @@ from onnxpress.export.modules.request import ModuleOptions
 from onnxpress.export.modules.working_copy import transformers_within
 from onnxpress.export.preprocessors import image_preprocessor, load_tokenizer, position_limit, tokenizer_preprocessor
 from onnxpress.graph.ports import TEXT_INPUTS, InputSpec
+from onnxpress.runtime.processors.processor import Task
 from onnxpress.runtime.processors.tokenization import USUAL_MAX_LENGTH
 from onnxpress.runtime.sample import Kind
-from onnxpress.runtime.tasks.task import Task
 from onnxpress.runtime.tensors import Array
 
 _LONGEST_TRIED = 2048

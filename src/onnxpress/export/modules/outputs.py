@@ -10,7 +10,7 @@ import torch
 from onnxpress.errors import OnnxpressError
 from onnxpress.export.exporters import exporter_of
 from onnxpress.export.modules.working_copy import transformers_within
-from onnxpress.runtime.tasks.task import Task
+from onnxpress.runtime.processors.processor import Task
 from onnxpress.runtime.tensors import Array
 
 

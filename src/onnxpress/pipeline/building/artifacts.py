@@ -19,8 +19,8 @@ from onnxpress.graph.writing import write
 from onnxpress.precisions import FP32
 from onnxpress.progress import Progress
 from onnxpress.results import Check, FileReport, RewriteReport, WeightReport
+from onnxpress.runtime.answer import Answer
 from onnxpress.runtime.manifest import file_hash
-from onnxpress.runtime.processors.processor import Answer
 from onnxpress.runtime.providers import UnloadableError
 from onnxpress.runtime.sandbox import Sandbox
 from onnxpress.runtime.shape_limits import ShapeLimit

@@ -24,8 +24,8 @@ from onnxpress.precisions import Precision, find_precision
 from onnxpress.quantization.apply import needed_opset
 from onnxpress.quantization.plan import plain_plan
 from onnxpress.quantization.sites import Role, find_weights
+from onnxpress.runtime.processors.processor import Task
 from onnxpress.runtime.sample import Kind
-from onnxpress.runtime.tasks.task import Task
 from onnxpress.web.memory import refuse_too_large
 
 _BITS = {"int8": 8, "int8-weights": 8, "int4": 4}  # for each weight, by scheme

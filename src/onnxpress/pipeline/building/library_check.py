@@ -7,6 +7,7 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
+from onnxpress.call import Call
 from onnxpress.errors import first_line, quiet
 from onnxpress.evaluation.library import Ask, check_against
 from onnxpress.evaluation.trials import Original, longest_tried
@@ -14,7 +15,6 @@ from onnxpress.export.source import Source
 from onnxpress.results import BuildResult, Check, Prediction
 from onnxpress.runtime.bundle import open_processor
 from onnxpress.runtime.model import load
-from onnxpress.runtime.processors.processor import Call
 from onnxpress.runtime.sandbox import Sandbox
 from onnxpress.runtime.verification import none_failed
 
@@ -51,7 +51,6 @@ def _loaded(bundle: Path, precision: str, threads: int | None) -> Ask:
     model = load(bundle, precision=precision, threads=threads)
 
     def ask(inputs: Sequence[object], call: Call) -> list[Prediction]:
-        keywords = {name: value for name, value in vars(call).items() if value is not None}
-        return model(inputs, **keywords)  # type: ignore[arg-type]
+        return model(inputs, **call.given())
 
     return ask

@@ -6,19 +6,18 @@ import math
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from onnxpress.call import BATCH_SIZE, Call
 from onnxpress.errors import OnnxpressError
 from onnxpress.runtime.media.audio import Recording, audio_start
 from onnxpress.runtime.media.values import as_audio
-from onnxpress.runtime.processors.processor import BATCH_SIZE, Batch, Call, ModelFiles, Processor, by_length
+from onnxpress.runtime.processors.model_files import ModelFiles
+from onnxpress.runtime.processors.processor import Batch, Processor, Task, by_length
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tensors import Array, Tensors
-
-if TYPE_CHECKING:
-    from onnxpress.runtime.tasks.task import Task
 
 _MAX_RECORDINGS, _BATCH_SECONDS = 8, 60  # in one batch, padding included
 _TRIAL_SECONDS: tuple[tuple[float, ...], ...] = ((0.1,), (0.731, 0.731), (1.49, 0.4, 0.93), (11.3,))

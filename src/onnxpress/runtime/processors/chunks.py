@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from onnxpress.call import Call
 from onnxpress.results import Prediction, Segment
 from onnxpress.runtime.media.audio import Recording, Waveform, audio_blocks
-from onnxpress.runtime.processors.processor import Call
 from onnxpress.runtime.sample import Sample
 
 _AT_ONCE, _SAMPLES_AT_ONCE = 8, 24_000_000  # the second matters only at rates far above those of speech

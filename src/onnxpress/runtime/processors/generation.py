@@ -9,11 +9,12 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from tokenizers import Encoding
 
+from onnxpress.call import BATCH_SIZE, Call, Feature
 from onnxpress.errors import OnnxpressError, unknown_choice
 from onnxpress.results import Prediction
 from onnxpress.runtime.generation.decoder import Generator, open_decoder
@@ -25,13 +26,11 @@ from onnxpress.runtime.processors.audio import AudioProcessor
 from onnxpress.runtime.processors.chat import conversation
 from onnxpress.runtime.processors.chunks import transcribe_in_chunks
 from onnxpress.runtime.processors.image import ImageProcessor, dummy_image
-from onnxpress.runtime.processors.processor import BATCH_SIZE, GENERATING, Batch, Call, ModelFiles, Processor, by_length
+from onnxpress.runtime.processors.model_files import ModelFiles
+from onnxpress.runtime.processors.processor import Batch, Processor, Task, by_length
 from onnxpress.runtime.processors.text import MAX_TOKENS, TextProcessor
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tensors import OpenFile, Runner, Tensors
-
-if TYPE_CHECKING:
-    from onnxpress.runtime.tasks.task import Task
 
 _CONTINUATION_TOKENS = 256  # a base model may never end a plain text, so this is its limit if nothing names one
 _TRIAL_LENGTHS = (1, 9, 4, 37)  # of a decoder's ids; none is also a length of the encoder's
@@ -39,7 +38,7 @@ _Ask = Callable[[Sample, list[int]], Request]  # what to generate for a sample, 
 
 
 class GeneratingProcessor(Processor):
-    options: ClassVar[tuple[str, ...]] = GENERATING
+    features: ClassVar[tuple[Feature, ...]] = (Feature.GENERATION,)
     generates = True
 
     def __init__(self, task: Task, files: ModelFiles) -> None:
@@ -156,7 +155,7 @@ class GeneratingProcessor(Processor):
 
 
 class DecoderProcessor(GeneratingProcessor):
-    options = (*GENERATING, "chat", "system", "chat_template_kwargs")
+    features = (Feature.GENERATION, Feature.CHAT)
 
     def is_one_input(self, inputs: object, call: Call) -> bool:
         is_conversation = isinstance(inputs, list | tuple) and bool(inputs) and isinstance(inputs[0], Mapping)
@@ -280,7 +279,7 @@ class ImageToTextProcessor(EncoderDecoderProcessor):
 
 
 class SpeechProcessor(EncoderDecoderProcessor):
-    options = (*GENERATING, "language")
+    features = (Feature.GENERATION, Feature.LANGUAGES)
     encoder_processor = AudioProcessor
 
     def predict(self, run: Runner, samples: Sequence[Sample], call: Call) -> list[Prediction]:

@@ -6,19 +6,18 @@ import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from onnxpress.call import BATCH_SIZE, Call
 from onnxpress.errors import OnnxpressError
 from onnxpress.runtime.media.images import has_further_pages, open_image
-from onnxpress.runtime.processors.processor import BATCH_SIZE, Batch, Call, ModelFiles, Processor
+from onnxpress.runtime.processors.model_files import ModelFiles
+from onnxpress.runtime.processors.processor import Batch, Processor, Task
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tensors import Array
-
-if TYPE_CHECKING:
-    from onnxpress.runtime.tasks.task import Task
 
 ROUND_CROP = "round_crop"  # our own key: a crop's corner is rounded as torchvision does it, and not downwards
 _MAX_IMAGES = 8  # in one batch

@@ -1,137 +1,91 @@
-"""What every processor does: it makes samples into batches, runs a model on them, and has its task read the outputs."""
+"""A task, and the base class of the processors that run one. The two types refer to each other.
+
+A processor makes samples into batches and runs a model on them. Its task says how the outputs are read and compared.
+"""
 
 from __future__ import annotations
 
 import abc
 import copy
 import dataclasses
-import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from numbers import Integral
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 from tokenizers import Encoding
 
-from onnxpress.errors import OnnxpressError, check_range
+from onnxpress.answer_kinds import VECTOR, AnswerKind
+from onnxpress.arguments import flag_of
+from onnxpress.call import BATCH_SIZE, OPTIONS, Call, Feature
+from onnxpress.errors import OnnxpressError
 from onnxpress.results import Prediction
+from onnxpress.runtime.answer import Answer, Metric
 from onnxpress.runtime.padding import Paddings
-from onnxpress.runtime.processors.tokenization import TextSettings, TextTokenizer
-from onnxpress.runtime.sample import Sample
+from onnxpress.runtime.processors.model_files import ModelFiles
+from onnxpress.runtime.sample import Columns, Kind, Sample
 from onnxpress.runtime.tensors import Array, OpenFile, Runner, Tensors
 
-if TYPE_CHECKING:
-    from onnxpress.runtime.tasks.task import Metric, Task
 
-BATCH_SIZE = 32
-OnText = Callable[[int, str], None]  # called with an input's number, and the next piece of its text
+@dataclass(frozen=True)
+class Scorer:
+    """How answers are scored against the data's own labels."""
+
+    measure: str
+    # The samples to run, in place of the data's; none if the data has no labels for this.
+    questions: Callable[[Sequence[Sample]], list[Sample]]
+    # One row for each independent unit (a sample, a query), so that rows can be resampled for an interval.
+    tally: Callable[[Sequence[Answer], Processor], Array]
+    total: Callable[[Array], float]
 
 
 @dataclass(frozen=True)
-class AnswerSettings:
-    """How outputs become predictions, where config.json does not say."""
+class Usage:
+    """How a model card shows the task, in source code."""
 
-    activation: str | None = None  # of a classifier's or a ranker's logits, if not the task's usual one
-    reads_whole: bool = True  # long inputs go by windows or chunks, if the task can join their answers
-    languages: Mapping[str, str] = field(default_factory=dict)  # a speech model's language codes, by English name
-    not_followed: Sequence[str] = ()  # settings of generation_config.json
-    candidates: Sequence[str] = ()  # a zero-shot classifier's default labels, where config.json names other classes
-    most_active: int | None = None  # how many of a sparse embedding's weights, or of a detector's boxes, are kept
+    arguments: str  # to a loaded model
+    tokenizer_arguments: str | None = None  # for running it with a tokenizer and no onnxpress
+    browser_arguments: str | None = None  # to Transformers.js
 
 
-@dataclass(frozen=True)
-class ModelFiles:
-    """A folder's config and processor files."""
-
-    read: Callable[[str], str]  # a file's text, by its name
-    text: TextSettings | None  # from the manifest, as is the next
-    answers: AnswerSettings = field(default_factory=AnswerSettings)
-
-    def json(self, name: str) -> dict[str, Any]:
-        return dict(json.loads(self.read(name)))
-
-    def tokenizer(self) -> TextTokenizer:
-        if self.text is None:
-            raise ValueError("the manifest has no settings for its tokenizer")
-        return TextTokenizer(self.read("tokenizer.json"), self.text)
+def _logits(outputs: Tensors) -> Array:
+    return outputs["logits"]
 
 
-@dataclass(frozen=True)
-class Call:
-    """What a caller gave besides the inputs. Each field is the keyword of that name."""
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    name: str  # as the Hub's pipelines are named
+    hub_name: str | None = None  # the nearest of those, if none is this task
+    processor: type[Processor]
+    columns: Columns
+    outputs: tuple[str, ...] = ("logits",)
+    token_outputs: tuple[str, ...] = ()  # those with a value for each token
+    read: Callable[[Tensors], Array] = _logits  # one sample's answer, from its outputs without their padding
+    predict: Callable[[Answer, Processor], Prediction]
+    answer: AnswerKind  # the field of a prediction that holds the task's answer
+    metric: Metric
+    regression: Metric | None = None  # in place of `metric`, for a head that predicts values and not classes
+    # For tasks that are worth pruning: what a pruned model is held to, since its errors are not spread evenly.
+    pruned_metric: Callable[[Processor], Metric] | None = None
+    scorer: Scorer | None = None
+    usage: Usage
+    has_labels: bool = False  # config.json names its classes, and --labels renames them
+    takes_any_graph: bool = False  # an .onnx file or a module can serve, and not only a checkpoint
 
-    query: str | None = None
-    labels: tuple[str, ...] | None = None
-    hypothesis_template: str | None = None
-    multi_label: bool = False
-    threshold: float | None = None
-    batch_size: int = BATCH_SIZE
-    prompt_name: str | None = None
-    language: str | None = None
-    chat: bool = False
-    system: str | None = None
-    chat_template_kwargs: Mapping[str, Any] | None = None
-    max_new_tokens: int | None = None
-    num_beams: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    stop: tuple[str, ...] | None = None
-    seed: int | None = None
-    on_text: OnText | None = None
+    @property
+    def reads_offsets(self) -> bool:
+        """Whether its answers lie at single tokens, whose places in the text count from its start."""
+        return set(self.outputs) <= set(self.token_outputs) and bool(self.outputs)
 
-    def __post_init__(self) -> None:
-        for name, (least, most) in _RANGES.items():
-            value = getattr(self, name)
-            check_range(value, _flag(name), least, most)
-            if isinstance(most, int) and not isinstance(value, Integral | None):
-                raise OnnxpressError(f"{_flag(name)} must be a whole number, not {value!r}.")
-        if len(self.stop or ()) > _MOST_STOPS or not all(isinstance(text, str) and text for text in self.stop or ()):
-            raise OnnxpressError(f"--stop takes up to {_MOST_STOPS} texts, none of them empty.")
+    @property
+    def pools(self) -> bool:
+        """Whether it pools tokens or patches into one vector."""
+        return self.answer is VECTOR
 
-
-_RANGES: dict[str, tuple[float, float]] = {
-    "batch_size": (1, 65536),
-    "threshold": (0, 1.0),
-    "max_new_tokens": (1, 10**6),
-    "temperature": (0, 100.0),
-    "top_k": (0, 10**7),
-    "top_p": (0, 1.0),
-    "min_p": (0, 1.0),
-    "num_beams": (1, 32),
-    "repetition_penalty": (0.01, 100.0),
-    "seed": (-(2**63), 2**64),
-}
-_MOST_STOPS = 64
-GENERATING = (
-    "max_new_tokens",
-    "num_beams",
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "stop",
-    "seed",
-)
-_WHY_NOT = {
-    "query": "takes one input at a time",
-    "labels": "has no candidates to choose among",
-    **dict.fromkeys(("hypothesis_template", "multi_label"), "makes no hypotheses of labels"),
-    "threshold": "finds no boxes",
-    "prompt_name": "has no prompts",
-    "language": "has no language to choose",
-    **dict.fromkeys(("chat", "system", "chat_template_kwargs"), "holds no conversation"),
-    **dict.fromkeys(GENERATING, "generates no text"),
-}
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+    @property
+    def kind(self) -> Kind:
+        return self.columns.kind
 
 
 @dataclass(frozen=True)
@@ -141,23 +95,10 @@ class Batch:
     tokens: Sequence[Encoding | None]
 
 
-@dataclass(frozen=True)
-class Answer:
-    """The numbers that a task reads from the outputs for one sample, and the tokens that they refer to."""
-
-    values: Array
-    sample: Sample
-    tokens: Encoding | None = None
-    independent: bool = False  # each value says yes or no to a label of its own
-    # Only for a model without a task: its outputs, and where each one's numbers end among `values`.
-    outputs: Tensors | None = None
-    ends: tuple[int, ...] = ()
-
-
 class Processor(abc.ABC):
     """Made from a folder by `runtime.bundle.open_processor`, for the builder and for `load` alike."""
 
-    options: ClassVar[tuple[str, ...]] = ()  # those of `_WHY_NOT` that it takes
+    features: ClassVar[tuple[Feature, ...]] = ()  # these decide which of a call's options it takes
     generates: ClassVar[bool] = False  # its model is run a token at a time, with a cache
     paddings: Paddings | None = None  # the inputs that mark padding, if their names do not tell
     why_keep_padding = ""  # if answers are read at padded positions
@@ -202,9 +143,9 @@ class Processor(abc.ABC):
         return self.predict(run, [self.sample(item, call) for item in self.items(inputs, call)], call)
 
     def refuse_idle_options(self, call: Call) -> None:
-        for name, why_not in _WHY_NOT.items():
-            if name not in self.options and getattr(call, name) is not getattr(Call, name):
-                raise OnnxpressError(f"{self.task.name} {why_not}. Leave out {_flag(name)}.")
+        for name in call.given():
+            if (feature := OPTIONS[name].feature) is not None and feature not in self.features:
+                raise OnnxpressError(f"{self.task.name} {feature.value}. Leave out {flag_of(name)}.")
 
     def items(self, inputs: object, call: Call) -> Iterable[object]:
         return inputs if isinstance(inputs, Iterable) and not self.is_one_input(inputs, call) else [inputs]

@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from tokenizers import Encoding
 
+from onnxpress.call import BATCH_SIZE, Call, Feature
 from onnxpress.errors import OnnxpressError, unknown_choice
-from onnxpress.runtime.processors.processor import BATCH_SIZE, Batch, Call, ModelFiles, Processor, by_length
+from onnxpress.runtime.processors.model_files import ModelFiles
+from onnxpress.runtime.processors.processor import Batch, Processor, Task, by_length
 from onnxpress.runtime.processors.tokenization import POOLING_MASK
 from onnxpress.runtime.sample import Kind, Sample
 from onnxpress.runtime.tensors import Tensors
-
-if TYPE_CHECKING:
-    from onnxpress.runtime.tasks.task import Task
 
 MAX_TOKENS = 2048  # in one batch, padding included
 
 
 class TextProcessor(Processor):
-    options: ClassVar[tuple[str, ...]] = ("prompt_name",)
+    features: ClassVar[tuple[Feature, ...]] = (Feature.PROMPTS,)
 
     def __init__(self, task: Task, files: ModelFiles) -> None:
         super().__init__(task, files)
@@ -74,7 +73,7 @@ class TextProcessor(Processor):
 class PairProcessor(TextProcessor):
     """Two texts in one row. A task whose columns are those of one text takes one alone too."""
 
-    options: ClassVar[tuple[str, ...]] = ("query", "prompt_name")
+    features: ClassVar[tuple[Feature, ...]] = (Feature.PAIRS, Feature.PROMPTS)
 
     def is_one_input(self, inputs: object, call: Call) -> bool:
         is_one_pair = self.task.kind is Kind.PAIR and call.query is None and isinstance(inputs, tuple)

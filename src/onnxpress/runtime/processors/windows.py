@@ -8,9 +8,11 @@ from collections.abc import Iterator, Sequence
 
 from tokenizers import Encoding
 
+from onnxpress.call import Call
 from onnxpress.errors import OnnxpressError
 from onnxpress.results import Prediction
-from onnxpress.runtime.processors.processor import Answer, Batch, Call
+from onnxpress.runtime.answer import Answer
+from onnxpress.runtime.processors.processor import Batch
 from onnxpress.runtime.processors.text import MAX_TOKENS, TextProcessor
 from onnxpress.runtime.processors.tokenization import valid_text
 from onnxpress.runtime.processors.truncation import Windows

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from onnxpress.errors import unknown_choice
+from onnxpress.runtime.processors.processor import Task
 from onnxpress.runtime.tasks import (
     audio_classification,
     ctc,
@@ -22,7 +23,6 @@ from onnxpress.runtime.tasks import (
     zero_shot_classification,
     zero_shot_image_classification,
 )
-from onnxpress.runtime.tasks.task import Task
 
 TASKS = (
     text_classification.TASK,

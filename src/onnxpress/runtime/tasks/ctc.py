@@ -8,14 +8,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from onnxpress.answer_kinds import TEXT
+from onnxpress.call import Call
 from onnxpress.results import Prediction
+from onnxpress.runtime.answer import Answer, Metric
 from onnxpress.runtime.processors.audio import AudioProcessor
 from onnxpress.runtime.processors.chunks import transcribe_in_chunks
-from onnxpress.runtime.processors.processor import Answer, Batch, Call, ModelFiles, Processor
+from onnxpress.runtime.processors.model_files import ModelFiles
+from onnxpress.runtime.processors.processor import Batch, Processor, Scorer, Task, Usage
 from onnxpress.runtime.processors.tokenization import parse_tokenizer
 from onnxpress.runtime.sample import SPEECH, Sample
 from onnxpress.runtime.tasks.scoring import labelled, same_label
-from onnxpress.runtime.tasks.task import Metric, Scorer, Task, Usage
 from onnxpress.runtime.tensors import Array, Runner, Tensors
 
 
@@ -74,10 +77,11 @@ TASK = Task(
     processor=CtcProcessor,
     columns=SPEECH,
     predict=lambda answer, processor: Prediction(text=_transcribe(answer, processor)),
+    answer=TEXT,
     # A letter that moves by one frame counts against this, and changes no word.
     metric=Metric("frame agreement", same_label, 0.98, "the same letter in {value:.1%} of the frames of {samples}"),
     scorer=Scorer(
         "word error rate", labelled, _word_errors, lambda rows: float(rows[:, 0].sum() / max(rows[:, 1].sum(), 1))
     ),
-    usage=Usage('["speech.wav"]', "text"),
+    usage=Usage('["speech.wav"]'),
 )

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxpress.runtime.processors.processor import Answer, Processor
+from onnxpress.answer_kinds import VECTOR
+from onnxpress.runtime.answer import Answer, Metric
+from onnxpress.runtime.processors.processor import Processor, Scorer, Task, Usage
 from onnxpress.runtime.processors.text import TextProcessor
 from onnxpress.runtime.sample import SIMILAR_TEXTS, Sample
 from onnxpress.runtime.tasks.scoring import A_COSINE, cosine, embed, spearman, unit
-from onnxpress.runtime.tasks.task import Metric, Scorer, Task, Usage
 from onnxpress.runtime.tensors import Array, Tensors
 
 
@@ -41,11 +42,12 @@ TASK = Task(
     token_outputs=("last_hidden_state",),
     read=_read,
     predict=embed,
+    answer=VECTOR,
     metric=Metric("cosine", cosine, 0.99, A_COSINE),
     scorer=Scorer("Spearman", _both_texts, _similarities, lambda rows: spearman(rows[:, 0], rows[:, 1])),
+    takes_any_graph=True,
     usage=Usage(
         _EXAMPLE,
-        "vector",
         tokenizer_arguments=_EXAMPLE,
         browser_arguments=_EXAMPLE + ", { padding: true, truncation: true }",
     ),

@@ -6,13 +6,16 @@ import dataclasses
 
 import numpy as np
 
+from onnxpress.answer_kinds import LABELS
+from onnxpress.call import Call
 from onnxpress.errors import OnnxpressError
 from onnxpress.results import Label, Prediction
-from onnxpress.runtime.processors.processor import Answer, Batch, Call, ModelFiles, Processor
+from onnxpress.runtime.answer import Answer, Metric
+from onnxpress.runtime.processors.model_files import ModelFiles
+from onnxpress.runtime.processors.processor import Batch, Processor, Task, Usage
 from onnxpress.runtime.processors.text import TextProcessor
 from onnxpress.runtime.sample import TEXTS, Sample
 from onnxpress.runtime.tasks.scoring import same_label, softmax
-from onnxpress.runtime.tasks.task import Metric, Task, Usage
 from onnxpress.runtime.tensors import Tensors
 
 _TOP_WORDS = 5
@@ -60,7 +63,9 @@ TASK = Task(
     columns=TEXTS,
     token_outputs=("logits",),
     predict=_predict,
+    answer=LABELS,
     # Near ties are common among words.
     metric=Metric("top word agreement", same_label, 0.95, "the same word on {count} of {samples}", counts_samples=True),
-    usage=Usage(_EXAMPLE, "labels[0]", tokenizer_arguments=_EXAMPLE, browser_arguments=_EXAMPLE),
+    takes_any_graph=True,
+    usage=Usage(_EXAMPLE, tokenizer_arguments=_EXAMPLE, browser_arguments=_EXAMPLE),
 )

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from onnxpress import answer_kinds
 from onnxpress.results import Prediction
+from onnxpress.runtime.answer import Answer, Metric
 from onnxpress.runtime.generation.decoding import log_softmax
 from onnxpress.runtime.processors.generation import (
     DecoderProcessor,
@@ -15,10 +17,9 @@ from onnxpress.runtime.processors.generation import (
     ImageToTextProcessor,
     SpeechProcessor,
 )
-from onnxpress.runtime.processors.processor import Answer
+from onnxpress.runtime.processors.processor import Task, Usage
 from onnxpress.runtime.sample import SPEECH, TEXTS, Columns, Kind
 from onnxpress.runtime.tasks.scoring import same_label
-from onnxpress.runtime.tasks.task import Metric, Task, Usage
 
 _SAME_TOKEN = "the same next token at {value:.1%} of the positions in {samples}"
 
@@ -39,10 +40,10 @@ TEXT = Task(
     outputs=("last_logits",),
     read=lambda outputs: outputs["last_logits"],
     predict=lambda answer, processor: Prediction(text=processor.decode(answer.values.argmax(-1).tolist())),
+    answer=answer_kinds.TEXT,
     metric=Metric("next token agreement", same_label, 0.9, _SAME_TOKEN, divergence=_divergence),  # near ties are common
     usage=Usage(
         '["Once upon a time"], max_new_tokens=40',
-        "text",
         browser_arguments='"Once upon a time", { max_new_tokens: 40 }',
     ),
 )
@@ -52,7 +53,6 @@ TEXT_TO_TEXT = dataclasses.replace(
     processor=EncoderDecoderProcessor,
     usage=Usage(
         '["translate English to German: Good morning."]',
-        "text",
         browser_arguments='"translate English to German: Good morning."',
     ),
 )
@@ -61,12 +61,12 @@ SPEECH_TO_TEXT = dataclasses.replace(
     name="automatic-speech-recognition",
     processor=SpeechProcessor,
     columns=SPEECH,
-    usage=Usage('["speech.wav"]', "text"),
+    usage=Usage('["speech.wav"]'),
 )
 IMAGE_TO_TEXT = dataclasses.replace(
     TEXT_TO_TEXT,
     name="image-to-text",
     processor=ImageToTextProcessor,
     columns=Columns(Kind.IMAGE, ("image",)),
-    usage=Usage('["photo.jpg"]', "text", browser_arguments='"photo.jpg"'),
+    usage=Usage('["photo.jpg"]', browser_arguments='"photo.jpg"'),
 )

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from onnxpress.answer_kinds import VECTOR
+from onnxpress.runtime.answer import Metric
 from onnxpress.runtime.processors.image import ImageProcessor
+from onnxpress.runtime.processors.processor import Task, Usage
 from onnxpress.runtime.sample import IMAGES
 from onnxpress.runtime.tasks.scoring import A_COSINE, cosine, embed
-from onnxpress.runtime.tasks.task import Metric, Task, Usage
 from onnxpress.runtime.tensors import Array, Tensors
 
 
@@ -24,6 +26,8 @@ TASK = Task(
     outputs=("image_embeds",),
     read=_read,
     predict=embed,
+    answer=VECTOR,
     metric=Metric("cosine", cosine, 0.99, A_COSINE),
-    usage=Usage('["photo.jpg"]', "vector", browser_arguments='["photo.jpg"]'),
+    takes_any_graph=True,
+    usage=Usage('["photo.jpg"]', browser_arguments='["photo.jpg"]'),
 )

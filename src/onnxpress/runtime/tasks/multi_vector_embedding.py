@@ -10,13 +10,16 @@ from dataclasses import dataclass
 import numpy as np
 from tokenizers import Encoding
 
+from onnxpress.answer_kinds import VECTORS
+from onnxpress.call import BATCH_SIZE, Call
 from onnxpress.results import Prediction
-from onnxpress.runtime.processors.processor import BATCH_SIZE, Answer, Batch, Call, ModelFiles, by_length
+from onnxpress.runtime.answer import Answer, Metric
+from onnxpress.runtime.processors.model_files import ModelFiles
+from onnxpress.runtime.processors.processor import Batch, Task, Usage, by_length
 from onnxpress.runtime.processors.text import MAX_TOKENS, TextProcessor
 from onnxpress.runtime.processors.tokenization import TextTokenizer
 from onnxpress.runtime.sample import TEXTS, Sample
 from onnxpress.runtime.tasks.scoring import spearman
-from onnxpress.runtime.tasks.task import Metric, Task, Usage
 from onnxpress.runtime.tensors import Array, Tensors
 
 ROLES, QUERY, DOCUMENT, OUTPUT = "multi_vector_config.json", "query", "document", "token_embeddings"
@@ -109,8 +112,9 @@ TASK = Task(
     columns=TEXTS,
     outputs=(OUTPUT,),
     predict=lambda answer, processor: Prediction(vectors=tuple(map(tuple, answer.values.tolist()))),
+    answer=VECTORS,
     metric=Metric(
         "MaxSim rank correlation", _rank_correlation, 0.98, "a rank correlation of {value:.4f} by MaxSim on {samples}"
     ),
-    usage=Usage('["Where is Paris?"], prompt_name="query"', "vectors"),
+    usage=Usage('["Where is Paris?"], prompt_name="query"'),
 )

@@ -7,13 +7,16 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from PIL import Image
 
+from onnxpress.answer_kinds import BOXES
+from onnxpress.call import BATCH_SIZE, Call, Feature
 from onnxpress.results import Box, Prediction
+from onnxpress.runtime.answer import Answer, Metric
 from onnxpress.runtime.media.images import open_image
 from onnxpress.runtime.processors.image import ImageProcessor, ImageTransform, dummy_image
-from onnxpress.runtime.processors.processor import BATCH_SIZE, Answer, Batch, Call, ModelFiles, Processor
+from onnxpress.runtime.processors.model_files import ModelFiles
+from onnxpress.runtime.processors.processor import Batch, Processor, Task, Usage
 from onnxpress.runtime.sample import Columns, Kind, Sample
 from onnxpress.runtime.tasks.scoring import label_name, sigmoid, softmax
-from onnxpress.runtime.tasks.task import Metric, Task, Usage
 from onnxpress.runtime.tensors import Array, Runner, Tensors
 
 THRESHOLD = 0.5  # as the Transformers pipeline has it
@@ -40,7 +43,7 @@ class WholeImageTransform(ImageTransform):
 class DetectionProcessor(ImageProcessor):
     """An answer has a row for each predicted box: its score for each class, then its centre and size from 0 to 1."""
 
-    options = ("threshold",)
+    features = (Feature.BOXES,)
 
     def __init__(self, task: Task, files: ModelFiles) -> None:
         super().__init__(task, files)
@@ -120,6 +123,8 @@ TASK = Task(
     outputs=("logits", "pred_boxes"),
     read=lambda outputs: outputs["boxes"],
     predict=_predict,
+    answer=BOXES,
     metric=Metric("box agreement", _same_boxes, 0.93, "{value:.1%} of the boxes matched in {samples}"),
-    usage=Usage('["photo.jpg"], threshold=0.9', "boxes", browser_arguments='"photo.jpg", { threshold: 0.9 }'),
+    has_labels=True,
+    usage=Usage('["photo.jpg"], threshold=0.9', browser_arguments='"photo.jpg", { threshold: 0.9 }'),
 )

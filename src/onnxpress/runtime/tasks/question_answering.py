@@ -7,14 +7,15 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from tokenizers import Encoding
 
+from onnxpress.answer_kinds import SPANS
 from onnxpress.results import Prediction, Span
-from onnxpress.runtime.processors.processor import Answer
+from onnxpress.runtime.answer import Answer, Metric
+from onnxpress.runtime.processors.processor import Task, Usage
 from onnxpress.runtime.processors.text import PairProcessor
 from onnxpress.runtime.processors.truncation import Windows
 from onnxpress.runtime.processors.windows import WindowedProcessor
 from onnxpress.runtime.sample import PAIRS
 from onnxpress.runtime.tasks.scoring import softmax
-from onnxpress.runtime.tasks.task import Metric, Task, Usage
 from onnxpress.runtime.tensors import Array
 
 _LONGEST_ANSWER = 30  # tokens
@@ -66,13 +67,14 @@ TASK = Task(
     token_outputs=("start_logits", "end_logits"),
     read=lambda outputs: np.stack([outputs["start_logits"], outputs["end_logits"]], axis=1),
     predict=lambda answer, processor: Prediction(spans=_best_spans(answer)),
+    answer=SPANS,
     # Where a context holds no answer, the best span is nearly a tie.
     metric=Metric(
         "answer agreement", _same_answer, 0.95, "the same answer on {count} of {samples}", counts_samples=True
     ),
+    takes_any_graph=True,
     usage=Usage(
         '["Ada Lovelace was born in London."], query="Where was she born?"',
-        "spans",
         tokenizer_arguments='[("Where was she born?", "Ada Lovelace was born in London.")]',
         browser_arguments='"Where was she born?", "Ada Lovelace was born in London."',
     ),

@@ -9,9 +9,9 @@ import numpy as np
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.results import Label, Prediction
-from onnxpress.runtime.processors.processor import Answer, Processor
+from onnxpress.runtime.answer import Answer, Metric
+from onnxpress.runtime.processors.processor import Processor, Scorer
 from onnxpress.runtime.sample import Sample
-from onnxpress.runtime.tasks.task import Metric, Scorer
 from onnxpress.runtime.tensors import Array
 
 TOP_LABELS = 20

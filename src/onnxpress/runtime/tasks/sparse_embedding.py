@@ -6,8 +6,10 @@ import dataclasses
 
 import numpy as np
 
+from onnxpress.answer_kinds import SPARSE
 from onnxpress.results import Prediction
-from onnxpress.runtime.processors.processor import Answer, Processor
+from onnxpress.runtime.answer import Answer
+from onnxpress.runtime.processors.processor import Processor
 from onnxpress.runtime.tasks import feature_extraction
 
 
@@ -26,5 +28,7 @@ TASK = dataclasses.replace(
     token_outputs=(),
     read=lambda outputs: outputs["sparse_embedding"],
     predict=_predict,
-    usage=dataclasses.replace(feature_extraction.TASK.usage, field="sparse", browser_arguments=None),
+    answer=SPARSE,
+    takes_any_graph=False,
+    usage=dataclasses.replace(feature_extraction.TASK.usage, browser_arguments=None),
 )

@@ -10,14 +10,17 @@ from pathlib import Path
 
 import numpy as np
 
+from onnxpress.answer_kinds import OUTPUTS
+from onnxpress.call import BATCH_SIZE, Call
 from onnxpress.errors import OnnxpressError
 from onnxpress.results import Prediction
+from onnxpress.runtime.answer import Answer, Metric
 from onnxpress.runtime.media.arrays import read_arrays
 from onnxpress.runtime.padding import at_real_tokens, read_paddings
-from onnxpress.runtime.processors.processor import BATCH_SIZE, Answer, Batch, Call, ModelFiles, Processor
+from onnxpress.runtime.processors.model_files import ModelFiles
+from onnxpress.runtime.processors.processor import Batch, Processor, Task, Usage
 from onnxpress.runtime.sample import ARRAYS, Sample
 from onnxpress.runtime.tasks.scoring import A_COSINE, cosine
-from onnxpress.runtime.tasks.task import Metric, Task, Usage
 from onnxpress.runtime.tensors import Array, Tensors
 
 
@@ -84,6 +87,7 @@ TASK = Task(
     outputs=(),
     read=lambda outputs: np.concatenate([array.ravel() for array in outputs.values()]),
     predict=_predict,
+    answer=OUTPUTS,
     metric=Metric("cosine", _worst_cosine, 0.99, A_COSINE),
-    usage=Usage('["inputs.npz"]', "outputs"),
+    usage=Usage('["inputs.npz"]'),
 )

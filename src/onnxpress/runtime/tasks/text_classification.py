@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from onnxpress.answer_kinds import LABELS
+from onnxpress.runtime.answer import Metric
+from onnxpress.runtime.processors.processor import Task, Usage
 from onnxpress.runtime.processors.text import PairProcessor
 from onnxpress.runtime.sample import TEXTS_OR_PAIRS
 from onnxpress.runtime.tasks.scoring import ACCURACY, SAME_LABEL, SAME_VALUES, class_by_class, classify, same_label
-from onnxpress.runtime.tasks.task import Metric, Task, Usage
 
 _EXAMPLE = '["The parcel came a day early."]'
 
@@ -14,9 +16,12 @@ TASK = Task(
     processor=PairProcessor,
     columns=TEXTS_OR_PAIRS,
     predict=classify,
+    answer=LABELS,
     metric=Metric("label agreement", same_label, 0.98, SAME_LABEL, counts_samples=True),
     regression=SAME_VALUES,
     pruned_metric=class_by_class,
     scorer=ACCURACY,
-    usage=Usage(_EXAMPLE, "labels[0]", tokenizer_arguments=_EXAMPLE, browser_arguments=_EXAMPLE),
+    has_labels=True,
+    takes_any_graph=True,
+    usage=Usage(_EXAMPLE, tokenizer_arguments=_EXAMPLE, browser_arguments=_EXAMPLE),
 )

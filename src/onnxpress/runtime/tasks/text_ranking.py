@@ -7,13 +7,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from onnxpress.answer_kinds import SCORE
 from onnxpress.errors import OnnxpressError
 from onnxpress.results import Prediction
-from onnxpress.runtime.processors.processor import Answer, Processor
+from onnxpress.runtime.answer import Answer, Metric
+from onnxpress.runtime.processors.processor import Processor, Scorer, Task, Usage
 from onnxpress.runtime.processors.text import PairProcessor
 from onnxpress.runtime.sample import PAIRS
 from onnxpress.runtime.tasks.scoring import ACTIVATIONS, labelled, mean, spearman
-from onnxpress.runtime.tasks.task import Metric, Scorer, Task, Usage
 from onnxpress.runtime.tensors import Array
 
 
@@ -63,12 +64,13 @@ TASK = Task(
     columns=PAIRS,
     read=lambda outputs: outputs["logits"].ravel(),
     predict=_predict,
+    answer=SCORE,
     metric=Metric("rank correlation", _rank_correlation, 0.98, "a rank correlation of {value:.4f} on {samples}"),
     pruned_metric=lambda processor: processor.metric,
     scorer=Scorer("MRR", labelled, _reciprocal_ranks, mean),
+    takes_any_graph=True,
     usage=Usage(
         '["Paris is in France.", "Bees make honey."], query="Where is Paris?"',
-        "score",
         tokenizer_arguments='[("Where is Paris?", "Paris is in France.")]',
         browser_arguments='["Where is Paris?"], { text_pair: ["Paris is in France."], padding: true, truncation: true, '
         "return_token_type_ids: true }",

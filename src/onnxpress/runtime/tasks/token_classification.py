@@ -9,14 +9,15 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from tokenizers import Encoding
 
+from onnxpress.answer_kinds import SPANS
 from onnxpress.errors import OnnxpressError
 from onnxpress.results import Prediction, Span
-from onnxpress.runtime.processors.processor import Answer, Processor
+from onnxpress.runtime.answer import Answer, Metric
+from onnxpress.runtime.processors.processor import Processor, Scorer, Task, Usage
 from onnxpress.runtime.processors.truncation import Windows
 from onnxpress.runtime.processors.windows import WindowedProcessor
 from onnxpress.runtime.sample import TAGGED_TEXTS, Sample
 from onnxpress.runtime.tasks.scoring import label_index, label_name, same_label, softmax
-from onnxpress.runtime.tasks.task import Metric, Scorer, Task, Usage
 from onnxpress.runtime.tensors import Array
 
 # Thai, Lao, Tibetan, Myanmar and Khmer; then Chinese and Japanese with their punctuation. Korean has spaces.
@@ -141,8 +142,11 @@ TASK = Task(
     columns=TAGGED_TEXTS,
     token_outputs=("logits",),
     predict=_predict,
+    answer=SPANS,
     metric=Metric("tag agreement", same_label, 0.98, "the same tag on {value:.1%} of the tokens in {samples}"),
     pruned_metric=_by_entities,
     scorer=Scorer("entity F1", _tagged, _counts, lambda rows: float(2 * rows[:, 0].sum() / max(rows[:, 1:].sum(), 1))),
-    usage=Usage(_EXAMPLE, "spans", tokenizer_arguments=_EXAMPLE, browser_arguments=_EXAMPLE),
+    has_labels=True,
+    takes_any_graph=True,
+    usage=Usage(_EXAMPLE, tokenizer_arguments=_EXAMPLE, browser_arguments=_EXAMPLE),
 )

@@ -11,15 +11,18 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from tokenizers import Encoding
 
+from onnxpress.answer_kinds import LABELS
+from onnxpress.call import BATCH_SIZE, Call, Feature
 from onnxpress.errors import OnnxpressError
 from onnxpress.results import Label, Prediction
+from onnxpress.runtime.answer import Answer, Metric
 from onnxpress.runtime.processors.candidates import CandidatesProcessor, checked_candidates
-from onnxpress.runtime.processors.processor import BATCH_SIZE, Answer, Batch, Call, ModelFiles, Processor
+from onnxpress.runtime.processors.model_files import ModelFiles
+from onnxpress.runtime.processors.processor import Batch, Processor, Task, Usage
 from onnxpress.runtime.processors.text import PairProcessor
 from onnxpress.runtime.processors.tokenization import valid_text
 from onnxpress.runtime.sample import TEXTS_OR_PAIRS, Sample
 from onnxpress.runtime.tasks.scoring import ACCURACY, SAME_LABEL, label_index, ranked_labels, sigmoid, softmax
-from onnxpress.runtime.tasks.task import Metric, Task, Usage
 from onnxpress.runtime.tensors import Array, Runner
 
 TEMPLATE = "This example is {}."  # as the Transformers pipeline has it
@@ -28,7 +31,7 @@ TEMPLATE = "This example is {}."  # as the Transformers pipeline has it
 class EntailmentProcessor(CandidatesProcessor, PairProcessor):
     """An answer holds each candidate's logits of contradiction and entailment. A pair of texts gets the NLI classes."""
 
-    options = ("labels", "hypothesis_template", "multi_label", "query")
+    features = (Feature.CANDIDATES, Feature.HYPOTHESES, Feature.PAIRS)
     calibration_candidates = 2
 
     def __init__(self, task: Task, files: ModelFiles) -> None:
@@ -131,8 +134,10 @@ TASK = Task(
     processor=EntailmentProcessor,
     columns=TEXTS_OR_PAIRS,
     predict=_predict,
+    answer=LABELS,
     # Near ties are common if no label fits.
     metric=Metric("label agreement", _same_choice, 0.95, SAME_LABEL, counts_samples=True),
     scorer=dataclasses.replace(ACCURACY, tally=_hits),
-    usage=Usage(f"[{_TEXT}], labels={_LABELS}", "labels[0]", browser_arguments=f"{_TEXT}, {_LABELS}"),
+    has_labels=True,
+    usage=Usage(f"[{_TEXT}], labels={_LABELS}", browser_arguments=f"{_TEXT}, {_LABELS}"),
 )

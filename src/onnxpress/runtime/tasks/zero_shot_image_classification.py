@@ -8,13 +8,16 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from onnxpress.answer_kinds import LABELS
+from onnxpress.call import BATCH_SIZE, Call, Feature
 from onnxpress.results import Prediction
+from onnxpress.runtime.answer import Answer, Metric
 from onnxpress.runtime.processors.candidates import CandidatesProcessor, built_in_candidates, checked_candidates
 from onnxpress.runtime.processors.image import ImageProcessor, dummy_image
-from onnxpress.runtime.processors.processor import BATCH_SIZE, Answer, Batch, Call, ModelFiles, Processor
+from onnxpress.runtime.processors.model_files import ModelFiles
+from onnxpress.runtime.processors.processor import Batch, Processor, Task, Usage
 from onnxpress.runtime.sample import IMAGES, Sample
 from onnxpress.runtime.tasks.scoring import ACCURACY, SAME_LABEL, ranked_labels, same_label
-from onnxpress.runtime.tasks.task import Metric, Task, Usage
 from onnxpress.runtime.tensors import Array, Tensors
 
 PROMPT = "This is a photo of {}."  # as the Transformers pipeline has it
@@ -23,7 +26,7 @@ PROMPT = "This is a photo of {}."  # as the Transformers pipeline has it
 class ZeroShotProcessor(CandidatesProcessor, ImageProcessor):
     """A fixed length in tokenizer.json means that padding is read."""
 
-    options = ("labels",)
+    features = (Feature.CANDIDATES,)
     calibration_candidates = 4
 
     def __init__(self, task: Task, files: ModelFiles) -> None:
@@ -102,8 +105,10 @@ TASK = Task(
     outputs=("logits_per_image", "text_embeds", "image_embeds"),
     read=lambda outputs: outputs["logits_per_image"],
     predict=_predict,
+    answer=LABELS,
     # Near ties are common if no label fits.
     metric=Metric("label agreement", _same_choice, 0.95, SAME_LABEL, counts_samples=True),
     scorer=dataclasses.replace(ACCURACY, tally=_hits),
-    usage=Usage('["photo.jpg"], labels=["a cat", "a dog"]', "labels[0]"),
+    has_labels=True,
+    usage=Usage('["photo.jpg"], labels=["a cat", "a dog"]'),
 )

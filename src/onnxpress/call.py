@@ -1,0 +1,169 @@
+"""The options of a call. The Python keywords, the flags of `run` and the fields of /predict derive from here."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import inspect
+import typing
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Annotated, Any, Concatenate, ParamSpec, TypeVar
+
+from onnxpress.arguments import as_json_object, as_names, as_patterns, flag_of
+from onnxpress.errors import OnnxpressError, check_range
+
+BATCH_SIZE = 32
+OnText = Callable[[int, str], None]
+_MOST_STOPS = 64
+_OWN = "the model's own"
+
+
+class Feature(enum.Enum):
+    """Something that only some tasks can do. The value is the reason that any other task gives for refusing."""
+
+    PAIRS = "takes one input at a time"
+    CANDIDATES = "has no candidates to choose among"
+    HYPOTHESES = "makes no hypotheses of labels"
+    BOXES = "finds no boxes"
+    PROMPTS = "has no prompts"
+    LANGUAGES = "has no language to choose"
+    CHAT = "holds no conversation"
+    GENERATION = "generates no text"
+
+
+@dataclass(frozen=True)
+class Option:
+    """How one option is explained, checked and offered."""
+
+    feature: Feature | None  # None if every task takes the option
+    help: str
+    limits: tuple[float, float] | None = None  # if the upper one is an int, the value must be whole
+    convert: Callable[[Any], object] | None = None  # from any form that a caller may give to the stored one
+    shown_default: str = ""  # what None stands for
+    flag_type: object = None  # the type on the command line, if that is not the field's
+    metavar: str | None = None
+    flag_alias: str | None = None
+    is_flag: bool = True  # `onnxpress run` has a flag for it
+    is_served: bool = True  # /predict has a field for it
+
+
+def _as_stops(given: str | Sequence[str]) -> tuple[str, ...]:
+    stops = as_patterns(given)
+    if len(stops) > _MOST_STOPS or not all(isinstance(text, str) and text for text in stops):
+        raise OnnxpressError(f"--stop takes up to {_MOST_STOPS} texts, none of them empty.")
+    return stops
+
+
+def _generating(help: str, least: float, most: float) -> Option:
+    return Option(Feature.GENERATION, help, (least, most), shown_default=_OWN)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    """What a caller gave besides the inputs, checked and converted."""
+
+    query: Annotated[
+        str | None,
+        Option(Feature.PAIRS, "The first text of each pair; the inputs are the second.", flag_alias="--question"),
+    ] = None
+    labels: Annotated[
+        Sequence[str] | None,
+        Option(
+            Feature.CANDIDATES, "A zero-shot classifier's candidates.", None, as_names, flag_type=str, metavar="A,B"
+        ),
+    ] = None
+    hypothesis_template: Annotated[
+        str | None, Option(Feature.HYPOTHESES, "What each candidate is put into.", shown_default="This example is {}.")
+    ] = None
+    multi_label: Annotated[bool, Option(Feature.HYPOTHESES, "Score each candidate by itself.", convert=bool)] = False
+    threshold: Annotated[
+        float | None, Option(Feature.BOXES, "The least score of a box.", (0, 1.0), shown_default="0.5")
+    ] = None
+    batch_size: Annotated[int, Option(None, "The most inputs in one call.", (1, 65536), is_served=False)] = BATCH_SIZE
+    prompt_name: Annotated[str | None, Option(Feature.PROMPTS, "One of the model's prompts, such as query.")] = None
+    language: Annotated[
+        str | None, Option(Feature.LANGUAGES, "The language spoken, such as de.", shown_default="detected")
+    ] = None
+    chat: Annotated[bool, Option(Feature.CHAT, "Put each text into the model's chat template.", convert=bool)] = False
+    system: Annotated[str | None, Option(Feature.CHAT, "A system prompt. It implies chat.")] = None
+    chat_template_kwargs: Annotated[
+        Mapping[str, Any] | None,
+        Option(
+            Feature.CHAT,
+            'Variables for the chat template, as in {"enable_thinking": false}. They imply chat.',
+            convert=functools.partial(as_json_object, flag="--chat-template-kwargs"),
+            flag_type=str,
+            metavar="JSON",
+        ),
+    ] = None
+    max_new_tokens: Annotated[int | None, _generating("The most tokens to generate.", 1, 10**6)] = None
+    num_beams: Annotated[int | None, _generating("The width of the beam search; 1 is none.", 1, 32)] = None
+    temperature: Annotated[float | None, _generating("0 always takes the likeliest token.", 0, 100.0)] = None
+    top_k: Annotated[int | None, _generating("Sample among so many tokens; 0 is all.", 0, 10**7)] = None
+    top_p: Annotated[float | None, _generating("Sample among tokens with this share.", 0, 1.0)] = None
+    min_p: Annotated[float | None, _generating("Leave out tokens under this share of the likeliest.", 0, 1.0)] = None
+    repetition_penalty: Annotated[float | None, _generating("1 is none.", 0.01, 100.0)] = None
+    stop: Annotated[
+        Sequence[str] | None,
+        Option(Feature.GENERATION, "End the text before any of these.", None, _as_stops, "", list[str], "TEXT"),
+    ] = None
+    seed: Annotated[int | None, Option(Feature.GENERATION, "Makes sampling repeatable.", (-(2**63), 2**64))] = None
+    on_text: Annotated[
+        OnText | None,
+        Option(None, "Gets an input's number and each piece of its generated text.", is_flag=False, is_served=False),
+    ] = None
+
+    def __post_init__(self) -> None:
+        for name, value in self.given().items():
+            option = OPTIONS[name]
+            if option.convert is not None:
+                object.__setattr__(self, name, option.convert(value))
+            if option.limits is not None:
+                check_range(value, flag_of(name), *option.limits)
+                if isinstance(option.limits[1], int) and not isinstance(value, Integral):
+                    raise OnnxpressError(f"{flag_of(name)} must be a whole number, not {value!r}.")
+
+    def given(self) -> dict[str, Any]:
+        """The options that are not at their defaults."""
+        return {name: value for name, value in vars(self).items() if value is not DEFAULTS[name] and value is not None}
+
+
+_ALL = tuple(Feature)
+_HINTS = typing.get_type_hints(Call, include_extras=True)
+OPTIONS: dict[str, Option] = {name: hint.__metadata__[0] for name, hint in _HINTS.items()}
+TYPES: dict[str, Any] = {name: hint.__origin__ for name, hint in _HINTS.items()}
+DEFAULTS = {field.name: field.default for field in dataclasses.fields(Call)}
+
+Keywords = ParamSpec("Keywords")
+First = TypeVar("First")
+Second = TypeVar("Second")
+Result = TypeVar("Result")
+
+
+def with_keywords(function: Callable[..., Result], features: Collection[Feature] = _ALL) -> Callable[..., Result]:
+    """Replace the function's parameter `call` by a keyword for each option, in its signature and its docstring too."""
+    names = [name for name, option in OPTIONS.items() if option.feature is None or option.feature in features]
+
+    @functools.wraps(function)
+    def gathering(*arguments: Any, **keywords: Any) -> Result:
+        call = Call(**{name: keywords.pop(name) for name in keywords.keys() & OPTIONS})
+        return function(*arguments, **keywords, call=call)
+
+    added = (
+        inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY, default=DEFAULTS[n], annotation=TYPES[n]) for n in names
+    )
+    signature = inspect.signature(function)
+    own = (parameter for parameter in signature.parameters.values() if parameter.name != "call")
+    vars(gathering)["__signature__"] = signature.replace(parameters=[*own, *added])
+    gathering.__doc__ = "\n".join([f"{inspect.getdoc(function)}\n", *(f"{n}: {OPTIONS[n].help}" for n in names)])
+    return gathering
+
+
+def keywords_of(
+    call_type: Callable[Keywords, Call], features: Collection[Feature] = _ALL
+) -> Callable[[Callable[[First, Second, Call], Result]], Callable[Concatenate[First, Second, Keywords], Result]]:
+    """`with_keywords` for a method. Type checkers and editors learn the keywords from `call_type`, which is `Call`."""
+    return lambda method: with_keywords(method, features)
