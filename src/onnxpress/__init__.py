@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from onnxpress import results as results
 from onnxpress.errors import OnnxpressError, needing_the_full_install
+from onnxpress.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from onnxpress.pipeline.bench import bench
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from onnxpress.pipeline.verify import verify
     from onnxpress.runtime.model import load
 
-__version__ = "0.3.0"
 __all__ = [
     "OnnxpressError",
     "asgi_app",

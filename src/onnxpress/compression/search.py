@@ -13,6 +13,7 @@ from onnxpress.compression.calibration import Calibrated
 from onnxpress.progress import Progress
 from onnxpress.quantization.plan import Choice, Plan
 from onnxpress.quantization.qdq import STATIC
+from onnxpress.quantization.schemes.weight_only import INT4, INT8_WEIGHTS
 
 Raised = dict[str, str | None]  # the scheme that each raised weight goes to; None is float
 
@@ -70,10 +71,10 @@ class Search:
         to_float: list[_Raise] = [(name, None) for name in self._order]
 
         def to_eight_bits(scheme: str) -> list[_Raise]:
-            return [(name, "int8-weights") for name in self._order if self._plan[name].scheme == scheme]
+            return [(name, INT8_WEIGHTS.name) for name in self._order if self._plan[name].scheme == scheme]
 
         # Four bits go to eight, all of them if need be, before anything goes to float.
-        found = self._fewest_of(to_eight_bits("int4") + to_float, is_good, is_allowed)
+        found = self._fewest_of(to_eight_bits(INT4.name) + to_float, is_good, is_allowed)
         if found.good_enough or not to_eight_bits(STATIC):
             return found
         # Float convolutions would be too large, so fall back to int8 weights with float arithmetic first.

@@ -1,30 +1,25 @@
-"""What the steps of tuning work on, and how they measure what they propose."""
+"""What tuning aims for, the candidates that it makes, and the tuner that measures them."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import onnx_ir as ir
 
-from onnxpress.compression.calibration import Calibrated, observe
-from onnxpress.compression.rewriting import Rewritten
+from onnxpress.compression.calibration import Calibrated, Observed, observe
 from onnxpress.compression.workbench import Workbench
+from onnxpress.errors import OnnxpressError
 from onnxpress.evaluation.fidelity import Reference
 from onnxpress.progress import Progress
 from onnxpress.quantization.plan import Plan
 from onnxpress.quantization.settings import Settings
-from onnxpress.results import Pruning
 from onnxpress.rewrites.rewrite import Context
 from onnxpress.runtime.answer import Answer
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tensors import Runner, Tensors
-
-if TYPE_CHECKING:
-    from onnxpress.compression.pruning.pruner import Pruner
 
 _MARGIN = 1.2  # the budget must hold with this much more error
 Recipe = Mapping[str, Any]  # what each step chose, by its key. With the same samples it leads to the same file.
@@ -39,6 +34,7 @@ class SavedPlan:
     samples: str  # the fingerprint of what it was calibrated on
     origin: str
     sha256: str
+    is_this_version: bool = True  # onnxpress has not changed since, so a replay must give the same bytes
 
 
 @dataclass(frozen=True)
@@ -50,17 +46,7 @@ class Goal:
     budget: float
     max_size: int | None
     search_seconds: float
-    calibrates: bool
     replayed: SavedPlan | None = None
-    expects_same_bytes: bool = False  # the replayed plan is from this version of onnxpress
-    prune_seconds: float = 0
-    least_db: float | None = None  # after pruning: the SQNR on the validation samples that stands for the budget
-
-
-@dataclass(frozen=True)
-class PruningRows:
-    fitting: Sequence[Sample]
-    selections: Sequence[Reference]  # a size must meet the budget on each: the rows as given, and perturbed
 
 
 @dataclass(frozen=True)
@@ -83,13 +69,14 @@ class Candidate:
     """A graph and a plan for quantizing it, after some of the steps."""
 
     model: Calibrated
-    uncalibrated: ir.Model  # the float graph before calibration changed its weights
     recipe: Recipe = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     ranking: tuple[str, ...] = ()  # the most sensitive weights first, if they were ranked
     score: Score | None = None
-    pruning: Pruning | None = None
-    unpacked: ir.Model | None = None  # the pruned graph before the packing rewrites
+
+    @property
+    def quantizes(self) -> bool:
+        return any(choice.scheme for choice in self.model.plan.values())
 
     def after(self, key: str, choice: object, model: Calibrated) -> Candidate:
         return dataclasses.replace(self, model=model, recipe={**self.recipe, key: choice}, score=None)
@@ -98,63 +85,69 @@ class Candidate:
         return dataclasses.replace(self, notes=(*self.notes, *notes))
 
 
+@dataclass(frozen=True)
 class Tuner:
-    """Runs candidates on the calibration and validation samples. It never sees the test samples."""
+    """Runs candidates for one goal on the calibration and validation samples. It never sees the test samples."""
 
-    def __init__(
-        self,
-        rewritten: Rewritten,
-        bench: Workbench,
-        calibration: Sequence[Sample],
-        validation: Reference,
-        out_of_domain: Reference | None,
-        progress: Progress,
-        pruning: PruningRows | None = None,
-    ) -> None:
-        self.rewritten, self.bench, self.calibration, self.progress = rewritten, bench, calibration, progress
-        self.validation, self.out_of_domain = validation, out_of_domain
-        self.pruning = pruning
-        self.pruner: Pruner | str | None = None  # made when first needed, and kept for the next precision
-        # The activations' statistics serve every precision.
-        self.observed = functools.cache(
-            lambda graph: observe(graph, bench, self.feeds("Collecting activation statistics"))
-        )
+    graph: ir.Model  # packed and in float, before calibration changes its weights
+    goal: Goal
+    bench: Workbench
+    calibration: Sequence[Sample]
+    validation: Reference
+    out_of_domain: Reference | None
+    progress: Progress
+    least_db: float | None = None  # if set, this SQNR on the validation samples stands for the goal's budget
+    # Copies of a tuner share this, so that the last graph's statistics serve every precision.
+    _statistics: dict[ir.Model, Observed] = field(default_factory=dict)
+
+    def observed(self) -> Observed:
+        """The statistics of the graph's activations. They are large, so only one graph's are kept."""
+        if self.graph not in self._statistics:
+            self._statistics.clear()
+            feeds = self.feeds("Collecting activation statistics")
+            self._statistics[self.graph] = observe(self.graph, self.bench, feeds)
+        return self._statistics[self.graph]
 
     def feeds(self, stage: str) -> Iterator[Tensors]:
-        """One sample at a time, so that no padding is counted."""
+        """The calibration samples, one at a time, so that no padding is counted."""
         samples = self.calibration or self.validation.samples
         for index, batch in enumerate(self.validation.processor.batches(samples, size=1)):
             self.progress(stage, index / len(samples))
             yield batch.feed
 
     def tokens_a_sample(self, candidate: Candidate) -> float:
-        """In the calibration samples, weighted by their work, at the layer that has the most. 0 without calibration."""
-        observed = self.observed(candidate.uncalibrated) if candidate.model.layer_db else {}
-        return max((seen.length for seen in observed.values()), default=0)
+        """The calibration samples' mean length, weighted by their work. It is 0 for an uncalibrated candidate."""
+        return max((seen.length for seen in self.observed().values()), default=0) if candidate.model.layer_db else 0
 
-    def open(self, model: Calibrated, plan: Plan, goal: Goal) -> Runner:
-        return self.bench.open(model.graph, goal.settings, plan)
+    def open(self, model: Calibrated, plan: Plan) -> Runner:
+        return self.bench.open(model.graph, self.goal.settings, plan)
 
-    def fits(self, model: Calibrated, plan: Plan, goal: Goal) -> bool:
-        return goal.max_size is None or self.bench.size(model.graph, goal.settings, plan) <= goal.max_size
+    def fits(self, model: Calibrated, plan: Plan) -> bool:
+        most = self.goal.max_size
+        return most is None or self.bench.size(model.graph, self.goal.settings, plan) <= most
 
-    def scored(self, candidate: Candidate, goal: Goal, stage: str) -> tuple[Candidate, Score]:
+    def scored(self, candidate: Candidate, stage: str = "Measuring the plan") -> tuple[Candidate, Score]:
         """The candidate keeps its score, so that the next step need not measure it again."""
         if (score := candidate.score) is None:
             self.progress(stage, None)
-            score = self.score(candidate.model, candidate.model.plan, goal)
+            score = self.score(candidate.model, candidate.model.plan)
         return dataclasses.replace(candidate, score=score), score
 
-    def score(self, model: Calibrated, plan: Plan, goal: Goal, out_of_domain: bool = True) -> Score:
-        run = self.open(model, plan, goal)
+    def score(self, model: Calibrated, plan: Plan, out_of_domain: bool = True) -> Score:
+        run = self.open(model, plan)
         answers, other = self.validation.answers(run), self.out_of_domain
         other_sqnr = other.db(other.answers(run)) if out_of_domain and other and model.static_scales else None
         calibrated_on = {sample.id for sample in self.calibration} if model.layer_db else set()
         seen = [sample.id in calibrated_on for sample in self.validation.samples]
         sqnr = self.validation.db(answers)
-        if goal.least_db is not None:
-            return Score(sqnr, other_sqnr, sqnr >= goal.least_db)
-        return Score(sqnr, other_sqnr, meets_with_margin(self.validation, answers, seen, goal.budget))
+        if self.least_db is not None:
+            return Score(sqnr, other_sqnr, sqnr >= self.least_db)
+        return Score(sqnr, other_sqnr, meets_with_margin(self.validation, answers, seen, self.goal.budget))
+
+
+def refuse_unknown(names: Iterable[str], known: Iterable[str]) -> None:
+    if unknown := set(names) - set(known):
+        raise OnnxpressError(f"The plan names {min(unknown)}, which this model lacks. Build without --plan.")
 
 
 def meets_with_margin(

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from onnxpress.figures import size
+
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 # Tuning holds the original, the graph in ONNX Runtime, statistics and the rounded weights, beside the libraries.
 _COPIES, _LIBRARY_BYTES = 5, 800_000_000
@@ -15,6 +17,10 @@ _COPIES, _LIBRARY_BYTES = 5, 800_000_000
 def held_bytes(memory: int) -> int:
     """The largest fp32 model that can be tuned in `memory`."""
     return max(memory - _LIBRARY_BYTES, 0) // _COPIES
+
+
+# ONNX Runtime repacks weights as it loads them, and on a CPU it widens fp16.
+_LOADED_SHARE, _LOADED_HALF_SHARE, _PROCESS_BYTES = 2, 3, 200_000_000
 
 
 def total_memory() -> int:
@@ -28,3 +34,11 @@ def total_memory() -> int:
 def spare_memory(allowed: int) -> int:
     """What another process could take now, if it and this one may hold `allowed` together."""
     return max(min(int(psutil.virtual_memory().available), allowed - int(psutil.Process().memory_info().rss)), 0)
+
+
+def why_not_runnable(file_size: float, half: bool, memory: int) -> str | None:
+    needed, spare = (
+        int(file_size * (_LOADED_HALF_SHARE if half else _LOADED_SHARE)) + _PROCESS_BYTES,
+        spare_memory(memory),
+    )
+    return f"running it takes about {size(needed)} of memory, and {size(spare)} is free" if needed > spare else None

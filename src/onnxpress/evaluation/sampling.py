@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxpress.data.built_in import built_in_samples, in_varied_light
@@ -51,6 +51,13 @@ AMOUNTS = {
 
 
 @dataclass(frozen=True)
+class PruningSplit:
+    fitting: Sequence[Sample]  # the pruned model is fitted to these
+    selections: Sequence[Sequence[Sample]]  # these choose its size: as they were given, and then perturbed
+    perturbed_test: Sequence[Sample]
+
+
+@dataclass(frozen=True)
 class Split:
     origin: str
     calibration: list[Sample]
@@ -61,11 +68,7 @@ class Split:
     tuned_on: int
     truncated: int  # how many of the samples are too long for the model
     notes: tuple[str, ...]
-    # With --prune: the samples that the pruned model is fitted to, and those that choose its size.
-    fitting: Sequence[Sample] = ()
-    selection: Sequence[Sample] = ()
-    perturbed_selection: Sequence[Sample] = ()
-    perturbed_test: Sequence[Sample] = ()
+    pruning: PruningSplit | None = None
 
 
 def choose_samples(
@@ -98,22 +101,13 @@ def choose_samples(
     return SampleSet(samples, found.origin, found.available, found.notes)
 
 
-def split_samples(
-    processor: Processor, inputs: Sequence[InputSpec], chosen: SampleSet, replayed: Collection[str] = ()
-) -> Split:
-    """`replayed` are the fingerprints in the plans that `--plan` gave."""
+def split_samples(processor: Processor, inputs: Sequence[InputSpec], chosen: SampleSet) -> Split:
+    ours = choose_samples(processor, inputs, None, None, None)
     if processor.task.kind is not Kind.IMAGE:
-        return _split(processor, inputs, chosen, choose_samples(processor, inputs, None, None, None))
-    photos = built_in_samples(Kind.IMAGE)
-    unvaried = dataclasses.replace(photos, samples=photos.samples[: len(chosen.samples)]) if chosen.built_in else chosen
-    in_own_light = _split(processor, inputs, unvaried, photos)
-    if in_own_light.tuned_on and not chosen.built_in:  # the user's photographs show what light to expect
-        return in_own_light
-    split = _split(processor, inputs, chosen, choose_samples(processor, inputs, None, None, None))
-    if not replayed or fingerprint(processor, in_own_light.calibration) not in replayed:
-        return dataclasses.replace(split, references=in_own_light.references)
-    note = "The plan was tuned on photographs in good light only. Build without --plan to tune on dark ones too."
-    return dataclasses.replace(in_own_light, test=split.test, notes=(*split.notes, note))
+        return _split(processor, inputs, chosen, ours, ours)
+    # The user's photographs show what light to expect, so ours are darkened only if there are too few of those.
+    plain = built_in_samples(Kind.IMAGE)
+    return _split(processor, inputs, chosen, ours if chosen.built_in or _is_too_few(chosen) else plain, plain)
 
 
 def split_for_pruning(processor: Processor, inputs: Sequence[InputSpec], chosen: SampleSet) -> Split:
@@ -144,25 +138,26 @@ def split_for_pruning(processor: Processor, inputs: Sequence[InputSpec], chosen:
         notes.append(f"{drawn:,} of {chosen.available:,} samples were drawn; see --samples.")
     if processor.task.kind is Kind.FEED:
         notes.append("Arrays cannot be perturbed, so rows that the model was trained on would flatter the pruned one.")
+    harder, harder_test = (list(map(processor.suited, perturbed(part))) for part in (selection, test))
     return dataclasses.replace(
         split,
         test=test,
         tuned_on=count - len(test),
         truncated=count_truncated(processor, distinct),
         notes=(*split.notes, *notes),
-        fitting=fitting,
-        selection=selection,
-        perturbed_selection=list(map(processor.suited, perturbed(selection))),
-        perturbed_test=list(map(processor.suited, perturbed(test))),
+        pruning=PruningSplit(fitting, list(filter(None, (selection, harder))), harder_test),
     )
 
 
-def _split(processor: Processor, inputs: Sequence[InputSpec], chosen: SampleSet, ours: SampleSet) -> Split:
+def _split(
+    processor: Processor, inputs: Sequence[InputSpec], chosen: SampleSet, ours: SampleSet, stored: SampleSet
+) -> Split:
+    """`ours` widen the chosen samples or stand in for them. The bundle's references come from `stored`."""
     kind = processor.task.kind
     ours_tuning, ours_rest = _halves(ours.samples)
     tuning, test = _halves(chosen.samples)
     notes = list(chosen.notes)
-    if len(chosen.samples) < _FEWEST_TO_SPLIT or not test:
+    if _is_too_few(chosen):
         tuning, test = [], list(chosen.samples)
         if chosen.origin == ours.origin:
             test = ours_rest[: len(test)]
@@ -185,7 +180,8 @@ def _split(processor: Processor, inputs: Sequence[InputSpec], chosen: SampleSet,
     else:  # ours widen the user's, so that the file also holds on inputs unlike theirs
         calibration += [processor.for_calibration(sample, next(numbers)) for sample in ours_tuning]
         out_of_domain = ours_rest[: AMOUNTS[kind].out_of_domain]
-    references = _with_a_long_one(ours_rest, _GENERATED_REFERENCES if processor.generates else AMOUNTS[kind].references)
+    count = _GENERATED_REFERENCES if processor.generates else AMOUNTS[kind].references
+    references = _with_a_long_one(_halves(stored.samples)[1], count)
     if kind is Kind.FEED and chosen.origin != ours.origin:  # the user's shapes are known to suit the model
         references = [Sample(feed=feed_like(inputs, sample.feed or {}, seed)) for seed, sample in enumerate(test[:3])]
     return Split(
@@ -199,6 +195,10 @@ def _split(processor: Processor, inputs: Sequence[InputSpec], chosen: SampleSet,
         count_truncated(processor, chosen.samples),
         tuple(notes),
     )
+
+
+def _is_too_few(chosen: SampleSet) -> bool:
+    return len(chosen.samples) < _FEWEST_TO_SPLIT or not _halves(chosen.samples)[1]
 
 
 def _with_a_long_one(samples: Sequence[Sample], count: int) -> list[Sample]:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 import torch
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.export.checkpoints.encoders import traced_example
+from onnxpress.export.checkpoints.loading import traced_example
 from onnxpress.export.checkpoints.pooling import SENTENCE, TOKENS, sentence_head, write_sentence_files
 from onnxpress.export.checkpoints.sentences import POOLING_INPUT
 from onnxpress.export.sentence_folder import SentenceFolder

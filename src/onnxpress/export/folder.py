@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.export.exporters import exporter_of
 from onnxpress.export.paths import remove_paths
 from onnxpress.export.source import SourceOptions
 from onnxpress.export.tokenizer_files import settle_tokenizer
@@ -36,6 +35,12 @@ class ProcessorFiles:
     token_types: bool = False  # the tokenizer gives the model token_type_ids
     answers: AnswerSettings | None = None  # if they do not follow from config.json
 
+    def with_text(self, text: TextSettings) -> ProcessorFiles:
+        return dataclasses.replace(self, text=text)
+
+    def noting(self, *notes: str) -> ProcessorFiles:
+        return dataclasses.replace(self, notes=(*self.notes, *notes))
+
     def and_then(self, save: Callable[[Path], object]) -> ProcessorFiles:
         return dataclasses.replace(self, save=lambda folder: (self.save(folder), save(folder)))
 
@@ -48,7 +53,7 @@ def with_common_sizes(stored: Mapping[str, Any], loaded: Any) -> dict[str, Any]:
 
 def class_names(options: SourceOptions, task: Task, config: Mapping[str, Any]) -> tuple[str, ...]:
     """The user's names for the classes if there are any, else the model's."""
-    if not exporter_of(task).has_labels:
+    if not task.has_labels:
         if options.labels is not None:
             raise OnnxpressError(f"{task.name} has no classes to name. Leave out --labels.")
         return ()

@@ -10,8 +10,9 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxpress.errors import OnnxpressError
+from onnxpress.export.clues import Clues
 from onnxpress.export.departures import departures
-from onnxpress.export.exporters import detect_task, exporter_of
+from onnxpress.export.exporters import choose_exporter, exporter_of
 from onnxpress.export.folder import ProcessorFiles, class_names, write_folder
 from onnxpress.export.hub import Checkpoint
 from onnxpress.export.paths import without_paths
@@ -70,15 +71,13 @@ def open_onnx(options: SourceOptions, bundle: Path) -> Source:
     is_exact = task.kind is Kind.FEED and not options.drop_padding and PADDINGS_KEY not in file.model.metadata_props
     config = {**config, PADDINGS_KEY: {}} if is_exact else {k: v for k, v in config.items() if k != PADDINGS_KEY}
 
+    takes_prompts = task.takes_any_graph and exporter_of(task).takes_prompts
+    if (options.prompts or options.prompt_name) and not takes_prompts:
+        raise OnnxpressError("--prompts and --prompt-name are for embedders and cross-encoders. Leave them out.")
     beside = Checkpoint(dataclasses.replace(options, model=str(folder)), folder, on_hub=False)
-    sentence = read_sentence_folder(folder) if exporter_of(task).module == "sentences" else None
+    sentence = read_sentence_folder(folder) if takes_prompts else None
     files, head = _processor_files(beside, task, sentence), None
-    if (
-        sentence is not None
-        and not sentence.is_cross_encoder
-        and task.outputs[-1] not in outputs
-        and exporter_of(task).pools
-    ):
+    if sentence is not None and not sentence.is_cross_encoder and task.outputs[-1] not in outputs and task.pools:
         from onnxpress.export.file_pooling import FilePooling  # torch takes seconds to import
 
         assert files.text is not None
@@ -120,8 +119,6 @@ def open_onnx(options: SourceOptions, bundle: Path) -> Source:
 
 def _processor_files(beside: Checkpoint, task: Task, sentence: SentenceFolder | None) -> ProcessorFiles:
     folder, options = beside.folder, beside.options
-    if (options.prompts or options.prompt_name) and exporter_of(task).module != "sentences":
-        raise OnnxpressError("--prompts and --prompt-name are for embedders and cross-encoders. Leave them out.")
     if task.kind is Kind.IMAGE:
         from onnxpress.export.preprocessors import image_preprocessor  # Transformers takes seconds to import
 
@@ -152,10 +149,10 @@ def _task(options: SourceOptions, folder: Path, config: dict[str, Any], model: i
     specs, outputs = input_specs(model), set(output_names(model))
 
     def fits(task: Task) -> bool:
-        if not exporter_of(task).takes_any_graph:
+        if not task.takes_any_graph:
             return False
         known = ("pixel_values",) if task.kind is Kind.IMAGE else TEXT_INPUTS
-        readable = set(task.outputs) <= outputs or (exporter_of(task).pools and bool(_EMBEDDINGS & outputs))
+        readable = set(task.outputs) <= outputs or (task.pools and bool(_EMBEDDINGS & outputs))
         takes_any_batch = all(
             spec.name in known and any(isinstance(dim, str) for dim in spec.shape[:1]) for spec in specs
         )
@@ -165,7 +162,7 @@ def _task(options: SourceOptions, folder: Path, config: dict[str, Any], model: i
 
     if options.task is not None:
         task = find_task(options.task)
-        if task.kind is not Kind.FEED and not exporter_of(task).takes_any_graph:
+        if task.kind is not Kind.FEED and not task.takes_any_graph:
             raise OnnxpressError(f"{task.name} is built from a checkpoint. Give its folder, or use --task tensors.")
         if task.kind is not Kind.FEED and not fits(task):
             raise OnnxpressError(
@@ -174,7 +171,7 @@ def _task(options: SourceOptions, folder: Path, config: dict[str, Any], model: i
             )
         return task
     try:
-        guesses = [detect_task(options, folder, config)] if config else []
+        guesses = [choose_exporter(Clues(options, folder, config)).task] if config else []
     except OnnxpressError:
         guesses = []  # the caller is told that the model is taken as arrays
     guesses += [find_task("feature-extraction")]

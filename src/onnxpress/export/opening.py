@@ -10,15 +10,15 @@ from pathlib import Path
 from onnxpress.call import Feature
 from onnxpress.errors import OnnxpressError, needing_the_full_install, unknown_choice
 from onnxpress.export.checkpoints.prompts import ranks_by_prompt
-from onnxpress.export.departures import departures
-from onnxpress.export.exporters import detect_task, exporter_of, is_timm
+from onnxpress.export.clues import Clues
+from onnxpress.export.exporters import Exporter, choose_exporter
+from onnxpress.export.folder import class_names
 from onnxpress.export.hub import ADAPTER_CONFIG, Checkpoint, files_of, find_files
 from onnxpress.export.modules.request import ModuleOptions, names_module
 from onnxpress.export.onnx_file import open_onnx
 from onnxpress.export.refusals import refuse_unsupported
-from onnxpress.export.sentence_folder import MODULES, is_cross_encoder
+from onnxpress.export.sentence_folder import MODULES
 from onnxpress.export.source import POOLINGS, Source, SourceOptions
-from onnxpress.runtime.processors.processor import Task
 from onnxpress.runtime.tasks import find_task
 
 
@@ -51,28 +51,17 @@ def _open_checkpoint(options: SourceOptions, tokenizer: Checkpoint | None, folde
         checkpoint = merged_checkpoint(checkpoint)
     checkpoint = dataclasses.replace(checkpoint, tokenizer=tokenizer)
     prompted = ranks_by_prompt(options, checkpoint.config, (checkpoint.folder / MODULES).is_file())
-    task = (
-        find_task(options.task or "text-ranking")
-        if prompted
-        else detect_task(options, checkpoint.folder, checkpoint.config)
-    )
-    _refuse_idle_options(options, task, prompted)
-    if tokenizer is not None and not task.processor.generates and not task.kind.is_text:
-        raise OnnxpressError(f"{task.name} takes no tokenizer from elsewhere. Leave out --tokenizer.")
-    name = "reranker" if prompted else "timm_models" if is_timm(checkpoint.config) else exporter_of(task).module
-    if task.name == "text-classification" and is_cross_encoder(checkpoint.folder):
-        name = "sentences"
-    if not name:
-        raise OnnxpressError(
-            f"The task {task.name} is for ONNX files and PyTorch modules. Leave out --task, or choose another."
-        )
+    exporter = choose_exporter(clues := Clues(options, checkpoint.folder, checkpoint.config, prompted))
+    _refuse_idle_options(options, exporter, prompted)
+    if tokenizer is not None and not exporter.task.processor.generates and not exporter.task.kind.is_text:
+        raise OnnxpressError(f"{exporter.task.name} takes no tokenizer from elsewhere. Leave out --tokenizer.")
+    if not (clues.is_timm or Feature.CANDIDATES in exporter.task.processor.features):
+        class_names(options, exporter.task, checkpoint.config)  # a wrong --labels is refused before the download
     with needing_the_full_install("A checkpoint"):
-        module = importlib.import_module(f"onnxpress.export.checkpoints.{name}")
-    source: Source = module.export(checkpoint, task, folder)
-    departing = departures(options, task, checkpoint.folder)
-    if tokenizer is not None and (checkpoint.folder / "tokenizer_config.json").is_file():
-        departing += ("--tokenizer replaces its tokenizer",)
-    return dataclasses.replace(source, departures=departing, is_merged=checkpoint.adapter is not None)
+        from onnxpress.export.checkpoints.assembly import assemble  # torch takes seconds to import
+
+        module = importlib.import_module(f"onnxpress.export.checkpoints.{exporter.module}")
+    return assemble(module.parts(checkpoint, exporter.task), folder)
 
 
 def _open_module(options: SourceOptions, folder: Path) -> Source:
@@ -92,12 +81,11 @@ def _open_module(options: SourceOptions, folder: Path) -> Source:
     return open_module(options, options.module or ModuleOptions(), folder)
 
 
-def _refuse_idle_options(options: SourceOptions, task: Task, prompted: bool) -> None:
-    if options.pooling and not exporter_of(task).pools:
+def _refuse_idle_options(options: SourceOptions, exporter: Exporter, prompted: bool) -> None:
+    task = exporter.task
+    if options.pooling and not task.pools:
         raise OnnxpressError(f"{task.name} makes no embedding to pool. Leave out --pooling.")
-    if (options.prompts or options.prompt_name) and (
-        prompted or exporter_of(task).module not in ("sentences", "sparse", "multi_vector")
-    ):
+    if (options.prompts or options.prompt_name) and not exporter.takes_prompts:
         raise OnnxpressError("--prompts and --prompt-name are for embedders and cross-encoders. Leave them out.")
     if options.language is not None and Feature.LANGUAGES not in task.processor.features:
         raise OnnxpressError(f"{task.name} has no language to choose in this model. Leave out --language.")

@@ -20,23 +20,17 @@ from onnxpress.arguments import (
 )
 from onnxpress.bundle.staging import staged
 from onnxpress.data.reading import Data
-from onnxpress.errors import OnnxpressError, check_range, check_threads
+from onnxpress.errors import OnnxpressError
 from onnxpress.evaluation.threads import limited_threads
 from onnxpress.export.checkpoints.prompts import read_prompt
 from onnxpress.export.opening import open_source
 from onnxpress.pipeline.building.completing import build_result, complete_bundle, write_whole_manifest
-from onnxpress.pipeline.building.goals import (
-    choose_precisions,
-    export_original,
-    refuse_impossible_size,
-    refuse_the_impossible,
-    resolve_goal,
-)
+from onnxpress.pipeline.building.exporting import export_original, refuse_impossible_size
 from onnxpress.pipeline.building.in_memory import build_in_memory
+from onnxpress.pipeline.building.job import resolve
 from onnxpress.pipeline.building.library_check import checked_against_library
 from onnxpress.pipeline.building.options import BuildOptions
-from onnxpress.pipeline.building.samples import prepare_samples
-from onnxpress.pipeline.building.saved_plans import SavedPlans, read_plans
+from onnxpress.pipeline.building.saved_plans import read_plans
 from onnxpress.pipeline.building.streamed import build_streamed
 from onnxpress.pipeline.module_arguments import DynamicAxes, Init, Module, as_module, as_prompts, files
 from onnxpress.progress import Progress, silent
@@ -72,11 +66,11 @@ def build(
     column: ColumnNames | None = None,
     samples: int | None = None,
     prune: bool = False,
-    prune_seconds: float = 600,
+    prune_seconds: float = BuildOptions.prune_seconds,
     calibration: bool = True,
     min_agreement: float | None = None,
     max_size: int | str | None = None,
-    search_seconds: float = 180,
+    search_seconds: float = BuildOptions.search_seconds,
     plan: PathLike | None = None,
     verify: bool = True,
     max_memory: int | str | None = None,
@@ -99,9 +93,6 @@ def build(
     of its budget is still written, and the result's `passed` is False; it is None if a file was not checked.
     """
     model, module = as_module(model, init, weights, tokenizer, preprocessor, example_inputs, dynamic_axes, output_names)
-    check_threads(threads)
-    check_range(search_seconds, "--search-seconds", 0, 10**6)
-    check_range(prune_seconds, "--prune-seconds", 0, 10**6)
     options = BuildOptions(
         task=task,
         precision=None if precision is None else as_names(precision),
@@ -132,8 +123,11 @@ def build(
         vendor_runtime=vendor_runtime,
         trust_remote_code=trust_remote_code,
         allow_pickle=allow_pickle,
+        threads=threads,
+        search_seconds=search_seconds,
+        prune_seconds=prune_seconds,
     )
-    options, plans = (options, SavedPlans()) if plan is None else read_plans(as_path(plan), model, options)
+    options, plans = (options, {}) if plan is None else read_plans(as_path(plan), model, options)
     if vendor_runtime and not options.is_for_web:  # a plan's own is dropped with its target
         raise OnnxpressError("--vendor-runtime copies the browser's runtime. Add --target web, or leave it out.")
     folder = as_path(output)
@@ -145,30 +139,19 @@ def build(
         progress("Loading the model", None)
         source = open_source(options.source(model, module), stage.bundle)
         stack.enter_context(limited_threads(threads))  # only now is PyTorch imported, if the model needs it
-        precisions = choose_precisions(options, source)
-        refuse_the_impossible(options, source, precisions, plans)
-        source, split = prepare_samples(options, source, data, plans, progress)
-        goals = [
-            resolve_goal(options, item, source, split, plans, search_seconds, prune_seconds) for item in precisions
-        ]
+        job = resolve(options, plans, source, data, progress)
         progress("Exporting", None)
-        original = export_original(options, source, goals)
-        refuse_impossible_size(options, original, goals)
-        if options.holds(source):
-            outcome = build_in_memory(original, split, goals, options.is_auto, threads, stage, progress)
-        else:
-            memory = options.memory if verify else None
-            outcome = build_streamed(original, split, goals, memory, threads, stage.bundle, progress)
-        result = build_result(options, source, split, outcome, folder)
+        original = export_original(job)
+        refuse_impossible_size(job, original)
+        outcome = (build_streamed if job.why_streamed else build_in_memory)(job, original, stage, progress)
+        result = build_result(job, outcome, folder)
         write_references(stage.bundle, outcome.references)
         if verify and source.processor.task.kind is not Kind.FEED:
             progress("Comparing with the model's own library", None)
-            write_whole_manifest(stage.bundle, options, source, outcome, result)  # so that `load` can open it
+            write_whole_manifest(stage.bundle, job, outcome, result)  # so that `load` can open it
             result = checked_against_library(result, original, stage.bundle, threads)
         progress("Writing the bundle", None)
-        complete_bundle(
-            stage.bundle, options, source, outcome, result, options.command(source, data is not None, module)
-        )
+        complete_bundle(stage.bundle, job, outcome, result, options.command(source, data is not None, module))
     return result
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 
-from onnxpress import __version__
 from onnxpress.arguments import Names, PathLike, as_bytes, as_path
 from onnxpress.errors import OnnxpressError, check_range, needing_an_extra
 from onnxpress.progress import Progress, silent
@@ -16,6 +15,7 @@ from onnxpress.runtime.sample import Kind
 from onnxpress.runtime.tasks import find_task
 from onnxpress.runtime.verification import fixed_files
 from onnxpress.targets import WEB
+from onnxpress.version import __version__
 from onnxpress.web.runtime import cached_runtime, has_own_runtime, local_runtime
 
 with needing_an_extra("Serving", "serve"):

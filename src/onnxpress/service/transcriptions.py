@@ -28,7 +28,7 @@ class TranscriptionRequest(Body):
 
 
 def routes(pool: Pool, name: str) -> APIRouter:
-    router, options = APIRouter(), pool.processor.options
+    router = APIRouter()
 
     @router.post("/v1/audio/transcriptions")
     async def transcriptions(
@@ -38,7 +38,7 @@ def routes(pool: Pool, name: str) -> APIRouter:
         if request.prompt or request.stream:
             raise OnnxpressError("`prompt` and `stream` are not supported. Leave them out.")
         # Clients name the language as a matter of course, also to a model that has only one.
-        language = request.language if "language" in options and pool.processor.settings.languages else None
+        language = request.language if pool.processor.settings.languages else None
         call = Call(language=language or None, temperature=request.temperature or None)
         (prediction,) = (await pool.answer([await request.file.read()], call, lambda item: item)).parts
         text, segments = (prediction.text or "").strip(), prediction.segments

@@ -14,7 +14,8 @@ import onnx_ir as ir
 from onnxpress.compression.pruning.margin import spare_db
 from onnxpress.compression.pruning.pruner import Pruner
 from onnxpress.compression.pruning.ranking import Option
-from onnxpress.compression.tuner import Goal, Tuner
+from onnxpress.compression.rewriting import Rewritten
+from onnxpress.compression.tuner import Tuner
 from onnxpress.evaluation.fidelity import Reference
 from onnxpress.evaluation.timing import take_turns, timed
 from onnxpress.quantization.plan import plain_plan
@@ -44,15 +45,19 @@ class Trial:
 
 class Search:
     def __init__(
-        self, pruner: Pruner, tuner: Tuner, selections: Sequence[Reference], goal: Goal, deadline: float
+        self, pruner: Pruner, rewritten: Rewritten, tuner: Tuner, selections: Sequence[Reference], deadline: float
     ) -> None:
-        self._pruner, self._tuner, self._goal = pruner, tuner, goal
+        self._pruner, self._packed, self._tuner = pruner, rewritten.packed, tuner
         self._selection, *self._perturbed = selections
         self._deadline = deadline
         self._whole = self._timer(pruner.graph)
         self._frontier = pruner.frontier(self._attention_price())
         self.trials: list[Trial] = []
         self.ran_out_of_time = False
+
+    @property
+    def sizes(self) -> list[PrunedSize]:
+        return [trial.measured for trial in self.trials]
 
     def candidates(self) -> Iterator[Trial]:
         """The fastest that meets the budget; then, if more are asked for, one with a wider margin."""
@@ -93,10 +98,10 @@ class Search:
         return min(between, key=lambda chosen: abs(_error_db(chosen) - aim), default=None)
 
     def _try(self, chosen: tuple[Option, ...]) -> Trial:
-        tuner, budget, share = self._tuner, self._goal.budget, self._pruner.share(chosen)
+        tuner, budget, share = self._tuner, self._tuner.goal.budget, self._pruner.share(chosen)
         graph = self._pruner.pruned([option.size for option in chosen], f"Refitting with {share:.0%} of the work")
         tuner.progress(f"Measuring {share:.0%} of the work", None)
-        packed = tuner.rewritten.packed(graph)
+        packed = self._packed(graph)
         run, other = tuner.bench.open(packed), tuner.out_of_domain
         answers = self._selection.answers(run)
         spares = [spare_db(rows, rows.answers(run), budget) for rows in self._perturbed]
@@ -130,8 +135,8 @@ class Search:
 
     def _timer(self, graph: ir.Model) -> Callable[[], float]:
         """For the graph in the goal's precision, uncalibrated: on a batch, and on some of its samples alone."""
-        tuner, settings, processor = self._tuner, self._goal.settings, self._selection.processor
-        packed = tuner.rewritten.packed(graph)
+        tuner, settings, processor = self._tuner, self._tuner.goal.settings, self._selection.processor
+        packed = self._packed(graph)
         run = tuner.bench.open_to_time(packed, settings, plain_plan(find_weights(packed), settings))
         few = self._selection.samples[: int(min(_TIMED_SAMPLES, max(_TIMED_TOKENS / self._pruner.length, 2)))]
         feeds = [batch.feed for batch in (*processor.batches(few), *processor.batches(few[::2], size=1))]

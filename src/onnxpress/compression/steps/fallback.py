@@ -1,60 +1,54 @@
-"""The last step: raise layers to a higher precision until the budget is met."""
+"""Precision fallback, the last step: keep the most sensitive layers in a higher precision."""
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator
 
 from onnxpress.compression.calibration import Calibrated
 from onnxpress.compression.search import Raised, Search, with_raised
-from onnxpress.compression.steps.step import Proposals, Step, quantizes, refuse_unknown
-from onnxpress.compression.tuner import Candidate
+from onnxpress.compression.tuner import Candidate, Tuner, refuse_unknown
 from onnxpress.quantization.plan import Plan
 from onnxpress.quantization.sites import find_weights
 
+RAISED = "raised"
 _RANKING_SAMPLES = 12
 _MOST_IN_FLOAT = 0.5  # of the quantized values; beyond that the file would not be what its name says
 _CLOSER_DB, _MAX_SEARCHES = 3.0, 3
 
 
-class PrecisionFallback(Step):
-    """Raise the most sensitive layers to a higher precision, as few as meet the budget."""
+def apply_fallback(tuner: Tuner, candidate: Candidate, raised: Raised) -> Candidate:
+    return candidate.after(RAISED, raised, with_fallback(candidate.model, raised))
 
-    key = "raised"
 
-    def apply(self, candidate: Candidate, choice: Raised) -> Candidate:
-        return candidate.after(self.key, choice, with_fallback(candidate.model, choice))
+def with_layers_raised(tuner: Tuner, candidate: Candidate) -> Iterator[Candidate]:
+    """The first has as few layers in a higher precision as meet the budget. Each later one halves the squared error."""
+    model = candidate.model
+    few, sizes = tuner.validation.every(-(-len(tuner.validation.samples) // _RANKING_SAMPLES)), _sizes(model)
+    _, start = tuner.scored(candidate)
+    least_db = start.sqnr + _CLOSER_DB * start.meets_budget  # if it met the budget, the test samples failed it
 
-    def propose(self, candidate: Candidate) -> Proposals:
-        if not quantizes(candidate):
-            yield candidate
-            return candidate
-        tuner, goal, model = self.tuner, self.goal, candidate.model
-        few, sizes = tuner.validation.every(-(-len(tuner.validation.samples) // _RANKING_SAMPLES)), _sizes(model)
-        _, start = tuner.scored(candidate, goal, "Measuring the plan")
-        least_db = start.sqnr + _CLOSER_DB * start.meets_budget  # if it met the budget, the test samples failed it
+    def is_good(plan: Plan) -> bool:
+        score = tuner.score(model, plan, out_of_domain=False)
+        return score.meets_budget and score.sqnr >= least_db
 
-        def is_good(plan: Plan) -> bool:
-            score = tuner.score(model, plan, goal, out_of_domain=False)
-            return score.meets_budget and score.sqnr >= least_db
+    def is_allowed(plan: Plan) -> bool:
+        in_float = sum(size for name, size in sizes.items() if plan[name].scheme is None)
+        return tuner.fits(model, plan) and in_float <= _MOST_IN_FLOAT * sum(sizes.values())
 
-        def is_allowed(plan: Plan) -> bool:
-            in_float = sum(size for name, size in sizes.items() if plan[name].scheme is None)
-            return tuner.fits(model, plan, goal) and in_float <= _MOST_IN_FLOAT * sum(sizes.values())
+    def quick_db(plan: Plan) -> float:
+        return few.db(few.answers(tuner.open(model, plan)))
 
-        def quick_db(plan: Plan) -> float:
-            return few.db(few.answers(tuner.open(model, plan, goal)))
-
-        search = Search(model, sizes, quick_db, goal.search_seconds, tuner.progress)
-        for _ in range(_MAX_SEARCHES):
-            found = search.fewest(is_good, is_allowed)
-            why = "to meet the budget" if found.good_enough else "as many as the precision and --max-size allow"
-            note = f"{len(found.raised)} of {len(sizes)} layers were raised to a higher precision, {why}."
-            raised = self.apply(candidate, found.raised).noting(*dict.fromkeys(search.notes), note)
-            yield dataclasses.replace(raised, ranking=search.ranking)
-            if not found.good_enough:
-                break
-            least_db = tuner.score(model, raised.model.plan, goal, out_of_domain=False).sqnr + _CLOSER_DB
-        return candidate
+    search = Search(model, sizes, quick_db, tuner.goal.search_seconds, tuner.progress)
+    for _ in range(_MAX_SEARCHES):
+        found = search.fewest(is_good, is_allowed)
+        why = "to meet the budget" if found.good_enough else "as many as the precision and --max-size allow"
+        note = f"{len(found.raised)} of {len(sizes)} layers were raised to a higher precision, {why}."
+        raised = apply_fallback(tuner, candidate, found.raised).noting(*dict.fromkeys(search.notes), note)
+        yield dataclasses.replace(raised, ranking=search.ranking)
+        if not found.good_enough:
+            return
+        least_db = tuner.score(model, raised.model.plan, out_of_domain=False).sqnr + _CLOSER_DB
 
 
 def _sizes(model: Calibrated) -> dict[str, int]:

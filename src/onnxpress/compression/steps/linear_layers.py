@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from onnxpress.compression.calibration import Calibrated, calibrate, with_static_scales
+from onnxpress.compression import calibration
 from onnxpress.compression.hadamard import MIXER
-from onnxpress.compression.steps.convolutions import IntegerConvolutions
-from onnxpress.compression.steps.step import Proposals, Step, quantizes, refuse_unknown
-from onnxpress.compression.tuner import Candidate
+from onnxpress.compression.steps import convolutions
+from onnxpress.compression.tuner import Candidate, Tuner, refuse_unknown
 from onnxpress.quantization.qdq import STATIC
 from onnxpress.quantization.schemes import quantizes_activations
 
+CALIBRATED, STATIC_SCALES, ROTATED = "calibrated", "fixed_scales", "mixed"
 # Static scales are tried on the layers that lose at most this much, and kept if the whole model loses little.
 _STATIC_LAYER_LOSSES_DB = (6.0, 4.5, 3.0)
 _STATIC_MODEL_LOSS_DB = 2.0
@@ -20,101 +20,72 @@ _AMPLE_DB = 42.0  # or if it stays above this, which is an error of under 1%
 _FEWEST_UNSEEN, _MANY_TOKENS = 16, 160  # half as many samples will do if each has many tokens, as an image has
 
 
-class Calibration(Step):
+def apply_calibration(tuner: Tuner, candidate: Candidate, choice: bool = True) -> Candidate:
     """Smooth each linear layer's input, round its weights by GPTQ, and correct its bias."""
-
-    key = "calibrated"
-
-    def apply(self, candidate: Candidate, choice: bool) -> Candidate:
-        graph = candidate.uncalibrated
-        return candidate.after(
-            self.key, True, calibrate(graph, self.tuner.observed(graph), self.goal.settings, self.tuner.progress)
-        )
-
-    def choose(self, candidate: Candidate) -> Candidate:
-        if not (quantizes(candidate) and self.tuner.calibration and self.tuner.observed(candidate.uncalibrated)):
-            return candidate
-        plain, before = self.tuner.scored(candidate, self.goal, "Measuring the plain plan")
-        calibrated, after = self.tuner.scored(self.apply(plain, True), self.goal, "Measuring the calibrated plan")
-        # Pruning's far larger error hides the gain, and static scales would be lost along with calibration.
-        if self.goal.least_db is not None and after.meets_budget:
-            return calibrated.noting(*calibrated.model.notes)
-        if (gain := after.sqnr - before.sqnr) <= 0:
-            return plain.noting("Calibration gained nothing on the validation samples, so it is not used.")
-        return calibrated.noting(
-            f"Calibration gained {gain:.1f} dB on the validation samples.", *calibrated.model.notes
-        )
+    model = calibration.calibrate(tuner.graph, tuner.observed(), tuner.goal.settings, tuner.progress)
+    return candidate.after(CALIBRATED, True, model)
 
 
-class StaticScales(Step):
-    """One activation scale for all tokens is faster than one for each. It is used where it loses little."""
-
-    key = "fixed_scales"
-
-    def apply(self, candidate: Candidate, choice: Sequence[str]) -> Candidate:
-        model = candidate.model
-        refuse_unknown(choice, model.static_scales)
-        return candidate.after(self.key, choice, dataclasses.replace(model, plan=with_static_scales(model, choice)))
-
-    def propose(self, candidate: Candidate) -> Proposals:
-        if not quantizes(candidate):
-            return candidate
-        candidate, per_token = self.tuner.scored(candidate, self.goal, "Measuring the plan")
-        if not per_token.meets_budget:
-            return candidate
-        for names in self._options(candidate.model, self.tuner.tokens_a_sample(candidate)):
-            static, score = self.tuner.scored(
-                self.apply(candidate, names), self.goal, "Trying static activation scales"
-            )
-            if score.meets_budget and (
-                score.loss_db(per_token) <= _STATIC_MODEL_LOSS_DB or score.worst_db >= _AMPLE_DB
-            ):
-                layers = sum(candidate.model.plan[name].scheme != STATIC for name in candidate.model.layer_db)
-                yield static.noting(f"{len(names)} of {layers} linear layers have a static activation scale.")
-                break
-        yield candidate
+def calibrated_if_better(tuner: Tuner, candidate: Candidate) -> Candidate:
+    if not (candidate.quantizes and tuner.calibration and tuner.observed()):
         return candidate
-
-    def _options(self, model: Calibrated, tokens: float) -> list[tuple[str, ...]]:
-        """The fastest first. None without enough samples that calibration did not see, to show them safe."""
-        tuner, scales = self.tuner, model.static_scales
-        samples = (*tuner.validation.samples, *tuner.out_of_domain.samples) if tuner.out_of_domain else ()
-        unseen = len({sample.id for sample in samples} - {sample.id for sample in tuner.calibration})
-        if unseen < _FEWEST_UNSEEN / (2 if tokens >= _MANY_TOKENS else 1):
-            return []
-        # A norm gives all inputs one size. Attention's result can be far smaller for an unusual input.
-        options = dict.fromkeys(
-            tuple(name for name, scale in scales.items() if scale.loss_db <= most and (scale.follows_a_norm or is_any))
-            for is_any in (True, False)
-            for most in _STATIC_LAYER_LOSSES_DB
-        )
-        return sorted(filter(None, options), key=lambda names: -sum(scales[name].saving for name in names))
+    plain, before = tuner.scored(candidate, "Measuring the plain plan")
+    calibrated, after = tuner.scored(apply_calibration(tuner, plain), "Measuring the calibrated plan")
+    # Pruning's far larger error hides the gain, and static scales would be lost along with calibration.
+    if tuner.least_db is not None and after.meets_budget:
+        return calibrated.noting(*calibrated.model.notes)
+    if (gain := after.sqnr - before.sqnr) <= 0:
+        return plain.noting("Calibration gained nothing on the validation samples, so it is not used.")
+    return calibrated.noting(f"Calibration gained {gain:.1f} dB on the validation samples.", *calibrated.model.notes)
 
 
-class HadamardRotation(Step):
-    """Calibrate again, rotating the inputs whose outliers move from token to token. It costs a little speed."""
+def apply_static_scales(tuner: Tuner, candidate: Candidate, names: Sequence[str]) -> Candidate:
+    refuse_unknown(names, candidate.model.static_scales)
+    plan = calibration.with_static_scales(candidate.model, names)
+    return candidate.after(STATIC_SCALES, names, dataclasses.replace(candidate.model, plan=plan))
 
-    key = "mixed"
 
-    def apply(self, candidate: Candidate, choice: bool) -> Candidate:
-        graph, tuner = candidate.uncalibrated, self.tuner
-        return candidate.after(
-            self.key, True, calibrate(graph, tuner.observed(graph), self.goal.settings, tuner.progress, True)
-        )
+def with_static_scales(tuner: Tuner, candidate: Candidate) -> Candidate | None:
+    """One activation scale for all tokens is faster than one for each. Returns None if every option loses too much."""
+    _, per_token = tuner.scored(candidate)
+    for names in _static_options(tuner, candidate):
+        static, score = tuner.scored(apply_static_scales(tuner, candidate, names), "Trying static activation scales")
+        if score.meets_budget and (score.loss_db(per_token) <= _STATIC_MODEL_LOSS_DB or score.worst_db >= _AMPLE_DB):
+            layers = sum(candidate.model.plan[name].scheme != STATIC for name in candidate.model.layer_db)
+            return static.noting(f"{len(names)} of {layers} linear layers have a static activation scale.")
+    return None
 
-    def propose(self, candidate: Candidate) -> Proposals:
-        tuner, is_int8 = self.tuner, quantizes_activations(self.goal.settings) and quantizes(candidate)
-        may_gain = is_int8 and IntegerConvolutions.key not in candidate.recipe and tuner.calibration
-        if not may_gain or not tuner.observed(candidate.uncalibrated):
-            return candidate
-        if MIXER not in (rotated := self.apply(candidate, True)).model.plan:
-            return candidate
-        candidate, before = tuner.scored(candidate, self.goal, "Measuring the plan")
-        rotated, after = tuner.scored(rotated, self.goal, "Measuring the plan with rotated channels")
-        if after.sqnr <= before.sqnr:
-            return candidate
-        rotated = rotated.noting(
-            f"Hadamard rotation gained {after.sqnr - before.sqnr:.1f} dB more, for a little speed."
-        )
-        yield from [rotated] * after.meets_budget
-        return rotated
+
+def _static_options(tuner: Tuner, candidate: Candidate) -> list[tuple[str, ...]]:
+    """Sets of layers, the fastest first. There are none without enough unseen samples to show a set safe."""
+    scales = candidate.model.static_scales
+    samples = (*tuner.validation.samples, *tuner.out_of_domain.samples) if tuner.out_of_domain else ()
+    unseen = len({sample.id for sample in samples} - {sample.id for sample in tuner.calibration})
+    if unseen < _FEWEST_UNSEEN / (2 if tuner.tokens_a_sample(candidate) >= _MANY_TOKENS else 1):
+        return []
+    # A norm gives all inputs one size. Attention's result can be far smaller for an unusual input.
+    options = dict.fromkeys(
+        tuple(name for name, scale in scales.items() if scale.loss_db <= most and (scale.follows_a_norm or is_any))
+        for is_any in (True, False)
+        for most in _STATIC_LAYER_LOSSES_DB
+    )
+    return sorted(filter(None, options), key=lambda names: -sum(scales[name].saving for name in names))
+
+
+def apply_rotation(tuner: Tuner, candidate: Candidate, choice: bool = True) -> Candidate:
+    """Calibrate again, with a Hadamard rotation of the inputs whose outliers move from token to token."""
+    model = calibration.calibrate(tuner.graph, tuner.observed(), tuner.goal.settings, tuner.progress, True)
+    return candidate.after(ROTATED, True, model)
+
+
+def with_rotation(tuner: Tuner, candidate: Candidate) -> Candidate | None:
+    """Rotation costs a little speed, so this returns None unless it is more faithful."""
+    may_gain = quantizes_activations(tuner.goal.settings) and convolutions.INTEGER not in candidate.recipe
+    if not (may_gain and tuner.calibration and tuner.observed()):
+        return None
+    if MIXER not in (rotated := apply_rotation(tuner, candidate)).model.plan:
+        return None
+    _, before = tuner.scored(candidate)
+    rotated, after = tuner.scored(rotated, "Measuring the plan with rotated channels")
+    gain = after.sqnr - before.sqnr
+    return rotated.noting(f"Hadamard rotation gained {gain:.1f} dB more, for a little speed.") if gain > 0 else None

@@ -17,7 +17,8 @@ from onnxpress.errors import OnnxpressError, first_line, quiet
 from onnxpress.export.checkpoints.loading import from_pretrained
 from onnxpress.export.checkpoints.quirks import token_table
 from onnxpress.export.checkpoints.safetensors_index import weight_files
-from onnxpress.export.exporters import detect_task, exporter_of
+from onnxpress.export.clues import Clues
+from onnxpress.export.exporters import choose_exporter
 from onnxpress.export.hub import ADAPTER_CONFIG, Adapter, Checkpoint, find_files
 from onnxpress.export.preprocessors import has_tokenizer, load_tokenizer
 from onnxpress.export.refusals import refuse_unsupported
@@ -185,7 +186,7 @@ def _auto_class(adapter: Checkpoint, base: Checkpoint, settings: Mapping[str, An
         return named
     trained = (settings.get("auto_mapping") or {}).get("base_model_class")
     config = base.config | ({"architectures": [trained]} if trained else {})
-    return f"AutoModel{exporter_of(detect_task(adapter.options, base.folder, config)).auto_class}"
+    return f"AutoModel{choose_exporter(Clues(adapter.options, base.folder, config)).auto_class}"
 
 
 def _without_adapter(base: Checkpoint) -> Checkpoint:

@@ -11,29 +11,29 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 from onnxpress.errors import OnnxpressError, quiet
 from onnxpress.export.checkpoints import speech
+from onnxpress.export.checkpoints.assembly import Parts
 from onnxpress.export.hub import Checkpoint
 from onnxpress.export.preprocessors import load_processor
-from onnxpress.export.source import Source
-from onnxpress.runtime.processors.processor import Processor, Task
+from onnxpress.runtime.processors.processor import Task
 
 
-def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
+def parts(checkpoint: Checkpoint, task: Task) -> Parts:
     name = checkpoint.options.model
     if not (checkpoint.folder / "vocab.json").is_file():
         raise OnnxpressError(f"{name} has no vocab.json. Save it beside the model with `tokenizer.save_pretrained`.")
     tokenizer = load_processor(checkpoint, transformers.AutoTokenizer, "tokenizer")
+    as_json = _as_tokenizer_json(tokenizer)
 
     def save_tokenizer(bundle: Path) -> None:
         tokenizer.save_pretrained(bundle)
-        (bundle / "tokenizer.json").write_text(_as_tokenizer_json(tokenizer), encoding="utf-8")
+        (bundle / "tokenizer.json").write_text(as_json, encoding="utf-8")
 
-    source = speech.export(checkpoint, task, folder, save_tokenizer)
-    if not _decode_alike(tokenizer, source.processor):
+    if not _decode_alike(tokenizer, Tokenizer.from_str(as_json)):
         raise OnnxpressError(
             f"{name} spells its transcripts with {type(tokenizer).__name__}, which does more than merge repeats and "
             "drop blanks. Export it with another tool and give onnxpress the .onnx file."
         )
-    return source
+    return speech.parts(checkpoint, task, save_tokenizer)
 
 
 def _as_tokenizer_json(tokenizer: Any) -> str:
@@ -51,10 +51,10 @@ def _as_tokenizer_json(tokenizer: Any) -> str:
     return str(result.to_str())
 
 
-def _decode_alike(tokenizer: Any, processor: Processor) -> bool:
+def _decode_alike(tokenizer: Any, ours: Tokenizer) -> bool:
     random = np.random.default_rng(0)
     ids = random.permutation([*sorted(tokenizer.get_vocab().values()) * 2, *[tokenizer.pad_token_id or 0] * 16])
     frames = ids.repeat(random.integers(1, 3, len(ids))).tolist()
     with quiet():
         expected: str = tokenizer.decode(frames, clean_up_tokenization_spaces=False)
-    return processor.decode(frames).split() == expected.split()
+    return bool(ours.decode(frames, skip_special_tokens=False).split() == expected.split())

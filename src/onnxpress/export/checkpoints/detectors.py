@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,14 +14,15 @@ import transformers
 
 from onnxpress.call import Call
 from onnxpress.errors import OnnxpressError
+from onnxpress.export.checkpoints.assembly import Parts
 from onnxpress.export.checkpoints.heads import Named
 from onnxpress.export.checkpoints.loading import Loaded, load_model
-from onnxpress.export.folder import ProcessorFiles, class_names, write_folder
+from onnxpress.export.folder import ProcessorFiles, class_names
 from onnxpress.export.hub import Checkpoint
 from onnxpress.export.image_settings import ImageSettings, is_close, processed
 from onnxpress.export.libraries.raw_inputs import library_image
 from onnxpress.export.preprocessors import load_processor
-from onnxpress.export.source import Library, Source
+from onnxpress.export.source import Library
 from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.graph.ports import BATCH, InputSpec
 from onnxpress.results import Box, Prediction
@@ -37,7 +38,7 @@ _SIDE_MULTIPLES = (1, 16)  # YOLOS holds the second in its code
 _COMPARED_BOXES = 10
 
 
-def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
+def parts(checkpoint: Checkpoint, task: Task) -> Parts:
     labels = class_names(checkpoint.options, task, checkpoint.config)
     loaded = load_model(checkpoint, task)
     # With Pillow, as the bundle does. torchvision rounds pixels differently.
@@ -48,10 +49,8 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
     inputs = [InputSpec("pixel_values", np.dtype(np.float32), (BATCH, 3, *sides))]
     runner, example = TorchRunner(Named(loaded.model, task.outputs), inputs, task.outputs), np.stack([traced] * 2)
     answers = _scoring(images, loaded.running(runner)({"pixel_values": example[:1]}), len(labels))
-    files = ProcessorFiles(settings.save, answers=answers)
-    processor = write_folder(folder, task, checkpoint.config, labels, files, inputs)
-    source = loaded.source(processor, runner, {"pixel_values": example}, ())
-    return dataclasses.replace(source, library=lambda: _library(loaded.as_saved(), images, processor))
+    files, network = ProcessorFiles(settings.save, answers=answers), loaded.network(runner, {"pixel_values": example})
+    return Parts(loaded, network, files, functools.partial(_library, images))
 
 
 def _settings(images: Any, name: str) -> ImageSettings:
@@ -74,7 +73,7 @@ def _scoring(images: Any, outputs: Tensors, classes: int) -> AnswerSettings:
     return AnswerSettings("softmax" if has_no_object else "sigmoid", most_active=len(every_box["scores"]) or None)
 
 
-def _library(loaded: Loaded, images: Any, processor: Processor) -> Library:
+def _library(images: Any, loaded: Loaded, processor: Processor) -> Library:
     """Its pipeline is these same calls, with corners cut to whole pixels."""
 
     def detected(sample: Sample, threshold: float) -> Prediction:

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
-from pathlib import Path
+import functools
 from typing import Any
 
 import numpy as np
 import transformers
 
 from onnxpress.errors import OnnxpressError
+from onnxpress.export.checkpoints.assembly import Parts, trial_processor
 from onnxpress.export.checkpoints.heads import Named
 from onnxpress.export.checkpoints.loading import load_model
-from onnxpress.export.folder import write_folder
 from onnxpress.export.hub import Checkpoint
 from onnxpress.export.libraries.pipelines import zero_shot_library
 from onnxpress.export.preprocessors import image_preprocessor, load_processor
-from onnxpress.export.source import Source
 from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.graph.ports import BATCH, LENGTH, InputSpec
 from onnxpress.runtime.processors.candidates import default_candidates
@@ -33,12 +31,12 @@ _SAME_EMBEDDING = 1e-4  # in each element of a unit vector
 _LEAST_OFFSET = 0.05
 
 
-def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
+def parts(checkpoint: Checkpoint, task: Task) -> Parts:
     labels = default_candidates(task.kind, checkpoint.options.labels)
     loaded = load_model(checkpoint, task)
     model, images, tokenizer = loaded.model, image_preprocessor(checkpoint), _tokenizer(checkpoint)
     settings, vocabulary = _text_settings(tokenizer, model), model.config.get_text_config().vocab_size
-    files = dataclasses.replace(images, text=settings).and_then(tokenizer.save_pretrained)
+    files = images.with_text(settings).and_then(tokenizer.save_pretrained)
 
     def runner(length: int | str) -> TorchRunner:
         inputs = [InputSpec("input_ids", np.dtype(np.int64), (BATCH, length), vocabulary)]
@@ -47,19 +45,16 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
         inputs += [dataclasses.replace(spec, shape=(_IMAGES, *spec.shape[1:])) for spec in images.inputs]
         return TorchRunner(Named(model, task.outputs), inputs, task.outputs)
 
-    def processor(length: int | str, config: Mapping[str, Any]) -> ZeroShotProcessor:
-        opened = write_folder(folder, task, config, labels, files, runner(length).inputs)
-        assert isinstance(opened, ZeroShotProcessor)
-        return opened
+    def example(length: int | str, images: int) -> Tensors:
+        processor: ZeroShotProcessor = trial_processor(loaded, files, runner(length).inputs)
+        return processor.dummy_feed(images, _PROBES)
 
-    config, lengths = checkpoint.config, (LENGTH, settings.max_length)
-    short, full = (loaded.running(runner(LENGTH))(processor(item, config).dummy_feed(1, _PROBES)) for item in lengths)
+    short, full = (loaded.running(runner(LENGTH))(example(length, 1)) for length in (LENGTH, settings.max_length))
     reads_padding = np.abs(short["text_embeds"] - full["text_embeds"]).max() > _SAME_EMBEDDING
-    config |= {"problem_type": "multi_label_classification"} if _has_offset(full) else {}
     length = settings.max_length if reads_padding else LENGTH
-    chosen = processor(length, config)
-    source = loaded.source(chosen, runner(length), chosen.dummy_feed(_TRACED_IMAGES, _PROBES), images.notes)
-    return dataclasses.replace(source, library=lambda: zero_shot_library(loaded.as_saved(), chosen, tokenizer))
+    network = loaded.network(runner(length), example(length, _TRACED_IMAGES))
+    config = {"problem_type": "multi_label_classification"} if _has_offset(full) else {}
+    return Parts(loaded, network, files, functools.partial(zero_shot_library, tokenizer=tokenizer), labels, config)
 
 
 def _tokenizer(checkpoint: Checkpoint) -> Any:

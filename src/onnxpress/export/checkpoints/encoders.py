@@ -4,47 +4,31 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from onnxpress.errors import OnnxpressError
+from onnxpress.export.checkpoints.assembly import Parts
 from onnxpress.export.checkpoints.heads import ImageEmbedder, NoPoolerError, reads_end_token, task_head
-from onnxpress.export.checkpoints.loading import Loaded, load_model
-from onnxpress.export.checkpoints.quirks import id_limit, refusing_switches
-from onnxpress.export.folder import ProcessorFiles, class_names, with_common_sizes, write_folder
+from onnxpress.export.checkpoints.loading import Loaded, load_model, traced_example
+from onnxpress.export.checkpoints.quirks import id_limit
+from onnxpress.export.folder import ProcessorFiles
 from onnxpress.export.hub import Checkpoint
 from onnxpress.export.preprocessors import image_preprocessor, text_preprocessor
-from onnxpress.export.source import Source
 from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.graph.ports import BATCH, LENGTH, InputSpec
 from onnxpress.runtime.processors.processor import Task
 from onnxpress.runtime.sample import Kind
-from onnxpress.runtime.tasks import image_feature_extraction
-from onnxpress.runtime.tensors import Array, Tensors
-
-_TRACED_LENGTHS = {BATCH: 3, LENGTH: 7}
 
 
-def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
-    class_names(checkpoint.options, task, checkpoint.config)  # a wrong --labels is refused before the download
+def parts(checkpoint: Checkpoint, task: Task) -> Parts:
     loaded = load_model(checkpoint, task)
-    model, options = loaded.model, checkpoint.options
+    model = loaded.model
     files = image_preprocessor(checkpoint) if task.kind is Kind.IMAGE else text_preprocessor(checkpoint, model, task)
-    with refusing_switches(model, options.model):
-        runner, notes = _runner(loaded, list(files.inputs) or text_inputs(model, files))
-        return as_source(loaded, runner, files, folder, notes)
-
-
-def as_source(
-    loaded: Loaded, runner: TorchRunner, files: ProcessorFiles, folder: Path, notes: tuple[str, ...]
-) -> Source:
-    checkpoint, task = loaded.checkpoint, loaded.task
-    config = with_common_sizes(checkpoint.config, loaded.model.config)
-    processor = write_folder(folder, task, config, class_names(checkpoint.options, task, config), files, runner.inputs)
-    return loaded.source(processor, runner, traced_example(runner), (*notes, *files.notes))
+    runner, notes = _runner(loaded, list(files.inputs) or text_inputs(model, files))
+    return Parts(loaded, loaded.network(runner), files.noting(*notes))
 
 
 def text_inputs(model: Any, files: ProcessorFiles) -> list[InputSpec]:
@@ -56,17 +40,13 @@ def text_inputs(model: Any, files: ProcessorFiles) -> list[InputSpec]:
     return [dataclasses.replace(ids, last=model.config.eos_token_id) if reads_end_token(model) else ids, *others]
 
 
-def traced_example(runner: TorchRunner) -> Tensors:
-    return {spec.name: _ones(spec) for spec in runner.inputs}
-
-
 def _runner(loaded: Loaded, inputs: list[InputSpec]) -> tuple[TorchRunner, tuple[str, ...]]:
     model, task, options = loaded.model, loaded.task, loaded.checkpoint.options
 
     def runner(module: torch.nn.Module) -> TorchRunner:
         return TorchRunner(module, inputs, task.outputs)
 
-    if task is image_feature_extraction.TASK:
+    if task.pools:
         if options.pooling == "last":
             raise OnnxpressError("An image has no last token. Use --pooling cls, mean or pooler.")
         first_choice = runner(ImageEmbedder(model, options.pooling or "pooler"))
@@ -77,11 +57,6 @@ def _runner(loaded: Loaded, inputs: list[InputSpec]) -> tuple[TorchRunner, tuple
         )
         return runner(ImageEmbedder(model, "cls or mean")), (assumed,)
     return runner(task_head(model, task.outputs)), ()
-
-
-def _ones(spec: InputSpec) -> Array:
-    ones = np.ones([dim if isinstance(dim, int) else _TRACED_LENGTHS.get(dim, 5) for dim in spec.shape], spec.dtype)
-    return ones if spec.last is None else ones * spec.last
 
 
 def _has_pooler(loaded: Loaded, runner: TorchRunner) -> bool:

@@ -4,26 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 from onnxpress.call import Call
 from onnxpress.errors import OnnxpressError
-from onnxpress.export.checkpoints.encoders import text_inputs, traced_example
+from onnxpress.export.checkpoints.assembly import Parts
+from onnxpress.export.checkpoints.encoders import text_inputs
 from onnxpress.export.checkpoints.heads import task_head
 from onnxpress.export.checkpoints.loading import Loaded, load_model
-from onnxpress.export.checkpoints.quirks import refusing_switches
-from onnxpress.export.folder import with_common_sizes, write_folder
 from onnxpress.export.hub import Checkpoint
 from onnxpress.export.libraries.pipelines import around_pipeline
 from onnxpress.export.libraries.raw_inputs import library_tokenizer
 from onnxpress.export.preprocessors import text_preprocessor
-from onnxpress.export.source import Library, Source
+from onnxpress.export.source import Library
 from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.results import Label, Prediction
 from onnxpress.runtime.processors.candidates import default_candidates
 from onnxpress.runtime.processors.model_files import AnswerSettings
-from onnxpress.runtime.processors.processor import Task
+from onnxpress.runtime.processors.processor import Processor, Task
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tasks.zero_shot_classification import TEMPLATE, entailment_class
 
@@ -32,7 +30,7 @@ _FURTHER_CALLS = {
 }
 
 
-def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
+def parts(checkpoint: Checkpoint, task: Task) -> Parts:
     options = checkpoint.options
     candidates = default_candidates(task.kind, options.labels)
     if entailment_class(list((checkpoint.config.get("id2label") or {}).values())) is None:
@@ -43,22 +41,19 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
     loaded = load_model(checkpoint, task)
     files = text_preprocessor(checkpoint, loaded.model, task)
     files = dataclasses.replace(files, answers=AnswerSettings(candidates=candidates))
-    with refusing_switches(loaded.model, options.model):
-        runner = TorchRunner(task_head(loaded.model, task.outputs), text_inputs(loaded.model, files), task.outputs)
-        config, names = with_common_sizes(checkpoint.config, loaded.model.config), loaded.model.config.id2label
-        processor = write_folder(folder, task, config, [names[at] for at in sorted(names)], files, runner.inputs)
-        source = loaded.source(processor, runner, traced_example(runner), files.notes)
-    return dataclasses.replace(source, library=lambda: _library(loaded.as_saved(), candidates))
+    runner = TorchRunner(task_head(loaded.model, task.outputs), text_inputs(loaded.model, files), task.outputs)
+    names = loaded.model.config.id2label
+    return Parts(loaded, loaded.network(runner), files, _library, [names[at] for at in sorted(names)])
 
 
-def _library(loaded: Loaded, candidates: Sequence[str]) -> Library:
+def _library(loaded: Loaded, processor: Processor) -> Library:
     names = loaded.model.config.id2label
     loaded.model.config.label2id = {name: at for at, name in names.items()}  # it finds entailment there alone
 
     def ask(pipeline: Any, samples: Sequence[Sample], call: Call) -> Iterable[Prediction]:
         keywords = {"hypothesis_template": call.hypothesis_template or TEMPLATE, "multi_label": call.multi_label}
         for sample in samples:
-            found = pipeline(sample.text, candidate_labels=list(call.labels or candidates), **keywords)
+            found = pipeline(sample.text, candidate_labels=list(call.labels or processor.labels), **keywords)
             yield Prediction(labels=tuple(map(Label, found["labels"], found["scores"])))
 
     library = around_pipeline(loaded, loaded.task.name, ask, tokenizer=library_tokenizer(loaded))

@@ -4,27 +4,27 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-from onnxpress.errors import OnnxpressError, unknown_choice
-from onnxpress.export.checkpoints.encoders import text_inputs, traced_example
-from onnxpress.export.checkpoints.loading import Loaded, load_model
+from onnxpress.errors import OnnxpressError
+from onnxpress.export.checkpoints.assembly import Parts
+from onnxpress.export.checkpoints.encoders import text_inputs
+from onnxpress.export.checkpoints.loading import Loaded, Network, load_model, traced_example
 from onnxpress.export.checkpoints.speech import audio_preprocessor
 from onnxpress.export.checkpoints.torch_generator import TorchGenerator, TracedDecoder, TracedEncoder
-from onnxpress.export.folder import class_names, write_folder
 from onnxpress.export.hub import Checkpoint
 from onnxpress.export.libraries.generation import generation_library
 from onnxpress.export.preprocessors import image_preprocessor, load_tokenizer, text_preprocessor, with_chat_template
-from onnxpress.export.source import Export, Source
+from onnxpress.export.source import Export
 from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.graph.parts import DECODER_BATCH, DECODER_LENGTH, ENCODER_LENGTH, side_by_side
 from onnxpress.graph.ports import InputSpec
 from onnxpress.json_files import write_json
 from onnxpress.runtime.generation.ports import DECODER_IDS, ENCODER_MASK, ENCODER_OUTPUT, ENCODER_STATES
+from onnxpress.runtime.generation.rules import with_language
 from onnxpress.runtime.processors.chat import ChatTemplate
 from onnxpress.runtime.processors.model_files import AnswerSettings
 from onnxpress.runtime.processors.processor import Task
@@ -51,8 +51,7 @@ _UNSUPPORTED = {
 }
 
 
-def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
-    class_names(checkpoint.options, task, checkpoint.config)
+def parts(checkpoint: Checkpoint, task: Task) -> Parts:
     loaded = load_model(checkpoint, task)
     model, sees = loaded.model, task.kind is Kind.IMAGE
     if sees and not model.config.is_encoder_decoder:
@@ -64,13 +63,12 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
     inputs = list(media.inputs) if media else text_inputs(model, files)[:2]
     rules = _decoding_rules(loaded)
     text, notes = _with_working_template(loaded, _text_settings(model.config, files.text))
-    if length := _angles_change_at(model.config):
+    if length := _long_rope_length(model.config):
         notes += (_SHORTENED.format(length),)
     answers = AnswerSettings(languages=TO_LANGUAGE_CODE if rules.get("lang_to_id") else {})
-    files = dataclasses.replace(files, text=text, answers=answers)
+    files = dataclasses.replace(files, text=text, answers=answers, notes=notes)
     files = files.and_then(lambda bundle: write_json(bundle / "generation_config.json", rules))
-    config = {**checkpoint.config, **({"is_encoder_decoder": True} if model.config.is_encoder_decoder else {})}
-    processor = write_folder(folder, task, config, (), files.and_then(media.save) if media else files, inputs)
+    files = files.and_then(media.save).noting(*media.notes) if media else files
 
     encoder = TorchRunner(TracedEncoder(model), inputs, [ENCODER_OUTPUT]) if model.config.is_encoder_decoder else None
     decoder = TorchRunner(TracedDecoder(model), _decoder_inputs(loaded, encoder) if encoder else inputs, ["logits"])
@@ -81,20 +79,9 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
         graph = loaded.export(decoder, traced_example(decoder)).graph
         return Export(side_by_side(loaded.export(encoder, traced_example(encoder)).graph, graph) if encoder else graph)
 
-    return Source(
-        checkpoint.name,
-        checkpoint.revision,
-        processor,
-        inputs,
-        task.outputs,
-        sum(int(parameter.nbytes) for parameter in model.parameters()),
-        TorchGenerator(loaded),
-        trace,
-        (*notes, *(media.notes if media else ())),
-        streamed=loaded.streamed is not None,
-        licence=checkpoint.licence,
-        library=lambda: generation_library(loaded.as_saved()),
-    )
+    network = Network(inputs, sum(int(item.nbytes) for item in model.parameters()), TorchGenerator(loaded), trace)
+    config = {"is_encoder_decoder": True} if encoder else {}
+    return Parts(loaded, network, files, lambda saved, _: generation_library(saved), config=config)
 
 
 def _decoding_rules(loaded: Loaded) -> dict[str, Any]:
@@ -108,13 +95,10 @@ def _decoding_rules(loaded: Loaded) -> dict[str, Any]:
         )
     if loaded.task.kind is not Kind.AUDIO:
         return dict(rules)
-    languages = rules.get("lang_to_id") if rules.get("is_multilingual", True) else None
-    if isinstance(language := options.language or rules.get("language"), str):  # it may be spelled out, as "german"
+    if options.language is not None:
+        rules = with_language(rules, options.language, TO_LANGUAGE_CODE)
+    elif isinstance(language := rules.get("language"), str):  # it may be spelled out, as "german"
         rules["language"] = TO_LANGUAGE_CODE.get(language.lower(), language.lower())
-    if options.language is not None and not languages:
-        raise OnnxpressError("This model hears only one language. Leave out --language.")
-    if options.language is not None and f"<|{rules['language']}|>" not in (languages or ()):
-        raise unknown_choice("language", options.language, (token.strip("<|>") for token in languages or ()))
     forced = rules.get("forced_decoder_ids") or getattr(loaded.model.config, "forced_decoder_ids", None)
     if rules.get("language") or rules.get("task"):
         forced = None
@@ -141,12 +125,12 @@ def _text_settings(config: Any, plain: TextSettings) -> TextSettings:
         return dataclasses.replace(
             plain, max_length=min(plain.max_length, getattr(config, "max_target_positions", plain.max_length))
         )
-    most = min(plain.max_length, _angles_change_at(config) or plain.max_length)
+    most = min(plain.max_length, _long_rope_length(config) or plain.max_length)
     return dataclasses.replace(plain, max_length=most, pad_left=True)
 
 
-def _angles_change_at(config: Any) -> int | None:
-    """Past this length the model turns all its tokens by other angles, so the keys in a cache are wrong."""
+def _long_rope_length(config: Any) -> int | None:
+    """The length at which LongRoPE switches to its long scaling factors, which makes the cached keys wrong."""
     rope = getattr(config, "rope_parameters", None) or {}
     length: int | None = rope.get("original_max_position_embeddings")
     return length if rope.get("rope_type") == "longrope" else None

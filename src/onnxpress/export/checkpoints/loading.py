@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,17 +14,30 @@ import torch
 import transformers
 
 from onnxpress.errors import OnnxpressError, first_line, quiet
-from onnxpress.export.checkpoints.quirks import needing_timm, symbolic_len
+from onnxpress.export.checkpoints.quirks import modes_of, needing_timm, symbolic_len
 from onnxpress.export.checkpoints.safetensors_index import stored_floats
 from onnxpress.export.checkpoints.streamed_weights import StreamedWeights, commonest_type
-from onnxpress.export.exporters import architecture_of, exporter_of
+from onnxpress.export.clues import architecture_of
+from onnxpress.export.exporters import exporter_of
 from onnxpress.export.hub import Checkpoint
-from onnxpress.export.libraries.pipelines import pipeline_library
 from onnxpress.export.preprocessors import has_tokenizer
-from onnxpress.export.source import DEFAULT_OPSET, Export, Source
+from onnxpress.export.source import DEFAULT_OPSET, Export
 from onnxpress.export.tracing.runner import TorchRunner, check_opset
-from onnxpress.runtime.processors.processor import Processor, Task
-from onnxpress.runtime.tensors import Runner, Tensors
+from onnxpress.graph.ports import BATCH, LENGTH, InputSpec
+from onnxpress.runtime.processors.processor import Task
+from onnxpress.runtime.tensors import Array, Runner, Tensors
+
+_TRACED_LENGTHS = {BATCH: 3, LENGTH: 7}
+
+
+@dataclass(frozen=True)
+class Network:
+    """The part of a loaded model that is exported."""
+
+    inputs: Sequence[InputSpec]
+    size: int
+    run: Runner
+    export: Callable[[], Export]
 
 
 @dataclass(frozen=True)
@@ -36,6 +49,7 @@ class Loaded:
     model: Any
     untrained: set[str]  # parameters that the checkpoint lacks; they hold NaN, so that any use of them shows
     streamed: StreamedWeights | None
+    modes: Mapping[tuple[str, str], str]  # the modules' textual settings, as they were before the model ran
 
     def reading(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext() if self.streamed is None else self.streamed.reading()
@@ -47,7 +61,7 @@ class Loaded:
         is_whole = has_tokenizer(adapter.own.folder) or adapter.own.has_file("preprocessor_config.json")
         files = dataclasses.replace(adapter.own if is_whole else adapter.base, options=self.checkpoint.options)
         checkpoint = dataclasses.replace(files, tokenizer=self.checkpoint.tokenizer, adapter=adapter)
-        return Loaded(checkpoint, self.task, adapter.load_unmerged(), set(), None)
+        return Loaded(checkpoint, self.task, adapter.load_unmerged(), set(), None, {})
 
     def running(self, runner: TorchRunner) -> Runner:
         def run(feed: Tensors) -> Tensors:
@@ -85,23 +99,22 @@ class Loaded:
                 hook.remove()
         return sum(used.values())
 
-    def source(self, processor: Processor, runner: TorchRunner, example: Tensors, notes: tuple[str, ...]) -> Source:
-        """`example` is what `runner` is traced with."""
+    def network(self, runner: TorchRunner, example: Tensors | None = None) -> Network:
+        """`example` is what `runner` is traced with. Without one, inputs of ones will do."""
+        example = example or traced_example(runner)
         self.refuse_untrained(runner, example)
-        return Source(
-            self.checkpoint.name,
-            self.checkpoint.revision,
-            processor,
-            list(runner.inputs),
-            self.task.outputs,
-            self.size(runner, example),
-            self.running(runner),
-            functools.partial(self.export, runner, example),
-            notes,
-            streamed=self.streamed is not None,
-            licence=self.checkpoint.licence,
-            library=lambda: pipeline_library(self.as_saved(), processor),
-        )
+        export = functools.partial(self.export, runner, example)
+        return Network(runner.inputs, self.size(runner, example), self.running(runner), export)
+
+    def refuse_switches(self) -> None:
+        """A model that reconfigures itself for a short input stays so, and then agrees with a graph that is wrong."""
+        for (path, setting), after in modes_of(self.model).items():
+            if (before := self.modes.get((path, setting), after)) != after:
+                raise OnnxpressError(
+                    f"{self.checkpoint.options.model} switches its {setting} from {before} to {after} on a short "
+                    f'input, and one graph cannot do both. If {after} will do at every length, set "{setting}": '
+                    f'"{after}" in config.json.'
+                )
 
     def export(self, runner: TorchRunner, example: Tensors) -> Export:
         with quiet(), self._eager_attention(), symbolic_len(self.model):
@@ -141,7 +154,7 @@ def load_model(checkpoint: Checkpoint, task: Task, auto_class: str | None = None
     parameters = dict(model.named_parameters())
     for name in missing & set(parameters):
         parameters[name].data.fill_(float("nan"))
-    return Loaded(checkpoint, task, model, missing & set(parameters), streamed)
+    return Loaded(checkpoint, task, model, missing & set(parameters), streamed, modes_of(model))
 
 
 def from_pretrained(
@@ -178,3 +191,12 @@ def from_pretrained(
 
 def _first_row(example: Tensors) -> Tensors:
     return {name: array[:1] for name, array in example.items()}
+
+
+def traced_example(runner: TorchRunner) -> Tensors:
+    return {spec.name: _ones(spec) for spec in runner.inputs}
+
+
+def _ones(spec: InputSpec) -> Array:
+    ones = np.ones([dim if isinstance(dim, int) else _TRACED_LENGTHS.get(dim, 5) for dim in spec.shape], spec.dtype)
+    return ones if spec.last is None else ones * spec.last

@@ -4,27 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from onnxpress.call import Call
 from onnxpress.errors import OnnxpressError
-from onnxpress.export.checkpoints.encoders import as_source, text_inputs
+from onnxpress.export.checkpoints.assembly import Parts
+from onnxpress.export.checkpoints.encoders import text_inputs
 from onnxpress.export.checkpoints.loading import Loaded, load_model
 from onnxpress.export.checkpoints.pooling import TOKENS, library_module
-from onnxpress.export.folder import class_names
 from onnxpress.export.hub import Checkpoint
 from onnxpress.export.libraries.raw_inputs import stated_length
 from onnxpress.export.libraries.sentence_transformers import load_in_library
 from onnxpress.export.preprocessors import load_tokenizer, text_preprocessor
 from onnxpress.export.sentence_folder import MULTI_VECTOR, SentenceFolder, read_sentence_folder, with_sentence_settings
-from onnxpress.export.source import Library, Source
+from onnxpress.export.source import Library
 from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.json_files import write_json
 from onnxpress.results import Prediction
-from onnxpress.runtime.processors.processor import Task
+from onnxpress.runtime.processors.processor import Processor, Task
 from onnxpress.runtime.processors.tokenization import TextSettings
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tasks.multi_vector_embedding import DOCUMENT, QUERY, ROLES, Role
@@ -43,9 +42,8 @@ class TokenEmbedder(torch.nn.Module):  # type: ignore[misc]
         return (torch.nn.functional.normalize(vectors[..., : self.width], dim=-1) if self.width else vectors,)
 
 
-def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
+def parts(checkpoint: Checkpoint, task: Task) -> Parts:
     options = checkpoint.options
-    class_names(options, task, checkpoint.config)
     if (sentence := read_sentence_folder(checkpoint.folder)) is None or sentence.kind != MULTI_VECTOR:
         raise OnnxpressError(f"{task.name} needs a folder that {MULTI_VECTOR} of sentence-transformers saved.")
     loaded = load_model(checkpoint, task)
@@ -59,11 +57,11 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
     roles = {
         name: dataclasses.asdict(_role(name, sentence, text, load_tokenizer(checkpoint))) for name in (QUERY, DOCUMENT)
     }
-    files = dataclasses.replace(files, text=text).and_then(lambda bundle: write_json(bundle / ROLES, roles))
+    files = files.with_text(text).and_then(lambda bundle: write_json(bundle / ROLES, roles))
     modules = (library_module(sentence, step, options.allow_pickle) for step in sentence.steps if step.kind != _MASK)
     module = TokenEmbedder(loaded.model, torch.nn.Sequential(*modules), sentence.truncate_dim)
-    source = as_source(loaded, TorchRunner(module, text_inputs(loaded.model, files), task.outputs), files, folder, ())
-    return dataclasses.replace(source, paddings=source.processor.paddings, library=lambda: _library(loaded.as_saved()))
+    runner = TorchRunner(module, text_inputs(loaded.model, files), task.outputs)
+    return Parts(loaded, loaded.network(runner), files, _library)
 
 
 def _role(name: str, sentence: SentenceFolder, text: TextSettings, tokenizer: Any) -> Role:
@@ -89,7 +87,7 @@ def _role(name: str, sentence: SentenceFolder, text: TextSettings, tokenizer: An
     )
 
 
-def _library(loaded: Loaded) -> Library:
+def _library(loaded: Loaded, processor: Processor) -> Library:
     model, reading = load_in_library(loaded, MULTI_VECTOR)
 
     def answer(samples: Sequence[Sample], call: Call, original: Runner) -> list[Prediction]:

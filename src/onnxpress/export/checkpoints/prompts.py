@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from onnxpress.errors import OnnxpressError, first_line
-from onnxpress.export.exporters import architecture_of, exporter_of
+from onnxpress.export.clues import LANGUAGE_MODELS, architecture_of
 from onnxpress.export.source import SourceOptions
 from onnxpress.runtime.processors.prompt import DOCUMENT, QUERY
-from onnxpress.runtime.tasks import generation
 
 Messages = tuple[tuple[str, str], ...]  # each one's role and content
 _MAX_PROMPT_BYTES = 1 << 16
@@ -53,7 +52,7 @@ def ranks_by_prompt(options: SourceOptions, config: Mapping[str, Any], has_modul
     """A folder with sentence-transformers modules says how it scores, unless the user does."""
     if options.score_tokens is not None or options.prompt is not None:
         return True
-    is_language_model = architecture_of(config).endswith(exporter_of(generation.TEXT).heads)
+    is_language_model = architecture_of(config).endswith(LANGUAGE_MODELS)
     is_meant = options.task == "text-ranking" or (options.task is None and _preset_by_name(options) is not None)
     return is_language_model and is_meant and not has_modules
 

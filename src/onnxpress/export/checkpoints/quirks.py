@@ -14,20 +14,8 @@ from onnxpress.errors import OnnxpressError
 _CODE_POINTS = 0x110000
 
 
-@contextlib.contextmanager
-def refusing_switches(model: torch.nn.Module, name: str) -> Iterator[None]:
-    """A model that reconfigures itself for a short input stays so, and then agrees with a graph that is wrong."""
-    before = _modes(model)
-    yield
-    for (path, setting), after in _modes(model).items():
-        if before.get((path, setting), after) != after:
-            raise OnnxpressError(
-                f"{name} switches its {setting} from {before[path, setting]} to {after} on a short input, and one "
-                f'graph cannot do both. If {after} will do at every length, set "{setting}": "{after}" in config.json.'
-            )
-
-
-def _modes(model: torch.nn.Module) -> dict[tuple[str, str], str]:
+def modes_of(model: torch.nn.Module) -> dict[tuple[str, str], str]:
+    """Each textual setting of the config that a module keeps a copy of, such as BigBird's attention_type."""
     return {
         (path, setting): value
         for path, module in model.named_modules()

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 
-from onnxpress.export.checkpoints.encoders import as_source, text_inputs
+from onnxpress.export.checkpoints.assembly import Parts
+from onnxpress.export.checkpoints.encoders import text_inputs
 from onnxpress.export.checkpoints.heads import TokenScorer
 from onnxpress.export.checkpoints.loading import Loaded, load_model
 from onnxpress.export.checkpoints.prompts import find_scoring
 from onnxpress.export.hub import Checkpoint
 from onnxpress.export.preprocessors import load_tokenizer, text_preprocessor
-from onnxpress.export.source import Source
 from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.runtime.processors.processor import Task
 
 
-def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
+def parts(checkpoint: Checkpoint, task: Task) -> Parts:
     scoring = find_scoring(checkpoint.options, load_tokenizer(checkpoint))
     loaded = load_model(checkpoint, task, "AutoModelForCausalLM")
     files = text_preprocessor(checkpoint, loaded.model, task)
@@ -28,8 +27,8 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
         files.text, prompt=scoring.prompt, score_tokens=scoring.tokens, score_temperature=scoring.temperature
     )
     runner = TorchRunner(token_scorer(loaded, scoring.token_ids), text_inputs(loaded.model, files), task.outputs)
-    source = as_source(loaded, runner, dataclasses.replace(files, text=text), folder, scoring.notes)
-    return dataclasses.replace(source, library=lambda: "no library scores by this prompt")
+    files = files.with_text(text).noting(*scoring.notes)
+    return Parts(loaded, loaded.network(runner), files, lambda *_: "no library scores by this prompt")
 
 
 def token_scorer(loaded: Loaded, token_ids: Sequence[int]) -> TokenScorer:

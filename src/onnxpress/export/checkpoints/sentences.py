@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-from pathlib import Path
 
 import numpy as np
 import torch
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.export.checkpoints.encoders import as_source, text_inputs
+from onnxpress.export.checkpoints.assembly import Parts
+from onnxpress.export.checkpoints.encoders import text_inputs
 from onnxpress.export.checkpoints.heads import SentenceModel, is_causal, task_head
 from onnxpress.export.checkpoints.loading import Loaded, load_model
 from onnxpress.export.checkpoints.pooling import sentence_head, steps_with_pooling, write_sentence_files
-from onnxpress.export.checkpoints.quirks import refusing_switches
 from onnxpress.export.checkpoints.reranker import token_scorer
-from onnxpress.export.exporters import architecture_of
-from onnxpress.export.folder import ProcessorFiles, class_names
+from onnxpress.export.clues import architecture_of
+from onnxpress.export.folder import ProcessorFiles
 from onnxpress.export.hub import Checkpoint
 from onnxpress.export.libraries.sentence_transformers import sentence_library
 from onnxpress.export.preprocessors import load_tokenizer, text_preprocessor, with_chat_template
@@ -28,20 +27,18 @@ from onnxpress.export.sentence_folder import (
     read_sentence_folder,
     with_sentence_settings,
 )
-from onnxpress.export.source import Source
 from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.graph.ports import BATCH, LENGTH, InputSpec
 from onnxpress.runtime.processors.model_files import AnswerSettings
 from onnxpress.runtime.processors.processor import Task
 from onnxpress.runtime.processors.tokenization import POOLING_MASK
-from onnxpress.runtime.tasks import feature_extraction, text_ranking
+from onnxpress.runtime.tasks import text_ranking
 
 POOLING_INPUT = InputSpec(POOLING_MASK, np.dtype(np.int64), (BATCH, LENGTH))
 
 
-def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
-    options, embeds = checkpoint.options, task is feature_extraction.TASK
-    class_names(options, task, checkpoint.config)
+def parts(checkpoint: Checkpoint, task: Task) -> Parts:
+    options, embeds = checkpoint.options, task.pools
     sentence = read_sentence_folder(checkpoint.folder)
     if sentence and sentence.kind != (DENSE if embeds else CROSS_ENCODER):  # --task asks for another use of it
         sentence = None
@@ -50,12 +47,11 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
     assert files.text is not None
     text = with_sentence_settings(files.text, sentence, options)
     text = with_chat_template(text, load_tokenizer(checkpoint)) if text.message_format else text
-    files = dataclasses.replace(files, text=text)
+    files = files.with_text(text)
     inputs = text_inputs(loaded.model, files) + [POOLING_INPUT] * (not text.pools_prompt)
-    with refusing_switches(loaded.model, options.model):
-        module, files = (_embedder if embeds else _cross_encoder)(loaded, sentence, files)
-        source = as_source(loaded, TorchRunner(module, inputs, task.outputs), files, folder, ())
-    return dataclasses.replace(source, library=lambda: sentence_library(loaded.as_saved(), sentence, source.processor))
+    module, files = (_embedder if embeds else _cross_encoder)(loaded, sentence, files)
+    network = loaded.network(TorchRunner(module, inputs, task.outputs))
+    return Parts(loaded, network, files, lambda saved, processor: sentence_library(saved, sentence, processor))
 
 
 def _auto_class(checkpoint: Checkpoint, sentence: SentenceFolder | None, embeds: bool) -> str | None:
@@ -76,7 +72,7 @@ def _embedder(
     head = sentence_head(sentence, options, usual, files.text.pad_left)
     if not options.pooling and any(s.kind == "Pooling" and not s.config for s in steps_with_pooling(sentence)):
         note = f"The model names no pooling, so sentence_embedding is {words}; see --pooling."
-        files = dataclasses.replace(files, notes=(*files.notes, note))
+        files = files.noting(note)
     width = model.config.hidden_size
     files = files.and_then(lambda bundle: write_sentence_files(bundle, sentence, head, options, width))
     return SentenceModel(model, head, sentence), files

@@ -4,26 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from onnxpress.call import Call
 from onnxpress.errors import OnnxpressError
-from onnxpress.export.checkpoints.encoders import as_source, text_inputs
+from onnxpress.export.checkpoints.assembly import Parts
+from onnxpress.export.checkpoints.encoders import text_inputs
 from onnxpress.export.checkpoints.loading import Loaded, load_model
-from onnxpress.export.folder import class_names
 from onnxpress.export.hub import Checkpoint
 from onnxpress.export.libraries.raw_inputs import stated_length
 from onnxpress.export.libraries.sentence_transformers import load_in_library
 from onnxpress.export.preprocessors import text_preprocessor
 from onnxpress.export.sentence_folder import SPARSE, read_sentence_folder, with_sentence_settings
-from onnxpress.export.source import Library, Source
+from onnxpress.export.source import Library
 from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.results import Prediction
 from onnxpress.runtime.processors.model_files import AnswerSettings
-from onnxpress.runtime.processors.processor import Task
+from onnxpress.runtime.processors.processor import Processor, Task
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tensors import Runner
 
@@ -42,8 +41,7 @@ class Splade(torch.nn.Module):  # type: ignore[misc]
         return (weights.sum(1) if self.sums else weights,)
 
 
-def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
-    class_names(checkpoint.options, task, checkpoint.config)
+def parts(checkpoint: Checkpoint, task: Task) -> Parts:
     sentence = read_sentence_folder(checkpoint.folder)
     if sentence and (sentence.kind != SPARSE or [step.kind for step in sentence.steps] != ["SpladePooling"]):
         raise OnnxpressError(f"{task.name} needs a masked language model, alone or followed by SpladePooling.")
@@ -56,11 +54,11 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
         answers=AnswerSettings(most_active=sentence.max_active_dims if sentence else None),
     )
     module = Splade(loaded.model, sentence.steps[0].config if sentence else {})
-    source = as_source(loaded, TorchRunner(module, text_inputs(loaded.model, files), task.outputs), files, folder, ())
-    return dataclasses.replace(source, library=lambda: _library(loaded.as_saved()))
+    runner = TorchRunner(module, text_inputs(loaded.model, files), task.outputs)
+    return Parts(loaded, loaded.network(runner), files, _library)
 
 
-def _library(loaded: Loaded) -> Library:
+def _library(loaded: Loaded, processor: Processor) -> Library:
     model, reading = load_in_library(loaded, SPARSE)
 
     def answer(samples: Sequence[Sample], call: Call, original: Runner) -> list[Prediction]:

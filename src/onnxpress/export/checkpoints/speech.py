@@ -11,54 +11,44 @@ import numpy as np
 import transformers
 
 from onnxpress.errors import OnnxpressError, quiet
+from onnxpress.export.checkpoints.assembly import Parts, trial_processor
 from onnxpress.export.checkpoints.heads import Named
 from onnxpress.export.checkpoints.loading import load_model
-from onnxpress.export.folder import ProcessorFiles, class_names, write_folder
+from onnxpress.export.folder import ProcessorFiles
 from onnxpress.export.hub import Checkpoint
 from onnxpress.export.preprocessors import load_processor
-from onnxpress.export.source import Source
 from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.graph.ports import BATCH, LENGTH, InputSpec
 from onnxpress.runtime.processors.audio import FeatureExtractor, noise
-from onnxpress.runtime.processors.processor import Task
+from onnxpress.runtime.processors.processor import Processor, Task
 from onnxpress.runtime.sample import Sample
+from onnxpress.runtime.tensors import Runner
 
 _SAME_FEATURES = 1e-3  # a spectrogram in fp32 and one in fp64 differ by less
 _TRACED_ROWS, _TRACED_SECONDS = 3, 0.53
+_NO_MASK = "Padding changes this model's answers despite its mask, so the graph has none and takes recordings singly."
 _SAME_ANSWER = 1e-3  # as a share of its largest value
 
 
-def export(
-    checkpoint: Checkpoint, task: Task, folder: Path, save_more: Callable[[Path], object] = lambda folder: None
-) -> Source:
-    labels = class_names(checkpoint.options, task, checkpoint.config)
+def parts(checkpoint: Checkpoint, task: Task, save_more: Callable[[Path], object] = lambda folder: None) -> Parts:
     loaded = load_model(checkpoint, task)
-
-    def source(allow_mask: bool, *notes: str) -> Source:
+    for allow_mask in (True, False):
         files = audio_preprocessor(checkpoint, allow_mask).and_then(save_more)
-        processor = write_folder(folder, task, checkpoint.config, labels, files, files.inputs)
+        processor = trial_processor(loaded, files, files.inputs)
         example = next(processor.batches([Sample(audio=noise(_TRACED_SECONDS, 16_000))])).feed
         example = {name: array.repeat(_TRACED_ROWS, 0) for name, array in example.items()}
-        return loaded.source(
-            processor, TorchRunner(Named(loaded.model, task.outputs), files.inputs, task.outputs), example, notes
-        )
-
-    masked = source(allow_mask=True)
-    if len(masked.inputs) == 1 or _ignores_padding(masked):
-        return masked
-    return source(
-        False,
-        "Padding changes this model's answers despite its mask, so the graph has none and takes recordings singly.",
-    )
+        network = loaded.network(TorchRunner(Named(loaded.model, task.outputs), files.inputs, task.outputs), example)
+        if len(files.inputs) == 1 or _ignores_padding(processor, network.run):
+            break
+    return Parts(loaded, network, files if allow_mask else files.noting(_NO_MASK))
 
 
-def _ignores_padding(source: Source) -> bool:
+def _ignores_padding(processor: Processor, run: Runner) -> bool:
     """Whether a row of a batch, cut to its own frames, holds what the model gives for that recording alone."""
-    assert not isinstance(source.run, Path)
-    processor, samples = source.processor, [Sample(audio=noise(seconds, 16_000)) for seconds in (0.413, 0.9)]
-    cut = processor.answers(source.run, samples)[0].values
+    samples = [Sample(audio=noise(seconds, 16_000)) for seconds in (0.413, 0.9)]
+    cut = processor.answers(run, samples)[0].values
     alone = processor.task.read(
-        {name: rows[0] for name, rows in source.run(next(processor.batches(samples[:1])).feed).items()}
+        {name: rows[0] for name, rows in run(next(processor.batches(samples[:1])).feed).items()}
     )
     return cut.shape == alone.shape and bool(np.abs(cut - alone).max() <= _SAME_ANSWER * np.abs(alone).max())
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,30 +13,28 @@ from PIL import Image
 
 from onnxpress.call import Call
 from onnxpress.errors import OnnxpressError, quiet
-from onnxpress.export.checkpoints.encoders import traced_example
+from onnxpress.export.checkpoints.assembly import Parts
 from onnxpress.export.checkpoints.heads import Named
-from onnxpress.export.checkpoints.loading import load_model
+from onnxpress.export.checkpoints.loading import Loaded, load_model
 from onnxpress.export.checkpoints.quirks import needing_timm
-from onnxpress.export.folder import ProcessorFiles, class_names, write_folder
+from onnxpress.export.folder import ProcessorFiles, class_names
 from onnxpress.export.hub import Checkpoint
 from onnxpress.export.image_settings import ImageSettings
 from onnxpress.export.libraries.raw_inputs import library_image
-from onnxpress.export.source import Library, Source
+from onnxpress.export.source import Library
 from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.graph.ports import BATCH, InputSpec
 from onnxpress.results import Label, Prediction
 from onnxpress.runtime.processors.image import ROUND_CROP
 from onnxpress.runtime.processors.processor import Processor, Task
 from onnxpress.runtime.sample import Sample
-from onnxpress.runtime.tasks import image_classification, image_feature_extraction
+from onnxpress.runtime.tasks import image_classification
 from onnxpress.runtime.tasks.scoring import TOP_LABELS
 from onnxpress.runtime.tensors import Runner
 
 
-def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
+def parts(checkpoint: Checkpoint, task: Task) -> Parts:
     options, classifies = checkpoint.options, task is image_classification.TASK
-    if not classifies and task is not image_feature_extraction.TASK:
-        raise OnnxpressError(f"{options.model} is a timm model, which classifies or embeds images. Leave out --task.")
     if options.pooling not in (None, "pooler"):
         raise OnnxpressError("A timm model does its own pooling. Leave out --pooling.")
     with needing_timm(options.model):
@@ -48,13 +45,12 @@ def export(checkpoint: Checkpoint, task: Task, folder: Path) -> Source:
         key: value for key, value in (checkpoint.config.get("model_args") or {}).items() if key != "num_classes"
     }
     loaded = load_model(checkpoint, task, model_args=arguments)
-    config = {**checkpoint.config, "model_type": loaded.model.config.model_type}
+    config = {"model_type": loaded.model.config.model_type}
     labels = class_names(options, task, {"id2label": loaded.model.config.id2label})
     inputs = [InputSpec("pixel_values", np.dtype(np.float32), (BATCH, *settings.shape))]
     runner = TorchRunner(Named(loaded.model, ["logits" if classifies else "pooler_output"]), inputs, task.outputs)
-    processor = write_folder(folder, task, config, labels, ProcessorFiles(settings.save), inputs)
-    source = loaded.source(processor, runner, traced_example(runner), ())
-    return dataclasses.replace(source, library=lambda: _library(checkpoint, processor))
+    library = functools.partial(_library, checkpoint)
+    return Parts(loaded, loaded.network(runner), ProcessorFiles(settings.save), library, labels, config)
 
 
 def _settings(data: Mapping[str, Any]) -> ImageSettings:
@@ -79,7 +75,7 @@ def _settings(data: Mapping[str, Any]) -> ImageSettings:
     return ImageSettings(config)
 
 
-def _library(checkpoint: Checkpoint, processor: Processor) -> Library:
+def _library(checkpoint: Checkpoint, loaded: Loaded, processor: Processor) -> Library:
     import timm
 
     classifies = processor.task is image_classification.TASK

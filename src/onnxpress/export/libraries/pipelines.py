@@ -6,13 +6,14 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 import transformers
 
 from onnxpress.call import Call
+from onnxpress.export.checkpoints.loading import Loaded
 from onnxpress.export.libraries.preprocessing import image_library, image_tolerance, library_image_processor
 from onnxpress.export.libraries.raw_inputs import library_image, library_tokenizer, stated_length
 from onnxpress.export.preprocessors import load_processor
@@ -24,9 +25,6 @@ from onnxpress.runtime.processors.truncation import window_overlap
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tasks.scoring import TOP_LABELS
 from onnxpress.runtime.tensors import Runner
-
-if TYPE_CHECKING:
-    from onnxpress.export.checkpoints.loading import Loaded
 
 NAME = "Transformers' pipeline"
 Rows = Sequence[Mapping[str, Any]]

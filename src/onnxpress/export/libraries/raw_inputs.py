@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import transformers.image_utils
 from PIL.Image import Image
 
+from onnxpress.export.checkpoints.loading import Loaded
 from onnxpress.export.preprocessors import load_tokenizer
 from onnxpress.runtime.processors.tokenization import NO_LIMIT
 from onnxpress.runtime.sample import Sample
-
-if TYPE_CHECKING:
-    from onnxpress.export.checkpoints.loading import Loaded
 
 _MOST_RESERVED_POSITIONS = 8
 

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 import torch
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.export.exporters import exporter_of
 from onnxpress.export.folder import ProcessorFiles
 from onnxpress.export.hub import files_of
 from onnxpress.export.modules.call import Call, bind_example
@@ -32,7 +31,7 @@ class Encoding:
         given = [name for name in ("tokenizer", "preprocessor") if name in options.given()]
         if len(given) > 1:
             raise OnnxpressError("Give --tokenizer or --preprocessor, not both. Other inputs go in --example-inputs.")
-        if task.kind is not Kind.FEED and not exporter_of(task).takes_any_graph:
+        if task.kind is not Kind.FEED and not task.takes_any_graph:
             raise OnnxpressError(f"A module cannot be built for {task.name}. Leave out --task.")
         if needed and given != [needed]:
             raise OnnxpressError(f"For {task.name}, a module needs --{needed}: a Hub id, or a folder that holds one.")

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 from onnxpress.errors import OnnxpressError, quiet
-from onnxpress.export.exporters import exporter_of
 from onnxpress.export.folder import class_names, write_folder
 from onnxpress.export.modules.call import Bound, Call, first_results
 from onnxpress.export.modules.code_file import make_module
@@ -74,7 +73,7 @@ def _open(request: SourceOptions, options: ModuleOptions, folder: Path) -> Sourc
     notes += [f"Inputs: {'; '.join(map(_describe, valid.specs))}.", *axes.notes]
     notes += files.notes
 
-    config = module_config(module, results[outputs["logits"]].shape[-1] if exporter_of(task).has_labels else None)
+    config = module_config(module, results[outputs["logits"]].shape[-1] if task.has_labels else None)
     paddings = valid.paddings
     if task.kind is Kind.FEED and not request.drop_padding:
         if _padded_values_are_defined(module, probe, paddings):

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.export.exporters import exporter_of
 from onnxpress.export.modules.working_copy import transformers_within
 from onnxpress.runtime.processors.processor import Task
 from onnxpress.runtime.tensors import Array
@@ -31,14 +30,14 @@ def name_outputs(results: Mapping[str, Array], names: Sequence[str] | None, inpu
 def task_outputs(task: Task, outputs: Mapping[str, str], results: Mapping[str, Array]) -> dict[str, str]:
     """Those of `outputs` that `task` reads, under the task's names."""
     chosen = {name: outputs[name] for name in task.outputs if name in outputs}
-    if not chosen and len(outputs) == 1 and (exporter_of(task).pools or len(task.outputs) == 1):
+    if not chosen and len(outputs) == 1 and (task.pools or len(task.outputs) == 1):
         (key,) = outputs.values()
         chosen = {task.outputs[0 if results[key].ndim == 3 else -1]: key}
     elif not chosen and list(outputs) == [f"output_{place}" for place in range(len(task.outputs))]:
         chosen = dict(zip(task.outputs, outputs.values(), strict=True))
-    elif not chosen and exporter_of(task).pools and "pooler_output" in outputs:
+    elif not chosen and task.pools and "pooler_output" in outputs:
         chosen = {task.outputs[-1]: outputs["pooler_output"]}
-    if len(chosen) < (1 if exporter_of(task).pools else len(task.outputs)):
+    if len(chosen) < (1 if task.pools else len(task.outputs)):
         raise OnnxpressError(
             f"{task.name} reads {' and '.join(task.outputs)}, and forward returns {', '.join(outputs)}. "
             "Say which is which with --output-names."

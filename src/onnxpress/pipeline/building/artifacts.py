@@ -107,7 +107,7 @@ def _own_checks(goal: Goal, size: int, digest: str) -> Iterator[Check]:
     name = "the same bytes as the plan's"
     if digest == goal.replayed.sha256:
         yield Check(name, True)
-    elif goal.expects_same_bytes:
+    elif goal.replayed.is_this_version:
         yield Check(name, False, note="the model, the options, a library's version or the processor is not the same")
     else:
         yield Check(name, None, note="its decisions were replayed, but another version of onnxpress wrote its file")

@@ -6,25 +6,25 @@ import dataclasses
 import importlib.metadata
 from pathlib import Path
 
-import onnxpress
 from onnxpress.bundle.card import write_card
 from onnxpress.bundle.report import write_report
-from onnxpress.evaluation.sampling import Split
-from onnxpress.export.source import Source
 from onnxpress.pipeline.building.artifacts import Outcome
-from onnxpress.pipeline.building.options import BuildOptions
-from onnxpress.pipeline.building.public import public_origin, public_result
+from onnxpress.pipeline.building.job import Job
+from onnxpress.pipeline.building.public import public_result
+from onnxpress.pipeline.building.saved_plans import as_saved
 from onnxpress.precisions import verdicts_of
 from onnxpress.results import BuildResult, SampleReport
 from onnxpress.runtime.manifest import Manifest, ModelEntry, hash_files, write_manifest
 from onnxpress.runtime.verification import none_failed, overall
+from onnxpress.version import __version__
 from onnxpress.web.folder import complete_web_folder, web_notes
 from onnxpress.web.runtime import cached_runtime
 
 _LIBRARIES = ("onnx", "onnx-ir", "onnxruntime", "onnxscript", "torch", "transformers", "tokenizers", "numpy")
 
 
-def build_result(options: BuildOptions, source: Source, split: Split, outcome: Outcome, output: Path) -> BuildResult:
+def build_result(job: Job, outcome: Outcome, output: Path) -> BuildResult:
+    options, source, split = job.options, job.source, job.split
     files, task = tuple(item.report for item in outcome.artifacts), source.processor.task.name
     tested_on = max(file.fidelity.samples if file.fidelity else 0 for file in files)
     for_web = web_notes(task, files) if options.is_for_web else ()
@@ -46,9 +46,8 @@ def build_result(options: BuildOptions, source: Source, split: Split, outcome: O
     )
 
 
-def complete_bundle(
-    folder: Path, options: BuildOptions, source: Source, outcome: Outcome, whole_result: BuildResult, command: str
-) -> None:
+def complete_bundle(folder: Path, job: Job, outcome: Outcome, whole_result: BuildResult, command: str) -> None:
+    options, source = job.options, job.source
     result = public_result(whole_result, source)  # all that the writers below get to see
     artifacts, text = {item.report.precision: item for item in outcome.artifacts}, source.processor.text_settings
     if options.is_for_web:
@@ -56,12 +55,11 @@ def complete_bundle(
         complete_web_folder(folder, result, text, source.processor.settings, runtime)
     write_card(folder, result, source.revision, source.licence(), text, source.inputs)
     write_report(folder, result, command, {name: item.moved for name, item in artifacts.items()})
-    write_whole_manifest(folder, options, source, outcome, result)
+    write_whole_manifest(folder, job, outcome, result)
 
 
-def write_whole_manifest(
-    folder: Path, options: BuildOptions, source: Source, outcome: Outcome, result: BuildResult
-) -> None:
+def write_whole_manifest(folder: Path, job: Job, outcome: Outcome, result: BuildResult) -> None:
+    source = job.source
     artifacts, verdicts = {item.report.precision: item for item in outcome.artifacts}, verdicts_of(result)
     reasons = {file.precision: file.why_not_fused for file in result.files}
     manifest = Manifest(
@@ -84,11 +82,8 @@ def write_whole_manifest(
             )
             for name, item in artifacts.items()
         },
-        options.given(),
-        {
-            name: dataclasses.asdict(item.plan) | {"origin": public_origin(item.plan.origin)}
-            for name, item in artifacts.items()
-        },
+        job.options.given(),
+        {name: as_saved(item.plan) for name, item in artifacts.items()},
         {name: value for name, value in dataclasses.asdict(result).items() if name not in ("bundle", "notes")},
         _versions(),
         source.processor.settings,
@@ -99,4 +94,4 @@ def write_whole_manifest(
 
 def _versions() -> dict[str, str]:
     installed = ((name, found) for name in _LIBRARIES for found in importlib.metadata.distributions(name=name))
-    return {"onnxpress": onnxpress.__version__} | {name: found.version for name, found in installed}
+    return {"onnxpress": __version__} | {name: found.version for name, found in installed}

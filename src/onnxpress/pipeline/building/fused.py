@@ -45,15 +45,14 @@ def with_fused(
             failures.insert(0, f"it missed the budget, with {verdict.fidelity.in_words} samples")
     except OnnxpressError as error:
         failures = [f"it failed: {str(error).rstrip('.')}"]
-    size = report.size + sum(file.stat().st_size for file in fusing.files)
+    artifact = dataclasses.replace(artifact, fused_files=fusing.files)
     if failures:
-        for written in fusing.files:
-            written.unlink()
-        return artifact.reporting(why_not_fused=failures[0])
+        return _without_fused(artifact, failures[0])
+    size = report.size + sum(file.stat().st_size for file in fusing.files)
     path = fusing.files[0].relative_to(fusing.files[0].parents[1]).as_posix()
     fused = FileReport(f"{report.precision} (fused)", path, size, report.passed, verdict.fidelity, checks, (), ())
     artifact = artifact.reporting(fused=fused, fused_layers=(fusing.layers, fusing.all_layers), why_not_fused="")
-    return dataclasses.replace(artifact, fused_files=fusing.files, fused_reference_db=verdict.reference_db)
+    return dataclasses.replace(artifact, fused_reference_db=verdict.reference_db)
 
 
 def unless_slower(artifact: Artifact) -> Artifact:
@@ -66,9 +65,12 @@ def unless_slower(artifact: Artifact) -> Artifact:
     )
     if not times or not all(own > _CLEARLY * file and file > _TELLING_MILLISECONDS for own, file in times):
         return artifact
+    return _without_fused(artifact, "the kernels were slower, at {:.1f} ms against {:.1f}".format(*times[0]))
+
+
+def _without_fused(artifact: Artifact, why_not: str) -> Artifact:
     for written in artifact.fused_files:
         written.unlink()
-    why_not = "the kernels were slower, at {:.1f} ms against {:.1f}".format(*times[0])
     artifact = artifact.reporting(fused=None, fused_layers=(0, 0), why_not_fused=why_not)
     return dataclasses.replace(artifact, fused_files=(), fused_reference_db=None)
 

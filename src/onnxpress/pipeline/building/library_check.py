@@ -6,6 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from onnxpress.call import Call
 from onnxpress.errors import first_line, quiet
@@ -50,7 +51,7 @@ def _with_checks(result: BuildResult, source: Source, library: str, checks: tupl
 def _loaded(bundle: Path, precision: str, threads: int | None) -> Ask:
     model = load(bundle, precision=precision, threads=threads)
 
-    def ask(inputs: Sequence[object], call: Call) -> list[Prediction]:
+    def ask(inputs: Sequence[Any], call: Call) -> list[Prediction]:
         return model(inputs, **call.given())
 
     return ask

@@ -9,13 +9,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from onnxpress.arguments import flag_of
 from onnxpress.compression.rewriting import refuse_both_paddings
-from onnxpress.errors import OnnxpressError, check_range, unknown_choice
+from onnxpress.errors import OnnxpressError, check_range, check_threads, unknown_choice
 from onnxpress.evaluation.memory import held_bytes, total_memory
 from onnxpress.export.modules.request import ModuleOptions
 from onnxpress.export.source import Source, SourceOptions
 from onnxpress.precisions import PRECISIONS, Precision, find_precision
 from onnxpress.quantization.apply import check_settings, needed_opset
+from onnxpress.quantization.schemes import takes_block_size
 from onnxpress.quantization.settings import Filter, Settings
 from onnxpress.targets import CPU, WEB, Target, find_target
 
@@ -55,6 +57,9 @@ class BuildOptions:
     vendor_runtime: bool
     trust_remote_code: bool
     allow_pickle: bool
+    threads: int | None
+    search_seconds: float = 180
+    prune_seconds: float = 600
 
     def __post_init__(self) -> None:
         known = [*(precision.name for precision in PRECISIONS), AUTO]
@@ -64,7 +69,10 @@ class BuildOptions:
         if self.is_auto and len(self.precision or ()) > 1:
             raise OnnxpressError("--precision auto picks one precision, so it cannot be listed with others.")
         refuse_both_paddings(self.keep_padding, self.drop_padding)
+        check_threads(self.threads)
         check_range(self.min_agreement, "--min-agreement", 0, 1)
+        check_range(self.search_seconds, "--search-seconds", 0, 10**6)
+        check_range(self.prune_seconds, "--prune-seconds", 0, 10**6)
         for settings in map(self.settings, self.precisions):
             check_settings(settings)
             if self.opset is not None and self.opset < needed_opset(settings):
@@ -72,7 +80,7 @@ class BuildOptions:
                     f"{settings.precision.name} for {settings.target.name} needs opset {needed_opset(settings)}. "
                     "Raise --opset, or leave it out."
                 )
-        if self.block_size and not any(precision.scheme == "int4" for precision in self.precisions):
+        if self.block_size and not any(map(takes_block_size, self.precisions)):
             raise OnnxpressError("--block-size applies to int4 and int4-fp16. Leave it out, or add one of those.")
 
     @property
@@ -103,12 +111,8 @@ class BuildOptions:
         """The largest fp32 model to hold in memory."""
         return 0 if self.no_verify else held_bytes(self.memory)
 
-    def holds(self, source: Source) -> bool:
-        """Whether the model is held in memory and tuned, or else streamed."""
-        return not source.streamed and source.size <= self.held_bytes
-
     def settings(self, precision: Precision) -> Settings:
-        block_size = self.block_size if precision.scheme == "int4" else None
+        block_size = self.block_size if takes_block_size(precision) else None
         return Settings(
             precision,
             self.for_target.for_precision(precision),
@@ -138,9 +142,9 @@ class BuildOptions:
         )
 
     def given(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in dataclasses.asdict(self).items() if value is not None and value is not False
-        }
+        idle = {field.name: field.default for field in dataclasses.fields(self)}
+        values = dataclasses.asdict(self).items()
+        return {name: value for name, value in values if value not in (None, idle[name]) and value is not False}
 
     def command(self, source: Source, has_data: bool, module: ModuleOptions | None) -> str:
         """It goes into the bundle, so words in capitals stand for the user's paths."""
@@ -151,7 +155,7 @@ class BuildOptions:
 
 
 def _words(name: str, value: Any) -> list[str]:
-    flag = f"--{name.replace('_', '-')}"
+    flag = flag_of(name)
     if value is True:
         return [flag]
     if name == "column":

@@ -17,7 +17,6 @@ from onnxpress.evaluation.sampling import (
 )
 from onnxpress.export.source import Source
 from onnxpress.pipeline.building.options import BuildOptions
-from onnxpress.pipeline.building.saved_plans import SavedPlans
 from onnxpress.progress import Progress
 from onnxpress.runtime.generation.decoder import COMPARED_POSITIONS
 from onnxpress.runtime.processors.candidates import MAX_CANDIDATES, CandidatesProcessor
@@ -27,7 +26,7 @@ _STREAMED_TOKENS = COMPARED_POSITIONS  # a streamed original reads all its weigh
 
 
 def prepare_samples(
-    options: BuildOptions, source: Source, data: Data | None, plans: SavedPlans, progress: Progress
+    options: BuildOptions, source: Source, data: Data | None, is_tuned: bool, progress: Progress
 ) -> tuple[Source, Split]:
     limit = options.samples
     if options.prune:
@@ -40,14 +39,13 @@ def prepare_samples(
     if options.prune:
         split = split_for_pruning(source.processor, source.inputs, chosen)
     else:
-        replayed = {plan.samples for plan in plans.by_precision.values()}
-        split = split_samples(source.processor, source.inputs, chosen, replayed)
+        split = split_samples(source.processor, source.inputs, chosen)
     if source.processor is not saved:  # the reference answers go into the bundle, so they are for its own candidates
         references = [dataclasses.replace(sample, candidates=saved.labels) for sample in split.references]
         split = dataclasses.replace(split, references=references)
     if saved.generates and not options.no_verify:
-        progress("Letting the original write", None)
-        split = _with_continuations(source, split, options.holds(source))
+        progress("Generating with the original", None)
+        split = _with_continuations(source, split, is_tuned)
     return source, split
 
 
@@ -69,7 +67,7 @@ def _with_candidates_from_data(source: Source, processor: CandidatesProcessor, c
 
 
 def _with_continuations(source: Source, split: Split, is_tuned: bool) -> Split:
-    """The original writes once for each sample, however many ends that serves."""
+    """Generate each sample's continuation once, even if the sample is in several splits."""
     names = ("calibration", "validation", "out_of_domain", "test", "references")
     parts: dict[str, list[Sample]] = {
         name: getattr(split, name) if is_tuned or name in names[-2:] else [] for name in names

@@ -4,38 +4,37 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 
-import onnxpress
 from onnxpress.compression.tuner import SavedPlan
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.pipeline.building.options import BuildOptions
+from onnxpress.pipeline.building.public import public_origin
+from onnxpress.precisions import find_precision
+from onnxpress.quantization.schemes import takes_block_size
 from onnxpress.runtime.bundle import open_bundle
 from onnxpress.runtime.manifest import MANIFEST
+from onnxpress.version import __version__
 
-
-@dataclass(frozen=True)
-class SavedPlans:
-    by_precision: Mapping[str, SavedPlan] = field(default_factory=dict)
-    is_this_version: bool = False
+SavedPlans = Mapping[str, SavedPlan]  # by precision
 
 
 def read_plans(path: Path, model: str, options: BuildOptions) -> tuple[BuildOptions, SavedPlans]:
     """An earlier bundle's plans, and `options` with that bundle's options wherever it has none of its own."""
     manifest = open_bundle(path.parent if path.name == MANIFEST else path).manifest
+    is_this_version = manifest.libraries.get("onnxpress") == __version__
     try:
         plans = {
-            name: SavedPlan(dict(saved["recipe"]), saved["budget"], saved["samples"], saved["origin"], saved["sha256"])
-            for name, saved in manifest.plans.items()
+            name: SavedPlan(dict(s["recipe"]), s["budget"], s["samples"], s["origin"], s["sha256"], is_this_version)
+            for name, s in manifest.plans.items()
         }
         saved = {name: tuple(value) if isinstance(value, list) else value for name, value in manifest.options.items()}
         # A file never grants itself the right to run code.
         saved |= {"precision": tuple(plans), "trust_remote_code": False, "allow_pickle": False}
-        saved |= {"no_verify": False, "max_memory": None}  # those were for that machine
+        saved |= {"no_verify": False, "max_memory": None, "threads": None}  # those were for that machine
         if manifest.source == model:  # its main branch may have moved since
             saved["revision"] = manifest.revision
-        if not any(name.startswith("int4") for name in options.precision or plans):
+        if not any(takes_block_size(find_precision(name)) for name in options.precision or plans):
             saved.pop("block_size", None)
         options = dataclasses.replace(options, **{**saved, **options.given()})
     except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -44,4 +43,21 @@ def read_plans(path: Path, model: str, options: BuildOptions) -> tuple[BuildOpti
         raise OnnxpressError(
             f"{path} has plans for {', '.join(plans)}, and none for {min(missing)}. Leave out --precision."
         )
-    return options, SavedPlans(plans, manifest.libraries.get("onnxpress") == onnxpress.__version__)
+    return options, plans
+
+
+def as_saved(plan: SavedPlan) -> dict[str, object]:
+    """The plan as a manifest keeps it, without the name of the user's data."""
+    return {name: value for name, value in vars(plan).items() if name != "is_this_version"} | {
+        "origin": public_origin(plan.origin)
+    }
+
+
+def refuse_other_samples(plan: SavedPlan, origin: str, fingerprint: str) -> None:
+    """Another version may draw and split the same data differently, so only the samples' origin is compared then."""
+    is_alike = not plan.is_this_version and public_origin(plan.origin) == public_origin(origin)
+    if plan.samples not in ("", fingerprint) and not is_alike:
+        way_out = "Leave out --data" if plan.origin == "built-in" else "Give the same --data"
+        raise OnnxpressError(
+            f"The plan was calibrated on other samples ({plan.origin}). {way_out}, or build without --plan."
+        )

@@ -6,21 +6,21 @@ So nothing is calibrated or searched for. The written files are checked afterwar
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
 from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxpress.bundle.staging import Stage
 from onnxpress.compression.finishing import finished
 from onnxpress.compression.rewriting import rewrite_unchecked
-from onnxpress.compression.tuner import Goal, SavedPlan
+from onnxpress.compression.tuner import SavedPlan
 from onnxpress.evaluation.evaluator import Evaluator
-from onnxpress.evaluation.memory import spare_memory
+from onnxpress.evaluation.memory import why_not_runnable
 from onnxpress.evaluation.sampling import Split
 from onnxpress.evaluation.trials import Original, source_trials, untried_limits
-from onnxpress.figures import size
 from onnxpress.pipeline.building.artifacts import Artifact, Outcome, write_artifact
 from onnxpress.pipeline.building.fused import with_fused
+from onnxpress.pipeline.building.job import Job
 from onnxpress.progress import Progress
 from onnxpress.results import Check
 from onnxpress.runtime.sandbox import Sandbox
@@ -32,33 +32,12 @@ _UNMEASURED_HALF = (
 )
 _HALF_RANGE = Check("within fp16's range", None, note="a CPU computes in fp32, and so hides an overflow")
 _LONGEST_TRIAL = 256  # tokens; a model this large takes minutes for each thousand
-# ONNX Runtime repacks weights as it loads them, and on a CPU it widens fp16.
-_LOADED_SHARE, _LOADED_HALF_SHARE, _PROCESS_BYTES = 2, 3, 200_000_000
 
 
-def why_streamed(verifies: bool) -> str:
-    return "the model is too large to hold in fp32; see --max-memory" if verifies else "--no-verify was given"
-
-
-def why_not_runnable(file_size: float, half: bool, memory: int) -> str | None:
-    needed, spare = (
-        int(file_size * (_LOADED_HALF_SHARE if half else _LOADED_SHARE)) + _PROCESS_BYTES,
-        spare_memory(memory),
-    )
-    return f"running it takes about {size(needed)} of memory, and {size(spare)} is free" if needed > spare else None
-
-
-def build_streamed(
-    original: Original,
-    split: Split,
-    goals: Sequence[Goal],
-    memory: int | None,
-    threads: int | None,
-    bundle: Path,
-    progress: Progress,
-) -> Outcome:
-    """`memory` is what the checks may take. With None, nothing is run."""
-    why, contexts = why_streamed(memory is not None), {goal.settings.target: goal.rewriting for goal in goals}
+def build_streamed(job: Job, original: Original, stage: Stage, progress: Progress) -> Outcome:
+    split, goals, why, threads, bundle = job.split, job.goals, job.why_streamed, job.options.threads, stage.bundle
+    memory = None if job.options.no_verify else job.options.memory  # what the checks may take
+    contexts = {goal.settings.target: goal.rewriting for goal in goals}
     rewritten = {target: rewrite_unchecked(original.export.graph, item, progress) for target, item in contexts.items()}
     artifacts, reasons = list[Artifact](), list[str | None]()
     for goal in goals:

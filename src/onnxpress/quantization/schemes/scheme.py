@@ -38,6 +38,7 @@ class Scheme:
     granularities: tuple[str, ...]  # the first is the default for linear layers
     format: Callable[[Weight, Settings], Format]
     multiply: Callable[[Multiplication], ir.Value]
+    bits: int = 8  # for each weight, without its scale
     quantizes_activations: bool = False  # the graph holds integer matmuls, which only a CPU runs
     exact_input: bool = False  # kernels may round the activations only in a file whose accuracy is measured
     balances_inputs: bool = False  # see quantization/balancing.py

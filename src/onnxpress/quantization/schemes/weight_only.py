@@ -120,4 +120,4 @@ def _multiply_int4(job: Multiplication) -> ir.Value:
     return multiply_blocks(job, job.store.format)
 
 
-INT4 = Scheme("int4", ("block",), functools.partial(block_format, 4), _multiply_int4)
+INT4 = Scheme("int4", ("block",), functools.partial(block_format, 4), _multiply_int4, bits=4)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxpress.errors import OnnxpressError, unknown_choice
 from onnxpress.runtime.generation.sampling import Sampling
 from onnxpress.runtime.tensors import Array
 
@@ -120,9 +121,9 @@ def _speech_opening(config: Mapping[str, Any]) -> list[Ids]:
     """Whisper first names the spoken language, and is then told its task and to give no timestamps."""
     languages, language, task = config.get("lang_to_id") or {}, config.get("language"), config.get("task")
     forced = [token for _, token in config.get("forced_decoder_ids") or ()]
-    if languages and config.get("is_multilingual", True) and (language or task or not forced):
+    if (known := language_tokens(config)) and (language or task or not forced):
         tasks = config.get("task_to_id") or {}
-        forced = [languages.get(language, languages.get(f"<|{language}|>")), tasks.get(task or "transcribe")]
+        forced = [known.get(str(language).strip("<|>")), tasks.get(task or "transcribe")]
     opening = [_ids(token) or tuple(languages.values() if place == 0 else ()) for place, token in enumerate(forced)]
     last = _ids(config.get("no_timestamps_token_id"))
     return opening if last in opening[-1:] else [*opening, last]
@@ -130,3 +131,18 @@ def _speech_opening(config: Mapping[str, Any]) -> list[Ids]:
 
 def _ids(stated: int | list[int] | None) -> Ids:
     return () if stated is None else (stated,) if isinstance(stated, int) else tuple(map(int, stated))
+
+
+def language_tokens(config: Mapping[str, Any]) -> dict[str, int]:
+    """The token for each language code that a speech model can be told. There are none if it knows one language."""
+    tokens = config.get("lang_to_id") if config.get("is_multilingual", True) else None
+    return {token.strip("<|>"): id for token, id in (tokens or {}).items()}
+
+
+def with_language(config: Mapping[str, Any], language: str, codes: Mapping[str, str]) -> dict[str, Any]:
+    """`config` set to `language`, which is a code or one of the English names in `codes`."""
+    if not (known := language_tokens(config)):
+        raise OnnxpressError("This model transcribes only one language. Leave out --language.")
+    if (code := codes.get(language.lower(), language.lower())) not in known:
+        raise unknown_choice("language", language, known)
+    return {**config, "language": code}

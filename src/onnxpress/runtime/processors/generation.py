@@ -15,12 +15,12 @@ import numpy as np
 from tokenizers import Encoding
 
 from onnxpress.call import BATCH_SIZE, Call, Feature
-from onnxpress.errors import OnnxpressError, unknown_choice
+from onnxpress.errors import OnnxpressError
 from onnxpress.results import Prediction
 from onnxpress.runtime.generation.decoder import Generator, open_decoder
 from onnxpress.runtime.generation.decoding import Generated, Request, generate
 from onnxpress.runtime.generation.ports import DECODER_IDS
-from onnxpress.runtime.generation.rules import Rules
+from onnxpress.runtime.generation.rules import Rules, with_language
 from onnxpress.runtime.generation.stopping import StopStrings
 from onnxpress.runtime.processors.audio import AudioProcessor
 from onnxpress.runtime.processors.chat import conversation
@@ -290,12 +290,7 @@ class SpeechProcessor(EncoderDecoderProcessor):
         return transcribe_in_chunks(samples, self._for_encoder.extractor.max_seconds, transcribe, call)
 
     def _decoding_for(self, call: Call) -> dict[str, Any]:
-        if call.language is None:
-            return super()._decoding_for(call)
-        known = self._decoding.get("lang_to_id") if self._decoding.get("is_multilingual", True) else None
-        if not known:
-            raise OnnxpressError("This model hears only one language. Leave out --language.")
-        given = str(call.language).lower()
-        if f"<|{(code := self.settings.languages.get(given, given))}|>" not in known:
-            raise unknown_choice("language", call.language, (token.strip("<|>") for token in known))
-        return {**super()._decoding_for(call), "language": code}
+        decoding = super()._decoding_for(call)
+        return (
+            decoding if call.language is None else with_language(decoding, str(call.language), self.settings.languages)
+        )

@@ -1,0 +1,63 @@
+"""The parts that an exporter returns for a checkpoint, and the one function that makes a source of them."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from onnxpress.export.checkpoints.loading import Loaded, Network
+from onnxpress.export.departures import departures
+from onnxpress.export.folder import ProcessorFiles, class_names, with_common_sizes, write_folder
+from onnxpress.export.libraries.pipelines import pipeline_library
+from onnxpress.export.source import Library, Source
+from onnxpress.graph.ports import InputSpec
+from onnxpress.runtime.processors.processor import Processor
+
+
+@dataclass(frozen=True)
+class Parts:
+    loaded: Loaded
+    network: Network
+    files: ProcessorFiles
+    # It gets the model as its library loads it, and the bundle's processor. A text says why there is no library.
+    library: Callable[[Loaded, Processor], Library | str] = pipeline_library
+    labels: Sequence[str] | None = None  # if they are not config.json's classes, as --labels renames them
+    config: Mapping[str, Any] = field(default_factory=dict)  # what is to be added to config.json
+
+
+def assemble(parts: Parts, folder: Path) -> Source:
+    """Write the model's config and processor files into `folder`."""
+    loaded, network, checkpoint, task = parts.loaded, parts.network, parts.loaded.checkpoint, parts.loaded.task
+    loaded.refuse_switches()
+    config = {**with_common_sizes(checkpoint.config, loaded.model.config), **parts.config}
+    labels = class_names(checkpoint.options, task, config) if parts.labels is None else parts.labels
+    processor = write_folder(folder, task, config, labels, parts.files, network.inputs)
+    departing = departures(checkpoint.options, task, checkpoint.folder)
+    if checkpoint.tokenizer is not None and (checkpoint.folder / "tokenizer_config.json").is_file():
+        departing += ("--tokenizer replaces its tokenizer",)
+    return Source(
+        checkpoint.name,
+        checkpoint.revision,
+        processor,
+        list(network.inputs),
+        task.outputs,
+        network.size,
+        network.run,
+        network.export,
+        parts.files.notes,
+        streamed=loaded.streamed is not None,
+        licence=checkpoint.licence,
+        paddings=processor.paddings,
+        library=lambda: parts.library(loaded.as_saved(), processor),
+        departures=departing,
+        is_merged=checkpoint.adapter is not None,
+    )
+
+
+def trial_processor(loaded: Loaded, files: ProcessorFiles, inputs: Sequence[InputSpec]) -> Any:
+    """The processor that these files would give, for an exporter that must try the model before it decides."""
+    with tempfile.TemporaryDirectory(prefix="onnxpress-") as folder:
+        return write_folder(Path(folder), loaded.task, loaded.checkpoint.config, (), files, inputs)

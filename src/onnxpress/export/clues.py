@@ -1,0 +1,43 @@
+"""What a checkpoint's small files tell about its task, before any weight is downloaded."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from onnxpress.export.sentence_folder import MODULES, is_cross_encoder, sentence_kind
+from onnxpress.export.source import SourceOptions
+from onnxpress.json_files import read_settings
+
+LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel")  # how the names of their architectures end
+
+
+class Clues:
+    def __init__(self, options: SourceOptions, folder: Path, config: Mapping[str, Any], is_prompted: bool = False):
+        """`is_prompted` says that a language model is to rank documents by a prompt."""
+        self.options, self.config, self.is_prompted = options, config, is_prompted
+        self.architecture = architecture = architecture_of(config)
+        self.classes = list(map(str, (config.get("id2label") or {}).values()))
+        self.is_timm = "pretrained_cfg" in config
+
+        self.saved_as = sentence_kind(folder)  # the class of sentence-transformers that saved it
+        self.has_modules, self.is_cross_encoder = (folder / MODULES).is_file(), is_cross_encoder(folder)
+        self.was_ranker = self.is_cross_encoder or any(key.startswith(("sbert_ce", "sentence_trans")) for key in config)
+
+        self.takes_waveforms = "conv_stride" in config
+        has_rate = "sampling_rate" in read_settings(folder / "preprocessor_config.json")
+        self.takes_audio = self.takes_waveforms or "num_mel_bins" in config or has_rate
+        self.takes_images = "vision_config" in config or "image_size" in config or "num_channels" in config
+
+        # Models of text and of sound name their heads alike.
+        self.classifies_texts = architecture.endswith("ForSequenceClassification") and not self.takes_audio
+        self.is_language_model = architecture.endswith(LANGUAGE_MODELS)
+        generates = architecture.endswith(("ForConditionalGeneration", "MTModel", "HeadModel"))
+        self.is_seq2seq = generates and bool(config.get("is_encoder_decoder"))
+        has_head = self.is_seq2seq or architecture.endswith(("HeadModel", "VisionEncoderDecoderModel"))
+        self.has_no_head = architecture.endswith(("Model", "WithProjection")) and not has_head
+
+
+def architecture_of(config: Mapping[str, Any]) -> str:
+    return str((config.get("architectures") or ["Model"])[0])
