@@ -16,16 +16,16 @@ each_bundle = pytest.mark.parametrize(
 )
 
 
-def assert_same(actual, expected):
+def assert_same(actual, expected, tolerance=0.02):
     """Another processor rounds a little differently, and a later version may add fields."""
     if isinstance(expected, dict):
         for key, value in expected.items():
-            assert_same(actual[key], value)
+            assert_same(actual[key], value, tolerance)
     elif isinstance(expected, list):
         for pair in zip(actual, expected, strict=True):
-            assert_same(*pair)
+            assert_same(*pair, tolerance)
     else:
-        assert actual == (pytest.approx(expected, abs=0.02) if isinstance(expected, float) else expected)
+        assert actual == (pytest.approx(expected, abs=tolerance) if isinstance(expected, float) else expected)
 
 
 def assert_answers_as_it_did(kept):

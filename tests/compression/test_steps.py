@@ -1,35 +1,35 @@
-"""The list of steps has room for one that changes the graph before it is packed."""
+"""The order of tuning's candidates, and plans that another version of onnxpress saved."""
 
-import dataclasses
+import json
 
-import numpy as np
-import onnx
-from rewrite_kit import RAGGED, encoder, run
+import pytest
+from tiny_models import save_bert, save_vit
 
 import onnxpress
-from onnxpress.compression import steps
-from onnxpress.graph.edit import kind
+from onnxpress.runtime.manifest import MANIFEST
 
 
-class WithoutTanh(steps.Step):
-    key = "without_tanh"
-
-    def apply(self, candidate, choice):
-        graph = candidate.model.graph.clone()
-        assert not any(kind(node) == "NonZero" for node in graph.graph), "it is packed already"
-        next(node for node in graph.graph if kind(node) == "Tanh").op_type = "Identity"
-        return candidate.after(self.key, choice, dataclasses.replace(candidate.model, graph=graph))
-
-    def choose(self, candidate):
-        return self.apply(candidate, True)
+def manifest_of(bundle):
+    return json.loads((bundle / MANIFEST).read_bytes())
 
 
-def test_a_lossy_step_is_packed_afterwards_and_replayed(tmp_path, monkeypatch):
-    monkeypatch.setattr(steps, "STEPS", (WithoutTanh, *steps.STEPS))
-    onnx.save(encoder("float[B,S,8] h", ""), tmp_path / "m.onnx")
-    onnxpress.build(tmp_path / "m.onnx", tmp_path / "a", precision="fp32", drop_padding=True)
-    again = onnxpress.build(tmp_path / "m.onnx", tmp_path / "b", plan=tmp_path / "a")
-    assert next(check for check in again.files[0].checks if "same bytes" in check.name).passed
-    expected = run(encoder("float[B,S,8] h", "", between="h1b = Identity(h1a)"), RAGGED)["h"]
-    actual = run(onnx.load(tmp_path / "b/onnx/model.onnx"), RAGGED)["h"]
-    np.testing.assert_allclose(actual, expected * RAGGED["attention_mask"][..., None], atol=1e-3)
+def test_a_budget_that_cannot_be_met_ends_at_the_precision_fallback(tmp_path):
+    result = onnxpress.build(save_bert(tmp_path / "m"), tmp_path / "out", samples=16, min_agreement=1)
+    assert not result.passed
+    assert list(manifest_of(result.bundle)["plans"]["int8"]["recipe"])[-1] == "raised"
+
+
+def test_an_older_plans_decisions_replay_though_its_samples_were_split_differently(tmp_path):
+    first = onnxpress.build(save_vit(tmp_path / "m"), tmp_path / "first", samples=16, search_seconds=7).bundle
+    assert "--search-seconds 7" in (first / "report.html").read_text()
+    manifest = manifest_of(first)
+    manifest["plans"]["int8"] |= {"samples": "others", "recipe": {"calibrated": True}}
+    (first / MANIFEST).write_text(json.dumps(manifest))
+    with pytest.raises(onnxpress.OnnxpressError, match="other samples"):
+        onnxpress.build(tmp_path / "m", tmp_path / "second", plan=first)
+
+    manifest["libraries"]["onnxpress"] = "0.1.0"
+    (first / MANIFEST).write_text(json.dumps(manifest))
+    second = onnxpress.build(tmp_path / "m", tmp_path / "second", plan=first)
+    assert second.passed
+    assert manifest_of(second.bundle)["plans"]["int8"]["recipe"] == {"calibrated": True}

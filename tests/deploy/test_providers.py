@@ -95,7 +95,6 @@ def test_light_nodes_neither_excuse_a_provider_nor_count_against_it():
     assert check("GPU", CPU_PROVIDER) == ""
     with pytest.raises(OnnxpressError, match="1 FusedConv"):
         check(CPU_PROVIDER, "GPU")
-    assert "cannot tell" in check_placement("m", ["GPU"], None)
 
 
 @pytest.mark.parametrize(

@@ -18,15 +18,25 @@ def build(target, source, folder):
     return next(folder.iterdir())
 
 
-@pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
+def wheel_of(project, folder):
     """Built from the sdist, so that a file which either leaves out is missed."""
-    folder = tmp_path_factory.mktemp("dist")
-    with tarfile.open(build("sdist", ROOT, folder / "sdist")) as sdist:
+    with tarfile.open(build("sdist", project, folder / "sdist")) as sdist:
         sdist.extraction_filter = getattr(tarfile, "data_filter", None)  # it came with Python 3.11.4
         sdist.extractall(folder / "source")
     with zipfile.ZipFile(build("wheel", next((folder / "source").iterdir()), folder / "wheel")) as archive:
         return {name: archive.read(name) for name in archive.namelist()}
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    return wheel_of(ROOT, tmp_path_factory.mktemp("dist"))
+
+
+def test_the_light_install_holds_the_same_code(wheel, tmp_path):
+    light = wheel_of(ROOT / "runtime", tmp_path)
+    code = {name: content for name, content in wheel.items() if ".dist-info/" not in name}
+    assert code.items() <= light.items()
+    assert f"onnxpress_runtime-{onnxpress.__version__}.dist-info/METADATA" in light
 
 
 def test_the_wheel_holds_every_file_of_the_package_and_nothing_else(wheel):

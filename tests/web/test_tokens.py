@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 
 from onnxpress import web
 from onnxpress.runtime.processors.tokenization import TextSettings, TextTokenizer
+from onnxpress.runtime.processors.truncation import window_overlap
 from onnxpress.runtime.tasks.token_classification import _words
 from onnxpress.web.harness import open_harness
 
@@ -184,7 +185,8 @@ WINDOWS = """async ([folder, settings, cases]) => {
 
 def windows_of(harness, folder, tokenizer_json, settings, cases):
     opened, page = harness
-    given = [shared(opened, folder, tokenizer_json, settings), dataclasses.asdict(settings), cases]
+    with_overlap = dataclasses.asdict(settings) | {"overlap": window_overlap(settings.max_length)}
+    given = [shared(opened, folder, tokenizer_json, settings), with_overlap, cases]
     return json.loads(page.evaluate(WINDOWS, given))
 
 

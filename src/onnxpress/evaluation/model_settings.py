@@ -18,6 +18,7 @@ from onnxpress.runtime.processors.tokenization import TextSettings
 from onnxpress.text import shortened
 
 _IMAGE_AND_SOUND = ("size", "crop_size", "resample", "image_mean", "image_std", "do_normalize", "sampling_rate")
+_SCORING = ("activation", "temperature")
 _SHOWN = 80
 
 
@@ -74,11 +75,7 @@ def _of_pooling(sentence: SentenceFolder) -> dict[str, object]:
 
 
 def _of_predictions(processor: Processor) -> Iterator[tuple[str, object]]:
-    is_ranker = processor.task.name == "text-ranking"
-    temperature = processor.text_settings and processor.text_settings.score_temperature
-    usual = ("sigmoid" if temperature else "identity") if is_ranker else "sigmoid" if processor.is_multi_label else None
-    yield "activation", processor.settings.activation or usual
-    yield "score temperature", temperature
+    yield from ((name, value) for name, value in processor.task.decisions(processor).items() if name in _SCORING)
     yield "most weights or scores kept", processor.settings.most_active
     if isinstance(processor, GeneratingProcessor):
         yield from ((f"generation: {name}", value) for name, value in dataclasses.asdict(processor.rules).items())

@@ -77,10 +77,8 @@ def configure(options: ort.SessionOptions, providers: Sequence[str]) -> list[tup
     return None
 
 
-def placement(session: ort.InferenceSession) -> list[PlacedNode] | None:
-    """Every node, those of subgraphs too. None if this runtime is too old to tell."""
-    if not hasattr(session, "get_provider_graph_assignment_info"):
-        return None
+def placement(session: ort.InferenceSession) -> list[PlacedNode]:
+    """The provider of every node, those of subgraphs too."""
     return [
         PlacedNode(node.name, node.op_type, part.ep_name)
         for part in session.get_provider_graph_assignment_info()
@@ -88,11 +86,9 @@ def placement(session: ort.InferenceSession) -> list[PlacedNode] | None:
     ]
 
 
-def check_placement(model: str, providers: Sequence[str], nodes: Sequence[PlacedNode] | None) -> str:
+def check_placement(model: str, providers: Sequence[str], nodes: Sequence[PlacedNode]) -> str:
     """ONNX Runtime hands the CPU whatever a provider lacks, unseen. All the work is refused; some gives a warning."""
     asked = " or ".join(provider for provider in providers if provider != CPU_PROVIDER)
-    if nodes is None:
-        return f"ONNX Runtime {ort.__version__} cannot tell what {asked} leaves to the CPU. A newer one can."
     heavy = [node for node in nodes if node.is_heavy]
     work = heavy or nodes
     left = Counter(node.operator for node in work if node.provider == CPU_PROVIDER)

@@ -58,7 +58,7 @@ class Session:
         session = _open(model, chosen, threads, lasting)
         has_threads = threads != 1 or chosen != [CPU_PROVIDER]
         self._session = ForkSafe(session, has_threads, functools.partial(_for_child, file, chosen, threads))
-        self._placement = placement(session) if chosen != [CPU_PROVIDER] else None
+        self._placement = placement(session) if chosen != [CPU_PROVIDER] else []
         self.warning = check_placement(self.name, chosen, self._placement) if chosen != [CPU_PROVIDER] else ""
         if self.warning:
             logging.getLogger("onnxpress").warning(self.warning)
@@ -92,10 +92,6 @@ class Session:
 
     def left_to_cpu(self) -> list[PlacedNode]:
         """The nodes that the providers asked for did not take. Arithmetic on shapes is among them by design."""
-        if self._placement is None:
-            raise OnnxpressError(
-                "Only a provider other than the CPU, in ONNX Runtime 1.24 or later, tells what it left."
-            )
         return [node for node in self._placement if node.provider == CPU_PROVIDER]
 
 

@@ -15,19 +15,14 @@ from onnxpress.json_files import read_settings, write_json
 from onnxpress.precisions import find_precision
 from onnxpress.results import BuildResult, FileReport
 from onnxpress.runtime.manifest import PAGE, SCRIPTS
-from onnxpress.runtime.processors.model_files import AnswerSettings
-from onnxpress.runtime.processors.tokenization import TextSettings
+from onnxpress.runtime.processors.processor import Processor
 from onnxpress.web.engines import DTYPES, WASM, WEBGPU, best_precision, is_for_webgpu, pipeline_name
 from onnxpress.web.memory import wasm_objection
 from onnxpress.web.runtime import ADDRESSES, DEMO_NEEDS, FILES, PAGES, local_runtime
 
 
 def complete_web_folder(
-    folder: Path,
-    result: BuildResult,
-    text: TextSettings | None,
-    answers: AnswerSettings,
-    runtime: Mapping[str, Path] | None,
+    folder: Path, result: BuildResult, processor: Processor, runtime: Mapping[str, Path] | None
 ) -> None:
     """With `runtime`, the page uses a copy of it in the folder; without, the same version from the CDN."""
     _declare_files(folder, result.files)
@@ -35,7 +30,7 @@ def complete_web_folder(
     (folder / SCRIPTS).mkdir()
     for script in (PAGES / SCRIPTS).iterdir():
         shutil.copyfile(script, folder / SCRIPTS / script.name)
-    write_json(folder / SCRIPTS / "model.json", _description(folder, result, text, answers))
+    write_json(folder / SCRIPTS / "model.json", _description(folder, result, processor))
     if runtime is None:
         write_json(folder / ADDRESSES, {role: FILES[role].url for role in DEMO_NEEDS})
         return
@@ -74,15 +69,6 @@ def _default(files: Sequence[FileReport], device: str) -> str | None:
     return best_precision({file.precision: file.passed for file in files}, device)
 
 
-def _languages(folder: Path, answers: AnswerSettings) -> list[dict[str, str]]:
-    """Those that `run --language` takes for this model, in the order of their English names."""
-    decoding = read_settings(folder / "generation_config.json")
-    known = decoding.get("lang_to_id") if decoding.get("is_multilingual", True) else None
-    names = {code: name.title() for name, code in reversed(list(answers.languages.items()))}  # aliases come last
-    codes = (token.strip("<|>") for token in known or ())
-    return sorted(({"name": names.get(code, code), "code": code} for code in codes), key=lambda item: item["name"])
-
-
 def _checksum(path: Path) -> dict[str, int]:
     """A CRC, since a page can compute that as the file comes, and has no SHA-256 at all without HTTPS."""
     crc = 0
@@ -92,10 +78,8 @@ def _checksum(path: Path) -> dict[str, int]:
     return {"size": path.stat().st_size, "crc32": crc}
 
 
-def _description(
-    folder: Path, result: BuildResult, text: TextSettings | None, answers: AnswerSettings
-) -> dict[str, Any]:
-    """What the page needs to know. The manifest has it too, but is large, and a site may leave it out."""
+def _description(folder: Path, result: BuildResult, processor: Processor) -> dict[str, Any]:
+    """All that the page needs to know. It reads no manifest, which is large, and which a site may leave out."""
     first = _default(result.files, WASM)
     files = [
         {
@@ -112,9 +96,8 @@ def _description(
     return {
         "name": result.source,
         "task": result.task,
-        "text": text and dataclasses.asdict(text),
-        "answers": dataclasses.asdict(answers),
-        "languages": _languages(folder, answers),
+        "text": processor.text_settings and dataclasses.asdict(processor.text_settings),
+        "decisions": processor.task.decisions(processor),
         "files": files,
         "checksums": {path.name: _checksum(path) for path in sorted((folder / "onnx").iterdir())},
     }

@@ -40,11 +40,8 @@ def check_page_tokens(
     takes_text = processor.task.kind.is_text or isinstance(processor, ZeroShotProcessor)
     if settings is None or not takes_text or pipeline_name(processor.task.name) is None:
         return []
-    if _SCRIPT not in files:
-        note = "it is from an earlier release, and cuts long texts differently from Python; build the bundle again"
-        return [Check(PAGE_CHECK, None, note=note)]
-    if not files[_SCRIPT].is_file():
-        return [Check(PAGE_CHECK, None, note=f"{_SCRIPT} was removed")]
+    if _SCRIPT not in files or not files[_SCRIPT].is_file():
+        return [Check(PAGE_CHECK, None, note=f"the bundle has no {_SCRIPT}; build it again")]
     if files[_SCRIPT].read_bytes().splitlines() != (PAGES / _SCRIPT).read_bytes().splitlines():
         note = f"{_SCRIPT} is not this version's, and code that comes with a bundle is not run"
         return [Check(PAGE_CHECK, None, note=note)]
@@ -101,11 +98,7 @@ def _agrees(tab: Tab, processor: Processor, sample: Sample) -> bool:
     else:
         pair = sample.text_pair if processor.task.kind is Kind.PAIR else None
         sample = Sample(text, pair, prompt=sample.prompt)
-        if (
-            isinstance(processor, WindowedProcessor)
-            and processor.settings.reads_whole
-            and processor.is_truncated(sample)
-        ):
+        if isinstance(processor, WindowedProcessor) and processor.is_truncated(sample):
             return _windows_agree(tab, processor, sample)
         expected = next(processor.batches([sample], 1)).feed
         actual = tab.call("feed", "tokenize", [[text, pair, sample.prompt]])

@@ -52,7 +52,7 @@ def complete_bundle(folder: Path, job: Job, outcome: Outcome, whole_result: Buil
     artifacts, text = {item.report.precision: item for item in outcome.artifacts}, source.processor.text_settings
     if options.is_for_web:
         runtime = cached_runtime() if options.vendor_runtime else None
-        complete_web_folder(folder, result, text, source.processor.settings, runtime)
+        complete_web_folder(folder, result, source.processor, runtime)
     write_card(folder, result, source.revision, source.licence(), text, source.inputs)
     write_report(folder, result, command, {name: item.moved for name, item in artifacts.items()})
     write_whole_manifest(folder, job, outcome, result)

@@ -12,7 +12,7 @@ import numpy as np
 
 from onnxpress.call import BATCH_SIZE, Call
 from onnxpress.errors import OnnxpressError
-from onnxpress.runtime.media.audio import Recording, audio_start
+from onnxpress.runtime.media.audio import MAX_STREAMED_MINUTES, Recording, audio_start
 from onnxpress.runtime.media.values import as_audio
 from onnxpress.runtime.processors.model_files import ModelFiles
 from onnxpress.runtime.processors.processor import Batch, Processor, Task, by_length
@@ -91,6 +91,10 @@ class FeatureExtractor:
         self.takes_mask = not self._is_spectrogram and bool(config.get("return_attention_mask"))
         # Rows share a batch only if none needs padding, or the model can be told where that is.
         self.can_batch = self._is_spectrogram or self.takes_mask
+
+    def decisions(self) -> dict[str, object]:
+        seconds = {"least_seconds": _LEAST_SECONDS, "most_seconds": self.max_seconds}
+        return {"rate": self.rate, **seconds, "most_minutes": MAX_STREAMED_MINUTES}
 
     def encode(self, recording: Recording) -> Array:
         """[samples] or [mel bands, frames], of the first `max_seconds`."""

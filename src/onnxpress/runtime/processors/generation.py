@@ -20,7 +20,7 @@ from onnxpress.results import Prediction
 from onnxpress.runtime.generation.decoder import Generator, open_decoder
 from onnxpress.runtime.generation.decoding import Generated, Request, generate
 from onnxpress.runtime.generation.ports import DECODER_IDS
-from onnxpress.runtime.generation.rules import Rules, with_language
+from onnxpress.runtime.generation.rules import Rules, language_tokens, with_language
 from onnxpress.runtime.generation.stopping import StopStrings
 from onnxpress.runtime.processors.audio import AudioProcessor
 from onnxpress.runtime.processors.chat import conversation
@@ -288,6 +288,20 @@ class SpeechProcessor(EncoderDecoderProcessor):
             return super().predict(run, samples, call)
         transcribe = functools.partial(super().predict, run)
         return transcribe_in_chunks(samples, self._for_encoder.extractor.max_seconds, transcribe, call)
+
+    def decisions(self) -> dict[str, object]:
+        """Each language has the tokens that are allowed at each of the decoder's first steps."""
+        assert isinstance(self._for_encoder, AudioProcessor)
+        names = {code: name.title() for name, code in reversed(list(self.settings.languages.items()))}  # aliases last
+        languages = [
+            {"name": names.get(code, code), "opening": Rules.of(with_language(self._decoding, code, {})).opening}
+            for code in sorted(language_tokens(self._decoding), key=lambda code: names.get(code, code))
+        ]
+        rules = {
+            name: getattr(self.rules, name) for name in ("start", "ends", "opening", "suppressed", "suppressed_first")
+        }
+        steps = self._most_steps(self.rules, Sample(), 1)
+        return self._for_encoder.extractor.decisions() | rules | {"most_steps": steps, "languages": languages}
 
     def _decoding_for(self, call: Call) -> dict[str, Any]:
         decoding = super()._decoding_for(call)

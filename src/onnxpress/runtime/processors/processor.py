@@ -11,7 +11,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from tokenizers import Encoding
@@ -70,6 +70,8 @@ class Task:
     pruned_metric: Callable[[Processor], Metric] | None = None
     scorer: Scorer | None = None
     usage: Usage
+    # What `predict` decides from the bundle's files, as plain data for the demo page.
+    decisions: Callable[[Any], Mapping[str, object]] = lambda processor: {}
     has_labels: bool = False  # config.json names its classes, and --labels renames them
     takes_any_graph: bool = False  # an .onnx file or a module can serve, and not only a checkpoint
 

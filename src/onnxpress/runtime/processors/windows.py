@@ -15,7 +15,7 @@ from onnxpress.runtime.answer import Answer
 from onnxpress.runtime.processors.processor import Batch
 from onnxpress.runtime.processors.text import MAX_TOKENS, TextProcessor
 from onnxpress.runtime.processors.tokenization import valid_text
-from onnxpress.runtime.processors.truncation import Windows
+from onnxpress.runtime.processors.truncation import Windows, window_overlap
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tensors import Runner
 
@@ -36,6 +36,9 @@ class WindowedProcessor(TextProcessor):
             self._by_windows(run, sample, call.batch_size) if long else next(answered)
             for sample, long in zip(samples, is_long, strict=True)
         ]
+
+    def decisions(self) -> dict[str, object]:
+        return {"most_characters": MAX_CHARACTERS, "overlap": window_overlap(self.tokenizer.settings.max_length)}
 
     def _is_long(self, sample: Sample) -> bool:
         texts = (sample.text or "", sample.text_pair or "")

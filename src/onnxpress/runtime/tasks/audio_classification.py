@@ -7,7 +7,15 @@ from onnxpress.runtime.answer import Metric
 from onnxpress.runtime.processors.audio import AudioProcessor
 from onnxpress.runtime.processors.processor import Task, Usage
 from onnxpress.runtime.sample import Columns, Kind
-from onnxpress.runtime.tasks.scoring import ACCURACY, SAME_LABEL, SAME_VALUES, class_by_class, classify, same_label
+from onnxpress.runtime.tasks.scoring import (
+    ACCURACY,
+    SAME_LABEL,
+    SAME_VALUES,
+    class_by_class,
+    class_decisions,
+    classify,
+    same_label,
+)
 
 TASK = Task(
     name="audio-classification",
@@ -20,5 +28,6 @@ TASK = Task(
     pruned_metric=class_by_class,
     scorer=ACCURACY,
     has_labels=True,
+    decisions=lambda processor: class_decisions(processor) | processor.extractor.decisions(),
     usage=Usage('["sound.wav"]'),
 )

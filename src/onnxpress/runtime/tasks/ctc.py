@@ -83,5 +83,6 @@ TASK = Task(
     scorer=Scorer(
         "word error rate", labelled, _word_errors, lambda rows: float(rows[:, 0].sum() / max(rows[:, 1].sum(), 1))
     ),
+    decisions=lambda processor: processor.extractor.decisions(),
     usage=Usage('["speech.wav"]'),
 )

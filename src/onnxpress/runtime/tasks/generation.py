@@ -61,6 +61,7 @@ SPEECH_TO_TEXT = dataclasses.replace(
     name="automatic-speech-recognition",
     processor=SpeechProcessor,
     columns=SPEECH,
+    decisions=SpeechProcessor.decisions,
     usage=Usage('["speech.wav"]'),
 )
 IMAGE_TO_TEXT = dataclasses.replace(

@@ -7,7 +7,15 @@ from onnxpress.runtime.answer import Metric
 from onnxpress.runtime.processors.image import ImageProcessor
 from onnxpress.runtime.processors.processor import Task, Usage
 from onnxpress.runtime.sample import IMAGES
-from onnxpress.runtime.tasks.scoring import ACCURACY, SAME_LABEL, SAME_VALUES, class_by_class, classify, same_label
+from onnxpress.runtime.tasks.scoring import (
+    ACCURACY,
+    SAME_LABEL,
+    SAME_VALUES,
+    class_by_class,
+    class_decisions,
+    classify,
+    same_label,
+)
 
 TASK = Task(
     name="image-classification",
@@ -22,5 +30,6 @@ TASK = Task(
     scorer=ACCURACY,
     has_labels=True,
     takes_any_graph=True,
+    decisions=class_decisions,
     usage=Usage('["photo.jpg"]', browser_arguments='["photo.jpg"]'),
 )

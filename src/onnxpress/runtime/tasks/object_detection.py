@@ -91,6 +91,11 @@ def _predict(answer: Answer, processor: Processor, threshold: float = THRESHOLD)
     )
 
 
+def _decisions(processor: Processor) -> dict[str, object]:
+    settings = processor.settings
+    return {"activation": settings.activation, "threshold": THRESHOLD, "most_active": settings.most_active}
+
+
 def _overlaps(box: Array, others: Array) -> Array:
     """Intersection over union."""
     shared = np.clip(np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2]), 0, None).prod(1)
@@ -126,5 +131,6 @@ TASK = Task(
     answer=BOXES,
     metric=Metric("box agreement", _same_boxes, 0.93, "{value:.1%} of the boxes matched in {samples}"),
     has_labels=True,
+    decisions=_decisions,
     usage=Usage('["photo.jpg"], threshold=0.9', browser_arguments='"photo.jpg", { threshold: 0.9 }'),
 )

@@ -47,11 +47,16 @@ def _best_spans(answer: Answer) -> tuple[Span, ...]:
         return ()
     # A model says "no answer" by pointing at the first token, so that token takes its share of the softmax.
     starts, ends = softmax(answer.values[[0, *context]].T)[:, 1:]
-    later_ends = np.lib.stride_tricks.sliding_window_view(np.pad(ends, (0, _LONGEST_ANSWER - 1)), _LONGEST_ANSWER)
-    scores, offsets = starts[:, None] * later_ends, answer.tokens.offsets
-    first, more = np.unravel_index(scores.argmax(), scores.shape)
-    start, end = offsets[context[first]][0], offsets[context[first + more]][1]
-    return (Span((answer.sample.text_pair or "")[start:end], start, end, float(scores[first, more])),)
+    first, last, score = best_span(starts, ends)
+    start, end = answer.tokens.offsets[context[first]][0], answer.tokens.offsets[context[last]][1]
+    return (Span((answer.sample.text_pair or "")[start:end], start, end, score),)
+
+
+def best_span(starts: Array, ends: Array, longest: int = _LONGEST_ANSWER) -> tuple[int, int, float]:
+    """The first token, the last token and the score of the likeliest span, from each token's two probabilities."""
+    scores = starts[:, None] * np.lib.stride_tricks.sliding_window_view(np.pad(ends, (0, longest - 1)), longest)
+    first, more = map(int, np.unravel_index(scores.argmax(), scores.shape))
+    return first, first + more, float(scores[first, more])
 
 
 def _same_answer(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
@@ -73,6 +78,7 @@ TASK = Task(
         "answer agreement", _same_answer, 0.95, "the same answer on {count} of {samples}", counts_samples=True
     ),
     takes_any_graph=True,
+    decisions=lambda processor: processor.decisions() | {"longest_answer": _LONGEST_ANSWER},
     usage=Usage(
         '["Ada Lovelace was born in London."], query="Where was she born?"',
         tokenizer_arguments='[("Where was she born?", "Ada Lovelace was born in London.")]',

@@ -101,12 +101,21 @@ def classify(answer: Answer, processor: Processor) -> Prediction:
     return Prediction(labels=labels, score=labels[0].score if processor.is_regression and len(labels) == 1 else None)
 
 
+def class_decisions(processor: Processor) -> dict[str, object]:
+    is_independent = processor.is_multi_label or len(processor.labels) == 1
+    return {"activation": _activation(processor.settings.activation, is_independent)}
+
+
+def _activation(stated: str | None, is_independent: bool) -> str:
+    return stated or ("sigmoid" if is_independent else "softmax")
+
+
 def embed(answer: Answer, processor: Processor) -> Prediction:
     return Prediction(vector=tuple(answer.values.tolist()))
 
 
 def ranked_labels(answer: Answer, names: Sequence[str], activation: str | None = None) -> tuple[Label, ...]:
-    scores = ACTIVATIONS[activation or ("sigmoid" if answer.independent else "softmax")](answer.values)
+    scores = ACTIVATIONS[_activation(activation, answer.independent)](answer.values)
     best = np.argsort(-scores, kind="stable")[: None if activation == "identity" else TOP_LABELS]
     return tuple(Label(label_name(index, names), float(scores[index])) for index in best)
 

@@ -7,7 +7,15 @@ from onnxpress.runtime.answer import Metric
 from onnxpress.runtime.processors.processor import Task, Usage
 from onnxpress.runtime.processors.text import PairProcessor
 from onnxpress.runtime.sample import TEXTS_OR_PAIRS
-from onnxpress.runtime.tasks.scoring import ACCURACY, SAME_LABEL, SAME_VALUES, class_by_class, classify, same_label
+from onnxpress.runtime.tasks.scoring import (
+    ACCURACY,
+    SAME_LABEL,
+    SAME_VALUES,
+    class_by_class,
+    class_decisions,
+    classify,
+    same_label,
+)
 
 _EXAMPLE = '["The parcel came a day early."]'
 
@@ -23,5 +31,6 @@ TASK = Task(
     scorer=ACCURACY,
     has_labels=True,
     takes_any_graph=True,
+    decisions=class_decisions,
     usage=Usage(_EXAMPLE, tokenizer_arguments=_EXAMPLE, browser_arguments=_EXAMPLE),
 )

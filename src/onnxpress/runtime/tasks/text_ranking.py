@@ -24,18 +24,22 @@ def _score(answer: Answer) -> float:
 
 
 def _predict(answer: Answer, processor: Processor) -> Prediction:
-    temperature = processor.text_settings.score_temperature if processor.text_settings else None
-    return Prediction(score=float(ACTIVATIONS[_activation(processor)](np.array(_score(answer) / (temperature or 1)))))
+    logit = np.array(_score(answer) / _temperature(processor))
+    return Prediction(score=float(ACTIVATIONS[activation_of(processor)](logit)))
 
 
-def _activation(processor: Processor) -> str:
+def _temperature(processor: Processor) -> float:
+    return (processor.text_settings.score_temperature if processor.text_settings else None) or 1
+
+
+def activation_of(processor: Processor) -> str:
     has_temperature = processor.text_settings is not None and processor.text_settings.score_temperature is not None
     return processor.settings.activation or ("sigmoid" if has_temperature else "identity")
 
 
 def logit_of(score: float, processor: Processor) -> float:
     """What a prediction's score was before its activation."""
-    if (activation := _activation(processor)) == "identity":
+    if (activation := activation_of(processor)) == "identity":
         return score
     share = min(max(score if activation == "sigmoid" else (score + 1) / 2, 1e-300), 1 - 1e-16)
     return math.log(share / (1 - share)) / (1 if activation == "sigmoid" else 2)
@@ -69,6 +73,7 @@ TASK = Task(
     pruned_metric=lambda processor: processor.metric,
     scorer=Scorer("MRR", labelled, _reciprocal_ranks, mean),
     takes_any_graph=True,
+    decisions=lambda processor: {"activation": activation_of(processor), "temperature": _temperature(processor)},
     usage=Usage(
         '["Paris is in France.", "Bees make honey."], query="Where is Paris?"',
         tokenizer_arguments='[("Where is Paris?", "Paris is in France.")]',

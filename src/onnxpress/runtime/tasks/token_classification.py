@@ -29,16 +29,20 @@ _SPACE_MARKS = ("▁", "Ġ")  # a space, as SentencePiece and byte-level vocabul
 
 class TaggingProcessor(WindowedProcessor):
     def join(self, answers: Iterator[Answer], windows: Windows) -> Prediction:
-        """Of two windows' entities that overlap, the longer stays, or else the surer, as in Transformers' pipeline."""
-        found = [(span, number) for number, answer in enumerate(answers) for span in _predict(answer, self).spans or ()]
-        kept: list[tuple[Span, int]] = []
-        for span, number in sorted(found, key=lambda item: item[0].start):
-            last, window = kept[-1] if kept else (span, number)
-            if window == number or (span.start >= last.end and (span.start, span.end) != (last.start, last.end)):
-                kept.append((span, number))
-            elif (len(span.text), span.score) > (len(last.text), last.score):
-                kept[-1] = span, number
-        return Prediction(spans=tuple(span for span, _ in kept))
+        return Prediction(spans=without_overlaps([_predict(answer, self).spans or () for answer in answers]))
+
+
+def without_overlaps(by_window: Sequence[Sequence[Span]]) -> tuple[Span, ...]:
+    """Of two windows' entities that overlap, the longer stays, or else the surer, as in Transformers' pipeline."""
+    found = [(span, number) for number, spans in enumerate(by_window) for span in spans]
+    kept: list[tuple[Span, int]] = []
+    for span, number in sorted(found, key=lambda item: item[0].start):
+        last, window = kept[-1] if kept else (span, number)
+        if window == number or (span.start >= last.end and (span.start, span.end) != (last.start, last.end)):
+            kept.append((span, number))
+        elif (len(span.text), span.score) > (len(last.text), last.score):
+            kept[-1] = span, number
+    return tuple(span for span, _ in kept)
 
 
 def _entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
@@ -148,5 +152,6 @@ TASK = Task(
     scorer=Scorer("entity F1", _tagged, _counts, lambda rows: float(2 * rows[:, 0].sum() / max(rows[:, 1:].sum(), 1))),
     has_labels=True,
     takes_any_graph=True,
+    decisions=WindowedProcessor.decisions,
     usage=Usage(_EXAMPLE, tokenizer_arguments=_EXAMPLE, browser_arguments=_EXAMPLE),
 )

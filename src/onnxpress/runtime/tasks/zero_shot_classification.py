@@ -40,7 +40,7 @@ class EntailmentProcessor(CandidatesProcessor, PairProcessor):
         entailment = entailment_class(self.classes)
         if entailment is None:
             raise ValueError("config.json has no label for entailment")
-        self._read = [-1 if entailment == 0 else 0, entailment]
+        self.read_classes = [-1 if entailment == 0 else 0, entailment]
 
     def sample(self, item: object, call: Call) -> Sample:
         sample = super().sample(item, call)
@@ -64,7 +64,10 @@ class EntailmentProcessor(CandidatesProcessor, PairProcessor):
             logits |= zip(batch.indices, np.asarray(run(batch.feed)["logits"], np.float32), strict=True)
         in_order = (logits[index] for index in range(len(rows)))
         return [
-            Answer(np.stack([next(in_order)[self._read] for _ in own]) if _chooses(sample) else next(in_order), sample)
+            Answer(
+                np.stack([next(in_order)[self.read_classes] for _ in own]) if _chooses(sample) else next(in_order),
+                sample,
+            )
             for sample, own in zip(samples, pairs, strict=True)
         ]
 
@@ -139,5 +142,6 @@ TASK = Task(
     metric=Metric("label agreement", _same_choice, 0.95, SAME_LABEL, counts_samples=True),
     scorer=dataclasses.replace(ACCURACY, tally=_hits),
     has_labels=True,
+    decisions=lambda processor: {"template": TEMPLATE, "read_classes": processor.read_classes},
     usage=Usage(f"[{_TEXT}], labels={_LABELS}", browser_arguments=f"{_TEXT}, {_LABELS}"),
 )

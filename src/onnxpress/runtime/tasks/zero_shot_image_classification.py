@@ -17,7 +17,7 @@ from onnxpress.runtime.processors.image import ImageProcessor, dummy_image
 from onnxpress.runtime.processors.model_files import ModelFiles
 from onnxpress.runtime.processors.processor import Batch, Processor, Task, Usage
 from onnxpress.runtime.sample import IMAGES, Sample
-from onnxpress.runtime.tasks.scoring import ACCURACY, SAME_LABEL, ranked_labels, same_label
+from onnxpress.runtime.tasks.scoring import ACCURACY, SAME_LABEL, class_decisions, ranked_labels, same_label
 from onnxpress.runtime.tensors import Array, Tensors
 
 PROMPT = "This is a photo of {}."  # as the Transformers pipeline has it
@@ -110,5 +110,6 @@ TASK = Task(
     metric=Metric("label agreement", _same_choice, 0.95, SAME_LABEL, counts_samples=True),
     scorer=dataclasses.replace(ACCURACY, tally=_hits),
     has_labels=True,
+    decisions=lambda processor: class_decisions(processor) | {"template": PROMPT},
     usage=Usage('["photo.jpg"], labels=["a cat", "a dog"]'),
 )

@@ -34,10 +34,6 @@ def nearest(vector: Value) -> Value:
     return vector.code.from_table(vector.code.instructions.nearest, I32, a=vector)
 
 
-def rounded_up(number: Value, multiple: Value | int) -> Value:
-    return (number + multiple - 1) // multiple * multiple
-
-
 def combined(values: Sequence[Value], combine: Combine) -> Value:
     """In a tree, so that the steps do not wait for each other."""
     half = len(values) // 2

@@ -6,15 +6,14 @@ import { bestAnswer, entities, placeTokens, wordStarts } from "./spans.js";
 import { TextTokenizer } from "./tokens.js";
 import { joinEntities, joinValues, refuseTooLong } from "./windows.js";
 
-const LEAST_BOX_SCORE = 0.5;
-
 export class Encoder {
-  static async load(library, folder, options, { text, answers }) {
+  static async load(library, folder, options, { text, decisions }) {
     const [model, prepare] = await Promise.all([
       library.PreTrainedModel.from_pretrained(folder, options),
       (text ? library.AutoTokenizer : library.AutoImageProcessor).from_pretrained(folder),
     ]);
-    return Object.assign(new Encoder(), { library, model, prepare, text, answers, tokens: text && new TextTokenizer(prepare, text) });
+    const tokens = text && new TextTokenizer(prepare, { ...text, ...decisions });
+    return Object.assign(new Encoder(), { library, model, prepare, text, decisions, tokens });
   }
 
   async answer(task, inputs, show) {
@@ -35,11 +34,10 @@ export class Encoder {
 
   // For each token of `text` that was read: what `pick` takes for it from each window's outputs, and where it is.
   async readTokens(text, question, pick) {
-    const { reads_whole } = this.answers, texts = question === null ? [text] : [question, text];
-    if (reads_whole) refuseTooLong(...texts);
-    const single = this.tokens.tokenize(...texts), isLong = single.cut.includes(true);
-    const windows = isLong && reads_whole ? this.tokens.windows(text, question) : { rows: [single], step: 0, cut: question !== null && single.cut[0] };
-    this.cut ||= isLong && !reads_whole;
+    const texts = question === null ? [text] : [question, text];
+    refuseTooLong(texts, this.decisions.most_characters);
+    const single = this.tokens.tokenize(...texts);
+    const windows = single.cut.includes(true) ? this.tokens.windows(text, question) : { rows: [single], step: 0, cut: false };
     const parts = [];
     for (const [number, row] of windows.rows.entries()) {
       if (number) this.show({ note: `Reading part ${number + 1} of ${windows.rows.length}…` });
@@ -47,8 +45,7 @@ export class Encoder {
       parts.push({ first: number * windows.step, values, opening: picked[0] });
     }
     const tokens = spell(this.prepare, text).slice(0, parts.at(-1).first + parts.at(-1).values.length), places = placeTokens(text, tokens);
-    const readTo = this.cut && single.cut.at(-1) ? (places.findLast(Boolean)?.end ?? 0) : null;
-    return { parts, tokens, places, readTo, isQuestionCut: windows.cut };
+    return { parts, tokens, places, isQuestionCut: windows.cut };
   }
 
   #run(row) {
@@ -65,7 +62,7 @@ export class Encoder {
   }
 
   classes({ logits }) {
-    return classes(logits.data, this.model.config, this.answers.activation);
+    return classes(logits.data, this.model.config, this.decisions.activation);
   }
 
   unread(what) {
@@ -79,23 +76,23 @@ export const ENCODER_TASKS = {
 
   async "token-classification"(encoder, { text }) {
     const tag = (row) => ({ label: labelName(encoder.model.config, argmax(row)), share: softmax(row)[argmax(row)] });
-    const { parts, tokens, places, readTo } = await encoder.readTokens(text, null, ({ logits }) => logits.tolist()[0].map(tag));
+    const { parts, tokens, places } = await encoder.readTokens(text, null, ({ logits }) => logits.tolist()[0].map(tag));
     const starts = new Set(wordStarts(text, tokens, places, encoder.text.spaces_start_words));
     const spans = joinEntities(parts.map(({ first, values }) =>
       entities(places.slice(first, first + values.length), values, [...values.keys()].filter((at) => (first && !at) || starts.has(first + at)))));
-    return { text, spans, readTo, note: !spans.length && "Nothing was found." };
+    return { text, spans, note: !spans.length && "Nothing was found." };
   },
 
   async "question-answering"(encoder, { question, context }) {
     const both = ({ start_logits, end_logits }) => Array.from(start_logits.data, (start, at) => [start, end_logits.data[at]]);
-    const { parts, places, readTo, isQuestionCut } = await encoder.readTokens(context, question, both);
+    const { parts, places, isQuestionCut } = await encoder.readTokens(context, question, both);
     const values = joinValues(parts);
     // A model says "no answer" at a window's first token. The window that says so least takes its share of the softmax.
     const none = parts.map(({ opening }) => opening).reduce((a, b) => (b[0] + b[1] < a[0] + a[1] ? b : a));
-    const span = values.length && bestAnswer(places, ...[0, 1].map((side) => softmax([none, ...values].map((pair) => pair[side])).slice(1)));
+    const span = values.length && bestAnswer(places, encoder.decisions.longest_answer, ...[0, 1].map((side) => softmax([none, ...values].map((pair) => pair[side])).slice(1)));
     if (!span) return { note: "No answer was found." };
     const note = [`Score: ${span.score.toFixed(3)}.`, isQuestionCut && encoder.unread("question")].filter(Boolean).join(" ");
-    return { headline: context.slice(span.start, span.end), text: context, spans: [span], readTo, note };
+    return { headline: context.slice(span.start, span.end), text: context, spans: [span], note };
   },
 
   async "fill-mask"(encoder, { text }) {
@@ -108,12 +105,11 @@ export const ENCODER_TASKS = {
   },
 
   async "text-ranking"(encoder, { query, documents, prompt }) {
-    const { score_temperature } = encoder.text, bars = [];
-    const activation = encoder.answers.activation ?? (score_temperature ? "sigmoid" : "identity");
+    const { activation, temperature } = encoder.decisions, bars = [];
     let note;
     for (const label of documents) {
       const { logits: { data }, cut } = await encoder.readText(query, label, prompt);
-      const logit = (data.at(-1) - (data.length > 1 ? data[0] : 0)) / (score_temperature ?? 1);
+      const logit = (data.at(-1) - (data.length > 1 ? data[0] : 0)) / temperature;
       const [score] = ACTIVATIONS[activation]([logit]);
       bars.push({ label, logit, share: sigmoid(logit), figure: score.toFixed(activation === "identity" ? 2 : 4), cut: cut[1] });
       note ||= cut[0] && encoder.unread("query");
@@ -122,19 +118,18 @@ export const ENCODER_TASKS = {
   },
 
   async "zero-shot-classification"(encoder, { text, labels }) {
-    const entailment = Number(Object.entries(encoder.model.config.id2label).find(([, name]) => /^entail/i.test(name))[0]);
-    const rows = [];
+    const [contradiction, entailment] = encoder.decisions.read_classes, rows = [];
     for (const label of labels) rows.push((await encoder.readRow(encoder.tokens.hypothesis(text, label))).logits.data);
-    const alone = (row) => sigmoid(row[entailment] - row.at(entailment ? 0 : -1));
+    const alone = (row) => sigmoid(row[entailment] - row.at(contradiction));
     return top(rows.length > 1 ? softmax(rows.map((row) => row[entailment])) : rows.map(alone), (at) => labels[at], labels.length);
   },
 
   async "object-detection"(encoder, { images }) {
     const { logits, pred_boxes } = await encoder.readImage(images[0], wholeImageSize), places = pred_boxes.tolist()[0];
-    const { activation, most_active } = encoder.answers;
+    const { activation, threshold, most_active } = encoder.decisions;
     const found = logits.tolist()[0].flatMap((row, at) => {
       const shares = activation === "sigmoid" ? row.map(sigmoid) : softmax(row).slice(0, -1); // the last is "no object"
-      const sure = [...shares.keys()].filter((index) => shares[index] > LEAST_BOX_SCORE);
+      const sure = [...shares.keys()].filter((index) => shares[index] > threshold);
       return sure.map((index) => ({ label: labelName(encoder.model.config, index), share: shares[index], place: places[at] }));
     });
     const bars = found.sort((a, b) => b.share - a.share).slice(0, most_active ?? Infinity);
@@ -164,7 +159,7 @@ export const ENCODER_TASKS = {
 };
 
 // As in Python. Transformers.js would enlarge every image until it reaches the longest edge.
-function wholeImageSize({ size, side_multiple }, { width, height }) {
+export function wholeImageSize({ size, side_multiple }, { width, height }) {
   if (!size.shortest_edge) return size;
   const short = Math.min(width, height), long = Math.max(width, height);
   const edge = Math.min(size.shortest_edge, ((size.longest_edge ?? Infinity) * short) / long);

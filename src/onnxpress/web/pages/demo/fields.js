@@ -3,7 +3,6 @@ import { addressOf, element, picture } from "./elements.js";
 
 const STORY = "Ada Lovelace was born in London in 1815. She worked with Charles Babbage on the Analytical Engine, and " +
   "wrote to the Royal Society about it.";
-const SPEECH_HERTZ = 16000;
 
 export const FORMS = {
   "text-classification": (model) => ({
@@ -49,10 +48,10 @@ export const FORMS = {
   "image-to-text": () => ({ images: files("Image", "image", "Drop an image here, or click to choose one") }),
   "text-generation": () => ({ text: text("Prompt", "Write two sentences about the sea.") }),
   "text2text-generation": () => ({ text: text("Text", "translate English to German: The house is small.") }),
-  "audio-classification": () => ({ audio: sound("Recording", "Drop a sound file here, or click to choose one") }),
-  "automatic-speech-recognition": ({ languages }) => ({
-    audio: sound("Recording", "Drop a sound file here, or click to choose one"),
-    ...(languages.length > 0 && { language: choice("Language", "", languages.map(({ name, code }) => [name, code])) }),
+  "audio-classification": ({ decisions }) => ({ audio: sound(decisions.rate) }),
+  "automatic-speech-recognition": ({ decisions: { rate, languages = [], opening } }) => ({
+    audio: sound(rate),
+    ...(languages.length > 0 && { opening: choice("Language", opening, languages.map((item) => [item.name, item.opening])) }),
   }),
 };
 
@@ -106,14 +105,14 @@ function files(title, kind, hint, multiple = false) {
   return { element: labelled(title, input, zone), read: () => (chosen.length ? chosen : null) };
 }
 
-function sound(title, hint) {
-  const field = files(title, "audio", hint);
+function sound(rate) {
+  const field = files("Recording", "audio", "Drop a sound file here, or click to choose one");
 
   // Workers cannot decode sound, so it is done here.
   async function read() {
     const [file] = field.read() ?? [];
     if (!file) return null;
-    const decoded = await new OfflineAudioContext(1, 1, SPEECH_HERTZ).decodeAudioData(await file.arrayBuffer()).catch(() => {
+    const decoded = await new OfflineAudioContext(1, 1, rate).decodeAudioData(await file.arrayBuffer()).catch(() => {
       throw new Error(`${file.name} is not a recording that this browser can decode. Save it as WAV or MP3.`);
     });
     const channels = Array.from({ length: decoded.numberOfChannels }, (_, index) => decoded.getChannelData(index));

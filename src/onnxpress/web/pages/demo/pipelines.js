@@ -1,5 +1,5 @@
 // The tasks whose models Transformers.js's own pipelines load. The tokens are ours: see tokens.js.
-import { sigmoid, softmax } from "./scores.js";
+import { ACTIVATIONS } from "./scores.js";
 
 const NEW_TOKENS = 128;
 
@@ -16,12 +16,12 @@ export const PIPELINE_TASKS = {
     const { pixel_values } = await context.pipe.processor([await context.library.RawImage.fromBlob(images[0])]);
     return generate(context, { inputs: pixel_values }, context.tokens.settings.max_length - 1, "");
   },
-  async "zero-shot-image-classification"({ library, pipe, tokens }, { images, labels }) {
+  async "zero-shot-image-classification"({ library, pipe, tokens, decisions }, { images, labels }) {
     const rows = labels.map((label) => tokens.label(label));
     const { input_ids, attention_mask } = tokens.feed(rows, library.Tensor);
     const { pixel_values } = await pipe.processor([await library.RawImage.fromBlob(images[0])]);
     const { data } = (await pipe.model({ input_ids, attention_mask, pixel_values })).logits_per_image;
-    const shares = pipe.model.config.model_type.startsWith("siglip") ? data.map(sigmoid) : softmax(data);
+    const shares = ACTIVATIONS[decisions.activation](data);
     const bars = labels.map((label, at) => ({ label, share: shares[at], cut: rows[at].cut[0] }));
     return { bars: bars.sort((a, b) => b.share - a.share), cutTo: bars.some((bar) => bar.cut) && tokens.settings };
   },

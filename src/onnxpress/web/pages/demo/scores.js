@@ -27,7 +27,6 @@ export function top(shares, name, count = SHOWN) {
 
 // A classifier's best labels, or all of a regression's values. `config` is config.json.
 export function classes(logits, config, activation) {
-  activation ??= logits.length === 1 || config.problem_type === "multi_label_classification" ? "sigmoid" : "softmax";
   const scores = ACTIVATIONS[activation](logits), name = (index) => labelName(config, index);
   if (activation === "sigmoid" || activation === "softmax") return top(scores, name);
   const { bars } = top(scores, name, scores.length), largest = Math.max(...scores.map(Math.abs)) || 1;

@@ -1,5 +1,4 @@
 // From tokens to places in the visitor's text. Transformers.js gives no offsets, so they are found by searching.
-const LONGEST_ANSWER = 30; // tokens
 // Thai, Lao, Tibetan, Myanmar and Khmer; then Chinese and Japanese with their punctuation. Korean has spaces.
 const UNSPACED = /[\u0e00-\u109f\u1780-\u17ff\u2e80-\u312f\u3190-\u9fff\uf900-\ufaff\uff00-\uff9f\u{20000}-\u{323af}]/u;
 const REACH = 1000; // characters that no token spells, past which a piece is not looked for
@@ -71,10 +70,10 @@ export function entities(places, tags, starts) {
   });
 }
 
-export function bestAnswer(places, starts, ends) {
+export function bestAnswer(places, longest, starts, ends) {
   let best = null;
   places.forEach((from, first) => {
-    places.slice(first, first + LONGEST_ANSWER).forEach((to, more) => {
+    places.slice(first, first + longest).forEach((to, more) => {
       const score = starts[first] * ends[first + more];
       if (from && to && score > (best?.score ?? -1)) best = { start: from.start, end: to.end, score };
     });

@@ -1,11 +1,8 @@
 // Texts to the tokens that `onnxpress run` makes of them. This file imports nothing, so any page can use a copy.
 // Transformers.js cuts a text after it has added the special tokens, which loses the last of them, and all of a pair's
 // second text if the first is long. So it only splits each text here; the cutting and joining are Python's.
-const LABEL_PROMPT = (label) => `This is a photo of ${label}.`;
-const HYPOTHESIS = (label) => `This example is ${label}.`;
 const FIELDS = /\{query\}|\{document\}/g;
 export const LONGEST_CHARACTER = 4; // in bytes, and so in tokens
-const MOST_OVERLAP = 128; // tokens that a window shares with the next
 
 // Makes a bundle's tokenizer, and so the pipeline that holds it, cut and join texts as Python does.
 export function tokenizeLikePython(tokenizer) {
@@ -22,7 +19,7 @@ export function tokenizeLikePython(tokenizer) {
 // Its methods give rows. A row has, for each token, `ids`, `types` and `sequences` (0 or 1 for the text that it is
 // from, else null), and for each text whether it was `cut`. Its first `unpooled` tokens stay out of an embedding.
 export class TextTokenizer {
-  // `settings` is `text` in demo/model.json.
+  // `settings` holds `text` and `decisions` from demo/model.json.
   constructor(tokenizer, settings = {}) {
     if (!tokenizer._tokenizerJSON || !tokenizer._tokenizer) throw new Error("tokens.js needs Transformers.js 4.");
     // Python reads tokenizer.json alone, and these come from tokenizer_config.json.
@@ -54,7 +51,7 @@ export class TextTokenizer {
     const lead = this.#wholeCharacters(asked, Math.floor(max_length / 2));
     const layout = question === null ? this.layouts.single : this.layouts.pair;
     const room = max_length - specialCount(layout) - lead.length;
-    const step = Math.max(room - Math.min(MOST_OVERLAP, Math.floor(max_length / 4)), 1), rows = [];
+    const step = Math.max(room - this.settings.overlap, 1), rows = [];
     for (let start = 0; !rows.length || start - step + room < ids.length; start += step) {
       const part = ids.slice(start, start + room);
       rows.push(joined(layout, question === null ? [part] : [lead, part]));
@@ -74,12 +71,12 @@ export class TextTokenizer {
 
   // For a model that chooses among labels for an image.
   label(label) {
-    return this.tokenize(LABEL_PROMPT(label));
+    return this.tokenize(this.#templated(label));
   }
 
   // For a model that says whether a text entails a label. Only the text is ever cut.
   hypothesis(text, label) {
-    const { max_length, truncate_left } = this.settings, ids = this.#split(text), claim = this.#split(HYPOTHESIS(label));
+    const { max_length, truncate_left } = this.settings, ids = this.#split(text), claim = this.#split(this.#templated(label));
     const room = max_length - specialCount(this.layouts.pair) - claim.length;
     if (room < 1) throw new Error(`A label fills the model's ${max_length} tokens. Shorten it.`);
     const kept = truncate_left ? ids.slice(-room) : ids.slice(0, room);
@@ -115,6 +112,10 @@ export class TextTokenizer {
     const kept = longestFirst(parts.map((part) => part.length), max_length - specialCount(layout));
     const shortened = parts.map((part, at) => (truncate_left ? part.slice(Math.max(part.length - kept[at], 0)) : part.slice(0, kept[at])));
     return { ...joined(layout, shortened), cut: parts.map((part, at) => part.length > kept[at]) };
+  }
+
+  #templated(label) {
+    return this.settings.template.split("{}").join(label);
   }
 
   #cased(text) {

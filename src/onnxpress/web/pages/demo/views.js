@@ -4,13 +4,13 @@ import { element, picture } from "./elements.js";
 const HUES = [215, 140, 30, 290, 350, 180, 60];
 const SHOWN = 160; // characters of a label, and on each side of a marked span
 
-// `cutTo` is the model's text settings, if some text was cut to their limit. `readTo` is where in `text` that happened.
-export function view({ headline, boxed, bars, text, spans, segments, readTo, note, cutTo, warning }) {
+// `cutTo` is the model's text settings, if some text was cut to their limit.
+export function view({ headline, boxed, bars, text, spans, segments, note, cutTo, warning }) {
   return [
     headline && element("p", { className: "answer" }, headline),
     boxed && element("div", { className: "boxes" }, picture(boxed), ...bars.map(box)),
     bars && element("ol", { className: "bars" }, ...bars.map(bar)),
-    text && element("p", { className: "passage", dir: "auto" }, ...(spans ? marked(text, spans, readTo) : [text])),
+    text && element("p", { className: "passage", dir: "auto" }, ...(spans ? marked(text, spans) : [text])),
     segments && element("ol", { className: "segments" }, ...segments.map(segment)),
     ...[cutTo && unread(cutTo), warning].map((words) => words && element("p", { className: "warning" }, words)),
     note && element("p", { className: "quiet" }, note),
@@ -51,7 +51,7 @@ function bar({ label, image, cut, share, figure = percent(share) }) {
   );
 }
 
-function* marked(text, spans, readTo) {
+function* marked(text, spans) {
   const labels = [...new Set(spans.map((span) => span.label))];
   let done = 0;
   for (const { start, end, label, score } of spans) {
@@ -60,8 +60,7 @@ function* marked(text, spans, readTo) {
     yield* [shortened(text.slice(done, start)), mark];
     done = end;
   }
-  yield shortened(text.slice(done, readTo ?? text.length));
-  if (readTo !== null) yield cutMark("cut here");
+  yield shortened(text.slice(done));
 }
 
 // Neither splits a character that takes two code units.

@@ -1,10 +1,9 @@
 // Reads a text that is longer than the model in overlapping windows, for tasks with an answer at each token.
-const MOST_CHARACTERS = 1_000_000;
 
-export function refuseTooLong(...texts) {
+export function refuseTooLong(texts, limit) {
   const length = texts.reduce((sum, text) => sum + text.replace(/[\u{10000}-\u{10FFFF}]/gu, "?").length, 0);
-  if (length <= MOST_CHARACTERS) return;
-  const [given, most] = [length, MOST_CHARACTERS].map((count) => count.toLocaleString("en"));
+  if (length <= limit) return;
+  const [given, most] = [length, limit].map((count) => count.toLocaleString("en"));
   throw new Error(`The input has ${given} characters, and this model reads at most ${most}. Split it.`);
 }
 

@@ -48,9 +48,9 @@ async function load({ model, file, device }, downloads) {
   }
   const pipe = await library.pipeline(model.task, folder, options);
   stopWhenDropped(pipe.model);
-  const tokens = model.text && new TextTokenizer(pipe.tokenizer, model.text);
+  const tokens = model.text && new TextTokenizer(pipe.tokenizer, { ...model.text, ...model.decisions });
   const task = PIPELINE_TASKS[model.task] ?? SPEECH_TASKS[model.task];
-  return (inputs, show) => task({ library, pipe, tokens, answers: model.answers, show }, inputs);
+  return (inputs, show) => task({ library, pipe, tokens, decisions: model.decisions, show }, inputs);
 }
 
 // A long run calls the model many times, and would not hear the page's next message until its end.
