@@ -63,13 +63,13 @@ def as_columns(columns: ColumnNames | None) -> dict[str, str]:
     return found
 
 
-def as_json_object(given: Mapping[str, Any] | str, flag: str) -> dict[str, Any]:
+def as_json_object(given: Mapping[str, Any] | str, flag: str, example: str = '{"name": "value"}') -> dict[str, Any]:
     try:
         parsed = json.loads(given) if isinstance(given, str) else given
-    except (ValueError, RecursionError):
-        parsed = None
+    except (ValueError, RecursionError) as error:
+        raise OnnxpressError(f"{flag} is not JSON ({error}). Write it as in {flag} '{example}'.") from None
     if not isinstance(parsed, Mapping) or not all(isinstance(name, str) for name in parsed):
-        raise OnnxpressError(f'{flag} takes a JSON object, as in {{"name": "value"}}.')
+        raise OnnxpressError(f"{flag} takes a JSON object of names with their values, as in {flag} '{example}'.")
     return dict(parsed)
 
 

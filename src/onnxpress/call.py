@@ -45,7 +45,7 @@ class Option:
     shown_default: str = ""  # what None stands for
     flag_type: object = None  # the type on the command line, if that is not the field's
     metavar: str | None = None
-    flag_alias: str | None = None
+    aliases: tuple[str, ...] = ()  # further flags for it
     is_flag: bool = True  # `onnxpress run` has a flag for it
     is_served: bool = True  # /predict has a field for it
 
@@ -67,7 +67,7 @@ class Call:
 
     query: Annotated[
         str | None,
-        Option(Feature.PAIRS, "The first text of each pair; the inputs are the second.", flag_alias="--question"),
+        Option(Feature.PAIRS, "The first text of each pair; the inputs are the second.", aliases=("--question",)),
     ] = None
     labels: Annotated[
         Sequence[str] | None,

@@ -106,25 +106,28 @@ def is_in_pieces(proto):
     return all(node.op_type != "MatMulIntegerToFloat" for node in proto.graph.node)
 
 
-def test_tensors_and_small_models_for_short_texts_do_not_run_in_pieces():
+def test_tensors_and_small_models_for_short_texts_do_not_run_in_micro_batches():
     dense, packed = (rewritten(attention(**options)).model for options in ({}, MASKED))
     assert is_in_pieces(lowered(dense, {}, INT8, independent_rows=True))
     assert not is_in_pieces(lowered(dense, {}, INT8))
     assert not is_in_pieces(lowered(packed, {}, INT8, independent_rows=True))
 
 
-@pytest.mark.parametrize(("kernel", "in_pieces"), [(1, True), (9, False)])
-def test_a_model_with_many_convolution_weights_stays_whole(kernel, in_pieces):
+@pytest.mark.parametrize(("kernel", "in_micro_batches"), [(1, True), (9, False)])
+def test_a_model_with_many_convolution_weights_stays_whole(kernel, in_micro_batches):
     last = f"""t = Transpose<perm=[0,2,1]>(out)  c = Conv<auto_pad="SAME_UPPER">(t, @wc(32,32,{kernel}))
         y = Transpose<perm=[0,2,1]>(c)"""
-    assert is_in_pieces(lowered(rewritten(attention(last=last)).model, {}, INT8, independent_rows=True)) == in_pieces
+    assert (
+        is_in_pieces(lowered(rewritten(attention(last=last)).model, {}, INT8, independent_rows=True))
+        == in_micro_batches
+    )
 
 
 @pytest.mark.parametrize("rows", [1, 2, 17, 64])
 def test_a_large_model_for_short_texts_runs_in_pieces_and_answers_alike(monkeypatch, rows):
     model, batch = rewritten(attention(**MASKED)).model, feed(rows, 40)
     whole = lowered(model, {}, INT8, independent_rows=True)
-    monkeypatch.setattr("onnxpress.rewrites.lowering.pieces._MANY_WEIGHTS", 1000)
+    monkeypatch.setattr("onnxpress.rewrites.lowering.micro_batches._MANY_WEIGHTS", 1000)
     pieces = lowered(model, {}, INT8, independent_rows=True)
     assert is_in_pieces(pieces)
     batch["attention_mask"] *= np.arange(40) <= np.random.default_rng(0).integers(40, size=(rows, 1))

@@ -59,7 +59,7 @@ def feed_forward(between):
     ],
 )
 def test_a_block_is_found_only_where_nothing_mixes_its_neurons_or_shares_its_weights(between, layers):
-    assert [len(block.firsts) for block in find_blocks(feed_forward(between))] == [layers] * bool(layers)
+    assert [len(block.input_projections) for block in find_blocks(feed_forward(between))] == [layers] * bool(layers)
 
 
 def test_an_operator_without_a_gradient_is_named():
@@ -114,9 +114,9 @@ def test_each_structure_is_cut_as_if_its_units_were_silenced_and_refitting_helps
     ]
     silenced = canonical.canonical.clone()
     for block, ranking, size in zip(find_blocks(silenced), pruner._rankings, sizes, strict=True):
-        weights = block.last.weight.const_value.numpy().copy()
+        weights = block.output_projection.weight.const_value.numpy().copy()
         weights.reshape(block.units, -1)[ranking.order[size.units :]] = 0
-        block.last.weight.const_value = ir.Tensor(weights)
+        block.output_projection.weight.const_value = ir.Tensor(weights)
     unfitted = cut(canonical.canonical, pruner._rankings, sizes)[0]
     assert sqnr([logits(silenced)], [logits(unfitted)]) > 80
     original = source.run(feed)["logits"]

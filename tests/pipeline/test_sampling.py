@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from onnxpress.data.built_in import built_in_samples
-from onnxpress.evaluation.sampling import choose_samples, fingerprint, split_samples
+from onnxpress.evaluation.sampling import choose_samples, split_samples
 from onnxpress.runtime.sample import IMAGES, Columns, Kind
 
 
@@ -34,8 +33,8 @@ def test_stored_answers_cover_short_and_long_texts(kind, generates, count):
 PICTURES = stand_in(IMAGES)
 
 
-def split_pictures(data=None, limit=None, replayed=()):
-    return split_samples(PICTURES, [], choose_samples(PICTURES, [], data, None, limit), replayed)
+def split_pictures(data=None, limit=None):
+    return split_samples(PICTURES, [], choose_samples(PICTURES, [], data, None, limit))
 
 
 def lights(samples):
@@ -62,14 +61,3 @@ def test_without_data_every_light_calibrates_and_judges():
 def test_the_users_photographs_set_the_light_if_they_are_enough_to_tune_on(count, varied):
     split = split_pictures([{"image": Image.new("RGB", (8, 8), (120, 120, shade))} for shade in range(count)])
     assert ("dark" in lights(split.validation)) == varied and "dark" not in lights(split.test)
-
-
-@pytest.mark.parametrize("limit", [None, 12])
-def test_a_plan_from_unvaried_photographs_gets_those_again_but_is_judged_in_every_light(limit):
-    tuning = built_in_samples(Kind.IMAGE).samples[:limit:2]
-    saved = fingerprint(PICTURES, [photo for index, photo in enumerate(tuning) if index % 3])
-    split = split_pictures(limit=limit, replayed={saved})
-    assert fingerprint(PICTURES, split.calibration) == saved
-    assert "dark" in lights(split.test) and "good light only" in split.notes[-1]
-    fresh = fingerprint(PICTURES, split_pictures(limit=limit).calibration)
-    assert fingerprint(PICTURES, split_pictures(limit=limit, replayed={fresh}).calibration) == fresh != saved

@@ -84,4 +84,4 @@ def test_a_model_that_cannot_transcribe_is_refused(tmp_path):
     with pytest.raises(onnxpress.OnnxpressError, match="no head to transcribe"):
         open_source(SourceOptions(str(folder)))
     with pytest.raises(onnxpress.OnnxpressError, match="no weights for lm_head"):
-        open_source(SourceOptions(str(folder), "automatic-speech-recognition"))
+        open_source(SourceOptions(str(folder), task="automatic-speech-recognition"))

@@ -79,7 +79,7 @@ def test_siglip_pads_to_its_length_and_scores_each_label_alone(tmp_path):
 
 
 def test_numbers_are_no_candidates_and_calibration_sees_none_that_judge(tmp_path):
-    source = open_source(SourceOptions(str(save_towers(tmp_path, "CLIP")), TASK))
+    source = open_source(SourceOptions(str(save_towers(tmp_path, "CLIP")), task=TASK))
     data = [{"image": photo, "label": index % 2} for index, photo in enumerate(PHOTOS)]
     chosen = choose_samples(source.processor, source.inputs, data, None, None)
     source = _with_candidates_from_data(source, source.processor, chosen)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import inspect
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from inspect import Parameter
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import chardet
 from typer import Argument, Option
@@ -68,35 +68,46 @@ Engine = Annotated[
     str | None, Option(metavar="fused|onnxruntime", help="What runs a bundle's file.", show_default="fused if it can")
 ]
 Threads = Annotated[int | None, Option(help="How many threads to use.", show_default="one for each core")]
-TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")]
-AllowPickle = Annotated[
-    bool, Option("--allow-pickle", help="Load pickle files, which can run code: weights, or a whole module.")
-]
-Init = Annotated[str | None, Option(metavar="JSON", help="For file.py:Class: its arguments, by name.")]
-Weights = Annotated[Path | None, Option(help="For a module: a safetensors file or a state dict.")]
-Tokenizer = Annotated[
-    str | None, Option(metavar="ID", help="A tokenizer's Hub id or folder, for a module or a checkpoint without one.")
-]
-Preprocessor = Annotated[str | None, Option(metavar="ID", help="For a module: its image processor's Hub id or folder.")]
-ExampleInputs = Annotated[Path | None, Option(help="For a module: an .npz file with an array for each input.")]
-DynamicAxes = Annotated[
-    str | None,
-    Option(metavar="JSON", help='For a module: the free axes, as in {"x": [0, 1]}.', show_default="inferred"),
-]
-OutputNames = Annotated[str | None, Option(metavar="A,B", help="For a module: a name for each tensor that it returns.")]
+Command = Callable[..., None]
+Flags = Mapping[str, tuple[Any, object]]  # by keyword: the annotation that Typer reads, and the default
 
 
-def with_call_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command a flag for each option of a call, in place of its `**` parameter. Typer reads the signature."""
-    *parameters, _ = inspect.signature(command, eval_str=True).parameters.values()
-    for name, option in OPTIONS.items():
-        flags, default = filter(None, (flag_of(name), option.flag_alias)), option.shown_default or True
-        flag = Option(*flags, help=option.help, metavar=option.metavar, show_default=default)
-        annotation = Annotated[option.flag_type or TYPES[name], flag]  # type: ignore[valid-type]
-        if option.is_flag:
-            parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=DEFAULTS[name], annotation=annotation))
-    vars(command)["__signature__"] = inspect.Signature(parameters)
-    return command
+def _flag(kind: object, help: str, metavar: str | None = None, shown_default: str = "", *names: str) -> Any:
+    return Annotated[kind, Option(*names, help=help, metavar=metavar, show_default=shown_default or True)]
+
+
+# For every command that can load a checkpoint or a PyTorch module.
+MODEL_FLAGS: Flags = {
+    "init": (_flag(str, "For file.py:Class: its arguments, by name.", "JSON"), None),
+    "weights": (_flag(Path, "For a module: a safetensors file or a state dict."), None),
+    "tokenizer": (_flag(str, "A tokenizer's Hub id or folder, for a module or a checkpoint without one.", "ID"), None),
+    "preprocessor": (_flag(str, "For a module: its image processor's Hub id or folder.", "ID"), None),
+    "example_inputs": (_flag(Path, "For a module: an .npz file with an array for each input."), None),
+    "dynamic_axes": (_flag(str, 'For a module: the free axes, as in {"x": [0, 1]}.', "JSON", "inferred"), None),
+    "output_names": (_flag(str, "For a module: a name for each tensor that it returns.", "A,B"), None),
+    "trust_remote_code": (_flag(bool, "Run code that comes with the model.", None, "", "--trust-remote-code"), False),
+    "allow_pickle": (_flag(bool, "Load pickle files, which can run code.", None, "", "--allow-pickle"), False),
+}
+CALL_FLAGS: Flags = {
+    name: (
+        _flag(o.flag_type or TYPES[name], o.help, o.metavar, o.shown_default, flag_of(name), *o.aliases),
+        DEFAULTS[name],
+    )
+    for name, o in OPTIONS.items()
+    if o.is_flag
+}
+
+
+def with_flags(flags: Flags) -> Callable[[Command], Command]:
+    """Give a command these flags in place of its `**` parameter. Typer finds them in the signature."""
+
+    def adding(command: Command) -> Command:
+        *own, _ = inspect.signature(command, eval_str=True).parameters.values()
+        added = (Parameter(name, Parameter.KEYWORD_ONLY, default=d, annotation=a) for name, (a, d) in flags.items())
+        vars(command)["__signature__"] = inspect.Signature([*own, *added])
+        return command
+
+    return adding
 
 
 def parse_lines(content: bytes) -> list[str]:

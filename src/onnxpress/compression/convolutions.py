@@ -20,7 +20,7 @@ from onnxpress.graph.layers import Convolution, convolution_at
 from onnxpress.progress import Progress
 from onnxpress.quantization.plan import Choice, Range, plain_plan
 from onnxpress.quantization.qdq import STATIC, kernel_format, kernel_matrix
-from onnxpress.quantization.qdq_region import Step, find_qdq_region
+from onnxpress.quantization.qdq_region import QdqStep, find_qdq_region
 from onnxpress.quantization.schemes import quantizes_activations
 from onnxpress.quantization.settings import Settings
 from onnxpress.quantization.sites import VIEWS, Site, find_weights
@@ -96,7 +96,7 @@ def calibrate_convolutions(
 
 
 def _extremes(
-    graph: ir.Model, steps: Sequence[Step], bench: Workbench, feeds: Iterable[Tensors]
+    graph: ir.Model, steps: Sequence[QdqStep], bench: Workbench, feeds: Iterable[Tensors]
 ) -> dict[str, Extremes] | None:
     found: dict[str, Extremes] = {}
     names: set[str] = set()

@@ -19,8 +19,8 @@ from onnxpress.quantization.settings import Settings
 from onnxpress.quantization.sites import Role, find_weights
 from onnxpress.results import WeightReport
 from onnxpress.rewrites.lowering import lower
+from onnxpress.rewrites.lowering.micro_batches import run_in_micro_batches, tokens_in_a_row
 from onnxpress.rewrites.lowering.operators import fuse_skips
-from onnxpress.rewrites.lowering.pieces import run_in_pieces, tokens_in_a_row
 from onnxpress.targets import CPU, WEB
 
 
@@ -40,9 +40,9 @@ def finished(
     shapes, weights = Shapes(model), find_weights(model)
     longest = float(model.metadata_props.pop(LONGEST_KEY, "inf"))
     has_our_cache = any(kind(node) == CACHED_ATTENTION for node in model.graph)
-    in_pieces = settings.independent_rows and settings.target is CPU and quantizes_activations(settings)
+    in_micro_batches = settings.independent_rows and settings.target is CPU and quantizes_activations(settings)
     matmul_weights = sum(weight.tensor.size for weight in weights if weight.has(Role.MATMUL))
-    tokens = tokens_in_a_row(model, shapes, matmul_weights) if in_pieces else None
+    tokens = tokens_in_a_row(model, shapes, matmul_weights) if in_micro_batches else None
     plan = plan or plain_plan(weights, settings)
     apply_plan(model, plan, settings, shapes if settings.target.runtime_operators else None)
     lower(model, settings.target, exact=not any(choice.scheme for choice in plan.values()), longest=longest)
@@ -58,7 +58,7 @@ def finished(
     for value in inner:
         value.type = value.type if value.is_graph_output() else None
     if tokens is not None:
-        run_in_pieces(model, tokens)
+        run_in_micro_batches(model, tokens)
     model.metadata_props[WRITER_KEY] = settings.precision.name
     finish(model)
     return model, reports

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnxpress.compression.workbench import Workbench
 from onnxpress.graph.edit import GELU, attribute, kind, made_by, other_operand, sole_reader
 from onnxpress.quantization.plan import Range
-from onnxpress.quantization.qdq_region import Step
+from onnxpress.quantization.qdq_region import QdqStep
 from onnxpress.runtime.tensors import Array, Tensors
 
 _ENDS = np.geomspace(0.25, 1, 25)  # where a range may end, as shares of the furthest value
@@ -26,13 +26,13 @@ Seen = dict[str, Array]  # one sample's values, by name
 
 
 def watch_qdq_region(
-    graph: ir.Model, steps: Sequence[Step], bench: Workbench, feeds: Iterable[Tensors]
+    graph: ir.Model, steps: Sequence[QdqStep], bench: Workbench, feeds: Iterable[Tensors]
 ) -> Iterator[Seen]:
     names = list(dict.fromkeys(value.name or "" for step in steps for value in (*step.inputs, *step.outputs)))
     return (dict(zip(names, values, strict=True)) for values in bench.watch(graph, names, feeds))
 
 
-def what_matters(steps: Sequence[Step], seen: Seen) -> Seen:
+def what_matters(steps: Sequence[QdqStep], seen: Seen) -> Seen:
     """Each value as [channels, positions], clipped where later operators ignore the excess, as Relu does below zero."""
     result = dict(seen)
     for step in steps:

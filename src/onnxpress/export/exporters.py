@@ -47,8 +47,8 @@ def _embeds_texts(c: Clues) -> bool:
     return c.has_modules or (c.has_no_head and not c.takes_images and not c.takes_waveforms)
 
 
-_RANKING, _TEXT_CLASSES = tasks.text_ranking.TASK, tasks.text_classification.TASK
-_IMAGE_CLASSES, _IMAGE_VECTORS = tasks.image_classification.TASK, tasks.image_feature_extraction.TASK
+_RANKING, _TEXT_CLASSES = tasks.text_ranking.TASK, tasks.classification.TEXT
+_IMAGE_CLASSES, _IMAGE_VECTORS = tasks.classification.IMAGE, tasks.image_feature_extraction.TASK
 _SEQUENCE, _IMAGE, _AUDIO = "ForSequenceClassification", "ForImageClassification", "ForAudioClassification"
 EXPORTERS = (
     Exporter(_RANKING, "reranker", "ForCausalLM", lambda c: True, lambda c: c.is_prompted),
@@ -72,7 +72,7 @@ EXPORTERS = (
     Exporter(_IMAGE_VECTORS, "encoders", "", lambda c: c.has_no_head and not c.takes_waveforms),
     Exporter(tasks.zero_shot_image_classification.TASK, "dual_encoders", "ForZeroShotImageClassification", _ends()),
     Exporter(tasks.object_detection.TASK, "detectors", "ForObjectDetection", _ends("ForObjectDetection")),
-    Exporter(tasks.audio_classification.TASK, "speech", _AUDIO, _ends(_SEQUENCE, _AUDIO)),
+    Exporter(tasks.classification.AUDIO, "speech", _AUDIO, _ends(_SEQUENCE, _AUDIO)),
     Exporter(tasks.ctc.TASK, "ctc", "ForCTC", _ends("ForCTC")),
 )
 

@@ -74,7 +74,7 @@ _ACTIVATIONS = {"Identity": "identity", "Sigmoid": "sigmoid", "Tanh": "tanh"}
 
 
 @dataclass(frozen=True)
-class Step:
+class SentenceModule:
     """One of the modules that follow the Transformer."""
 
     kind: str
@@ -89,7 +89,7 @@ class SentenceFolder:
     auto_class: str
     output: str  # of the Transformers model
     feature: str  # what the modules call that output
-    steps: tuple[Step, ...]
+    steps: tuple[SentenceModule, ...]
     truncate_dim: int | None
     tokenizer: Mapping[str, Any]  # attributes that override the tokenizer's own
     text: Mapping[str, Any] = field(default_factory=dict)  # fields of `TextSettings`
@@ -196,7 +196,7 @@ def pooling_modes(config: Mapping[str, Any]) -> list[str]:
     return [stated] if isinstance(stated, str) else list(stated)
 
 
-def _steps(folder: Path, known: Collection[str]) -> tuple[Step, ...]:
+def _steps(folder: Path, known: Collection[str]) -> tuple[SentenceModule, ...]:
     try:
         listed = [(str(item["type"]), str(item["path"]), item.get("kwargs")) for item in read_json(folder / MODULES)]
     except (TypeError, KeyError, AttributeError):
@@ -216,7 +216,7 @@ def _steps(folder: Path, known: Collection[str]) -> tuple[Step, ...]:
         config = _settings(folder / path / "config.json", _MODULE_KEYS[kind]) if path else {}
         if kind == "Dense" and not str(config.get("activation_function", "torch.nn.")).startswith("torch.nn."):
             raise _refusal(folder / path / "config.json", f"activation_function {config['activation_function']}")
-        steps.append(Step(kind, path, config))
+        steps.append(SentenceModule(kind, path, config))
     return tuple(steps)
 
 

@@ -23,9 +23,10 @@ LARGEST_TRIED = 4096  # the other side of a branch at a larger size may take too
 POOLINGS = ("cls", "mean", "last", "pooler")
 
 
-@dataclass(frozen=True)
-class SourceOptions:
-    model: str
+@dataclass(frozen=True, kw_only=True)
+class ReadingOptions:
+    """The options that say how a model is to be read. Each field is the option of that name."""
+
     task: str | None = None
     revision: str | None = None
     pooling: str | None = None
@@ -36,12 +37,17 @@ class SourceOptions:
     prompt: str | None = None
     score_tokens: tuple[str, ...] | None = None
     score_temperature: float | None = None
-    held_bytes: int | None = None  # a checkpoint that takes more than this in fp32 is read from its files as it runs
-    module: ModuleOptions | None = None
     drop_padding: bool = False  # for a model without a task: outputs at padded positions are not compared
     prompts: Mapping[str, str] | None = None
     prompt_name: str | None = None
     language: str | None = None
+
+
+@dataclass(frozen=True)
+class SourceOptions(ReadingOptions):
+    model: str
+    held_bytes: int | None = None  # a checkpoint that takes more than this in fp32 is read from its files as it runs
+    module: ModuleOptions | None = None
 
 
 @dataclass(frozen=True)

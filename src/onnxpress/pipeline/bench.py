@@ -54,7 +54,9 @@ def bench(
         raise OnnxpressError("There is no model to time. Name a bundle, an .onnx file or a checkpoint.")
     _, module = as_module(names[0], init, weights, tokenizer, preprocessor, example_inputs, dynamic_axes, output_names)
     refuse_idle_options(module, names)
-    request = SourceOptions("", task, trust_remote_code=trust_remote_code, allow_pickle=allow_pickle, module=module)
+    request = SourceOptions(
+        "", task=task, trust_remote_code=trust_remote_code, allow_pickle=allow_pickle, module=module
+    )
     bundle = first_bundle(names)
     requests = [like_bundle(dataclasses.replace(request, model=name), bundle) for name in names]
 

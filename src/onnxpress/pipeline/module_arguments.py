@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from onnxpress.arguments import Names, PathLike, as_model_name, as_names, as_path
+from onnxpress.arguments import Names, PathLike, as_json_object, as_model_name, as_names, as_path
 from onnxpress.errors import OnnxpressError
 from onnxpress.export.modules.request import ModuleOptions, names_module, split_code
 
@@ -37,7 +36,7 @@ def as_module(
     is_named = isinstance(model, str | os.PathLike)
     request = ModuleOptions(
         None if is_named else model,
-        None if init is None else _mapping(init, "--init", '{"num_labels": 4}'),
+        None if init is None else as_json_object(init, "--init", '{"num_labels": 4}'),
         None if weights is None else str(as_path(weights)),
         _text_if_path(tokenizer),
         _text_if_path(preprocessor),
@@ -54,7 +53,7 @@ def as_module(
 
 def as_prompts(prompts: str | Mapping[str, str]) -> dict[str, str]:
     example = '{"query": "query: ", "document": "passage: "}'
-    found = _mapping(prompts, "--prompts", example)
+    found = as_json_object(prompts, "--prompts", example)
     if not all(isinstance(text, str) for text in found.values()):
         raise OnnxpressError(f"--prompts takes a text for each name, as in --prompts '{example}'.")
     return found
@@ -90,20 +89,10 @@ def _text_if_path(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _mapping(value: str | Mapping[str, Any], flag: str, example: str) -> dict[str, Any]:
-    try:
-        parsed = json.loads(value) if isinstance(value, str) else value
-    except ValueError as error:
-        raise OnnxpressError(f"{flag} is not JSON ({error}). Write it as in {flag} '{example}'.") from None
-    if not isinstance(parsed, Mapping) or not all(isinstance(key, str) for key in parsed):
-        raise OnnxpressError(f"{flag} takes names with their values, as in {flag} '{example}'.")
-    return dict(parsed)
-
-
 def _axes(value: DynamicAxes) -> dict[str, dict[int, str | None]]:
     example = '{"input_ids": [0, 1], "mention_idx": {"0": "batch_size"}}'
     found = {}
-    for name, axes in _mapping(value, "--dynamic-axes", example).items():
+    for name, axes in as_json_object(value, "--dynamic-axes", example).items():
         try:
             labelled = axes if isinstance(axes, Mapping) else dict.fromkeys(axes)
             found[name] = {int(axis): None if label is None else str(label) for axis, label in labelled.items()}

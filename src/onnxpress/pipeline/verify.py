@@ -70,7 +70,9 @@ def verify(
         from onnxpress.export.source import SourceOptions
         from onnxpress.pipeline.comparing import Terms, compare_two, compare_with_own_reference
 
-    options = SourceOptions(name, task, trust_remote_code=trust_remote_code, allow_pickle=allow_pickle, module=module)
+    options = SourceOptions(
+        name, task=task, trust_remote_code=trust_remote_code, allow_pickle=allow_pickle, module=module
+    )
     terms = Terms(data, as_columns(column), samples, min_agreement, providers, threads)
     if candidate is not None:
         return compare_two(options, as_model_name(candidate), terms, progress)

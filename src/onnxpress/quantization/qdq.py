@@ -15,7 +15,7 @@ from onnxpress.graph.edit import ELEMENTWISE, Builder, kind, replace
 from onnxpress.graph.layers import Convolution, convolution_at
 from onnxpress.quantization.channels import ChannelFormat
 from onnxpress.quantization.plan import Choice, Plan, Range
-from onnxpress.quantization.qdq_region import Step, find_qdq_region
+from onnxpress.quantization.qdq_region import QdqStep, find_qdq_region
 from onnxpress.runtime.tensors import Array
 
 _COMPUTING = ELEMENTWISE - {"Identity", "Cast"}
@@ -59,7 +59,7 @@ def insert_qdq(build: Builder, plan: Plan) -> None:
         _leave_region(build, value, quantized[value])
 
 
-def _does_the_clamps(range: Range, step: Step) -> bool:
+def _does_the_clamps(range: Range, step: QdqStep) -> bool:
     return bool(step.clamps) and range.zero_point == 0 and 255 * range.scale <= step.ceiling * (1 + 1e-5)
 
 

@@ -18,7 +18,7 @@ _PICKING = ("MaxPool", "Resize", "Slice", "Split")
 
 
 @dataclass(frozen=True)
-class Step:
+class QdqStep:
     """One operator in the region. Quantizing its result does the work of the Relu or Clip that follows."""
 
     node: ir.Node
@@ -35,7 +35,7 @@ class Step:
         return kind(self.node) in _PICKING
 
 
-def find_qdq_region(model: ir.Model, convolutions: Collection[ir.Node]) -> list[Step]:
+def find_qdq_region(model: ir.Model, convolutions: Collection[ir.Node]) -> list[QdqStep]:
     """`convolutions` and the operators between them that can run on quantized values, in order."""
     shapes = Shapes(model)
     needed = {operand(node, 0) for node in convolutions}
@@ -43,7 +43,7 @@ def find_qdq_region(model: ir.Model, convolutions: Collection[ir.Node]) -> list[
     for node in model.graph:
         inputs = (operand(node, 0),) if node in convolutions else _quantized_inputs(node, shapes)
         if inputs and quantized.issuperset(inputs):
-            possible.append(Step(node, inputs) if kind(node) in _PICKING else _with_clamps(node, inputs))
+            possible.append(QdqStep(node, inputs) if kind(node) in _PICKING else _with_clamps(node, inputs))
             quantized.update(possible[-1].outputs)
     # What leads to no further convolution stays in float, and is rounded once less.
     steps = []
@@ -84,13 +84,13 @@ def _quantized_inputs(node: ir.Node, shapes: Shapes) -> tuple[ir.Value, ...]:
     return tuple(operands(node)) if kind(node) in _ARITHMETIC else ()
 
 
-def _with_clamps(node: ir.Node, inputs: tuple[ir.Value, ...]) -> Step:
+def _with_clamps(node: ir.Node, inputs: tuple[ir.Value, ...]) -> QdqStep:
     first = sole_reader(node.outputs[0])
     if first is None or first.graph is not node.graph or (ceiling := ceiling_of(first)) is None:
-        return Step(node, inputs)
+        return QdqStep(node, inputs)
     # Cross-layer equalization turns a Clip into a Relu and a ceiling for each channel.
     second = sole_reader(first.outputs[0], "Min")
     tops = constant(second.inputs[1]) if second and second.graph is node.graph and len(second.inputs) == 2 else None
     if second is None or tops is None or (tops <= 0).any():
-        return Step(node, inputs, (first,), ceiling)
-    return Step(node, inputs, (first, second), min(ceiling, float(tops.min())))
+        return QdqStep(node, inputs, (first,), ceiling)
+    return QdqStep(node, inputs, (first, second), min(ceiling, float(tops.min())))

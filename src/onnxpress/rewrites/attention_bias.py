@@ -17,10 +17,10 @@ import onnx_ir as ir
 
 from onnxpress.graph.edit import Builder, constant, kind, made_by, operand
 from onnxpress.graph.shapes import Shapes
-from onnxpress.rewrites.attention_match import Addend, Fill, Match, Step
+from onnxpress.rewrites.attention_match import Addend, Fill, Match, ScoreChange
 from onnxpress.rewrites.layouts import unfold_heads
 from onnxpress.rewrites.masks.bounds import Assumed, Keys, bounds
-from onnxpress.rewrites.masks.expressions import Expression, Operation, Reader, Role
+from onnxpress.rewrites.masks.expressions import Expression, MaskRole, Operation, Reader
 from onnxpress.rewrites.masks.padding import (
     Padding,
     build_expression,
@@ -93,7 +93,7 @@ class BiasMaker:
         return self._reaches[bias]
 
     def _new_reader(self, *sizes: int) -> Reader:
-        return Reader(self._shapes, dict(zip(Role, sizes, strict=True)), self._context.binary_inputs)
+        return Reader(self._shapes, dict(zip(MaskRole, sizes, strict=True)), self._context.binary_inputs)
 
     def _real_tokens(self, is_real: Expression) -> ir.Value:
         build = self._build
@@ -106,13 +106,13 @@ class BiasMaker:
     def _all_minus_infinity(self, bias: ir.Value) -> ir.Value:
         return self._build.op("Equal", self._build.reduce("ReduceMax", bias, -1), -math.inf)
 
-    def _with_four_axes(self, match: Match, shapes: Shapes) -> list[Step]:
+    def _with_four_axes(self, match: Match, shapes: Shapes) -> list[ScoreChange]:
         def widened(value: ir.Value, shape: Sequence[object]) -> ir.Value:
             if match.folded and len(shape) == 3 and shape[0] != 1:
                 return unfold_heads(self._build, value, match.heads)
             return value if len(shape) == 4 else self._op("Unsqueeze", value, tuple(range(4 - len(shape))))
 
-        steps: list[Step] = []
+        steps: list[ScoreChange] = []
         for step in match.scores.steps:
             shape = shapes.of(step.value) or ()
             if isinstance(step, Fill):
@@ -123,7 +123,7 @@ class BiasMaker:
                 steps.append(Addend(widened(scaled, shape), 1))
         return steps
 
-    def _composed(self, steps: Sequence[Step]) -> ir.Value | None:
+    def _composed(self, steps: Sequence[ScoreChange]) -> ir.Value | None:
         result: ir.Value | None = None
         for step in steps:
             expand = made_by(step.value, "Expand")
@@ -136,7 +136,7 @@ class BiasMaker:
         return result
 
 
-def _expression(reader: Reader, steps: Sequence[Step]) -> Expression:
+def _expression(reader: Reader, steps: Sequence[ScoreChange]) -> Expression:
     result: Expression = 0.0
     for step in steps:
         if isinstance(step, Addend):
@@ -151,7 +151,7 @@ def _sees_a_key(bias: Expression, is_square: bool, cases: list[Assumed]) -> bool
     return is_visible(bias, Keys.ALL, cases) or (is_square and is_visible(bias, Keys.DIAGONAL, cases))
 
 
-def _absorbing(reader: Reader, steps: Sequence[Step]) -> list[Step] | None:
+def _absorbing(reader: Reader, steps: Sequence[ScoreChange]) -> list[ScoreChange] | None:
     """The steps with fill values so low that adding them equals filling them in. None if a blind query would change."""
     numbers = {step.number for step in steps if isinstance(step, Fill)}
     if max(numbers, default=-math.inf) <= _ABSORBING:

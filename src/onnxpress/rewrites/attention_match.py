@@ -31,7 +31,7 @@ class Addend:
     factor: float
 
 
-Step = Fill | Addend
+ScoreChange = Fill | Addend
 
 
 @dataclass
@@ -40,7 +40,7 @@ class Scores:
 
     matmul: ir.Node  # query @ key
     scale: float = 1.0
-    steps: list[Step] = field(default_factory=list)
+    steps: list[ScoreChange] = field(default_factory=list)
 
     def times(self, factor: float) -> Scores | None:
         steps = [

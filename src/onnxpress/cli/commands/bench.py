@@ -11,6 +11,7 @@ from onnxpress.cli import options as shared
 from onnxpress.cli.display import forward
 
 
+@shared.with_flags(shared.MODEL_FLAGS)
 def bench(
     context: Context,
     models: Annotated[
@@ -25,16 +26,8 @@ def bench(
     task: shared.Task = None,
     provider: shared.Providers = None,
     engine: shared.Engine = None,
-    init: shared.Init = None,
-    weights: shared.Weights = None,
-    tokenizer: shared.Tokenizer = None,
-    preprocessor: shared.Preprocessor = None,
-    example_inputs: shared.ExampleInputs = None,
-    dynamic_axes: shared.DynamicAxes = None,
-    output_names: shared.OutputNames = None,
-    trust_remote_code: shared.TrustRemoteCode = False,
-    allow_pickle: shared.AllowPickle = False,
     as_json: shared.Json = False,
+    **flags: object,
 ) -> None:
     """Time models side by side."""
     forward(onnxpress.bench, context, animated=False)

@@ -12,6 +12,7 @@ from onnxpress.cli import options as shared
 from onnxpress.cli.display import forward
 
 
+@shared.with_flags(shared.MODEL_FLAGS)
 def build(
     context: Context,
     model: Annotated[str, Argument(help="A Hub id, a model's folder, an .onnx file, or file.py:Class.")],
@@ -78,19 +79,11 @@ def build(
     threads: Annotated[
         int | None, Option(help="The most threads that run the model. Speed is timed on one.", show_default="all")
     ] = None,
-    init: shared.Init = None,
-    weights: shared.Weights = None,
-    tokenizer: shared.Tokenizer = None,
-    preprocessor: shared.Preprocessor = None,
-    example_inputs: shared.ExampleInputs = None,
-    dynamic_axes: shared.DynamicAxes = None,
-    output_names: shared.OutputNames = None,
     vendor_runtime: Annotated[
         bool, Option("--vendor-runtime", help="Copy the JavaScript runtime into a web bundle, for offline use.")
     ] = False,
-    trust_remote_code: shared.TrustRemoteCode = False,
-    allow_pickle: shared.AllowPickle = False,
     as_json: shared.Json = False,
+    **flags: object,
 ) -> None:
     """Export, rewrite, quantize and check a model."""
     result = forward(onnxpress.build, context)

@@ -11,6 +11,7 @@ from onnxpress.cli import options as shared
 from onnxpress.cli.display import forward
 
 
+@shared.with_flags(shared.MODEL_FLAGS)
 def verify(
     context: Context,
     model: Annotated[str, Argument(help="A bundle; or, with CANDIDATE, any model as the reference.")],
@@ -25,16 +26,8 @@ def verify(
     browser: Annotated[bool, Option("--browser", help="Also run the bundle in Chromium, on wasm and WebGPU.")] = False,
     provider: shared.Providers = None,
     threads: shared.Threads = None,
-    init: shared.Init = None,
-    weights: shared.Weights = None,
-    tokenizer: shared.Tokenizer = None,
-    preprocessor: shared.Preprocessor = None,
-    example_inputs: shared.ExampleInputs = None,
-    dynamic_axes: shared.DynamicAxes = None,
-    output_names: shared.OutputNames = None,
-    trust_remote_code: shared.TrustRemoteCode = False,
-    allow_pickle: shared.AllowPickle = False,
     as_json: shared.Json = False,
+    **flags: object,
 ) -> None:
     """Check a bundle on this machine, or compare two models."""
     result = forward(onnxpress.verify, context)

@@ -8,8 +8,8 @@ from typing import Any
 from onnxpress import results
 from onnxpress.cli.rendering.changes import build_lines, optimize_lines, quantize_lines
 from onnxpress.cli.rendering.files import inspect_lines, push_lines
+from onnxpress.cli.rendering.lines import Lines
 from onnxpress.cli.rendering.measurements import bench_lines, verify_lines
-from onnxpress.cli.rendering.pieces import Lines
 from onnxpress.cli.rendering.predictions import prediction_lines, run_lines
 from onnxpress.text import printable
 

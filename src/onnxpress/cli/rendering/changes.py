@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from onnxpress import results
 from onnxpress.bundle.verdict import next_command, pruning_hint, remarks, summary, way_out
-from onnxpress.cli.rendering.pieces import VERDICTS, Lines, against_budget, score_lines, shape_text, table
+from onnxpress.cli.rendering.lines import VERDICTS, Lines, against_budget, score_lines, shape_text, table
 from onnxpress.figures import closeness, decibels, left_alone, milliseconds, size
 
 _NAMES_SHOWN = 4

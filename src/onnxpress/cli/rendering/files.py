@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnxpress import results
-from onnxpress.cli.rendering.pieces import Lines, shape_text, table
+from onnxpress.cli.rendering.lines import Lines, shape_text, table
 from onnxpress.figures import size
 from onnxpress.text import shortened
 

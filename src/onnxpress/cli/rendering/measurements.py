@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnxpress import results
-from onnxpress.cli.rendering.pieces import VERDICTS, Lines, against_budget, score_lines, table
+from onnxpress.cli.rendering.lines import VERDICTS, Lines, against_budget, score_lines, table
 from onnxpress.figures import closeness, decibels, milliseconds, size
 
 _MARKS = {True: "ok", False: "FAILED", None: "not run"}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from onnxpress import results
 from onnxpress.answer_kinds import lines_of
-from onnxpress.cli.rendering.pieces import Lines
+from onnxpress.cli.rendering.lines import Lines
 from onnxpress.text import shortened
 
 

@@ -33,18 +33,18 @@ from onnxpress.rewrites.axes import sources_of
 class Block:
     """Linear layers, something that treats their channels or heads apart, and a last linear layer that mixes those."""
 
-    firsts: tuple[Linear, ...]  # one for each use: a fused layer may be there three times
-    last: Linear
+    input_projections: tuple[Linear, ...]  # one for each use: a fused layer may be there three times
+    output_projection: Linear
     attention: Attention | None
     skip: ir.Value | None  # what the block's result is added to
 
     @property
     def name(self) -> str:
-        return self.last.weight.name or ""
+        return self.output_projection.weight.name or ""
 
     @property
     def width(self) -> int:
-        return weight_of(self.last.weight).height
+        return weight_of(self.output_projection.weight).height
 
     @property
     def units(self) -> int:
@@ -54,7 +54,11 @@ class Block:
     @property
     def result(self) -> ir.Value:
         """With the skip connection added."""
-        return self.last.output if self.skip is None else self.last.output.consumers()[0].outputs[0]
+        return (
+            self.output_projection.output
+            if self.skip is None
+            else self.output_projection.output.consumers()[0].outputs[0]
+        )
 
 
 def find_blocks(model: ir.Model) -> list[Block]:
@@ -64,9 +68,9 @@ def find_blocks(model: ir.Model) -> list[Block]:
     # One block's last layer may be the next one's first, as in a plain MLP. Only one of the two can rewrite it.
     blocks: list[Block] = []
     for block in found:
-        if not any(first.node is other.last.node for first in block.firsts for other in blocks):
+        if not any(first.node is other.output_projection.node for first in block.input_projections for other in blocks):
             blocks.append(block)
-    return sorted(blocks, key=lambda block: places[block.result.producer() or block.last.node])
+    return sorted(blocks, key=lambda block: places[block.result.producer() or block.output_projection.node])
 
 
 def _own_linear(node: ir.Node | None) -> Linear | None:

@@ -59,19 +59,24 @@ class _Cutter:
         self.names: dict[ir.Value, str] = {}  # that the new weights should get, once the old ones have gone
 
     def cut(self, block: Block, ranking: Ranking, size: Size) -> ir.Value:
-        units, weights = np.array(sorted(ranking.order[: size.units]), np.int64), weight_of(block.last.weight).read()
-        bias = block.last.bias_values
+        units, weights = (
+            np.array(sorted(ranking.order[: size.units]), np.int64),
+            weight_of(block.output_projection.weight).read(),
+        )
+        bias = block.output_projection.bias_values
         output = self._weight(f"{block.name}.bias", np.zeros(weights.shape[1], np.float32) if bias is None else bias)
         if size.units:
             rows = weights[_channels(units, block.width // block.units)]
             if block.attention and ranking.values and size.value_size < block.attention.value_size:
                 rows = _by_head(rows.T, ranking.values.up[units, :, : size.value_size].numpy()).T
             hidden = (
-                self._attention(block, ranking, size, units) if block.attention else self._some(block.last.input, units)
+                self._attention(block, ranking, size, units)
+                if block.attention
+                else self._some(block.output_projection.input, units)
             )
             output = add_linear(self._build, hidden, self._weight(block.name, rows), output)
         output.dtype = FLOAT
-        replace(block.last.output, output)
+        replace(block.output_projection.output, output)
         return output
 
     def _attention(self, block: Block, ranking: Ranking, size: Size, units: Array) -> ir.Value:

@@ -107,7 +107,7 @@ def _needing_varied_rows() -> Iterator[None]:
 
 
 def _inside(graph: ir.Model, blocks: Sequence[Block]) -> list[ir.Node]:
-    return after(graph, (first.node for block in blocks for first in block.firsts))
+    return after(graph, (first.node for block in blocks for first in block.input_projections))
 
 
 def _answers(graph: ir.Model, processor: Processor) -> tuple[list[ir.Value], bool]:
@@ -130,10 +130,12 @@ def _batches(
 ) -> tuple[list[Given], int]:
     """What the blocks need from outside, and for how many samples. Only rows of one length share a batch."""
     names = [value.name or "" for value in needed_from_outside(_inside(graph, blocks))]
-    most = min(_MOST_TOKENS, _MOST_BYTES // sum(2 * weight_of(block.last.weight).width for block in blocks))
+    most = min(
+        _MOST_TOKENS, _MOST_BYTES // sum(2 * weight_of(block.output_projection.weight).width for block in blocks)
+    )
     order = np.random.default_rng(0).permutation(len(samples))  # the data may be sorted by its labels
     feeds, again = itertools.tee(next(processor.batches([samples[index]])).feed for index in order)
-    first, width = blocks[0].firsts[0], weight_of(blocks[0].firsts[0].weight).height
+    first, width = blocks[0].input_projections[0], weight_of(blocks[0].input_projections[0].weight).height
     alike: dict[object, list[tuple[Tensors, int]]] = {}
     # The first block's input is cheap to compute, and tells how many tokens any kind of input makes.
     tokens = 0

@@ -56,10 +56,12 @@ class Ranking:
 def rank(block: Block, seen: Seen, samples: int, narrows: bool) -> Ranking:
     covariance = seen.hidden.result().damped(_DAMPING)
     # In these terms a plain sum of squares is the error in the answer.
-    weights = torch.from_numpy(np.array(weight_of(block.last.weight).read())) @ _root(seen.gradients / samples)
+    weights = torch.from_numpy(np.array(weight_of(block.output_projection.weight).read())) @ _root(
+        seen.gradients / samples
+    )
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(covariance.double())).float()
     tokens, outputs = seen.tokens / samples + _TOKENS_FOR_LOADING, weights.shape[1]
-    depths = [weight_of(first.weight).height for first in block.firsts]
+    depths = [weight_of(first.weight).height for first in block.input_projections]
     if (attention := block.attention) is None:
         order, errors = _removal_order(inverse, weights, 1, _NEURON_STEP)
         work, width = tokens * (sum(depths) + outputs), max(errors)

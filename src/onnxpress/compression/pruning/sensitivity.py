@@ -44,10 +44,10 @@ def observe(
     progress: Progress,
 ) -> list[Seen]:
     weights, seen, random = Weights(), [Seen() for _ in blocks], torch.Generator().manual_seed(0)
-    outputs = [block.last.output for block in blocks]
-    kept = [*outputs, *(value for block in blocks for value in (block.last.input, block.result))]
+    outputs = [block.output_projection.output for block in blocks]
+    kept = [*outputs, *(value for block in blocks for value in (block.output_projection.input, block.result))]
     kept += [block.attention.key for block in blocks if block.attention]
-    roots = {first.input.name for block in blocks for first in block.firsts}
+    roots = {first.input.name for block in blocks for first in block.input_projections}
     for number, given in enumerate(batches):
         progress("Measuring what each head and neuron is worth", number / len(batches))
         run = Run(weights, {name: x.detach().requires_grad_(name in roots) for name, x in given.items()}, kept)
@@ -74,7 +74,7 @@ def _add(seen: Seen, block: Block, run: Run, gradient: Tensor) -> None:
     power = gradient.square().sum(1)
     seen.power, seen.tokens = seen.power + float(power.sum()), seen.tokens + len(power)
     weights = (power / max(seen.power / seen.tokens, 1e-30)) ** _EMPHASIS + _LIGHTEST
-    seen.hidden.add(weights, run[block.last.input].detach().flatten(0, -2))
+    seen.hidden.add(weights, run[block.output_projection.input].detach().flatten(0, -2))
     seen.gradients = seen.gradients + gradient.T @ gradient
     seen.weights.append(weights)
     seen.results.append(run[block.result].detach().bfloat16())

@@ -26,7 +26,7 @@ from onnxpress.results import Prediction
 from onnxpress.runtime.processors.processor import Processor, Task
 from onnxpress.runtime.processors.tokenization import TextSettings
 from onnxpress.runtime.sample import Sample
-from onnxpress.runtime.tasks.multi_vector_embedding import DOCUMENT, QUERY, ROLES, Role
+from onnxpress.runtime.tasks.multi_vector_embedding import DOCUMENT, QUERY, ROLES, TextRole
 from onnxpress.runtime.tensors import Runner
 
 _MASK = "MultiVectorMask"
@@ -64,12 +64,12 @@ def parts(checkpoint: Checkpoint, task: Task) -> Parts:
     return Parts(loaded, loaded.network(runner), files, _library)
 
 
-def _role(name: str, sentence: SentenceFolder, text: TextSettings, tokenizer: Any) -> Role:
+def _role(name: str, sentence: SentenceFolder, text: TextSettings, tokenizer: Any) -> TextRole:
     mask = next((step.config for step in sentence.steps if step.kind == _MASK), None)
     skipping, vocabulary = (mask or {}).get("skiplist_tasks"), tokenizer.get_vocab()
     words = (mask or {}).get("skiplist_words") if name in ([DOCUMENT] if skipping is None else skipping) else ()
     length = sentence.roles.get(f"{name}_length") or text.max_length
-    role = Role(
+    role = TextRole(
         min(length, text.model_max_length or length), [vocabulary[word] for word in words or () if word in vocabulary]
     )
     if name == DOCUMENT:

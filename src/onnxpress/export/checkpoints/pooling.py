@@ -11,7 +11,14 @@ import safetensors.torch
 import torch
 
 from onnxpress.errors import OnnxpressError, first_line, quiet
-from onnxpress.export.sentence_folder import MODEL_SETTINGS, MODULES, POOLING_FLAGS, SentenceFolder, Step, pooling_modes
+from onnxpress.export.sentence_folder import (
+    MODEL_SETTINGS,
+    MODULES,
+    POOLING_FLAGS,
+    SentenceFolder,
+    SentenceModule,
+    pooling_modes,
+)
 from onnxpress.export.source import SourceOptions
 from onnxpress.json_files import read_settings, write_json
 from onnxpress.runtime.processors.tokenization import POOLING_MASK
@@ -78,13 +85,13 @@ def sentence_head(
     return head.append(_Truncate(sentence.truncate_dim)) if sentence and sentence.truncate_dim else head
 
 
-def steps_with_pooling(sentence: SentenceFolder | None) -> list[Step]:
+def steps_with_pooling(sentence: SentenceFolder | None) -> list[SentenceModule]:
     steps = list(sentence.steps) if sentence else []
     is_pooled = any(step.kind == "Pooling" for step in steps) or (sentence and sentence.feature != TOKENS)
-    return steps if is_pooled else [Step("Pooling", "1_Pooling", {}), *steps]
+    return steps if is_pooled else [SentenceModule("Pooling", "1_Pooling", {}), *steps]
 
 
-def library_module(sentence: SentenceFolder, step: Step, allow_pickle: bool) -> Any:
+def library_module(sentence: SentenceFolder, step: SentenceModule, allow_pickle: bool) -> Any:
     from sentence_transformers.sentence_transformer import modules  # it takes seconds to import
 
     has_weights = step.kind in ("Dense", "LayerNorm")

@@ -28,13 +28,13 @@ from onnxpress.results import Label, Prediction
 from onnxpress.runtime.processors.image import ROUND_CROP
 from onnxpress.runtime.processors.processor import Processor, Task
 from onnxpress.runtime.sample import Sample
-from onnxpress.runtime.tasks import image_classification
+from onnxpress.runtime.tasks import classification
 from onnxpress.runtime.tasks.scoring import TOP_LABELS
 from onnxpress.runtime.tensors import Runner
 
 
 def parts(checkpoint: Checkpoint, task: Task) -> Parts:
-    options, classifies = checkpoint.options, task is image_classification.TASK
+    options, classifies = checkpoint.options, task is classification.IMAGE
     if options.pooling not in (None, "pooler"):
         raise OnnxpressError("A timm model does its own pooling. Leave out --pooling.")
     with needing_timm(options.model):
@@ -78,7 +78,7 @@ def _settings(data: Mapping[str, Any]) -> ImageSettings:
 def _library(checkpoint: Checkpoint, loaded: Loaded, processor: Processor) -> Library:
     import timm
 
-    classifies = processor.task is image_classification.TASK
+    classifies = processor.task is classification.IMAGE
     with quiet():
         model = timm.create_model(
             f"local-dir:{checkpoint.folder}", pretrained=True, **({} if classifies else {"num_classes": 0})

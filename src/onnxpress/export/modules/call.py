@@ -23,7 +23,7 @@ _Parameter = inspect.Parameter
 
 
 @dataclass(frozen=True)
-class Call:
+class ForwardCall:
     parameters: Mapping[str, str]  # for each input of the graph, the parameter of forward that gets it
     constants: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # passed as they are on every call
     negated: frozenset[str] = frozenset()  # masks that forward wants True at padding
@@ -34,7 +34,7 @@ class Call:
         arguments = {**self.constants, **given}
         return dict(_leaves(module(arguments) if self.as_one_dict else module(**arguments), ()))
 
-    def without(self, unread: Mapping[str, Array]) -> Call:
+    def without(self, unread: Mapping[str, Array]) -> ForwardCall:
         """forward may still require what it never reads."""
         fixed = {self.parameters[name]: torch.from_numpy(array) for name, array in unread.items()}
         return dataclasses.replace(self, constants={**self.constants, **fixed})
@@ -43,7 +43,7 @@ class Call:
 class Bound(torch.nn.Module):  # type: ignore[misc]
     """What `TorchRunner` takes."""
 
-    def __init__(self, model: torch.nn.Module, call: Call, results: Sequence[str]) -> None:
+    def __init__(self, model: torch.nn.Module, call: ForwardCall, results: Sequence[str]) -> None:
         super().__init__()
         self.model, self.call, self.results = model, call, tuple(results)
 
@@ -60,7 +60,7 @@ def parameters_of(module: torch.nn.Module) -> tuple[dict[str, bool], bool]:
     return {item.name: item.default is _Parameter.empty for item in named}, takes_others
 
 
-def bind_example(module: torch.nn.Module, example: Any) -> tuple[Call, dict[str, Array]]:
+def bind_example(module: torch.nn.Module, example: Any) -> tuple[ForwardCall, dict[str, Array]]:
     """How to call `module`, and the example's arrays in the order of forward's parameters."""
     parameters, takes_others = parameters_of(module)
     given, signature = _by_name(example, list(parameters)), f"{type(module).__name__}.forward({', '.join(parameters)})"
@@ -75,10 +75,10 @@ def bind_example(module: torch.nn.Module, example: Any) -> tuple[Call, dict[str,
     arrays = {name: _array(name, given[name]) for name in order if name not in constants}
     if not arrays:
         raise OnnxpressError(f"The example inputs hold no tensor. Give one for each input of {signature}.")
-    return Call({name: name for name in arrays}, constants, as_one_dict=as_one_dict), arrays
+    return ForwardCall({name: name for name in arrays}, constants, as_one_dict=as_one_dict), arrays
 
 
-def first_results(module: torch.nn.Module, call: Call, example: Mapping[str, Array]) -> dict[str, Array]:
+def first_results(module: torch.nn.Module, call: ForwardCall, example: Mapping[str, Array]) -> dict[str, Array]:
     """What the module makes of the example, once it is seen to make the same thing twice."""
 
     def results() -> dict[str, Array]:

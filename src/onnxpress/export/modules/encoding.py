@@ -10,7 +10,7 @@ import torch
 from onnxpress.errors import OnnxpressError
 from onnxpress.export.folder import ProcessorFiles
 from onnxpress.export.hub import files_of
-from onnxpress.export.modules.call import Call, bind_example
+from onnxpress.export.modules.call import ForwardCall, bind_example
 from onnxpress.export.modules.examples import PIXELS, image_example, text_example
 from onnxpress.export.modules.request import ModuleOptions
 from onnxpress.export.modules.working_copy import transformers_within
@@ -48,7 +48,7 @@ class Encoding:
         text = self._first.text if self._first else None
         return min(text.max_length, _LONGEST_TRIED) if text else USUAL_MAX_LENGTH
 
-    def example(self, module: torch.nn.Module) -> tuple[Call, dict[str, Array]]:
+    def example(self, module: torch.nn.Module) -> tuple[ForwardCall, dict[str, Array]]:
         if self._options.example_inputs is not None:
             return bind_example(module, self._options.example_inputs)
         assert self._first is not None

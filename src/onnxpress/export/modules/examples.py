@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.export.modules.call import Call, parameters_of
+from onnxpress.export.modules.call import ForwardCall, parameters_of
 from onnxpress.graph.ports import TEXT_INPUTS
 from onnxpress.runtime.padding import is_mask
 from onnxpress.runtime.tensors import Array
@@ -18,7 +18,7 @@ _IDS, _MASK, _TYPES, _POSITIONS = TEXT_INPUTS
 _EXAMPLE_SHAPE = (2, 9)
 
 
-def text_example(module: torch.nn.Module) -> tuple[Call, dict[str, Array]]:
+def text_example(module: torch.nn.Module) -> tuple[ForwardCall, dict[str, Array]]:
     """The graph's inputs get Transformers' names, whatever forward calls them."""
     parameters, takes_others = parameters_of(module)
     roles = {name: name for name in TEXT_INPUTS[:3] if name in parameters}
@@ -37,14 +37,16 @@ def text_example(module: torch.nn.Module) -> tuple[Call, dict[str, Array]]:
     places = np.broadcast_to(np.arange(_EXAMPLE_SHAPE[1]), _EXAMPLE_SHAPE)
     arrays = {_IDS: places + 5, _MASK: np.ones_like(places), _TYPES: np.zeros_like(places), _POSITIONS: places}
     negated = frozenset([_MASK] if "pad" in roles.get(_MASK, "") else [])  # as in torch.nn
-    return Call(roles, negated=negated), {name: arrays[name].astype(np.int64) for name in TEXT_INPUTS if name in roles}
+    return ForwardCall(roles, negated=negated), {
+        name: arrays[name].astype(np.int64) for name in TEXT_INPUTS if name in roles
+    }
 
 
-def image_example(module: torch.nn.Module, shape: Sequence[int]) -> tuple[Call, dict[str, Array]]:
+def image_example(module: torch.nn.Module, shape: Sequence[int]) -> tuple[ForwardCall, dict[str, Array]]:
     parameters, _ = parameters_of(module)
     roles = {PIXELS: PIXELS if PIXELS in parameters else next(iter(parameters), PIXELS)}
     _refuse_unfilled(module, roles, "a preprocessor")
-    return Call(roles), {PIXELS: np.random.default_rng(0).standard_normal((2, *shape), np.float32)}
+    return ForwardCall(roles), {PIXELS: np.random.default_rng(0).standard_normal((2, *shape), np.float32)}
 
 
 def _refuse_unfilled(module: torch.nn.Module, roles: Mapping[str, str], maker: str) -> None:

@@ -13,7 +13,7 @@ import torch
 
 from onnxpress.errors import OnnxpressError, quiet
 from onnxpress.export.folder import class_names, write_folder
-from onnxpress.export.modules.call import Bound, Call, first_results
+from onnxpress.export.modules.call import Bound, ForwardCall, first_results
 from onnxpress.export.modules.code_file import make_module
 from onnxpress.export.modules.encoding import Encoding
 from onnxpress.export.modules.free_axes import infer_axes
@@ -152,7 +152,7 @@ def _checked(module: object, path: Path | None = None) -> torch.nn.Module:
 
 
 def _runner(
-    module: torch.nn.Module, call: Call, example: Mapping[str, Array], outputs: Mapping[str, str]
+    module: torch.nn.Module, call: ForwardCall, example: Mapping[str, Array], outputs: Mapping[str, str]
 ) -> TorchRunner:
     specs = [InputSpec(name, array.dtype, array.shape) for name, array in example.items()]
     return TorchRunner(Bound(module, call, list(outputs.values())), specs, tuple(outputs))

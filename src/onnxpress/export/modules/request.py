@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onnxpress.arguments import flag_of
 from onnxpress.errors import OnnxpressError
 
 _CODE = re.compile(r"(.+\.py)(?::([^/\\]*))?")
@@ -45,12 +46,12 @@ class ModuleOptions:
                 value = ",".join(value)
             elif isinstance(value, str):
                 value = name.upper()
-            words += [_flag(name), value] if isinstance(value, str) else []
+            words += [flag_of(name), value] if isinstance(value, str) else []
         return words
 
     def misplaced(self) -> OnnxpressError:
         return OnnxpressError(
-            f"Only a PyTorch module takes {', '.join(map(_flag, self.given()))}. Name one as file.py:Class, "
+            f"Only a PyTorch module takes {', '.join(map(flag_of, self.given()))}. Name one as file.py:Class, "
             "or leave that out."
         )
 
@@ -71,7 +72,3 @@ def split_code(model: str) -> tuple[Path, str | None]:
 
 def _number_or_type(value: object) -> object:
     return value if isinstance(value, int | float | None) else f"<{type(value).__name__}>"
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"

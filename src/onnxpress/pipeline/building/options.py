@@ -14,7 +14,7 @@ from onnxpress.compression.rewriting import refuse_both_paddings
 from onnxpress.errors import OnnxpressError, check_range, check_threads, unknown_choice
 from onnxpress.evaluation.memory import held_bytes, total_memory
 from onnxpress.export.modules.request import ModuleOptions
-from onnxpress.export.source import Source, SourceOptions
+from onnxpress.export.source import ReadingOptions, Source, SourceOptions
 from onnxpress.precisions import PRECISIONS, Precision, find_precision
 from onnxpress.quantization.apply import check_settings, needed_opset
 from onnxpress.quantization.schemes import takes_block_size
@@ -25,25 +25,13 @@ AUTO = "auto"
 
 
 @dataclass(frozen=True)
-class BuildOptions:
+class BuildOptions(ReadingOptions):
     """Each field is the option of that name. None stands for an option that was not given."""
 
-    task: str | None
     precision: tuple[str, ...] | None
     target: str | None
-    revision: str | None
-    pooling: str | None
-    labels: tuple[str, ...] | None
-    prompt: str | None
-    score_tokens: tuple[str, ...] | None
-    score_temperature: float | None
-    prompts: Mapping[str, str] | None
-    prompt_name: str | None
-    language: str | None
-    opset: int | None
     outputs: tuple[str, ...] | None
     keep_padding: bool
-    drop_padding: bool
     exclude: tuple[str, ...] | None
     block_size: int | None
     column: Mapping[str, str] | None
@@ -55,8 +43,6 @@ class BuildOptions:
     no_verify: bool
     max_memory: int | None
     vendor_runtime: bool
-    trust_remote_code: bool
-    allow_pickle: bool
     threads: int | None
     search_seconds: float = 180
     prune_seconds: float = 600
@@ -121,25 +107,8 @@ class BuildOptions:
         )
 
     def source(self, model: str, module: ModuleOptions | None) -> SourceOptions:
-        return SourceOptions(
-            model,
-            self.task,
-            self.revision,
-            self.pooling,
-            self.labels,
-            self.opset,
-            self.trust_remote_code,
-            self.allow_pickle,
-            prompt=self.prompt,
-            score_tokens=self.score_tokens,
-            score_temperature=self.score_temperature,
-            held_bytes=self.held_bytes,
-            module=module,
-            drop_padding=self.drop_padding,
-            prompts=self.prompts,
-            prompt_name=self.prompt_name,
-            language=self.language,
-        )
+        shared = {field.name: getattr(self, field.name) for field in dataclasses.fields(ReadingOptions)}
+        return SourceOptions(model, held_bytes=self.held_bytes, module=module, **shared)
 
     def given(self) -> dict[str, Any]:
         idle = {field.name: field.default for field in dataclasses.fields(self)}

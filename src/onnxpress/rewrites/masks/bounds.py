@@ -15,8 +15,8 @@ from onnxpress.graph import dims
 from onnxpress.rewrites.masks.expressions import (
     SCORE,
     Expression,
+    MaskRole,
     Operation,
-    Role,
     Span,
     Token,
     Unknown,
@@ -85,8 +85,8 @@ def bounds(expression: Expression, keys: Keys, assumed: Assumed, distance: Span 
             return _Number(part, part)
         if part in assumed:
             return _Number(*assumed[part])
-        if isinstance(part, Role):
-            return _Number(0, math.inf) if part is Role.ROW else positions[part is Role.KEY]
+        if isinstance(part, MaskRole):
+            return _Number(0, math.inf) if part is MaskRole.ROW else positions[part is MaskRole.KEY]
         if isinstance(part, dims.Symbolic):
             return _Number(0, math.inf) if dims.is_length(part) else _ANY
         if isinstance(part, Token):
@@ -102,7 +102,7 @@ def bounds(expression: Expression, keys: Keys, assumed: Assumed, distance: Span 
 
 
 def _same_but_for_role(left: Expression, right: Expression) -> bool:
-    return token_roles(left) is not None and moved(left, Role.KEY) == moved(right, Role.KEY)
+    return token_roles(left) is not None and moved(left, MaskRole.KEY) == moved(right, MaskRole.KEY)
 
 
 def _apply(operation: Operation, numbers: Sequence[_Number]) -> _Number:

@@ -37,7 +37,7 @@ _MOVING = (*RESHAPES, "Transpose", "Expand", "Tile", "Slice", "Gather", "GatherE
 _UNBOUNDED = ("Log", "Exp", "Reciprocal", "Loop", "If", "Scan")
 
 
-class Role(enum.Enum):
+class MaskRole(enum.Enum):
     ROW, QUERY, KEY = range(3)
 
 
@@ -59,7 +59,7 @@ class Token:
     """What `source`, of shape [batch, length], holds at the query or at the key."""
 
     source: ir.Value
-    role: Role
+    role: MaskRole
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,8 @@ class Operation:
 
 
 # A role stands for that position's number, and a symbolic length for itself.
-Expression = float | Role | dims.Symbolic | Unknown | Token | Operation
-Axes = tuple[tuple[Role, int], ...]  # the axis of a value along which each role runs
+Expression = float | MaskRole | dims.Symbolic | Unknown | Token | Operation
+Axes = tuple[tuple[MaskRole, int], ...]  # the axis of a value along which each role runs
 
 
 def parts(expression: Expression) -> Iterator[Expression]:
@@ -81,14 +81,14 @@ def parts(expression: Expression) -> Iterator[Expression]:
         yield from parts(argument)
 
 
-def token_roles(expression: Expression) -> set[Role] | None:
+def token_roles(expression: Expression) -> set[MaskRole] | None:
     """Where it reads tokens, if it is made of tokens and numbers alone."""
     leaves = [part for part in parts(expression) if not isinstance(part, Operation | float)]
     tokens = [leaf for leaf in leaves if isinstance(leaf, Token)]
     return {token.role for token in tokens} if len(tokens) == len(leaves) else None
 
 
-def moved(expression: Expression, role: Role) -> Expression:
+def moved(expression: Expression, role: MaskRole) -> Expression:
     """With every token read at `role`."""
     if isinstance(expression, Operation):
         arguments = tuple(moved(argument, role) for argument in expression.arguments)
@@ -99,18 +99,18 @@ def moved(expression: Expression, role: Role) -> Expression:
 class Reader:
     """Follows the three roles back through the nodes that only move elements about."""
 
-    def __init__(self, shapes: Shapes, sizes: Mapping[Role, Dim], binary_inputs: Collection[str]) -> None:
+    def __init__(self, shapes: Shapes, sizes: Mapping[MaskRole, Dim], binary_inputs: Collection[str]) -> None:
         self._shapes, self._sizes, self._binary_inputs = shapes, sizes, binary_inputs
         self._read = functools.cache(self._read_anew)
         self._is_score = functools.cache(self._is_score_anew)
 
     def bias(self, value: ir.Value) -> Expression:
         """`value` broadcasts to [batch, heads, queries, keys]."""
-        return self._read(value, ((Role.ROW, 0), (Role.QUERY, 2), (Role.KEY, 3)), _DEEPEST, True)
+        return self._read(value, ((MaskRole.ROW, 0), (MaskRole.QUERY, 2), (MaskRole.KEY, 3)), _DEEPEST, True)
 
     def keys(self, value: ir.Value) -> Expression:
         """`value` is [batch, keys]."""
-        return self._read(value, ((Role.ROW, 0), (Role.KEY, 1)), _DEEPEST, False)
+        return self._read(value, ((MaskRole.ROW, 0), (MaskRole.KEY, 1)), _DEEPEST, False)
 
     def _read_anew(self, value: ir.Value, axes: Axes, depth: int, is_term: bool) -> Expression:
         shape, node = self._shapes.of(value), value.producer()
@@ -127,10 +127,10 @@ class Reader:
             return Operation(SCORE, (found,), value.dtype)
         return found
 
-    def _token(self, value: ir.Value, shape: Shape, axes: Mapping[Role, int]) -> Token | Unknown:
-        rows = {} if self._sizes[Role.ROW] == 1 else {Role.ROW: 0}
-        for role in (Role.QUERY, Role.KEY):
-            if axes == {**rows, role: 1} and shape == (self._sizes[Role.ROW], self._sizes[role]):
+    def _token(self, value: ir.Value, shape: Shape, axes: Mapping[MaskRole, int]) -> Token | Unknown:
+        rows = {} if self._sizes[MaskRole.ROW] == 1 else {MaskRole.ROW: 0}
+        for role in (MaskRole.QUERY, MaskRole.KEY):
+            if axes == {**rows, role: 1} and shape == (self._sizes[MaskRole.ROW], self._sizes[role]):
                 return Token(value, role)
         return Unknown()
 
@@ -168,10 +168,10 @@ class Reader:
             return read(0, known) if len(known) == len(axes) else None
         if operator == "Slice" and self._keeps_starts(node, [axis for _, axis in axes], len(shape)):
             return read(0, axes)
-        if operator == "Trilu" and {(Role.QUERY, len(shape) - 2), (Role.KEY, len(shape) - 1)} <= set(axes):
+        if operator == "Trilu" and {(MaskRole.QUERY, len(shape) - 2), (MaskRole.KEY, len(shape) - 1)} <= set(axes):
             offset = 0.0 if optional(node, 1) is None else read(1, (), False)
             comparison = "GreaterOrEqual" if attribute(node, "upper", 1) else "LessOrEqual"
-            distance = Operation("Sub", (Role.KEY, Role.QUERY), ir.DataType.INT64)
+            distance = Operation("Sub", (MaskRole.KEY, MaskRole.QUERY), ir.DataType.INT64)
             inside = Operation(comparison, (distance, offset), ir.DataType.BOOL)
             return Operation("Where", (inside, read(0, axes), 0.0), node.outputs[0].dtype)
         if operator == "Gather":
@@ -183,12 +183,12 @@ class Reader:
                 return self._at(operand(node, 0), positions, depth)
         return None
 
-    def _before_reshape(self, role: Role, axis: int, result: Shape, source: Shape) -> int | None:
+    def _before_reshape(self, role: MaskRole, axis: int, result: Shape, source: Shape) -> int | None:
         """The rows may share an axis with the heads, as long as they come first in it."""
         for place, dim in enumerate(source):
             if dim != 1 and dims.product(source[:place]) == dims.product(result[:axis]):
                 heads = (dims.quotient(length, self._sizes[role]) for length in (dim, result[axis]))
-                is_folded = role is Role.ROW and all(isinstance(count, int) for count in heads)
+                is_folded = role is MaskRole.ROW and all(isinstance(count, int) for count in heads)
                 return place if dim == result[axis] or is_folded else None
         return None
 
@@ -206,23 +206,28 @@ class Reader:
         others = [(role, axis) for role, axis in axes if not first <= axis < first + count]
         of_data = tuple((role, axis if axis < first else axis - count + 1) for role, axis in others)
         index = self._read(operand(node, 1), of_indices, depth, False)
-        if isinstance(index, Role | float):
-            return self._read(operand(node, 0), of_data + ((index, first),) * isinstance(index, Role), depth, False)
+        if isinstance(index, MaskRole | float):
+            return self._read(operand(node, 0), of_data + ((index, first),) * isinstance(index, MaskRole), depth, False)
         # PyTorch's older exporter spells mask[rows, keys] as mask.flatten()[rows * length + keys].
-        flattened, length = made_by(node.inputs[0], *RESHAPES), self._sizes[Role.KEY]
-        offset = Operation("Mul", (Role.ROW, float(length) if isinstance(length, int) else length), ir.DataType.INT64)
+        flattened, length = made_by(node.inputs[0], *RESHAPES), self._sizes[MaskRole.KEY]
+        offset = Operation(
+            "Mul", (MaskRole.ROW, float(length) if isinstance(length, int) else length), ir.DataType.INT64
+        )
         is_flat_index = isinstance(index, Operation) and index.operator == "Add"
         if flattened and not of_data and first == 0 and is_flat_index and isinstance(index, Operation):
             mask = operand(flattened, 0)
-            if set(index.arguments) == {offset, Role.KEY} and self._shapes.of(mask) == (self._sizes[Role.ROW], length):
-                return self._at(mask, [Role.ROW, Role.KEY], depth)
+            if set(index.arguments) == {offset, MaskRole.KEY} and self._shapes.of(mask) == (
+                self._sizes[MaskRole.ROW],
+                length,
+            ):
+                return self._at(mask, [MaskRole.ROW, MaskRole.KEY], depth)
         return None
 
     def _at(self, value: ir.Value, positions: list[Expression], depth: int) -> Expression | None:
         """`value[positions]`. A constant position leaves its axis without a role, which stands for any place on it."""
-        if not all(isinstance(position, Role | float) for position in positions):
+        if not all(isinstance(position, MaskRole | float) for position in positions):
             return None
-        axes = tuple((role, axis) for axis, role in enumerate(positions) if isinstance(role, Role))
+        axes = tuple((role, axis) for axis, role in enumerate(positions) if isinstance(role, MaskRole))
         return self._read(value, axes, depth, False) if len(dict(axes)) == len(axes) else None
 
     def _is_score_anew(self, value: ir.Value) -> bool:
@@ -243,11 +248,11 @@ def _is_modest(numbers: Array) -> bool:
     return bool(np.abs(numbers.astype(np.float64)).max(initial=0) < -HIDDEN)
 
 
-def _counting(role: Role, start: float) -> Expression:
+def _counting(role: MaskRole, start: float) -> Expression:
     return Operation("Add", (role, start), ir.DataType.INT64) if start else role
 
 
-def _stored(numbers: Array, axes: Mapping[Role, int]) -> Expression:
+def _stored(numbers: Array, axes: Mapping[MaskRole, int]) -> Expression:
     """A constant: one number, a run of positions, or a table such as a stored causal mask."""
     if not numbers.size or numbers.dtype.kind not in "biuf":
         return Unknown()
@@ -257,9 +262,9 @@ def _stored(numbers: Array, axes: Mapping[Role, int]) -> Expression:
     if len(axes) == 1 and numbers.size == numbers.shape[max(axes.values())]:
         is_counting = np.array_equal(numbers.ravel(), whole[0] + np.arange(numbers.size))
         return _counting(next(iter(axes)), whole[0]) if is_counting else Unknown(whole, whole, whole)
-    if Role.QUERY not in axes or Role.KEY not in axes:
+    if MaskRole.QUERY not in axes or MaskRole.KEY not in axes:
         return Unknown(whole, whole, whole)
-    table = np.moveaxis(numbers, (axes[Role.QUERY], axes[Role.KEY]), (-2, -1))
+    table = np.moveaxis(numbers, (axes[MaskRole.QUERY], axes[MaskRole.KEY]), (-2, -1))
     before, not_after = (np.tri(table.shape[-2], table.shape[-1], offset, dtype=bool) for offset in (-1, 0))
     regions = (table[..., region] for region in (before, not_after & ~before, ~not_after))
     return Unknown(*((float(region.min()), float(region.max())) for region in regions))

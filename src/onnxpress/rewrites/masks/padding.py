@@ -18,8 +18,8 @@ from onnxpress.rewrites.masks.expressions import (
     HIDDEN,
     SCORE,
     Expression,
+    MaskRole,
     Operation,
-    Role,
     Span,
     Token,
     moved,
@@ -48,7 +48,7 @@ class Padding:
 
     def between_real_tokens(self) -> list[Assumed]:
         return [
-            {**dict(key), **{moved(part, Role.QUERY): span for part, span in query}}
+            {**dict(key), **{moved(part, MaskRole.QUERY): span for part, span in query}}
             for key, query in itertools.product(self.real_cases, repeat=2)
         ]
 
@@ -65,7 +65,7 @@ def find_padding(bias: Expression, binary_inputs: Collection[str]) -> Padding | 
 def _canonical(is_real: Expression, binary_inputs: Collection[str]) -> Expression:
     """One spelling of "the mask is not 0", so that layers which spell it differently are packed together."""
     for source in zero_at_padding(is_real, binary_inputs):
-        token = Token(source, Role.KEY)
+        token = Token(source, MaskRole.KEY)
         if is_always(0, is_real, Keys.ALL, [{token: _FALSE}]):
             return token if source.dtype == BOOL else Operation("Cast", (token,), BOOL)
     return is_real
@@ -105,7 +105,7 @@ def reach_of(bias: Expression, cases: list[Assumed]) -> tuple[int, int] | None:
 
 def zero_at_padding(is_real: Expression, binary_inputs: Collection[str]) -> list[ir.Value]:
     """The masks that `is_real` is made from and that hold 0 wherever it is false."""
-    tokens = dict.fromkeys(part for part in parts(is_real) if isinstance(part, Token) and part.role is Role.KEY)
+    tokens = dict.fromkeys(part for part in parts(is_real) if isinstance(part, Token) and part.role is MaskRole.KEY)
     return [
         token.source
         for token in tokens
@@ -114,7 +114,7 @@ def zero_at_padding(is_real: Expression, binary_inputs: Collection[str]) -> list
 
 
 def _candidates(bias: Expression, binary_inputs: Collection[str]) -> Iterator[Padding]:
-    on_keys = dict.fromkeys(part for part in parts(bias) if token_roles(part) == {Role.KEY})
+    on_keys = dict.fromkeys(part for part in parts(bias) if token_roles(part) == {MaskRole.KEY})
     for part in on_keys:
         is_negation = isinstance(part, Operation) and part.operator in ("Not", "Identity")
         if _dtype(part) == BOOL and not is_negation and _can_build(part):

@@ -54,7 +54,7 @@ class Given:
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class KernelCall:
     kernel: Callable[..., None]
     out: Rows
     arguments: tuple[Any, ...]  # all but the first, which is a `Share`; `out` is among them

@@ -12,7 +12,7 @@ import numpy as np
 
 from onnxpress.runtime.fused import memory
 from onnxpress.runtime.fused import program as p
-from onnxpress.runtime.fused.calls import Bias, Buffer, Call, Given, Rows
+from onnxpress.runtime.fused.calls import Bias, Buffer, Given, KernelCall, Rows
 from onnxpress.runtime.fused.kernels import rows as row_kernels
 from onnxpress.runtime.fused.kernels.attention import Heads, attend
 from onnxpress.runtime.fused.kernels.driver import Job
@@ -30,7 +30,7 @@ Term = Any  # `_RESULT`, `Rows`, a vector of constants, or a tuple of an operato
 
 @dataclass(frozen=True)
 class Fused:
-    calls: list[Call]
+    calls: list[KernelCall]
     inputs: list[tuple[p.Input, Rows]]
     outputs: list[tuple[p.Output, Rows]]
     weight_bytes: int
@@ -65,7 +65,7 @@ class _Fusion:
         self._packed, self.weight_bytes = dict(zip(linears, packed, strict=True)), sum(w.panels.nbytes for w in packed)
         self._values: dict[int, Rows | _Open | Array] = {}
         self._quantized: dict[tuple[Rows, object], Rows] = {}
-        self.calls: list[Call] = []
+        self.calls: list[KernelCall] = []
         self.inputs: list[tuple[p.Input, Rows]] = []
 
     def add(self, number: int, operation: p.Operation) -> None:
@@ -85,7 +85,7 @@ class _Fusion:
         return value
 
     def _call(self, kernel: Callable[..., None], out: Rows, *arguments: Any) -> Rows:
-        self.calls.append(Call(kernel, out, arguments))
+        self.calls.append(KernelCall(kernel, out, arguments))
         return out
 
     def _value(self, number: int, operation: p.Operation, size: Size) -> Rows | _Open | Array:

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from onnxpress.runtime.fused import memory
-from onnxpress.runtime.fused.calls import Bias, Buffer, Call, Given, Rows, as_word
+from onnxpress.runtime.fused.calls import Bias, Buffer, Given, KernelCall, Rows, as_word
 from onnxpress.runtime.fused.fusion import Fused
 from onnxpress.runtime.fused.kernels.attention import Heads, attend
 from onnxpress.runtime.fused.kernels.driver import MOST_ARGUMENTS, Job
@@ -68,11 +68,11 @@ class Schedule:
             yield Job.ZERO, memory.address(item) if isinstance(item, np.ndarray) else as_word(item), 0
 
 
-def _stage_key(call: Call) -> object:
+def _stage_key(call: KernelCall) -> object:
     return call if call.kernel is attend else call.out.buffer.rows_each
 
 
-def _lives(fused: Fused, stages: Sequence[Sequence[Call]]) -> tuple[dict[Buffer, Life], set[Buffer]]:
+def _lives(fused: Fused, stages: Sequence[Sequence[KernelCall]]) -> tuple[dict[Buffer, Life], set[Buffer]]:
     """Each buffer's life, and those that no other stage reads."""
     lives = {rows.buffer: (-1, -1) for _, rows in fused.inputs}
     in_band, number = set[Buffer](), 0

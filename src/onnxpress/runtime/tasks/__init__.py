@@ -5,19 +5,17 @@ from __future__ import annotations
 from onnxpress.errors import unknown_choice
 from onnxpress.runtime.processors.processor import Task
 from onnxpress.runtime.tasks import (
-    audio_classification,
+    classification,
     ctc,
     feature_extraction,
     fill_mask,
     generation,
-    image_classification,
     image_feature_extraction,
     multi_vector_embedding,
     object_detection,
     question_answering,
     sparse_embedding,
     tensors,
-    text_classification,
     text_ranking,
     token_classification,
     zero_shot_classification,
@@ -25,7 +23,7 @@ from onnxpress.runtime.tasks import (
 )
 
 TASKS = (
-    text_classification.TASK,
+    classification.TEXT,
     token_classification.TASK,
     question_answering.TASK,
     fill_mask.TASK,
@@ -34,11 +32,11 @@ TASKS = (
     feature_extraction.TASK,
     sparse_embedding.TASK,
     multi_vector_embedding.TASK,
-    image_classification.TASK,
+    classification.IMAGE,
     image_feature_extraction.TASK,
     zero_shot_image_classification.TASK,
     object_detection.TASK,
-    audio_classification.TASK,
+    classification.AUDIO,
     ctc.TASK,
     generation.TEXT,
     generation.TEXT_TO_TEXT,

@@ -28,7 +28,7 @@ _SCORED_DOCUMENTS = 128  # for each query
 
 
 @dataclass(frozen=True)
-class Role:
+class TextRole:
     """How a query, or a document, is encoded."""
 
     max_length: int
@@ -43,7 +43,7 @@ class Role:
 class MultiVectorProcessor(TextProcessor):
     def __init__(self, task: Task, files: ModelFiles) -> None:
         super().__init__(task, files)
-        self._roles = {name == QUERY: Role(**role) for name, role in files.json(ROLES).items()}
+        self._roles = {name == QUERY: TextRole(**role) for name, role in files.json(ROLES).items()}
         self._tokenizers = {
             is_query: TextTokenizer(
                 files.read("tokenizer.json"), dataclasses.replace(self.tokenizer.settings, max_length=role.max_length)

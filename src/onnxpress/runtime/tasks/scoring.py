@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.results import Label, Prediction
-from onnxpress.runtime.answer import Answer, Metric
+from onnxpress.runtime.answer import Answer
 from onnxpress.runtime.processors.processor import Processor, Scorer
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tensors import Array
@@ -67,38 +66,9 @@ def same_label(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
     return sum(int(flags.sum()) for flags in same) / max(sum(flags.size for flags in same), 1)
 
 
-def _labels_kept(expected: Sequence[Answer], actual: Sequence[Answer]) -> Iterator[tuple[object, bool]]:
-    for a, b in zip(expected, actual, strict=True):
-        if a.independent:
-            yield from (((label, yes), yes == (b.values[label] > 0)) for label, yes in enumerate(a.values > 0))
-        else:
-            yield a.values.argmax(), a.values.argmax() == b.values.argmax()
-
-
-def class_by_class(processor: Processor) -> Metric:
-    if processor.is_regression:
-        return processor.metric
-    names: dict[object, str] = dict(enumerate(processor.labels))
-    if processor.is_multi_label or len(names) == 1:
-        names = {(at, yes): name if yes else f"not {name}" for at, name in names.items() for yes in (True, False)}
-    return dataclasses.replace(processor.metric, classes=_labels_kept, class_names=names)
-
-
 def cosine(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
     pairs = [(a.values.ravel(), b.values.ravel()) for a, b in zip(expected, actual, strict=True)]
     return sum(1.0 if np.array_equal(a, b) else float(unit(a) @ unit(b)) for a, b in pairs) / len(pairs)
-
-
-def _same_values(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
-    """R squared against the original's values, for the output that agrees least."""
-    right, found = (np.array([answer.values for answer in answers], np.float64) for answers in (expected, actual))
-    spread = np.where(right.var(0) > 0, right.var(0), np.square(right).mean(0))  # one sample has no variance
-    return max(1 - float((np.square(found - right).mean(0) / np.maximum(spread, 1e-30)).max()), 0)
-
-
-def classify(answer: Answer, processor: Processor) -> Prediction:
-    labels = ranked_labels(answer, processor.labels, processor.settings.activation)
-    return Prediction(labels=labels, score=labels[0].score if processor.is_regression and len(labels) == 1 else None)
 
 
 def class_decisions(processor: Processor) -> dict[str, object]:
@@ -152,4 +122,3 @@ def mean(rows: Array) -> float:
 
 
 ACCURACY = Scorer("accuracy", labelled, _hits, mean)
-SAME_VALUES = Metric("R squared", _same_values, 0.99, "an R squared of {value:.4f} on {samples}")

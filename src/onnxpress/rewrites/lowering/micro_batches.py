@@ -36,7 +36,7 @@ def tokens_in_a_row(model: ir.Model, shapes: Shapes, matmul_weights: int) -> int
     return max((length for length in lengths if isinstance(length, int)), default=PIECE_TOKENS) or PIECE_TOKENS
 
 
-def run_in_pieces(model: ir.Model, tokens: int | ir.Value) -> None:
+def run_in_micro_batches(model: ir.Model, tokens: int | ir.Value) -> None:
     """The caller vouches that no row of a batch affects another."""
     build, graph = Builder(model), model.graph
     nodes, outputs = list(graph), list(graph.outputs)
