@@ -50,6 +50,16 @@ def unknown_operators(nodes: Iterable[ir.Node]) -> list[str]:
 
 
 class Weights(dict[ir.Value, Tensor]):
+    """A graph's weights as PyTorch tensors, read when they are first needed."""
+
+    def __init__(self, rounds: bool = False) -> None:
+        """With `rounds`, linear layers multiply in bfloat16 on a processor where that is several times as fast."""
+        self._rounded = functools.cache(torch.Tensor.bfloat16)
+        self.rounds = rounds and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+    def times(self, x: Tensor, weight: Tensor) -> Tensor:
+        return (x.bfloat16() @ self._rounded(weight)).float()
+
     def __missing__(self, value: ir.Value) -> Tensor:
         assert value.const_value is not None
         return self.setdefault(value, torch.from_numpy(np.array(value.const_value.numpy(), order="C")))
@@ -83,7 +93,9 @@ class Run:
         return self._values.get(value, self._given.get(value.name or ""))
 
     def _compute(self, node: ir.Node) -> None:
-        results = _OPERATORS[kind(node)](node, *map(self._known, node.inputs))
+        is_rounded = self._weights.rounds and kind(node) == "MatMul" and stored_tensor(node.inputs[1]) is not None
+        operator = _plain(self._weights.times) if is_rounded else _OPERATORS[kind(node)]
+        results = operator(node, *map(self._known, node.inputs))
         several = results if isinstance(results, tuple) else (results,)
         self._values |= {value: result for value, result in zip(node.outputs, several, strict=False) if is_used(value)}
         for value in operands(node):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -37,9 +36,9 @@ class PruningLoop:
     _pruner: Pruner | None = None
 
     def proposals(self, tuner: Tuner) -> Iterator[Proposal]:
-        deadline, tried = time.monotonic() + self.seconds, list[PrunedSize]()
+        tried = list[PrunedSize]()
         if not (why_whole := why_not_prunable(self.rewritten.canonical)):
-            search = Search(self._studied(tuner), self.rewritten, tuner, self.selections, deadline)
+            search = Search(self._studied(tuner), self.rewritten, tuner, self.selections, self.seconds)
             why_whole = "no size that is worth the trade meets the budget; see --min-agreement"
             for trial in search.candidates():
                 assert trial.graph is not None

@@ -22,7 +22,7 @@ _RIDGE = 0.4
 
 
 def refit(cuts: Sequence[Cut], seen: Sequence[Seen], batches: Sequence[Given], stage: str, progress: Progress) -> None:
-    weights = Weights()
+    weights = Weights(rounds=True)  # pruning's own error is over ten times that of bfloat16
     runs = [Run(weights, given) for given in batches]
     for number, (cut, own) in enumerate(zip(cuts, seen, strict=True)):
         progress(stage, number / len(cuts))

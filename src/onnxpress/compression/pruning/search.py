@@ -45,11 +45,11 @@ class Trial:
 
 class Search:
     def __init__(
-        self, pruner: Pruner, rewritten: Rewritten, tuner: Tuner, selections: Sequence[Reference], deadline: float
+        self, pruner: Pruner, rewritten: Rewritten, tuner: Tuner, selections: Sequence[Reference], seconds: float
     ) -> None:
         self._pruner, self._packed, self._tuner = pruner, rewritten.packed, tuner
         self._selection, *self._perturbed = selections
-        self._deadline = deadline
+        self._deadline = time.monotonic() + seconds
         self._whole = self._timer(pruner.graph)
         self._frontier = pruner.frontier(self._attention_price())
         self.trials: list[Trial] = []

@@ -43,7 +43,7 @@ def observe(
     batches: Sequence[Given],
     progress: Progress,
 ) -> list[Seen]:
-    weights, seen, random = Weights(), [Seen() for _ in blocks], torch.Generator().manual_seed(0)
+    weights, seen, random = Weights(rounds=True), [Seen() for _ in blocks], torch.Generator().manual_seed(0)
     outputs = [block.output_projection.output for block in blocks]
     kept = [*outputs, *(value for block in blocks for value in (block.output_projection.input, block.result))]
     kept += [block.attention.key for block in blocks if block.attention]
