@@ -84,5 +84,5 @@ def _element(operator: str, row: tuple[Dim, ...]) -> Dim | None:
         return first if len(set(row)) == 1 else None
     if first == last or (isinstance(first, int) and isinstance(last, int)):
         return int(first == last)
-    # Exporters compare a shape with -1 to learn which lengths to keep.
+    # Exporters compare a shape with -1 to find the axes to keep, and a real length is never -1.
     return 0 if -1 in row and any(map(dims.is_length, row)) else None

@@ -1,4 +1,4 @@
-"""Build If and Loop nodes. Their bodies read the values around them directly, and take no inputs of their own."""
+"""Build If and Loop nodes whose bodies read values directly from the enclosing graph."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ Branch = Callable[[Builder], ir.Value]
 
 
 def either(build: Builder, condition: ir.Value, then: Branch, otherwise: Branch) -> ir.Value:
-    """The float tensor that one of the two branches computes."""
+    """Build an If node that returns the float tensor from `then` if `condition` holds, else from `otherwise`."""
 
     def branch(compute: Branch, name: str) -> ir.Graph:
         graph = ir.Graph([], [], nodes=[], name=build.name(name))
@@ -28,9 +28,9 @@ def either(build: Builder, condition: ir.Value, then: Branch, otherwise: Branch)
 def collect(
     build: Builder, count: ir.Value, compute: Callable[[Builder, ir.Value], Sequence[ir.Value]]
 ) -> Sequence[ir.Value]:
-    """For each value that `compute` makes of a number, a sequence over the numbers below `count`.
+    """Build a Loop that calls `compute(body, i)` for each i below `count`, and gathers each result in a sequence.
 
-    Sequences, since a Loop's scan outputs must all have one shape. A value with no known type is taken for float.
+    Sequences are used because a Loop's scan outputs must all have one shape. An untyped result is assumed to be float.
     """
     number = ir.Value(name=build.name("number"), type=ir.TensorType(ir.DataType.INT64), shape=ir.Shape([]))
     going = ir.Value(name=build.name("going"), type=ir.TensorType(ir.DataType.BOOL), shape=ir.Shape([]))
@@ -48,7 +48,7 @@ def collect(
 
 
 def joined(build: Builder, count: ir.Value, compute: Callable[[Builder, ir.Value], ir.Value], axis: int) -> ir.Value:
-    """What `compute` makes of each number below `count`, concatenated along `axis`."""
+    """Build a Loop that calls `compute(body, i)` for each i below `count`, and concatenate the results on `axis`."""
     (results,) = collect(build, count, lambda body, number: [compute(body, number)])
     return build.op("ConcatFromSequence", results, axis=axis)
 
@@ -60,7 +60,7 @@ def in_slices(
     size: ir.Value | int,
     compute: Callable[[Builder, list[ir.Value]], Sequence[ir.Value]],
 ) -> list[ir.Value]:
-    """What `compute` makes of `values`, taken `size` positions at a time along `axis` and joined along it again."""
+    """Build a Loop that runs `compute` on slices of `size` along `axis` of `values`, and concatenate the results."""
     count = build.op("Div", build.op("Add", build.size(values[0], axis), build.op("Sub", size, 1)), size)
 
     def one_slice(body: Builder, number: ir.Value) -> Sequence[ir.Value]:

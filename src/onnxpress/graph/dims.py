@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Symbolic:
-    """`factor` times the product of the named lengths."""
+    """A dimension that equals `factor` times the product of the named lengths."""
 
     names: tuple[str, ...]
     factor: int = 1
-    shifted: tuple[Symbolic, int] | None = field(default=None, compare=False)  # if it is a length plus a number
+    shifted: tuple[Symbolic, int] | None = field(default=None, compare=False)  # set for length + constant
 
     def __str__(self) -> str:
         return "*".join([str(self.factor)] * (self.factor != 1) + list(self.names))
@@ -46,7 +46,7 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 
 def quotient(whole: Dim, part: Dim) -> Dim | None:
-    """`whole / part`, if that is a whole number whatever the names stand for."""
+    """Return `whole / part` if it is an integer for every value of the symbolic lengths, else None."""
     (top, top_names), (bottom, bottom_names) = _parts(whole), _parts(part)
     if bottom == 0 or top % bottom or Counter(bottom_names) - Counter(top_names):
         return None
@@ -67,7 +67,7 @@ def total(left: Dim, right: Dim) -> Dim:
 
 
 def is_length(dim: Dim) -> bool:
-    """Whether `dim` cannot be negative: a product of the inputs' own lengths is not, a difference may be."""
+    """Whether `dim` is provably non-negative. A product of input lengths is; a sum or an unknown may not be."""
     return dim >= 0 if isinstance(dim, int) else dim.factor > 0 and not any(name[0] in "(?" for name in dim.names)
 
 
@@ -86,7 +86,7 @@ def broadcast(shapes: Iterable[Shape]) -> Shape:
 
 
 def reshape_target(source: Shape | None, wanted: Shape) -> list[int] | None:
-    """A constant with which Reshape turns `source` into `wanted`: 0 copies a length, and -1 takes what is left."""
+    """Return a constant Reshape target from `source` to `wanted`, if any. 0 copies a length, and -1 infers one."""
     target = [
         dim if isinstance(dim, int) else 0 if source and axis < len(source) and source[axis] == dim else -1
         for axis, dim in enumerate(wanted)

@@ -24,7 +24,7 @@ ONE_FLOAT_TYPE = frozenset(
     }
 )
 
-# Their other outputs of that type: caches and residual sums, but no statistics.
+# The further outputs of those operators that share the float type: caches and residual sums, but not statistics.
 _MORE_FLOAT_OUTPUTS = {
     f"{MICROSOFT}.{name}": indices
     for name, indices in (
@@ -39,13 +39,13 @@ _MORE_FLOAT_OUTPUTS = {
 
 
 def float_outputs(node: ir.Node) -> list[int]:
-    """The outputs of a `ONE_FLOAT_TYPE` node that have the type of its float inputs."""
+    """Return the indices of a `ONE_FLOAT_TYPE` node's outputs that have the type of its float inputs."""
     return [index for index in (0, *_MORE_FLOAT_OUTPUTS.get(kind(node), ())) if index < len(node.outputs)]
 
 
 @dataclass(frozen=True)
 class Signature:
-    """The type variable, or the fixed type, of each input and output. The last of each repeats."""
+    """An operator's type variable, or fixed type, for each input and output. The last covers variadic ones."""
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -80,7 +80,7 @@ def signature(operator: str, version: int) -> Signature | None:
 
 
 def fill_dtypes(model: ir.Model) -> None:
-    """Set the type of each value that lacks one, wherever it can be told."""
+    """Set the element type of each untyped value, wherever it can be inferred."""
     for value in model.graph.initializers.values():
         if value.const_value is not None:
             value.dtype = value.const_value.dtype
@@ -130,11 +130,11 @@ def _only_type(allowed: frozenset[str]) -> ir.DataType | None:
 
 
 def element_type(spelled: str) -> ir.DataType | None:
-    """From a type as signatures spell it, such as "tensor(float)". None for a sequence or a map."""
+    """Parse a schema's type string, such as "tensor(float)". Return None for a sequence or a map."""
     is_tensor = spelled.startswith("tensor(")
     return ir.DataType[spelled.removeprefix("tensor(").removesuffix(")").upper()] if is_tensor else None
 
 
 def type_name(dtype: ir.DataType) -> str:
-    """As reports spell it."""
+    """Return the type's name as reports show it, such as "fp16" or "int8"."""
     return _FLOAT_NAMES.get(dtype.name, dtype.name.lower())

@@ -1,4 +1,4 @@
-"""Inspect and edit a graph, and the names of operator families and of our own operators."""
+"""Helpers that inspect and edit a graph, and the names of operator families and of onnxpress's own operators."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ ELEMENTWISE = frozenset(
     | {"Relu", "LeakyRelu", "Elu", "Selu", "Tanh", "Sigmoid", "HardSigmoid", "HardSwish", "Softplus", "Mish"}
     | {"Gelu", GELU, *(f"{MICROSOFT}.{name}" for name in ("Gelu", "BiasGelu", "FastGelu", "QuickGelu"))}
 )
-# Each works along the axes from its `axis` attribute (-1 by default) on, and keeps the shape.
+# Operators that normalize over the axes from `axis` (-1 by default) onwards, and keep the shape.
 LAST_AXIS_NORMS = frozenset(
     {"LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization", RMS_NORM}
     | {"Softmax", "LogSoftmax", "LpNormalization"}
@@ -40,7 +40,7 @@ LAST_AXIS_NORMS = frozenset(
 REDUCTIONS = frozenset(
     {"ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceL1", "ReduceL2", "ReduceSumSquare"}
 )
-# The same elements in the same order, under another shape.
+# Operators that change only the shape, and keep the elements in order.
 RESHAPES = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten"})
 
 
@@ -57,7 +57,7 @@ def made_by(value: ir.Value | None, *kinds: str) -> ir.Node | None:
 
 
 def operand(node: ir.Node, index: int) -> ir.Value:
-    """An input that the operator requires."""
+    """Return the node's input `index`, which must be present."""
     value = node.inputs[index]
     assert value is not None, f"{node.op_type} has no input {index}"
     return value
@@ -89,7 +89,7 @@ def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
 
 
 def sole_reader(value: ir.Value, *kinds: str) -> ir.Node | None:
-    """The one node that reads `value`, if nothing else does and it is of one of `kinds` (when any are given)."""
+    """Return the only node that reads `value`, or None. If `kinds` are given, the node must be one of them."""
     readers = value.consumers()
     if len(readers) != 1 or value.is_graph_output() or (kinds and kind(readers[0]) not in kinds):
         return None
@@ -101,7 +101,7 @@ def is_used(value: ir.Value) -> bool:
 
 
 def stored_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
-    """The value's tensor, unread, if it is a constant. An initializer that a caller may override is not one."""
+    """Return a constant's tensor without reading it, or None. An overridable initializer is not a constant."""
     return None if value is None or value.is_graph_input() else value.const_value
 
 
@@ -112,7 +112,7 @@ def weight_of(value: ir.Value) -> Chunked:
 
 
 def constant(value: ir.Value | None, max_size: int = 1 << 20) -> Array | None:
-    """The value's numbers, if it is a constant that is small enough to read whole."""
+    """Return `value` as an array if it is a constant of at most `max_size` elements, else None."""
     tensor = stored_tensor(value)
     return None if tensor is None or tensor.size > max_size else tensor.numpy()
 
@@ -123,7 +123,7 @@ def scalar(value: ir.Value | None) -> float | None:
 
 
 def integers(node: ir.Node, index: int, name: str) -> list[int] | None:
-    """A list that older opsets give as the attribute `name` and newer ones as input `index`."""
+    """Return the integers that older opsets give as the attribute `name` and newer ones as input `index`."""
     if name in node.attributes:
         return list(attribute(node, name))
     array = constant(optional(node, index))
@@ -131,7 +131,7 @@ def integers(node: ir.Node, index: int, name: str) -> list[int] | None:
 
 
 def plain_slice(node: ir.Node | None) -> tuple[int, slice] | None:
-    """The one axis along which a Slice takes neighbouring positions, and those."""
+    """Return the axis and range of a Slice node with constant bounds, one axis and step 1, else None."""
     if node is None or kind(node) != "Slice" or (optional(node, 4) is not None and integers(node, 4, "steps") != [1]):
         return None
     starts, stops, axes = (integers(node, index, name) for index, name in enumerate(("starts", "ends", "axes"), 1))
@@ -161,7 +161,7 @@ def replace(old: ir.Value, new: ir.Value) -> None:
 
 
 def sort_and_prune(model: ir.Model) -> None:
-    """Put the nodes in order, and drop the nodes and initializers that no output needs."""
+    """Sort the nodes topologically, and drop the nodes and initializers that no output needs."""
     model.graph.sort()
     _drop_unused(model.graph)
 
@@ -182,7 +182,7 @@ def _drop_unused(graph: ir.Graph) -> None:
 
 
 class Builder:
-    """Adds nodes to the end of one graph of a model. `sort_and_prune` puts them in order afterwards."""
+    """Appends nodes to one graph of a model. Call `sort_and_prune` afterwards to restore topological order."""
 
     def __init__(self, model: ir.Model, graph: ir.Graph | None = None) -> None:
         self.model = model

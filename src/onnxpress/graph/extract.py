@@ -10,7 +10,7 @@ from onnxpress.graph.edit import made_by, operands, subgraphs
 
 
 def upstream(values: Iterable[ir.Value], stop: Callable[[ir.Value], bool] = lambda value: False) -> set[ir.Value]:
-    """`values` and all that they are computed from, going no further back than a value that `stop` accepts."""
+    """Return `values` and all their ancestors, going no further back than a value for which `stop` is true."""
     seen = set(values)
     pending = list(seen)
     while pending:
@@ -26,7 +26,7 @@ def upstream(values: Iterable[ir.Value], stop: Callable[[ir.Value], bool] = lamb
 
 
 def content_behind(value: ir.Value) -> set[ir.Value]:
-    """As `upstream`, without the values of which only the shape matters."""
+    """Return `value` and its ancestors, except those that it depends on only through their shape."""
     return upstream([value], stop=lambda source: made_by(source, "Shape") is not None)
 
 
@@ -36,7 +36,7 @@ def inputs_behind(value: ir.Value) -> list[ir.Value]:
 
 
 def extract(model: ir.Model, outputs: Sequence[ir.Value], given: Sequence[ir.Value] = ()) -> ir.Model:
-    """Its inputs are `given`, and whichever of the model's own it needs besides."""
+    """Return a model that computes `outputs`. Its inputs are `given`, plus any inputs of `model` that it needs."""
     needed = upstream(outputs, stop=lambda value: value in given)
     inputs = [*given, *(value for value in model.graph.inputs if value in needed and value not in given)]
     constants = [value for value in model.graph.initializers.values() if value in needed and value not in inputs]

@@ -55,7 +55,7 @@ def linear_at(node: ir.Node | None) -> Linear | None:
 
 
 def following_bias(value: ir.Value, width: int) -> tuple[ir.Value | None, ir.Value]:
-    """The vector that is added to `value` straight away, if any, and the value after that."""
+    """Return the constant bias that is added to `value` and the sum, or `(None, value)` if there is no such Add."""
     add = sole_reader(value, "Add")
     if add is not None and add.graph is value.graph:
         bias = other_operand(add, value)
@@ -81,7 +81,7 @@ def add_linear(build: Builder, x: ir.Value, weight: ir.Value, bias: ir.Value | A
 
 
 def preceding_bias(value: ir.Value) -> tuple[ir.Value, ir.Value | None]:
-    """`value` before a constant vector was added to it, and that vector, if one reader can add it instead."""
+    """Split `value = x + bias` into `(x, bias)` if it has one reader and a constant bias, else `(value, None)`."""
     add = made_by(value, "Add") if sole_reader(value) else None
     for bias in (operand(add, 1), operand(add, 0)) if add else ():
         tensor = stored_tensor(bias)
@@ -98,7 +98,7 @@ class Convolution:
 
     @property
     def name(self) -> str:
-        """The name of its weight."""
+        """The name of the convolution's weight."""
         return operand(self.node, 1).name or ""
 
     @property
@@ -111,7 +111,7 @@ class Convolution:
 
     @property
     def kernel(self) -> Chunked:
-        """[output channels, input channels of one group, *taps]"""
+        """The weight, of shape [output channels, input channels per group, *kernel size]."""
         return weight_of(operand(self.node, 1))
 
     @property
@@ -124,7 +124,7 @@ class Convolution:
 
     @property
     def is_depthwise(self) -> bool:
-        """Each output channel comes from the same channel of the input alone."""
+        """Whether each output channel depends only on the same channel of the input."""
         return self.groups == self.channels > 1 and self.kernel.dims[1] == 1
 
     @property
@@ -142,7 +142,7 @@ class Convolution:
         self.set_bias(build.weight(f"{self.name}.bias", (self.bias * factors + offsets).astype(np.float32)))
 
     def scale_inputs(self, factors: Array) -> None:
-        """As if each input channel were multiplied by its factor first."""
+        """Fold a multiplication of each input channel by its factor into the kernel."""
         by_group = factors.astype(np.float32).reshape(self.groups, -1)
         operand(self.node, 1).const_value = _ScaledByGroup(self.kernel, by_group)
 

@@ -1,4 +1,4 @@
-"""Where every byte of an ONNX file will go, worked out before any weight is read."""
+"""Compute the offset of every byte of an ONNX file before any weight is read."""
 
 from __future__ import annotations
 
@@ -22,16 +22,16 @@ _PAGE, _WINDOWS_PAGE, _WINDOWS_PAGE_FROM = 1 << 12, 1 << 16, 1 << 23
 @dataclass(frozen=True)
 class FileLayout:
     size: int
-    fixed: list[tuple[int, bytes]]  # offsets, and the bytes known now
+    fixed: list[tuple[int, bytes]]  # (offset, bytes) for everything but the large tensors
     placed: list[Placed]
 
 
 @dataclass(frozen=True)
 class Outline:
-    """A model as protobuf, less its large initializers, which are listed apart."""
+    """A model's protobuf without its large initializers, which are listed separately."""
 
     proto: onnx.ModelProto
-    large: list[tuple[onnx.TensorProto, ir.TensorProtocol]]  # a name, type and shape; and the values
+    large: list[tuple[onnx.TensorProto, ir.TensorProtocol]]  # (header with name, type and shape; values)
 
 
 def outline(model: ir.Model) -> Outline:
@@ -79,7 +79,7 @@ def _shape(tensor: ir.TensorProtocol) -> ir.Shape:
 
 
 def one_file(model: Outline) -> FileLayout:
-    """The model with its weights inline. They are the graph's last fields, so they can be written into gaps."""
+    """Lay out the model with its weights inline. They are the graph's last fields, so they can be filled in later."""
     rest = onnx.ModelProto()
     rest.CopyFrom(model.proto)
     rest.ClearField("graph")
@@ -99,7 +99,7 @@ def one_file(model: Outline) -> FileLayout:
 
 
 def chunks(model: Outline, max_bytes: int | None) -> tuple[FileLayout, ...]:
-    """The weights in order, in files of at most `max_bytes`. One cannot span two, so a larger one has its own."""
+    """Lay out the weights in data files of at most `max_bytes`. A weight larger than that gets its own file."""
     files: list[FileLayout] = []
     placed: list[Placed] = []
     end = 0
@@ -114,7 +114,7 @@ def chunks(model: Outline, max_bytes: int | None) -> tuple[FileLayout, ...]:
 
 
 def graph_file(model: Outline, data: Sequence[FileLayout], locations: Sequence[str]) -> FileLayout:
-    """The graph alone, with its weights at their places in the data files called `locations`."""
+    """Lay out the graph file, whose weights refer to their offsets in the data files named `locations`."""
     proto = onnx.ModelProto()
     proto.CopyFrom(model.proto)
     places = [(location, item.offset) for location, file in zip(locations, data, strict=True) for item in file.placed]
@@ -129,6 +129,6 @@ def graph_file(model: Outline, data: Sequence[FileLayout], locations: Sequence[s
 
 
 def to_bytes(model: ir.Model) -> bytes:
-    """A small model, whole."""
+    """Serialize a small model in memory, with its weights inline."""
     content: bytes = to_proto(model).SerializeToString()
     return content

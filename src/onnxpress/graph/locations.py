@@ -18,12 +18,12 @@ def refuse_lfs_pointer(path: Path) -> None:
 
 
 def data_file(model: Path, location: str) -> Path:
-    """The real file behind `location`, as the model at `model` names it."""
+    """Resolve the external data `location` of the model file `model`. Raise if it is missing or unsafe."""
     # A model that is itself a link may keep its data beside the link or beside the real file.
     folders = list(dict.fromkeys([model.absolute().parent.resolve(), model.resolve().parent]))
     if not location or "\0" in location:
         raise OnnxpressError(f"{model} has external weights but names no file for them. Export it again.")
-    # Files written on Windows part folders with backslashes.
+    # Models exported on Windows use backslashes as path separators.
     spellings = (location, PureWindowsPath(location).as_posix())
     named = [folder / spelling for folder in folders for spelling in spellings]
     # Before Python 3.13, Path.resolve raises on a loop of links.
@@ -40,7 +40,7 @@ def data_file(model: Path, location: str) -> Path:
 
 
 def _in_hub_cache(folder: Path, location: str, path: Path) -> bool:
-    """Snapshots in the Hub's cache are links into `blobs`: the repository's own, or the one that all of them share."""
+    """Whether `path` is a blob of the Hugging Face cache, whose snapshots link to per-repository or shared blobs."""
     if ".." in Path(location).parts or Path(location).is_absolute():
         return False
     for parent in folder.parents:
@@ -51,12 +51,12 @@ def _in_hub_cache(folder: Path, location: str, path: Path) -> bool:
 
 
 def data_path(model: Path, number: int) -> Path:
-    """The name of a data file, as Transformers.js spells it: NAME.onnx_data, NAME.onnx_data_1, and so on."""
+    """Return the path of data file `number`, named as in Transformers.js: NAME.onnx_data, NAME.onnx_data_1, ..."""
     return model.with_name(f"{model.name}_data{f'_{number}' if number else ''}")
 
 
 def data_files(model: Path) -> list[Path]:
-    """The files beside `model` that are named as `data_path` names them, in order, whoever wrote them."""
+    """List, in order, the existing files beside `model` whose names follow `data_path`, whoever wrote them."""
     pattern = re.compile(re.escape(model.name) + r"_data(_[1-9]\d*)?")
     beside = model.parent.iterdir() if model.parent.is_dir() else ()
     found = (file for file in beside if pattern.fullmatch(file.name) and file.is_file())

@@ -1,6 +1,6 @@
 """Carry map types, such as the output of scikit-learn's ZipMap, through `onnx_ir`, which has no class for them.
 
-In memory such a type is an opaque type whose name holds the real one.
+In memory, a map type is an opaque type whose name holds the serialized map type in hex.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ _DOMAIN = "onnxpress.map"
 
 
 def from_proto(proto: onnx.ModelProto) -> ir.Model:
-    """The model in `proto`, which is changed on the way."""
+    """Deserialize `proto`, replacing its map types in place with opaque ones."""
     for declared in _types(proto):
         if declared.HasField("map_type"):
             name = declared.map_type.SerializeToString(deterministic=True).hex()
@@ -30,7 +30,7 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
 
 
 def spelled(declared: ir.TypeProtocol) -> str:
-    """As ONNX Runtime spells a type, such as "seq(map(int64,tensor(float)))"."""
+    """Format a type as ONNX Runtime does, such as "seq(map(int64,tensor(float)))"."""
     proto = ir.serde.serialize_type(declared)
     _restore(_innermost(proto))
     return _spelled(proto)
@@ -62,7 +62,7 @@ def _innermost(declared: onnx.TypeProto) -> onnx.TypeProto:
 
 
 def _types(proto: onnx.ModelProto) -> Iterator[onnx.TypeProto]:
-    """Every type that the model declares, less the sequences and optionals around it."""
+    """Yield every type that the model declares, unwrapped from any sequences and optionals."""
     pending: list[onnx.GraphProto | onnx.FunctionProto] = [proto.graph, *proto.functions]
     while pending:
         graph = pending.pop()

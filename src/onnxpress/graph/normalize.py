@@ -39,9 +39,9 @@ _CONSTANT_TYPES = {"value_int": np.int64, "value_ints": np.int64, "value_float":
 
 
 def normalize(model: ir.Model) -> None:
-    """Inline the functions, and make every constant an initializer of the main graph under a name of its own.
+    """Inline the functions, and make every constant a uniquely named initializer of the main graph.
 
-    A large weight is also given the shape that it is used in.
+    A Reshape that is a large weight's only reader is folded into the weight.
     """
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
@@ -60,7 +60,7 @@ def normalize(model: ir.Model) -> None:
             raise OnnxpressError(
                 f"The graph is not valid ONNX: the {node.op_type} node {node.name!r} {fault}. Export it again."
             )
-    # Old exporters list every weight as an input too. A small one may be meant as a default, and stays.
+    # Old exporters also list every weight as an input. A small one may be a real default value, so it stays.
     for value in list(model.graph.inputs):
         if value.const_value is not None and (model.ir_version < 4 or is_large(value.const_value)):
             model.graph.inputs.remove(value)
@@ -121,7 +121,7 @@ def _gather_constants(model: ir.Model) -> None:
 
 
 def _move_to_main(build: Builder, value: ir.Value, tensor: ir.TensorProtocol) -> None:
-    """Replace `value` with an initializer of the main graph, under the name that the user knows if that is free."""
+    """Replace `value` with an initializer of the main graph, keeping its name if that is free."""
     weight = build.weight("const" if value.is_graph_output() else value.name or "const", tensor)
     keeps_name = not value.is_graph_output() and value.name and value.name not in build.model.graph.initializers
     replace(value, weight)
@@ -130,7 +130,7 @@ def _move_to_main(build: Builder, value: ir.Value, tensor: ir.TensorProtocol) ->
 
 
 def _fault(node: ir.Node, version: int) -> str | None:
-    """How a standard operator's node breaks its signature, in the ways that later stages rely on."""
+    """Describe how the node violates its operator's schema, if it does. Only what later stages rely on is checked."""
     schema = find_schema(kind(node), version)
     if schema is None:
         return None
@@ -158,7 +158,7 @@ def _refuse_loose_ends(model: ir.Model) -> None:
 
 
 def _refuse_runaway_functions(model: ir.Model) -> None:
-    """A few functions that call each other can stand for billions of nodes, or for no end of them."""
+    """Raise if inlining would not end or would make too many nodes, as a few functions that call each other can."""
     sizes: dict[ir.OperatorIdentifier, int] = {}
 
     def size(graph: ir.Graph, depth: int) -> int:
@@ -189,7 +189,7 @@ def fold_reshapes(model: ir.Model) -> None:
             shape = _result_shape(node, tuple(tensor.shape.numpy()))
             if shape is None:
                 break
-            if isinstance(tensor, FileTensor):  # which can read a few columns without the rest of their rows
+            if isinstance(tensor, FileTensor):  # unlike a view, it can read columns without their whole rows
                 value.const_value = FileTensor(tensor.path, tensor.offset, tensor.dtype, shape)
             else:
                 value.const_value = Reshaped(chunked(tensor), shape)
@@ -199,7 +199,7 @@ def fold_reshapes(model: ir.Model) -> None:
 
 
 def _result_shape(node: ir.Node, dims: tuple[int, ...]) -> tuple[int, ...] | None:
-    """None if the shape is known only at run time, or does not fit, which is for the runtime to report."""
+    """Return the node's output shape, or None if it is dynamic or invalid. The runtime reports an invalid one."""
     if kind(node) == "Flatten":
         axis = attribute(node, "axis", 1)
         return math.prod(dims[:axis]), math.prod(dims[axis:])

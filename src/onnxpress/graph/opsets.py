@@ -19,7 +19,7 @@ _ASIDE = "onnxpress.aside"
 
 
 def with_opset(model: ir.Model, needed: int, purpose: str) -> ir.Model:
-    """`model` if its opset is at least `needed`, else a converted copy that shares its weights."""
+    """Return `model` if its opset is at least `needed`, else a converted copy that shares its weights."""
     if opset(model) >= needed:
         return model
     light = _outline_for_converter(model)
@@ -53,7 +53,7 @@ def with_opset(model: ir.Model, needed: int, purpose: str) -> ir.Model:
 
 
 def _hide_outputs(graph: onnx.GraphProto) -> None:
-    """The converter rejects an output of unknown rank. So each output is replaced by its size, which is a scalar."""
+    """Replace each output with its Size, a scalar, because the converter rejects an output of unknown rank."""
     for output in graph.output:
         if output.type.HasField("tensor_type"):
             size = f"{_ASIDE}.size.{len(graph.node)}"
@@ -62,7 +62,7 @@ def _hide_outputs(graph: onnx.GraphProto) -> None:
 
 
 def _restore_outputs(graph: ir.Graph, originals: Sequence[ir.Value]) -> None:
-    """With the names and shapes that callers know, whatever the converter has inferred."""
+    """Undo `_hide_outputs`, and give the outputs their original names, types and shapes."""
     for place, original in enumerate(originals):
         output = graph.outputs[place]
         if (output.name or "").startswith(_ASIDE) and (size := output.producer()) and (measured := size.inputs[0]):
@@ -73,7 +73,7 @@ def _restore_outputs(graph: ir.Graph, originals: Sequence[ir.Value]) -> None:
 
 
 def _outline_for_converter(model: ir.Model) -> Outline:
-    """ONNX Runtime has a few operators of its own in the standard domain. The converter skips only other domains."""
+    """Outline the model with ONNX Runtime's nonstandard operators moved to a domain that the converter skips."""
     version = opset(model)
     unknown = [node for node in model.graph.all_nodes() if not node.domain and not find_schema(node.op_type, version)]
     try:

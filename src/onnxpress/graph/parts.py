@@ -1,4 +1,4 @@
-"""An encoder and its decoder. They are rewritten and tuned side by side in one graph, and written as two files."""
+"""Hold an encoder and its decoder in one graph for rewriting and tuning, and split them into two files to write."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ from onnxpress.runtime.generation.ports import (
     ENCODER_STATES,
 )
 
-# The decoder's lengths have names of their own, or rewrites would read them off the encoder's inputs.
+# The decoder's axes have their own names, or rewrites would take their lengths from the encoder's inputs.
 DECODER_BATCH, DECODER_LENGTH, ENCODER_LENGTH = "decoder_batch_size", "decoder_length", "encoder_sequence_length"
 _PUBLIC_LENGTHS = {DECODER_BATCH: BATCH, DECODER_LENGTH: f"decoder_{LENGTH}"}
 
 
 def side_by_side(encoder: ir.Model, decoder: ir.Model) -> ir.Model:
-    """`encoder`, with all of `decoder` moved into it. Nothing joins the two."""
+    """Move all of `decoder` into `encoder`'s graph, without connecting the two, and return `encoder`."""
     names, graph = Builder(encoder), decoder.graph
     nodes, inputs, outputs, weights = (
         list(graph),
@@ -64,7 +64,7 @@ def connect(model: ir.Model) -> None:
 
 
 def apart(model: ir.Model) -> tuple[ir.Model, ir.Model]:
-    """The encoder and the decoder of a graph that is ready to write."""
+    """Split a combined graph into its encoder and its decoder, each ready to write."""
     encoder, decoder = model.clone(), model.clone()
     for part in (encoder, decoder):
         part.graph.outputs[:] = [v for v in part.graph.outputs if (v.name == ENCODER_OUTPUT) == (part is encoder)]
@@ -81,7 +81,7 @@ def apart(model: ir.Model) -> tuple[ir.Model, ir.Model]:
 
 
 def drafts(model: ir.Model, path: Path, max_file_bytes: int | None = None) -> list[Draft]:
-    """`model` laid out for `path`, such as model_q4.onnx; or its decoder and then its encoder, named after that."""
+    """Lay out `model` for `path`. An encoder-decoder gives two drafts, decoder first, with `path`'s suffix."""
     if not has_two_parts(model):
         return [draft(model, path, None, max_file_bytes)]
     encoder, decoder = apart(model)

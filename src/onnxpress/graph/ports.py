@@ -15,7 +15,7 @@ from onnxpress.runtime.padding import is_mask
 
 TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 BATCH, LENGTH = "batch_size", "sequence_length"
-LONGEST_KEY = "onnxpress.longest"  # in the metadata of a graph that is being built: the most tokens that it can take
+LONGEST_KEY = "onnxpress.longest"  # metadata key, set during a build, for the most tokens that the model accepts
 _Names = list[int | str]
 
 
@@ -24,17 +24,17 @@ class InputSpec:
     name: str
     dtype: np.dtype[np.generic]
     shape: tuple[int | str, ...]  # an unnamed length is ""
-    limit: int | None = None  # it indexes an embedding table with this many rows
-    # A graph does not show these. They are learnt from a PyTorch module.
-    padding: float | None = None  # what it holds at padded positions
-    points_into: int | str | None = None  # it holds positions along this length
-    bounds: tuple[float, float] | None = None  # where nothing else is known: the least and the most in the example
-    lengths: Mapping[str, range] | None = None  # the sizes that the model takes, for each free axis but the batch
-    last: int | None = None  # the id that must end each row, and stand nowhere else in it
+    limit: int | None = None  # the row count of the embedding table that the input indexes
+    # A graph does not show the fields below. They are found by probing a PyTorch module.
+    padding: float | None = None  # the input's value at padded positions
+    points_into: int | str | None = None  # the size or name of the axis that the input's values index
+    bounds: tuple[float, float] | None = None  # the example's minimum and maximum, if no other range is known
+    lengths: Mapping[str, range] | None = None  # the sizes that the model accepts on each dynamic axis but the batch
+    last: int | None = None  # the token id that must end each row, and appear nowhere else in it
 
 
 def input_specs(model: ir.Model) -> list[InputSpec]:
-    """The inputs that a caller must give."""
+    """Describe the inputs that a caller must feed, which are those without a default."""
     return [
         InputSpec(
             value.name or "",
@@ -85,7 +85,7 @@ def name_lengths(model: ir.Model) -> None:
 
 
 def _own_names(port: str, shape: _Names) -> _Names:
-    """A name that one input repeats only says "any length", except on the two sides of a square mask."""
+    """Give each unnamed or repeated axis its own name. Only a square mask's repeated name means equal lengths."""
     counts = Counter(shape[:-1] if _is_square_mask(port, shape) else shape)
     return [f"{port}_{axis}" if not dim or counts[dim] > 1 else dim for axis, dim in enumerate(shape)]
 
@@ -95,7 +95,7 @@ def _is_square_mask(port: str, shape: _Names) -> bool:
 
 
 def _beside_text(port: str, names: _Names, texts: list[_Names], follows_text: bool) -> _Names:
-    """The axis names of an input beside the text inputs, whose own axes are BATCH and LENGTH.
+    """Name the axes of a non-text input, given that the text inputs' axes are BATCH and LENGTH.
 
     Hand-made exports often reuse one name for lengths that may differ, such as the numbers of images and of captions.
     Those get separate names.
@@ -123,7 +123,7 @@ def has_cache(model: ir.Model) -> bool:
 
 
 def cache_pairs(model: ir.Model) -> list[tuple[ir.Value, ir.Value]]:
-    """Each input of the cache, with the output that fills it for the next call."""
+    """Pair each key/value cache input with the output that feeds it in the next call."""
     presents = {(value.name or "").removeprefix(PRESENT): value for value in model.graph.outputs}
     pasts = [value for value in model.graph.inputs if (value.name or "").startswith(PAST)]
     return [(past, presents[(past.name or "").removeprefix(PAST)]) for past in pasts]

@@ -26,7 +26,7 @@ MAX_AXES = 32
 @dataclass(frozen=True)
 class ModelFile:
     model: ir.Model
-    files: tuple[Path, ...]  # the real graph file, then its data files
+    files: tuple[Path, ...]  # the graph file with links resolved, then its data files
 
     @property
     def size(self) -> int:
@@ -34,7 +34,7 @@ class ModelFile:
 
 
 def read_model(path: Path) -> ModelFile:
-    """The model at `path`, with every reference to data checked. Raises OnnxpressError for anything else."""
+    """Read the model at `path` and check every reference to data. Raise OnnxpressError if the file is unusable."""
     if not path.is_file():
         found = "is a folder" if path.is_dir() else "does not exist"
         raise OnnxpressError(f"{path} {found}. Give the path of an .onnx file.")
@@ -99,7 +99,7 @@ def _open(path: Path, proto: onnx.ModelProto, outline: wire.Outline) -> ModelFil
 
 
 def _tensors(path: Path, proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    """Every tensor in the model, with the graph's size and depth held to their limits on the way."""
+    """Yield every tensor in the model. Raise if the graph is malformed or exceeds the size or depth limits."""
     pending: list[tuple[onnx.GraphProto | onnx.FunctionProto, int]] = [(proto.graph, 0)]
     pending += [(function, 0) for function in proto.functions]
     nodes = 0
@@ -130,7 +130,7 @@ def _tensors(path: Path, proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 
 
 def _check_names(graph: onnx.GraphProto | onnx.FunctionProto, attributes: list[onnx.AttributeProto]) -> None:
-    """Protobuf hands over bytes in place of a text that is not UTF-8."""
+    """Raise if a name is not valid UTF-8, which protobuf signals by returning bytes in place of str."""
     names: list[object] = [attribute.name for attribute in attributes]
     for node in graph.node:
         names += [node.name, node.op_type, node.domain, *node.input, *node.output]
@@ -162,7 +162,7 @@ def _check_inline(tensor: onnx.TensorProto) -> None:
 def _stored(
     path: Path, tensor: onnx.TensorProto, outline: wire.Outline, locate: Callable[[str], Path]
 ) -> Chunked | None:
-    """The tensor as it lies on disk, or None if it has no values."""
+    """Return a lazy tensor that reads `tensor`'s values from disk, or None if it is empty."""
     place = {entry.key: entry.value for entry in tensor.external_data}
     dtype, size = ir.DataType(tensor.data_type), _byte_size(tensor)
     location, offset = place.get("location", ""), int(place.get("offset") or 0)
@@ -198,7 +198,7 @@ def _inline_payload(path: Path, tensor: onnx.TensorProto, payload: wire.Payload)
 
 
 def _attach(model: ir.Model, tensors: list[Chunked]) -> None:
-    """Put each lazy tensor where its numbered stand-in is."""
+    """Replace each placeholder ExternalTensor with the lazy tensor whose index is its location."""
 
     def real(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         return tensors[int(str(tensor.location))] if isinstance(tensor, ir.ExternalTensor) else tensor

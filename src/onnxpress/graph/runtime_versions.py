@@ -16,12 +16,12 @@ from onnxpress.results import RuntimeNeed
 _OLDEST, _NEWEST = 16, 32
 _UNKNOWN = _NEWEST + 1
 
-# The highest that each release took, where that rose.
+# For each release that raised the limit, the highest IR version or opset that it accepts.
 _IR_VERSIONS = {16: 9, 18: 10, 23: 11, 24: 13, 32: 14}
 _OPSETS = {"": {16: 19, 17: 20, 18: 21, 21: 22, 23: 23, 24: 25, 25: 26, 32: 28}, "ai.onnx.ml": {16: 3, 17: 4, 18: 5}}
 _OWN_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", MICROSOFT, f"{MICROSOFT}.nchwc", f"{MICROSOFT}.experimental")
 
-# Standard operators whose kernel came later than their opset: from which opset on, and the release.
+# Standard operators whose kernel came later than their opset, as (first opset affected, release with the kernel).
 _LATE_KERNELS = {
     "QLinearMatMul": (21, 20),
     "LpNormalization": (22, 25),
@@ -90,7 +90,7 @@ def _node_needs(node: ir.Node, opset: int) -> Iterator[Need]:
     if node.domain == MICROSOFT:
         parts = {f":{part}": f" with {part}" for part in node.attributes}
         for side, values in (("input", node.inputs), ("output", node.outputs)):
-            # Even an empty place is one more than an older signature allows.
+            # An omitted optional input or output still counts against an older schema's maximum.
             parts |= {f":{side}{index}": f" with {index + 1} {side}s" for index in range(len(values))}
         for part, words in {"": "", **parts}.items():
             yield _ADDED_IN.get(node.op_type + part, _OLDEST), name + words
@@ -98,7 +98,7 @@ def _node_needs(node: ir.Node, opset: int) -> Iterator[Need]:
 
 
 def _needs_of_values(node: ir.Node, name: str) -> Iterator[Need]:
-    """Where the signature stayed, and the kernel learned more."""
+    """Yield the releases needed for types and attribute values that a kernel gained without a schema change."""
     types = [None if value is None else value.dtype for value in node.inputs]
     if name in ("QuantizeLinear", "DequantizeLinear") and attribute(node, "block_size"):
         yield 19, f"{name} in blocks"
@@ -113,6 +113,6 @@ def _needs_of_values(node: ir.Node, name: str) -> Iterator[Need]:
             (22, f"{name} at 8 bits") if attribute(node, "accuracy_level") == 4 else (23, f"{name} at 8 bits in float")
         )
     if name == f"{MICROSOFT}.MatMulNBits" and attribute(node, "accuracy_level") == 4 and ir.DataType.FLOAT16 in types:
-        yield 23, f"{name} in fp16 at accuracy level 4"  # 1.22 loads it, and answers NaN on x86
+        yield 23, f"{name} in fp16 at accuracy level 4"  # 1.22 loads it, but returns NaN on x86
     if name == f"{MICROSOFT}.MatMulNBits" and attribute(node, "bits") == 2:
         yield (28, f"{name} at 2 bits in fp16") if ir.DataType.FLOAT16 in types else (24, f"{name} at 2 bits")

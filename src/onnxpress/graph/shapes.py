@@ -1,8 +1,8 @@
-"""Every value's shape in terms of the inputs' lengths, and the contents of the small tensors that compute shapes.
+"""Symbolic shape inference: each value's shape, and each small shape tensor's contents, in terms of input lengths.
 
-`onnx` infers most operators one at a time. The rules here are for the ones whose shape comes from another tensor's
-contents, where it gives up, and for the commonest ones, where it is slow. A length that cannot be told gets a name
-of its own, so two lengths that compare equal are equal.
+`onnx` infers most operators, one node at a time. The rules here cover those whose shape depends on a tensor's contents,
+where `onnx` gives up, and the commonest ones, where it is slow. A length that cannot be inferred gets a unique name,
+so two lengths that compare equal are equal at run time.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ _TO_THE_END = 2**31 - 1
 
 
 class Shapes:
-    """A snapshot of the main graph: values made afterwards are unknown to it."""
+    """The symbolic shapes of a main graph's values. It is a snapshot, so values added later have no shape."""
 
     def __init__(self, model: ir.Model) -> None:
         fill_dtypes(model)
@@ -125,7 +125,7 @@ class Shapes:
         return results
 
     def _lengths(self, value: ir.Value | None) -> Shape | None:
-        """The lengths that a shape tensor holds, if at least their number is known."""
+        """Return the lengths that a shape tensor holds, with fresh symbols if only their number is known."""
         content, shape = self.content(value), self.of(value)
         if content is None and shape is not None and len(shape) == 1 and isinstance(shape[0], int):
             return tuple(self._fresh() for _ in range(shape[0]))
@@ -202,7 +202,7 @@ class Shapes:
             return dims.total(length, -1)
         if (start, stop) == (0, 1) or (start == -1 and to_the_end):
             return 1
-        # A table of positions, cut to the input's length: past the table's end the model fails anyway.
+        # Assume a position table is at least as long as the input it is cut to, or the model fails anyway.
         if (
             start == 0
             and isinstance(length, int)
@@ -232,7 +232,7 @@ class Shapes:
         return tuple(source[axis] for axis in attribute(node, "perm", reversed(range(len(source)))))
 
     def _conv(self, node: ir.Node) -> Shape | None:
-        """`onnx` forgets a free length even where the padding keeps it."""
+        """Infer a Conv's shape. Unlike `onnx`, keep a symbolic length where stride 1 and the padding preserve it."""
         source, kernel = self.of(node.inputs[0]), self.of(node.inputs[1])
         result = next(iter(self._by_onnx(node)), None) if source and kernel else None
         if source is None or kernel is None or result is None:

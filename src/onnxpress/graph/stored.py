@@ -1,4 +1,4 @@
-"""Tensors that stay in the file they came in. Reads are explicit: mapped pages would count as resident memory."""
+"""Tensors that are read from their source file on demand, without mmap, whose pages count as resident memory."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def read_range(path: Path, offset: int, length: int) -> Array:
 
 
 class FileTensor(Chunked):
-    """Little-endian values in row-major order, at an offset in a file."""
+    """A tensor stored at an offset in a file, as little-endian values in row-major order."""
 
     def __init__(self, path: Path, offset: int, dtype: ir.DataType, shape: Sequence[int]) -> None:
         super().__init__(dtype, shape)
@@ -67,12 +67,12 @@ class FileTensor(Chunked):
 
 
 class VarintTensor(Chunked):
-    """Values in protobuf's variable-length integers, which is how a typed field holds fp16, bf16 and small ints."""
+    """A tensor stored in a file as protobuf varints, which is how `int32_data` holds fp16, bf16 and small ints."""
 
     def __init__(self, path: Path, span: slice, dtype: ir.DataType, shape: Sequence[int]) -> None:
         super().__init__(dtype, shape)
         self._path = path
-        # Values have no fixed place, so keep an index: where each block starts, and how many values precede it.
+        # Varints vary in length, so keep an index: where each block starts, and how many values precede it.
         self._offsets, self._counts = [span.start], [0]
         for block in spans(span.start, span.stop, VARINT_BLOCK_BYTES):
             ends = np.flatnonzero(read_range(path, block.start, block.stop - block.start) < 0x80)

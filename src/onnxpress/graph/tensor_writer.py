@@ -28,11 +28,11 @@ from onnxpress.graph.tensors import (
 )
 from onnxpress.runtime.tensors import Array
 
-# A job is large enough that threads mostly work on different weights, and small enough to share a huge one.
+# A job is large enough that threads mostly work on different weights, and small enough that they can share a huge one.
 JOB_VALUES = 1 << 24
 COPY_BYTES = 1 << 20
 
-Pieces = Iterator[tuple[int, Array]]  # where in the file, and what
+Pieces = Iterator[tuple[int, Array]]  # (file offset, data to write there)
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def _jobs(placed: Sequence[Placed]) -> Iterator[_Job]:
             for span in spans(0, tensor.nbytes, JOB_VALUES):
                 yield _Job(span.stop - span.start, functools.partial(_copied, tensor, item.offset, span))
         elif isinstance(tensor, Chunked):
-            # One row of a [1, huge] tensor would be the whole of it.
+            # Flatten a very wide tensor, because one row of a [1, huge] tensor would load all of it.
             source = Reshaped(tensor, [tensor.size]) if tensor.width > 8 * BAND_VALUES else tensor
             alone = Computation(source, functools.partial(_read, source))
             results[alone] = [(Computed(alone, 0, source.dtype, source.dims), item.offset)]

@@ -1,7 +1,7 @@
-"""Tensors whose values come on demand, a tile at a time.
+"""Lazy tensors, whose values are read or computed on demand, one tile or one band of rows at a time.
 
 Every tensor is read as a matrix: its first axis by all the others. Views compose without reading anything, so a
-weight can be transposed, joined, scaled and quantized on its way to disk in memory that its size does not affect.
+weight can be transposed, joined, scaled and quantized on its way to disk in constant memory.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ ALL = slice(None)
 
 # A band of this many values stays in the processor's cache through several NumPy passes.
 BAND_VALUES = 1 << 18
-# Reading a file across its rows costs a system call a row, so those bands are wider.
+# Reading a file's matrix by columns costs one system call per row, so those bands are larger.
 CROSS_BAND_VALUES = 1 << 21
 
 
@@ -38,7 +38,7 @@ class Chunked(ir.LazyTensor):
         return self._tile(slice(*rows.indices(self.height)[:2]), slice(*columns.indices(self.width)[:2]))
 
     def _tile(self, rows: slice, columns: slice) -> Array:
-        """As `read`, given slices with both ends inside the tensor."""
+        """Return the values in `rows` and `columns`, which `read` has already clamped to the tensor's bounds."""
         raise NotImplementedError
 
     def _whole(self) -> ir.TensorProtocol:
@@ -50,7 +50,7 @@ class Chunked(ir.LazyTensor):
 
     @property
     def band_height(self) -> int:
-        """How many rows to read at a time. Even, so that a band never parts two rows that a kernel adds up."""
+        """The number of rows to read at a time. It is even, so that no band splits a pair that an int8 kernel sums."""
         values = CROSS_BAND_VALUES if self.reads_across_file else BAND_VALUES
         return max(2, values // max(self.width, 1) // 2 * 2)
 
@@ -76,7 +76,7 @@ class InMemory(Chunked):
 
 
 class View(Chunked):
-    """A tensor worked out from one other."""
+    """A lazy tensor that is computed from another one, `base`."""
 
     def __init__(self, base: Chunked, dtype: ir.DataType, shape: Sequence[int]) -> None:
         super().__init__(dtype, shape)
@@ -110,7 +110,7 @@ class Converted(View):
 
 
 class Scaled(View):
-    """`base` with each of its rows (axis 0) or columns (axis 1) multiplied by a factor."""
+    """A view of `base` with each row (axis 0) or column (axis 1) multiplied by a factor."""
 
     def __init__(self, base: Chunked, factors: Array, axis: int) -> None:
         super().__init__(base, base.dtype, base.dims)
@@ -122,7 +122,7 @@ class Scaled(View):
 
 
 class Joined(View):
-    """Matrices of one height, side by side."""
+    """A view that concatenates matrices of equal height along their columns."""
 
     def __init__(self, parts: Sequence[Chunked]) -> None:
         super().__init__(parts[0], parts[0].dtype, (parts[0].height, sum(part.width for part in parts)))
@@ -137,8 +137,6 @@ class Joined(View):
 
 
 class Reshaped(View):
-    """`base` under another shape."""
-
     def __init__(self, base: Chunked, shape: Sequence[int]) -> None:
         super().__init__(base, base.dtype, shape)
 
@@ -154,7 +152,7 @@ class Reshaped(View):
 
 
 class Reinterpreted(View):
-    """Bytes, as values of a type of eight bits or fewer. They can be written or taken whole, not read in part."""
+    """A view of packed bytes as a type of at most eight bits. It can be written or read whole, but not in part."""
 
     def __init__(self, packed: Chunked, dtype: ir.DataType, shape: Sequence[int]) -> None:
         super().__init__(packed, dtype, shape)
@@ -167,7 +165,7 @@ class Reinterpreted(View):
 
 
 class Deferred(Chunked):
-    """A few values that take a pass over a whole weight to find, such as its columns' scales."""
+    """A small tensor that takes a pass over a whole weight to compute, such as its per-column scales."""
 
     def __init__(self, find: Callable[[], Array], dtype: ir.DataType, shape: Sequence[int]) -> None:
         super().__init__(dtype, shape)
@@ -179,14 +177,14 @@ class Deferred(Chunked):
 
 @dataclass(frozen=True, eq=False)
 class Computation:
-    """Work that yields the same rows of several tensors at once, such as a weight's quantized values and scales."""
+    """A function from a band of `source`'s rows to those rows of several tensors, such as int8 values and scales."""
 
     source: Chunked
     compute: Callable[[slice], Sequence[Array]]
 
 
 class Computed(Chunked):
-    """One of a computation's results. The writer runs the computation once for all of them."""
+    """One output of a `Computation`. The file writer runs the computation once for all its outputs."""
 
     def __init__(self, computation: Computation, index: int, dtype: ir.DataType, shape: Sequence[int]) -> None:
         super().__init__(dtype, shape)

@@ -1,4 +1,4 @@
-"""Protobuf's wire format, as far as it takes to leave large tensors where they lie in an ONNX file.
+"""Parse just enough of protobuf's wire format to load an ONNX file without reading its large tensors.
 
 `scan` walks only the messages that can hold a tensor, and copies everything else unread. What it returns is a valid
 model in which each large payload has become a reference to its place in the file.
@@ -47,7 +47,7 @@ class Payload:
 
 @dataclass
 class Outline:
-    """A model without its large payloads. A tensor that had one is external, at `marker`, with its index as offset."""
+    """A serialized model whose large tensors are external, with `marker` as location and a payload index as offset."""
 
     model: bytes = b""
     payloads: list[Payload] = field(default_factory=list)
@@ -64,7 +64,7 @@ def varint(number: int) -> bytes:
 
 
 def header(number: int, length: int) -> bytes:
-    """What precedes `length` bytes in field `number`."""
+    """Encode the tag and length that precede a `length`-byte body in field `number`."""
     return varint(number << 3 | DELIMITED) + varint(length)
 
 
@@ -105,7 +105,7 @@ class _Scanner:
             if holds_values and found is None and body.stop - body.start >= LARGE_BYTES:
                 found = position, Payload(number, body)
             elif holds_values or number == _TENSOR_EXTERNAL_DATA:
-                return self._copy(start, stop)  # values in several pieces: protobuf knows how they add up
+                return self._copy(start, stop)  # the values are split across fields, so let protobuf merge them
             position = body.stop
         if found is None:
             return self._copy(start, stop)

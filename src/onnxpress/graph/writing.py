@@ -22,7 +22,7 @@ from onnxpress.graph.locations import data_files, data_path
 from onnxpress.graph.reading import is_onnx, read_model
 from onnxpress.graph.tensor_writer import write_tensors
 
-# In a model's metadata, this marks a file as ours, and so its data files as ours to replace.
+# This metadata key marks a file that onnxpress wrote, whose data files may therefore be replaced.
 WRITER_KEY = "onnxpress.precision"
 DEFAULT_THREADS = min(os.cpu_count() or 1, 4)
 
@@ -52,8 +52,8 @@ class Draft:
 def draft(model: ir.Model, path: Path, external_data: bool | None = None, max_file_bytes: int | None = None) -> Draft:
     """Lay `model` out as one file while it fits, unless `external_data` says otherwise.
 
-    With `max_file_bytes` it has to fit in that too, and its data is split into files of at most that size.
-    If `path` is a link, the draft is for the file that it leads to.
+    With `max_file_bytes`, one file must also fit that limit, and external data is split into files of that size.
+    If `path` is a symbolic link, the draft is for the link's target.
     """
     given, path = path, behind_link(path)
     outline = layout.outline(model)
@@ -69,7 +69,7 @@ def draft(model: ir.Model, path: Path, external_data: bool | None = None, max_fi
         return Draft(path, outline, whole, ())
     data = layout.chunks(outline, max_file_bytes)
     names = [data_path(path, number).name for number in range(len(data))]
-    # A runtime looks for the data beside the name that it was given, not beside the file that the name leads to.
+    # A runtime looks for the data beside the link that it opened, not beside the link's target.
     if any(os.path.realpath(given.with_name(name)) != os.path.realpath(path.with_name(name)) for name in names):
         raise OnnxpressError(
             f"{given} is a link into another folder, and a runtime that opened it would not find the result's data "
@@ -106,9 +106,9 @@ def write(
     threads: int = DEFAULT_THREADS,
     on_share: Callable[[float], None] = lambda share: None,
 ) -> None:
-    """Write `model`, never over any of `inputs`, a file that is not ONNX, or a data file that is not the old output's.
+    """Write `model`, but never over one of `inputs`, a file that is not ONNX, or another model's data file.
 
-    What it replaces keeps its permissions, and is not given up until the new files are on the disk.
+    The new files inherit the old ones' permissions, and the old ones stay until the new ones are on disk.
     """
     check_destination(model.path, inputs)
     with explaining_writes(model.path):
@@ -130,7 +130,7 @@ def explaining_writes(path: Path) -> Iterator[None]:
         yield
     except BusyError:
         raise OnnxpressError(f"Another run is writing {path}. Wait for it, or choose another name.") from None
-    except BrokenPipeError:  # the progress's, and no fault of the file
+    except BrokenPipeError:  # it comes from printing progress, not from writing the file
         raise
     except OSError as error:
         raise OnnxpressError(
@@ -162,7 +162,7 @@ def _replace(model: Draft, old_data: Sequence[Path], threads: int, on_share: Cal
         return new
 
     def switch(new: Path, old: Path) -> None:
-        if replaces:  # the names that `new` refers to, and the switches before this one
+        if replaces:  # first make durable the names that `new` refers to, and the earlier renames
             sync_names(path.parent)
         new.replace(old)
 
@@ -174,7 +174,7 @@ def _replace(model: Draft, old_data: Sequence[Path], threads: int, on_share: Cal
             settled(name, file)
     spare = [file for file in old_data if file not in model.data_paths]
     for file in spare:
-        # Once the old graph is gone, only this second name tells a later run that the old data is litter.
+        # Once the old graph is gone, only this hard link tells a later run that the old data can be deleted.
         with contextlib.suppress(OSError):
             os.link(file, _temporary(path, "stale"))
     if new_data:
@@ -228,7 +228,7 @@ def _fill(
 
 
 def _created(path: Path, output: Path) -> Path:
-    """A new, empty file. If it is to replace `output`, nobody else can read it until it has that file's permissions."""
+    """Create the empty file `path`. If it will replace `output`, keep it private until it gets those permissions."""
     path.touch(0o600 if output.exists() else 0o666, exist_ok=False)
     return path
 
@@ -239,7 +239,7 @@ def _temporary(path: Path, role: str) -> Path:
 
 
 def _files_of_ours(path: Path) -> tuple[Path, ...]:
-    """The real files of the model at `path`, if onnxpress wrote it."""
+    """Return the resolved graph and data files of the model at `path`, or nothing if onnxpress did not write it."""
     try:
         old = read_model(path)
     except (OnnxpressError, OSError):
@@ -258,7 +258,7 @@ def _own_data(path: Path) -> list[Path]:
 
 
 def _clear_litter(path: Path) -> None:
-    """Remove the temporary files that the model at `path` does not need. Under its lock, none is a live run's."""
+    """Remove temporary files that the model at `path` does not need. The caller's lock ensures none is in use."""
     pattern = re.compile(re.escape(f".{path.name}.onnxpress-") + r"[a-z]+\d+")
     litter = [file for file in path.parent.iterdir() if pattern.fullmatch(file.name)]
     needed = _files_of_ours(path) if litter else ()

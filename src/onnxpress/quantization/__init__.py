@@ -1,1 +1,1 @@
-"""From a float graph to a smaller one: which weights, in which format, and the operators that read them."""
+"""Quantize a float graph: choose the weights and their formats, and build the operators that read them."""

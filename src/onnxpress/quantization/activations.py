@@ -21,7 +21,7 @@ _AFTER_GELU = Activations(zero_point=24, lowest=-0.171)
 class Codes:
     codes: ir.Value
     zero_point: np.uint8
-    scale: ir.Value | float  # one for each token, or one for all
+    scale: ir.Value | float  # per token, or one static scale
 
 
 def usual_activations(value: ir.Value) -> Activations:
@@ -55,7 +55,7 @@ class ActivationCoder:
         if build.opset < 21 or shape is None or len(shape) < 2 or not isinstance(shape[-1], int):
             unit = build.op("Mul", value, build.op("Reciprocal", scale))
             return Codes(build.op("QuantizeLinear", unit, 1.0, zero), zero, scale)
-        # With each token as one block, QuantizeLinear divides as it goes. It wants a zero point for each.
+        # With each token as one block, QuantizeLinear does the division itself, but needs a zero point per token.
         key = (build.graph, shape[:-1], how.zero_point)
         if key not in self._zero_points:
             fill = ir.Tensor(np.array([zero]))
@@ -65,7 +65,7 @@ class ActivationCoder:
 
 
 def _token_scale(build: Builder, value: ir.Value, how: Activations) -> ir.Value:
-    """For each token, the smallest scale that clips none of its values."""
+    """Build, for each token, the smallest scale that clips none of its values."""
     reach = 255 - how.zero_point
     if how.lowest is None and how.zero_point == 128:
         value = build.op("Abs", value)

@@ -52,14 +52,14 @@ def needed_opset(settings: Settings) -> int:
 
 
 def ready_for(model: ir.Model, settings: Settings) -> ir.Model:
-    """`model`, or a copy in a newer opset if `settings` need one, with its types filled in."""
+    """Return `model`, or a copy in a newer opset if `settings` need one, with its element types filled in."""
     model = with_opset(model, needed_opset(settings), f"{settings.precision.name} for {settings.target.name}")
     fill_dtypes(model)
     return model
 
 
 def apply_plan(model: ir.Model, plan: Plan, settings: Settings, shapes: Shapes | None = None) -> None:
-    """Known `shapes` allow a faster form of activation scales; the answers are the same without them."""
+    """Quantize `model` in place as `plan` says. `shapes` only enable faster nodes for quantizing activations."""
     build, coder = Builder(model), ActivationCoder(shapes)
     work: list[tuple[Site, Scheme, Store]] = []
     for weight in find_weights(model):
@@ -103,7 +103,7 @@ def _quantized_matmul(
 ) -> tuple[ir.Value, ir.Value]:
     """Build the quantized form of a MatMul or Gemm. Returns the old output and its replacement."""
     node, x = site.node, operand(site.node, 0)
-    asked = settings.precision.scheme  # a weight that falls back to another scheme keeps the rule of this one
+    asked = settings.precision.scheme  # a weight that falls back to another scheme keeps this one's `exact_input`
     exact_input = asked is not None and find_scheme(asked).exact_input and not settings.is_measured
 
     def multiply(x: ir.Value, bias: ir.Value | None) -> ir.Value:

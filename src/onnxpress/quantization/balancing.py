@@ -14,24 +14,24 @@ from onnxpress.graph.tensors import ALL, Chunked
 from onnxpress.quantization.grid import floats
 from onnxpress.runtime.tensors import Array
 
-_HARMLESS_SPREAD = 8.0  # between the largest input's weights and the smallest's; it costs the smallest three bits
+_HARMLESS_SPREAD = 8.0  # the ratio of the largest row peak to the smallest; it costs the smallest row three bits
 _MOST_DOUBLINGS = 60  # a row that is smaller still is dead, and its factor could underflow
 
 
 def input_factors(matrix: Chunked, channel_axis: int) -> Array | None:
-    """A factor for each position within a channel, or None if their weights are of about one size."""
+    """Return a smoothing factor for each input feature, or None if their weights are already of similar size."""
     depth, channels = (matrix.height, matrix.width) if channel_axis else (matrix.width, matrix.height)
     peaks, _ = _measure(matrix, channel_axis, depth, None)
     if not np.isfinite(peaks).all() or _is_even(peaks):  # rounding refuses a weight that is not finite
         return None
-    # One large channel would set every input's peak, so measure the channels, and then the inputs against those.
+    # One large output channel would set every input's peak, so normalize the channels before measuring the inputs.
     loudness, peaks = np.zeros(channels), _nonzero(peaks)
     for inputs, outputs, sizes in _bands(matrix, channel_axis):
         loudness[outputs] += (sizes / peaks[inputs, None]).sum(0, dtype=np.float64)
     peaks, sums = _measure(matrix, channel_axis, depth, _nonzero((loudness / loudness.max()).astype(np.float32)))
     if _is_even(peaks):
         return None
-    # A row moves only as far as its peak and its sum agree. Shrinking it for one outlier would coarsen all the rest.
+    # Rescale a row only as far as its peak and its sum agree. Shrinking it for one outlier would coarsen the rest.
     doublings = np.rint(np.median([_doublings(peaks), _doublings(sums), np.zeros(depth)], axis=0))
     doublings[np.abs(doublings) <= 1] = 0
     factors: Array = np.exp2(np.clip(doublings, -_MOST_DOUBLINGS, _MOST_DOUBLINGS)).astype(np.float32)
@@ -39,21 +39,21 @@ def input_factors(matrix: Chunked, channel_axis: int) -> Array | None:
 
 
 def _doublings(sizes: Array) -> Array:
-    """How often the median size must be doubled to reach each one."""
+    """Return log2 of each size over the median size, and 0 for a size of zero."""
     usual = np.median(sizes[sizes > 0])
     doublings: Array = np.log2(np.where(sizes > 0, sizes, usual)) - np.log2(usual)
     return doublings
 
 
 def _bands(matrix: Chunked, channel_axis: int) -> Iterator[tuple[slice, slice, Array]]:
-    """Which inputs and channels each band holds, and its magnitudes with one input a row."""
+    """Yield each band's range of inputs, its range of channels, and its magnitudes as [inputs, channels]."""
     for rows in matrix.bands():
         sizes = np.abs(floats(matrix, rows))
         yield (rows, ALL, sizes) if channel_axis else (ALL, rows, sizes.T)
 
 
 def _measure(matrix: Chunked, channel_axis: int, depth: int, loudness: Array | None) -> tuple[Array, Array]:
-    """The largest magnitude among each input's weights, and their sum."""
+    """Return the maximum and the sum of each input's weight magnitudes, with each channel divided by `loudness`."""
     peaks, sums = np.zeros(depth, np.float32), np.zeros(depth)
     for inputs, outputs, sizes in _bands(matrix, channel_axis):
         relative = sizes if loudness is None else sizes / loudness[outputs]

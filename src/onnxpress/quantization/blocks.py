@@ -1,4 +1,4 @@
-"""Four or eight bits a value, with one scale for each short block of a channel, laid out as MatMulNBits reads it."""
+"""Blockwise quantization: four or eight bits a value and one scale per block, in MatMulNBits' layout."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from onnxpress.graph.tensors import BAND_VALUES, Chunked, Computation, Computed,
 from onnxpress.quantization.grid import SMALLEST_SCALE, Encoded, Grid, Rounded, floats, require_finite
 from onnxpress.runtime.tensors import Array
 
-# At four bits it pays to clip a block's extreme a little, or to leave it room. These are the stretches tried.
+# At four bits it pays to clip a block's extreme a little, or to leave it room. These divisors of the scale are tried.
 _SYMMETRIC_STRETCHES = (1.0, 0.87, 0.94, 1.05, 1.11, 1.19, -0.87, -0.94)
 _ASYMMETRIC_STRETCHES = (1.0, 0.96, 1.04, 1.08, 1.13, 1.2)
 
@@ -25,7 +25,7 @@ class BlockFormat:
     symmetric: bool = True  # the zero point is the middle of the range, and is not stored
     scale_dtype: ir.DataType = ir.DataType.FLOAT
     blocks_multiple: int = 1  # pad each channel to a multiple of this many blocks
-    signed: bool = False  # symmetric values are in two's complement, not offset by the middle
+    signed: bool = False  # symmetric values are in two's complement, not offset by the midpoint
 
     @property
     def middle(self) -> int:
@@ -39,7 +39,7 @@ class BlockFormat:
         return -(-width // (self.size * self.blocks_multiple)) * self.blocks_multiple
 
     def round(self, values: Array, name: str) -> Rounded:
-        """Round a band with one channel a row. The steps are padded to whole blocks."""
+        """Quantize `values`, which have one channel per row. The integers are padded to whole blocks."""
         height, count = len(values), self.block_count(values.shape[1])
         # With a block down each column, NumPy reduces many blocks at a time instead of a few values.
         if count * self.size != values.shape[1]:
@@ -52,7 +52,7 @@ class BlockFormat:
         return Rounded(steps.T.reshape(height, -1), grid)
 
     def pack(self, rounded: Rounded) -> list[Array]:
-        """The packed quantized values, the scales and any zero points of a band."""
+        """Return the packed integers, the scales and any zero points, as they are stored."""
         scale, zero = rounded.grid.scale, rounded.grid.zero
         offset = self.middle if zero is None else zero.astype(np.int16)[..., None]
         codes = (rounded.steps.reshape(*scale.shape, self.size) + offset).astype(np.uint8)
@@ -62,7 +62,7 @@ class BlockFormat:
         return stored if zero is None else [*stored, self._squeeze(zero.astype(np.uint8))]
 
     def encode(self, matrix: Chunked, name: str) -> Encoded:
-        """`matrix`, which has one channel a row, in this format. Nothing is read until the result is."""
+        """Quantize `matrix`, which has one channel per row, lazily: nothing is read until the result is."""
 
         def compute(rows: slice) -> Sequence[Array]:
             values = floats(matrix, rows)
@@ -92,7 +92,7 @@ class BlockFormat:
         return packed
 
     def _search(self, columns: Array, name: str) -> tuple[Array, Array | None]:
-        """For each block, the grid with the least squared error among a few."""
+        """Return each block's scale and zero point. At four bits, pick the candidate with the least squared error."""
         low, high = columns.min(0, initial=0), columns.max(0, initial=0)
         require_finite(high / 2 - low / 2, name)
         candidates = self._candidates(low, high)
@@ -100,7 +100,7 @@ class BlockFormat:
         best_fit, steps = np.zeros_like(low), np.empty_like(columns)
         for scale, zero in candidates if self.bits == 4 else ():
             self._steps(columns, scale, zero, steps)
-            # For given steps the best scale is x.q / q.q, and it takes (x.q)^2 / q.q off the squared error.
+            # For given integers q the best scale is x.q / q.q, which takes (x.q)^2 / q.q off the squared error.
             overlap = np.einsum("ij,ij->j", columns, steps)
             energy = np.maximum(np.einsum("ij,ij->j", steps, steps), 1)
             fit = np.abs(overlap) / np.sqrt(energy)
@@ -132,7 +132,7 @@ class BlockFormat:
         return out
 
     def _storable(self, scale: Array, name: str) -> Array:
-        """The scale rounded to its storage type, so that values are quantized with exactly the scale that is stored."""
+        """Round the scale to its storage type, so that values are quantized with exactly the scale that is stored."""
         if self.scale_dtype != ir.DataType.FLOAT16:
             return _nonzero(scale)
         if np.abs(scale).max() * self.top > np.finfo(np.float16).max:

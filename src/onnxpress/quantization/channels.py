@@ -1,4 +1,4 @@
-"""Eight bits a value, with one scale for each channel or for the whole tensor."""
+"""Eight-bit quantization with one scale per channel or per tensor."""
 
 from __future__ import annotations
 
@@ -22,16 +22,16 @@ _PAIR_REACH = np.float32(PAIR_LIMIT - 0.01)
 
 @dataclass(frozen=True)
 class ChannelFormat:
-    symmetric: bool = True  # int8 about zero; else uint8 with a zero point
+    symmetric: bool = True  # int8 with zero point 0; else uint8 with a stored zero point
     per_tensor: bool = False
-    bounded_pairs: bool = False  # for the integer kernel
+    bounded_pairs: bool = False  # keep neighbouring weights' sums within PAIR_LIMIT, for the integer kernel
 
     @property
     def dtype(self) -> ir.DataType:
         return ir.DataType.INT8 if self.symmetric else ir.DataType.UINT8
 
     def extremes(self, values: Array, channel_axis: int) -> tuple[Array, Array]:
-        """The range that each channel's grid must cover."""
+        """Return the minimum and maximum that each channel's quantization range must cover."""
         along = 1 - channel_axis
         low, high = values.min(along, initial=0), values.max(along, initial=0)
         if self.bounded_pairs and self.symmetric and values.shape[along] > 1:
@@ -60,7 +60,7 @@ class ChannelFormat:
         return codes
 
     def encode(self, matrix: Chunked, channel_axis: int, name: str) -> Encoded:
-        """`matrix` in this format and in its own shape. Nothing is read until the result is."""
+        """Quantize `matrix` lazily, keeping its shape: nothing is read until the result is."""
         if channel_axis == 0 and not self.per_tensor:
             return self._encode_in_one_pass(matrix, name)
         grid = _once(functools.partial(self._measure, matrix, channel_axis, name))

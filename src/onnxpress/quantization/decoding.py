@@ -19,7 +19,7 @@ def as_type(build: Builder, value: ir.Value, have: ir.DataType, want: ir.DataTyp
 
 
 def dequantize(build: Builder, codes: ir.Value, scale: ir.Value, zero: ir.Value | None, axis: int) -> ir.Value:
-    """DequantizeLinear with a scale for each index of `axis`, or one for all."""
+    """Build a DequantizeLinear with per-channel scales along `axis`, or with one scale."""
 
     def local(value: ir.Value | None) -> ir.Value | None:
         # ONNX Runtime fails to load if it fuses this node with a MatMul while its inputs belong to an outer graph.
@@ -32,7 +32,7 @@ def dequantize(build: Builder, codes: ir.Value, scale: ir.Value, zero: ir.Value 
 
 
 def decode_rows(build: Builder, store: Store, channel_axis: int, ids: ir.Value | None) -> ir.Value:
-    """The channels numbered `ids` (all, if None) in fp32, with their values along the last axis."""
+    """Dequantize the channels `ids`, or all if None, to fp32, with each channel's values along the last axis."""
     stored, format = store.stored(channel_axis), store.format
 
     def rows(value: ir.Value) -> ir.Value:
@@ -77,9 +77,9 @@ def _unpack(build: Builder, packed: ir.Value, format: BlockFormat) -> ir.Value:
 
 
 def decode_whole(build: Builder, store: Store, channel_axis: int, at_load: bool) -> ir.Value:
-    """The weight in fp32, in the shape it was stored in.
+    """Dequantize a whole weight to fp32, in its original shape.
 
-    ONNX Runtime folds Cast and Mul into a float weight as it loads, and runs DequantizeLinear on every call.
+    With `at_load`, use Cast and Mul, which ONNX Runtime folds once as it loads. DequantizeLinear runs on every call.
     """
     stored, dims = store.stored(channel_axis), store.matrix.dims
     if isinstance(store.format, BlockFormat):

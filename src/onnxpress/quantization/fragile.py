@@ -1,7 +1,7 @@
-"""Find, from the graph's structure alone, the nodes that neither eight bits nor fp16 can compute.
+"""Find, from the graph's structure alone, the nodes that need fp32: power spectra and position angles.
 
 A power spectrum spans more than 100 dB, and a logarithm then makes its quietest bins count as much as its largest.
-An angle made from a position runs to thousands of radians, and must still be right to a small part of one.
+An angle made from a position runs to thousands of radians, and must still be accurate to a fraction of a radian.
 """
 
 from __future__ import annotations
@@ -22,14 +22,14 @@ _LINEAR = frozenset({"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose"}) | {
 _LAYERS = _LINEAR | {"LSTM", "GRU", "RNN", "MatMulInteger"}
 _LAYERS |= {f"{MICROSOFT}.{name}" for name in ("MatMulNBits", "MatMulIntegerToFloat", "Attention")}
 _MOVING = RESHAPES | {"Identity", "Cast", "Transpose", "Slice", "Split", "Gather", "Concat", "Pad", "Expand", "Tile"}
-# What is done to a spectrum on its way into a filter bank, and from there into a logarithm.
+# Operators that may lie between a spectrum and a filter bank, or between the filter bank and a logarithm.
 _SCALING = _MOVING | {"Add", "Sum", "Mul", "Div", "Pow", "Sqrt", "Abs", "Max", "Min", "Clip", "Where"}
 _WHOLE = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.BOOL)
 _FRONT_END_LAYERS = 3  # resampling, pre-emphasis and the Fourier transform may each be a convolution
 
 
 def find_fragile(model: ir.Model) -> dict[ir.Node, str]:
-    """The nodes that must stay as they are, each with the reason. Types must have been filled in."""
+    """Map each node that must stay in fp32 to the reason. Element types must have been filled in."""
     nodes = list(model.graph.all_nodes())
     flow = _Flow(nodes)
     # After more than one layer, a sine is a network's activation function, and its argument is small.
@@ -45,7 +45,7 @@ def find_fragile(model: ir.Model) -> dict[ir.Node, str]:
 
 
 class _Flow:
-    """What one pass in the graph's order can tell about each value."""
+    """A data-flow analysis of each value: whether it is constant, a square or a sum of squares, and its layer depth."""
 
     def __init__(self, nodes: Iterable[ir.Node]) -> None:
         self.squares: set[ir.Value] = set()
@@ -56,7 +56,7 @@ class _Flow:
             self._visit(node)
 
     def layers(self, value: ir.Value) -> int:
-        """The most layers that lie between `value` and an input or an integer."""
+        """Return the most layers on any path to `value` from a graph input or an integer tensor."""
         return self._layers.get(value, 0)
 
     def is_fixed(self, value: ir.Value) -> bool:
@@ -70,7 +70,7 @@ class _Flow:
         depth = max(map(self.layers, changing), default=0) + (operator in _LAYERS)
         self._layers.update(dict.fromkeys(node.outputs, depth))
         if not changing:
-            # A constant is still one when it is shaped to the batch, but not when token ids choose its rows.
+            # A constant stays constant when it is reshaped or broadcast, but not when token ids choose its rows.
             deciding = operands(node)[:1] if operator in (*RESHAPES, "Expand", "Tile") else operands(node)
             if all(map(self.is_fixed, deciding)) and not any(subgraphs(node)):
                 self._fixed.update(node.outputs)
@@ -104,7 +104,7 @@ def _is_square(node: ir.Node) -> bool:
 
 
 def _is_filter_bank(node: ir.Node, flow: _Flow) -> bool:
-    """A constant matrix that is given a sum of squares, or that has no negative entry and ends in a logarithm."""
+    """Whether `node` applies a constant matrix to a sum of squares, or a non-negative one ahead of a logarithm."""
     sides = operands(node)[:2]
     filters = [value for value in sides if flow.is_fixed(value)]
     if kind(node) not in _LINEAR or len(filters) != 1:
@@ -138,7 +138,7 @@ def _is_never_negative(value: ir.Value) -> bool:
 
 
 def _makers(ends: Iterable[ir.Value], goes_on: Callable[[ir.Value], bool], flow: _Flow) -> set[ir.Node]:
-    """The nodes that compute `ends`, and their constants. The walk passes through the values that `goes_on` allows."""
+    """Find the nodes that compute `ends`, going back through constants and the values that `goes_on` accepts."""
     found: set[ir.Node] = set()
     pending = list(ends)
     while pending:

@@ -19,12 +19,12 @@ class Grid:
     """The scale and zero point of each channel or block: a quantized value q stands for `(q - zero) * scale`."""
 
     scale: Array
-    zero: Array | None  # None where the format fixes it
+    zero: Array | None  # None if the format is symmetric
 
 
 @dataclass(frozen=True)
 class Rounded:
-    """A weight that calibration has already quantized: one channel a row, with the zero point subtracted."""
+    """A weight that is already quantized, with one channel per row and the zero point subtracted."""
 
     steps: Array
     grid: Grid

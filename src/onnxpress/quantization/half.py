@@ -1,4 +1,4 @@
-"""Convert a graph to fp16. Inputs and outputs keep their types, except for a key/value cache that we added."""
+"""Convert a graph to fp16. Inputs and outputs keep their types, except for a key/value cache added by onnxpress."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _SEEN_THROUGH = (*ELEMENTWISE, "Dropout", "Transpose")
 
 
 def to_half(model: ir.Model, settings: Settings, overflowing: Iterable[str] = ()) -> dict[str, str]:
-    """Convert what is safe to fp16, if the precision asks for it. Returns why each other weight stays in fp32."""
+    """Convert what is safe to fp16, if the precision asks for it. Return the reason for each weight kept in fp32."""
     if not settings.precision.half:
         return {}
     fill_dtypes(model)
@@ -79,7 +79,7 @@ def _shield_norm(build: Builder, value: ir.Value) -> None:
     cast = made_by(value, "Cast")
     readers = [(node, index) for node, index in value.uses() if node.graph is build.graph]
     if cast and operand(cast, 0).dtype == HALF and any(kind(node) == "Sub" for node, _ in readers):
-        copy = build.op("Sum", value)  # it would remove an Identity first
+        copy = build.op("Sum", value)  # the runtime would remove an Identity before fusing
         for node, index in readers:
             node.replace_input_with(index, copy)
 
@@ -116,7 +116,7 @@ def _store_in_half(value: ir.Value) -> None:
 
 
 def narrow_ports(model: ir.Model, pairs: Sequence[tuple[ir.Value, ir.Value]]) -> None:
-    """Turn each input and output to fp16 if that is all they are used as. A cache is then not cast at every step."""
+    """Make each input/output pair fp16 if it is only cast to and from fp16, so a cache is not cast at every step."""
     for given, result in pairs:
         readers, widening = given.consumers(), made_by(result, "Cast")
         is_narrowed = all(kind(node) == "Shape" or attribute(node, "to") == HALF for node in readers)

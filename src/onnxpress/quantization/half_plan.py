@@ -1,8 +1,8 @@
-"""Decide what can compute in fp16.
+"""Decide which nodes can run in fp16.
 
 Half precision starts where the weights are, at matmuls, convolutions and embeddings, and flows on through operators
 that cannot blow a value up. Anything else (sums, powers, exponentials, ranges, rounding) stays in fp32, and so does
-all that follows it as far as the next weight. That keeps a norm's statistics in fp32 however they are spelled.
+all that follows it as far as the next weight. That keeps a norm's statistics in fp32 however it is decomposed.
 """
 
 from __future__ import annotations
@@ -46,13 +46,13 @@ _SAFE = _HEAVY | _MOVING | _ARITHMETIC | _BOUNDED
 
 @dataclass
 class HalfPlan:
-    nodes: dict[ir.Node, tuple[list[int], list[int]]] = field(default_factory=dict)  # which inputs and outputs turn
+    nodes: dict[ir.Node, tuple[list[int], list[int]]] = field(default_factory=dict)  # (input, output) indices
     masks: set[ir.Value] = field(default_factory=set)  # constants to clamp
     reasons: dict[str, str] = field(default_factory=dict)  # why a weight stays in fp32
 
 
 def plan_half(model: ir.Model, filter: Filter, overflowing: Iterable[str] = ()) -> HalfPlan:
-    """`overflowing` names values that were seen to be too large for fp16."""
+    """Choose the nodes to run in fp16. `overflowing` names the values that were measured as too large for fp16."""
     plan, too_large = HalfPlan(masks=set(_mask_constants(model))), set(overflowing)
     half: set[ir.Value] = set()
     harmless = _reach(plan.masks, _MOVING | _ARITHMETIC)  # values derived from masks, for which either type will do
@@ -79,7 +79,7 @@ def plan_half(model: ir.Model, filter: Filter, overflowing: Iterable[str] = ()) 
         if not starts and not flows:
             continue
         names = [node.name or "", node.op_type, *(value.name or "" for value in constants)]
-        if kind(node) in _REARRANGING:  # it goes with the nodes that use the weight
+        if kind(node) in _REARRANGING:  # a weight's view is filtered like the nodes that use the weight
             names += [name for value in weights for name in aliases[value]]
         reason = filter.objection(names) or fragile.get(node)
         if any(value.name in too_large for value in (*inputs, *outputs)):
@@ -96,7 +96,7 @@ def plan_half(model: ir.Model, filter: Filter, overflowing: Iterable[str] = ()) 
 
 
 def _float_slots(node: ir.Node, version: int) -> tuple[list[int], list[int]] | None:
-    """The inputs and outputs that would turn to fp16 together, if this is an fp32 node that may."""
+    """Return the indices of the inputs and outputs that must become fp16 together, or None if the node cannot."""
     if kind(node) not in _SAFE or not node.outputs or node.outputs[0].dtype != ir.DataType.FLOAT:
         return None
     present = [(index, value) for index, value in enumerate(node.inputs) if value is not None]
@@ -107,7 +107,7 @@ def _float_slots(node: ir.Node, version: int) -> tuple[list[int], list[int]] | N
         outputs = [index for index in float_outputs(node) if node.outputs[index].name]
         return [index for index, value in present if value.dtype == ir.DataType.FLOAT], outputs
     variables = {found.of_output(0)}
-    if kind(node) in ("Attention", "RMSNormalization"):  # these name one type twice
+    if kind(node) in ("Attention", "RMSNormalization"):  # their schemas have several float type variables
         variables |= {found.of_input(index) for index, value in present if value.dtype == ir.DataType.FLOAT}
     if not all("tensor(float16)" in found.allowed[variable] for variable in variables):
         return None
@@ -124,7 +124,7 @@ def _constant_behind(value: ir.Value) -> ir.Value | None:
 
 
 def _misfit(value: ir.Value) -> str | None:
-    """Why a constant's values do not fit fp16, if they do not."""
+    """Return the reason that a constant's values do not fit fp16, or None if they fit."""
     stored = stored_tensor(value)
     assert stored is not None
     tensor, largest = chunked(stored), 0.0
@@ -140,7 +140,7 @@ def _misfit(value: ir.Value) -> str | None:
 
 
 def _mask_constants(model: ir.Model) -> Iterable[ir.Value]:
-    """Hugely negative constants that end in a softmax."""
+    """Yield the attention mask constants: those too negative for fp16 that flow into a softmax or attention."""
     for value in model.graph.initializers.values():
         values = constant(value) if value.dtype == ir.DataType.FLOAT else None
         if values is not None and values.size and values.min() < -_LARGEST and values.max() <= 1:

@@ -15,7 +15,7 @@ from onnxpress.quantization.sites import MIN_VALUES, Role, Weight
 from onnxpress.results import WeightReport
 from onnxpress.runtime.tensors import Array
 
-# A classifier's few columns, or a table of token types: quantizing them saves nothing, and every answer feels it.
+# Quantizing a classifier's few columns or a token type table saves almost nothing, and affects every output.
 _NARROW, _NARROW_MAX_VALUES = 32, 1 << 16
 
 
@@ -23,7 +23,7 @@ _NARROW, _NARROW_MAX_VALUES = 32, 1 << 16
 class Activations:
     """How the input of an integer matmul is quantized to uint8."""
 
-    zero_point: int = 128  # stands for 0.0; lower where the input is mostly positive
+    zero_point: int = 128  # the integer that represents 0.0; lower where the input is mostly positive
     lowest: float | None = None  # the input never goes below this, so a token's scale needs only its maximum
     static_scale: float | None = None  # None gives each token a scale of its own
 
@@ -39,19 +39,19 @@ class Range:
 @dataclass(frozen=True)
 class Choice:
     scheme: str | None  # None leaves the weight in float
-    reason: str = ""  # why that is not the scheme asked for
-    # What calibration adds:
+    reason: str = ""  # why `scheme` differs from the requested one
+    # Calibration sets the fields below.
     activations: Activations | None = None
     rounded: Rounded | None = None
     bias_shift: Array | None = None  # bias correction: cancels the mean rounding error
-    ranges: Mapping[str, Range] = field(default_factory=dict)  # of the values around a static convolution, by name
+    ranges: Mapping[str, Range] = field(default_factory=dict)  # activation ranges for static int8, by value name
 
 
 Plan = dict[str, Choice]  # by the weight's name
 
 
 def plain_plan(weights: Sequence[Weight], settings: Settings) -> Plan:
-    """The plan without calibration."""
+    """Choose each weight's scheme without calibration."""
     return {weight.name: _choose(weight, settings) for weight in weights}
 
 
@@ -88,7 +88,7 @@ def _choose(weight: Weight, settings: Settings) -> Choice:
 
 
 def in_blocks(weight: Weight, scheme: str | None, settings: Settings) -> bool:
-    """Whether each short block of a channel has a scale of its own."""
+    """Whether `weight` is quantized blockwise, and not per channel or per tensor."""
     if scheme != "int8-weights":
         return scheme == "int4"
     if settings.asked_granularity is None:
@@ -97,7 +97,7 @@ def in_blocks(weight: Weight, scheme: str | None, settings: Settings) -> bool:
 
 
 def _least_size(weight: Weight, choice: Choice, settings: Settings) -> int:
-    """The bytes of quantized values and scales, with the padding that blocks need."""
+    """Return a lower bound on the bytes of the quantized values and scales, including block padding."""
     matrix, size = weight.matrix, 0
     for axis in {site.channel_axis for site in weight.sites}:
         channels, depth = (matrix.width, matrix.height) if axis else (matrix.height, matrix.width)
@@ -112,7 +112,7 @@ def _least_size(weight: Weight, choice: Choice, settings: Settings) -> int:
 def report_weights(
     weights: Sequence[Weight], plan: Plan, settings: Settings, stayed_wide: dict[str, str]
 ) -> tuple[WeightReport, ...]:
-    """`weights` are those that `plan` was made for, in the graph that it has since been applied to."""
+    """Report how each weight is stored. `weights` are those that `plan` was made for and has been applied to."""
     reports = []
     for weight in weights:
         choice, tensor = plan[weight.name], weight.value.const_value

@@ -1,4 +1,4 @@
-"""Static int8 for convolutions: wrap each step of the QDQ region in QuantizeLinear and DequantizeLinear.
+"""Static int8 for convolutions: wrap each operator of the QDQ region in DequantizeLinear and QuantizeLinear.
 
 Runtimes fuse each such triple into one integer kernel. The ranges come from calibration, so only tuning can choose
 this.
@@ -21,7 +21,7 @@ from onnxpress.runtime.tensors import Array
 _COMPUTING = ELEMENTWISE - {"Identity", "Cast"}
 
 STATIC = "int8-static"
-_LARGEST_BIAS = 2.0**30  # the other half of int32 is for the sum
+_LARGEST_BIAS = 2.0**30  # the other half of int32's range is for the accumulated products
 _SMALLEST_BIAS_SCALE = 1e-30
 
 
@@ -48,7 +48,7 @@ def insert_qdq(build: Builder, plan: Plan) -> None:
         if step.node in nodes:
             convolution = Convolution(step.node)
             store_constants(build, convolution, chosen[convolution.name], given.scale)
-        elif kind(step.node) == "ReduceMean":  # only the other spelling has an integer kernel
+        elif kind(step.node) == "ReduceMean":  # only GlobalAveragePool has an integer kernel
             step.node.op_type = "GlobalAveragePool"
             step.node.attributes.clear()
             step.node.resize_inputs(1)
@@ -85,8 +85,8 @@ def _leave_region(build: Builder, value: ir.Value, quantized: _Quantized) -> Non
             node.replace_input_with(index, quantized.integers)
         elif kind(node) in _COMPUTING:
             node.replace_input_with(index, _dequantize(build, quantized))
-    # Finding a float layer between DequantizeLinear and QuantizeLinear, ONNX Runtime would round its weights itself,
-    # with one scale for them all. It looks through pools and reshapes for that, but not through arithmetic.
+    # If a float layer lies between DequantizeLinear and QuantizeLinear, ONNX Runtime quantizes its weights itself,
+    # per tensor. It looks through pools and reshapes for that pattern, but not through arithmetic, so use Cast and Mul.
     steps = build.cast(quantized.integers, ir.DataType.FLOAT)
     steps = build.op("Sub", steps, float(quantized.range.zero_point)) if quantized.range.zero_point else steps
     decoded = build.op("Mul", steps, quantized.range.scale)
@@ -96,7 +96,7 @@ def _leave_region(build: Builder, value: ir.Value, quantized: _Quantized) -> Non
 
 
 def kernel_format(convolution: Convolution) -> ChannelFormat:
-    """Bounds pairs of weights, since ONNX Runtime's AVX2 kernels add rows 2k and 2k + 1 of `kernel_matrix` in 16 bits.
+    """Return a format with bounded pairs, since AVX2 kernels add rows 2k and 2k + 1 of `kernel_matrix` in 16 bits.
 
     Depthwise kernels add in 32 bits, and need no bound.
     """
@@ -104,7 +104,7 @@ def kernel_format(convolution: Convolution) -> ChannelFormat:
 
 
 def kernel_matrix(convolution: Convolution) -> Array:
-    """[taps * input channels of one group, output channels]"""
+    """Return the kernel as a matrix of shape [kernel positions * input channels per group, output channels]."""
     kernel = convolution.kernel
     return np.ascontiguousarray(kernel.read().reshape(*kernel.dims[:2], -1).T).reshape(-1, kernel.height)
 

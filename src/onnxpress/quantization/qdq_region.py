@@ -19,12 +19,12 @@ _PICKING = ("MaxPool", "Resize", "Slice", "Split")
 
 @dataclass(frozen=True)
 class QdqStep:
-    """One operator in the region. Quantizing its result does the work of the Relu or Clip that follows."""
+    """One operator in the region, with any Relu or Clip after it that quantizing its result can replace."""
 
     node: ir.Node
     inputs: tuple[ir.Value, ...]  # the node's leading inputs, which are quantized
     clamps: tuple[ir.Node, ...] = ()
-    ceiling: float = math.inf  # the clamps leave everything from 0 to this alone
+    ceiling: float = math.inf  # the clamps leave values from 0 to this unchanged
 
     @property
     def outputs(self) -> tuple[ir.Value, ...]:
@@ -36,7 +36,7 @@ class QdqStep:
 
 
 def find_qdq_region(model: ir.Model, convolutions: Collection[ir.Node]) -> list[QdqStep]:
-    """`convolutions` and the operators between them that can run on quantized values, in order."""
+    """Return `convolutions` and the operators between them that can run on quantized values, in graph order."""
     shapes = Shapes(model)
     needed = {operand(node, 0) for node in convolutions}
     quantized, possible = set(needed), []
@@ -45,7 +45,7 @@ def find_qdq_region(model: ir.Model, convolutions: Collection[ir.Node]) -> list[
         if inputs and quantized.issuperset(inputs):
             possible.append(QdqStep(node, inputs) if kind(node) in _PICKING else _with_clamps(node, inputs))
             quantized.update(possible[-1].outputs)
-    # What leads to no further convolution stays in float, and is rounded once less.
+    # An operator that leads to no further convolution stays in float, which saves one rounding.
     steps = []
     for step in reversed(possible):
         if step.node in convolutions or needed.intersection(step.outputs):
@@ -62,7 +62,7 @@ def is_global_pool(node: ir.Node, shapes: Shapes) -> bool:
 
 
 def ceiling_of(node: ir.Node) -> float | None:
-    """For a Relu or a Clip from zero, the most that it lets through."""
+    """Return the upper bound of a Relu, which is infinity, or of a Clip from zero. Return None for other nodes."""
     if kind(node) == "Clip" and scalar(optional(node, 1)) == 0:
         top = math.inf if optional(node, 2) is None else scalar(node.inputs[2])
         return top if top is not None and top > 0 else None
@@ -72,7 +72,7 @@ def ceiling_of(node: ir.Node) -> float | None:
 def _quantized_inputs(node: ir.Node, shapes: Shapes) -> tuple[ir.Value, ...]:
     if kind(node) == "Resize" and attribute(node, "mode", "nearest") != "nearest":
         return ()
-    if attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":  # it fills in a value of its own
+    if attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":  # it adds an extrapolation value
         return ()
     if kind(node) == "MaxPool" and len(node.outputs) > 1:
         return ()

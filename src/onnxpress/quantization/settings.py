@@ -1,4 +1,4 @@
-"""What the user asked of the quantizer, checked once."""
+"""The user's quantization settings, validated when they are created."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ DEFAULT_BLOCK_SIZE = 32
 
 @dataclass(frozen=True)
 class Filter:
-    """Patterns are shell-style, and match a weight's name, a node's name or an operator."""
+    """Include and exclude patterns. They are shell-style, and match a weight's name, a node's name or an operator."""
 
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
 
     def objection(self, names: Iterable[str]) -> str | None:
-        """Why something known by any of `names` must be left alone, if it must."""
+        """Return the reason that a weight or node with any of `names` must not be quantized, or None if it may be."""
         names = tuple(names)
         for pattern in self.exclude:
             if _matches(pattern, names):
@@ -58,7 +58,7 @@ class Settings:
     symmetric: bool = True
     filter: Filter = Filter()
     is_measured: bool = False  # the file will be tested on real inputs, so kernels may round its activations
-    independent_rows: bool = False  # a task vouches that no row of a batch affects another
+    independent_rows: bool = False  # the task guarantees that no row of a batch affects another
 
     def __post_init__(self) -> None:
         if self.granularity not in (None, *GRANULARITIES):

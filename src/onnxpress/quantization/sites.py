@@ -19,8 +19,8 @@ MIN_VALUES = 1024  # anything smaller is a bias, a norm or a constant
 CODES = (ir.DataType.INT8, ir.DataType.UINT8)
 _CONVOLUTIONS = ("Conv", "ConvTranspose", f"{MICROSOFT}.FusedConv")
 VIEWS = RESHAPES | {"Transpose", "Slice", "Split"}  # a weight may pass through these on its way to a layer
-_SHORTEST_ROW = 32  # that is worth a scale of its own
-# Other inputs that hold a weight, and whether its output channels run along its last axis.
+_SHORTEST_ROW = 32  # the fewest values that are worth a scale of their own
+# Maps other (operator, input index) pairs that take a weight to whether its output channels are on the last axis.
 _OTHER_WEIGHTS = {
     **{(name, index): False for name in ("LSTM", "GRU", "RNN") for index in (1, 2)},
     **{(f"{MICROSOFT}.EmbedLayerNormalization", index): False for index in (2, 3, 4)},
@@ -64,7 +64,7 @@ class Site:
 class Weight:
     value: ir.Value
     sites: tuple[Site, ...]
-    other_readers: tuple[str, ...]  # operators that need it as it is
+    other_readers: tuple[str, ...]  # operators that need the weight unquantized
     fragility: str | None  # why a node that reads it must stay in float
 
     @property
@@ -77,7 +77,7 @@ class Weight:
 
     @property
     def matrix(self) -> Chunked:
-        """The weight with its channels as rows or columns."""
+        """The weight viewed as a matrix, with its output channels as rows or columns."""
         tensor, known = self.tensor, [kind(site.node) for site in self.sites if site.shows_channels]
         if len(tensor.dims) == 2 or (known and set(known) <= {*_CONVOLUTIONS, "Gather"}):
             return tensor
@@ -86,7 +86,7 @@ class Weight:
 
     @property
     def names(self) -> list[str]:
-        """All that a user's pattern may call it."""
+        """The names that an include or exclude pattern can match for this weight."""
         return [self.name, *(name for site in self.sites for name in (site.node.name or "", site.node.op_type))]
 
     def has(self, role: Role) -> bool:
@@ -94,7 +94,7 @@ class Weight:
 
     @property
     def scales_a_table(self) -> bool:
-        """Whether its rows are looked up along with those of a quantized table, as that table's scales are."""
+        """Whether this weight holds the scales of a quantized embedding table, judging by lookups with the same ids."""
         for site in self.sites:
             for node in operand(site.node, 1).consumers() if site.role is Role.LOOKUP else ():
                 codes = stored_tensor(node.inputs[0]) if kind(node) == "Gather" else None
@@ -104,9 +104,9 @@ class Weight:
 
 
 def find_weights(model: ir.Model) -> list[Weight]:
-    """Every constant with two axes or more and enough values to matter. Fills in missing types first.
+    """Find every constant with at least two axes and `MIN_VALUES` values. Fill in missing element types first.
 
-    A convolution's kernel matters at any size, since it is used at every position.
+    A convolution's kernel counts at any size, since it is applied at every position.
     """
     fill_dtypes(model)
     weights, fragile = [], find_fragile(model)
@@ -123,7 +123,7 @@ def find_weights(model: ir.Model) -> list[Weight]:
 
 
 def _row_length(dims: tuple[int, ...]) -> int:
-    """The size of the fewest last axes that are worth a scale, or else of all but the first."""
+    """Return the size of the fewest trailing axes that hold `_SHORTEST_ROW` values, or else of all but the first."""
     lengths = [math.prod(dims[axis:]) for axis in range(1, len(dims))]
     return min((length for length in lengths if length >= _SHORTEST_ROW), default=lengths[0])
 
@@ -156,7 +156,7 @@ def _readers(weight: ir.Value, dims: tuple[int, ...]) -> Iterator[Site | str]:
 
 
 def _ends_in_layers(view: ir.Node) -> bool:
-    """Whether all that comes of a view is used as a layer's weight."""
+    """Whether every use of the view's outputs is as a layer's weight."""
     pending = list(view.outputs)
     while pending:
         value = pending.pop()

@@ -1,4 +1,4 @@
-"""One weight's quantized tensors in the graph. However many places read it, each format is stored once."""
+"""Add one weight's quantized tensors to the graph, once per channel axis however many nodes read the weight."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Store:
         self._build = build
         self._stored: dict[int, Stored] = {}
         axes = {site.channel_axis for site in weight.sites} if balance else ()
-        self.factors: dict[int, Array] = {  # by channel axis: what the input must be multiplied by
+        self.factors: dict[int, Array] = {  # by channel axis: the smoothing factors to multiply the input by
             axis: factors for axis in axes if (factors := input_factors(self.matrix, axis)) is not None
         }
         self._stored_factors: dict[int, ir.Value] = {}
@@ -43,7 +43,7 @@ class Store:
         self.format = format
 
     def depth(self, channel_axis: int) -> int:
-        """How many values a channel has."""
+        """Return the number of values in one output channel."""
         return self.matrix.height if channel_axis else self.matrix.width
 
     def channels(self, channel_axis: int) -> int:
@@ -67,7 +67,7 @@ class Store:
         return self._stored[channel_axis]
 
     def times_factors(self, build: Builder, value: ir.Value, channel_axis: int, shape: Sequence[int] = ()) -> ir.Value:
-        """Undo the balancing of the weight's inputs, on a matmul's input or on decoded values, in fp32.
+        """Multiply a matmul's input or dequantized weights by the factors that `balancing` divided out, in fp32.
 
         The factors run along the last axis, unless they are given another `shape`.
         """

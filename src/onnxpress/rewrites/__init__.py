@@ -1,4 +1,4 @@
-"""Graph rewrites that change no answer, one to a file, and the lowering that follows them."""
+"""Graph rewrites that preserve a model's outputs, and the lowering to a target's operators that follows them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from onnxpress.rewrites import (
     shared_prefixes,
 )
 
-# Each in the order they run. The first kind leaves one plain form of the graph, on which lossy steps can work.
+# Rewrites run in the order listed. The first group produces one canonical form of the graph for lossy steps to work on.
 CANONICALISING = (
     cleanup.REWRITE,
     batch_norm.REWRITE,

@@ -1,7 +1,7 @@
 """Replace each attention subgraph with one Attention node.
 
-The way the heads were split and joined is not matched. The new node gets reshapes and transposes that undo whatever was
-done, and clean-up cancels each against its opposite.
+The nodes that split and join the heads are not matched. The new node is wrapped in reshapes and transposes that undo
+them, and clean-up then cancels each pair.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ def raise_attention(model: ir.Model, context: Context) -> Outcome:
 
 
 def _find(model: ir.Model) -> tuple[Shapes, list[Match | None]]:
-    """For each softmax that looks like attention, its match if it has one."""
+    """Return the graph's shapes, and a match or None for each softmax that looks like attention."""
     shapes = Shapes(model)
     return shapes, [match_at(node, shapes) for node in model.graph if kind(node) == "Softmax" and weighs_values(node)]
 
@@ -94,7 +94,7 @@ def _attend(build: Builder, match: Match, bias: Bias) -> ir.Value:
 
 
 def _take_scale(value: ir.Value) -> tuple[ir.Value, float]:
-    """`value` without the scalar that some exporters apply to the query or the key, and that scalar."""
+    """Remove the scalar factor that some exporters apply to the query or key. Return the result and the factor."""
     reader, current = None, value
     while (node := current.producer()) is not None and sole_reader(current) and len(current.uses()) == 1:
         for source in node.inputs[:2]:

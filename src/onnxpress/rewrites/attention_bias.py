@@ -1,6 +1,6 @@
-"""Combine all that is added to or filled into an attention's scores into one bias, and separate out the padding.
+"""Combine the masks and biases on an attention's scores into one additive bias, and separate out the padding mask.
 
-The hard case is a blind query: one from which every key is masked. Its result depends on how the original masks:
+The hard case is a "blind" query, for which every key is masked. Its result depends on how the original model masks:
 uniform weights after a fill, the usual weights after a small additive mask, and zeros after a guard against NaN.
 """
 
@@ -33,18 +33,18 @@ from onnxpress.rewrites.masks.padding import (
 from onnxpress.rewrites.rewrite import Context
 
 _LOWEST = float(np.finfo(np.float32).min)
-_ABSORBING = -1e12  # in fp32, adding a score to this changes nothing, so adding it is as good as filling it in
+_ABSORBING = -1e12  # in fp32 this absorbs any score added to it, so adding it equals a masked fill
 _ANYWHERE: list[Assumed] = [{}]
 
 
 @dataclass(frozen=True)
 class Bias:
     value: ir.Value | None  # broadcasts to [batch, heads, queries, keys]
-    real: ir.Value | None  # bool [batch, keys]: the other keys get no weight, and need not be computed
-    blind: ir.Value | None  # the queries whose result is zeros
-    is_causal: bool  # between real tokens, all that `value` does is hide later ones
+    real: ir.Value | None  # bool [batch, keys], false at padding, which gets no weight and can be skipped
+    blind: ir.Value | None  # true at fully masked queries whose result must be zeros
+    is_causal: bool  # among non-padding tokens, `value` is only a causal mask
     keeps_padding: bool  # `real` is None only because padded positions must keep their values
-    reach: tuple[int, int] | None = None  # as in `Attention`
+    reach: tuple[int, int] | None = None  # the sliding window; see `Attention.reach`
 
 
 class BiasMaker:
@@ -60,7 +60,7 @@ class BiasMaker:
         self._real = functools.cache(self._real_tokens)
 
     def make(self, match: Match) -> Bias | None:
-        """The match's bias, or None if that would change the result of a blind query that matters."""
+        """Build the match's bias. Return None if that would change a fully masked query's result where it matters."""
         steps, reader = self._steps[match.mix], self._reader(match.batch, match.queries, match.length)
         whole, context = _expression(reader, steps), self._context
         found = find_padding(whole, context.binary_inputs)
@@ -81,7 +81,7 @@ class BiasMaker:
         blind = None
         if match.guarded and value is not None and bounds(whole, Keys.ALL, {})[0] == -math.inf:
             blind = None if sees_a_key(_ANYWHERE) else self._all_minus_infinity(value)
-        # Keys may still be skipped if only a row without real tokens can be blind. That row is computed whole.
+        # Padded keys can still be skipped if only an all-padding row can be fully masked. That row is computed whole.
         can_skip = found is not None and not context.why_keep_padding
         if can_skip and found is not None and is_visible(whole, Keys.ALL, found.at_real_keys()):
             return Bias(value, self._real(found.is_real), blind, False, False)
@@ -152,7 +152,7 @@ def _sees_a_key(bias: Expression, is_square: bool, cases: list[Assumed]) -> bool
 
 
 def _absorbing(reader: Reader, steps: Sequence[ScoreChange]) -> list[ScoreChange] | None:
-    """The steps with fill values so low that adding them equals filling them in. None if a blind query would change."""
+    """Lower the fill values until adding them equals filling. Return None if a fully masked query would change."""
     numbers = {step.number for step in steps if isinstance(step, Fill)}
     if max(numbers, default=-math.inf) <= _ABSORBING:
         return list(steps)
@@ -165,7 +165,7 @@ def _absorbing(reader: Reader, steps: Sequence[ScoreChange]) -> list[ScoreChange
 
 
 def _only_number(value: ir.Value) -> float | None:
-    """The number that fills `value`, if one does. An image model's mask hides nothing, but is built all the same."""
+    """Return the number that fills all of `value`, if any. Image models often build a mask that is all zeros."""
     if (numbers := constant(value)) is not None:
         return float(numbers.flat[0]) if numbers.size and (numbers == numbers.flat[0]).all() else None
     node = made_by(value, "Expand", "Where")

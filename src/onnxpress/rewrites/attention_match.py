@@ -18,7 +18,7 @@ _MAX_STEPS = 6
 
 @dataclass(frozen=True)
 class Fill:
-    """`number` takes the place of each score at which the condition `value` is `when`."""
+    """A masked fill: `number` replaces each score where the condition `value` equals `when`."""
 
     value: ir.Value
     when: bool
@@ -36,7 +36,7 @@ ScoreChange = Fill | Addend
 
 @dataclass
 class Scores:
-    """What the softmax reads: a scaled matmul, and then each of `steps` in turn."""
+    """The softmax's input: a scaled matmul, followed by the masks and biases in `steps`."""
 
     matmul: ir.Node  # query @ key
     scale: float = 1.0
@@ -57,11 +57,11 @@ class Scores:
 class Match:
     scores: Scores
     mix: ir.Node  # weights @ value
-    guarded: bool  # a query whose keys are all at minus infinity gets zeros, not NaN
-    folded: bool  # there are three axes, with the heads folded into the batch
+    guarded: bool  # a query whose scores are all minus infinity gets zeros, not NaN
+    folded: bool  # the tensors have three axes, with the heads folded into the batch
     batch: Dim
     queries: Dim
-    length: Dim  # of the keys
+    length: Dim  # the number of keys
     heads: int
     size: int
     value_size: int
@@ -79,7 +79,7 @@ def weighs_values(softmax: ir.Node) -> bool:
 
 
 def _mixing(softmax: ir.Node) -> tuple[ir.Node, Fill | None] | None:
-    """The matmul that reads the weights, and what puts zeros among them first: a mask, or SDPA's guard against NaN."""
+    """Return the `weights @ value` matmul, and any mask that zeroes weights before it. SDPA's NaN guard is skipped."""
     weights, zeros = softmax.outputs[0], None
     readers = {kind(node): node for node in weights.consumers()}
     if "Where" in readers and len(weights.uses()) == len(readers) and not weights.is_graph_output():
@@ -100,7 +100,7 @@ def match_at(softmax: ir.Node, shapes: Shapes) -> Match | None:
         return None
     mix, zeros = mixing
     if zeros is not None:
-        # Zeros at keys that were hidden anyway change only a query that sees no key, as the guard does.
+        # Zeroing keys that are already masked changes only a fully masked query, just as the NaN guard does.
         hiding = [step for step in scores.steps if isinstance(step, Fill) and replace(step, number=0) == zeros]
         if not hiding:
             return None
@@ -121,7 +121,7 @@ def match_at(softmax: ir.Node, shapes: Shapes) -> Match | None:
 
 
 def factor_of(node: ir.Node, source: ir.Value) -> float | None:
-    """What `node` multiplies `source` by, if that is a positive constant."""
+    """Return the positive constant by which a Mul or Div node scales `source`, else None."""
     if kind(node) not in ("Mul", "Div") or (kind(node) == "Div" and node.inputs[0] is not source):
         return None
     number = scalar(other_operand(node, source))
@@ -156,6 +156,6 @@ def _scores(value: ir.Value, shapes: Shapes, steps: int) -> Scores | None:
 
 
 def _fill(node: ir.Node, index: int) -> Fill | None:
-    """What `node` puts in place of some elements of its input `index`."""
+    """Return the masked fill that `node` applies to its input `index`, if it is a Where with a scalar branch."""
     number = scalar(node.inputs[3 - index]) if kind(node) == "Where" and index else None
     return None if number is None else Fill(operand(node, 0), index == 2, number)

@@ -1,4 +1,4 @@
-"""Our own Attention operator. Lowering replaces it with the form that each target runs fastest."""
+"""onnxpress's internal Attention operator. Lowering replaces it with the form that each target runs fastest."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ QUERY_ZERO, KEY_STEPS, VALUE_STEPS = 64, 127, 64
 
 @dataclass(frozen=True)
 class IntegerScales:
-    """Static, so that no row of a batch moves another. A channel is quantized as `(x - centre) / step`."""
+    """Scales for int8 attention, which quantizes `(x - centre) / step`. They are static, so rows stay independent."""
 
-    steps: tuple[Array, ...]  # of the query's, the key's and the value's channels
+    steps: tuple[Array, ...]  # per-channel scales of the query, the key and the value
     centres: tuple[Array, ...]
     length: int  # the number of queries, or 0 if it is not fixed
 
@@ -29,7 +29,7 @@ class IntegerScales:
 class Packing:
     """Where a batch's tokens lie after padding is removed and they are packed into one row of T tokens.
 
-    Sequences follow each other. Within one, padded tokens that are kept only because something reads them come first.
+    Sequences follow each other. Within a sequence, any padded tokens that a later node reads come first.
     """
 
     kept: ir.Value  # bool [batch, length]
@@ -42,41 +42,41 @@ class Sharing:
     """Maps between all T packed tokens and the D distinct ones. Only attention sees the repeats of a shared prefix."""
 
     distinct: ir.Value  # int64 [D]: the index in T of each token that is kept, in order
-    stand_ins: ir.Value  # int64 [T]: the index in D of each token, or of the one that it repeats
+    stand_ins: ir.Value  # int64 [T]: the index in D of each token, or of the token that it repeats
 
 
 @dataclass(frozen=True)
 class Cache:
-    """Earlier calls' keys and values, as [batch, key heads, length, size]. The bias and the mask cover them too."""
+    """Keys and values of earlier calls, as [batch, key heads, length, size]. The bias and mask include them."""
 
     key: ir.Value
     value: ir.Value
-    # Only for an encoder's keys, which do not grow: bool [1], whether to read the cache in place of the new ones.
+    # Set only for cross-attention, whose keys do not grow: bool [1], whether to use the cache and not the new keys.
     is_filled: ir.Value | None
 
 
 @dataclass(frozen=True)
 class Attention:
-    """`softmax(scale * query @ key + bias) @ value` for each head, over the keys that are `real`."""
+    """Multi-head attention, `softmax(scale * query @ key + bias) @ value`, over the keys that are not padding."""
 
     query: ir.Value  # [batch, queries, heads * size], or packed
     key: ir.Value  # [batch, length, key heads * size], or packed
     value: ir.Value  # [batch, length, key heads * value_size], or packed
     bias: ir.Value | None  # four axes that broadcast to [batch, heads, queries, length]
-    real: ir.Value | None  # bool [batch, length]
+    real: ir.Value | None  # bool [batch, length], false at padding
     heads: int
     size: int
     value_size: int
     scale: float
-    packing: Packing | None = None  # keys and values are packed, as [1, T, width]
-    packed_queries: bool = False  # so are the queries and the result
-    group: int = 1  # this many query heads in a row share one head of keys and values
-    causal_bias: bool = False  # between real tokens, all that the bias does is hide later ones
-    causal: bool = False  # and every packed token is real, so a kernel can do without the bias
-    sharing: Sharing | None = None  # what is packed is [1, D, width]
-    # Between real tokens, all that the bias does is hide the keys beyond so many positions before and after the query.
+    packing: Packing | None = None  # if set, keys and values are packed, as [1, T, width]
+    packed_queries: bool = False  # the queries and the result are packed too
+    group: int = 1  # the number of consecutive query heads that share one key/value head
+    causal_bias: bool = False  # among non-padding tokens, the bias is only a causal mask
+    causal: bool = False  # `causal_bias` holds and no padding is packed, so a kernel needs no bias
+    sharing: Sharing | None = None  # if set, packed tensors hold only the distinct tokens, as [1, D, width]
+    # If the bias is only a sliding window among non-padding tokens: the positions visible before and after a query.
     reach: tuple[int, int] | None = None
-    scales: IntegerScales | None = None  # both matmuls are to be in int8
+    scales: IntegerScales | None = None  # if set, both matmuls run in int8
 
     @property
     def key_heads(self) -> int:
@@ -88,7 +88,7 @@ class Attention:
         return self._node(build, ATTENTION, (*packing, *sharing), outputs=1)[0]
 
     def add_cached_to(self, build: Builder, cache: Cache) -> Sequence[ir.Value]:
-        """The result, and the keys and values for the next call's cache."""
+        """Add a CachedAttention node. Return its result, and the keys and values to cache for the next call."""
         return self._node(build, CACHED_ATTENTION, (cache.key, cache.value, cache.is_filled), outputs=3)
 
     def _node(self, build: Builder, operator: str, more: Sequence[ir.Value | None], outputs: int) -> Sequence[ir.Value]:

@@ -1,4 +1,4 @@
-"""Which axes a node leaves alone.
+"""Find the axes along which a node treats each position independently.
 
 An axis of the output *passes* through a node when position i along it depends only on position i of the inputs.
 Such a node can run on any subset of those positions. Row pruning and padding removal both rest on this.
@@ -28,12 +28,12 @@ from onnxpress.graph.edit import (
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import BIAS, KEY, QUERY, REAL, VALUE
 
-# By input index, the axis that the output's comes from. An input that is the same at every position is left out.
+# Maps an input's index to its axis that becomes the output's axis. An input that is broadcast along it is left out.
 Sources = dict[int, int]
 
 
 def sources_of(node: ir.Node, axis: int, shapes: Shapes) -> Sources | None:
-    """Where `axis` of the node's outputs comes from, or None if it does not pass."""
+    """Return the input axes that `axis` of the node's outputs comes from, or None if the axis does not pass through."""
     result = shapes.of(node.outputs[0])
     inputs = {index: shapes.of(value) for index, value in enumerate(node.inputs) if value is not None}
     known = {index: shape for index, shape in inputs.items() if shape is not None}
@@ -47,7 +47,7 @@ def sources_of(node: ir.Node, axis: int, shapes: Shapes) -> Sources | None:
 
 
 def traced(value: ir.Value, axis: int, shapes: Shapes) -> Iterator[tuple[ir.Value, int]]:
-    """`value`, and every value that its axis passes back to, each with the place of that axis."""
+    """Yield `(value, axis)`, and the same pair for each ancestor that the axis passes back to."""
     pending, seen = [(value, axis)], {value}
     while pending:
         value, axis = pending.pop()
@@ -62,7 +62,7 @@ def traced(value: ir.Value, axis: int, shapes: Shapes) -> Iterator[tuple[ir.Valu
 
 
 def can_resize(node: ir.Node, axis: int, batch_axis: int | None, shapes: Shapes) -> bool:
-    """Whether the node can be told that `axis` has another length, and `batch_axis`, if given, the length 1."""
+    """Whether the node can be adapted to another length along `axis`, and to length 1 along `batch_axis`, if given."""
     if kind(node) == "Expand":
         target = constant(node.inputs[1])
         rank = shapes.rank(node.outputs[0]) or 0
@@ -72,7 +72,7 @@ def can_resize(node: ir.Node, axis: int, batch_axis: int | None, shapes: Shapes)
 
 
 def resize(build: Builder, node: ir.Node, axis: int, batch_axis: int | None, shapes: Shapes) -> None:
-    """As `can_resize` describes. `shapes` must know the node's inputs, so call this before changing them."""
+    """Adapt a node that `can_resize` accepts. Call this before changing its inputs, which `shapes` must know."""
     if kind(node) == "Reshape":
         node.replace_input_with(1, build.constant(_resized_target(node, axis, batch_axis, shapes) or []))
         node.attributes.pop("allowzero", None)
@@ -182,7 +182,7 @@ def _attention(node: ir.Node, axis: int, inputs: dict[int, Shape], result: Shape
 
 
 def _rotary(node: ir.Node, axis: int, inputs: dict[int, Shape], result: Shape) -> Sources | None:
-    # Given positions in a table, ONNX Runtime refuses more tokens than the table has rows, as packing may make.
+    # With position ids, ONNX Runtime rejects more tokens than the table has rows, which packing can produce.
     if axis not in (0, len(result) - 2) or 3 in inputs:
         return None
     place = int(axis > 0)

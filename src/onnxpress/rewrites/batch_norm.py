@@ -37,7 +37,7 @@ def fold_into_convolutions(model: ir.Model, context: Context) -> Outcome:
 
 
 def _fold_reader(build: Builder, convolution: Convolution) -> bool:
-    """(conv(x, W) + b) * s + t == conv(x, W * s) + (b * s + t)"""
+    """Fold the convolution's only reader into it: (conv(x, W) + b) * s + t == conv(x, W * s) + (b * s + t)."""
     reader = sole_reader(convolution.output)
     if reader is None or reader.graph is not convolution.node.graph:
         return False

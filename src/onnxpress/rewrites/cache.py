@@ -1,8 +1,8 @@
 """Give a decoder a key/value cache.
 
-The decoder comes as a function of all its tokens. The newest tokens' logits are a selection of its result, and
-f(x)[new] == f(x[new]) wherever the axis passes through f. Only attention looks at earlier tokens, and the cache holds
-their keys and values. What depends on positions alone, such as a bias or an angle, is cut to the new ones too.
+The exported decoder is a function of all its tokens. The newest tokens' logits are a slice of its output, and
+f(x)[new] == f(x[new]) wherever f treats positions independently. Only attention reads earlier tokens, and the cache
+holds their keys and values. Values that depend on positions alone, such as a bias or a rotary angle, are sliced too.
 """
 
 from __future__ import annotations
@@ -55,14 +55,14 @@ class _Decoder:
 
         self._build = build = Builder(model)
         self.ports = CachePorts(build, ids)
-        # Stand-ins, until there is a cache to tell the number of earlier tokens, and the input holds only new ones.
+        # Placeholders, until the cache gives the number of earlier tokens and the input holds only new tokens.
         self._earlier, self._new_ids = build.op("Identity", 0), build.op("Identity", ids)
         self._count = build.size(self._new_ids, 1)
         self._positions = build.op("Add", build.op("Range", 0, self._count, 1), self._earlier)
-        self._newest = {(ids, 1): self._new_ids}  # by a value, and the axis that is cut to the newest positions
+        self._newest = {(ids, 1): self._new_ids}  # keyed by (value, axis that is sliced to the newest positions)
 
     def compute_newest_only(self) -> None:
-        """Make the logits from copies of the nodes. An old node stays only if all its positions are still needed."""
+        """Compute the logits from copies of the nodes that see only new tokens. Originals stay only where needed."""
         wanted = self._wanted()
         for node in self._nodes:
             for axis, sources in wanted.get(node, {}).items():
@@ -85,7 +85,7 @@ class _Decoder:
         sort_and_prune(self._model)
 
     def take_newest_ids_only(self) -> None:
-        """Make the ids input hold only new tokens. Nodes that read its shape get the total length, with the cache's."""
+        """Make the ids input hold only new tokens. Nodes that read its shape get the new plus the cached length."""
         build, ids = Builder(self._model), self._ids
         readers = [node for node in ids.consumers() if node is not self._new_ids.producer()]
         earlier = build.op("Unsqueeze", build.size(self.ports.own_pasts[0], 2), [0])
@@ -111,7 +111,7 @@ class _Decoder:
             node.replace_input_with(index, needed)
 
     def _wanted(self) -> dict[ir.Node, dict[int, Sources]]:
-        """The nodes that can work on the newest positions alone, by the axis of their outputs that holds them."""
+        """Find the nodes that can run on the newest positions alone, with the output axes that hold the positions."""
         axes: dict[ir.Value, set[int]] = {self._logits: {1}}
         wanted: dict[ir.Node, dict[int, Sources]] = {}
         for node in reversed(self._nodes):
@@ -143,7 +143,7 @@ class _Decoder:
             elsewhere = np.arange(rank - count, rank) != axis
             return [build.op("Expand", cut[0], build.op("Where", elsewhere, node.inputs[1], 1))]
         if kind(node) == "Reshape":
-            resize(build, node, axis, None, self._shapes)  # the new target suits any length, the old one too
+            resize(build, node, axis, None, self._shapes)  # the new target suits the original's length too
         inputs = [cut.get(index, value) for index, value in enumerate(node.inputs)]
         return list(build.node(kind(node), *inputs, outputs=len(node.outputs), **node.attributes))
 
@@ -161,14 +161,14 @@ class CachePorts:
         assert ids.shape is not None
         self._build, self._batch, self._has_encoder = build, ids.shape[0], ids.name == names.DECODER_IDS
         self._layers: Counter[bool] = Counter()
-        self.own_pasts: list[ir.Value] = []  # those that grow with each token
+        self.own_pasts: list[ir.Value] = []  # the self-attention cache inputs, which grow with each token
 
     @property
     def count(self) -> int:
         return self._layers.total()
 
     def attend(self, attention: Attention, crosses: bool) -> ir.Value:
-        """`attention` over its own keys and earlier calls'. If it `crosses`, the keys are the encoder's."""
+        """Add `attention` with cache inputs and outputs. `crosses` marks cross-attention to the encoder's keys."""
         side = "" if not self._has_encoder else "encoder." if crosses else "decoder."
         stem, sizes = f"{self._layers[crosses]}.{side}", (attention.size, attention.value_size)
         self._layers[crosses] += 1

@@ -1,4 +1,4 @@
-"""Mark packed attention whose bias only hides later tokens, so that a kernel can do without the bias."""
+"""Mark packed attention whose bias is only a causal mask, so that a kernel can run without the bias."""
 
 from __future__ import annotations
 
@@ -35,9 +35,9 @@ def mark_causal(model: ir.Model, context: Context) -> Outcome:
 
 
 def _keeps_only_keys(model: ir.Model, shapes: Shapes, evaluate: Evaluate, keys: ir.Value, kept: ir.Value) -> bool:
-    """Whether every position that the graph reads, such as the last token, is a real one.
+    """Whether packing keeps no padding: every position that the graph reads, such as the last token, is a real token.
 
-    If those positions are worked out from the mask alone, their nodes are run on every pattern of a short row.
+    If those positions depend on the mask alone, this is tested by running their nodes on every short mask.
     """
     if keys is kept:
         return True

@@ -67,7 +67,7 @@ def _raise_around(build: Builder, node: ir.Node) -> bool:
 
 
 def _arithmetic_behind(node: ir.Node, steps: int) -> list[ir.Value]:
-    """The values that GELU's input may be, nearest first."""
+    """List the values that could be GELU's input, nearest to `node` first."""
     found: list[ir.Value] = []
     nodes = [node]
     for _ in range(steps):
@@ -78,7 +78,7 @@ def _arithmetic_behind(node: ir.Node, steps: int) -> list[ir.Value]:
 
 
 def _at_points(value: ir.Value, x: ir.Value, steps: int) -> Array | None:
-    """What `value` is where `x` is `_POINTS`, if it depends on nothing else."""
+    """Evaluate `value` at `x = _POINTS`. Return None if it depends on anything but `x` and scalar constants."""
     if value is x:
         return _POINTS
     number, node = constant(value, 1), made_by(value, *_ARITHMETIC)

@@ -53,7 +53,7 @@ def _joined(build: Builder, by_head: ir.Value, width: int) -> ir.Value:
 
 
 def _before_copying(value: ir.Value, heads: int, shapes: Shapes) -> tuple[ir.Value, int] | None:
-    """The [batch, shared heads, 1, length, size] that `value` repeats, and its number of heads."""
+    """Return the [batch, key heads, 1, length, size] tensor that `value` repeats, and its number of heads."""
     views, joined = [], shapes.of(value)
     while view := made_by(value, *RESHAPES, "Transpose"):
         views.append(view)
@@ -64,7 +64,7 @@ def _before_copying(value: ir.Value, heads: int, shapes: Shapes) -> tuple[ir.Val
         return None
     if source[2] != 1 or heads % shared or copied != (*source[:2], heads // shared, *source[3:]):
         return None
-    # Follow numbered values through the views, whichever they are, with a small number for each free length.
+    # Check the reshapes and transposes by running them on numbered elements, with a small size for each dynamic axis.
     lengths: dict[str, int] = {}
     numbers = np.arange(math.prod(_sized(copied, lengths))).reshape(_sized(copied, lengths))
     wanted = numbers.transpose(0, 3, 1, 2, 4).reshape(len(numbers), numbers.shape[3], -1)

@@ -1,7 +1,7 @@
 """Move part of a graph to the layout that the other rewrites expect: the batch first, then the heads.
 
-Each node is copied between a view into that layout and the view back. That is right whatever the axes stand for,
-and clean-up then cancels each view against its opposite.
+Each node is copied between a reshape or transpose into that layout and one back. That is correct whatever the axes
+mean, and clean-up then cancels each adjacent pair.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ View = Callable[[ir.Value], ir.Value]
 
 
 def heads_apart(model: ir.Model) -> int:
-    """From [batch * heads, queries, keys] to [batch, heads, queries, keys], in and around matmuls of activations."""
+    """Unfold [batch * heads, queries, keys] to [batch, heads, queries, keys] in and around matmuls of activations."""
     shapes, build = Shapes(model), Builder(model)
     nodes = {node: heads for node in model.graph if (heads := _folded_heads(node, shapes)) > 1}
     chosen = _connected([node for node in nodes if kind(node) == "MatMul"], nodes.__contains__)
@@ -60,7 +60,7 @@ def keys_last(model: ir.Model) -> int:
 
 
 def batch_first(model: ir.Model) -> int:
-    """From [length, batch, width], as torch's own attention has it, to [batch, length, width]."""
+    """Move per-token nodes from torch.nn.MultiheadAttention's [length, batch, width] to [batch, length, width]."""
     views = [made_by(node.inputs[0], "Transpose") for node in model.graph if kind(node) == ATTENTION]
     turned = [operand(view, 0) for view in views if view and tuple(attribute(view, "perm", ())) == (1, 0, 2)]
     if not turned:
@@ -103,7 +103,7 @@ def _relay(
 
 
 def _takes_settings(node: ir.Node) -> bool:
-    """Whether its inputs after the first are weights or bounds, which have no axis in common with that one."""
+    """Whether the node's inputs after the first are weights or bounds, which a change of layout must leave alone."""
     return kind(node) in ("Slice", "Clip", *LAST_AXIS_NORMS) or linear_at(node) is not None
 
 
@@ -150,7 +150,7 @@ def _chain_from_transpose(node: ir.Node, shapes: Shapes) -> list[ir.Node] | None
 
 
 def _folded_heads(node: ir.Node, shapes: Shapes) -> int:
-    """How many heads each row has along the node's first axis, if it leaves that axis alone."""
+    """Return the number of heads folded into the node's batch axis, or 1 if the node cannot be unfolded."""
     result = shapes.of(node.outputs[0]) or ()
     if not _is_known(node, shapes) or len(result) != 3 or isinstance(result[0], int):
         return 1

@@ -65,7 +65,7 @@ def _merge(build: Builder, linears: list[Linear]) -> None:
 
 
 def _joint_name(names: list[str]) -> str:
-    """a.query.weight and a.key.weight become a.query+key.weight."""
+    """Name a merged weight: a.query.weight and a.key.weight become a.query+key.weight."""
     paths = [name.split(".") for name in names]
     head = _shared_steps(paths)
     tail = _shared_steps([path[head:][::-1] for path in paths])

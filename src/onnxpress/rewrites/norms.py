@@ -28,7 +28,7 @@ LAYER_NORM_OPSET = 17
 
 def raise_norms(model: ir.Model, context: Context) -> Outcome:
     shapes, build = Shapes(model), Builder(model)
-    # From the end, so that each norm still sees the input that `shapes` knows.
+    # Go in reverse, so that each norm still has the input that `shapes` knows.
     count = sum(_raise(build, shapes, node) for node in reversed(list(model.graph)))
     sort_and_prune(model)
     return Outcome(count)
@@ -84,7 +84,7 @@ def _divided_by_root(x: ir.Value, variance: ir.Value) -> ir.Value | None:
 
 
 def _vector_step(value: ir.Value, operator: str, width: int) -> tuple[ir.Value | None, ir.Value]:
-    """The constant vector that `operator` applies next, if any, and the value after that."""
+    """Return the constant vector that `operator` applies to `value` next and the result, or `(None, value)`."""
     node = sole_reader(value, operator)
     tensor = stored_tensor(other_operand(node, value)) if node else None
     if node is None or tensor is None or tensor.shape.numpy() != (width,):

@@ -16,8 +16,8 @@ Evaluate = Callable[[ir.Model, Mapping[str, Array]], list[Array]]
 @dataclass(frozen=True)
 class Context:
     evaluate: Evaluate
-    why_keep_padding: str = ""  # if it is to be kept
-    generates: bool = False  # the graph is a decoder, or ends in one, and is to get a cache
+    why_keep_padding: str = ""  # the reason that padding must not be removed, or empty if it may be
+    generates: bool = False  # the graph is or ends in a decoder, which needs a key/value cache
     exact_at_padding: bool = True  # outputs keep their values at padded positions, and in rows that are all padding
     binary_inputs: frozenset[str] = frozenset()  # masks that a tokenizer makes, which hold only 0 and 1
 
@@ -25,15 +25,15 @@ class Context:
 @dataclass(frozen=True)
 class Outcome:
     count: int
-    candidates: int | None = None  # how many places looked as if they might match, where that can be told
-    reason: str = ""  # why some did not
-    keeps_padding: bool = False  # it would do more if the values at padded positions could change
+    candidates: int | None = None  # the number of places that looked like a match, if known
+    reason: str = ""  # why some candidates were not rewritten
+    keeps_padding: bool = False  # the rewrite would do more if the outputs at padded positions could change
 
 
 @dataclass(frozen=True)
 class Rewrite:
-    """A change to the graph that keeps its answers. `apply` edits it in place, and leaves it sorted and pruned."""
+    """A graph transformation that preserves outputs. `apply` edits in place, and leaves the graph sorted and pruned."""
 
     id: str  # stable, for code to tell rewrites apart
-    name: str  # for people, and free to change
+    name: str  # shown to users, and free to change
     apply: Callable[[ir.Model, Context], Outcome]

@@ -26,7 +26,7 @@ from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
 
 def raise_rotary(model: ir.Model, context: Context) -> Outcome:
     shapes, build = Shapes(model), Builder(model)
-    op = functools.cache(build.op)  # every layer turns by the same angles
+    op = functools.cache(build.op)  # all layers share the same cos and sin tables
     found = [(node.outputs[0], match) for node in model.graph if (match := _match(node, shapes))]
     for old, (x, cos, sin) in reversed(found):
         _, heads, _, size = shapes.of(x) or ()
@@ -42,7 +42,7 @@ def raise_rotary(model: ir.Model, context: Context) -> Outcome:
 
 
 def _match(node: ir.Node, shapes: Shapes) -> tuple[ir.Value, ir.Value, ir.Value] | None:
-    """x as [batch, heads, length, size], and the two tables as [batch or 1, 1, length, size]."""
+    """Match a rotation. Return x [batch, heads, length, size], and cos and sin [batch or 1, 1, length, size]."""
     terms = [made_by(value, "Mul") for value in node.inputs] if made_by(node.outputs[0], "Add") else []
     shape = shapes.of(node.outputs[0]) or ()
     if not terms or len(shape) != 4 or node.outputs[0].dtype != ir.DataType.FLOAT:
@@ -76,7 +76,7 @@ def _is_swapped(value: ir.Value, x: ir.Value, size: int) -> bool:
 
 
 def _repeats(table: ir.Value) -> bool:
-    """Whether the second half of its last axis is the first again, as the fused kernels assume."""
+    """Whether the two halves of `table`'s last axis are equal, as the fused kernels assume."""
     if pair := made_by(table, "Concat"):
         on_last = attribute(pair, "axis") in (-1, len(pair.outputs[0].shape or ()) - 1)
         return on_last and len(pair.inputs) == 2 and pair.inputs[0] is pair.inputs[1]

@@ -1,4 +1,4 @@
-"""Compute only the rows and columns that are read: f(x)[i] == f(x[i]) wherever the axis passes through f."""
+"""Compute only the rows and columns that are read: f(x)[i] == f(x[i]) wherever f treats positions independently."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class _Demand:
 
     selection: Selection
     axis: int
-    batch_axis: int | None  # for selections by row; None where all rows are the same
+    batch_axis: int | None  # set for per-row selections, unless the value is the same for all rows
 
 
 def prune_rows(model: ir.Model, context: Context) -> Outcome:
@@ -39,7 +39,7 @@ def prune_rows(model: ir.Model, context: Context) -> Outcome:
 
 
 def _demands(model: ir.Model, shapes: Shapes) -> tuple[dict[Use, _Demand], dict[ir.Node, _Demand]]:
-    """What each use needs of its value, and the nodes whose every reader needs the same few positions."""
+    """Return the positions that each use needs, and the nodes whose readers all need the same few positions."""
     demands: dict[Use, _Demand] = {}
     pruned: dict[ir.Node, _Demand] = {}
     behind = functools.cache(lambda value: upstream([value]))
@@ -47,7 +47,7 @@ def _demands(model: ir.Model, shapes: Shapes) -> tuple[dict[Use, _Demand], dict[
         outputs = [value for value in node.outputs if is_used(value)]
         wanted = {demands.get((reader, index)) for value in outputs for reader, index in value.uses()}
         demand = wanted.pop() if len(wanted) == 1 and not any(v.is_graph_output() for v in outputs) else None
-        # Indices that are worked out from a value need all of it first.
+        # A value cannot be pruned by indices that are computed from it.
         if demand and behind(demand.selection.indices).isdisjoint(outputs):
             passed = _passed_back(node, demand, shapes)
             if passed:
@@ -91,7 +91,7 @@ def _prune(model: ir.Model, shapes: Shapes, demands: dict[Use, _Demand], pruned:
 
     for node, demand in pruned.items():
         resize(build, node, demand.axis, None, shapes)
-    # A selection that has moved up leaves its old place; it lands wherever a pruned node reads an unpruned value.
+    # Move each selection upstream: drop it at its old place, and apply it where a pruned node reads an unpruned value.
     moved = []
     for (node, index), demand in demands.items():
         source = operand(node, index)

@@ -1,4 +1,4 @@
-"""Fold a constant factor for each channel into the weights that made the value."""
+"""Fold a multiplication by constant per-channel factors into the weights that produce the value."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def absorb(build: Builder, value: ir.Value, factors: Array) -> bool:
         for index in indices:
             _scale_input(build, node, index, factors)
         return True
-    if (shared := _for_values(node, factors)) is not None:  # a channel is a weighted mean of one of the values'
+    if (shared := _for_values(node, factors)) is not None:  # attention's output is linear in its values
         return absorb(build, operand(node, VALUE), shared)
     if (widened := _across_split(node, value, factors, 1)) is not None:
         return absorb(build, operand(node, 0), widened)
@@ -82,7 +82,7 @@ def absorb(build: Builder, value: ir.Value, factors: Array) -> bool:
 
 
 def absorb_offsets(build: Builder, value: ir.Value, offsets: Array) -> bool:
-    """As `absorb`, for adding."""
+    """Add `offsets` to `value` by folding them into the bias that produces it. Return False if that is impossible."""
     node = value.producer()
     if node is None or not _has_one_use(value):
         return False
@@ -99,13 +99,13 @@ def absorb_offsets(build: Builder, value: ir.Value, offsets: Array) -> bool:
 
 
 def foldable(value: ir.Value, numbers: Array) -> Array:
-    """The numbers nearest to `numbers` that `value` can absorb. Heads that share values must share numbers."""
+    """Average per-channel `numbers` over the query heads that share a value head, so that `value` can absorb them."""
     by_group = _by_group(value.producer(), numbers)
     return numbers if by_group is None else np.broadcast_to(by_group.mean(1, keepdims=True), by_group.shape).flatten()
 
 
 def _for_values(node: ir.Node, numbers: Array) -> Array | None:
-    """`numbers` for attention's result, as numbers for its values."""
+    """Map per-channel `numbers` from attention's output to its values. Return None if grouped heads disagree."""
     by_group = _by_group(node, numbers)
     return by_group[:, 0].flatten() if by_group is not None and (by_group == by_group[:, :1]).all() else None
 
@@ -117,12 +117,12 @@ def _by_group(node: ir.Node | None, numbers: Array) -> Array | None:
 
 
 def _has_one_use(value: ir.Value) -> bool:
-    """One reader is not enough: attention may read a value as its keys too."""
+    """Whether `value` is used once. One reader may use it twice, as attention does if its keys are its values."""
     return len(value.uses()) == 1 and not value.is_graph_output()
 
 
 def _across_split(node: ir.Node, part: ir.Value, numbers: Array, neutral: int) -> Array | None:
-    """`numbers` for one part of a Split along the last axis, as numbers for the whole."""
+    """Extend per-channel `numbers` from one output of a last-axis Split to its input, filling with `neutral`."""
     sizes = integers(node, 1, "split") if kind(node) == "Split" and attribute(node, "axis") == -1 else None
     if not sizes:
         return None

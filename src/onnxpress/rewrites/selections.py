@@ -1,4 +1,4 @@
-"""Bring each way of reading a few positions of a tensor into the two forms that other rewrites recognise."""
+"""Rewrite indexing of a few positions of a tensor as Gather or GatherND, the two forms that other rewrites match."""
 
 from __future__ import annotations
 
@@ -28,13 +28,13 @@ from onnxpress.rewrites.axes import sources_of, traced
 
 @dataclass(frozen=True)
 class Selection:
-    """Gather with `indices` of shape [count], or GatherND with indices of shape [batch, count, 1] for each row."""
+    """A choice of positions: Gather with `indices` [count], or if `per_row`, GatherND with [batch, count, 1]."""
 
     indices: ir.Value
     per_row: bool
 
     def apply(self, build: Builder, value: ir.Value, rank: int, axis: int, batch_axis: int | None) -> ir.Value:
-        """`batch_axis` is None where `value` is the same for every row; the result's batch axis is then its first."""
+        """Select from `value` along `axis`. If `batch_axis` is None, `value` is first broadcast over rows on axis 0."""
         if not self.per_row:
             return build.op("Gather", value, self.indices, axis=axis)
         if batch_axis is None:
@@ -60,7 +60,7 @@ def permuted(build: Builder, value: ir.Value, order: list[int]) -> ir.Value:
 
 
 def selection_at(node: ir.Node, shapes: Shapes) -> tuple[Selection, int] | None:
-    """The selection that `node` makes of its first input, and along which axis."""
+    """Return the selection that `node` applies to its first input and the axis, or None if it is no selection."""
     if kind(node) not in ("Gather", "GatherND") or not _is_activation(operand(node, 0)):
         return None
     source, indices = shapes.of(node.inputs[0]), shapes.of(node.inputs[1])

@@ -36,7 +36,7 @@ def share_prefixes(model: ir.Model, context: Context) -> Outcome:
 
 
 def _is_comparable(entry: ir.Node, packing: Packing) -> bool:
-    """Whether the node gives a value for each token, or its position, that is known before any token is worked on."""
+    """Whether `entry` packs per-token values or positions that are known before any packed node runs."""
     if kind(entry) == "GatherND":
         return packing.places not in upstream([operand(entry, 0)])
     return kind(entry) == "Gather" and attribute(entry, "axis") == 2
@@ -56,7 +56,7 @@ def _share(build: Builder, packing: Packing, entries: list[ir.Node], attentions:
 
 
 def _sharing(build: Builder, packing: Packing, inputs: list[ir.Value]) -> Sharing:
-    """Each of `inputs` is [1, T, ...]. Every vector here is by packed token, or by row."""
+    """Build the maps between all tokens and distinct ones, by comparing `inputs`, each [1, T, ...], across rows."""
     lengths = build.reduce("ReduceSum", build.cast(packing.kept, INT64), 1, keep=False)
     rows = build.op("Reshape", build.op("Gather", packing.places, 0, axis=2), [-1])
     tokens = build.op("Range", 0, build.size(rows, 0), 1)
@@ -74,7 +74,7 @@ def _sharing(build: Builder, packing: Packing, inputs: list[ir.Value]) -> Sharin
     before_row = build.op("Gather", build.op("CumSum", differs, 0, exclusive=1), starts)
     is_new = build.cast(build.op("Greater", build.op("CumSum", differs, 0), before_row), INT64)
 
-    # Counted rank by rank, and down the rows within each, a repeated token comes straight after the one it repeats.
+    # Ordered by position and then by row, a repeated token comes straight after the token that it repeats.
     cells = build.op("Add", build.op("Mul", ranks, build.size(lengths, 0)), rows)
     size = build.op("Unsqueeze", build.op("Size", packing.kept), [0])
     empty = build.op("ConstantOfShape", size, value=ir.Tensor(np.zeros(1, np.int64)))

@@ -1,4 +1,4 @@
-"""Spell out ONNX's own Attention operator (opset 23), so that it is recognised as any other attention is."""
+"""Decompose ONNX's standard Attention operator (opset 23), so that it is matched like any other attention."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _NEUTRAL = {"softcap": 0, "softmax_precision": ir.DataType.FLOAT, "left_window_s
 
 
 def spell_out_attention(model: ir.Model) -> bool:
-    """Whether any node changed. One with a cache, a cap on its scores or further outputs stays as it is."""
+    """Decompose Attention nodes that have no cache, softcap or extra outputs. Return whether any node changed."""
     nodes = [node for node in model.graph if kind(node) == "Attention" and _is_plain(node)]
     if not nodes:
         return False

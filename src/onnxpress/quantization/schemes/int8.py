@@ -31,7 +31,7 @@ def _multiply(job: Multiplication) -> ir.Value:
         result = build.op("Mul", build.op("Mul", sums, weight.scale), x.scale)
         return job.plus_bias(as_type(build, result, FLOAT, dtype))
 
-    # The kernel applies a scale for each token after its bias, so it can take the bias only beside a static scale.
+    # The kernel applies a per-token scale after adding the bias, so the bias can be fused only with a static scale.
     takes_bias = isinstance(x.scale, float) and dtype == FLOAT
     result = build.op(
         f"{MICROSOFT}.MatMulIntegerToFloat",

@@ -17,7 +17,7 @@ from onnxpress.targets import Target
 
 @dataclass(frozen=True)
 class Multiplication:
-    """One `input @ weight + bias` to build. The input, the bias and the result have the site's type."""
+    """The arguments for building one `input @ weight + bias`. The input, bias and result have `site`'s type."""
 
     build: Builder
     target: Target
@@ -38,7 +38,7 @@ class Scheme:
     granularities: tuple[str, ...]  # the first is the default for linear layers
     format: Callable[[Weight, Settings], Format]
     multiply: Callable[[Multiplication], ir.Value]
-    bits: int = 8  # for each weight, without its scale
+    bits: int = 8  # bits per weight, not counting scales
     quantizes_activations: bool = False  # the graph holds integer matmuls, which only a CPU runs
     exact_input: bool = False  # kernels may round the activations only in a file whose accuracy is measured
     balances_inputs: bool = False  # see quantization/balancing.py

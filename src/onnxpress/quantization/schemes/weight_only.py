@@ -24,7 +24,7 @@ _FLOAT_ACTIVATIONS, _INT8_ACTIVATIONS = 0, 4  # MatMulNBits' accuracy levels
 
 def block_format(bits: int, weight: Weight, settings: Settings) -> BlockFormat:
     half = settings.precision.half or all(site.dtype == ir.DataType.FLOAT16 for site in weight.sites)
-    # DequantizeLinear has no implied zero point but 0, so its symmetric quantized values are signed.
+    # DequantizeLinear's default zero point is 0, so symmetric quantized values must be signed.
     standard = not settings.target.runtime_operators and _only_multiplied(weight)
     # ONNX packs four-bit zero points without a break between rows, so each row needs an even number of them.
     whole_bytes = bits == 4 and standard and not settings.symmetric
@@ -69,7 +69,7 @@ def multiply_blocks(job: Multiplication, format: BlockFormat) -> ir.Value:
 
 
 def _standard_matmul(job: Multiplication, format: BlockFormat, x: ir.Value, dtype: ir.DataType) -> ir.Value:
-    """Blocked DequantizeLinear and MatMul, with the quantized values in ONNX's own narrow types."""
+    """Build a blocked DequantizeLinear and a MatMul, with the quantized values in ONNX's own 4-bit or 8-bit types."""
     build, axis = job.build, job.site.channel_axis
     channels, count = job.store.channels(axis), format.block_count(job.store.depth(axis))
     code_type = ir.DataType[f"{'' if format.signed else 'U'}INT{format.bits}"]

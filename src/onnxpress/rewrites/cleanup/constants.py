@@ -73,7 +73,7 @@ def _is_readable(value: ir.Value, reader: ir.Node) -> bool:
 
 def _fold(build: Builder, node: ir.Node, results: dict[ir.Value, Array]) -> bool:
     sources = [tensor for value in operands(node) if (tensor := stored_tensor(value)) is not None]
-    # A small result is kept even if a step on the way to it was too large to keep.
+    # A small result is folded even if an intermediate result was too large to fold.
     freed = sum(tensor.nbytes for tensor in sources) if len(sources) == len(operands(node)) else 0
     grows = sum(array.nbytes for array in results.values()) > max(_SMALL_BYTES, freed)
     if grows or any(value.is_graph_output() for value in results):

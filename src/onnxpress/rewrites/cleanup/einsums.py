@@ -1,4 +1,4 @@
-"""An einsum that is one matrix multiplication becomes a MatMul between views, which every later step understands."""
+"""Rewrite an Einsum that is one matrix multiplication as a MatMul with reshapes, which later rewrites recognise."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def _as_matmul(build: Builder, shapes: Shapes, node: ir.Node) -> ir.Value | None
     *sides, output = letters
 
     def precedence(side: tuple[ir.Value, str]) -> tuple[bool, int]:
-        """A weight goes on the right, and otherwise the side whose own axes come last in the output."""
+        """Sort a weight to the right, or else the operand whose unshared axes come last in the output."""
         own = [output.find(letter) for letter in side[1] if not all(letter in other for other in sides)]
         return stored_tensor(side[0]) is not None, min(own, default=0)
 
@@ -62,7 +62,7 @@ def _as_matmul(build: Builder, shapes: Shapes, node: ir.Node) -> ir.Value | None
 
 
 def _letters(equation: str, ranks: list[int]) -> list[str] | None:
-    """One letter for each axis of the two inputs and the output. None for a diagonal, or an output left unsaid."""
+    """Return the subscripts of both inputs and the output, with "..." expanded. None for a diagonal or no "->"."""
     inputs, arrow, output = equation.replace(" ", "").partition("->")
     sides, spare = inputs.split(","), "".join(letter for letter in string.ascii_letters if letter not in equation)
     counts = [rank - len(side) + len("...") if "..." in side else 0 for side, rank in zip(sides, ranks, strict=True)]

@@ -1,4 +1,4 @@
-"""Do shape arithmetic once, from the inputs.
+"""Compute shape arithmetic once, from the shapes of the graph's inputs.
 
 Exporters read lengths off activations in every layer. That costs time, and it ties those activations to their full
 shapes, which would stop padding removal and row pruning.

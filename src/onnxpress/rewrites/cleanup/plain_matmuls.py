@@ -1,4 +1,4 @@
-"""Write every linear layer in one form: MatMul and Add, on an input that keeps its leading axes."""
+"""Rewrite every linear layer in one form: MatMul and Add, on an input that keeps its leading axes."""
 
 from __future__ import annotations
 

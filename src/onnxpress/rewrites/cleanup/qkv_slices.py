@@ -1,4 +1,4 @@
-"""Turn the ways in which exporters take a fused Q, K and V projection apart into plain Slice and Split nodes."""
+"""Rewrite the various ways that exporters split a fused QKV projection as plain Slice and Split nodes."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def split_parts(model: ir.Model) -> int:
 
 
 def _picks(value: ir.Value) -> list[ir.Node]:
-    """Its readers, after at most one transpose, if there are several and they all index it."""
+    """Return the readers of `value`, after at most one Transpose, if there are several and each picks one index."""
     readers = value.consumers()
     if len(readers) == 1 and kind(readers[0]) == "Transpose":
         readers = readers[0].outputs[0].consumers()
@@ -72,7 +72,7 @@ def _picks(value: ir.Value) -> list[ir.Node]:
 
 
 def _place(node: ir.Node) -> tuple[int, int] | None:
-    """The axis along which `node` takes one position, and that position."""
+    """Return `(axis, index)` if `node` picks one constant index along one axis, else None."""
     if kind(node) == "Gather" and (index := constant(node.inputs[1], 1)) is not None and not index.ndim:
         return attribute(node, "axis", 0), int(index)
     cut = plain_slice(node)

@@ -47,7 +47,7 @@ def merge_views(model: ir.Model) -> int:
 
 
 def _is_read(node: ir.Node) -> bool:
-    """False for the inner links of a chain that has just been bypassed."""
+    """Whether any node but a view needs the output. That is false inside a chain that has just been bypassed."""
     output = node.outputs[0]
     return output.is_graph_output() or any(kind(n) not in _VIEWS or _is_read(n) for n in output.consumers())
 
@@ -70,7 +70,7 @@ def _shortcut(build: Builder, shapes: Shapes, chain: list[ir.Node]) -> ir.Value 
 
 
 def _follow(shape: Shape, chain: list[ir.Node], shapes: Shapes) -> Axes | None:
-    """Which factors of the source make up each axis at the chain's end."""
+    """Return the factors of the source's axes that make up each axis of the chain's output."""
     axes: Axes | None = [[] if dim == 1 else [((axis,), dim)] for axis, dim in enumerate(shape)]
     for node in chain:
         result = shapes.of(node.outputs[0])
@@ -104,7 +104,7 @@ def _regroup(factors: list[Factor], shape: Shape) -> Axes | None:
 
 
 def _permutation(source: Shape, axes: Axes) -> list[int] | None:
-    """The order of the source's axes, if the chain keeps each of them whole."""
+    """Return the Transpose `perm` that equals the chain, or None if the chain splits or merges an axis."""
     if len(axes) != len(source):
         return None
     ones, perm = [axis for axis, dim in enumerate(source) if dim == 1], []

@@ -1,4 +1,4 @@
-"""Lowering, the last step before writing: replace our own operators with the fastest that the target has."""
+"""Lowering, the last step before writing: replace onnxpress's internal operators with the target's fastest ones."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ from onnxpress.targets import Target
 
 
 def lower(model: ir.Model, target: Target, exact: bool = True, longest: float = math.inf) -> None:
-    """Unless `exact`, GELU may take its faster tanh form. `longest` is the most tokens that the model can take."""
+    """Lower `model` in place, for inputs of up to `longest` tokens. Unless `exact`, GELU may use its tanh form."""
     if target.on_gpu:
         fuse_skips(model)
     shapes, build = Shapes(model), Builder(model)
@@ -56,13 +56,13 @@ def lower(model: ir.Model, target: Target, exact: bool = True, longest: float = 
             return dense_attention(build, attention, target, shapes)
         if not target.cheap_loops:
             return spread_attention(build, attention, shapes)
-        # In wasm each node of a loop costs so much that it pays only by skipping a causal half.
+        # In wasm a loop's nodes cost so much that looping pays only for causal attention, which skips half the scores.
         if target.on_wasm and not attention.causal:
             fused = projections(build, attention)
             return rows().unless_alone(build, fused, lambda branch: spread_attention(branch, attention, shapes, fused))
         return looped.lower(build, attention, rows(), is_needed)
 
-    # From the end, so that each node still sees the inputs that `shapes` knows.
+    # Go in reverse, so that each node still has the inputs that `shapes` knows.
     for node in reversed(list(model.graph)):
         if kind(node) == GELU:
             results = [lower_gelu(build, node, target, exact)]
@@ -87,7 +87,7 @@ def lower(model: ir.Model, target: Target, exact: bool = True, longest: float = 
 
 
 def _with_repeats(build: Builder, attention: Attention, attend: Callable[[Attention], ir.Value]) -> ir.Value:
-    """Attention needs every token of a row, so those that were left out as repeats are put back around it."""
+    """Restore shared-prefix tokens before `attend` and drop them after, since attention needs a row's every token."""
     if (sharing := attention.sharing) is None:
         return attend(attention)
     query, key, value = (

@@ -1,4 +1,4 @@
-"""Attention over a long input, a block of queries at a time, in memory that is linear in its length.
+"""Lower attention over a long input to a loop over blocks of queries, so that memory is linear in the length.
 
 The bias has an entry for each query and key, so it is never computed whole either: each block computes its own rows.
 """
@@ -27,7 +27,7 @@ _QUERY_AXIS = 2
 
 
 class LongInputs:
-    """Gives an attention a second form for long inputs. Call `finish` after the last one."""
+    """Wraps attention in an If that runs it in blocks on long inputs. Call `finish` after lowering the last one."""
 
     def __init__(self, build: Builder, shapes: Shapes, target: Target) -> None:
         self._build, self._shapes, self._target = build, shapes, target
@@ -35,14 +35,14 @@ class LongInputs:
         self._conditions: dict[object, ir.Value] = {}
 
     def applies(self, attention: Attention) -> bool:
-        """Whether the attention's usual form would hold a score for each query and key, however many there are."""
+        """Whether the usual lowering would hold a full queries-by-keys score matrix of unbounded size."""
         target, is_packed = self._target, attention.packing is not None
         if target.on_gpu or attention.scales is not None or (is_packed and not attention.packed_queries):
             return False
         tokens = [attention.real] if is_packed else [attention.query, attention.key]
         if any(isinstance((self._shapes.of(value) or (0, 0))[1], int) for value in tokens):
             return False
-        # With nothing to mask, MultiHeadAttention goes by blocks itself.
+        # With nothing to mask, MultiHeadAttention already works in blocks.
         is_unmasked = attention.bias is None and (target is CPU if is_packed else attention.real is None)
         return not (is_unmasked and target.runtime_operators)
 
@@ -51,7 +51,7 @@ class LongInputs:
         assert tokens is not None
         length = (self._shapes.of(tokens) or (0, tokens))[1]
         if length not in self._conditions:
-            # Read off the first value that has this length, the condition is known before any bias is computed.
+            # Use the first value that has this length, so that the condition is known before any bias is computed.
             graph = build.model.graph
             values = (*graph.inputs, *(value for node in graph for value in node.outputs))
             inputs = ((value, self._shapes.of(value) or ()) for value in values)
@@ -70,7 +70,7 @@ class LongInputs:
         return result
 
     def finish(self) -> None:
-        """Give the usual forms a bias that is computed only for a short input."""
+        """Put each full bias behind an If, so that it is computed only for a short input."""
         for (bias, is_short), readers in self._whole_readers.items():
             whole = functools.partial(self._rows, value=bias, axis=_QUERY_AXIS, rows=None)
             guarded = either(self._build, is_short, whole, lambda branch: branch.op("ConstantOfShape", [1] * 4))
@@ -99,7 +99,7 @@ class LongInputs:
         return result if packing is None else build.op("GatherND", result, packing.places)
 
     def _is_recomputed(self, value: ir.Value, axis: int) -> bool:
-        """Whether `value` grows with the square of the length, and some of its rows can be computed by themselves."""
+        """Whether `value` is quadratic in the length, and a subset of its rows along `axis` can be computed alone."""
         node, shape = value.producer(), self._shapes.of(value) or ()
         if node is None or len(node.outputs) > 1 or not shape or isinstance(shape[axis], int):
             return False
@@ -110,7 +110,7 @@ class LongInputs:
         return has_target and (shape[axis] in others or len(others) > 1)
 
     def _sources(self, node: ir.Node, axis: int) -> Sources | None:
-        """As `sources_of`, but an Expand that repeats one row along `axis` passes too, with no source."""
+        """Extend `sources_of` to an Expand that broadcasts along `axis`, which passes through with no source."""
         sources, given = sources_of(node, axis, self._shapes), self._shapes.of(node.inputs[0]) if node.inputs else None
         if sources is None and kind(node) == "Expand" and given is not None:
             place = axis - (self._shapes.rank(node.outputs[0]) or 0)
@@ -118,7 +118,7 @@ class LongInputs:
         return sources
 
     def _rows(self, build: Builder, value: ir.Value, axis: int, rows: ir.Value | None) -> ir.Value:
-        """`value` at `rows` along `axis`, from copies of the nodes that would make it whole. None is all rows."""
+        """Compute only `rows` of `value` along `axis`, from copies of its producers. None computes all rows."""
 
         @functools.cache
         def selected(value: ir.Value, axis: int) -> ir.Value:
@@ -141,11 +141,11 @@ class LongInputs:
 
 
 def _without_hidden_keys(build: Builder, attention: Attention) -> Attention:
-    """Drop the keys that no query of the block sees. Under a window, that leaves work that is linear in length."""
+    """Drop the keys that no query of the block sees. With a sliding window, the work is then linear in length."""
     if (bias := masking_bias(build, attention)) is None:
         return attention
     bias = build.op("Expand", bias, build.op("Unsqueeze", build.size(attention.key, 1), [0]))
-    # Comparing with the row's largest keeps every key of a query that sees none, which then weighs them as before.
+    # Comparing with the row's maximum keeps every key of a fully masked query, so its weights do not change.
     is_hidden = build.op("Less", bias, build.op("Sub", build.reduce("ReduceMax", bias, -1), _NO_WEIGHT))
     by_key = build.op("Flatten", build.cast(build.op("Not", is_hidden), ir.DataType.FLOAT), axis=3)
     seen = build.op("Reshape", build.op("NonZero", build.reduce("ReduceMax", by_key, 0, keep=False)), [-1])

@@ -1,9 +1,9 @@
-"""Attention over new tokens and a cache.
+"""Lower attention over new tokens and a key/value cache.
 
-Query heads that share their keys are taken as further queries of one head. Each key is then read once, which at
+Query heads that share keys are folded into one head, as extra queries. Each key is then read once, which at
 long contexts is faster than GroupQueryAttention, and works with any padding on every provider.
 
-The gpu target spells it out in matmuls. CUDA's MultiHeadAttention fails on a bias for some numbers of queries unless
+The gpu target uses plain matmuls. CUDA's MultiHeadAttention fails on a bias for some numbers of queries unless
 there are as many keys, and both folding and a cache make the two differ. For one new token with a bias, CUDA would
 run the same matmuls anyway.
 """
@@ -24,7 +24,7 @@ from onnxpress.targets import GPU, Target
 def cached_attention(
     build: Builder, attention: Attention, cache: Cache, target: Target, shapes: Shapes
 ) -> list[ir.Value]:
-    """The result, and the keys and values for the next call."""
+    """Return the attention's result, and the keys and values to cache for the next call."""
     heads, bias = attention.key_heads, masking_bias(build, attention)
     query = _fold_queries(build, attention)
     if bias is not None and attention.group > 1:
@@ -57,7 +57,7 @@ def cached_attention(
 
 
 def _fold_queries(build: Builder, attention: Attention) -> ir.Value:
-    """As [batch, group * queries, key heads * size]."""
+    """Reshape the queries to [batch, group * queries, key heads * size], so that each group acts as one head."""
     if attention.group == 1:
         return attention.query
     split = build.op("Reshape", attention.query, [0, 0, attention.key_heads, attention.group, attention.size])

@@ -1,4 +1,4 @@
-"""Attention over a whole batch at once."""
+"""Lower attention over a whole padded batch at once."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _CUTLASS_BLOCK = 8
 
 
 def dense_attention(build: Builder, attention: Attention, target: Target, shapes: Shapes) -> ir.Value:
-    given = attention  # `shapes` knows nothing of the copies that follow
+    given = attention  # `shapes` does not know the values that `ungrouped` adds
     attention, bias = ungrouped(build, attention), masking_bias(build, attention)
     # Without a mask MultiHeadAttention takes its flash path. With one, on a CPU, it is slower than plain operators.
     if not target.runtime_operators or (bias is not None and not target.on_gpu):
@@ -43,7 +43,7 @@ def plain_attention(build: Builder, attention: Attention) -> ir.Value:
 
 
 def by_head(build: Builder, attention: Attention) -> tuple[ir.Value, ir.Value, ir.Value]:
-    """The query, key and value as [batch, key heads, length, size]."""
+    """Return the query, key and value as [batch, key heads, length, size]."""
 
     def split(value: ir.Value, size: int) -> ir.Value:
         return build.op("Transpose", build.op("Reshape", value, [0, 0, attention.key_heads, size]), perm=[0, 2, 1, 3])
@@ -55,7 +55,7 @@ def by_head(build: Builder, attention: Attention) -> tuple[ir.Value, ir.Value, i
 def mixed(
     build: Builder, attention: Attention, query: ir.Value, key: ir.Value, value: ir.Value, bias: ir.Value | None
 ) -> ir.Value:
-    """Attention in plain operators, from inputs that are split by head to a result with its heads joined."""
+    """Build attention from standard operators. The inputs are split by head, and the result has its heads joined."""
     scores = build.op("Mul", build.op("MatMul", query, build.op("Transpose", key, perm=[0, 1, 3, 2])), attention.scale)
     weights = build.op("Softmax", scores if bias is None else build.op("Add", scores, bias), axis=-1)
     joined = build.op("Transpose", build.op("MatMul", weights, value), perm=[0, 2, 1, 3])
@@ -71,7 +71,7 @@ def masking_bias(build: Builder, attention: Attention) -> ir.Value | None:
 
 
 def ungrouped(build: Builder, attention: Attention) -> Attention:
-    """With a copy of the keys and values for each query head."""
+    """Return `attention` with its grouped keys and values repeated for each query head."""
 
     def repeated(value: ir.Value, size: int) -> ir.Value:
         split = build.op("Reshape", value, [0, 0, attention.key_heads, 1, size])
@@ -84,13 +84,13 @@ def ungrouped(build: Builder, attention: Attention) -> Attention:
 
 
 def for_every_pair(build: Builder, bias: ir.Value, query: ir.Value, key: ir.Value) -> ir.Value:
-    """MultiHeadAttention does not broadcast a bias over the queries or the keys."""
+    """Expand `bias` over the queries and the keys, because MultiHeadAttention does not broadcast it."""
     lengths = [build.op("Gather", build.op("Shape", value), [1]) for value in (query, key)]
     return build.op("Expand", bias, build.op("Concat", *lengths, axis=0))
 
 
 def _suits_cutlass(attention: Attention, shapes: Shapes) -> bool:
-    """Whether no input can bring CUDA's kernel a bias that it cannot read."""
+    """Whether CUDA's CUTLASS kernel is safe for every input: it is never chosen, or can always read the bias."""
     query, key = shapes.of(attention.query), shapes.of(attention.key)
     if query is None or key is None:
         return False
@@ -100,13 +100,13 @@ def _suits_cutlass(attention: Attention, shapes: Shapes) -> bool:
 
 
 def _in_full(build: Builder, bias: ir.Value, attention: Attention, shapes: Shapes) -> ir.Value:
-    """As [batch, heads, queries, keys], since DirectML broadcasts a bias along no axis."""
+    """Expand `bias` to [batch, heads, queries, keys], because DirectML does not broadcast it."""
 
     def length(value: ir.Value, axis: int) -> ir.Value:
         dim = (shapes.of(value) or ())[axis]
         if isinstance(dim, int):
             return build.constant([dim])
-        # Read off an input of the graph, the lengths are the same nodes in every layer, and one large bias serves all.
+        # Take lengths from a graph input, so that all layers build the same nodes and share one expanded bias.
         inputs = ((item, shapes.of(item) or ()) for item in build.model.graph.inputs)
         value, axis = next(((item, shape.index(dim)) for item, shape in inputs if dim in shape), (value, axis))
         return build.op("Gather", build.op("Shape", value), [axis])
@@ -122,20 +122,20 @@ class Columns:
     source: ir.Value
     start: int
     stop: int
-    width: int  # of the whole source
+    width: int  # the number of columns in `source`
 
     def cut(self, build: Builder) -> ir.Value:
         is_whole = self.stop - self.start == self.width
         return self.source if is_whole else build.op("Slice", self.source, [self.start], [self.stop], [2])
 
     def row(self, build: Builder, row: ir.Value) -> ir.Value:
-        """Those of one row of the batch, as a batch of one."""
+        """Return these columns for one row of the batch, as a batch of one."""
         one = build.op("Gather", self.source, build.op("Unsqueeze", row, [0]))
         return dataclasses.replace(self, source=one).cut(build)
 
 
 def cut_apart(build: Builder, parts: Sequence[Columns]) -> list[ir.Value]:
-    """With one node, if the parts are, in their order, all the columns of one value."""
+    """Slice out each of `parts`, with a single Split if they cover all the columns of one value in order."""
     in_order = [0, *(part.stop for part in parts)] == [*(part.start for part in parts), parts[0].width]
     if not in_order or len({part.source for part in parts}) > 1:
         return [part.cut(build) for part in parts]
@@ -152,7 +152,7 @@ class Projections:
     bias: ir.Value | None
 
     def attend(self, build: Builder, inputs: Sequence[ir.Value], bias: ir.Value | None) -> ir.Value:
-        """`inputs` are the parts, or some of their tokens. `bias` is the one on the scores."""
+        """Build MultiHeadAttention on `inputs`, the query, key and value. `bias` is added to the scores."""
         heads, scale = self.attention.heads, self.attention.scale
         return build.op(f"{MICROSOFT}.MultiHeadAttention", *inputs, self.bias, None, bias, num_heads=heads, scale=scale)
 

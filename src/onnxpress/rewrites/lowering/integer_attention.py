@@ -1,4 +1,4 @@
-"""Attention with both of its matmuls in int8, one sequence at a time. The softmax between them stays in float."""
+"""Lower attention with both matmuls in int8, one sequence at a time. The softmax between them stays in float."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from onnxpress.rewrites.lowering.sequences import Sequences
 from onnxpress.runtime.tensors import Array
 
 _INTEGER_MATMUL = f"{MICROSOFT}.MatMulIntegerToFloat"
-_WEIGHT_SCALE, _BIAS = 3, 6  # of its inputs
-# Queries at a time. The scores of a long text would otherwise take memory by the square of its length.
+_WEIGHT_SCALE, _BIAS = 3, 6  # input indices of MatMulIntegerToFloat
+# The most queries to process at a time, or the scores of a long text would take quadratic memory.
 _MOST_QUERIES = 384
-_WHOLE_ROW = 2**30  # as a block size
+_WHOLE_ROW = 2**30  # a QuantizeLinear block size that covers any row
 
 
 def integer_attention(build: Builder, attention: Attention, sequences: Sequences | None) -> ir.Value:
@@ -48,10 +48,10 @@ def integer_attention(build: Builder, attention: Attention, sequences: Sequences
 def _in_blocks(
     build: Builder, attention: Attention, scales: IntegerScales, queries: ir.Value, keys: ir.Value, values: ir.Value
 ) -> ir.Value:
-    """`queries` and `values` are [heads, length, size], and `keys` [heads, size, length]."""
+    """Attend in blocks of queries. `queries` and `values` are [heads, length, size], `keys` [heads, size, length]."""
     query_steps, key_steps, value_steps = (steps.reshape(attention.heads, 1, -1) for steps in scales.steps)
     by_head = build.weight("attention.score_steps", (query_steps * key_steps)[..., :1] * np.float32(attention.scale))
-    # The kernel applies a scale for each column as it goes, but would take another pass for one for each head.
+    # The kernel applies per-column scales for free, but per-head scales would cost another pass.
     by_key = build.op("Expand", by_head, build.op("Shape", keys, start=2))
     by_channel = build.weight("attention.value_steps", value_steps)
 
@@ -59,7 +59,7 @@ def _in_blocks(
         scores = body.op(_INTEGER_MATMUL, some, keys, 1.0, by_key, np.uint8(QUERY_ZERO))
         scores.dtype = ir.DataType.FLOAT
         shares = body.op("Softmax", scores, axis=-1)
-        # Among hundreds of keys most shares are below 1/255, so each query's largest sets its scale.
+        # With hundreds of keys most probabilities are below 1/255, so each query's largest sets its scale.
         steps = body.op("Mul", body.reduce("ReduceMax", shares, -1), 1 / 255)
         rounded = body.op("QuantizeLinear", shares, steps, axis=-1, block_size=_WHOLE_ROW)
         result = body.op(_INTEGER_MATMUL, rounded, values, steps, by_channel)
@@ -72,7 +72,7 @@ def _in_blocks(
 
 
 def _quantized(build: Builder, attention: Attention, scales: IntegerScales) -> list[Columns]:
-    """The query, key and value in int8. If one matmul made all three, they are quantized before they are split."""
+    """Quantize the query, key and value to int8. If one matmul made all three, quantize before they are split."""
     inputs = (attention.query, attention.key, attention.value)
     factors = [1 / steps for steps in scales.steps]
     zeros = (QUERY_ZERO, 0, 0)
@@ -92,7 +92,7 @@ def _quantized(build: Builder, attention: Attention, scales: IntegerScales) -> l
 
 
 def _rescaled(build: Builder, value: ir.Value, factors: Array, offsets: Array) -> ir.Value:
-    """`value * factors + offsets`, within the integer matmul that makes `value` if there is one."""
+    """Build `value * factors + offsets`, folded into the integer matmul that produces `value` if there is one."""
     times, plus = build.weight("attention.factors", factors), build.weight("attention.offsets", offsets)
     unbiased, bias = preceding_bias(value)
     kernel = made_by(unbiased, _INTEGER_MATMUL)

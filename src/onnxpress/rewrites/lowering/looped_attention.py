@@ -1,4 +1,4 @@
-"""Attention over packed tokens, one sequence at a time: no padding is computed, and no mask is needed."""
+"""Lower attention over packed tokens to a loop over sequences, which computes no padding and needs no padding mask."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from onnxpress.rewrites.attention_node import Attention
 from onnxpress.rewrites.lowering.dense_attention import for_every_pair, projections
 from onnxpress.rewrites.lowering.sequences import Sequences
 
-_GROUPED_MULTIPLE = 8  # of the head sizes that GroupQueryAttention takes
+_GROUPED_MULTIPLE = 8  # GroupQueryAttention's head size must be a multiple of this
 
 
 class LoopedAttention:
@@ -23,7 +23,7 @@ class LoopedAttention:
         self._biases = functools.cache(self._biases_by_sequence)
 
     def lower(self, build: Builder, attention: Attention, sequences: Sequences, is_needed: ir.Value | None) -> ir.Value:
-        """`build` may be that of a branch, which runs only if `is_needed`. Layers share their biases outside it."""
+        """Lower `attention`. In an If branch, `is_needed` is its condition, which gates the biases built outside."""
         if attention.causal and attention.size == attention.value_size and attention.size % _GROUPED_MULTIPLE == 0:
             return self._lower_causal(build, attention, sequences)
         projected = projections(build, attention)
@@ -46,7 +46,7 @@ class LoopedAttention:
         return sequences.unless_alone(build, projected, looped)
 
     def _lower_causal(self, build: Builder, attention: Attention, sequences: Sequences) -> ir.Value:
-        """GroupQueryAttention needs no bias, skips the hidden half of the softmax, and shares keys without copies."""
+        """Use GroupQueryAttention, which needs no bias, skips the masked half of the scores and copies no keys."""
         lengths = build.cast(build.op("Sub", sequences.stops, sequences.starts), ir.DataType.INT32)
         bounds = (
             sequences.starts,

@@ -1,4 +1,4 @@
-"""Run a large batch through the whole graph a few rows at a time, so that its activations stay in the cache."""
+"""Run a large batch through the whole graph in micro-batches, so that its activations stay in the CPU cache."""
 
 from __future__ import annotations
 
@@ -10,16 +10,16 @@ from onnxpress.graph.ports import find_input
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import KEY, REAL, attention_at
 
-# Enough for the matmuls to run at full speed, and few enough for a feed-forward block's values to take a few MB.
+# Tokens per micro-batch: enough for matmuls to run at full speed, and few enough for activations to take a few MB.
 PIECE_TOKENS = 256
-# The loop adds a tenth of a millisecond to a call. With fewer weights to multiply, one short text would feel that.
+# The loop adds 0.1 ms to a call. In a model with fewer matmul weights, that would noticeably slow one short text.
 _MANY_WEIGHTS = 25_000_000
 # Inside a loop, ONNX Runtime does not give float convolutions their fast layout. A patch embedding is below this share.
 _MOST_IN_CONVOLUTIONS = 0.1
 
 
 def tokens_in_a_row(model: ir.Model, shapes: Shapes, matmul_weights: int) -> int | ir.Value | None:
-    """Before lowering: their number if it is fixed, or else the mask that marks them. None if pieces would not pay."""
+    """Before lowering, find a row's fixed token count, or else the mask. Return None if micro-batches would not pay."""
     attentions = [node for node in model.graph if kind(node) == ATTENTION]
     batches = {(shapes.of(value) or (0,))[0] for value in (*model.graph.inputs, *model.graph.outputs)}
     if not attentions or len(batches) > 1 or isinstance(batches.pop(), int):
@@ -30,14 +30,14 @@ def tokens_in_a_row(model: ir.Model, shapes: Shapes, matmul_weights: int) -> int
     if optional(attentions[0], REAL) is not None:
         layers = [attention_at(node) for node in attentions]
         pays = matmul_weights >= _MANY_WEIGHTS or any(layer.scales for layer in layers)
-        shares_prefixes = any(layer.sharing for layer in layers)  # each piece would compute them again
+        shares_prefixes = any(layer.sharing for layer in layers)  # each micro-batch would recompute them
         return find_input(model, "attention_mask") if pays and not shares_prefixes else None
     lengths = [(shapes.of(node.inputs[KEY]) or (0, 0))[1] for node in attentions]
     return max((length for length in lengths if isinstance(length, int)), default=PIECE_TOKENS) or PIECE_TOKENS
 
 
 def run_in_micro_batches(model: ir.Model, tokens: int | ir.Value) -> None:
-    """The caller vouches that no row of a batch affects another."""
+    """Wrap the graph in a Loop over micro-batches. The caller guarantees that no row of a batch affects another."""
     build, graph = Builder(model), model.graph
     nodes, outputs = list(graph), list(graph.outputs)
     readers = {value: tuple(value.uses()) for value in graph.inputs if is_used(value)}
@@ -60,9 +60,9 @@ def run_in_micro_batches(model: ir.Model, tokens: int | ir.Value) -> None:
 
 
 def _rows_in_a_piece(build: Builder, mask: ir.Value) -> ir.Value:
-    """So that pieces of equal size hold at most `PIECE_TOKENS` real tokens on average."""
+    """Compute the rows per micro-batch, so that each holds about `PIECE_TOKENS` non-padding tokens or fewer."""
     tokens = build.op("ReduceSum", build.cast(mask, ir.DataType.INT64), keepdims=0)
     more_pieces = build.op("Div", tokens, PIECE_TOKENS)
     last_row = build.op("Max", build.op("Sub", build.size(mask, 0), 1), 0)
-    # Never 0, not even for an empty batch: older runtimes die of a division by that.
+    # The result is never 0, even for an empty batch, because older runtimes crash on division by zero.
     return build.op("Add", build.op("Div", last_row, build.op("Add", more_pieces, 1)), 1)

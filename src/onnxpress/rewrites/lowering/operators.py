@@ -64,7 +64,7 @@ def lower_rms_norm(build: Builder, node: ir.Node, target: Target) -> ir.Value:
 
 
 def keep_skips_apart(model: ir.Model) -> None:
-    """Spell a skip connection as Sum, which ONNX Runtime does not fuse with the norm that follows.
+    """Turn a skip connection's Add into Sum, which ONNX Runtime does not fuse with the norm that follows.
 
     It would fuse Add into SkipLayerNormalization, whose CPU kernel takes eight times as long as the two apart.
     """
@@ -104,7 +104,7 @@ def lower_rotary(build: Builder, node: ir.Node, target: Target, shapes: Shapes) 
     # is too long, and any scaling of the angles is in it already.
     tables = [build.op("Reshape", table, [-1, attribute(node, "size") // 2]) for table in (cos, sin)]
     if (shapes.of(cos) or (0,))[0] == 1:
-        rows = build.constant([0])  # one number is where every sequence starts
+        rows = build.constant([0])  # a single position id is the offset at which every sequence starts
     else:
         lengths = build.op("Gather", build.op("Shape", cos), [0, 1])
         rows = build.op("Reshape", build.op("Range", 0, build.size(tables[0], 0), 1), lengths)

@@ -1,4 +1,4 @@
-"""Where each sequence lies among a batch's packed tokens."""
+"""Locate each sequence among a batch's packed tokens."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ INT64 = ir.DataType.INT64
 
 
 class Sequences:
-    """Built in the main graph, once for all layers. `starts`, `key_starts` and `stops` are [batch, 1]."""
+    """Each sequence's bounds among the packed tokens, built once for all layers. Each bound is [batch, 1]."""
 
     def __init__(self, build: Builder, packing: Packing, keys: ir.Value) -> None:
         self._build, self._keys, self.packing = build, keys, packing
@@ -29,12 +29,12 @@ class Sequences:
         self._is_alone = functools.cache(self._find_alone)
 
     def unless_alone(self, build: Builder, projected: Projections, attend: Branch) -> ir.Value:
-        """One text needs no slices and no mask, which would cost a short one a twentieth of its time."""
+        """Build an If that bypasses `attend` for a single sequence, since slices and masks slow a short text by 5%."""
         is_alone = self._is_alone(projected.attention.bias is not None)
         return either(build, is_alone, projected.attend_to_all, attend)
 
     def slicer(self, build: Builder, part: Columns, are_keys: bool) -> Callable[[Builder, ir.Value], ir.Value]:
-        """For a loop in `build`'s graph: what takes one row's tokens of `part`, in a single copy."""
+        """Return a function that slices one row's tokens from `part` in one copy, for a loop in `build`'s graph."""
         firsts = build.op("Pad", self.key_starts if are_keys else self.starts, [0, 0, 0, 1], part.start)
         lasts = build.op("Pad", self.stops, [0, 0, 0, 1], part.stop)
         return lambda body, row: body.op(
@@ -42,7 +42,7 @@ class Sequences:
         )
 
     def _find_alone(self, unpadded: bool) -> ir.Value:
-        """Whether the packed tokens are the keys of one sequence; with `unpadded`, of one that has no padding."""
+        """Build the condition that the packed tokens are one sequence's keys, with no padding at all if `unpadded`."""
         build, others = self._build, self.count
         if unpadded:
             hidden = build.op("ReduceSum", build.cast(build.op("Not", self._keys), INT64), keepdims=0)

@@ -1,4 +1,4 @@
-"""Attention over packed tokens without a loop: pad them again, less the all-padding columns, attend, and repack."""
+"""Lower attention over packed tokens without a loop: pad them again, minus all-padding columns, attend, and repack."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from onnxpress.rewrites.lowering.dense_attention import (
 def spread_attention(
     build: Builder, attention: Attention, shapes: Shapes, fused: Projections | None = None
 ) -> ir.Value:
-    """Every layer builds the same nodes to find the columns, and CSE merges them afterwards."""
+    """Unpack, attend and repack. Every layer builds the same column-finding nodes, which are merged afterwards."""
     packing = attention.packing
     assert packing is not None
     occupied = build.reduce("ReduceMax", build.cast(packing.kept, ir.DataType.INT64), 0, keep=False)
@@ -63,7 +63,7 @@ def _fused_spread(build: Builder, attention: Attention, projected: Projections, 
 
     unpacked = [dataclasses.replace(part, source=spread(part.source)) for part in (query, key, value)]
     inputs = cut_apart(build, unpacked if attention.packed_queries else [query, *unpacked[1:]])
-    # As a bias, since WebGPU fails on a mask. MultiHeadAttention does not broadcast it over the queries.
+    # Mask through the bias, since WebGPU fails on a mask input. MultiHeadAttention does not broadcast over queries.
     queries = build.op("Gather", build.op("Shape", slots if attention.packed_queries else inputs[0]), [1])
     bias = build.op("Expand", masking_bias(build, attention), build.op("Concat", queries, [1], axis=0))
     return projected.attend(build, inputs, bias)

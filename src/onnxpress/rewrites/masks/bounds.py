@@ -29,14 +29,14 @@ Assumed = Mapping[Expression, Span]
 
 
 class Keys(enum.Enum):
-    """Which keys are meant, by their place relative to the query."""
+    """The keys to consider, by their position relative to the query."""
 
     ALL, BEFORE, DIAGONAL, AFTER = range(4)
 
 
 @dataclass(frozen=True)
 class _Number:
-    """`u * U + v * V` plus something from `low` to `high`, where U and V stand for any whole numbers from 0 up.
+    """An interval `[low, high]` plus `u * U + v * V`, where U and V are arbitrary non-negative integers.
 
     Positions are written in U and V, so that their difference keeps what is known of their order.
     """
@@ -61,7 +61,7 @@ class _Number:
 
 
 _ANY, _EITHER, _U = _Number(-math.inf, math.inf), _Number(0, 1), _Number(0, 0, u=1)
-_POSITIONS = {  # the query's, and the key's
+_POSITIONS = {  # (query position, key position)
     Keys.ALL: (_U, _Number(0, 0, v=1)),
     Keys.BEFORE: (_Number(1, 1, 1, 1), _U),
     Keys.DIAGONAL: (_U, _U),
@@ -70,9 +70,9 @@ _POSITIONS = {  # the query's, and the key's
 
 
 def bounds(expression: Expression, keys: Keys, assumed: Assumed, distance: Span | None = None) -> Span:
-    """Over every input for which each part in `assumed` lies within its span.
+    """Return the range of `expression` over all inputs for which each part in `assumed` lies within its span.
 
-    `distance` narrows the keys before or after the query to those that are so many positions away.
+    `distance` restricts the keys before or after the query to that range of distances from it.
     """
     positions = _POSITIONS[keys]
     if distance is not None:

@@ -29,8 +29,8 @@ from onnxpress.graph.edit import (
 from onnxpress.graph.shapes import Shapes
 from onnxpress.runtime.tensors import Array
 
-HIDDEN = -5000.0  # a bias below this leaves a key no weight, as long as the query sees some other key
-SCORE = "Score"  # marks a term of the size of the scores themselves, such as a learnt bias by distance
+HIDDEN = -5000.0  # a bias below this gives a key zero weight, as long as the query sees some other key
+SCORE = "Score"  # marks a term too small to be a mask, such as a learned relative position bias
 _DEEPEST = 48
 _LARGEST_TABLE = 1 << 24
 _MOVING = (*RESHAPES, "Transpose", "Expand", "Tile", "Slice", "Gather", "GatherElements", "GatherND", "Pad")
@@ -47,7 +47,7 @@ _ANY: Span = (-math.inf, math.inf)
 
 @dataclass(frozen=True)
 class Unknown:
-    """Some number within these bounds, where the key comes before the query, is the query, or comes after it."""
+    """An unknown number, with separate bounds for a key before the query, at the query and after it."""
 
     before: Span = _ANY
     diagonal: Span = _ANY
@@ -56,7 +56,7 @@ class Unknown:
 
 @dataclass(frozen=True)
 class Token:
-    """What `source`, of shape [batch, length], holds at the query or at the key."""
+    """The element of `source`, a [batch, length] tensor, at the query's or the key's position."""
 
     source: ir.Value
     role: MaskRole
@@ -69,27 +69,27 @@ class Operation:
     dtype: ir.DataType | None
 
 
-# A role stands for that position's number, and a symbolic length for itself.
+# A MaskRole stands for the index of the row, query or key, and a symbolic dimension for its length.
 Expression = float | MaskRole | dims.Symbolic | Unknown | Token | Operation
 Axes = tuple[tuple[MaskRole, int], ...]  # the axis of a value along which each role runs
 
 
 def parts(expression: Expression) -> Iterator[Expression]:
-    """The whole first, then each part within it."""
+    """Yield `expression`, then each of its subexpressions."""
     yield expression
     for argument in expression.arguments if isinstance(expression, Operation) else ():
         yield from parts(argument)
 
 
 def token_roles(expression: Expression) -> set[MaskRole] | None:
-    """Where it reads tokens, if it is made of tokens and numbers alone."""
+    """Return the roles at which `expression` reads tokens, or None if it has leaves besides tokens and numbers."""
     leaves = [part for part in parts(expression) if not isinstance(part, Operation | float)]
     tokens = [leaf for leaf in leaves if isinstance(leaf, Token)]
     return {token.role for token in tokens} if len(tokens) == len(leaves) else None
 
 
 def moved(expression: Expression, role: MaskRole) -> Expression:
-    """With every token read at `role`."""
+    """Return `expression` with every token read at `role`."""
     if isinstance(expression, Operation):
         arguments = tuple(moved(argument, role) for argument in expression.arguments)
         return Operation(expression.operator, arguments, expression.dtype)
@@ -97,7 +97,7 @@ def moved(expression: Expression, role: MaskRole) -> Expression:
 
 
 class Reader:
-    """Follows the three roles back through the nodes that only move elements about."""
+    """Turns a mask's subgraph into an `Expression`, by tracing the row, query and key axes back through its nodes."""
 
     def __init__(self, shapes: Shapes, sizes: Mapping[MaskRole, Dim], binary_inputs: Collection[str]) -> None:
         self._shapes, self._sizes, self._binary_inputs = shapes, sizes, binary_inputs
@@ -105,11 +105,11 @@ class Reader:
         self._is_score = functools.cache(self._is_score_anew)
 
     def bias(self, value: ir.Value) -> Expression:
-        """`value` broadcasts to [batch, heads, queries, keys]."""
+        """Return the formula of a bias that broadcasts to [batch, heads, queries, keys]."""
         return self._read(value, ((MaskRole.ROW, 0), (MaskRole.QUERY, 2), (MaskRole.KEY, 3)), _DEEPEST, True)
 
     def keys(self, value: ir.Value) -> Expression:
-        """`value` is [batch, keys]."""
+        """Return the formula of a [batch, keys] mask."""
         return self._read(value, ((MaskRole.ROW, 0), (MaskRole.KEY, 1)), _DEEPEST, False)
 
     def _read_anew(self, value: ir.Value, axes: Axes, depth: int, is_term: bool) -> Expression:
@@ -184,7 +184,7 @@ class Reader:
         return None
 
     def _before_reshape(self, role: MaskRole, axis: int, result: Shape, source: Shape) -> int | None:
-        """The rows may share an axis with the heads, as long as they come first in it."""
+        """Return the source axis that a reshape turns into `axis`. The batch axis may have heads folded into it."""
         for place, dim in enumerate(source):
             if dim != 1 and dims.product(source[:place]) == dims.product(result[:axis]):
                 heads = (dims.quotient(length, self._sizes[role]) for length in (dim, result[axis]))
@@ -224,14 +224,14 @@ class Reader:
         return None
 
     def _at(self, value: ir.Value, positions: list[Expression], depth: int) -> Expression | None:
-        """`value[positions]`. A constant position leaves its axis without a role, which stands for any place on it."""
+        """Return the formula of `value[positions]`. A constant position is treated as any position on its axis."""
         if not all(isinstance(position, MaskRole | float) for position in positions):
             return None
         axes = tuple((role, axis) for axis, role in enumerate(positions) if isinstance(role, MaskRole))
         return self._read(value, axes, depth, False) if len(dict(axes)) == len(axes) else None
 
     def _is_score_anew(self, value: ir.Value) -> bool:
-        """Whether it comes from matmuls, positions and modest constants: from nothing that could be a mask."""
+        """Whether `value` comes only from matmuls, positions and small constants, and so cannot be a mask."""
         node = value.producer()
         if node is None:
             numbers = constant(value, _LARGEST_TABLE)
@@ -253,7 +253,7 @@ def _counting(role: MaskRole, start: float) -> Expression:
 
 
 def _stored(numbers: Array, axes: Mapping[MaskRole, int]) -> Expression:
-    """A constant: one number, a run of positions, or a table such as a stored causal mask."""
+    """Return the formula of a constant: one number, a range of positions, or a table such as a causal mask."""
     if not numbers.size or numbers.dtype.kind not in "biuf":
         return Unknown()
     whole = float(numbers.min()), float(numbers.max())

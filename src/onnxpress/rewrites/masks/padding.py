@@ -32,12 +32,12 @@ BOOL = ir.DataType.BOOL
 _WIDEST_WINDOW = 1 << 17
 _VISIBLE = HIDDEN / 2
 _FALSE, _TRUE = (0.0, 0.0), (1.0, 1.0)
-_Case = tuple[tuple[Expression, Span], ...]  # one of the ways for a token to be real, or to be padding
+_Case = tuple[tuple[Expression, Span], ...]  # bounds that describe one way for a token to be real, or padding
 
 
 @dataclass(frozen=True)
 class Padding:
-    """A token is real where `is_real` holds. Each token falls under one of the cases."""
+    """A padding condition: a token is real where `is_real` holds. The cases together cover every token."""
 
     is_real: Expression
     real_cases: tuple[_Case, ...]
@@ -54,7 +54,7 @@ class Padding:
 
 
 def find_padding(bias: Expression, binary_inputs: Collection[str]) -> Padding | None:
-    """The first condition on a key alone under which `bias` hides that key from every query."""
+    """Find the first condition on a key alone under which `bias` hides that key from every query."""
     for padding in _candidates(bias, binary_inputs):
         is_hidden = all(bounds(bias, Keys.ALL, dict(case))[1] < HIDDEN for case in padding.padded_cases)
         if is_hidden and any(is_visible(bias, keys, padding.between_real_tokens()) for keys in Keys):
@@ -63,7 +63,7 @@ def find_padding(bias: Expression, binary_inputs: Collection[str]) -> Padding | 
 
 
 def _canonical(is_real: Expression, binary_inputs: Collection[str]) -> Expression:
-    """One spelling of "the mask is not 0", so that layers which spell it differently are packed together."""
+    """Normalize any form of "mask != 0", so that layers that write it differently are packed together."""
     for source in zero_at_padding(is_real, binary_inputs):
         token = Token(source, MaskRole.KEY)
         if is_always(0, is_real, Keys.ALL, [{token: _FALSE}]):
@@ -86,7 +86,7 @@ def is_causal(bias: Expression, cases: list[Assumed]) -> bool:
 
 
 def reach_of(bias: Expression, cases: list[Assumed]) -> tuple[int, int] | None:
-    """How many positions before and after itself a query sees, if all that `bias` does is hide the keys beyond."""
+    """Return how many positions a query sees before and after itself, or None if `bias` is not a sliding window."""
 
     def reach(keys: Keys) -> int | None:
         def changes_a_key_within(distance: int) -> bool:
@@ -104,7 +104,7 @@ def reach_of(bias: Expression, cases: list[Assumed]) -> tuple[int, int] | None:
 
 
 def zero_at_padding(is_real: Expression, binary_inputs: Collection[str]) -> list[ir.Value]:
-    """The masks that `is_real` is made from and that hold 0 wherever it is false."""
+    """Return the masks that `is_real` reads and that are 0 at every padded position."""
     tokens = dict.fromkeys(part for part in parts(is_real) if isinstance(part, Token) and part.role is MaskRole.KEY)
     return [
         token.source
@@ -137,9 +137,9 @@ def _both_ways(condition: Expression, if_true: Sequence[_Case], if_false: Sequen
 
 
 def _other_than_zero(token: Token, binary_inputs: Collection[str]) -> list[Span]:
-    """The positive values first."""
+    """Return the ranges of the token's possible nonzero values, the positive range first."""
     dtype = token.source.dtype
-    is_integer = dtype is not None and dtype.is_integer()  # a mask of floats may weigh its keys, whoever makes it
+    is_integer = dtype is not None and dtype.is_integer()  # a float mask may hold fractions, even from a tokenizer
     if dtype == BOOL or (is_integer and token.source.is_graph_input() and token.source.name in binary_inputs):
         return [_TRUE]
     least = 1.0 if is_integer else float(np.finfo(np.float32).smallest_subnormal)
@@ -153,7 +153,7 @@ def _dtype(expression: Expression) -> ir.DataType | None:
 
 
 def _can_build(expression: Expression) -> bool:
-    """An expression keeps no attributes, and holds its numbers as floats, whose type a neighbour has to tell."""
+    """Whether `build_expression` can rebuild `expression`, which records no attributes and no types for numbers."""
     plain = {"Cast", "Not", "And", "Or", "Xor", "Add", "Sub", "Mul", "Abs", "Neg", "Identity", SCORE}
     comparisons = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
     return all(
@@ -164,7 +164,7 @@ def _can_build(expression: Expression) -> bool:
 
 
 def build_expression(build: Builder, expression: Expression) -> ir.Value:
-    """Nodes that compute a formula of keys alone, as [batch, length]."""
+    """Build nodes that compute a formula that depends on the keys alone, as [batch, length]."""
     if isinstance(expression, Token):
         return expression.source
     assert isinstance(expression, Operation) and expression.dtype is not None

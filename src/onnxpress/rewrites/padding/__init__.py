@@ -1,4 +1,4 @@
-"""Padding removal: run the operators that treat each token alone on the real tokens only."""
+"""Padding removal: run per-token operators on the real (non-padding) tokens only."""
 
 from __future__ import annotations
 

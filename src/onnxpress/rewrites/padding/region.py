@@ -29,19 +29,19 @@ from onnxpress.rewrites.rewrite import Context
 from onnxpress.rewrites.selections import Selection, selection_at
 
 Use = tuple[ir.Node, int]
-Axes = tuple[int, int]  # of the batch, and of the positions
-Entry = tuple[int | None, int]  # the same for an input, which may be without a batch axis
+Axes = tuple[int, int]  # (batch axis, position axis)
+Entry = tuple[int | None, int]  # an input's Axes, where the batch axis may be absent
 _FRONT = (0, 1)
 
 
 @dataclass
 class Region:
     real: ir.Value  # bool [batch, length]
-    nodes: dict[ir.Node, Axes] = field(default_factory=dict)  # to run on packed tokens; the axes are their outputs'
-    attentions: list[ir.Node] = field(default_factory=list)  # whose keys and values to pack
+    nodes: dict[ir.Node, Axes] = field(default_factory=dict)  # the nodes to run on packed tokens, with output axes
+    attentions: list[ir.Node] = field(default_factory=list)  # the attention nodes whose keys and values get packed
     entries: dict[Use, Entry] = field(default_factory=dict)  # inputs that must be packed
     selections: dict[ir.Node, Selection] = field(default_factory=dict)  # positions to keep even if they are padding
-    # Uses that only lead to an attention's bias, and the axes along which that is not read at padded positions.
+    # Uses that lead only to an attention's bias, with the axes along which padded positions are not read.
     for_biases: dict[Use, set[Axes]] = field(default_factory=dict)
     pays: bool = True
 
@@ -61,7 +61,7 @@ def find_region(model: ir.Model, shapes: Shapes, real: ir.Value, context: Contex
 
 
 class _Search:
-    """Visits the nodes in reverse order, so that each comes after all its readers."""
+    """Grows a `Region`. Nodes must be visited in reverse order, so that each comes after all its readers."""
 
     def __init__(self, model: ir.Model, shapes: Shapes, real: ir.Value, context: Context) -> None:
         self.region = Region(real)
@@ -107,7 +107,7 @@ class _Search:
                 self._unneeded[node, index] = (batch_axis, axis)
 
     def _pass_on(self, node: ir.Node, unread: set[Axes]) -> None:
-        """Pass back which axes of a bias are unread. A bias has two axes of positions, so it stays unpacked."""
+        """Propagate a bias's unread axes to the node's inputs. A bias has two position axes, so it is never packed."""
         for batch_axis, axis in unread:
             rows, positions = (sources_of(node, item, self._shapes) or {} for item in (batch_axis, axis))
             for index in rows.keys() & positions.keys():
@@ -132,7 +132,7 @@ class _Search:
         return node is not None and kind(node) == ATTENTION and optional(node, REAL) is self.region.real
 
     def _holds_tokens(self, value: ir.Value, place: int = 1) -> bool:
-        """Whether axes 0 and `place` are the mask's. Equal lengths do not show that: it must come from the tokens."""
+        """Whether axes 0 and `place` of `value` are the mask's, judged by data flow and not just by equal lengths."""
         shape = self._shapes.of(value) or ()
         if shape[:1] + shape[place : place + 1] != self._shape:
             return False
@@ -145,13 +145,13 @@ def _uses(node: ir.Node) -> list[Use]:
 
 
 def _attends_to_itself(attention: ir.Node, shapes: Shapes) -> bool:
-    """Whether the queries are the keys' own tokens. Those of another sequence have padding of their own."""
+    """Whether the node is self-attention. In cross-attention the queries have their own padding."""
     queries, keys = (set(traced(operand(attention, index), 1, shapes)) for index in (QUERY, KEY))
     return any(inputs_behind(value) for value, _ in queries & keys)
 
 
 def _row_wise_inputs(node: ir.Node, axes: Axes, shapes: Shapes) -> dict[int, Entry] | None:
-    """The axes of each input that varies by row or position, if the node treats each token alone."""
+    """Return the axes of each input that varies by row or position, or None if the node mixes tokens."""
     rows, positions = (sources_of(node, axis, shapes) for axis in axes)
     if rows is None or not positions or kind(node) == ATTENTION or not can_resize(node, axes[1], axes[0], shapes):
         return None
@@ -169,7 +169,7 @@ def _row_wise_inputs(node: ir.Node, axes: Axes, shapes: Shapes) -> dict[int, Ent
 
 
 def _mask_views(real: ir.Value, shapes: Shapes, context: Context) -> dict[ir.Value, Axes]:
-    """The values that are the mask in another type or shape, and so are zero at padded positions."""
+    """Find the casts and reshapes of the mask, which are zero at padded positions, and the axes of each."""
     batch, length = shapes.of(real) or ()
     is_real = Reader(shapes, dict(zip(MaskRole, (batch, length, length), strict=True)), ()).keys(real)
     # Where `a or b` is false, so is `a`.
@@ -191,7 +191,7 @@ def _mask_views(real: ir.Value, shapes: Shapes, context: Context) -> dict[ir.Val
 
 
 def _masked_uses(node: ir.Node, masks: dict[ir.Value, Axes], shapes: Shapes) -> dict[Use, Axes]:
-    """x * mask, mask @ x and where(mask, x, y) do not read x at padded positions."""
+    """Find the uses that ignore padded positions: x in `x * mask`, `mask @ x` and `where(mask, x, y)`."""
     if kind(node) == "MatMul" and masks.get(operand(node, 0)) == (0, 2) and shapes.rank(node.inputs[1]) == 3:
         same_batch = (shapes.of(node.inputs[0]) or ())[0] == (shapes.of(node.inputs[1]) or ())[0]
         return {(node, 1): _FRONT} if same_batch and shapes.rank(node.inputs[0]) == 3 else {}

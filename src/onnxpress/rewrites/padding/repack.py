@@ -1,7 +1,7 @@
 """Make a region run on packed tokens.
 
-A packed value keeps its rank, with 1 for the batch and T for the positions, so the region's own nodes stay as they
-are. Values are packed where they enter it, and spread out again, with zeros for padding, where they leave.
+A packed value keeps its rank, with batch size 1 and all T tokens on the position axis, so the region's nodes stay as
+they are. Values are packed where they enter the region, and unpacked, with zeros for padding, where they leave.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ def repack(model: ir.Model, shapes: Shapes, region: Region) -> None:
             if reader in region.selections:
                 slots = region.selections[reader].apply(build, packing.slots, 2, 1, 0)
                 picked.append((reader.outputs[0], _unpacked(build, value, shapes.rank(value) or 0, axes, slots)))
-            elif (reader, index) in region.for_biases:  # padded positions that are kept count here, and no others do
+            elif (reader, index) in region.for_biases:  # a bias needs the kept padded positions, and ignores the rest
                 reader.replace_input_with(index, _unpacked(build, value, shapes.rank(value) or 0, axes, packing.slots))
             else:
                 reader.replace_input_with(index, spread)
@@ -65,7 +65,7 @@ def repack(model: ir.Model, shapes: Shapes, region: Region) -> None:
 
 
 def _packing(build: Builder, region: Region) -> tuple[ir.Value, Packing]:
-    """The tokens that serve as keys, and the packing of all that are kept."""
+    """Return the mask of the tokens that serve as keys, and the packing of all the tokens that are kept."""
     shape, counts = build.op("Shape", region.real), build.cast(region.real, ir.DataType.INT64)
     positions = build.op("Range", 0, build.op("Gather", shape, 1), 1)
     # A row with no real token keeps its first, so that attention always has a key.
