@@ -1,4 +1,4 @@
-"""The command line: arguments in, rendered results out. Heavy imports wait until a command runs."""
+"""The command line, which parses arguments and prints results. Heavy imports wait until a command runs."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ _CLOSED_PIPE = 141  # as a shell reports a program that SIGPIPE ended
 
 
 def main() -> None:
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would fight with ours
-    logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # our refusal of a malformed graph says it better
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # the Hub's bars would overwrite ours
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # our own error about a malformed graph is clearer
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
@@ -29,7 +29,7 @@ def main() -> None:
             _run_command()
         except BaseException as error:
             if received and not (isinstance(error, SystemExit) and not error.code):  # Ctrl-C is how `serve` ends
-                logging.getLogger("asyncio").disabled = True  # it would list the browser's calls that were cut off
+                logging.getLogger("asyncio").disabled = True  # asyncio would log each cancelled browser call
                 said = "Interrupted" if received[0] == signal.SIGINT else f"Stopped by {received[0].name}"
                 _end(128 + received[0], f"{said}.")
             if _is_closed_pipe(error):
@@ -40,7 +40,7 @@ def main() -> None:
 
 
 def _run_command() -> None:
-    from onnxpress.cli.commands import app  # only now, since Ctrl-C may come while it is imported
+    from onnxpress.cli.commands import app  # imported late, so that Ctrl-C during the import is handled
 
     try:
         app(prog_name="onnxpress")

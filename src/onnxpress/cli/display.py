@@ -17,7 +17,7 @@ from onnxpress.text import printable
 
 @contextlib.contextmanager
 def showing_progress(first: str, animated: bool = True) -> Iterator[Progress]:
-    """A live bar in a terminal; elsewhere, a line for each stage."""
+    """Yield a progress callback that draws a live bar in a terminal, and elsewhere prints a line for each stage."""
     if not sys.stderr.isatty():
         said = [first]
 

@@ -16,7 +16,7 @@ from onnxpress.runtime.media.images import open_image
 
 
 def draw_answers(inputs: Sequence[str], predictions: Sequence[Prediction], place: Path) -> None:
-    """`place` is the copy of a single image, or else a folder."""
+    """Save an annotated copy of each input: as `place` if that has an image suffix, and else in the folder `place`."""
     if (kind := next((kind for kind, _ in filled(predictions[0]) if kind.is_in_image), None)) is None:
         raise OnnxpressError("This model's answers have no place in an image. Leave out --draw.")
     is_file = place.suffix.lower() in (".png", ".jpg", ".jpeg", ".webp")
@@ -35,7 +35,7 @@ def draw_answers(inputs: Sequence[str], predictions: Sequence[Prediction], place
 def _with_regions(image: Image.Image, lines: Sequence[Line]) -> Image.Image:
     canvas, unit = ImageDraw.Draw(image), max(round(max(image.size) / 400), 1)
     font = ImageFont.load_default(12 * unit)
-    for line in reversed(lines):  # the likeliest ends on top
+    for line in reversed(lines):  # so that the highest score is drawn on top
         assert line.region is not None
         colour = ImageColor.getrgb(f"hsl({zlib.crc32(line.text.encode()) % 360}, 90%, 65%)")
         canvas.rectangle(line.region, outline=colour, width=2 * unit)

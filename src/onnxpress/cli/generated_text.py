@@ -1,4 +1,4 @@
-"""Generated text on standard output, as it comes."""
+"""Print generated text and transcripts on standard output."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from onnxpress.text import printable, printable_lines, shortened
 
 
 class TextPrinter:
-    """Among several inputs, each one's text comes under that input."""
+    """Prints text as it is generated. With several inputs, each text is headed by its input."""
 
     def __init__(self, inputs: Sequence[str]) -> None:
         self._inputs, self._current = inputs, -1
@@ -28,7 +28,7 @@ class TextPrinter:
 
 
 def print_cuts(predictions: Sequence[Prediction], inputs: Sequence[str]) -> None:
-    """Say on standard error which inputs were read only in part, and which texts stopped at a length limit."""
+    """Say on standard error which inputs were truncated, and which generated texts stopped at a length limit."""
     for given, prediction in zip(inputs, predictions, strict=True):
         name = printable(shortened(given, 60))
         if prediction.truncated and prediction.segments is None:

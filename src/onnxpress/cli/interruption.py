@@ -17,7 +17,7 @@ _SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SI
 
 @contextlib.contextmanager
 def noting_signals() -> Iterator[list[signal.Signals]]:
-    """The signals that have come. The exception cannot tell, since libraries wrap it in errors of their own."""
+    """Raise on a stop signal, and yield the list of signals received, since libraries may wrap the exception."""
     received: list[signal.Signals] = []
 
     def stop(number: int, frame: FrameType | None) -> None:
@@ -25,7 +25,7 @@ def noting_signals() -> Iterator[list[signal.Signals]]:
         raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
     def on_dropped(dropped: Any) -> None:
-        """Python drops what is raised inside a finalizer, so the signal has to come again."""
+        """Raise the signal again if its exception was lost: Python ignores exceptions inside a finalizer."""
         if received and isinstance(dropped.exc_value, KeyboardInterrupt | SystemExit):
             again = threading.Timer(0.01, signal.raise_signal, [received[-1]])
             again.daemon = True
@@ -33,7 +33,7 @@ def noting_signals() -> Iterator[list[signal.Signals]]:
         else:
             usual_hook(dropped)
 
-    # One that is ignored, as under nohup, stays so.
+    # A signal that is ignored, as under nohup, stays ignored.
     usual = {number: signal.signal(number, stop) for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN}
     usual_hook, sys.unraisablehook = sys.unraisablehook, on_dropped
     try:

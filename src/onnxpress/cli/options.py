@@ -111,8 +111,8 @@ def with_flags(flags: Flags) -> Callable[[Command], Command]:
 
 
 def parse_lines(content: bytes) -> list[str]:
-    """One input for each line, blank ones too, so that answers line up with them."""
-    unicode = ("utf-8", "utf-8-sig", "utf-16")  # no note could tell of a guess at another encoding
+    """Decode standard input into lines. Blank lines are kept, so that the answers line up with the inputs."""
+    unicode = ("utf-8", "utf-8-sig", "utf-16")  # another encoding would be a guess that the user never sees
     encoding = chardet.detect(content, include_encodings=unicode, no_match_encoding="utf-8")["encoding"] or "utf-8"
     try:
         return [line.removesuffix("\n") for line in io.TextIOWrapper(io.BytesIO(content), encoding)]

@@ -16,7 +16,7 @@ from onnxpress.runtime.sample import Kind, Sample, SampleSet
 _PACKAGED = Path(__file__).parent / "packaged"
 _OBJECTS = ("cat", "coffee", "astronaut", "rocket", "photographer")
 _OTHERS = ("galaxies", "bricks", "retina", "grass", "clock")
-# Left, top, right and bottom, as shares of the photograph.
+# Left, top, right and bottom, as fractions of the photograph's size.
 _CROPS = (
     (0.0, 0.0, 1.0, 1.0),
     (0.2, 0.15, 0.8, 0.85),
@@ -32,7 +32,7 @@ _LIGHTS = ((1.0, 0.15), (0.3, 1.0), (1.0, 0.08), (1.0, 2.0), (1.0, 0.25), (0.35,
 
 
 def built_in_samples(kind: Kind) -> SampleSet:
-    """The same samples each time, in an order that makes any slice of them varied."""
+    """Return the built-in samples of `kind`, in a fixed order in which any slice is varied."""
     if kind is Kind.FEED:
         raise OnnxpressError("There are no built-in samples of a graph's own inputs. Pass an .npz file with --data.")
     samples = {Kind.TEXT: _texts, Kind.PAIR: _pairs, Kind.IMAGE: _images, Kind.AUDIO: _recordings}[kind]()
@@ -44,7 +44,7 @@ def _lists(file_name: str) -> dict[str, list[str]]:
 
 
 def _texts() -> list[Sample]:
-    """Each genre is spread evenly over the whole list, from its own starting point."""
+    """Return the built-in texts with their genres interleaved evenly."""
     genres = list(_lists("texts.toml").values())
     placed = [
         ((index + number / len(genres)) / len(texts), text)
@@ -55,7 +55,7 @@ def _texts() -> list[Sample]:
 
 
 def _pairs() -> list[Sample]:
-    """A question's passages stay together, so that even a short slice has something to rank."""
+    """Return question and passage pairs grouped by question, so that even a short slice has something to rank."""
     return [
         Sample(text=question, text_pair=passages[(number + index) % len(passages)])
         for number, (question, passages) in enumerate(_lists("pairs.toml").items())
@@ -70,7 +70,7 @@ def _recordings() -> list[Sample]:
 def _images() -> list[Sample]:
     photos = {name: open_image(_PACKAGED / "photos" / f"{name}.jpg") for name in _OBJECTS + _OTHERS}
     mixed = [name for names in zip(_OBJECTS, _OTHERS, strict=True) for name in names]
-    # Pictures of things are most like what models are given, so they get more views than textures do.
+    # Photographs of objects are closer to real inputs than textures are, so they get more crops.
     views = [(name, turn) for turn in range(len(_CROPS)) for name in (mixed if turn < 2 else _OBJECTS)]
     return [Sample(image=_view(photos[name], turn)) for name, turn in views[:_IMAGE_COUNT]]
 
@@ -86,10 +86,10 @@ def is_darkened(sample: Sample) -> bool:
 
 
 def in_varied_light(photos: Sequence[Sample]) -> list[Sample]:
-    """The photographs, each with a copy in other light, since static ranges suit only the light they were found in.
+    """Add a copy of each photograph in other light, since static quantization ranges fit only the light they saw.
 
-    Samples go to tuning and to testing by turns. A copy comes two places after its original, so that both land in the
-    same set and each set gets every light.
+    Samples alternate between the tuning and test splits. A copy comes two places after its original, so that both land
+    in the same split and each split gets every light.
     """
     varied: list[Sample] = []
     for start, light in zip(range(0, len(photos), 2), itertools.cycle(_LIGHTS)):

@@ -1,4 +1,4 @@
-"""Which column plays which role: as the user says, or by its usual names."""
+"""Give the columns of the user's data their roles, such as text or label: from --column, or by their names."""
 
 from __future__ import annotations
 
@@ -33,12 +33,12 @@ REQUIRED_ROLES = {
 
 
 def name_key(name: str) -> str:
-    """What "Text Pair", "text_pair" and "textPair" have in common."""
+    """Normalize a column name, so that "Text Pair", "text_pair" and "textPair" are equal."""
     return re.sub(r"[\s_\-\ufeff\u200b]+", "", name).casefold()
 
 
 def given_columns(columns: Mapping[str, str], wanted: Columns) -> dict[str, str]:
-    """The user's choices by role, without synonyms. An empty name means that no column has the role."""
+    """Validate --column, and return the column name for each canonical role. An empty name leaves the role unused."""
     if not isinstance(columns, Mapping) or not all(isinstance(part, str) for pair in columns.items() for part in pair):
         raise OnnxpressError('`column` must map roles to column names, such as {"text": "review"}.')
     given: dict[str, str] = {}
@@ -57,14 +57,14 @@ def given_columns(columns: Mapping[str, str], wanted: Columns) -> dict[str, str]
 
 
 def known_keys(given: Mapping[str, str]) -> frozenset[str]:
-    """The keys of all names that could have a role."""
+    """Return the `name_key` of every column name that could have a role."""
     return _keys(" ".join(_USUAL_NAMES.values())) | {name_key(name) for name in given.values() if name}
 
 
 def find_columns(
     names: Sequence[str], wanted: Columns, given: Mapping[str, str], origin: str, notes: list[str]
 ) -> dict[str, str]:
-    """The name of the column for each role that has one. Where two could be meant, the user must choose."""
+    """Return the column name for each role that has one. An ambiguous input column raises; any other gets a note."""
     kind = wanted.kind
     found = {role: _given_column(name, role, names, origin) for role, name in given.items() if name}
     if kind is Kind.PAIR and not given.keys() & {"text", "text_pair"}:
@@ -111,7 +111,7 @@ def _scores_pairs(wanted: Columns, given: Mapping[str, str], names: Sequence[str
 
 
 def _refuse_a_doubtful_pair(found: Mapping[str, str], origin: str) -> None:
-    """A passage beside a query is the second text of a pair. Beside any other text, it may be only background."""
+    """Refuse a passage column beside a text that is no query: it could be a pair's second text, or only background."""
     first, second = found.get("text", ""), found.get("text_pair", "")
     if _called(_PASSAGES, [second]) and not _called(_QUERIES, [first]):
         raise OnnxpressError(
@@ -121,7 +121,7 @@ def _refuse_a_doubtful_pair(found: Mapping[str, str], origin: str) -> None:
 
 
 def position_of(name: str, names: Sequence[str], where: str) -> int | None:
-    """Where a row has the column, in whichever spelling."""
+    """Return the index of the column `name` in `names`. An exact match wins over another spelling."""
     matches = [index for index, other in enumerate(names) if other == name]
     matches = matches or [index for index, other in enumerate(names) if name_key(other) == name_key(name)]
     if len(matches) > 1:
@@ -153,7 +153,7 @@ def _given_column(name: str, role: str, names: Sequence[str], origin: str) -> st
 
 
 def _query_and_text(names: Sequence[str]) -> dict[str, str]:
-    """Beside a query, a column called "text" is the document."""
+    """Find a pair's columns from one query column and one document column, which may be called "text"."""
     queries, texts = _called(_QUERIES, names), _called(_USUAL_NAMES["text_pair"], names) or _called(_TEXTS, names)
     return {"text": queries[0], "text_pair": texts[0]} if len(queries) == len(texts) == 1 else {}
 

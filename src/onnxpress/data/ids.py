@@ -1,4 +1,4 @@
-"""Write a row's id as it was read, or say how it had to change."""
+"""Convert row ids for an output file, keeping their type wherever the format allows it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def plain_id(value: object) -> object:
 
 
 def text_id(value: object, notes: dict[str, None]) -> object:
-    """For JSON and CSV, which hold no bytes."""
+    """Convert an id of bytes to hexadecimal, with a note, since JSON and CSV cannot hold bytes."""
     if not isinstance(value, bytes):
         return value
     notes["The ids are binary, and were written in hexadecimal. A .parquet output keeps them as bytes."] = None
@@ -26,7 +26,7 @@ def text_id(value: object, notes: dict[str, None]) -> object:
 
 
 def kinds_of_id(ids: Iterable[object]) -> list[object]:
-    """One id of each kind that needs a column type of its own. Whole numbers are told apart by sign and width."""
+    """Return one id of each kind that needs its own column type. Integers are told apart by sign and width."""
     kinds: dict[object, object] = {}
     for value in map(plain_id, ids):
         if type(value) is int:

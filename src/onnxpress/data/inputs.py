@@ -1,4 +1,4 @@
-"""Every row of the user's data as an input to a model, with its id. None is sampled away or skipped."""
+"""Read every row of the user's data as a model input with its id, for `run --data`. No row is skipped."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ _ROLES = {Kind.TEXT: ("text", "tokens"), Kind.PAIR: ("text",), Kind.IMAGE: ("ima
 class InputRow:
     id: object  # from the id column; else a file's path inside its folder, or the row's number from 1
     where: str
-    item: object  # as a loaded model takes it
-    fault: str = ""  # why there is none
+    item: object  # the input, in the form that a loaded model takes
+    fault: str = ""  # why the row cannot be read, if `item` is None
 
 
 def input_rows(

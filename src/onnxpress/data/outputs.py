@@ -1,4 +1,4 @@
-"""Write predictions as they come: as JSON Lines, CSV, Parquet or one NumPy array."""
+"""Stream predictions to a file: JSON Lines, CSV, Parquet or one NumPy array."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from onnxpress.results import Prediction
 
 _FORMULA = re.compile(
     r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n]"
-)  # how a cell starts that a spreadsheet would compute
+)  # the start of a cell that a spreadsheet would evaluate as a formula
 _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
 _ROW_GROUP = 2048
 _GUARDED_IDS = (
@@ -37,7 +37,7 @@ class OutputRow:
     error: str
 
 
-Notes = dict[str, None]  # sentences for the user, each once
+Notes = dict[str, None]  # an ordered set of notes for the user
 Writer = Callable[[Path, Iterator[OutputRow], Notes], None]
 
 
@@ -58,7 +58,7 @@ def writer_for(output: Path, kind: AnswerKind, id_kinds: Sequence[object] = ()) 
 
 
 def _records(rows: Iterator[OutputRow]) -> tuple[list[str], Iterator[dict[str, Any]]]:
-    """The columns, which the first prediction tells, and each row's values."""
+    """Return the column names, which are taken from the first prediction, and a record for each row."""
     first, rows = _first_prediction(rows)
     names = ["id", *(name for name in _cells(first) if name != "truncated"), "truncated", "error"]
 
@@ -75,7 +75,7 @@ def _cells(prediction: Prediction) -> dict[str, Any]:
 
 
 def _first_prediction(rows: Iterator[OutputRow]) -> tuple[Prediction, Iterator[OutputRow]]:
-    """And all the rows again. `rows` raises if there is none."""
+    """Peek at the first prediction, and return it with all the rows. `rows` must raise if every row fails."""
     leading = [next(rows)]
     while (first := leading[-1].prediction) is None:
         leading.append(next(rows))
@@ -83,7 +83,7 @@ def _first_prediction(rows: Iterator[OutputRow]) -> tuple[Prediction, Iterator[O
 
 
 def _write_lines(path: Path, rows: Iterator[OutputRow], notes: Notes) -> None:
-    # The handler writes half of a surrogate pair as an escape, which is valid inside a JSON string.
+    # backslashreplace writes a lone surrogate as an escape, which is valid inside a JSON string.
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
         for record in _records(rows)[1]:
             file.write(strict_json(record | {"id": text_id(record["id"], notes)}, ensure_ascii=False) + "\n")
@@ -139,12 +139,12 @@ def _write_parquet(path: Path, rows: Iterator[OutputRow], notes: Notes, id_kinds
 
 
 def _write_array(path: Path, rows: Iterator[OutputRow], kind: AnswerKind) -> None:
-    """A row that failed is all NaN, so that the others keep their places."""
+    """Write one float32 array. A row that failed is all NaN, so that the others keep their indices."""
     first, rows = _first_prediction(rows)
     missing, count = np.full(np.shape(kind.of(first)), np.nan, "<f4"), 0
     with path.open("wb") as file:
 
-        def write_header() -> None:  # NumPy pads it, so that the number of rows can grow in place
+        def write_header() -> None:  # NumPy pads the header, so it can be rewritten in place
             header = {"descr": "<f4", "fortran_order": False, "shape": (count, *missing.shape)}
             np.lib.format.write_array_header_1_0(file, header)
 

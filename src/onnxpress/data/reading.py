@@ -1,4 +1,4 @@
-"""The user's data, in whichever form, as a set of samples."""
+"""Read the user's data, in any supported form, as a set of samples."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def read_samples(data: Data, wanted: Columns, columns: Mapping[str, str], limit:
     else:
         origin = "given in Python"
         samples, available = _from_objects(data, wanted, given, limit, notes)
-    # A file that happens to have such a name must not pass for our own samples.
+    # A user's file with a name such as "built-in" must not be mistaken for our own samples.
     origin = f"./{origin}" if origin in OUR_ORIGINS else origin
     return SampleSet.numbered(samples, origin, available, tuple(dict.fromkeys(notes)))
 

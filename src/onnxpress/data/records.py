@@ -45,7 +45,7 @@ class RecordReader:
     notes: list[str]
 
     def read(self, rows: Iterable[Row], limit: int) -> tuple[list[Sample], int]:
-        """The chosen samples, and the number of usable rows."""
+        """Return at most `limit` samples, chosen repeatably at random, and the number of usable rows."""
         usable_rows = self._usable(iter(rows))
         if self.wanted.kind is Kind.PAIR:  # a ranking means little without the query's other documents
             chosen, available = choose_runs(usable_rows, limit, key=lambda usable: usable.fields["text"])
@@ -54,7 +54,7 @@ class RecordReader:
         return [_sample(usable) for usable in chosen], available
 
     def with_roles(self, rows: Iterator[Row]) -> Iterator[tuple[Row, Mapping[str, int], bool]]:
-        """Each row with the place of each role in it, and whether the data has an id column."""
+        """Yield each row, the index of each role's value in the row, and whether the data has an id column."""
         first_rows = list(itertools.islice(rows, ROWS_THAT_NAME_COLUMNS))
         if not first_rows:
             raise OnnxpressError(f"There are no rows in {self.origin}. Give data with at least one sample.")
@@ -163,7 +163,7 @@ class RecordReader:
 
 
 def _sample(usable: _Usable) -> Sample:
-    """A file is opened now, so that a bad one stops the run before the slow steps. It stays a path, to save memory."""
+    """Make a sample of a row. A media file is opened once to fail early, but is kept as a path to save memory."""
     fields, row = usable.fields, usable.source.place(usable.number)
     try:
         if "image" in fields:
@@ -198,7 +198,7 @@ def located(path: Path) -> Path:
 
 
 def choose(items: Iterable[Item], limit: int) -> tuple[list[Item], int]:
-    """Reservoir sampling: at most `limit` items in their own order, and how many there were. The seed is fixed."""
+    """Reservoir-sample at most `limit` items with a fixed seed. Return them in order, and the total count."""
     draw = random.Random(0).random  # the one method whose sequence Python keeps the same across versions
     kept: list[tuple[int, Item]] = []
     count = 0
@@ -211,9 +211,9 @@ def choose(items: Iterable[Item], limit: int) -> tuple[list[Item], int]:
 
 
 def choose_runs(items: Iterable[Item], limit: int, key: Callable[[Item], object]) -> tuple[list[Item], int]:
-    """As `choose`, but neighbours with the same key are taken or left together, up to `_LONGEST_RUN` at a time."""
+    """Sample like `choose`, but keep consecutive items with one key together, in runs of up to `_LONGEST_RUN`."""
     draw = random.Random(0).random
-    kept: list[tuple[float, int, Item]] = []  # a heap, with the next to go on top
+    kept: list[tuple[float, int, Item]] = []  # a heap, whose top is the next item to be evicted
     count, luck = 0, 0.0
     for _, run in itertools.groupby(items, key):
         for place, item in enumerate(run):

@@ -24,10 +24,10 @@ class Row:
     names: tuple[str, ...] | None  # None for a bare text, pair or image
     values: Sequence[object]
     separator: str = ""  # set for CSV and TSV, where numbers, booleans and lists are spelled as text
-    fault: str = ""  # why it cannot be read, with `where`. The rows after it can.
+    fault: str = ""  # why the row cannot be read, starting with `where`; later rows are not affected
 
     def place(self, number: int) -> str:
-        """`where` without the file's name. The rows of a folder have none, and go by their `number`."""
+        """Return the row's position, such as "line 7". A folder's rows have none, so they are "file `number`"."""
         found = re.search(r", ((?:line|item|row) \d+)$", self.where)
         return found[1] if found else f"file {number}"
 
@@ -53,7 +53,6 @@ def unreadable(where: str, fault: str) -> Row:
 
 
 def shown(value: object) -> str:
-    """A value, short enough for a message."""
     return reprlib.repr(value)
 
 
@@ -91,13 +90,13 @@ def document_rows(document: object, origin: str) -> Iterator[Row]:
 
 
 def _is_one_sentence(lists: Mapping[Any, Any]) -> bool:
-    """A list of words under "tokens" is one record's field, not a column."""
+    """Whether `lists` has a list of words under "tokens", which is then one record's field and not a column."""
     tokens = next((items for name, items in lists.items() if name_key(str(name)) == "tokens"), ())
     return len(tokens) > 0 and all(isinstance(word, str) and " " not in word for word in tokens)
 
 
 def _nested_rows(document: Mapping[Any, Mapping[Any, object]], origin: str) -> Iterator[Row]:
-    """Columns keyed by row number, as pandas writes by default, or else records keyed by an id."""
+    """Read a mapping of mappings: columns keyed by row number, as pandas writes them, or else records keyed by id."""
     keys = dict.fromkeys(key for inner in document.values() for key in inner)
     if not all(str(key).isdigit() for key in keys):
         return _item_rows(document.values(), origin)

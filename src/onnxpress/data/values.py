@@ -1,4 +1,4 @@
-"""A field's value as the type that its role needs. None means that it is empty; ValueError says what is wrong."""
+"""Convert a cell to the type that its role needs. Each function returns None if it is empty, or raises ValueError."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _LIST_ITEM = re.compile(r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*"|-?\d+""")
 
 def as_text(value: object) -> str | None:
     if isinstance(value, str):
-        # JSON can hold half of an emoji, which tokenizers refuse.
+        # JSON can hold a lone surrogate, which tokenizers refuse.
         return (value if value.isascii() else _HALF_CHARACTER.sub("\ufffd", value)).strip() or None
     if is_missing(value):
         return None
@@ -66,7 +66,7 @@ def as_score(value: object, separator: str = "") -> float | None:
 
 
 def as_words(value: object) -> tuple[str, ...] | None:
-    """Tokens or tags: a list, a list written out in one cell, or words with spaces between them."""
+    """Parse tokens or tags from a list, a list literal in one cell, or words separated by spaces."""
     if is_missing(value):
         return None
     if isinstance(value, str):

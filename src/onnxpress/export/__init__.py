@@ -1,4 +1,4 @@
-"""Models in: from the Hub, a folder or an ONNX file, to a float graph. The only user of torch and Transformers."""
+"""Turn a checkpoint, a PyTorch module or an ONNX file into a float ONNX graph and its processor files."""
 
 import os
 import sys

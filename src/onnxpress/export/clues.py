@@ -1,4 +1,4 @@
-"""What a checkpoint's small files tell about its task, before any weight is downloaded."""
+"""Read the facts that show a checkpoint's task from its config files, before any weight is downloaded."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from onnxpress.export.sentence_folder import MODULES, is_cross_encoder, sentence
 from onnxpress.export.source import SourceOptions
 from onnxpress.json_files import read_settings
 
-LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel")  # how the names of their architectures end
+LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel")  # suffixes of the architecture names of causal language models
 
 
 class Clues:
@@ -21,7 +21,7 @@ class Clues:
         self.classes = list(map(str, (config.get("id2label") or {}).values()))
         self.is_timm = "pretrained_cfg" in config
 
-        self.saved_as = sentence_kind(folder)  # the class of sentence-transformers that saved it
+        self.saved_as = sentence_kind(folder)  # the sentence-transformers class that saved the checkpoint
         self.has_modules, self.is_cross_encoder = (folder / MODULES).is_file(), is_cross_encoder(folder)
         self.was_ranker = self.is_cross_encoder or any(key.startswith(("sbert_ce", "sentence_trans")) for key in config)
 
@@ -30,7 +30,7 @@ class Clues:
         self.takes_audio = self.takes_waveforms or "num_mel_bins" in config or has_rate
         self.takes_images = "vision_config" in config or "image_size" in config or "num_channels" in config
 
-        # Models of text and of sound name their heads alike.
+        # Audio classifiers are also called ForSequenceClassification.
         self.classifies_texts = architecture.endswith("ForSequenceClassification") and not self.takes_audio
         self.is_language_model = architecture.endswith(LANGUAGE_MODELS)
         generates = architecture.endswith(("ForConditionalGeneration", "MTModel", "HeadModel"))

@@ -1,4 +1,4 @@
-"""The build options that make a bundle answer otherwise than the model's library does with the same folder."""
+"""List the build options that make a bundle's answers differ from those of the model's own library."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from onnxpress.runtime.processors.processor import Task
 
 
 def departures(options: SourceOptions, task: Task, folder: Path) -> tuple[str, ...]:
-    """Each is a phrase that names an option. It quotes no prompt, and no path."""
+    """Return a phrase for each option that changes the model's answers. No phrase quotes a prompt or a path."""
     sentence = (
         read_sentence_folder(folder)
         if task.kind.is_text and (options.pooling or options.prompts or options.prompt_name)

@@ -18,10 +18,10 @@ Test = Callable[[Clues], bool]
 @dataclass(frozen=True)
 class Exporter:
     task: Task
-    module: str  # in `export.checkpoints`, with a function `parts`; it is named, since importing it loads PyTorch
+    module: str  # a module of `export.checkpoints` with a function `parts`; a name, since importing it loads PyTorch
     auto_class: str  # the Transformers class that loads the checkpoint, without "AutoModel"
     detects: Test  # whether a checkpoint is of this task, when --task is not given
-    only_for: Test | None = None  # for a row that serves a special kind of checkpoint, in place of the task's last row
+    only_for: Test | None = None  # limits the row to a special kind of checkpoint, even with --task
     takes_prompts: bool = False  # --prompts and --prompt-name apply
 
 
@@ -30,13 +30,13 @@ def _ends(*heads: str) -> Test:
 
 
 def _ranks(c: Clues) -> bool:
-    # The Trainer marks any head with one output as a regression, so a ranker is also told by what else saved it.
+    # The Trainer marks any head with one output as a regression, so a ranker is also recognized by what saved it.
     has_one_score = len(c.classes) == 1 and (c.was_ranker or c.config.get("problem_type") != "regression")
     return has_one_score if c.classifies_texts else c.is_cross_encoder
 
 
 def _infers(c: Clues) -> bool:
-    """Whether it was trained for natural language inference, and the user has not renamed its classes."""
+    """Whether the checkpoint was trained for natural language inference, and --labels does not rename its classes."""
     is_renamed = c.options.labels is not None and len(c.options.labels) == len(c.classes)
     is_single_label = c.config.get("problem_type") in (None, "single_label_classification")
     has_entailment = tasks.zero_shot_classification.entailment_class(c.classes) is not None

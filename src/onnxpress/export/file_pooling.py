@@ -1,4 +1,4 @@
-"""Add the pooling that an ONNX file leaves to the sentence-transformers files beside it."""
+"""Add pooling to an ONNX file that outputs token states, as the sentence-transformers files beside it specify."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Begin a bundle's folder: its config, with the user's labels, and its processor's files."""
+"""Write the first files of a bundle: config.json with the user's labels, and the processor's files."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from onnxpress.runtime.processors.model_files import AnswerSettings
 from onnxpress.runtime.processors.processor import Processor, Task
 from onnxpress.runtime.processors.tokenization import TextSettings
 
-# text-embeddings-inference needs each by one of its two names, and refuses both at once.
+# text-embeddings-inference needs each size under one of its two names, and refuses both at once.
 _SIZE_NAMES = {"hidden_size": "n_embd", "num_hidden_layers": "n_layer"}
 
 
@@ -30,7 +30,7 @@ class ProcessorFiles:
 
     save: Callable[[Path], object]
     text: TextSettings | None = None
-    inputs: tuple[InputSpec, ...] = ()  # those that it makes, unless the model decides that
+    inputs: tuple[InputSpec, ...] = ()  # the graph inputs that it makes; empty if the model decides them
     notes: tuple[str, ...] = ()
     token_types: bool = False  # the tokenizer gives the model token_type_ids
     answers: AnswerSettings | None = None  # if they do not follow from config.json
@@ -46,7 +46,7 @@ class ProcessorFiles:
 
 
 def with_common_sizes(stored: Mapping[str, Any], loaded: Any) -> dict[str, Any]:
-    """config.json, plus what Transformers knows under another name, as `dim` for `hidden_size`."""
+    """Return config.json plus the standard names of sizes that it has under an alias, as `dim` for `hidden_size`."""
     aliased = [name for name, other in _SIZE_NAMES.items() if name in loaded.attribute_map and other not in stored]
     return {**stored, **{name: getattr(loaded, name) for name in aliased if hasattr(loaded, name)}}
 
@@ -80,7 +80,7 @@ def write_folder(
     files: ProcessorFiles,
     inputs: Sequence[InputSpec],
 ) -> Processor:
-    """Write all that a processor reads, and open it as `load` will, so that what is checked is what ships."""
+    """Write the processor's files and open them as `load` will, so that what is checked is what ships."""
     named = {"id2label": dict(enumerate(labels)), "label2id": {name: index for index, name in enumerate(labels)}}
     write_json(folder / "config.json", {**config, **(named if labels else {})})
     files.save(folder)

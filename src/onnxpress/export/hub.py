@@ -29,7 +29,7 @@ _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*"]
 
 @dataclass(frozen=True)
 class Adapter:
-    """What a merged checkpoint was made from."""
+    """The PEFT adapter and the base model that a merged checkpoint was made from."""
 
     own: Checkpoint
     base: Checkpoint
@@ -39,10 +39,10 @@ class Adapter:
 @dataclass(frozen=True)
 class Checkpoint:
     options: SourceOptions
-    folder: Path  # with its settings; the weights are there after `fetch_weights`
+    folder: Path  # has the config files; the weights are there after `fetch_weights`
     on_hub: bool
     tokenizer: Checkpoint | None = None  # from --tokenizer
-    adapter: Adapter | None = None  # if this was merged from one
+    adapter: Adapter | None = None  # set if this checkpoint was merged from an adapter
     temporary: tempfile.TemporaryDirectory[str] | None = None  # it removes `folder` once nothing refers to it
 
     @property
@@ -64,12 +64,12 @@ class Checkpoint:
         return config
 
     def licence(self) -> dict[str, str]:
-        """The `license` keys of the model's own card. Empty if it has none, or the card is out of reach."""
+        """Return the `license` keys of the model card, or nothing if it has none or cannot be fetched."""
         if self.adapter is not None:
             return self.adapter.own.licence()
         try:
             card = self.folder / "README.md"
-            if self.on_hub:  # apart from the settings, so that a cache without the card still builds offline
+            if self.on_hub:  # downloaded separately, so that a cache without the card still builds offline
                 with _explained(self.name, self.revision):
                     card = Path(huggingface_hub.hf_hub_download(self.name, card.name, revision=self.revision))
             metadata = huggingface_hub.metadata_load(card) or {}
@@ -87,7 +87,7 @@ class Checkpoint:
         return licence if "license" in licence else {}
 
     def has_file(self, name: str) -> bool:
-        """Whether or not it has been downloaded."""
+        """Whether the model has the file `name`, in its folder or not yet downloaded from the Hub."""
         return (self.folder / name).is_file() or (self.on_hub and name in listed_files(self.name, self.folder))
 
     def fetch_weights(self) -> None:

@@ -23,11 +23,11 @@ _SIGN_IN = "Sign in with `hf auth login`, or set HF_TOKEN, using a token that ma
 class Snapshot:
     commit: str | None
     private: bool
-    files: dict[str, str | None]  # with the SHA-256 of those in large-file storage
+    files: dict[str, str | None]  # each file's SHA-256, or None if it is not in large-file storage
 
 
 class HubRepo:
-    """Making one sends nothing."""
+    """A model repository on the Hub. The constructor sends no request."""
 
     def __init__(self, name: str) -> None:
         try:
@@ -46,7 +46,7 @@ class HubRepo:
         if huggingface_hub.get_token() is None:
             raise OnnxpressError(f"Pushing needs a Hugging Face token, and there is none. {_SIGN_IN}")
         with self._explained():
-            # Left unsaid, visibility follows the organisation's default.
+            # With None, visibility follows the organisation's default.
             self._api.create_repo(self.name, private=private or None, exist_ok=True)
         return self.snapshot()
 
@@ -66,7 +66,7 @@ class HubRepo:
         return snapshot.files[name] or hashlib.sha256(self.read(snapshot, name)).hexdigest()
 
     def commit(self, parent: Snapshot, files: Mapping[str, Path | bytes], removed: Sequence[str], message: str) -> str:
-        """The new commit, or the parent's if nothing differs. It is refused if anyone has committed since `parent`."""
+        """Commit and return the hash, which is `parent`'s if nothing changed. Raise if `parent` is not the head."""
         with self._explained():
             operations: list[huggingface_hub.CommitOperation] = [
                 *(huggingface_hub.CommitOperationAdd(name, content) for name, content in files.items()),

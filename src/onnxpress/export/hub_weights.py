@@ -1,6 +1,6 @@
-"""Download large files so that Ctrl-C stops at once, and a killed download leaves nothing for good.
+"""Download weights one file at a time, so that Ctrl-C stops at once and a killed download is cleaned up later.
 
-`snapshot_download` works on threads, and waits for each to end its file before it lets an interruption through.
+`snapshot_download` uses threads, and on an interruption waits for each to finish its file.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ def listed_files(model: str, snapshot: Path) -> list[str]:
 
 
 def download_one_by_one(model: str, snapshot: Path, wanted: list[str], unwanted: list[str]) -> None:
-    """Add files to `snapshot`, a commit's folder in the cache. It adds none if the cache has no list of them."""
+    """Download files into `snapshot`, a commit's folder in the cache. Do nothing if the cache has no file list."""
     for name in filter_repo_objects(listed_files(model, snapshot), allow_patterns=wanted, ignore_patterns=unwanted):
         if not (snapshot / name).exists():
             with _clearing_partial_copies(snapshot.parent.parent):
@@ -32,10 +32,10 @@ def download_one_by_one(model: str, snapshot: Path, wanted: list[str], unwanted:
 
 @contextlib.contextmanager
 def _clearing_partial_copies(repository: Path) -> Iterator[None]:
-    """The Hub's client neither resumes nor removes the partial copy that a killed process leaves."""
+    """Delete the partial files of an earlier, killed download, which the Hub's client neither resumes nor removes."""
     locks = repository.parent / ".locks" / repository.name
     locks.mkdir(parents=True, exist_ok=True)
-    mark = locks / "onnxpress-downloading"  # it outlasts only a download of ours that was killed
+    mark = locks / "onnxpress-downloading"  # left behind only if one of our downloads was killed
     for partial in (repository / "blobs").glob("*.incomplete") if mark.exists() else ():
         # Whoever is downloading a blob holds the client's lock on it.
         lock = filelock.FileLock(locks / f"{partial.name.partition('.')[0]}.lock", timeout=0)

@@ -1,4 +1,4 @@
-"""Settings with which our own image encoder does what a Transformers image processor does, found by trying both."""
+"""Find the settings with which our `ImageTransform` matches a Transformers image processor, by running both."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from onnxpress.runtime.tensors import Array
 _SAME_PIXELS = 0.02  # resizing in torchvision and in Pillow differs by less
 _PROBES = ((301, 223), (190, 333))
 _USUAL_SIDE = 224
-_USUAL_CROP = 0.875  # ImageNet's customary 224 of 256, which some processors hold in their code
+_USUAL_CROP = 0.875  # ImageNet's customary 224 of 256, which some processors hard-code
 _COLOUR_SETTINGS = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std", "resample")
 _WAY_OUT = "Export it with another tool and give onnxpress the .onnx file."
 
@@ -40,7 +40,7 @@ class ImageSettings:
 
 
 def matching_settings(processor: Any, name: str, model_size: object) -> ImageSettings:
-    """`model_size` is the `image_size` in the model's config, if it has one."""
+    """Find settings that reproduce `processor`. `model_size` is the `image_size` in the model's config, if any."""
     config, kind = json.loads(processor.to_json_string()), type(processor).__name__
     images = [dummy_image(size) for size in _PROBES]
     theirs = [processed(processor, image, name) for image in images]
@@ -54,7 +54,7 @@ def matching_settings(processor: Any, name: str, model_size: object) -> ImageSet
                 is_close(ImageTransform(candidate), image, pixels) for image, pixels in zip(images, theirs, strict=True)
             ):
                 return ImageSettings(candidate)
-    else:  # a batch needs one size, and on a square picture of that size nothing changes
+    else:  # the processor keeps aspect ratios, but a batch needs one size, so compare on a square image
         side = model_size if isinstance(model_size, int) and not config.get("size") else _USUAL_SIDE
         side = processed(processor, dummy_image((side, side)), name).shape[-1]
         square = _squared(config, side)
@@ -79,7 +79,7 @@ def needs_torchvision(folder: Path) -> bool:
 
 
 def unchecked_settings(config: Mapping[str, Any], name: str) -> ImageSettings:
-    """For a processor that Transformers has only with torchvision: its file, if that asks for nothing unusual."""
+    """Use the config of a processor that needs torchvision without checking it, if all its settings are plain."""
     kind = config.get("image_processor_type", "its image processor")
     unknown = sorted(key for key, value in config.items() if value and key not in PLAIN_SETTINGS)
     if unknown or len({ImageTransform(config).encode(dummy_image(size)).shape for size in _PROBES}) > 1:
@@ -92,11 +92,11 @@ def unchecked_settings(config: Mapping[str, Any], name: str) -> ImageSettings:
 def _readings(config: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
     yield config
     yield {**config, "crop_pct": _USUAL_CROP}
-    yield {**config, "do_normalize": False}  # some hold a mean that they never use
+    yield {**config, "do_normalize": False}  # some configs have a mean that is never used
 
 
 def _squared(config: Mapping[str, Any], side: int) -> dict[str, Any]:
-    """Under the name of a processor that every loader has, and that does just this."""
+    """Return settings for a centre crop to `side`, named as BitImageProcessor, which every loader has."""
     return {
         "image_processor_type": "BitImageProcessor",
         "do_normalize": False,

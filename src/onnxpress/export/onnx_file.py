@@ -1,4 +1,4 @@
-"""An ONNX file as a source. A config and a tokenizer or preprocessor beside it, or one folder up, give it a task."""
+"""Open an ONNX file as a source. A config and a tokenizer or preprocessor beside it, or a folder up, give it a task."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ _COMPANIONS = {
     Kind.IMAGE: ("preprocessor_config.json",),
     Kind.FEED: (),
 }
-# Other exporters' embedders have one of these in place of ours.
+# An embedder from another exporter may have any of these outputs.
 _EMBEDDINGS = {"last_hidden_state", "sentence_embedding", "image_embeds", "pooler_output"}
 
 
@@ -91,7 +91,7 @@ def open_onnx(options: SourceOptions, bundle: Path) -> Source:
 
     def export() -> Export:
         strip_traces(file.model)
-        # Other programs read these, for class names or a sampling rate, so only their paths go.
+        # Other programs read the metadata, for class names or a sampling rate, so only the paths in it are removed.
         metadata = file.model.metadata_props
         metadata.update({key: without_paths(value) for key, value in metadata.items()})
         file.model.graph.name = without_paths(file.model.graph.name or "main")

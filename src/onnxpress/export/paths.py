@@ -1,4 +1,4 @@
-"""Take the user's paths out of what a source hands on to its bundle. Libraries note where they loaded things from."""
+"""Remove the user's paths from a bundle's config files, where libraries record what they loaded."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def without_paths(text: str) -> str:
 
 
 def remove_paths(bundle: Path) -> None:
-    """From every file of settings, whichever library or exporter wrote it."""
+    """Remove paths from every config file in `bundle`, whichever library or exporter wrote it."""
     for path in bundle.rglob("*config*.json"):
         stored = read_json(path)
         if (public := _without_places(stored)) != stored:

@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer or image processor, in the form that runs without Transformers."""
+"""Convert a checkpoint's tokenizer or image processor to files and settings that run without Transformers."""
 
 from __future__ import annotations
 
@@ -99,7 +99,7 @@ def with_chat_template(text: TextSettings, tokenizer: Any) -> TextSettings:
 
 
 def _control_tokens(tokenizer: Any, template: str) -> tuple[str, ...]:
-    """The special tokens, and the added tokens that the tokenizer lists as control tokens or else the template uses."""
+    """Return the special tokens and the listed control tokens; without a list, the added tokens in `template`."""
     listed = tokenizer.chat_control_tokens
 
     def is_control(token: str) -> bool:

@@ -1,4 +1,4 @@
-"""Folders that look like a checkpoint and are not one that we can build. They are refused before any download."""
+"""Refuse folders that look like a checkpoint but cannot be built, before any weight is downloaded."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from onnxpress.export.hub import ADAPTER_CONFIG, Checkpoint
 from onnxpress.export.sentence_folder import read_sentence_folder
 from onnxpress.json_files import read_settings
 
-# Each keeps a head, or a way to use the model, outside the Transformers checkpoint in the same folder.
+# Each of these libraries keeps a head, or its own inference code, outside the Transformers checkpoint.
 _OTHER_LIBRARIES = {
     "config_setfit.json": "SetFit",
     "model_head.pkl": "SetFit",

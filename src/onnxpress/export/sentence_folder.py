@@ -1,4 +1,4 @@
-"""The settings of a folder that sentence-transformers saved. Each is either honoured, or refused by its name."""
+"""Read the settings of a folder that sentence-transformers saved. A setting that is not supported is refused."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ DENSE, CROSS_ENCODER, SPARSE, MULTI_VECTOR = (
     "SparseEncoder",
     "MultiVectorEncoder",
 )
-# In the order in which sentence-transformers joins them.
+# In the order in which sentence-transformers concatenates their vectors.
 POOLING_FLAGS = {
     "pooling_mode_cls_token": "cls",
     "pooling_mode_max_tokens": "max",
@@ -64,7 +64,7 @@ _TRANSFORMER_KEYS = (
     *("transformer_task", "modality_config", "module_output_name", "max_seq_length", "do_lower_case", "unpad_inputs"),
     *("processing_kwargs", "model_args", "model_kwargs", "tokenizer_args", "processor_kwargs"),
 )
-_TASKS = {  # for each, Transformers' class, its output, and the name under which the modules find that
+_TASKS = {  # for each transformer_task: the Transformers class, its output, and that output's feature name
     "feature-extraction": ("AutoModel", "last_hidden_state", "token_embeddings"),
     "sequence-classification": ("AutoModelForSequenceClassification", "logits", "scores"),
     "fill-mask": ("AutoModelForMaskedLM", "logits", "token_embeddings"),
@@ -75,7 +75,7 @@ _ACTIVATIONS = {"Identity": "identity", "Sigmoid": "sigmoid", "Tanh": "tanh"}
 
 @dataclass(frozen=True)
 class SentenceModule:
-    """One of the modules that follow the Transformer."""
+    """A sentence-transformers module that follows the Transformer, such as Pooling or Dense."""
 
     kind: str
     path: str  # within the folder
@@ -87,7 +87,7 @@ class SentenceFolder:
     folder: Path
     kind: str  # the class that saved it
     auto_class: str
-    output: str  # of the Transformers model
+    output: str  # the output of the Transformers model that the modules read
     feature: str  # what the modules call that output
     steps: tuple[SentenceModule, ...]
     truncate_dim: int | None
@@ -167,7 +167,7 @@ def read_sentence_folder(folder: Path) -> SentenceFolder | None:
 
 
 def with_sentence_settings(text: TextSettings, sentence: SentenceFolder | None, options: SourceOptions) -> TextSettings:
-    """`text`, with the folder's prompts and switches, and with the prompts that the user gave."""
+    """Return `text` with the folder's prompts and settings applied, and then --prompts and --prompt-name."""
     text = dataclasses.replace(text, **sentence.text) if sentence else text
     prompts = {**text.prompts, **(options.prompts or {})}
     if options.prompt_name is not None and options.prompt_name not in prompts:
@@ -178,7 +178,7 @@ def with_sentence_settings(text: TextSettings, sentence: SentenceFolder | None, 
 
 
 def ranker_activation(folder: Path, config: Mapping[str, Any], outputs: int) -> str:
-    """What CrossEncoder.predict applies to the logits."""
+    """Return the name of the activation that CrossEncoder.predict applies to the logits."""
     named = (
         read_settings(folder / MODEL_SETTINGS).get("activation_fn")
         or (config.get("sentence_transformers") or {}).get("activation_fn")

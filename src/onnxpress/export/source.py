@@ -1,4 +1,4 @@
-"""What every kind of source provides."""
+"""`Source`, the interface that checkpoints, PyTorch modules and ONNX files share, and the options for opening one."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from onnxpress.runtime.shape_limits import ShapeLimit
 from onnxpress.runtime.tensors import Runner, Tensors
 
 DEFAULT_OPSET = 21  # the newest that ONNX Runtime 1.22 and the browser both load with IR version 10
-LARGEST_TRIED = 4096  # the other side of a branch at a larger size may take too much memory to run
+LARGEST_TRIED = 4096  # the largest axis size at which a branch is tested; more may not fit in memory
 POOLINGS = ("cls", "mean", "last", "pooler")
 
 
@@ -46,17 +46,17 @@ class ReadingOptions:
 @dataclass(frozen=True)
 class SourceOptions(ReadingOptions):
     model: str
-    held_bytes: int | None = None  # a checkpoint that takes more than this in fp32 is read from its files as it runs
+    held_bytes: int | None = None  # a checkpoint larger than this in fp32 is streamed from its files
     module: ModuleOptions | None = None
 
 
 @dataclass(frozen=True)
 class Assumption:
-    """Something about shapes that was true of the traced example."""
+    """A condition on input shapes that held for the traced example, and that the graph may depend on."""
 
     description: str
-    broken_at: Mapping[str, int]  # a size for each free axis, at which it does not hold
-    limit: ShapeLimit | None = None  # the same as a condition that `load` can check, if it can be written as one
+    broken_at: Mapping[str, int]  # a size for each free axis, at which the condition is false
+    limit: ShapeLimit | None = None  # the condition in a form that `load` can check, if there is one
 
 
 @dataclass(frozen=True)
@@ -67,20 +67,20 @@ class Export:
 
 @dataclass(frozen=True)
 class Library:
-    """Answers to raw inputs from the library that saved the model, through none of our processing."""
+    """A reference for the bundle: the model's own library, run on raw inputs with none of our processing."""
 
-    name: str  # as the verdict says it: "sentence-transformers' encode"
-    # The third argument is the original, opened. Only a library that cannot load the model itself runs that.
+    name: str  # as the report shows it: "sentence-transformers' encode"
+    # The `Runner` is the original model. It is used only if the library cannot load the model itself.
     answer: Callable[[Sequence[Sample], Call, Runner], list[Prediction]]
     least_db: float = 60.0
-    reads_long: bool = True  # it treats an input that is too long as we mean to
-    suited: Callable[[Sample], Sample] = lambda sample: sample  # as an input on which its answer is well defined
+    reads_long: bool = True  # whether it handles an input that is too long as the bundle does
+    suited: Callable[[Sample], Sample] = lambda sample: sample  # adapts a sample so that its answer is well defined
     comparable: Callable[[Sample, Prediction], Prediction] = lambda sample, prediction: prediction
-    further_calls: Mapping[str, Call] = field(default_factory=dict)  # options that change answers, by the check's name
-    takes_pairs: bool = True  # if the bundle does
-    max_length: int | None = None  # the number of tokens at which it cuts a text, if it cuts any
-    generated_length: int | None = None  # the model's own limit on what it generates, if it names one
-    network: Runner | None = None  # its own copy of a model that generates, if that may differ from the original
+    further_calls: Mapping[str, Call] = field(default_factory=dict)  # more call options to compare, by check name
+    takes_pairs: bool = True  # whether to compare text pairs too, if the bundle takes them
+    max_length: int | None = None  # the number of tokens at which it truncates a text, if it does
+    generated_length: int | None = None  # the model's own limit on generation, in tokens
+    network: Runner | None = None  # the library's own copy of a generative model, if that may differ from the original
 
 
 @dataclass(frozen=True)
@@ -91,14 +91,14 @@ class Source:
     inputs: list[InputSpec]
     outputs: tuple[str, ...]
     size: int
-    run: Runner | Path  # the original itself; an ONNX file is opened by whoever measures
+    run: Runner | Path  # runs the original model; an ONNX file is a path, which the caller opens
     export: Callable[[], Export]
     notes: tuple[str, ...] = ()
     streamed: bool = False  # the weights were left in their files
     licence: Callable[[], dict[str, str]] = dict  # as its model card states it; this may download the card
     example: Tensors | None = None  # the user's own example inputs
-    paddings: Paddings | None = None  # the inputs that mark padding, if their names do not tell
-    library: Callable[[], Library | str] = lambda: "no library answers for a module or for plain arrays"  # or why none
-    departures: tuple[str, ...] = ()  # the options by which the bundle answers otherwise than the checkpoint would
-    is_merged: bool = False  # from an adapter, so the original is our own work, and only its library can vouch for it
-    completed: Callable[[Runner], Runner] = lambda run: run  # adds what an ONNX file leaves to the files beside it
+    paddings: Paddings | None = None  # the inputs that mark padding, if their names do not show it
+    library: Callable[[], Library | str] = lambda: "no library answers for a module or for plain arrays"  # or why not
+    departures: tuple[str, ...] = ()  # the options that make the bundle's answers differ from the checkpoint's
+    is_merged: bool = False  # we merged it from an adapter, so only its library can confirm that the original is right
+    completed: Callable[[Runner], Runner] = lambda run: run  # wraps a runner with the pooling that an ONNX file lacks

@@ -1,4 +1,4 @@
-"""Make a bundle's tokenizer files tell every loader what `run` does."""
+"""Rewrite a bundle's tokenizer files, so that other loaders pad and truncate as `run` does."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _TOKENIZER_OUTPUTS = ("input_ids", "token_type_ids", "attention_mask")
 
 
 def settle_tokenizer(bundle: Path, text: TextSettings, inputs: Sequence[str], fixed_length: bool = False) -> None:
-    """`inputs` are the names of the graph's inputs. With `fixed_length`, it takes texts only at their maximum."""
+    """Rewrite the tokenizer files for a graph with these `inputs`. `fixed_length` pads every text to the maximum."""
     _store_lengths(bundle / "tokenizer.json", text, fixed_length)
     path = bundle / "tokenizer_config.json"
     config = {key: value for key, value in read_settings(path).items() if key not in _LEFTOVERS}
@@ -36,7 +36,7 @@ def settle_tokenizer(bundle: Path, text: TextSettings, inputs: Sequence[str], fi
     config["truncation_side"] = "left" if text.truncate_left else "right"
     if (template := bundle / "chat_template.jinja").is_file():  # Transformers.js looks for it only here
         config["chat_template"] = template.read_text(encoding="utf-8")
-    # Given token types that it lacks, ONNX Runtime refuses to run; not given them, Optimum fills in zeros.
+    # ONNX Runtime refuses token types that the graph lacks, and Optimum fills in zeros for any that are left out.
     if "input_ids" in inputs:
         config["model_input_names"] = [name for name in _TOKENIZER_OUTPUTS if name in inputs]
     # Transformers 5 reads both spellings of these two, and Transformers 4 fails on the new ones.
@@ -51,7 +51,7 @@ def settle_tokenizer(bundle: Path, text: TextSettings, inputs: Sequence[str], fi
 
 
 def _store_lengths(path: Path, text: TextSettings, fixed_length: bool) -> None:
-    """Checkpoints often store their training's lengths here: all-MiniLM-L6-v2 pads and cuts every text to 128."""
+    """Overwrite padding and truncation, which are often left from training: all-MiniLM-L6-v2 has both at 128."""
     stored = path.read_text(encoding="utf-8")
     content = json.loads(stored)  # edited as JSON, since saving it again could move it to a newer format
     content["truncation"] = {

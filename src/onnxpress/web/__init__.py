@@ -1,1 +1,1 @@
-"""The browser: its JavaScript runtime, a loopback server, Chromium, and the files that a web bundle adds."""
+"""Write the extra files of a web bundle, and check a bundle in Chromium through a loopback server."""

@@ -30,9 +30,9 @@ _FLAGS = (
     "--disable-quic",
     "--disable-background-networking",
     "--disable-component-update",
-    "--enable-gpu",  # headless Chromium would pass over a real one
+    "--enable-gpu",  # headless Chromium would otherwise ignore a real GPU
     "--enable-unsafe-webgpu",  # allows the software adapter where there is no other
-    "--enable-unsafe-swiftshader",  # which that needs, and which only recent releases of Playwright pass
+    "--enable-unsafe-swiftshader",  # the software adapter needs it, and only recent Playwright releases pass it
 )
 
 

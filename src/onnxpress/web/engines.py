@@ -1,4 +1,4 @@
-"""What Transformers.js calls each precision and task, and which of a bundle's files each engine should get."""
+"""Map precisions and tasks to their Transformers.js names, and choose a bundle's default file for wasm and WebGPU."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from onnxpress.precisions import FP32, Verdicts, best_checked, find_precision
 from onnxpress.targets import WEB
 
 WASM, WEBGPU = "wasm", "webgpu"
-# The fastest on wasm first. It has no name for int8-weights.
+# The fastest on wasm comes first. Transformers.js has no name for int8-weights.
 DTYPES = {"int8": "q8", "fp32": "fp32", "int4": "q4", "fp16": "fp16", "int4-fp16": "q4f16"}
 # A cross-encoder is a classifier with one label, and is loaded as one.
 _PIPELINES = {
@@ -26,12 +26,12 @@ def is_for_webgpu(precision: str) -> bool:
 
 
 def best_precision(verdicts: Verdicts, device: str) -> str | None:
-    """As `default_precision`, among the files that did best in their checks."""
+    """Choose the default precision for `device` among the files that did best in their checks."""
     return default_precision(best_checked({name: verdicts[name] for name in verdicts if name in DTYPES}), device)
 
 
 def default_precision(precisions: Sequence[str], device: str) -> str | None:
-    """The one that Transformers.js should load when it is not told, if it has a name for any of them."""
+    """Choose the precision that Transformers.js loads by default on `device`, or None if it has a dtype for none."""
     named = [name for name in precisions if name in DTYPES]
     for_gpu = [name for name in named if is_for_webgpu(name)] or [name for name in named if name == FP32.name]
     if device == WEBGPU and for_gpu:

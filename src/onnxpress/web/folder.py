@@ -1,4 +1,4 @@
-"""What a web bundle has beyond any other: settings for Transformers.js, a demo page and, if asked for, the runtime."""
+"""Write a web bundle's extra files: settings for Transformers.js, a demo page and, if asked for, the runtime."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from onnxpress.web.runtime import ADDRESSES, DEMO_NEEDS, FILES, PAGES, local_run
 def complete_web_folder(
     folder: Path, result: BuildResult, processor: Processor, runtime: Mapping[str, Path] | None
 ) -> None:
-    """With `runtime`, the page uses a copy of it in the folder; without, the same version from the CDN."""
+    """Add the web files to `folder`. The page loads a copy of `runtime` if that is given, and else uses the CDN."""
     _declare_files(folder, result.files)
     shutil.copyfile(PAGES / PAGE, folder / PAGE)
     (folder / SCRIPTS).mkdir()
@@ -53,7 +53,7 @@ def web_notes(task: str, files: Sequence[FileReport]) -> Iterator[str]:
 
 
 def _declare_files(folder: Path, files: Sequence[FileReport]) -> None:
-    """Transformers.js never looks at what is there: a file that it expects and does not find is an error."""
+    """Declare the default dtypes and external data in config.json, since Transformers.js cannot list a folder."""
     path = folder / "config.json"
     config = read_settings(path)
     settings: dict[str, Any] = {}
@@ -62,7 +62,7 @@ def _declare_files(folder: Path, files: Sequence[FileReport]) -> None:
         settings = {"dtype": DTYPES[on_wasm], "device_config": {WEBGPU: {"dtype": DTYPES[on_gpu]}}}
     chunks = {model.name: len(data_files(model)) for model in sorted((folder / "onnx").glob("*.onnx"))}
     settings["use_external_data_format"] = {name: count for name, count in chunks.items() if count}
-    write_json(path, {**config, "transformers.js_config": settings})  # the source's own named other files
+    write_json(path, {**config, "transformers.js_config": settings})  # replaces the source's, which named other files
 
 
 def _default(files: Sequence[FileReport], device: str) -> str | None:
@@ -70,7 +70,7 @@ def _default(files: Sequence[FileReport], device: str) -> str | None:
 
 
 def _checksum(path: Path) -> dict[str, int]:
-    """A CRC, since a page can compute that as the file comes, and has no SHA-256 at all without HTTPS."""
+    """Return a file's size and CRC-32, which a page can compute while downloading. SHA-256 would need HTTPS."""
     crc = 0
     with path.open("rb") as file:
         for block in iter(functools.partial(file.read, 1 << 20), b""):
@@ -79,7 +79,7 @@ def _checksum(path: Path) -> dict[str, int]:
 
 
 def _description(folder: Path, result: BuildResult, processor: Processor) -> dict[str, Any]:
-    """All that the page needs to know. It reads no manifest, which is large, and which a site may leave out."""
+    """Return model.json for the demo page, which does not read the manifest: that is large, and a site may omit it."""
     first = _default(result.files, WASM)
     files = [
         {

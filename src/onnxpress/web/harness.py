@@ -1,4 +1,4 @@
-"""Chromium with the pinned runtime at hand: tabs whose JavaScript functions Python can call."""
+"""Open tabs of Chromium that load the pinned JavaScript runtime, and call their functions from Python."""
 
 from __future__ import annotations
 
@@ -32,16 +32,16 @@ class PageError(OnnxpressError):
 
 @dataclass(frozen=True)
 class Adapter:
-    """What WebGPU runs on."""
+    """The GPU, or software renderer, that WebGPU runs on."""
 
     name: str
     software: bool
     has_fp16: bool
-    narrow_subgroups: bool  # the runtime miscomputes with those, so the pages do without them
+    narrow_subgroups: bool  # onnxruntime-web gives wrong results with these, so the pages turn subgroups off
 
 
 class Tab:
-    """Each has a wasm memory of its own, so one model's crash or leak cannot touch the next."""
+    """A browser tab. Each has its own wasm memory, so one model's crash or leak cannot affect the next."""
 
     def __init__(self, page: Page, script: str) -> None:
         self.page, self._script = page, script

@@ -1,4 +1,4 @@
-"""Whether a model fits in wasm, whose memory ends at 4 GiB."""
+"""Check whether a model fits in wasm's 4 GiB of memory."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _LIMIT = f"wasm has 4 GiB of memory, which leaves about {WASM_WEIGHT_BYTES / 1e9
 
 
 def refuse_too_large(fp32_size: int, precisions: Sequence[Precision], any_will_do: bool) -> None:
-    """Before any work is done. A precision that is written for WebGPU is not bound by wasm's memory."""
+    """Refuse a precision whose estimated size cannot fit in wasm. Precisions meant for WebGPU are exempt."""
     sizes = {precision.name: int(fp32_size * precision.share) for precision in precisions}
     too_large = [name for name, size in sizes.items() if size > WASM_WEIGHT_BYTES and not is_for_webgpu(name)]
     if too_large and not any_will_do:

@@ -1,4 +1,4 @@
-"""Hold a bundle's demo page to Python's tokens, on texts and pairs that are too long for the model as on others."""
+"""Check that a bundle's demo page tokenizes as Python does, including texts and pairs that must be truncated."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _PASSAGE = "The ferry left Malmö at 7:45, and nobody (not even Zoë) knew why i
 def check_page_tokens(
     harness: Harness, files: Mapping[str, Path], processor: Processor, stored: Sequence[Sample]
 ) -> list[Check]:
-    """`files` are the bundle's, by their paths in it. There is no check for a page that takes no text."""
+    """Compare the page's tokens with Python's, if it takes text. `files` maps paths in the bundle to files on disk."""
     settings = processor.text_settings
     takes_text = processor.task.kind.is_text or isinstance(processor, ZeroShotProcessor)
     if settings is None or not takes_text or pipeline_name(processor.task.name) is None:
@@ -64,7 +64,7 @@ def check_page_tokens(
 
 
 def _cases(processor: Processor, limit: int) -> dict[str, Sample]:
-    """A word is at least one token, so a text of `limit` words and more is too long for any tokenizer."""
+    """Make short and overlong inputs. A word is at least one token, so over `limit` words is always too long."""
     short, third, long, longer = (
         " ".join(itertools.islice(itertools.cycle(_PASSAGE.split()), start, start + words))
         for start, words in enumerate((3, limit // 3 + 1, limit + 1, limit + 9))

@@ -43,7 +43,7 @@ class RuntimeFile:
         return f"{CDN}/{self.package}/dist/{self.name}"
 
 
-# By the names that the pages know them by. The asyncify build is the one that Transformers.js loads by default.
+# Keyed by the names that the pages use. The asyncify build is the one that Transformers.js loads by default.
 FILES = {
     "transformers": RuntimeFile(
         _TRANSFORMERS_JS, "transformers.min.js", "8b5a3171f8876bab2b1820a7d65eb87628e3d30bb5ea85b9dd398e76eb34decb"
@@ -69,7 +69,7 @@ class _FetchError(Exception):
 
 
 def cached_runtime(progress: Progress = silent) -> dict[str, Path]:
-    """Each of `FILES` on this machine. One that is missing or damaged is fetched."""
+    """Return the cached path of each of `FILES`, fetching any that is missing or damaged."""
     folder = cache_folder() / f"transformers.js-{TRANSFORMERS_JS_VERSION}"
     try:
         missing = [file for file in FILES.values() if not _is_whole(folder / file.name, file)]
@@ -89,7 +89,7 @@ def _is_whole(path: Path, file: RuntimeFile) -> bool:
 
 
 def _fetch(files: Sequence[RuntimeFile], folder: Path) -> None:
-    """By npm if there is one, since it knows the user's mirror, proxy and certificates."""
+    """Fetch `files` from the CDN, or with npm if it is installed, since npm knows the user's mirror and proxy."""
     npm = shutil.which("npm")
     with scratch_folder(folder / ".fetching", wait=True) as scratch:
         if all(_is_whole(folder / file.name, file) for file in files):  # the run that we waited for fetched them

@@ -13,11 +13,11 @@ from starlette.types import ASGIApp
 from onnxpress.errors import OnnxpressError
 
 LOOPBACK = "127.0.0.1"
-_CLOSING_SECONDS = 60  # for the requests in hand
+_CLOSING_SECONDS = 60  # how long closing waits for pending requests
 
 
 class Server:
-    """Serves until it is closed."""
+    """An HTTP server that starts in the constructor and runs until it is closed."""
 
     def __init__(self, app: ASGIApp, host: str = LOOPBACK, port: int = 0) -> None:
         try:
@@ -50,7 +50,7 @@ class Server:
             time.sleep(0.05)  # a join that a signal interrupts would mark the thread as ended
 
     def close(self) -> None:
-        """Take no new request, and return once those in hand are answered."""
+        """Stop accepting requests, and return once the pending ones are answered."""
         self._server.should_exit = True
         self.wait()
 

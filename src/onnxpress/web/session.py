@@ -1,4 +1,4 @@
-"""onnxruntime-web in a tab of Chromium, called like any other `Runner`."""
+"""Run an ONNX file with onnxruntime-web in a tab of Chromium."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class BrowserLoadError(OnnxpressError):
 
 
 class BrowserSession:
-    """`load_ms` and `run_ms` are taken inside the page, so they leave out the way to it and back."""
+    """A `Runner` in the browser. `load_ms` and `run_ms` are measured in the page, without the transfer from Python."""
 
     def __init__(self, harness: Harness, model: Path, device: str = WASM, threads: int | None = None) -> None:
         self.name = model.name
@@ -43,13 +43,13 @@ class BrowserSession:
         self.run_ms: list[float] = []  # of each call so far
 
     def __call__(self, feed: Mapping[str, Array]) -> dict[str, Array]:
-        """Takes what it needs from `feed`, in the types that it needs."""
+        """Run the model on the inputs that it needs from `feed`, cast to its types."""
         ran = self._send("run", feed)
         self.run_ms.append(ran["milliseconds"])
         return {name: _array(ran["outputs"][name]) for name in self.outputs}
 
     def time(self, feed: Mapping[str, Array], repeats: int = 1) -> list[float]:
-        """The milliseconds of calls made one straight after another, whose outputs stay in the page."""
+        """Return the milliseconds of `repeats` consecutive calls, whose outputs stay in the page."""
         return list(self._send("time", feed, repeats))
 
     def close(self) -> None:
@@ -67,7 +67,7 @@ class BrowserSession:
 
 
 def _plain(values: Array, type: str) -> dict[str, object]:
-    """onnxruntime-web names the types as NumPy does, and JSON carries bytes fastest as base64."""
+    """Encode an array as JSON for the page, with numbers in base64. onnxruntime-web uses NumPy's type names."""
     array = np.asarray(values, str if type == "string" else type)
     data = array.ravel().tolist() if type == "string" else base64.b64encode(array.tobytes()).decode()
     return {"type": type, "dims": list(array.shape), "data": data}

@@ -1,4 +1,4 @@
-"""Files for this machine's own browser, with the headers that wasm needs for threads."""
+"""Serve files to this machine's own browser, with the headers that wasm needs for threads."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from onnxpress.web.server import LOOPBACK, Server
 
-# From a path without its first slash to what is sent for it; None if there is nothing.
+# Maps a URL path, without its leading slash, to the content to send, or to None for a 404.
 Site = Callable[[str], Path | bytes | None]
 
 # Not `mimetypes`, which on Windows reads the registry, where .js is often text/plain.
@@ -80,7 +80,7 @@ def is_loopback(host: str) -> bool:
 
 
 def only_for_this_machine(app: ASGIApp) -> ASGIApp:
-    """Another site can point its own name at 127.0.0.1, but cannot make a browser send ours as the Host."""
+    """Refuse requests whose Host header is not a loopback name, which guards against DNS rebinding."""
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         host = dict(scope["headers"]).get(b"host", b"").decode("latin-1")

@@ -20,7 +20,7 @@ PIPELINE_CHECK = f"Transformers.js {TRANSFORMERS_JS_VERSION} pipeline"
 def check_pipeline(
     harness: Harness, files: Mapping[str, Path], processor: Processor, samples: Sequence[Sample]
 ) -> list[Check]:
-    """`files` are the bundle's, by their paths in it. The pipeline is called once, on the first sample."""
+    """Load the bundle as a pipeline and call it on the first sample. `files` maps bundle paths to files on disk."""
     task, first = pipeline_name(processor.task.name), samples[0] if samples else Sample()
     if task is None:
         return [Check(PIPELINE_CHECK, None, note=f"it has none for the task {processor.task.name}")]

@@ -1,4 +1,4 @@
-"""A bundle's stored answers, run in Chromium on each of its engines."""
+"""Run a bundle's files in Chromium, on wasm and on WebGPU, and compare with the answers stored at build time."""
 
 from __future__ import annotations
 

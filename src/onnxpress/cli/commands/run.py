@@ -58,7 +58,7 @@ def run(
     printer = TextPrinter(inputs)
     predictions: Any = onnxpress.run(inputs=inputs, **keywords, on_text=None if as_json or timestamps else printer)
     if draw is not None:
-        from onnxpress.cli.drawing import draw_answers  # only now, so that --help loads no Pillow
+        from onnxpress.cli.drawing import draw_answers  # imported late, so that --help loads no Pillow
 
         draw_answers(inputs, predictions, draw)
     if as_json or not (timestamps or printer.has_printed):
@@ -72,7 +72,7 @@ def run(
 
 
 def _refuse_files_as_texts(bundle: Path, inputs: list[str], query: str | None) -> None:
-    """Whoever types a file's name almost always means what is in it, and an answer about the name would look right."""
+    """Refuse a file's name as a text input: the user means its contents, and a wrong answer would look right."""
     named = next(filter(_names_a_file, [*inputs, query or ""]), None)
     if named is None or not _takes_texts(bundle):
         return
@@ -89,14 +89,14 @@ def _refuse_files_as_texts(bundle: Path, inputs: list[str], query: str | None) -
 
 
 def _takes_texts(bundle: Path) -> bool:
-    from onnxpress.runtime.bundle import open_bundle  # only now, so that --help loads no NumPy
+    from onnxpress.runtime.bundle import open_bundle  # imported late, so that --help loads no NumPy
     from onnxpress.runtime.tasks import find_task
 
     return find_task(open_bundle(bundle.expanduser()).manifest.task).kind.is_text
 
 
 def _names_a_file(argument: str) -> bool:
-    """A folder counts only if it is spelled with a slash, since many are named by a common word."""
+    """Whether `argument` is an existing path. A folder needs a slash, since many are named by a common word."""
     path = os.path.expanduser(argument)  # noqa: PTH111 (here and below, pathlib raises for some texts)
     is_word = os.path.isdir(path) and not {"/", os.sep} & set(argument)  # noqa: PTH112
     return os.path.exists(path) and not is_word  # noqa: PTH110

@@ -37,7 +37,7 @@ def serve(
     """Serve a bundle over HTTP, with its demo page if it was built for the web."""
     with showing_progress("Starting") as progress:
         server = onnxpress.serve(**keywords_of(context), progress=progress)
-    # Ctrl-C and SIGTERM are how it ends. Closing then finishes the requests in hand.
+    # Ctrl-C and SIGTERM are the normal way to stop. Closing the server finishes the pending requests.
     with server, contextlib.suppress(KeyboardInterrupt, SystemExit):
         line = f"Serving {printable(str(bundle))} at {server.url} until Ctrl-C. Its routes are at {server.url}docs."
         print(json.dumps({"url": server.url}) if as_json else line, flush=True)

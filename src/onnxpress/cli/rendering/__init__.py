@@ -1,4 +1,4 @@
-"""Results as lines of plain text. Nothing in them is markup, so a user's text stays text."""
+"""Render results as lines of plain text. No markup is interpreted, so a user's text is printed as it is."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What `build`, `quantize` and `optimize` did to a model."""
+"""Render the results of `build`, `quantize` and `optimize`."""
 
 from __future__ import annotations
 

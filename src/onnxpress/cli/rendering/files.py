@@ -1,4 +1,4 @@
-"""What `inspect` found in a file, and what `push` sent."""
+"""Render the results of `inspect` and `push`."""
 
 from __future__ import annotations
 

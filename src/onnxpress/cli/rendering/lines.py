@@ -1,4 +1,4 @@
-"""What several results are written with."""
+"""Tables and phrases that the renderers of several results share."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What `verify` and `bench` found."""
+"""Render the results of `verify` and `bench`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What `run` makes of each input."""
+"""Render the results of `run`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from onnxpress.text import shortened
 
 
 def prediction_lines(predictions: Sequence[results.Prediction], inputs: Sequence[str]) -> Lines:
-    # This ranks documents, and moves nothing else.
+    # Predictions with a score come best first. The sort is stable, so the others keep their order.
     for text, prediction in sorted(zip(inputs, predictions, strict=True), key=lambda pair: -(pair[1].score or 0)):
         title = shortened(text, 100) + (
             " (truncated: too long for the model, so a part was not read)" if prediction.truncated else ""

@@ -1,4 +1,4 @@
-"""Arrays that go straight into a graph: the rows of an .npz file, or mappings given in Python."""
+"""Read arrays that are fed straight to a graph: the rows of an .npz file, or mappings given in Python."""
 
 from __future__ import annotations
 
@@ -28,12 +28,12 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, tokenize.TokenError, EOFError, Runtim
 
 @dataclass(frozen=True)
 class _Stored:
-    """An array in an .npz file, known by its header alone."""
+    """The header of an array in an .npz file."""
 
     member: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    by_column: bool  # Fortran order, in which a row's values do not lie together
+    by_column: bool  # Fortran order, in which a row is not contiguous
     offset: int
 
     @property
@@ -65,7 +65,7 @@ def choose_npz_feeds(path: Path, limit: int) -> tuple[list[Sample], int]:
 
 
 def npz_feeds(path: Path) -> Iterator[Tensors]:
-    """All the rows, one at a time."""
+    """Yield each row of an .npz file as a batch of one."""
     with _opened(path) as (archive, arrays):
         _refuse_too_large(arrays, 1, path)
         yield from _feeds(archive, arrays, range(_row_count(arrays, path)))
@@ -115,7 +115,7 @@ def given_array(value: Any, what: str) -> npt.NDArray[Any]:
 
 
 def _on_the_cpu(tensor: Any) -> Any:
-    """NumPy has no bfloat16, and no view of another device's memory."""
+    """Move a torch tensor to the CPU and widen half precision, since NumPy has no bfloat16."""
     tensor = tensor.detach().cpu()
     return tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor
 
@@ -156,7 +156,7 @@ def _rows(archive: zipfile.ZipFile, array: _Stored, chosen: Sequence[int]) -> It
     with archive.open(array.member) as file:
         if array.by_column or not array.shape:
             whole = np.lib.format.read_array(file, allow_pickle=False)
-            # An array without axes is a setting that every sample shares.
+            # A scalar is a setting that every sample shares.
             yield from ((whole[at : at + 1] if array.shape else whole).astype(native, order="C") for at in chosen)
             return
         for index in chosen:

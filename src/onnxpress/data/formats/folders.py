@@ -1,4 +1,4 @@
-"""A folder of images or recordings, labelled by their sub-folders. A recording may have its transcript beside it."""
+"""Read a folder of images or recordings, labelled by sub-folder. A .txt file beside a recording is its transcript."""
 
 from __future__ import annotations
 
@@ -45,11 +45,11 @@ def recording_rows(folder: Path, notes: list[str]) -> Iterator[Row]:
 
 
 def _files(folder: Path) -> Iterator[Path]:
-    """In the same order on every system."""
+    """Yield the visible files under `folder`, in the same order on every system."""
     visited: set[Path] = set()
     for parent, folders, files in os.walk(folder, onerror=_raise, followlinks=True):
         real = Path(parent).resolve()
-        if real in visited:  # A link leads back here.
+        if real in visited:  # A symbolic link leads to a folder that was already read.
             folders.clear()
             continue
         visited.add(real)

@@ -1,4 +1,4 @@
-"""JSON Lines and JSON. Each is often saved under the other's name, so the content decides."""
+"""Read JSON and JSON Lines. Each is often saved with the other's suffix, so the content decides."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from onnxpress.data.rows import Row, document_rows, row_of, unreadable
 from onnxpress.errors import OnnxpressError
 
 MAX_WHOLE_BYTES = 50_000_000
-_DECODER = json.JSONDecoder(strict=False)  # lets a raw tab stand inside a string
+_DECODER = json.JSONDecoder(strict=False)  # allows a raw tab inside a string
 _SPACE = re.compile(r"\s*")
 _OPENS_DOCUMENT = re.compile(r"\s*(\[\s*(\{|$)|\{\s*$)")
 

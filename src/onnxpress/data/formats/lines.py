@@ -1,4 +1,4 @@
-"""The lines of a text file, however it was encoded and whichever line ends it has."""
+"""Read the lines of a text file, whatever its encoding and its line endings."""
 
 from __future__ import annotations
 
@@ -17,16 +17,16 @@ _BLOCK = 65_536  # bytes
 _EXAMINED = 100_000  # less than two blocks, so that chardet sees that its last character may be cut in two
 _WESTERN = "cp1252"
 _READ = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", _WESTERN)
-# Known only to be refused: a few accents do not tell code pages apart, and a wrong guess would change the text.
+# Listed only to be refused: a few accents do not tell code pages apart, and a wrong guess would change the text.
 _REFUSED = ("cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp874", "cp932", "cp949", "gb18030", "big5")
 _LEAST_SHARE = 0.25  # of the best guess's confidence
-_UTF8_AS_WESTERN = re.compile("\xc3[\xa0-\xbf]|\xe2\u20ac")  # an accent or a curly quote, where two files were joined
+_UTF8_AS_WESTERN = re.compile("\xc3[\xa0-\xbf]|\xe2\u20ac")  # a UTF-8 accent or curly quote, misread as cp1252
 _BINARY = re.compile("[\x00-\x02]")
 _UNDECODED = re.compile("[\udc80-\udcff]")  # what the surrogateescape handler makes of a byte that it cannot decode
 
 
 def read_lines(path: Path, notes: list[str], max_line: int = MAX_LINE) -> Generator[str, None, None]:
-    """Each line with its end as the file has it, since a carriage return inside a value counts in its offsets."""
+    """Yield each line with its original ending, since a carriage return inside a value counts in its offsets."""
     encoding, number = _encoding(path), 0
     if encoding == _WESTERN:
         notes.append(f"{path.name} is not UTF-8 and was read as Windows-1252. If that is wrong, save it as UTF-8.")
@@ -62,7 +62,7 @@ def _refuse_unreadable(line: str, encoding: str, max_line: int, where: str) -> N
 
 
 def plain_rows(path: Path, notes: list[str]) -> Iterator[Row]:
-    """A row for each line up to the last text. A blank line is an empty text, so that no later one moves up."""
+    """Yield a row for each line up to the last text. Blank lines are empty rows, so that rows match line numbers."""
     all_have_tabs, last = True, 0
     for number, line in enumerate(read_lines(path, notes), 1):
         if text := line.strip():

@@ -1,4 +1,4 @@
-"""Which format a path holds, with advice for the files that people pass by mistake."""
+"""Identify the format of a data path, with advice for the files that people pass by mistake."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _BY_SUFFIX = {
     ".npz": Format.NPZ,
 }
 _MEDIA = {Format.FOLDER: "a folder", Format.IMAGE: "an image", Format.AUDIO: "a recording"}
-# What a model takes, the formats among `_MEDIA` that hold it, and what to pass.
+# Each entry has the name of the model's inputs, the formats in `_MEDIA` that hold them, and what to advise.
 _TEXT = ("text", (), "a JSON Lines, CSV or text file")
 _TAKEN = {
     Kind.IMAGE: ("images", (Format.FOLDER, Format.IMAGE), "a folder of images"),

@@ -22,7 +22,7 @@ _NO_SEPARATOR = "\0"  # for a table of one column, whose commas are text; no lin
 _SEPARATOR_LINE = re.compile(r'"?sep=([^\w"\n])"?[,;\t ]*[\r\n]*', re.IGNORECASE)
 
 _LABEL_WORDS, _LABEL_CHARACTERS = 2, 24
-# A number, a sentence's end, three words, or more characters than a name has.
+# A cell that looks like data, not a column name: a number, a sentence, three or more words, or 40 or more characters.
 _VALUE = re.compile(r"[-+]?[\d.,]+|.*[.?!\u3002\uff01\uff1f]|\S+\s+\S+\s+\S.*|.{40,}", re.DOTALL)
 _Record = tuple[int, Sequence[str]]  # the number of its first line, and its cells
 
@@ -79,7 +79,7 @@ def table_rows(path: Path, given: Mapping[str, str], notes: list[str]) -> Iterat
 
 
 def _with_empty_cells(records: Iterator[_Record], width: int) -> Iterator[_Record]:
-    """A blank line is no record, except between the rows of one column, where Excel saves an empty cell as one."""
+    """Drop blank lines, except between the rows of a one-column table, where Excel saves an empty cell as one."""
     blanks = range(0)
     for number, cells in records:
         if len(cells) > 1 or (cells and (width == 1 or cells[0].strip())):
@@ -103,7 +103,7 @@ def _refuse_values_as_header(path: Path, header: _Header, quoted: bool) -> None:
 
 
 def _find_header(path: Path, known: frozenset[str]) -> _Header | None:
-    """The first line with known column names that heads the lines below it, or else the first line."""
+    """Find the header: the first line with known column names that fits the lines below it, or else the first line."""
     with contextlib.closing(read_lines(path, [])) as lines:
         filled = ((index, line) for index, line in enumerate(lines) if line.strip(f'{_SEPARATORS}" \r\n'))
         top = list(itertools.islice(filled, HEADER_WITHIN_LINES))
@@ -119,7 +119,7 @@ def _find_header(path: Path, known: frozenset[str]) -> _Header | None:
 
 
 def _candidates(top: Sequence[tuple[int, str]], separator: str, known: frozenset[str]) -> Iterator[_Header]:
-    """Only a title can stand above a header. It is narrower than the table, or a blank line sets it apart."""
+    """Yield possible headers. A later line counts only if it is wider than the title above, or follows a blank line."""
     widest_above, above = 0, -1
     for index, line in top:
         cells = _names(line, separator)
@@ -148,7 +148,7 @@ def _names(line: str, separator: str) -> tuple[str, ...]:
 
 
 def _follows_quoting(path: Path, header: _Header) -> bool:
-    """Spreadsheets quote TSV as they do CSV, but in many data sets a quotation mark is only text."""
+    """Whether a TSV file is quoted as CSV is. Spreadsheets quote, but in many data sets a quotation mark is text."""
     try:
         records = _records(path, header, True, [])
         return not any("\n" in cell and "\t" in cell for _, cells in records for cell in cells)
@@ -193,9 +193,9 @@ def _records(path: Path, header: _Header, quoted: bool, notes: list[str]) -> Gen
 
 
 def label_in_header(names: Sequence[str], rows: Sequence[Sequence[str]], known: frozenset[str]) -> str | None:
-    """The name in the header that is more likely a label, as "question" can be in a file without a header.
+    """Return a header cell that is more likely a label, as "question" can be in a file without a header.
 
-    `rows` are the rows below it, and `known` has the keys of the usual column names.
+    `rows` are the rows below the header, and `known` has the `name_key` of each usual column name.
     """
     usual = [place for place, name in enumerate(names) if name_key(name) in known]
     others = [place for place, name in enumerate(names) if name and place not in usual]

@@ -1,1 +1,1 @@
-"""A Hugging Face checkpoint as a source: loading it, and giving it the head of its task."""
+"""Load a Hugging Face checkpoint and wrap it for its task. Each exporter module has a function `parts`."""

@@ -68,7 +68,7 @@ def merged_checkpoint(adapter: Checkpoint) -> Checkpoint:
     folder = Path(temporary.name)
     for source in (base, adapter):
         _copy_settings(source, folder, with_tokenizer=source is adapter or not has_tokenizer(adapter.folder))
-    with quiet():  # what neither trained is left out, so that loading it reports that as for any checkpoint
+    with quiet():  # untrained (NaN) weights are left out, so that loading reports them as missing
         model.save_pretrained(folder, state_dict={k: v for k, v in model.state_dict().items() if not v.isnan().any()})
 
     def load_unmerged() -> Any:
@@ -80,7 +80,7 @@ def merged_checkpoint(adapter: Checkpoint) -> Checkpoint:
 
 
 def _base(adapter: Checkpoint, settings: Mapping[str, Any]) -> Checkpoint:
-    """A base model in the adapter's own folder comes first, as it does in Transformers."""
+    """Find the adapter's base model. One in the adapter's own folder is preferred, as it is in Transformers."""
     own = [*weight_files(adapter.folder)[:1], *weight_files(adapter.folder, "pytorch_model.bin")[:1]]
     if not any(map(adapter.has_file, own)):
         if not (named := settings.get("base_model_name_or_path")):
@@ -96,7 +96,7 @@ def _base(adapter: Checkpoint, settings: Mapping[str, Any]) -> Checkpoint:
 
 
 def _base_model(adapter: Checkpoint, base: Checkpoint, auto_class: str, stored: _Weights) -> Any:
-    """The base, with a head and a token table of the adapter's sizes. Weights that the base lacks hold NaN."""
+    """Load the base model with the adapter's head and vocabulary sizes. Weights that the base lacks hold NaN."""
     own = read_settings(adapter.folder / "config.json")
     head: dict[str, Any] = {key: own[key] for key in ("id2label", "label2id", "problem_type") if own.get(key)}
     classes = [len(tensor) for name, tensor in stored.items() if name.endswith(_CLASSIFIERS)]
@@ -116,7 +116,7 @@ def _base_model(adapter: Checkpoint, base: Checkpoint, auto_class: str, stored: 
 
 
 def _table_rows(adapter: Checkpoint, model: Any, table: torch.nn.Embedding, stored: _Weights) -> int | None:
-    """The size of the token table that the adapter was trained with, or None if that is the base's size."""
+    """Return the vocabulary size that the adapter was trained with, or None if that is the base model's."""
     layers = (table, model.get_output_embeddings())
     paths = [path for path, module in model.named_modules(remove_duplicate=False) if module in layers]
     endings = tuple(
@@ -132,14 +132,14 @@ def _merged(adapter: Checkpoint, model: Any, stored: _Weights) -> Any:
     tied = _tied_weights(model)
     tuned = peft.get_peft_model(model, peft.PeftConfig.from_pretrained(str(adapter.folder)))
     report = peft.set_peft_model_state_dict(tuned, dict(stored))
-    # PEFT only warns of weights that found no place, and would then merge nothing.
+    # PEFT only warns of weights that match no layer, and would then merge nothing.
     unplaced = [key for key in report.unexpected_keys if not _is_spare_copy(key)]
     if unplaced := unplaced + [key for key in report.missing_keys if "lora_" in key]:
         raise OnnxpressError(
             f"The adapter {adapter.options.model} does not fit {type(model).__name__} at {unplaced[0]}. "
             "Name the --task that it was trained for."
         )
-    # Merging changes a weight in place, so a change to the head would reach the token table that is tied to it.
+    # Merging changes a weight in place, so a change to the head would reach the embedding table that is tied to it.
     for names in _tied_weights(tuned):
         for name in names:
             owner, _, attribute = name.rpartition(".")
@@ -156,12 +156,12 @@ def _merged(adapter: Checkpoint, model: Any, stored: _Weights) -> Any:
 
 
 def _is_spare_copy(key: str) -> bool:
-    """PEFT saves a resized table, a trained bias or a tied head's new rows a second time, under the wrapper's name."""
+    """Whether `key` is a duplicate that PEFT saves of a resized table, a trained bias or a tied head's new rows."""
     return any(f".{wrapper}." in key for wrapper in ("modules_to_save", "original_module", "token_adapter"))
 
 
 def _tied_weights(model: torch.nn.Module) -> list[list[str]]:
-    """The names of each parameter that has several."""
+    """Return the groups of parameter names that share one tensor."""
     names: dict[int, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names.setdefault(id(parameter), []).append(name)
@@ -190,7 +190,7 @@ def _auto_class(adapter: Checkpoint, base: Checkpoint, settings: Mapping[str, An
 
 
 def _without_adapter(base: Checkpoint) -> Checkpoint:
-    """Transformers would apply an adapter that lies beside the base by itself, and hide what the base lacks."""
+    """Copy the base model without the adapter beside it, which Transformers would apply, hiding missing weights."""
     if not (base.folder / ADAPTER_CONFIG).is_file():
         return base
     temporary = tempfile.TemporaryDirectory(prefix="onnxpress-")
@@ -200,7 +200,7 @@ def _without_adapter(base: Checkpoint) -> Checkpoint:
 
 
 def _copy_settings(source: Checkpoint, folder: Path, with_tokenizer: bool) -> None:
-    """Tokenizer, preprocessor and sentence-transformers files, and no weights but those of the latter's modules."""
+    """Copy the tokenizer, preprocessor and sentence-transformers files, but not the model's own weights."""
     for path in source.folder.iterdir():
         is_tokenizer = any(map(path.match, _TOKENIZER_FILES))
         if path.is_dir() and path.name[0].isdecimal():

@@ -22,14 +22,14 @@ class Parts:
     loaded: Loaded
     network: Network
     files: ProcessorFiles
-    # It gets the model as its library loads it, and the bundle's processor. A text says why there is no library.
+    # Takes the model as its library loads it, and the bundle's processor. A string says why there is no library.
     library: Callable[[Loaded, Processor], Library | str] = pipeline_library
-    labels: Sequence[str] | None = None  # if they are not config.json's classes, as --labels renames them
+    labels: Sequence[str] | None = None  # None takes the classes from config.json and --labels
     config: Mapping[str, Any] = field(default_factory=dict)  # what is to be added to config.json
 
 
 def assemble(parts: Parts, folder: Path) -> Source:
-    """Write the model's config and processor files into `folder`."""
+    """Write the model's config and processor files into `folder`, and return the model as a `Source`."""
     loaded, network, checkpoint, task = parts.loaded, parts.network, parts.loaded.checkpoint, parts.loaded.task
     loaded.refuse_switches()
     config = {**with_common_sizes(checkpoint.config, loaded.model.config), **parts.config}
@@ -58,6 +58,6 @@ def assemble(parts: Parts, folder: Path) -> Source:
 
 
 def trial_processor(loaded: Loaded, files: ProcessorFiles, inputs: Sequence[InputSpec]) -> Any:
-    """The processor that these files would give, for an exporter that must try the model before it decides."""
+    """Open a processor from `files` in a temporary folder, for an exporter that must run the model to decide."""
     with tempfile.TemporaryDirectory(prefix="onnxpress-") as folder:
         return write_folder(Path(folder), loaded.task, loaded.checkpoint.config, (), files, inputs)

@@ -1,4 +1,4 @@
-"""A checkpoint that transcribes frame by frame, such as wav2vec2."""
+"""Export a CTC speech recognizer, such as wav2vec2, which predicts a token for each frame."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def parts(checkpoint: Checkpoint, task: Task) -> Parts:
 
 
 def _as_tokenizer_json(tokenizer: Any) -> str:
-    """Transformers.js reads this form too. No token is marked as special: a blank must last until repeats merge."""
+    """Build a tokenizer.json for CTC decoding. No token is special, since blanks must stay until repeats are merged."""
     lower = getattr(tokenizer, "do_lower_case", False)
 
     def spelled(token: object) -> str:

@@ -34,7 +34,7 @@ from onnxpress.runtime.tasks.object_detection import SIDE_MULTIPLE, WholeImageTr
 from onnxpress.runtime.tensors import Runner, Tensors
 
 _PROBES = ((401, 97), (190, 333), (301, 223))  # the first is traced, and is small once it is resized
-_SIDE_MULTIPLES = (1, 16)  # YOLOS holds the second in its code
+_SIDE_MULTIPLES = (1, 16)  # YOLOS hard-codes 16
 _COMPARED_BOXES = 10
 
 
@@ -74,7 +74,7 @@ def _scoring(images: Any, outputs: Tensors, classes: int) -> AnswerSettings:
 
 
 def _library(images: Any, loaded: Loaded, processor: Processor) -> Library:
-    """Its pipeline is these same calls, with corners cut to whole pixels."""
+    """Compare with Transformers' processor and model directly, since its pipeline cuts corners to whole pixels."""
 
     def detected(sample: Sample, threshold: float) -> Prediction:
         image = library_image(sample)
@@ -89,7 +89,7 @@ def _library(images: Any, loaded: Loaded, processor: Processor) -> Library:
         return [detected(sample, 0.5 if call.threshold is None else call.threshold) for sample in samples]
 
     def best(sample: Sample, prediction: Prediction) -> Prediction:
-        """With corners from 0 to 1, so that they weigh no more than the scores."""
+        """Keep the best boxes, with corners scaled to 0..1 so that they weigh no more than the scores."""
         side = max(library_image(sample).size)
         boxes = map(dataclasses.astuple, (prediction.boxes or ())[:_COMPARED_BOXES])
         return Prediction(boxes=tuple(Box(label, score, *(x / side for x in xs)) for label, score, *xs in boxes))

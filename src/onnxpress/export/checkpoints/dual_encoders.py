@@ -1,4 +1,4 @@
-"""Export a checkpoint with a text encoder and an image encoder, such as CLIP. How it pads and scores is tried out."""
+"""Export a text and image dual encoder, such as CLIP. Its padding and its scoring are found by running it."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from onnxpress.runtime.tensors import Tensors
 
 _IMAGES = "image_batch_size"
 _PROBES = ("a dog", "two old boats in a harbour", "snow")
-_TRACED_IMAGES = 2  # not the number of texts
+_TRACED_IMAGES = 2  # differs from the number of texts, so that tracing keeps the two axes apart
 _SAME_EMBEDDING = 1e-4  # in each element of a unit vector
 _LEAST_OFFSET = 0.05
 
@@ -58,7 +58,7 @@ def parts(checkpoint: Checkpoint, task: Task) -> Parts:
 
 
 def _tokenizer(checkpoint: Checkpoint) -> Any:
-    """From tokenizer.json itself, if the model's own class of tokenizer cannot give one."""
+    """Load the model's tokenizer, or a generic one from tokenizer.json if its class fails or has no fast backend."""
     has_json = (checkpoint.folder / "tokenizer.json").is_file()
     if has_json or any(checkpoint.folder.glob("vocab.*")):
         try:
@@ -82,9 +82,9 @@ def _text_settings(tokenizer: Any, model: Any) -> TextSettings:
 
 
 def _has_offset(outputs: Tensors) -> bool:
-    """Logits are a line in the cosines. A softmax cannot see that line's offset, so only a sigmoid trains one."""
+    """Whether logits are scaled cosines plus a bias, as in SigLIP. Only a sigmoid loss trains such a bias."""
     cosines = (outputs["image_embeds"] @ outputs["text_embeds"].T).ravel().astype(np.float64)
-    if not np.isfinite(cosines).all():  # weights are missing, which is reported next
+    if not np.isfinite(cosines).all():  # a line cannot be fitted through NaN
         return False
     _, offset = np.polyfit(cosines, outputs["logits_per_image"].ravel(), 1)
     return bool(abs(offset) > _LEAST_OFFSET)

@@ -1,4 +1,4 @@
-"""Export a checkpoint that answers a text or an image in one call."""
+"""Export a text or image encoder with its task's head, such as a classifier or a tagger."""
 
 from __future__ import annotations
 

@@ -48,7 +48,7 @@ def parts(checkpoint: Checkpoint, task: Task) -> Parts:
 
 def _library(loaded: Loaded, processor: Processor) -> Library:
     names = loaded.model.config.id2label
-    loaded.model.config.label2id = {name: at for at, name in names.items()}  # it finds entailment there alone
+    loaded.model.config.label2id = {name: at for at, name in names.items()}  # the pipeline reads only label2id
 
     def ask(pipeline: Any, samples: Sequence[Sample], call: Call) -> Iterable[Prediction]:
         keywords = {"hypothesis_template": call.hypothesis_template or TEMPLATE, "multi_label": call.multi_label}

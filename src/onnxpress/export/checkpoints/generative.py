@@ -1,4 +1,4 @@
-"""A checkpoint that generates, with or without an encoder, as a source."""
+"""Export a generative model, either decoder-only or encoder-decoder."""
 
 from __future__ import annotations
 
@@ -32,8 +32,8 @@ from onnxpress.runtime.processors.tokenization import TextSettings
 from onnxpress.runtime.sample import Kind
 
 _SHORTENED = "Past {:,} tokens this model changes its position angles, which a cache cannot follow. `run` stops there."
-# Each with the value at which it is off.
-_FILTERS = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}  # of sampling
+# Generation settings that are not supported, each with the value that turns it off.
+_FILTERS = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}  # these matter only when sampling
 _UNSUPPORTED = {
     "sequence_bias": None,
     "encoder_repetition_penalty": 1,
@@ -85,7 +85,7 @@ def parts(checkpoint: Checkpoint, task: Task) -> Parts:
 
 
 def _decoding_rules(loaded: Loaded) -> dict[str, Any]:
-    """generation_config.json, with all that `generate` would take from elsewhere."""
+    """Return generation_config.json, with the settings that `generate` would take from elsewhere filled in."""
     rules, options = json.loads(loaded.model.generation_config.to_json_string()), loaded.checkpoint.options
     refused = _UNSUPPORTED | (_FILTERS if rules.get("do_sample") else {})
     if unsupported := [name for name, idle in refused.items() if rules.get(name) not in (idle, None)]:
@@ -108,7 +108,7 @@ def _decoding_rules(loaded: Loaded) -> dict[str, Any]:
 
 
 def _with_working_template(loaded: Loaded, text: TextSettings) -> tuple[TextSettings, tuple[str, ...]]:
-    """With the model's chat template if it has one, or with a note on why that is left out."""
+    """Add the model's chat template to `text`. If the template fails to render, return a note in its place."""
     asking = dataclasses.replace(text, chat_variables={"add_generation_prompt": True})
     chatting = with_chat_template(asking, load_tokenizer(loaded.checkpoint))
     if loaded.model.config.is_encoder_decoder or chatting.chat_template is None:

@@ -1,4 +1,4 @@
-"""A Transformers model as a module with named inputs and exactly the task's outputs."""
+"""Wrap Transformers models as modules that take a dict of inputs and return exactly the task's outputs."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from onnxpress.runtime.processors.tokenization import POOLING_MASK
 
 
 class Named(torch.nn.Module):  # type: ignore[misc]
-    """Passes on some of the model's own outputs."""
+    """Returns the model's outputs that `outputs` names, as a tuple."""
 
     def __init__(self, model: torch.nn.Module, outputs: Sequence[str]) -> None:
         super().__init__()
@@ -27,7 +27,7 @@ class Named(torch.nn.Module):  # type: ignore[misc]
 
 
 class EndTokenClassifier(torch.nn.Module):  # type: ignore[misc]
-    """A classifier with a decoder, such as BART. Its own forward fails unless all rows have as many end tokens."""
+    """Classifies from the last end token, as BART does. BART's own forward needs equally many of those in each row."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
@@ -50,7 +50,7 @@ def task_head(model: torch.nn.Module, outputs: Sequence[str]) -> torch.nn.Module
 
 
 class SentenceModel(torch.nn.Module):  # type: ignore[misc]
-    """A model and the modules that follow it: an embedder or a cross-encoder."""
+    """A Transformer followed by its sentence-transformers modules, as an embedder or a cross-encoder."""
 
     def __init__(self, model: torch.nn.Module, head: torch.nn.Sequential, sentence: SentenceFolder | None) -> None:
         super().__init__()
@@ -71,7 +71,7 @@ class TokenScorer(torch.nn.Module):  # type: ignore[misc]
     """A language model's logit for one token, or the difference of two, after the last real token."""
 
     def __init__(self, model: torch.nn.Module, rows: torch.Tensor, biases: torch.Tensor | None) -> None:
-        """`rows` and `biases` are those tokens' parts of the vocabulary projection, which they replace."""
+        """Replace the vocabulary projection by `rows` and `biases`, its entries for the scored tokens."""
         super().__init__()
         projection = torch.nn.Linear(rows.shape[1], len(rows), bias=biases is not None)
         projection.load_state_dict({"weight": rows} | ({} if biases is None else {"bias": biases}))
@@ -89,14 +89,14 @@ def is_causal(model: torch.nn.Module) -> bool:
 
 
 def with_positions(model: Any, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """A decoder numbers its tokens from the first real one, wherever the padding is."""
+    """Add position_ids that count from the first real token, whichever side is padded, if the model takes them."""
     if "position_ids" not in inspect.signature(model.forward).parameters:
         return inputs
     return {**inputs, "position_ids": (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)}
 
 
 class ImageEmbedder(torch.nn.Module):  # type: ignore[misc]
-    """Of a model with a text encoder too, only the image encoder is ever called, so only that is exported."""
+    """Pools an image encoder's output into one vector. A model's text encoder is never called, so is not exported."""
 
     def __init__(self, model: torch.nn.Module, pooling: str) -> None:
         super().__init__()

@@ -42,20 +42,20 @@ class Network:
 
 @dataclass(frozen=True)
 class Loaded:
-    """A model in fp32. The runners that its methods take wrap that model."""
+    """A checkpoint's model in fp32. The `TorchRunner` that a method takes must wrap this model."""
 
     checkpoint: Checkpoint
     task: Task
     model: Any
     untrained: set[str]  # parameters that the checkpoint lacks; they hold NaN, so that any use of them shows
     streamed: StreamedWeights | None
-    modes: Mapping[tuple[str, str], str]  # the modules' textual settings, as they were before the model ran
+    modes: Mapping[tuple[str, str], str]  # the result of `modes_of`, from before the model first ran
 
     def reading(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext() if self.streamed is None else self.streamed.reading()
 
     def as_saved(self) -> Loaded:
-        """The model as its library loads the user's folder. An adapter stays unmerged, with its own preprocessor."""
+        """Return the model as its library loads it: an adapter stays unmerged, with its own preprocessor."""
         if (adapter := self.checkpoint.adapter) is None:
             return self
         is_whole = has_tokenizer(adapter.own.folder) or adapter.own.has_file("preprocessor_config.json")
@@ -100,14 +100,14 @@ class Loaded:
         return sum(used.values())
 
     def network(self, runner: TorchRunner, example: Tensors | None = None) -> Network:
-        """`example` is what `runner` is traced with. Without one, inputs of ones will do."""
+        """Check `runner` for missing weights, and wrap it for export. It is traced with `example`, or with ones."""
         example = example or traced_example(runner)
         self.refuse_untrained(runner, example)
         export = functools.partial(self.export, runner, example)
         return Network(runner.inputs, self.size(runner, example), self.running(runner), export)
 
     def refuse_switches(self) -> None:
-        """A model that reconfigures itself for a short input stays so, and then agrees with a graph that is wrong."""
+        """Refuse a model that reconfigured itself for a short input, as BigBird does: checks would miss the change."""
         for (path, setting), after in modes_of(self.model).items():
             if (before := self.modes.get((path, setting), after)) != after:
                 raise OnnxpressError(
@@ -125,8 +125,8 @@ class Loaded:
 
     @contextlib.contextmanager
     def _eager_attention(self) -> Iterator[None]:
-        """That is plain matmuls and a softmax. The original is timed with its own default."""
-        # Each part has its own, and setting the whole model's back would force it on a part that lacks it.
+        """Use eager attention, which traces as plain matmuls and a softmax. Timing uses the model's default."""
+        # Restore each submodel's own setting, since some may not support that of the whole model.
         parts = (part for part in self.model.modules() if isinstance(part, transformers.PreTrainedModel))
         before = [(part.config, part.config._attn_implementation) for part in parts]
         self.model.set_attn_implementation("eager")
@@ -143,7 +143,7 @@ def load_model(checkpoint: Checkpoint, task: Task, auto_class: str | None = None
     checkpoint.fetch_weights()
     stored = stored_floats(checkpoint.folder)
     too_large = options.held_bytes is not None and 4 * sum(tensor.size for tensor in stored) > options.held_bytes
-    # In the type of its files, Transformers maps a checkpoint and reads none of it.
+    # Given the dtype of the files, Transformers memory-maps a checkpoint and reads none of it.
     dtype = commonest_type(stored) if too_large else torch.float32
     model, missing = from_pretrained(
         checkpoint, task.name, auto_class or f"AutoModel{exporter_of(task).auto_class}", dtype, **settings

@@ -1,4 +1,4 @@
-"""Export a MultiVectorEncoder of sentence-transformers: its modules go into the graph, and its masking beside it."""
+"""Export a sentence-transformers MultiVectorEncoder. Its modules go into the graph, and its masking into a file."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""From one vector a token to one a text, and the sentence-transformers modules that may follow."""
+"""Pool token embeddings into one vector for each text, and apply the sentence-transformers modules that follow."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ TOKENS, SENTENCE = "token_embeddings", "sentence_embedding"
 
 
 class Pool(torch.nn.Module):  # type: ignore[misc]
-    """Their Pooling cannot be traced with a prompt of any length. This one can, in forms that our rewrites know."""
+    """Replaces sentence-transformers' Pooling with a form that traces for any prompt length and suits our rewrites."""
 
     def __init__(self, modes: Sequence[str], pad_left: bool) -> None:
         super().__init__()
@@ -71,7 +71,7 @@ class _Truncate(torch.nn.Module):  # type: ignore[misc]
 def sentence_head(
     sentence: SentenceFolder | None, options: SourceOptions, usual: str, pad_left: bool
 ) -> torch.nn.Sequential:
-    """All that follows the Transformer. `usual` is the pooling if neither the user nor the folder names one."""
+    """Build the modules after the Transformer. `usual` is the pooling if neither the user nor the folder names one."""
     head = torch.nn.Sequential()
     for step in steps_with_pooling(sentence):
         if step.kind != "Pooling":
@@ -108,11 +108,11 @@ def library_module(sentence: SentenceFolder, step: SentenceModule, allow_pickle:
 def write_sentence_files(
     bundle: Path, sentence: SentenceFolder | None, head: torch.nn.Sequential, options: SourceOptions, width: int
 ) -> None:
-    """What sentence-transformers and text-embeddings-inference need to pool for themselves, as the graph does.
+    """Write the files that sentence-transformers and text-embeddings-inference need to pool as the graph does.
 
-    Modules and pooling are spelled as sentence-transformers 2 did, since every version of both reads that.
+    The files are in the format of sentence-transformers 2, since every version of both libraries reads that.
     """
-    if options.pooling == "pooler":  # they have no such pooling
+    if options.pooling == "pooler":  # neither library has this pooling
         return
     for name in ("sentence_bert_config.json", MODEL_SETTINGS):
         if sentence and (sentence.folder / name).is_file():
@@ -135,7 +135,7 @@ def write_sentence_files(
 
 def _pooling_config(own: Mapping[str, Any], modes: Sequence[str], width: int) -> Mapping[str, Any]:
     modes = ["lasttoken" if mode == "last" else mode for mode in modes]
-    if modes != [mode for mode in POOLING_FLAGS.values() if mode in modes]:  # the old spelling cannot give an order
+    if modes != [mode for mode in POOLING_FLAGS.values() if mode in modes]:  # the old format cannot state an order
         return own
     flags = {key: mode in modes for key, mode in POOLING_FLAGS.items()}
     return {"word_embedding_dimension": width, **flags, "include_prompt": own.get("include_prompt", True)}

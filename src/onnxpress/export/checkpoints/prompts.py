@@ -1,4 +1,4 @@
-"""The prompt, and the tokens to read, with which a language model ranks documents."""
+"""Choose the prompt with which a language model ranks documents, and the tokens whose logits give the score."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class Scoring:
 
 
 def ranks_by_prompt(options: SourceOptions, config: Mapping[str, Any], has_modules: bool) -> bool:
-    """A folder with sentence-transformers modules says how it scores, unless the user does."""
+    """Whether the model is to rank by a prompt. A folder with modules.json does so only if the user gives one."""
     if options.score_tokens is not None or options.prompt is not None:
         return True
     is_language_model = architecture_of(config).endswith(LANGUAGE_MODELS)
@@ -80,7 +80,7 @@ def find_scoring(options: SourceOptions, tokenizer: Any) -> Scoring:
 
 
 def as_chat(messages: Messages, tokenizer: Any) -> str:
-    """The text after which the model gives its reply."""
+    """Render `messages` with the model's chat template, up to where its reply starts."""
     try:
         turns = [{"role": role, "content": content} for role, content in messages]
         return str(tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True))
@@ -105,7 +105,7 @@ def _preset_by_name(options: SourceOptions) -> str | None:
 
 
 def read_prompt(prompt: str) -> str:
-    """The template itself, if `prompt` names a file."""
+    """Return the contents of the file that `prompt` names, or else `prompt` itself."""
     if prompt in _PRESETS or QUERY in prompt or DOCUMENT in prompt or not os.path.isfile(prompt):  # noqa: PTH113 (any text will do)
         return prompt
     try:
@@ -117,7 +117,7 @@ def read_prompt(prompt: str) -> str:
 
 
 def _with_start(prompt: str, tokenizer: Any) -> str:
-    """A prompt is tokenized as it stands, so it must spell out the token that the tokenizer would put first."""
+    """Prepend the BOS token if the tokenizer would add one, since prompts are tokenized without special tokens."""
     adds_one = tokenizer.bos_token is not None and tokenizer.encode("a")[0] == tokenizer.bos_token_id
     return f"{tokenizer.bos_token}{prompt}" if adds_one and not prompt.startswith(tokenizer.bos_token) else prompt
 

@@ -1,4 +1,4 @@
-"""What Transformers' models do that a trace cannot follow, or that their usual accessors do not tell."""
+"""Workarounds for Transformers models that tracing cannot follow, or whose usual accessors fail."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def modes_of(model: torch.nn.Module) -> dict[tuple[str, str], str]:
 
 @contextlib.contextmanager
 def symbolic_len(model: torch.nn.Module) -> Iterator[None]:
-    """Python's len() must give a plain number, which freezes an axis. Transformers gets one that need not."""
+    """Patch len() in the model's Transformers modules to return a symbolic size, since an int freezes the axis."""
     names = {type(module).__module__ for module in model.modules()}
     scopes = [vars(sys.modules[name]) for name in names if name.startswith("transformers.models.")]
     scopes = [scope for scope in scopes if "len" not in scope]
@@ -40,7 +40,7 @@ def symbolic_len(model: torch.nn.Module) -> Iterator[None]:
 
 
 def token_table(model: Any) -> Any:
-    """The module that looks up token ids, or None if the model has none, as one that hashes characters has not."""
+    """Return the input embedding module, or None for a model without one, such as one that hashes characters."""
     try:
         return model.get_input_embeddings()
     except NotImplementedError:
@@ -55,7 +55,7 @@ def id_limit(model: Any) -> int:
 
 @contextlib.contextmanager
 def needing_timm(name: str) -> Iterator[None]:
-    """Around whatever may import timm: its own models, and those of Transformers that have one as a backbone."""
+    """Turn a failure to import timm or torchvision into an error that says how to install them."""
     try:
         yield
     except (ImportError, RuntimeError) as error:

@@ -1,4 +1,4 @@
-"""A language model as a ranker: it reads a prompt, and its score is the logit of an answer such as "yes"."""
+"""Export a language model as a ranker: it reads a prompt, and its score is the logit of an answer such as "yes"."""
 
 from __future__ import annotations
 

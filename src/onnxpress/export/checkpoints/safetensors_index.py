@@ -1,4 +1,4 @@
-"""Where each tensor of a checkpoint lies, from the headers of its safetensors files."""
+"""Find the file and offset of each tensor of a checkpoint, from the headers of its safetensors files."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def stored_floats(folder: Path) -> list[FileTensor]:
 
 
 def weight_files(folder: Path, whole: str = "model.safetensors") -> list[str]:
-    """The files that Transformers would read, whatever else lies in the folder. They need not be there yet."""
+    """Return the names of the weight files that Transformers would read. They need not be downloaded yet."""
     whole = read_settings(folder / "config.json").get("transformers_weights", whole).removesuffix(".index.json")
     shards = {} if (folder / whole).is_file() else read_settings(folder / f"{whole}.index.json").get("weight_map")
     names = sorted(set(map(str, shards.values()))) if isinstance(shards, dict) and shards else [whole]

@@ -40,7 +40,7 @@ POOLING_INPUT = InputSpec(POOLING_MASK, np.dtype(np.int64), (BATCH, LENGTH))
 def parts(checkpoint: Checkpoint, task: Task) -> Parts:
     options, embeds = checkpoint.options, task.pools
     sentence = read_sentence_folder(checkpoint.folder)
-    if sentence and sentence.kind != (DENSE if embeds else CROSS_ENCODER):  # --task asks for another use of it
+    if sentence and sentence.kind != (DENSE if embeds else CROSS_ENCODER):  # --task overrides how it was saved
         sentence = None
     loaded = load_model(checkpoint, task, _auto_class(checkpoint, sentence, embeds))
     files = text_preprocessor(checkpoint, loaded.model, task, sentence.tokenizer if sentence else {})

@@ -35,7 +35,7 @@ class Splade(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, inputs: dict[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
         logits = self.model(**inputs, return_dict=True).logits * inputs["attention_mask"].unsqueeze(-1)
-        # The activation never falls, so the maximum can come first. That spares it all tokens but one.
+        # The activation is monotonic, so taking the maximum first applies it to one value instead of every token.
         weights = (logits if self.sums else logits.amax(1)).relu().log1p()
         weights = weights.log1p() if self.logs_twice else weights
         return (weights.sum(1) if self.sums else weights,)

@@ -1,4 +1,4 @@
-"""Export a checkpoint that answers a recording in one call, and hold our feature extractor to its own."""
+"""Export an audio classifier or a CTC model, and check our feature extractor against Transformers'."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from onnxpress.runtime.tensors import Runner
 _SAME_FEATURES = 1e-3  # a spectrogram in fp32 and one in fp64 differ by less
 _TRACED_ROWS, _TRACED_SECONDS = 3, 0.53
 _NO_MASK = "Padding changes this model's answers despite its mask, so the graph has none and takes recordings singly."
-_SAME_ANSWER = 1e-3  # as a share of its largest value
+_SAME_ANSWER = 1e-3  # relative to the largest output value
 
 
 def parts(checkpoint: Checkpoint, task: Task, save_more: Callable[[Path], object] = lambda folder: None) -> Parts:

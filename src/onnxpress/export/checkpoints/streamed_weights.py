@@ -1,7 +1,7 @@
-"""A PyTorch model whose matrices stay in their files.
+"""Run and trace a PyTorch model whose weight matrices stay in their files.
 
-Each matrix gives way to a stand-in of its shape that takes no memory. The model can be traced as it is. To run it,
-each operator is handed the real values as it needs them.
+Each matrix is replaced by a placeholder of the same shape that takes no memory, which is enough for tracing. When the
+model runs, each operator reads the real values as it needs them.
 """
 
 from __future__ import annotations
@@ -37,8 +37,8 @@ def commonest_type(stored: Sequence[FileTensor]) -> torch.dtype:
 
 class StreamedWeights:
     def __init__(self, model: torch.nn.Module, stored: Sequence[FileTensor]) -> None:
-        """`model` is as Transformers maps it from the files that hold `stored`. It is in fp32 afterwards."""
-        self._real: dict[int, Chunked] = {}  # by the address of the stand-in
+        """Replace the matrices of `model`, memory-mapped from `stored`, by placeholders, and make the rest fp32."""
+        self._real: dict[int, Chunked] = {}  # by the address of the placeholder
         for parameter in model.parameters():
             found = _place_of(parameter, stored) or _before_narrowing(parameter, stored)
             if found is not None and parameter.dim() < 2:
@@ -53,7 +53,7 @@ class StreamedWeights:
         return self._real.get(tensor.data_ptr()) if isinstance(tensor, torch.nn.Parameter) else None
 
     def bind(self, graph: ir.Model) -> None:
-        """Put the real weights into a graph that was traced with the stand-ins."""
+        """Put the real weights into a graph that was traced with the placeholders."""
         for value in graph.graph.initializers.values():
             if isinstance(value.const_value, InMemory):
                 address = value.const_value.read(slice(1), slice(1)).ctypes.data
@@ -93,7 +93,7 @@ class _Reading(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return argument if weight is None else _values(weight, ALL).reshape(weight.dims)
 
 
-_VIEWS = (torch.Tensor.T, torch.Tensor.mT, torch.Tensor.data)  # properties that do stand for the values
+_VIEWS = (torch.Tensor.T, torch.Tensor.mT, torch.Tensor.data)  # properties that read values, unlike shape or dtype
 
 
 def _values(weight: Chunked, rows: slice) -> torch.Tensor:
@@ -101,7 +101,7 @@ def _values(weight: Chunked, rows: slice) -> torch.Tensor:
 
 
 def _place_of(parameter: torch.Tensor, stored: Sequence[FileTensor]) -> FileTensor | None:
-    """Names are no guide, since Transformers renames tensors. One that it has rearranged lies in no file."""
+    """Find `parameter` in the files by shape, page offset and first bytes, since Transformers renames tensors."""
     if not parameter.is_contiguous() or not parameter.numel():
         return None
     start = parameter.detach().view(-1).view(torch.uint8)[:_COMPARED_BYTES].numpy()
@@ -116,7 +116,7 @@ def _place_of(parameter: torch.Tensor, stored: Sequence[FileTensor]) -> FileTens
 
 
 def _before_narrowing(parameter: torch.Tensor, stored: Sequence[FileTensor]) -> FileTensor | None:
-    """A checkpoint may keep a few tensors in fp32, which Transformers has rounded to the type of the rest."""
+    """Find the fp32 tensor that Transformers rounded to `parameter`, in a checkpoint of mixed precision."""
     if parameter.dtype == torch.float32:
         return None
     wide = [t for t in stored if (t.dtype, t.dims) == (ir.DataType.FLOAT, tuple(parameter.shape))]
@@ -129,7 +129,7 @@ def _before_narrowing(parameter: torch.Tensor, stored: Sequence[FileTensor]) -> 
 
 
 def _the_one(matches: Sequence[FileTensor]) -> FileTensor | None:
-    """Several will do if they hold the same values, as a tied table that was saved twice does."""
+    """Return the first match if all have the same values, as a tied table that was saved twice does; else None."""
     pairs = ((matches[0], other, band) for other in matches[1:] for band in other.bands())
     same = all(np.array_equal(first.read(band), other.read(band)) for first, other, band in pairs)
     return matches[0] if matches and same else None

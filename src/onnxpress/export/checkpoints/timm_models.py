@@ -1,4 +1,4 @@
-"""Export a classifier or an embedder of timm's, which Transformers loads, with timm's own way to prepare images."""
+"""Export a timm image classifier or embedder, loaded through Transformers, with timm's own preprocessing."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def parts(checkpoint: Checkpoint, task: Task) -> Parts:
 
 
 def _settings(data: Mapping[str, Any]) -> ImageSettings:
-    """timm's transform for evaluation, under the name of a processor that every loader has."""
+    """Express timm's evaluation transform as settings of BitImageProcessor, which every loader has."""
     channels, height, width = data["input_size"]
     squashes, (high, wide) = data["crop_mode"] == "squash", (math.floor(x / data["crop_pct"]) for x in (height, width))
     if channels != 3 or not (squashes or (data["crop_mode"] == "center" and high == wide)):

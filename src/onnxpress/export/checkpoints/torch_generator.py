@@ -1,4 +1,4 @@
-"""A Transformers model that generates: as modules to trace, which have no cache, and as a `Generator` with one."""
+"""Wrap a generative Transformers model: as modules to trace without a KV cache, and as a `Generator` with one."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class TorchGenerator:
                 inputs["attention_mask"] = torch.nn.functional.pad(inputs["attention_mask"], (0, 1), value=1)
 
     def _inputs(self, feed: Tensors) -> Inputs:
-        """The decoder's."""
+        """Return the decoder's inputs for `feed`, running the encoder first if the model has one."""
         names = (self._model.main_input_name, "attention_mask")
         inputs = {name: torch.from_numpy(np.array(feed[name], order="C")) for name in names if name in feed}
         if self._ids == "input_ids":

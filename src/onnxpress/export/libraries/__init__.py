@@ -1,1 +1,1 @@
-"""The answers that a model's own library gives to raw inputs, which every build ends by comparing its bundle with."""
+"""Get reference answers from a model's own library, such as Transformers, to compare the finished bundle with."""

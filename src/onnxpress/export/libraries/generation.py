@@ -29,7 +29,7 @@ def generation_library(loaded: Loaded) -> Library:
         media = load_processor(loaded.checkpoint, transformers.AutoFeatureExtractor, "feature extractor")
     elif kind is Kind.IMAGE:  # with Pillow, as the bundle does: a changed pixel may change a word
         media = load_processor(loaded.checkpoint, transformers.AutoImageProcessor, "image processor", backend="pil")
-    # With one beam, cutting the text afterwards gives the same, and spares an index of the whole vocabulary.
+    # With one beam, cutting the text at a stop string afterwards is equivalent, and avoids indexing the vocabulary.
     stopping = (
         {"tokenizer": tokenizer} if config.stop_strings and (config.num_beams or 1) > 1 else {"stop_strings": None}
     )

@@ -1,4 +1,4 @@
-"""No library loads a bare ONNX file, so theirs prepare its inputs and pool its outputs."""
+"""Reference answers for an ONNX file: Transformers prepares its inputs, and sentence-transformers pools its outputs."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from onnxpress.runtime.tensors import Runner, Tensors
 def file_library(
     beside: Checkpoint, processor: Processor, sentence: SentenceFolder | None, pools: bool
 ) -> Library | str:
-    """With `pools`, the file leaves its pooling to the modules in `sentence`."""
+    """Return the reference for an ONNX file, or why there is none. With `pools`, `sentence`'s modules follow it."""
     if processor.task.kind is Kind.IMAGE:
         return image_library(beside, processor)
     text = processor.text_settings

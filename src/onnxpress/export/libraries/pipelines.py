@@ -74,7 +74,7 @@ def _text_classification(loaded: Loaded, processor: Processor) -> Library:
 
 
 def _text_ranking(loaded: Loaded, processor: Processor) -> Library:
-    """For a ranker that CrossEncoder would read otherwise: with several outputs, or with an unused chat template."""
+    """Rank with the classification pipeline, where CrossEncoder would differ, as with several outputs."""
 
     def ask(pipeline: Any, samples: Sequence[Sample], call: Call) -> Iterable[Prediction]:
         function = "sigmoid" if processor.settings.activation == "sigmoid" else "none"
@@ -100,10 +100,10 @@ def _token_classification(loaded: Loaded, processor: Processor) -> Library | str
     if any(re.match("[ESLU]-", name) for name in names.values()):
         return "Transformers' pipeline joins only B- and I- tags into entities"
     overlap = window_overlap(tokenizer.model_max_length)
-    kinds = {name.split("-", 1)[-1]: re.sub("^[BI]-", "", name) for name in names.values()}  # it cuts at any hyphen
+    kinds = {name.split("-", 1)[-1]: re.sub("^[BI]-", "", name) for name in names.values()}  # the pipeline cuts at "-"
 
     def ask(pipeline: Any, samples: Sequence[Sample], call: Call) -> Iterable[Prediction]:
-        pipeline.aggregate_overlapping_entities = list  # each window's are kept, and the overlaps are not compared
+        pipeline.aggregate_overlapping_entities = list  # keep every window's entities; overlaps are not compared
         config = loaded.model.config
         own, config.id2label = config.id2label, {index: names[str(name)] for index, name in config.id2label.items()}
         try:
@@ -114,7 +114,7 @@ def _token_classification(loaded: Loaded, processor: Processor) -> Library | str
             yield Prediction(spans=tuple(_entity(sample.text or "", row, kinds) for row in rows))
 
     def outside_overlaps(sample: Sample, prediction: Prediction) -> Prediction:
-        """The pipeline's merging of overlaps also drops entities that only share a space, so it is no reference."""
+        """Drop the entities where windows overlap, since the pipeline's merging there wrongly drops adjacent ones."""
         text, keywords = sample.text or "", {"return_overflowing_tokens": True, "return_offsets_mapping": True}
         rows = tokenizer(text, truncation=True, stride=overlap, **keywords)["offset_mapping"]
         extents = [(min(start for start, end in row if end), max(end for _, end in row)) for row in rows]
@@ -127,7 +127,7 @@ def _token_classification(loaded: Loaded, processor: Processor) -> Library | str
 
 
 def _spaced(sample: Sample) -> Sample:
-    """The pipeline guesses where words end, wrongly around accents and punctuation. Here nothing is left to guess."""
+    """Reduce the text to spaced ASCII words, since the pipeline misjudges word ends at accents and punctuation."""
     return dataclasses.replace(sample, text=" ".join(re.findall(r"[A-Za-z]+|[0-9.,?]", sample.text or "")) or "a")
 
 
@@ -138,7 +138,7 @@ def _entity(text: str, row: Mapping[str, Any], kinds: Mapping[str, str]) -> Span
 
 
 def _question_answering(loaded: Loaded, processor: Processor) -> Library:
-    """Transformers 5 has no pipeline for this, so version 4's recipe stands in, with the first token as "no answer"."""
+    """Decode spans as Transformers 4's pipeline did, since version 5 has none. The first token means "no answer"."""
     tokenizer = library_tokenizer(loaded)
 
     def best(sample: Sample) -> Prediction:
@@ -190,7 +190,7 @@ def zero_shot_library(loaded: Loaded, processor: Processor, tokenizer: Any) -> L
     positions = loaded.model.config.get_text_config().max_position_embeddings
     lengths = {
         "max_length": min(tokenizer.model_max_length, positions)
-    }  # it would pad SigLIP's to 64, whatever the model
+    }  # the pipeline would pad SigLIP's texts to 64 tokens, whatever the model
 
     def ask(pipeline: Any, samples: Sequence[Sample], call: Call) -> Iterable[Prediction]:
         names = {label: label for label in processor.labels}
@@ -205,7 +205,7 @@ def zero_shot_library(loaded: Loaded, processor: Processor, tokenizer: Any) -> L
 
 
 def waveform(sample: Sample, extractor: Any) -> Any:
-    """At the model's rate, since a pipeline needs torchaudio to resample."""
+    """Return the sample's audio at the model's sampling rate, since a pipeline needs torchaudio to resample."""
     return open_audio(sample.audio or "").resampled(extractor.sampling_rate)
 
 

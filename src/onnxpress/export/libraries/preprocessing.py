@@ -1,4 +1,4 @@
-"""Where no library reads a model's outputs, Transformers still prepares its inputs. The original does the rest."""
+"""Reference answers that use Transformers only to prepare the inputs, for a model whose outputs no library reads."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def image_library(checkpoint: Checkpoint, processor: Processor) -> Library | str
 
 
 def library_image_processor(checkpoint: Checkpoint, processor: Processor) -> Any:
-    """Transformers' image processor, or as a text, why it is no reference."""
+    """Return Transformers' image processor, or a string that says why it cannot be the reference."""
     if needs_torchvision(checkpoint.folder):
         return "Transformers needs torchvision to prepare its images"
     images = load_processor(checkpoint, transformers.AutoImageProcessor, "image processor")

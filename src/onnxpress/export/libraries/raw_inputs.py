@@ -1,4 +1,4 @@
-"""How a library reads raw inputs. Nothing here may come from the code that prepares a bundle's inputs."""
+"""Load images and tokenizers as a library does. To be an independent reference, this uses none of our preprocessing."""
 
 from __future__ import annotations
 
@@ -36,14 +36,14 @@ def library_tokenizer(loaded: Loaded) -> Any:
 
 
 def usable_length(loaded: Loaded, length: int) -> int:
-    """A tokenizer's limit, lowered only if the model cannot take that many tokens, since the library would fail."""
+    """Lower the tokenizer's limit `length` to the most tokens that the model takes, or the library would fail."""
     if (positions := stated_length(getattr(loaded.model.config, "max_position_embeddings", None))) is None:
         return length
     # Some models reserve their first positions. Running the embedding layer shows how many are left.
     lengths = range(min(length, positions), max(positions - _MOST_RESERVED_POSITIONS, 0), -1)
     base = loaded.model.base_model
     layer = getattr(base, "embeddings", None)
-    if layer is not None and not _takes(loaded, layer, 1):  # it needs inputs that the model makes for it
+    if layer is not None and not _takes(loaded, layer, 1):  # the layer needs inputs that the model makes for it
         layer = base
     return next((count for count in lengths if layer and _takes(loaded, layer, count)), min(length, positions))
 

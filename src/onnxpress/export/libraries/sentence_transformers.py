@@ -1,4 +1,4 @@
-"""Answers from sentence-transformers, which loads the model's folder anew and reads every file of it by itself."""
+"""Answers from sentence-transformers, which loads the model's folder by itself, independently of our export."""
 
 from __future__ import annotations
 
@@ -58,11 +58,11 @@ def sentence_library(loaded: Loaded, sentence: SentenceFolder | None, processor:
 
 
 def load_in_library(loaded: Loaded, kind: str) -> tuple[Any, Any]:
-    """The model, and what makes the context in which it can compute."""
+    """Load the model in sentence-transformers. Return it, and a function that gives the context to run it in."""
     import sentence_transformers  # it takes seconds to import
 
     options, folder, adapter = loaded.checkpoint.options, loaded.checkpoint.folder, loaded.checkpoint.adapter
-    # It loads an adapter that it saved itself. One that PEFT saved is put into the base model's modules below.
+    # The library loads an adapter that it saved itself. One that PEFT saved is put into the base model's modules below.
     is_own_adapter = (
         adapter is not None and adapter.own.has_file(MODULES) and not adapter.own.has_file("model.safetensors")
     )

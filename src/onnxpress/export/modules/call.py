@@ -35,13 +35,13 @@ class ForwardCall:
         return dict(_leaves(module(arguments) if self.as_one_dict else module(**arguments), ()))
 
     def without(self, unread: Mapping[str, Array]) -> ForwardCall:
-        """forward may still require what it never reads."""
+        """Return a call that passes the `unread` inputs as constants, since forward may still require them."""
         fixed = {self.parameters[name]: torch.from_numpy(array) for name, array in unread.items()}
         return dataclasses.replace(self, constants={**self.constants, **fixed})
 
 
 class Bound(torch.nn.Module):  # type: ignore[misc]
-    """What `TorchRunner` takes."""
+    """Adapts a user's module to `TorchRunner`: it takes a dict of inputs and returns a tuple."""
 
     def __init__(self, model: torch.nn.Module, call: ForwardCall, results: Sequence[str]) -> None:
         super().__init__()
@@ -53,7 +53,7 @@ class Bound(torch.nn.Module):  # type: ignore[misc]
 
 
 def parameters_of(module: torch.nn.Module) -> tuple[dict[str, bool], bool]:
-    """forward's named parameters with whether each is required, and whether it takes any others."""
+    """Return whether each named parameter of forward is required, and whether forward takes **kwargs."""
     every = inspect.signature(module.forward).parameters.values()
     named = [item for item in every if item.kind not in (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)]
     takes_others = any(item.kind is _Parameter.VAR_KEYWORD for item in every)
@@ -79,7 +79,7 @@ def bind_example(module: torch.nn.Module, example: Any) -> tuple[ForwardCall, di
 
 
 def first_results(module: torch.nn.Module, call: ForwardCall, example: Mapping[str, Array]) -> dict[str, Array]:
-    """What the module makes of the example, once it is seen to make the same thing twice."""
+    """Run the module on the example and return its outputs. Raise if a second run gives different ones."""
 
     def results() -> dict[str, Array]:
         found = call(module, {name: torch.tensor(array) for name, array in example.items()})
@@ -125,7 +125,7 @@ def _array(name: str, value: Any) -> Array:
 
 
 def _leaves(result: Any, path: tuple[str | int, ...]) -> Iterator[tuple[str, torch.Tensor]]:
-    """Each tensor under the keys that lead to it. None, and whatever else is no tensor, cannot be an output."""
+    """Yield each tensor in a nested result, named by the keys that lead to it. Other values are skipped."""
     if isinstance(result, torch.Tensor):
         named = path if path and isinstance(path[0], str) else ("output", *path)
         yield "_".join(map(str, named)), result

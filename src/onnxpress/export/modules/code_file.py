@@ -18,7 +18,7 @@ from onnxpress.export.tracing.user_lines import at_line, failing_line
 
 
 def make_module(path: Path, name: str, init: Mapping[str, Any]) -> torch.nn.Module:
-    """`name` is a class, a function that returns a module, or a module itself."""
+    """Import `path` and return its module `name`, calling `name` with `init` if that is a class or a function."""
     if not path.is_file():
         raise OnnxpressError(f"There is no file {path}. Name the model as file.py:Class, from the current folder.")
     if not name:

@@ -44,7 +44,7 @@ class Encoding:
 
     @property
     def longest(self) -> int:
-        """How long a row is worth trying."""
+        """The longest sequence length at which to probe the module."""
         text = self._first.text if self._first else None
         return min(text.max_length, _LONGEST_TRIED) if text else USUAL_MAX_LENGTH
 
@@ -59,7 +59,7 @@ class Encoding:
         )
 
     def fitted(self, module: torch.nn.Module, specs: Sequence[InputSpec], why_fixed: Sequence[str]) -> ProcessorFiles:
-        """Texts get cut to what the module takes."""
+        """Check the module's inputs against the task, and return processor files that truncate to its limit."""
         if self._first is None:
             return ProcessorFiles(lambda folder: None)
         if self._task.kind is Kind.FEED:  # the files are saved for the user's sake, and `load` reads none of them

@@ -19,7 +19,7 @@ _EXAMPLE_SHAPE = (2, 9)
 
 
 def text_example(module: torch.nn.Module) -> tuple[ForwardCall, dict[str, Array]]:
-    """The graph's inputs get Transformers' names, whatever forward calls them."""
+    """Match forward's parameters to a tokenizer's outputs, and return the call and an example with standard names."""
     parameters, takes_others = parameters_of(module)
     roles = {name: name for name in TEXT_INPUTS[:3] if name in parameters}
     if takes_others and _IDS not in roles and not any(parameters.values()):

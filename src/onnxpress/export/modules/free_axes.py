@@ -50,7 +50,7 @@ def infer_axes(probe: Probe) -> FreeAxes:
 
 
 def _batch_of_one(probe: Probe) -> Group:
-    """The most axes of length 1 that can grow together. With fewer, the rest would just broadcast."""
+    """Find the largest set of axes of length 1 that can grow together. With fewer, the rest would just broadcast."""
     ones = [(name, array.shape.index(1)) for name, array in probe.feed.items() if 1 in array.shape[:2]]
     tables = [name for name, array in probe.feed.items() if array.ndim > 1]
     if not any(axis == 0 for _, axis in ones) and len(ones) < len(tables):
@@ -61,13 +61,13 @@ def _batch_of_one(probe: Probe) -> Group:
 
 
 def _leading_axis(probe: Probe, ones: Group) -> Axis:
-    """One axis of the batch. A padding mask has it first, even where other inputs have their length first."""
+    """Pick one input axis as the batch axis. A padding mask is batch-first even if other inputs are length-first."""
     masks = [(name, 0) for name, array in probe.feed.items() if is_mask(name) and len(set(array.shape)) == 2]
     return [*ones, *masks, *((name, 0) for name, array in probe.feed.items() if array.ndim), ("", 0)][0]
 
 
 def _tied(axes: Sequence[Axis], feed: Tensors) -> list[Group]:
-    """Transformers cuts or extends a mask of the wrong size in silence, so running cannot show what it belongs to."""
+    """Group each mask's axes with its input's. Probing cannot: Transformers silently resizes a wrong-sized mask."""
     ties: dict[Axis, list[Axis]] = {}
     for name, axis in axes:
         owner = _owner(name, feed)
@@ -76,7 +76,7 @@ def _tied(axes: Sequence[Axis], feed: Tensors) -> list[Group]:
 
 
 def _owner(name: str, feed: Tensors) -> str:
-    """The input that a mask goes with: of those with its shape, the one most like it in name, and else the nearest."""
+    """Find the input that the mask `name` belongs to: of those with its shape, the closest in name, then in order."""
     if name in TEXT_INPUTS and TEXT_INPUTS[0] in feed:
         return TEXT_INPUTS[0]
     if not is_mask(name):
@@ -93,19 +93,19 @@ def _owner(name: str, feed: Tensors) -> str:
 
 
 def _free_groups(probe: Probe, ties: list[Group], leading: Axis) -> list[Group]:
-    """Part equally long axes into the smallest groups that can change on their own."""
+    """Split equally long axes into the smallest groups that can change on their own."""
     size, groups = probe.size(ties[0][0]), _independent(probe, ties)
     rest = [tie for tie in ties if not any(tie[0] in group for group in groups)]
     for group in reversed(_unions(rest)):
-        if size > 3 and (shorter := probe.resized(group, size - 1)).works():  # the example is as long as can be
+        if size > 3 and (shorter := probe.resized(group, size - 1)).works():  # the example is at the maximum length
             return groups + (_independent(shorter, [tie for tie in rest if tie[0] in group]) or [group])
-        if leading in group and probe.resized(group, size + 1).works():  # it is as short as can be
+        if leading in group and probe.resized(group, size + 1).works():  # the example is at the minimum batch size
             return [*groups, group]
     return groups
 
 
 def _independent(probe: Probe, ties: list[Group]) -> list[Group]:
-    """One way is not enough: a gather takes fewer rows than there are without complaint, and a slice more."""
+    """Find the groups that can both shrink and grow. Both are tried, since a gather or a slice may tolerate one."""
     size, groups = probe.size(ties[0][0]), list[Group]()
     for group in _unions(ties):
         is_new = not any(axis in other for other in groups for axis in group)
@@ -115,7 +115,7 @@ def _independent(probe: Probe, ties: list[Group]) -> list[Group]:
 
 
 def _unions(ties: list[Group]) -> list[Group]:
-    """The smallest first. Where there are too many to try, those of axes in the same place are still among them."""
+    """Return unions of `ties`, smallest first. Their number is capped, but those of one axis index are all kept."""
     subsets = (part for count in range(1, len(ties) + 1) for part in itertools.combinations(ties, count))
     by_place = [tuple(tie for tie in ties if tie[0][1] == place) for place in sorted({tie[0][1] for tie in ties})]
     parts = dict.fromkeys([*itertools.islice(subsets, _MOST_SUBSETS), *by_place, tuple(ties)])
@@ -127,7 +127,7 @@ def _has_mask(group: Group) -> bool:
 
 
 def _surprises(probe: Probe, groups: Sequence[Group], leading: Axis) -> Iterator[str]:
-    """A batch or a row of tokens that is not free."""
+    """Yield a note if the batch axis or the token axis turned out to be fixed."""
     free = {axis for group in groups for axis in group}
     rows = [(name, 1) for name, array in probe.feed.items() if array.ndim == 2 and name in TEXT_INPUTS[:1]]
     rows += [(name, 1) for name, array in probe.feed.items() if array.ndim == 2 and is_mask(name)]

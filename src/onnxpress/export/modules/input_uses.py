@@ -10,7 +10,7 @@ import torch
 
 from onnxpress.runtime.tensors import Array
 
-_PLAIN_FACTS = (torch.device, torch.dtype, str)  # the same on every call, so asking for one reads nothing
+_PLAIN_FACTS = (torch.device, torch.dtype, str)  # the same on every call, so asking for one does not read the input
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Uses:
 
 
 def watch_call(module: torch.nn.Module, example: Mapping[str, Array]) -> Uses:
-    """`module` takes one dict of inputs and returns a tuple."""
+    """Run `module`, which takes a dict and returns a tuple, and record how it uses each input."""
     inputs = {name: torch.tensor(array) for name, array in example.items()}
     with torch.no_grad(), _Watcher(inputs) as watcher:
         results = module(dict(inputs))
@@ -34,9 +34,9 @@ class _Watcher(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __init__(self, inputs: Mapping[str, torch.Tensor]) -> None:
         super().__init__()
         self._inputs = inputs
-        # Kept on the tensors' ids. One that is reused only makes an input seem read, which is safe.
+        # Keyed by tensor id. A reused id only makes an input seem read, which is safe.
         self._sources = {id(tensor): frozenset([name]) for name, tensor in inputs.items()}
-        self.escaped: set[str] = set()  # into Python, or into a tensor changed in place: where we cannot follow
+        self.escaped: set[str] = set()  # inputs that reached a Python value or an in-place operation
         self.table_rows: dict[str, int] = {}
         self.pad_ids: dict[str, int] = {}
         self.weights: dict[int, int] = {}
@@ -69,7 +69,7 @@ class _Watcher(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
 
 def _sorted(tensor: torch.Tensor) -> torch.Tensor:
-    """So that a cast, a reshape or a transposition on the way to the table makes no difference."""
+    """Flatten and sort `tensor`, so that indices compare equal after a cast, a reshape or a transposition."""
     return tensor.flatten().long().sort().values
 
 

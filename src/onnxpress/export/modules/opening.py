@@ -1,4 +1,4 @@
-"""A user's own PyTorch module as a source."""
+"""Open a user's own PyTorch module as a `Source`."""
 
 from __future__ import annotations
 
@@ -108,7 +108,7 @@ def _open(request: SourceOptions, options: ModuleOptions, folder: Path) -> Sourc
 
 
 def _padded_values_are_defined(module: torch.nn.Module, probe: Probe, paddings: Paddings) -> bool:
-    """PyTorch's fused attention kernels leave other values at padded positions than its plain operators do."""
+    """Whether fused and eager attention agree at padded positions, where PyTorch's fused kernels may differ."""
     for (name, padding), place in itertools.product(paddings.items(), (0, -1)):
         padded = probe.changed({name: probe.feed[name].copy()})
         padded.feed[name][0, place] = padding
@@ -122,7 +122,7 @@ def _padded_values_are_defined(module: torch.nn.Module, probe: Probe, paddings: 
 
 
 def _module(request: SourceOptions, options: ModuleOptions) -> tuple[str, torch.nn.Module, list[str]]:
-    """Its name without the user's path, a module that is ours to change, and notes."""
+    """Return the module's name without the user's path, an instance that may be changed, and notes for the user."""
     path, maker = split_code(request.model)
     if options.init is not None and (options.instance is not None or maker is None):
         raise OnnxpressError("--init holds the arguments for file.py:Class. This module is made already: leave it out.")

@@ -1,4 +1,4 @@
-"""What a module's outputs are called, which of them a task reads, and the config that names their classes."""
+"""Name a module's outputs, pick those that a task reads, and make the config that names their classes."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from onnxpress.runtime.tensors import Array
 
 
 def name_outputs(results: Mapping[str, Array], names: Sequence[str] | None, inputs: Collection[str]) -> dict[str, str]:
-    """For each output of the graph, the result of forward that it is."""
+    """Map each output name of the graph to its key in forward's results."""
     if not results:
         raise OnnxpressError("forward returns no tensor. Return one, or a tuple, dict or dataclass of them.")
     if names is not None and (len(set(names)) != len(names) or len(names) != len(results) or "" in names):
@@ -28,7 +28,7 @@ def name_outputs(results: Mapping[str, Array], names: Sequence[str] | None, inpu
 
 
 def task_outputs(task: Task, outputs: Mapping[str, str], results: Mapping[str, Array]) -> dict[str, str]:
-    """Those of `outputs` that `task` reads, under the task's names."""
+    """Pick the `outputs` that `task` reads, under the task's names."""
     chosen = {name: outputs[name] for name in task.outputs if name in outputs}
     if not chosen and len(outputs) == 1 and (task.pools or len(task.outputs) == 1):
         (key,) = outputs.values()
@@ -54,7 +54,7 @@ def task_outputs(task: Task, outputs: Mapping[str, str], results: Mapping[str, A
 
 
 def module_config(module: torch.nn.Module, classes: int | None) -> dict[str, Any]:
-    """That of the Transformers model within, by which other loaders know a bundle, less what is untrue of the whole."""
+    """Derive config.json from the Transformers model inside `module`, without the keys that are untrue of the whole."""
     within = transformers_within(module)
     config: dict[str, Any] = _without_paths(within[0].config.to_diff_dict()) if within else {}
     is_whole = bool(within) and within[0] is module

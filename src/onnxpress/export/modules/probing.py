@@ -1,4 +1,4 @@
-"""Ask a module questions by running it on changed copies of one example."""
+"""Probe a module by running it on changed copies of one example."""
 
 from __future__ import annotations
 
@@ -39,12 +39,12 @@ class Probe:
         return self.changed({name: np.full_like(self.feed[name], value)})
 
     def resized(self, axes: Collection[Axis], size: int) -> Probe:
-        """`axes`, which are equally long, cut short or repeated."""
+        """Return a probe with `axes`, which are equally long, truncated or repeated to `size`."""
         feed, before = dict(self.feed), self.size(min(axes))
         for name, axis in axes:
             feed[name] = np.take(feed[name], np.arange(size), axis, mode="wrap")
         for name, array in feed.items():
-            # Whatever could be a position along them, or a length, must stay one.
+            # An integer input may be an index into these axes, or their length, so it must stay in range.
             if array.dtype.kind in "iu" and not is_mask(name) and size < before and array.max() <= before:
                 feed[name] = np.asarray(np.minimum(array, size if "len" in name else size - 1), array.dtype)
         return Probe(self.run, feed)

@@ -1,4 +1,4 @@
-"""What the user said about a PyTorch module of their own. Nothing here imports torch."""
+"""The user's options for a PyTorch module of their own. Nothing here imports torch."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _SAVED = (".pt", ".pth", ".ckpt")
 
 @dataclass(frozen=True, eq=False)
 class ModuleOptions:
-    """Each field after the first is the option of that name."""
+    """The options for exporting a module. Each field but `instance` is the build option of that name."""
 
     instance: Any = None  # the caller's own module, if it is not named by a file
     init: Mapping[str, Any] | None = None
@@ -35,7 +35,7 @@ class ModuleOptions:
         return {name: value for name, value in options.items() if value is not None}
 
     def words(self) -> list[str]:
-        """The options as the command takes them, less those given as Python objects, and with no path in them."""
+        """Return the options as command-line arguments, with paths hidden and Python objects left out."""
         words = []
         for name, value in self.given().items():
             if name == "init":
@@ -57,7 +57,7 @@ class ModuleOptions:
 
 
 def names_module(model: str) -> bool:
-    """Whether it is file.py:Name, or a file that torch saved."""
+    """Whether `model` is file.py:Name, or a file that torch saved."""
     path = Path(model).expanduser()
     if code := _CODE.fullmatch(model):
         return code[2] is not None or path.is_file()  # a Hub id may end in .py too
@@ -65,7 +65,7 @@ def names_module(model: str) -> bool:
 
 
 def split_code(model: str) -> tuple[Path, str | None]:
-    """The file, and the name in it; None for a file that is not Python."""
+    """Split file.py:Name into its path and its name. The name is None for a file that is not Python."""
     code = _CODE.fullmatch(model)
     return (Path(code[1]).expanduser(), code[2] or "") if code else (Path(model).expanduser(), None)
 

@@ -23,7 +23,7 @@ _Weights = dict[str, torch.Tensor]
 
 
 def load_weights(module: torch.nn.Module, path: Path, allow_pickle: bool) -> list[str]:
-    """Returns notes on what was assumed."""
+    """Load the weights at `path` into `module`, and return notes on what was assumed."""
     wanted = module.state_dict(keep_vars=True)
     found, notes = _state_dict(read_saved(path, allow_pickle), path)
     found = _renamed(found, set(wanted))
@@ -116,7 +116,7 @@ def _is_weights(saved: Any) -> bool:
 
 
 def _renamed(found: _Weights, wanted: set[str]) -> _Weights:
-    """Without the prefix of whatever held the module when it was saved, if more keys fit that way."""
+    """Strip a wrapper's prefix, such as "module.", from the keys if more of them match `wanted` that way."""
     bare = {_WRAPPERS.sub("", key): tensor for key, tensor in found.items()}
     holder = next(iter(bare), "").partition(".")[0] + "."
     inner = {key.removeprefix(holder): tensor for key, tensor in bare.items()}

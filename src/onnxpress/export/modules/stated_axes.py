@@ -1,4 +1,4 @@
-"""The free axes as the user states them, held to what the module takes."""
+"""Read the free axes from --dynamic-axes, and check them by running the module."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from onnxpress.export.modules.probing import Axis, Probe
 
 
 def stated_axes(probe: Probe, stated: Mapping[str, Mapping[int, str | None]], ignored: Collection[str]) -> FreeAxes:
-    """Axes with one name are equally long. Those without a name go together as they would if they were inferred.
+    """Group the stated axes by name, and check each group. Unnamed axes are grouped as `infer_axes` would.
 
     Outputs and unread inputs are `ignored`, since a mapping written for torch.onnx.export lists them too.
     """

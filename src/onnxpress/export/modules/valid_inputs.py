@@ -1,4 +1,4 @@
-"""Learn which inputs a module takes, so that the ones that the checks make up are valid."""
+"""Learn which inputs a module takes, so that the synthetic inputs of the checks are valid."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from onnxpress.graph.ports import InputSpec
 from onnxpress.runtime.padding import is_mask, usual_padding
 from onnxpress.runtime.tensors import Tensors
 
-_HIDDEN = -10_000.0  # in a mask that is added to the scores
+_HIDDEN = -10_000.0  # the padding value of an additive attention mask
 _SHORT, _ADDED = 8, 3
 _SOUNDS_LIKE_A_POSITION = re.compile(r"idx|index|indices|pos|start|end")
 
@@ -26,12 +26,12 @@ _SOUNDS_LIKE_A_POSITION = re.compile(r"idx|index|indices|pos|start|end")
 @dataclass(frozen=True)
 class ValidInputs:
     specs: list[InputSpec]
-    paddings: dict[str, float]  # of the inputs that were seen to hide a position from all the others
+    paddings: dict[str, float]  # the padding value of each input that was seen to mask positions
     to_trace: Tensors
 
 
 def learn_inputs(probe: Probe, axes: FreeAxes, uses: Uses, longest: int) -> ValidInputs:
-    """No length beyond `longest`, or beyond the example's if that is more, is tried."""
+    """Probe each input's valid lengths, values and padding. Lengths are tried up to `longest`, or the example's."""
     example, names = probe.feed, {axis: name for name, group in axes.groups.items() for axis in group}
     shapes = {
         name: tuple(names.get((name, axis), size) for axis, size in enumerate(array.shape))
@@ -51,12 +51,12 @@ def learn_inputs(probe: Probe, axes: FreeAxes, uses: Uses, longest: int) -> Vali
         if is_mask(name):
             guesses = _mask_paddings(name, array)
             shown = [value for value in guesses if along and _hides(probe, along, name, value, float(value == 0))]
-            # Nothing can be added to a fixed length, so there the example's word is taken.
+            # A fixed length cannot be padded to test the mask, so there the best guess is taken.
             paddings |= {name: (shown or guesses)[0]} if shown or (array.ndim == 2 and not along) else {}
             spec = dataclasses.replace(spec, padding=(shown or guesses)[0])
         elif spec.limit is not None and along and not any(is_mask(other) for other, _ in along):
             ids = dict.fromkeys([uses.pad_ids.get(name, 0), 0, 1])
-            # If any id at all can be added, the model just does not look ahead.
+            # If several ids work as padding, the model is merely causal.
             shown = [value for value in ids if _hides(probe, along, name, value, None)]
             if len(shown) == 1:
                 paddings[name] = shown[0]
@@ -69,7 +69,7 @@ def learn_inputs(probe: Probe, axes: FreeAxes, uses: Uses, longest: int) -> Vali
 
 
 def _sizes_taken(probe: Probe, group: Group, longest: int) -> range:
-    """A table of positions sets the most, and a convolution without padding the least."""
+    """Find the sizes that `group` takes. Position embeddings set a maximum, and unpadded convolutions a minimum."""
     size = probe.size(group[0])
 
     def works(other: int) -> bool:
@@ -82,7 +82,7 @@ def _sizes_taken(probe: Probe, group: Group, longest: int) -> range:
 
 
 def _to_trace(probe: Probe, axes: FreeAxes, lengths: Mapping[str, range]) -> Tensors:
-    """Near the example, so that branches go its way; but tracing takes 1, a limit, or equal sizes for a rule."""
+    """Pick sizes to trace, near the example's. Tracing would specialize on 1, on a limit, or on two equal sizes."""
     used = {1}
     for name, group in sorted(axes.groups.items(), key=lambda item: item[0] != axes.batch):
         size, taken = probe.size(group[0]), lengths.get(name, range(2, _SHORT))
@@ -95,7 +95,7 @@ def _to_trace(probe: Probe, axes: FreeAxes, lengths: Mapping[str, range]) -> Ten
 
 
 def _mask_paddings(name: str, example: np.ndarray) -> list[float]:
-    """What the mask may hold at padding, the likeliest first. As a rule its first element is a real token."""
+    """Guess the mask's padding value, likeliest first. Its first element is usually a real token."""
     if example.min() < 0:
         return [_HIDDEN]
     if example.flat[0]:
@@ -110,7 +110,7 @@ def _hides(probe: Probe, along: Group, name: str, padding: float, real: float | 
     """Whether the answers stay the same when positions are added at which `name` holds `padding`."""
     size = probe.size(along[0])
     before = probe.filled(name, real) if real is not None else probe
-    if real is None:  # ids: none that is in the example may pass for padding
+    if real is None:  # for token ids, so that none in the example is taken for padding
         before = probe.changed({name: np.maximum(probe.feed[name], 2).astype(probe.feed[name].dtype)})
     after = before.resized(along, size + _ADDED)
     after.feed[name][:, size:] = padding
@@ -133,7 +133,7 @@ def same_values(left: np.ndarray, right: np.ndarray) -> bool:
 def _lengths_pointed_into(
     probe: Probe, name: str, example: Tensors, shapes: Mapping[str, tuple[int | str, ...]], axes: FreeAxes
 ) -> Iterator[int | str]:
-    """The lengths whose last position `name` may hold, but not the one after."""
+    """Yield the axes that the input `name` indexes: it may hold their last position, but not the one after."""
     if example[name].dtype.kind not in "iu" or example[name].min() < 0 or "len" in name:
         return
     sizes = {
@@ -145,12 +145,12 @@ def _lengths_pointed_into(
     fitting = [dim for dim, (size, first) in sizes.items() if example[name].max() < first]
     fitting = [dim for dim in fitting if probe.filled(name, sizes[dim][0] - 1).works()]
     yield from (dim for dim in fitting if not probe.filled(name, sizes[dim][0]).works())
-    if _SOUNDS_LIKE_A_POSITION.search(name):  # one that is compared with a range is never out of bounds
+    if _SOUNDS_LIKE_A_POSITION.search(name):  # an index that is only compared with a range never fails
         yield from fitting
 
 
 def _bounds(example: np.ndarray) -> tuple[float, float] | None:
-    """None for floats on both sides of zero, or all alike in a placeholder: normal values suit those."""
+    """Return the range for synthetic values, or None for standard normal ones, as for signed or all-zero floats."""
     least, most = example.min().item(), example.max().item()
     if example.dtype.kind == "f" and (not np.isfinite([least, most]).all() or least < 0 or most == 0):
         return None

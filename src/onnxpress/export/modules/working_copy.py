@@ -1,4 +1,4 @@
-"""A module to work on in place of the caller's, which is never touched."""
+"""Copy and prepare a module for export, so that the caller's own is never changed."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from onnxpress.errors import OnnxpressError, first_line
 
 
 def working_copy(module: torch.nn.Module, own_weights: bool = False) -> torch.nn.Module:
-    """In eval mode, on the CPU and in fp32. Parameters that are so already share their memory, unless `own_weights`."""
+    """Copy `module` in eval mode, on the CPU and in fp32. It shares weights where it can, unless `own_weights`."""
     module = unwrapped(module)
     copies: dict[int, Any] = {}
     for part in module.modules():
@@ -39,7 +39,7 @@ def working_copy(module: torch.nn.Module, own_weights: bool = False) -> torch.nn
 
 
 def made_ready(module: torch.nn.Module) -> torch.nn.Module:
-    """The same for a module that is ours to change."""
+    """Put `module` in eval mode, on the CPU and in fp32, in place."""
     module = unwrapped(module)
     for tensor in (*module.parameters(), *module.buffers()):
         tensor.requires_grad_(False).data = _plain(tensor, shares=True)
@@ -48,14 +48,14 @@ def made_ready(module: torch.nn.Module) -> torch.nn.Module:
 
 
 def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
-    """Without what torch.compile and parallel training put around it."""
+    """Return the module inside any wrappers of torch.compile, DataParallel or DistributedDataParallel."""
     if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         return unwrapped(module.module)
     return unwrapped(module._orig_mod) if hasattr(module, "_orig_mod") else module
 
 
 def transformers_within(module: torch.nn.Module) -> list[Any]:
-    """Outermost first."""
+    """Return the Transformers models inside `module`, outermost first."""
     if "transformers.modeling_utils" not in sys.modules:  # then there are none, and importing it takes seconds
         return []
     base = sys.modules["transformers.modeling_utils"].PreTrainedModel
@@ -64,7 +64,7 @@ def transformers_within(module: torch.nn.Module) -> list[Any]:
 
 @contextlib.contextmanager
 def eager_attention(module: torch.nn.Module) -> Iterator[None]:
-    """Eager attention is plain matmuls and a softmax. The original is timed with its own default."""
+    """Use eager attention, which traces as plain matmuls and a softmax. Timing uses the model's default."""
     before = [(model.config, model.config._attn_implementation) for model in transformers_within(module)]
     for config, _ in before:
         config._attn_implementation = "eager"

@@ -1,4 +1,4 @@
-"""Read what tracing took for granted about shapes. Whenever Python code asks about one, torch records a guard."""
+"""Read the shape assumptions of a trace from torch's guards, which it records whenever Python code tests a shape."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def assumptions_of(
             }
             if not _holds(condition, names, farther):
                 found.setdefault((str(text), "farther"), Assumption(description, farther))
-    # This one leaves no guard.
+    # torch assumes that a dynamic size is never 1, and records no guard for that.
     for name in sizes:
         broken = {**sizes, name: 1}
         description = f"tracing takes it that {name} is never 1, so look for a squeeze() or a branch on that size"
@@ -63,7 +63,7 @@ def assumptions_of(
 
 
 def _expression(term: Any, places: Mapping[Any, Expression]) -> Expression:
-    """A SymPy term as plain data. An operator that the runtime lacks is kept by name, and `is_known` finds it."""
+    """Convert a SymPy term to plain data. An operator that the runtime lacks keeps its name, for `is_known` to find."""
     if term.is_Integer:
         return int(term)
     if term.is_Symbol:

@@ -34,7 +34,7 @@ def check_opset(opset: int) -> None:
 
 
 class TorchRunner:
-    """`module` takes one dict of inputs and returns a tuple."""
+    """Runs and exports a `module` that takes one dict of inputs and returns a tuple."""
 
     def __init__(self, module: torch.nn.Module, inputs: Sequence[InputSpec], outputs: Sequence[str]) -> None:
         self.module, self.inputs, self.outputs = module.eval(), inputs, outputs
@@ -54,7 +54,7 @@ class TorchRunner:
         return {spec.name: torch.from_numpy(np.array(feed[spec.name], spec.dtype, order="C")) for spec in self.inputs}
 
     def export(self, example: Mapping[str, Array], opset: int) -> Export:
-        """No length in `example` may be 1, or the same as another, since tracing would take that for a rule."""
+        """Trace the module to ONNX. No free size in `example` may be 1 or equal another, or tracing specializes."""
         dynamic = {
             spec.name: {axis: torch.export.Dim.AUTO for axis, dim in enumerate(spec.shape) if isinstance(dim, str)}
             for spec in self.inputs
@@ -100,7 +100,7 @@ class TorchRunner:
 
 
 def _all_true(condition: Any) -> Any:
-    """What an assertion on a tensor is traced as. The exporter drops the assertion, and so this goes unused."""
+    """Translate aten._is_all_true, which assertions trace to. The exporter drops them, but needs a translation."""
     op: Any = opset18
     return op.Cast(op.ReduceMin(op.Cast(condition, to=ir.DataType.INT32), keepdims=0), to=ir.DataType.BOOL)
 
@@ -123,7 +123,7 @@ def _export_error(error: BaseException) -> OnnxpressError:
 
 @contextlib.contextmanager
 def plain_layers(module: torch.nn.Module) -> Iterator[None]:
-    """Otherwise torch.nn's attention layers call fused kernels that ONNX lacks, and recurrent ones get unrolled."""
+    """Stop torch.nn's attention from calling fused kernels that ONNX lacks, and recurrent layers from unrolling."""
     before = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
@@ -139,7 +139,7 @@ def plain_layers(module: torch.nn.Module) -> Iterator[None]:
 
 
 def _adopt_weights(model: ir.Model) -> None:
-    """Share the parameters' memory, give them back their own names, and make tied ones one."""
+    """Make the initializers share the parameters' memory, restore their names, and merge tied weights."""
     first: dict[object, ir.Value] = {}
     for value in list(model.graph.initializers.values()):
         assert value.const_value is not None

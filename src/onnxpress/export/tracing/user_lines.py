@@ -25,7 +25,7 @@ def failing_line(error: BaseException) -> FrameSummary | None:
     running = _innermost(frame for stack in stacks for frame in traceback.extract_tb(stack))
     if running is not None:
         return running
-    # The model's code had ended, and torch stumbled over one of the operations that it left. Those know their line.
+    # The error came after forward had returned, while torch processed a traced node. The node records its line.
     held = (item for stack in stacks for frame, _ in traceback.walk_tb(stack) for item in frame.f_locals.values())
     nodes = [item for item in held if isinstance(item, torch.fx.Node)]
     frames = re.findall(r'File "(.+)", line (\d+), in (.+)', nodes[-1].stack_trace or "" if nodes else "")
@@ -33,14 +33,14 @@ def failing_line(error: BaseException) -> FrameSummary | None:
 
 
 def at_line(frame: FrameSummary | None, quoted: bool = False) -> str:
-    """Without the folder, and as a rule without the code: a check's note goes into a bundle, which gets published."""
+    """Format " at file:line" with no folder, and with code only if `quoted`, since notes are published in a bundle."""
     if frame is None:
         return ""
     return f" at {Path(frame.filename).name}:{frame.lineno}" + (f" (`{frame.line}`)" if quoted and frame.line else "")
 
 
 def _innermost(frames: Iterable[FrameSummary]) -> FrameSummary | None:
-    """The user's if there is one, and else that of a forward in a library other than torch."""
+    """Return the innermost frame of the user's code, or else of a forward in a library other than torch."""
     written = [
         frame
         for frame in frames
