@@ -1,1 +1,1 @@
-"""Bundles: the folder, its manifest, its reference answers and its pages."""
+"""Write a bundle's model card and HTML report, and move the finished bundle into its output folder."""

@@ -29,7 +29,7 @@ def write_card(
     text: TextSettings | None = None,
     inputs: Sequence[InputSpec] = (),
 ) -> None:
-    """`revision` is the source's commit on the Hub, or None if it came from a local file or folder."""
+    """Write the model card as README.md. `revision` is the source's commit on the Hub, or None if it is local."""
     task = find_task(result.task)
     usage = task.usage
     files = {file.precision: file for file in result.files}
@@ -39,7 +39,7 @@ def write_card(
     can_be_fed = text is not None and is_plain and all(spec.name in _ENCODING_FIELDS for spec in inputs)
     card = fill(
         "card.md",
-        # Field by field, so that the template cannot reach the notes, the bundle's path or the data's name.
+        # Fields are passed one by one, so that the template cannot reach the notes, the paths or the data's name.
         source=result.source,
         revision=revision,
         task=result.task,
@@ -58,7 +58,7 @@ def write_card(
         licence=licence or {},
         repo=REPO_PLACEHOLDER,
         default_file=files.get(default),
-        named_precision=default if verdicts.get(default) is False else None,  # `load` would refuse
+        named_precision=default if verdicts.get(default) is False else None,  # `load` needs a failed file named
         is_plain=is_plain,
         reads_text=task.kind.is_text,
         browser_arguments=usage.browser_arguments if is_plain else None,
@@ -71,5 +71,5 @@ def write_card(
 
 
 def _needs_only_its_tokenizer(text: TextSettings) -> bool:
-    """Every setting that tokenizer.json cannot hold, such as a prefix, has its default."""
+    """Return whether every setting that tokenizer.json cannot hold, such as a prefix, has its default."""
     return not (text.lower_case or text.prefix or text.prompt or text.message_format) and text.pools_prompt

@@ -15,12 +15,12 @@ _MOST_MARKED = 5
 class Bar:
     name: str
     db: float
-    share: float  # of the worst layer's error: bars as long as the dB would make the worst layer the least visible
+    share: float  # the error relative to the worst layer's; a bar in dB would make the worst layer the shortest
     marked: bool
 
 
 def layer_bars(weights: Sequence[WeightReport]) -> list[Bar]:
-    """One for each measured layer, in order of name, which in most models is the order of depth."""
+    """Return a bar for each measured layer, sorted by name, which in most models is the order of depth."""
     measured = sorted((weight.db, weight.name) for weight in weights if weight.db is not None)
     marked = min(_MOST_MARKED, (len(measured) + 2) // 3)
     bars = [

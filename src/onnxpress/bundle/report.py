@@ -1,4 +1,4 @@
-"""report.html: one self-contained page on how a build went. It shows our samples, and only the rows of the user's."""
+"""Write report.html, a self-contained page on a build. It quotes built-in samples, but never the user's."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ from onnxpress.results import BuildResult, Prediction
 from onnxpress.runtime.sample import OUR_ORIGINS
 
 REPORT = "report.html"
-# Reports without this were written when they still quoted samples and paths.
+# `push` uploads a report by default only if it has this mark, since one without it may quote samples and paths.
 PUBLIC_MARK = '<meta name="onnxpress-report" content="public">'
 
 
 @dataclass(frozen=True)
 class _MovedRow:
-    """All that is told of one of the user's samples. An answer would quote it too: as a span, a word or a label."""
+    """What the report shows of a user's sample. It omits the prediction, whose spans or words would quote it."""
 
     row: str
     db: float
@@ -38,7 +38,7 @@ class _MovedRow:
 
 
 def write_report(folder: Path, result: BuildResult, command: str, moved: Mapping[str, Sequence[MovedSample]]) -> None:
-    """`moved` holds, for each precision, the samples whose answers changed most."""
+    """Write report.html. `moved` holds, for each precision, the samples whose answers changed most."""
     style, is_ours = fill("report.css"), result.samples.origin in OUR_ORIGINS
     page = fill(
         "report.html",
@@ -48,7 +48,7 @@ def write_report(folder: Path, result: BuildResult, command: str, moved: Mapping
         moved=moved if is_ours else {name: [_as_row(item) for item in items] for name, items in moved.items()},
         public_mark=Markup(PUBLIC_MARK),
         style=Markup(style),
-        # The page's policy allows this one style sheet and embedded images, and nothing else.
+        # The page's Content Security Policy allows only this style sheet and embedded images.
         style_hash=Markup(base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()),
         summaries={file.precision: summary(result, file) for file in result.files},
         remarks=list(remarks(result)),

@@ -1,4 +1,4 @@
-"""Put a bundle in place whole or not at all, and never over anyone else's files.
+"""Move a bundle into its output folder completely or not at all, and never over files that onnxpress did not write.
 
 The new bundle is made in a hidden folder inside the output folder, which may be a mount point or the working
 directory and so cannot be swapped for another. One rename marks it ready. From then on, moving its files into
@@ -56,7 +56,7 @@ def _explained(output: Path) -> Iterator[None]:
         yield
     except BusyError:
         raise OnnxpressError(f"Another build is writing to {output}. Wait for it, or choose another folder.") from None
-    except (OnnxpressError, BrokenPipeError):  # a closed pipe is the progress's, and no fault of the folder
+    except (OnnxpressError, BrokenPipeError):  # a broken pipe comes from printing progress, not from the folder
         raise
     except Exception as error:
         failure = disk_failure(error) or error
@@ -73,7 +73,7 @@ def _explained(output: Path) -> Iterator[None]:
 
 
 def _keep_permissions(bundle: Path, output: Path) -> None:
-    """A file takes those of the one it replaces. One with a new name follows the most private in its folder."""
+    """Give each new file the permissions of the file it replaces, or else of the most private file in its folder."""
     old_files = [output / name for name in (*own_files(output), MANIFEST) if (output / name).is_file()]
     for new in filter(Path.is_file, bundle.rglob("*")) if old_files else ():
         place = output / new.relative_to(bundle)
@@ -85,7 +85,7 @@ def _keep_permissions(bundle: Path, output: Path) -> None:
 def _mark_ready(bundle: Path, output: Path) -> None:
     try:
         bundle.rename(output / READY)
-    except PermissionError:  # Windows moves no folder while a session maps a file in it, even one that is garbage
+    except PermissionError:  # Windows cannot move a folder while an uncollected session still maps a file in it
         gc.collect()
         bundle.rename(output / READY)
     sync_names(output)
@@ -116,7 +116,7 @@ def _refuse_unless_replaceable(output: Path) -> None:
 
 
 def _refuse_if_held(path: Path) -> None:
-    """Found out during the move, this would leave half of each bundle."""
+    """Raise if `path` cannot be replaced. Finding that out during the move would leave half of each bundle."""
     if not os.access(path.parent, os.W_OK):
         raise PermissionError(errno.EACCES, f"its folder {path.parent.name} is read-only")
-    path.rename(path)  # which changes nothing, but fails on Windows if the file is open
+    path.rename(path)  # this changes nothing, but fails on Windows if the file is open

@@ -1,4 +1,4 @@
-"""Fill the templates so that whatever a user or a model named stays text."""
+"""Render Jinja templates, escaping names from users and models so that they cannot inject markup."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from onnxpress.text import printable_lines, shortened
 
 
 def fill(template: str, **values: object) -> str:
-    """HTML templates escape every value. The others say how: with the `code`, `cell` or `yaml` filter."""
+    """Render a template. HTML ones escape every value; the others must use the `code`, `cell` or `yaml` filter."""
     return _environment().get_template(template).render(values)
 
 
@@ -52,14 +52,14 @@ def _finalize(value: object) -> object:
 
 
 def _code(text: str) -> str:
-    """A Markdown code span: the one place where not even a bare address becomes a link."""
+    """Wrap `text` in a Markdown code span, the only place where a bare URL does not become a link."""
     line = " ".join(text.split()) or " "
     fence = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
     return f"{fence} {line} {fence}" if "`" in line else f"{fence}{line}{fence}"
 
 
 def _cell(text: str) -> str:
-    """Text inside a Markdown table, where a bar ends the cell even within a code span."""
+    """Escape `text` for a Markdown table, where `|` ends the cell even within a code span."""
     if re.fullmatch("[A-Za-z0-9][A-Za-z0-9 ,-]*", text):
         return text
     return _code(re.sub(r"\\*\|", r"\\|", text))

@@ -15,7 +15,7 @@ _THUMBNAIL_PIXELS = 160
 
 
 def thumbnail(image: Path | Image) -> str | None:
-    """A data URL, or None if the image can no longer be read: that is no reason to lose a finished build."""
+    """Return a JPEG data URL, or None if the image is unreadable, which should not fail a finished build."""
     try:
         picture = open_image(image)
     except OnnxpressError:

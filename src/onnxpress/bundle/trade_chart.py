@@ -1,4 +1,4 @@
-"""The report's chart of speed against agreement, for the sizes that pruning tried. Places are in the SVG's units."""
+"""Lay out the report's chart of speed against agreement for the pruned sizes. Coordinates are in SVG units."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Tick:
 
 @dataclass(frozen=True)
 class TradeChart:
-    points: list[Point]  # the whole model first
+    points: list[Point]  # the unpruned model comes first
     budget: float
     x_ticks: list[Tick]
     y_ticks: list[Tick]

@@ -1,4 +1,4 @@
-"""A build's outcome in words that need no background, for the terminal and for the top of the report."""
+"""Describe a build's outcome in plain words, for the terminal and for the top of the report."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from onnxpress.runtime.verification import none_failed
 
 
 def summary(result: BuildResult, file: FileReport) -> str:
-    """One file's verdict as a sentence, without its full stop."""
+    """Describe one file's fidelity, size and speed in a sentence without a full stop."""
     samples = {"built-in": "built-in samples", "made-up": "random inputs"}.get(result.samples.origin, "of your samples")
     parts = [f"{file.fidelity.in_words} {samples}" if file.fidelity else "not compared with the original"]
     if (ratio := result.original_size / max(file.size, 1)) >= 1.05:
@@ -32,7 +32,7 @@ def summary(result: BuildResult, file: FileReport) -> str:
 
 
 def remarks(result: BuildResult) -> Iterator[str]:
-    """What a reader of the verdict must also know."""
+    """Yield the caveats that follow the summary, such as which engine runs each file and what was not checked."""
     for file in result.files:
         counts = [(math.prod(weight.shape), bool(weight.reason)) for weight in file.weights]
         raised = sum(count for count, is_raised in counts if is_raised) / max(sum(count for count, _ in counts), 1)
@@ -86,7 +86,7 @@ def _against_library(result: BuildResult) -> Iterator[str]:
 
 
 def pruning_hint(result: BuildResult) -> str | None:
-    """For a model of the kind that gains from pruning, unless that was tried."""
+    """Suggest --prune if the model is of a kind that gains from pruning, and the build did not try it."""
     has_blocks = any(report.id == "attention" and report.count for report in result.rewrites)
     is_untried = all(file.pruning is None and file.fidelity for file in result.files)
     if has_blocks and is_untried and result.passed and find_task(result.task).pruned_metric:
@@ -95,7 +95,7 @@ def pruning_hint(result: BuildResult) -> str | None:
 
 
 def way_out(result: BuildResult) -> str | None:
-    """What to do about a bundle that did not pass."""
+    """Return advice for a bundle that failed or was not checked, or None if it passed."""
     if result.passed is None:
         return "Check it with `onnxpress verify`, given the original model, this bundle and --data."
     if result.passed:
@@ -105,7 +105,7 @@ def way_out(result: BuildResult) -> str | None:
 
 
 def next_command(result: BuildResult, bundle: str) -> str:
-    """A command that runs as it stands, for a bundle that has not failed. `bundle` is spelled for a shell."""
+    """Suggest a command for trying out a bundle that has not failed. `bundle` must be quoted for a shell."""
     if result.passed and result.target == "web":
         return f"onnxpress serve {bundle}"
     inputs = {

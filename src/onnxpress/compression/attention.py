@@ -17,11 +17,11 @@ from onnxpress.runtime.tensors import Array, Tensors
 
 # With fewer tokens or narrower heads, quantizing the scores takes longer than the integer matmuls save.
 FEWEST_TOKENS, _NARROWEST_HEAD = 160, 64
-_STEPS = (QUERY_ZERO - 1, KEY_STEPS, VALUE_STEPS)  # on each side of a channel's centre
+_STEPS = (QUERY_ZERO - 1, KEY_STEPS, VALUE_STEPS)  # quantization levels on each side of a channel's centre
 _BLOCKED_QUANTIZE_OPSET = 21
-_NARROWEST = 1e-6  # range of a channel, so that a constant one still has a step
+_NARROWEST = 1e-6  # the smallest range of a channel, so that a constant one still has a nonzero scale
 
-Scales = Mapping[int, IntegerScales]  # by the layer's number among the graph's attentions
+Scales = Mapping[int, IntegerScales]  # keyed by the layer's index among the graph's attention nodes
 
 
 def attentions(graph: ir.Model) -> list[ir.Node]:
@@ -29,7 +29,7 @@ def attentions(graph: ir.Model) -> list[ir.Node]:
 
 
 def calibrate_attention(graph: ir.Model, bench: Workbench, feeds: Iterable[Tensors]) -> Scales:
-    """`feeds` hold one sample each. The samples' lengths decide whether int8 pays."""
+    """Return int8 scales for the attention layers with inputs long enough to gain. Each feed is one sample."""
     layers = {number: attention_at(node) for number, node in enumerate(attentions(graph))}
     layers = {number: layer for number, layer in layers.items() if _can_quantize(layer)}
     if not layers or opset(graph) < _BLOCKED_QUANTIZE_OPSET:
@@ -73,7 +73,7 @@ def _scales(heads: int, query: Statistics, key: Statistics, value: Statistics, l
         _reach(seen, centre).reshape(heads, -1) / steps
         for seen, centre, steps in zip((query, key, value), centres, _STEPS, strict=True)
     )
-    # A head's scores have one scale, so each channel's two steps must have the same product. The error of a score is
+    # A head's scores have one scale, so query_step * key_step must be the same in every channel. A score's error is
     # query_step² * var(key) + key_step² * mean(query²), which sets their ratio wherever the ranges leave a choice.
     product = (query_least * key_least).max(1, keepdims=True)
     ratio = np.sqrt((query.variance + query.mean**2 + _NARROWEST**2) / (key.variance + _NARROWEST**2))

@@ -29,21 +29,21 @@ from onnxpress.quantization.store import Format
 from onnxpress.rewrites.scales import foldable
 from onnxpress.runtime.tensors import Array, Tensors
 
-_COVARIANCE_BYTES = 3 << 29  # for all matmuls together; the widest go without
+_COVARIANCE_BYTES = 3 << 29  # for all matmuls together; the widest inputs get no covariance, and so no GPTQ
 _TYPICAL_STEPS = 0.8  # the AVX2 limit on pairs of weights leaves this share of the 127 steps
 # Only the outputs of these operators may get a static activation scale. Elsewhere a rare token can be a hundred times
 # larger than any in the samples.
 _NORMS = ("LayerNormalization", RMS_NORM)
 _BOUNDED = (*_NORMS, ATTENTION)
 
-Observed = dict[str, Statistics]  # by the name of each weight that multiplies the input
+Observed = dict[str, Statistics]  # statistics of each linear layer's input, keyed by the name of its weight
 
 
 @dataclass(frozen=True)
 class StaticScale:
     activations: Activations
     loss_db: float  # the SQNR that this layer's output loses against per-token scales
-    saving: int  # the values of one token that need no pass of their own
+    saving: int  # the time saved, as the number of values per token that need no extra pass
     follows_a_norm: bool
 
 
@@ -53,7 +53,7 @@ class Calibrated:
     plan: Plan
     layer_db: dict[str, float]  # the SQNR of each layer's own output
     static_scales: dict[str, StaticScale]
-    notes: tuple[str, ...] = ()  # what calibration could not reach
+    notes: tuple[str, ...] = ()  # messages about the layers that were not fully calibrated
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class _Input:
 
 
 def widest_with_covariance(widths: Sequence[int]) -> int:
-    """The widest input whose covariance is kept, so that all of them fit in `_COVARIANCE_BYTES`."""
+    """Return the widest input that may keep its covariance, so that all covariances fit in `_COVARIANCE_BYTES`."""
     return max((w for w in set(widths) if sum(4 * v * v for v in widths if v <= w) <= _COVARIANCE_BYTES), default=0)
 
 
@@ -85,7 +85,7 @@ def observe(graph: ir.Model, bench: Workbench, feeds: Iterable[Tensors]) -> Obse
 def calibrate(
     original: ir.Model, observed: Observed, settings: Settings, progress: Progress, may_mix: bool = False
 ) -> Calibrated:
-    """A calibrated copy of `original`, with its plan. `may_mix` allows Hadamard rotation."""
+    """Return a calibrated copy of `original`, with its quantization plan. `may_mix` allows Hadamard rotation."""
     graph = original.clone()
     weights = {weight.name: weight for weight in find_weights(graph)}
     plan = plain_plan(list(weights.values()), settings)
@@ -139,7 +139,7 @@ def _notes(left: Sequence[str], too_wide: Sequence[str]) -> tuple[str, ...]:
 
 
 def _groups(graph: ir.Model) -> list[list[Linear]]:
-    """The fp32 linear layers whose weights are not shared, grouped by their input."""
+    """Return the fp32 linear layers whose weights are not shared, grouped by their input."""
     groups: dict[ir.Value, list[Linear]] = {}
     for node in graph.graph:
         linear = linear_at(node)

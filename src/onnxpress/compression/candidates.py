@@ -14,7 +14,7 @@ from onnxpress.quantization.plan import plain_plan
 from onnxpress.quantization.sites import find_weights
 from onnxpress.results import Check, Pruning
 
-# By the key under which a plan saves a step's choice, in the order of replay.
+# Each step's function, under the key that a saved plan uses for it, in the order of replay.
 _APPLY: dict[str, Callable[[Tuner, Candidate, Any], Candidate]] = {
     linear_layers.CALIBRATED: linear_layers.apply_calibration,
     convolutions.INTEGER: convolutions.apply_integers,
@@ -36,7 +36,7 @@ class Proposal:
 
 
 def candidates(tuner: Tuner) -> Iterator[Candidate]:
-    """Candidates that should meet the budget, from the fastest to the most faithful. The caller stops at a good one."""
+    """Yield candidates that should meet the budget, from the fastest to the most accurate, until the caller stops."""
     candidate = linear_layers.calibrated_if_better(tuner, _plain(tuner))
     candidate = convolutions.in_integers_if_suited(tuner, candidate)
     candidate = convolutions.with_float_stem_if_needed(tuner, candidate)
@@ -71,7 +71,7 @@ def replay(tuner: Tuner, recipe: Recipe) -> Candidate:
 
 
 def reads_samples(recipe: Recipe) -> bool:
-    """Whether other samples would lead to another file. Only keeping layers in a higher precision needs none."""
+    """Return whether replaying `recipe` depends on the samples. Every step except precision fallback does."""
     return any(choice for key, choice in recipe.items() if key != fallback.RAISED)
 
 

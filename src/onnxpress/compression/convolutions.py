@@ -26,10 +26,10 @@ from onnxpress.quantization.settings import Settings
 from onnxpress.quantization.sites import VIEWS, Site, find_weights
 from onnxpress.runtime.tensors import Array, Tensors
 
-_MOSTLY = 2 / 3  # of the multiply-adds
+_MOSTLY = 2 / 3  # the share of all multiply-adds that convolutions must exceed
 _MEASURED_PATCHES = 128
 
-Feeds = Callable[[str], Iterable[Tensors]]  # the samples, once more for each stage
+Feeds = Callable[[str], Iterable[Tensors]]  # takes a progress stage's name, and starts a new pass over the samples
 
 _PATCHES = 256  # taken from each sample; neighbouring patches are much alike
 
@@ -45,7 +45,7 @@ def static_candidates(graph: ir.Model, settings: Settings) -> list[Convolution]:
 
 
 def is_mostly_convolutions(graph: ir.Model, settings: Settings, bench: Workbench, feed: Tensors) -> bool:
-    """Whether convolutions do most of the work. If not, static int8 gains too little speed for its error."""
+    """Return whether convolutions do most of the work. If not, static int8 gains too little speed for its error."""
     nodes = {node for node in graph.graph if convolution_at(node)}
     return bool(nodes and static_candidates(graph, settings)) and share_of_work(graph, nodes, bench, feed) > _MOSTLY
 
@@ -53,7 +53,7 @@ def is_mostly_convolutions(graph: ir.Model, settings: Settings, bench: Workbench
 def calibrate_convolutions(
     base: Calibrated, settings: Settings, bench: Workbench, feeds: Feeds, progress: Progress
 ) -> Calibrated | None:
-    """`base` with its convolutions in static int8. None if the samples give values that are not finite, or none."""
+    """Return `base` with its convolutions in static int8, or None if an activation is empty or not finite."""
     graph = base.graph.clone()
     convolutions = static_candidates(graph, settings)
     nodes = {convolution.node for convolution in convolutions}
@@ -109,7 +109,7 @@ def _extremes(
 
 
 def _round(convolution: Convolution, patches: Statistics, ranges: dict[str, Range]) -> tuple[Choice, float]:
-    """Round one kernel. Returns its choice and the SQNR of its own output."""
+    """Quantize one kernel. Return its entry for the plan, and the SQNR of the convolution's own output."""
     weights, groups = kernel_matrix(convolution), convolution.groups
     # A grouped convolution gets round-to-nearest in place of GPTQ.
     seen = patches if groups == 1 else dataclasses.replace(patches, variance=np.ones(len(weights), np.float32))
@@ -132,7 +132,7 @@ def _round(convolution: Convolution, patches: Statistics, ranges: dict[str, Rang
 
 
 def sample_patches(convolution: Convolution, x: Array, lengths: tuple[int, ...], random: np.random.Generator) -> Array:
-    """Some of the input patches that the kernel multiplies (im2col), as [patches, taps * channels].
+    """Return a random subset of the input patches that the kernel multiplies (im2col): [patches, taps * channels].
 
     `lengths` is the output's spatial shape.
     """
@@ -155,7 +155,7 @@ def sample_patches(convolution: Convolution, x: Array, lengths: tuple[int, ...],
 
 
 def share_of_work(graph: ir.Model, nodes: Collection[ir.Node], bench: Workbench, feed: Tensors) -> float:
-    """The share of all multiply-adds with weights that `nodes` do, counted on a real input as shapes may be dynamic."""
+    """Return the share of all weight multiply-adds that `nodes` do. It runs `feed`, since shapes may be dynamic."""
     sites = [
         (site, weight.tensor.size)
         for weight in find_weights(graph)
@@ -172,7 +172,7 @@ def share_of_work(graph: ir.Model, nodes: Collection[ir.Node], bench: Workbench,
 
 
 def _positions(site: Site) -> tuple[ir.Value, int]:
-    """A value with one position for each use of the whole weight, and its channel axis."""
+    """Return a value that has one position for each application of the whole weight, and the value's channel axis."""
     if site.node.op_type in ("Conv", "FusedConv"):
         return site.node.outputs[0], 1
     if site.node.op_type == "ConvTranspose":

@@ -24,8 +24,8 @@ from onnxpress.runtime.tensors import Array
 # A channel is scaled this share of the way to the largest, in dB. The rest is headroom for other images, and limits the
 # harm to the next layer's weights. A depthwise kernel has a scale for each input channel, so it suffers less.
 _SHARE, _DEPTHWISE_SHARE = 0.7, 0.9
-_DOUBT = 6.0  # times the usual difference in a channel's reach between two sets of samples
-_QUIETEST = 1e-3  # of the largest channel; this limits the gain of one that was never active
+_DOUBT = 6.0  # a channel's safety margin, in multiples of the RMS difference between two halves of the samples
+_QUIETEST = 1e-3  # relative to the largest channel; this limits the gain of a channel that was never active
 _PER_CHANNEL = ("LeakyRelu", "MaxPool", "AveragePool")
 
 
@@ -40,7 +40,7 @@ class _Stream:
 def equalize_channels(
     graph: ir.Model, convolutions: Collection[Convolution], extremes: Mapping[str, Extremes]
 ) -> dict[str, Extremes]:
-    """Rescale the channels of `graph` without changing its answers. Returns the values' new extremes."""
+    """Rescale the channels of `graph` in place without changing its outputs. Return the activations' new extremes."""
     shapes, build, result = Shapes(graph), Builder(graph), dict(extremes)
     by_node = {convolution.node: convolution for convolution in convolutions}
     streams: list[_Stream] = []
@@ -58,7 +58,7 @@ def equalize_channels(
 
 
 def _stream(start: ir.Value, convolutions: Mapping[ir.Node, Convolution], shapes: Shapes) -> _Stream | None:
-    """All the values that must be scaled with `start`, if that can be undone wherever they go."""
+    """Collect the values that must be scaled with `start`. Return None if some consumer cannot undo the scaling."""
     stream = _Stream([start])
     for value in stream.values:
         maker = value.producer()
@@ -86,14 +86,14 @@ def _stream(start: ir.Value, convolutions: Mapping[ir.Node, Convolution], shapes
 
 
 def _scales_with(node: ir.Node) -> list[ir.Value]:
-    """The inputs for which scaling a channel scales the node's output in the same way."""
+    """Return the inputs for which scaling a channel scales the node's output in the same way."""
     if kind(node) == "Add":
         return operands(node)
     return [operand(node, 0)] if kind(node) in _PER_CHANNEL or ceiling_of(node) is not None else []
 
 
 def _gains(extremes: list[Extremes], stream: _Stream) -> Array:
-    """Each channel's factor: at least 1, and never so large that the channel becomes the largest of any value."""
+    """Return each channel's factor: at least 1, and never so large that the channel becomes the largest of a value."""
     loudness = np.full(stream.makers[0].channels, _QUIETEST, np.float32)
     for halves in (np.maximum(item.high, -item.low) for item in extremes):
         # Allow for a channel growing on other inputs, by as much as the two halves of the samples differed.

@@ -28,7 +28,7 @@ _MOST_LAYERS = 0.25  # of the convolutions; with more in float, little of int8's
 def layers_for_the_dark(
     base: Calibrated, validation: Reference, open_plan: Callable[[Plan], Runner], fits: Callable[[Plan], bool]
 ) -> tuple[Sequence[str], float]:
-    """The fewest first convolutions to keep in float to bring dark samples near the others, and the dB gained."""
+    """Return the fewest leading convolutions to keep in float for dark samples to match the rest, and the dB gained."""
     is_dark = [is_darkened(sample) for sample in validation.samples]
     if not any(is_dark):
         return (), 0.0

@@ -1,4 +1,4 @@
-"""From a rewritten float graph and a plan to the graph that is written."""
+"""Turn a rewritten float graph and a quantization plan into the final graph that is written to disk."""
 
 from __future__ import annotations
 
@@ -30,13 +30,13 @@ def finished(
     plan: Plan | None = None,
     find_overflows: Callable[[ir.Model], set[str]] | None = None,
 ) -> tuple[ir.Model, tuple[WeightReport, ...]]:
-    """A copy of `graph` in its precision, lowered for its target. Nothing is read or quantized until it is written.
+    """Return a copy of `graph` in its precision, lowered for its target. Weights are quantized lazily, on writing.
 
     `find_overflows` names the values of the lowered graph that are too large for fp16.
     """
     model = graph.clone()
     if settings.target.on_wasm:
-        fuse_skips(model)  # while the shapes that it needs are known: quantized matmuls hide them
+        fuse_skips(model)  # this needs shapes, which quantized matmuls hide
     shapes, weights = Shapes(model), find_weights(model)
     longest = float(model.metadata_props.pop(LONGEST_KEY, "inf"))
     has_our_cache = any(kind(node) == CACHED_ATTENTION for node in model.graph)

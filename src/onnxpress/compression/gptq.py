@@ -18,7 +18,7 @@ _LEAST_DAMPING, _DAMPING = 0.01, 0.5
 
 
 def round_weights(weights: Array, format: Format, seen: Statistics, name: str) -> tuple[Rounded, Array]:
-    """Quantize `weights`, which is [input channels, outputs]. Returns the result and its dequantized floats."""
+    """Quantize `weights`, which is [input channels, outputs]. Return the result and its dequantized floats."""
     depth, width = weights.shape
     grid, group, (least, most) = _grid(weights, format, name)
     scale = np.broadcast_to(grid.scale.T, (-(-depth // group), width)) if group == depth else grid.scale.T.copy()
@@ -26,7 +26,7 @@ def round_weights(weights: Array, format: Format, seen: Statistics, name: str) -
     inverse, lows, highs = 1 / scale, least - zero, most - zero
     paired = isinstance(format, ChannelFormat) and format.bounded_pairs and format.symmetric
 
-    order = np.argsort(-seen.variance, kind="stable")  # largest first, while most rows can still help
+    order = np.argsort(-seen.variance, kind="stable")  # highest variance first, while most rows can still compensate
     feedback = _feedback(seen, order)
     steps, errors = np.zeros((depth + depth % 2, width), np.float32), np.zeros((depth, width), np.float32)
     for start in range(0, depth, _ROWS_AT_A_TIME):
@@ -50,7 +50,7 @@ def round_weights(weights: Array, format: Format, seen: Statistics, name: str) -
 
 
 def _grid(weights: Array, format: Format, name: str) -> tuple[Grid, int, tuple[int, int]]:
-    """The grid of round-to-nearest, the number of rows that share a scale, and the range of the quantized values."""
+    """Return the round-to-nearest grid, the number of rows that share a scale, and the range of the integer codes."""
     if isinstance(format, BlockFormat):
         codes = (-format.middle, format.middle - 1) if format.symmetric else (0, format.top)
         return format.round(weights.T, name).grid, format.size, codes
@@ -60,18 +60,18 @@ def _grid(weights: Array, format: Format, name: str) -> tuple[Grid, int, tuple[i
 
 
 def _feedback(seen: Statistics, order: Array) -> Array | None:
-    """Row k says how much of each earlier row's error the k-th row should take up."""
+    """Return the error feedback matrix, whose row k says how much of each earlier row's error weight row k absorbs."""
     if seen.covariance is None:
         return None
     deviation = np.sqrt(seen.variance + 1e-3 * np.median(seen.variance) + 1e-30)[order[::-1]]
     correlation = seen.covariance[np.ix_(order[::-1], order[::-1])] / deviation / deviation[:, None]
-    # With few tokens for so many channels, much of the correlation is chance. Trust it that much less.
+    # With few tokens per channel, much of the measured correlation is noise, so the damping grows.
     factor = _damped_root(correlation, max(_LEAST_DAMPING, _DAMPING * len(order) / seen.count)) * deviation[:, None]
     return np.ascontiguousarray((factor / np.diag(factor)).T[::-1, ::-1], np.float32)
 
 
 def _damped_root(correlation: Array, damping: float) -> Array:
-    """The Cholesky factor, with more damping until it exists: nearly constant channels can make it fail."""
+    """Return the Cholesky factor, raising the damping until it exists: nearly constant channels can make it fail."""
     np.clip(correlation, -1, 1, out=correlation)
     while True:  # it ends at the latest when the diagonal outweighs the rest of its row
         np.fill_diagonal(correlation, 1 + damping)

@@ -34,7 +34,7 @@ _HADAMARD = _hadamard()  # it is its own transpose
 
 
 def mixed(values: Array) -> Array:
-    """`values` with each block of the last axis rotated."""
+    """Apply the Hadamard rotation to each block of `BLOCK` channels along the last axis."""
     result: Array = (values.reshape(-1, BLOCK) @ _HADAMARD).reshape(values.shape)
     return result
 
@@ -55,7 +55,7 @@ def mixed_statistics(seen: Statistics) -> Statistics:
 
 
 def mix(build: Builder, linears: Sequence[Linear]) -> None:
-    """Rotate the shared input of `linears`, and their weights to match. The graph's answers do not change."""
+    """Rotate the shared input of `linears`, and their weights to match. The graph's outputs do not change."""
     x = linears[0].input
     matrix = build.graph.initializers.get(MIXER) or build.weight(MIXER, _HADAMARD)
     blocks = build.op("MatMul", build.op("Reshape", x, [-1, BLOCK]), matrix)

@@ -12,7 +12,7 @@ _ZERO_POINTS = (12, 28, 48, 88, 168)
 _WORTH_LOPSIDED = 0.9  # favours 128: any other zero point costs one more tensor on every call
 _WORTH_A_PASS = 0.8  # favours a known lower bound, which saves a pass over the activations
 _FLOOR_ROOM = 1.02
-_CAUTION = 3.0  # clipping counts this many times over, since other inputs will go further than the samples did
+_CAUTION = 3.0  # the weight of clipping error, since real inputs will exceed the samples' range
 
 
 def token_scales(rows: Array, how: Activations) -> Array:
@@ -22,7 +22,7 @@ def token_scales(rows: Array, how: Activations) -> Array:
 
 
 def best_per_token(rows: Array, lowest: float | None = None) -> Activations:
-    """The zero point with the finest per-token scales for its cost. `lowest` is the input's lower bound, if any."""
+    """Choose the zero point with the finest per-token scales for its cost. `lowest` is the input's lower bound."""
     options = {Activations(): _WORTH_LOPSIDED} | {Activations(zero): 1.0 for zero in _ZERO_POINTS}
     if lowest is not None:
         options |= {Activations(zero, min(lowest, 0) * _FLOOR_ROOM): _WORTH_A_PASS for zero in _ZERO_POINTS}
@@ -31,7 +31,7 @@ def best_per_token(rows: Array, lowest: float | None = None) -> Activations:
 
 
 def best_fixed(seen: Statistics, row_energy: Array) -> Activations:
-    """The static activation scale with the least error. Clipping a few outliers buys finer steps for all the rest."""
+    """Choose the static activation scale with the least error. Clipping a few outliers buys finer steps elsewhere."""
     lows, low_errors = _ends(-seen.rows, -seen.low, seen.count, row_energy)
     highs, high_errors = _ends(seen.rows, seen.high, seen.count, row_energy)
     rounding = ((lows[:, None] + highs) / 255) ** 2 / 12 * float(row_energy.sum())
@@ -41,7 +41,7 @@ def best_fixed(seen: Statistics, row_energy: Array) -> Activations:
 
 
 def _ends(rows: Array, extremes: Array, count: int, row_energy: Array) -> tuple[Array, Array]:
-    """Candidates for the range's upper end, and the error that clipping at each would add."""
+    """Return candidates for the range's upper end, and the error that clipping at each would add."""
     ends = np.linspace(0.5, 1, 16) * max(float(extremes.max()), 1e-30)
     tokens, channels = np.nonzero(rows > ends[0])
     # The sampled tokens stand for the common values, and each channel's extreme for one token in `count`.
@@ -51,7 +51,7 @@ def _ends(rows: Array, extremes: Array, count: int, row_energy: Array) -> tuple[
 
 
 def activation_noise(rows: Array, how: Activations, row_energy: Array) -> float:
-    """The squared error in one token's output. `row_energy` is the sum of squares of each row of the weights."""
+    """Estimate the squared error that quantizing `rows` adds to a token's output. `row_energy` is (W**2).sum(1)."""
     scales = how.static_scale or token_scales(rows, how)[:, None]
     errors = np.clip(np.rint(rows / scales), -how.zero_point, 255 - how.zero_point) * scales - rows
     return float(np.square(errors).mean(0) @ row_energy)

@@ -15,7 +15,7 @@ from onnxpress.quantization.plan import Range
 from onnxpress.quantization.qdq_region import QdqStep
 from onnxpress.runtime.tensors import Array, Tensors
 
-_ENDS = np.geomspace(0.25, 1, 25)  # where a range may end, as shares of the furthest value
+_ENDS = np.geomspace(0.25, 1, 25)  # candidate ends of a range, as shares of the most extreme value
 # Clipping error gets this weight, since it does not average out over an image as rounding error does.
 _CAUTION = 5.0
 _PEAKS, _ROOM = 8, 1.5
@@ -33,7 +33,7 @@ def watch_qdq_region(
 
 
 def what_matters(steps: Sequence[QdqStep], seen: Seen) -> Seen:
-    """Each value as [channels, positions], clipped where later operators ignore the excess, as Relu does below zero."""
+    """Return each value as [channels, positions], clipped where later operators ignore it, as Relu does below zero."""
     result = dict(seen)
     for step in steps:
         if (floor := _floor(step.outputs[0])) > -math.inf:
@@ -50,7 +50,7 @@ def what_matters(steps: Sequence[QdqStep], seen: Seen) -> Seen:
 
 
 def _floor(value: ir.Value) -> float:
-    """The input below which the activation function that reads `value` gives 0, or far less than one step."""
+    """Return the input below which the activation function that reads `value` gives about 0, or -inf if unknown."""
     readers = {kind(node): node for node in value.consumers()}
     if value.is_graph_output() or len(readers) < len(value.consumers()):
         return -math.inf
@@ -86,7 +86,7 @@ class RangeFinder:
 
     def __init__(self, extremes: Extremes, ceiling: float = math.inf) -> None:
         self._ends = [_ENDS * float(reach) for reach in (-extremes.low.min(), extremes.high.max())]
-        self._ceiling = max(ceiling, float(extremes.high.max()))  # some channels may have a higher one
+        self._ceiling = max(ceiling, float(extremes.high.max()))  # equalization may have raised some channels' ceilings
         self._clipping = np.zeros((2, len(_ENDS)))
         self._rounded = 0
         self._peaks: list[float] = []  # the largest few of the samples' peak magnitudes

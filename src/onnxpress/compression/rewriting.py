@@ -44,7 +44,7 @@ class Rewritten:
     packing: tuple[Callable[[ir.Model], object], ...]  # the packing rewrites that were not backed off
 
     def packed(self, graph: ir.Model) -> ir.Model:
-        """`graph` is the canonical one, or what a lossy step has made of it."""
+        """Apply the packing rewrites to `graph`, which is the canonical graph or a pruned copy of it."""
         if graph is self.canonical:
             return self.model
         result = graph.clone()
@@ -80,7 +80,7 @@ def refuse_both_paddings(keep_padding: bool, drop_padding: bool) -> None:
 def rewriting_context(
     target: Target, task: Task, keep_padding: bool, drop_padding: bool, why_keep: str = ""
 ) -> Context:
-    """Only a task can say that its masks hold 0 and 1, and that outputs at padded positions mean nothing.
+    """Build the rewrites' context. Only a model with a task is known to have 0/1 masks and unread padded outputs.
 
     `why_keep` is the model's own reason to keep padding, if it has one.
     """
@@ -118,7 +118,7 @@ def _with_named_lengths(model: ir.Model) -> ir.Model:
 
 
 def _rewrite(model: ir.Model, context: Context, check: Checker | None, progress: Progress) -> Rewritten:
-    """With `check`, every step is checked."""
+    """Apply the rewrites in order. With `check`, each one is checked, and skipped if it breaks the graph."""
     reports, canonical, packing = [], model, []
     for index, rewrite in enumerate(REWRITES):
         progress("Finding the rewrite at fault" if check else "Rewriting", index / len(REWRITES))

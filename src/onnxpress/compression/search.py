@@ -1,4 +1,4 @@
-"""Precision fallback: rank layers by sensitivity, and raise as few as meet the budget to a higher precision."""
+"""Precision fallback: rank layers by sensitivity, and keep in a higher precision as few as the budget needs."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from onnxpress.quantization.plan import Choice, Plan
 from onnxpress.quantization.qdq import STATIC
 from onnxpress.quantization.schemes.weight_only import INT4, INT8_WEIGHTS
 
-Raised = dict[str, str | None]  # the scheme that each raised weight goes to; None is float
+Raised = dict[str, str | None]  # the higher-precision scheme of each weight that falls back; None is float
 
 _Raise = tuple[str, str | None]
-_RANKING_SHARE = 0.6  # of the time
+_RANKING_SHARE = 0.6  # the share of the time limit that ranking may take
 
 Group = tuple[str, ...]
 _FIRST_GROUPS = 6
@@ -46,7 +46,7 @@ class Search:
         seconds: float,
         progress: Progress,
     ) -> None:
-        """`sizes` are those of the quantized weights, in the graph's order."""
+        """Rank the layers. `sizes` has each quantized weight's number of elements, in the graph's order."""
         self._plan, self._seconds, self._progress = base.plan, seconds, progress
         self._began = time.monotonic()
 
@@ -58,7 +58,7 @@ class Search:
         self.ranking = tuple(sorted(sizes, key=lambda name: -found.errors[name]))
         self._order = sorted(sizes, key=lambda name: -found.errors[name] / sizes[name])  # the most gain for the cost
         gains = list(itertools.accumulate(found.errors[name] for name in self._order))
-        self._halving = bisect.bisect_left(gains, gains[-1] / 2) + 1 if gains else 0  # raises that halve the error
+        self._halving = bisect.bisect_left(gains, gains[-1] / 2) + 1 if gains else 0  # this many layers halve the error
         self.notes: list[str] = []
         if found.measured_alone < len(sizes):
             self.notes.append(
@@ -67,13 +67,13 @@ class Search:
             )
 
     def fewest(self, is_good: Callable[[Plan], bool], is_allowed: Callable[[Plan], bool]) -> Found:
-        """The fewest layers to raise for `is_good` to hold. Failing that, the most that `is_allowed` accepts."""
+        """Find the fewest layers to keep in higher precision for `is_good`, or else the most that `is_allowed`."""
         to_float: list[_Raise] = [(name, None) for name in self._order]
 
         def to_eight_bits(scheme: str) -> list[_Raise]:
             return [(name, INT8_WEIGHTS.name) for name in self._order if self._plan[name].scheme == scheme]
 
-        # Four bits go to eight, all of them if need be, before anything goes to float.
+        # Move int4 layers to int8, all of them if need be, before any layer goes to float.
         found = self._fewest_of(to_eight_bits(INT4.name) + to_float, is_good, is_allowed)
         if found.good_enough or not to_eight_bits(STATIC):
             return found

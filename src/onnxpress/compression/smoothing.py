@@ -25,12 +25,12 @@ from onnxpress.runtime.tensors import Array
 _ORDER = 8
 _ROUNDS = 40
 _WIDEST_FACTOR = 30.0
-_ENOUGH_TO_AMPLIFY = 32  # samples
+_ENOUGH_TO_AMPLIFY = 32  # the fewest samples that justify scaling a channel up
 _MAX_COLUMNS = 768
 # A change is used only if it cuts the error to this share: when it folds into a neighbour, when it needs a pass over
 # the activations, and when it needs a rotation.
 _WORTH_FOLDING, _WORTH_A_PASS, _WORTH_ROTATING = 0.9, 0.75, 0.7
-_GPTQ_SHARE = 0.5  # of the weights' rounding error that remains after GPTQ
+_GPTQ_SHARE = 0.5  # the share of the weights' rounding error that remains after GPTQ
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,10 @@ def find_smoothing(
     may_mix: bool = False,
     tie: Callable[[Array], Array] = lambda numbers: numbers,
 ) -> Smoothing:
-    """The offsets, factors and rotation that give the least estimated error, where they are worth their cost.
+    """Find the offsets, factors and rotation that give the least estimated error, where they are worth their cost.
 
-    `weights` is [channels, outputs], and `weight_steps` the number of levels on each side of zero. `tie` equalises the
-    numbers of channels that must share one in order to be folded away.
+    `weights` is [channels, outputs], and `weight_steps` the number of levels on each side of zero. `tie` averages the
+    factors or offsets of channels that must share one to be folded away, as in grouped-query attention.
     """
     some = weights[:, :: -(-weights.shape[1] // _MAX_COLUMNS)]
     row_energy = np.square(weights).mean(1) * some.shape[1]
@@ -96,7 +96,7 @@ def find_smoothing(
 
 
 def _factors_before_rotation(power: Array, row_energy: Array) -> Array:
-    """Factors that minimise the input's total power times the weights', which sets the error after a rotation."""
+    """Return the factors that minimise input power times weight power, which sets the error after a rotation."""
     power, row_energy = (values + 1e-3 * np.median(values) + 1e-30 for values in (power, row_energy))
     factors = (power.astype(np.float64) / row_energy) ** 0.25
     result: Array = np.clip(factors / np.median(factors), 1 / _WIDEST_FACTOR, _WIDEST_FACTOR**2).astype(np.float32)
@@ -104,7 +104,7 @@ def _factors_before_rotation(power: Array, row_energy: Array) -> Array:
 
 
 def _activation_sizes(seen: Statistics, offsets: Array | None) -> Array:
-    """For each token and channel, the step that this value alone would need, to the power `_ORDER`."""
+    """Return the quantization step that each token's channel would need by itself, to the power `_ORDER`."""
     rows, low, high = (x if offsets is None else x - offsets for x in (seen.rows, seen.low, seen.high))
     zero = best_per_token(rows).zero_point
 
@@ -144,7 +144,7 @@ def _power(values: Array) -> Array:
 def rebalance(build: Builder, linears: Sequence[Linear], smoothing: Smoothing) -> None:
     """Apply `smoothing` to the shared input of `linears`, folded into the norm or weight before it where possible.
 
-    The graph's answers do not change.
+    The graph's outputs do not change.
     """
     offsets, factors = smoothing.offsets, smoothing.factors
     if factors is None:
@@ -175,7 +175,7 @@ def rebalance(build: Builder, linears: Sequence[Linear], smoothing: Smoothing) -
 
 
 def _skip_connection(x: ir.Value, linears: Sequence[Linear]) -> tuple[ir.Node, Linear] | None:
-    """The Add that alone reads a norm's output besides `matmuls`, and the matmul that it adds to it."""
+    """If a LayerNorm's output `x` feeds only `linears` and a residual Add, return the Add and its other branch."""
     norm = made_by(x, "LayerNormalization")
     others = [node for node in x.consumers() if all(node is not linear.node for linear in linears)]
     if norm is None or constant(optional(norm, 2)) is None or x.is_graph_output() or list(map(kind, others)) != ["Add"]:

@@ -9,7 +9,7 @@ import numpy as np
 from onnxpress.runtime.tensors import Array
 
 _USUAL_ROWS = 512
-_LOUDEST = 8  # times the median token
+_LOUDEST = 8  # a token's norm is capped at this many times the median
 
 
 @dataclass(frozen=True)
@@ -20,12 +20,12 @@ class Statistics:
     variance: Array
     low: Array
     high: Array
-    rows: Array  # a fair sample of the tokens
+    rows: Array  # a uniform random sample of the tokens
     covariance: Array | None
-    length: float  # of the sample that the average token belongs to
+    length: float  # the samples' mean length in tokens, weighted by length
 
     def after(self, offsets: Array, factors: Array) -> Statistics:
-        """Of `(x - offsets) / factors`, for positive factors."""
+        """Return the statistics of `(x - offsets) / factors`. The factors must be positive."""
         mean, low, high, rows = ((x - offsets) / factors for x in (self.mean, self.low, self.high, self.rows))
         covariance = None if self.covariance is None else self.covariance / factors / factors[:, None]
         return Statistics(
@@ -35,12 +35,12 @@ class Statistics:
 
 class Accumulator:
     def __init__(self, width: int, with_covariance: bool, rows: int = _USUAL_ROWS, own_scales: bool = True) -> None:
-        """Processes `rows` tokens at a time, and keeps a sample of as many. `own_scales` means per-token scales."""
+        """Buffer `rows` tokens at a time, and keep a sample of as many. `own_scales` means per-token scales."""
         self._own_scales = own_scales
         self._random = np.random.default_rng(0)
         self._waiting = np.empty((rows, width), np.float32)
         self._waiting_count = self._samples = self._count = self._pairs = 0
-        self._origin: Array | None = None  # near the mean, so that squares about it keep their digits in fp32
+        self._origin: Array | None = None  # subtracted from all rows, to avoid cancellation in fp32
         self._sum, self._squares = np.zeros(width), np.zeros(width)
         self._low, self._high = np.full(width, np.inf, np.float32), np.full(width, -np.inf, np.float32)
         self._products = np.zeros((width, width), np.float32) if with_covariance else None
@@ -58,7 +58,7 @@ class Accumulator:
                 self._flush()
 
     def result(self) -> Statistics | None:
-        """None if there was nothing to see, or if not all of it was finite."""
+        """Return the statistics, or None if no token was added or some value was not finite."""
         self._flush()
         if self._origin is None or not np.isfinite(self._squares).all():
             return None
@@ -89,7 +89,7 @@ class Accumulator:
         sizes = np.linalg.norm(rows, axis=1, keepdims=True)
         if self._own_scales and (most := _LOUDEST * np.median(sizes)) > 0:
             rows *= most / np.maximum(sizes, most)
-        # Reservoir sampling: the n-th row takes a random place among n, and is kept if that is one of ours.
+        # Reservoir sampling: the n-th row draws one of n slots, and is kept if that slot is in the reservoir.
         numbers, room = self._count + np.arange(len(rows)), len(self._kept)
         places = np.where(numbers < room, numbers, self._random.integers(0, numbers + 1))
         self._kept[places[places < room]] = rows[places < room]

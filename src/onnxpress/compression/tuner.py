@@ -1,4 +1,4 @@
-"""What tuning aims for, the candidates that it makes, and the tuner that measures them."""
+"""Define the goal of tuning, the candidates that it makes, and the tuner that measures them."""
 
 from __future__ import annotations
 
@@ -21,17 +21,17 @@ from onnxpress.runtime.answer import Answer
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tensors import Runner, Tensors
 
-_MARGIN = 1.2  # the budget must hold with this much more error
+_MARGIN = 1.2  # the budget must still hold when the error is multiplied by this
 Recipe = Mapping[str, Any]  # what each step chose, by its key. With the same samples it leads to the same file.
 
 
 @dataclass(frozen=True)
 class SavedPlan:
-    """How one file was made, as its manifest keeps that for `--plan`."""
+    """The choices that produced one file, which the manifest stores so that `--plan` can replay them."""
 
     recipe: Recipe
     budget: float
-    samples: str  # the fingerprint of what it was calibrated on
+    samples: str  # the fingerprint of the calibration samples
     origin: str
     sha256: str
     is_this_version: bool = True  # onnxpress has not changed since, so a replay must give the same bytes
@@ -39,7 +39,7 @@ class SavedPlan:
 
 @dataclass(frozen=True)
 class Goal:
-    """All that was asked of one file."""
+    """The requirements for one precision's file. `budget` is its lowest allowed agreement with the original model."""
 
     settings: Settings
     rewriting: Context
@@ -60,7 +60,7 @@ class Score:
         return min(self.sqnr, self.sqnr if self.out_of_domain_sqnr is None else self.out_of_domain_sqnr)
 
     def loss_db(self, better: Score) -> float:
-        """On the validation samples or on the out-of-domain ones, whichever lose more."""
+        """Return the SQNR lost against `better`, on the validation or the out-of-domain samples, whichever is worse."""
         return max(better.sqnr - self.sqnr, (better.out_of_domain_sqnr or 0) - (self.out_of_domain_sqnr or 0))
 
 
@@ -101,7 +101,7 @@ class Tuner:
     _statistics: dict[ir.Model, Observed] = field(default_factory=dict)
 
     def observed(self) -> Observed:
-        """The statistics of the graph's activations. They are large, so only one graph's are kept."""
+        """Return the statistics of the graph's activations. They are large, so only one graph's are cached."""
         if self.graph not in self._statistics:
             self._statistics.clear()
             feeds = self.feeds("Collecting activation statistics")
@@ -109,14 +109,14 @@ class Tuner:
         return self._statistics[self.graph]
 
     def feeds(self, stage: str) -> Iterator[Tensors]:
-        """The calibration samples, one at a time, so that no padding is counted."""
+        """Yield the calibration samples, or else the validation ones, unbatched so that no padding is counted."""
         samples = self.calibration or self.validation.samples
         for index, batch in enumerate(self.validation.processor.batches(samples, size=1)):
             self.progress(stage, index / len(samples))
             yield batch.feed
 
     def tokens_a_sample(self, candidate: Candidate) -> float:
-        """The calibration samples' mean length, weighted by their work. It is 0 for an uncalibrated candidate."""
+        """Return the calibration samples' mean length, weighted by length, or 0 for an uncalibrated candidate."""
         return max((seen.length for seen in self.observed().values()), default=0) if candidate.model.layer_db else 0
 
     def open(self, model: Calibrated, plan: Plan) -> Runner:
@@ -127,7 +127,7 @@ class Tuner:
         return most is None or self.bench.size(model.graph, self.goal.settings, plan) <= most
 
     def scored(self, candidate: Candidate, stage: str = "Measuring the plan") -> tuple[Candidate, Score]:
-        """The candidate keeps its score, so that the next step need not measure it again."""
+        """Return `candidate` with its score cached on it, and the score, which is measured only if missing."""
         if (score := candidate.score) is None:
             self.progress(stage, None)
             score = self.score(candidate.model, candidate.model.plan)
@@ -153,10 +153,10 @@ def refuse_unknown(names: Iterable[str], known: Iterable[str]) -> None:
 def meets_with_margin(
     reference: Reference, answers: Sequence[Answer], calibrated_on: Sequence[bool], budget: float
 ) -> bool:
-    """Whether the budget holds with a safety margin, so that it should also hold on the test samples."""
+    """Return whether the budget holds with a safety margin, so that it should also hold on the test samples."""
     if not reference.fidelity(answers, budget).met:
         return False
-    # Calibration overfits the samples that it saw, by as much as they now beat the ones that it did not see.
+    # Calibration overfits its samples, so their error is inflated by their lead over the held-out samples.
     seen_db, unseen_db = (reference.db(answers, [flag == side for flag in calibrated_on]) for side in (True, False))
     overfit = max(10 ** ((seen_db - unseen_db) / 20), 1) if len(set(calibrated_on)) > 1 else 1
     stretches = [_MARGIN * (overfit if flag else 1) for flag in calibrated_on]

@@ -40,13 +40,13 @@ class Workbench:
     def open(
         self, graph: ir.Model, settings: Settings | None = None, plan: Plan | None = None, threads: int | None = None
     ) -> Runner:
-        """`graph` under `plan`, or in fp32. Whatever is not quantized stays in fp32 here."""
+        """Open `graph` quantized by `plan`, or in fp32 by default. Unquantized parts stay fp32, never fp16."""
         settings = settings or self._float
         wide = dataclasses.replace(settings, precision=dataclasses.replace(settings.precision, half=False))
         return self._open(finished(graph, wide, plan)[0], self._generates, threads)
 
     def open_to_time(self, graph: ir.Model, settings: Settings, plan: Plan) -> Runner:
-        """On one thread, and in the engine that `load` would choose."""
+        """Open `graph` for timing: on one thread, and in the engine that `load` would choose."""
         if self._generates or why_not_fusable(graph, settings) or why_unavailable():
             return self.open(graph, settings, plan, threads=1)
         (part,) = drafts(finished(graph, settings, plan)[0], Path(tempfile.mkdtemp(dir=self._scratch)) / "model.onnx")
@@ -58,7 +58,7 @@ class Workbench:
         return sum(part.size for part in drafts(finished(graph, settings, plan)[0], Path("model.onnx")))
 
     def watch(self, graph: ir.Model, names: Sequence[str], feeds: Iterable[Tensors]) -> Iterator[list[Array]]:
-        """For each feed, the intermediate values called `names` in the float graph."""
+        """Run the float graph on each feed, and yield the intermediate values called `names`."""
         watched = graph.clone()
         connect(watched)
         build, values = Builder(watched), ir.convenience.create_value_mapping(watched.graph)
@@ -70,7 +70,7 @@ class Workbench:
         return (list(session(feed).values()) for feed in feeds)
 
     def overflows(self, lowered: ir.Model, feeds: Iterable[Tensors]) -> set[str]:
-        """The values that come near the limit of fp16. A mask's huge negatives do not count: they get clamped."""
+        """Name the values that come near fp16's limit. A mask's huge negatives do not count, as they get clamped."""
         watched = lowered.clone()
         connect(watched)
         fill_dtypes(watched)
@@ -86,7 +86,7 @@ class Workbench:
         return {name for name, size in zip(names, largest, strict=True) if size > _SAFE_IN_HALF}
 
     def _open_whole(self, model: ir.Model) -> Runner:
-        """A runner that puts all of a feed through the graph in one call, and gives the graph's own outputs."""
+        """Open `model` to run each feed in a single call, with no decoding loop, and return the graph's outputs."""
         run = self._open(model, steps=False)
         inputs = {spec.name: TensorType(spec.dtype, spec.shape) for spec in input_specs(model)}
         return (lambda feed: run(with_empty_cache(feed, inputs))) if self._generates else run
@@ -98,7 +98,7 @@ class Workbench:
         open_file = functools.partial(self._sandbox.open, threads=threads)
         run = open_decoder(parts[0].path, open_file) if steps else open_file(parts[0].path)
         for part in parts:
-            part.path.unlink()  # a data file may still be mapped, and goes with the scratch folder
+            part.path.unlink()  # an external data file may still be mapped, so it goes with the scratch folder
         return run
 
 

@@ -1,4 +1,4 @@
-"""Running models and comparing them. The only user of ONNX Runtime."""
+"""Choose samples, and check a model's outputs, fidelity and speed against the original model's."""
 
 import os
 

@@ -22,14 +22,14 @@ ONLY_RANDOM_INPUTS = Check("on real inputs", None, note="random inputs cannot vo
 
 @dataclass(frozen=True)
 class Trial:
-    """An input, and what the original made of it. `expected` is None, with the reason, if it made nothing."""
+    """A test input and the original model's outputs. If those are missing, `expected` is None and `reason` says why."""
 
     name: str
     feed: Tensors
     expected: Tensors | None
     reason: str = ""
     paddings: Paddings | None = None
-    suspect: str = ""  # what to blame if it fails
+    suspect: str = ""  # the tracing assumption to name if the trial fails
     least_db: float = CLOSE_DB
     marks: Tensors | None = None  # the inputs to read padding from, if not `feed`
     is_long: bool = False  # it reaches positions far beyond those of the other trials
@@ -86,7 +86,7 @@ def _run_trial(trial: Trial, run: Runner, least_db: float) -> Check:
 def output_db(
     expected: Array | list[Any], actual: Array | list[Any], feed: Tensors, paddings: Paddings | None = None
 ) -> float:
-    """As `sqnr`, at real tokens only: at padded positions the two may differ."""
+    """Return the SQNR of one output in dB, ignoring padded positions, where the two models may differ."""
     if isinstance(expected, list) and isinstance(actual, list) and len(expected) == len(actual):  # a sequence
         parts = (
             (list(a.values()), list(b.values())) if isinstance(a, dict) else (a, b)

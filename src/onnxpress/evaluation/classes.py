@@ -1,4 +1,4 @@
-"""Whether a model keeps each of the original's classes. An average can hide the loss of a rare one."""
+"""Check that a model keeps each of the original's classes, since an average can hide the loss of a rare one."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from onnxpress.runtime.processors.processor import Processor
 EVERY_CLASS = "each class by itself"  # the check's name
 _LEEWAY = 4  # a class may lose this many times the share that the budget allows to all of them together
 _FEWEST_MEMBERS, _CLASSES_NAMED = 10, 12
-_FALSE_ALARMS = 0.05  # among all the classes
+_FALSE_ALARMS = 0.05  # the significance level for all the classes together (Bonferroni)
 
 
 def refuse_rare_classes(processor: Processor, answers: Sequence[Answer]) -> None:
-    """Pruning forgets a class that it never sees. `answers` are the original's, on the rows that judge the result."""
+    """Raise if a class is too rare in the original's `answers` to check, since pruning may drop such a class."""
     metric = processor.metric
     counts = Counter(name for name, _ in metric.classes(answers, answers)) if metric.classes else Counter()
     rare = [f"{name} ({counts[key]})" for key, name in metric.class_names.items() if counts[key] < _FEWEST_MEMBERS]
@@ -31,7 +31,7 @@ def refuse_rare_classes(processor: Processor, answers: Sequence[Answer]) -> None
 
 
 def lost_classes(metric: Metric, expected: Sequence[Answer], actual: Sequence[Answer], budget: float) -> list[str]:
-    """For each class that loses too many of its members, and more than chance would explain: how many it keeps."""
+    """Return "kept of total" for each class that loses too many members, and more than chance would explain."""
     members = list(metric.classes(expected, actual)) if metric.classes else []
     totals, losses = Counter(name for name, _ in members), Counter(name for name, is_kept in members if not is_kept)
     allowed = min(max(1 - budget, 1e-6), 1 / (_LEEWAY + 1))
@@ -44,7 +44,7 @@ def lost_classes(metric: Metric, expected: Sequence[Answer], actual: Sequence[An
 
 
 def _chance(count: int, total: int, share: float) -> float:
-    """Of `count` or more among `total`, by the binomial distribution."""
+    """Return the binomial probability of at least `count` events in `total` draws, each with probability `share`."""
 
     def log_term(k: int) -> float:
         ways = math.lgamma(total + 1) - math.lgamma(k + 1) - math.lgamma(total - k + 1)

@@ -1,4 +1,4 @@
-"""Dummy inputs for a graph: valid ones, at shapes that tracing never saw."""
+"""Generate valid random inputs for a graph, at shapes that tracing never saw."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from onnxpress.runtime.tensors import Array
 DUMMY = "made-up"  # the origin of such samples, as results name it
 _IMAGE_SIDE = 224
 _SPECIAL_IDS = 4  # tokenizers put padding and the like first
-_FIRST_FRAME, _FRAME = 400, 320  # samples: a waveform's length is counted in the usual frames, of 20 ms at 16 kHz
+_FIRST_FRAME, _FRAME = 400, 320  # audio samples; a case's length counts frames of 20 ms at 16 kHz
 LONGEST_BATCH = 2048  # tokens in each of a trial's two rows
 
-_RealTokens = Callable[[int, int], Array]  # for so many rows of such a length, which positions are not padding
+_RealTokens = Callable[[int, int], Array]  # maps (rows, length) to a mask that is True at the real tokens
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Case:
 
     @classmethod
     def of(cls, specs: Sequence[InputSpec], sizes: Mapping[str, int]) -> Case:
-        """With a size for each free axis. A checkpoint's inputs have no length but the sequence's."""
+        """Make a case from a size for each dynamic axis. A checkpoint's only length axis is the sequence's."""
         lengths = [(name, sizes[name]) for name in _known_lengths(specs) or sizes.keys() & {LENGTH}]
         batch = next((size for name, size in sizes.items() if name not in dict(lengths)), 1)
         return cls(batch, lengths[0][1] if lengths else 1, "", tuple(lengths[1:]))
@@ -50,7 +50,7 @@ def has_length(specs: Sequence[InputSpec]) -> bool:
 
 
 def unseen_cases(specs: Sequence[InputSpec], max_length: int) -> list[Case]:
-    """Each different shape and padding that the inputs allow."""
+    """Return the distinct combinations of batch size, length and padding to test, as far as the inputs allow."""
     batch = next((spec.shape[0] for spec in specs if len(spec.shape) > 1), "")
     marking = [spec for spec in specs if is_mask(spec.name) or spec.padding is not None]
     length = next((spec.shape[1] for spec in marking if len(spec.shape) == 2), "")
@@ -62,7 +62,7 @@ def unseen_cases(specs: Sequence[InputSpec], max_length: int) -> list[Case]:
         wanted = [(1, 1, ""), (2, 1, "")]
     cases = []
     for rows, columns, padding in wanted:
-        # No two lengths are equal, so that a graph which takes one for another shows.
+        # The length axes get different sizes, to expose a graph that confuses two of them.
         known = [
             (name, _within(sizes, min(columns, longest), step=2 * place))
             for place, (name, sizes) in enumerate(_known_lengths(specs).items())
@@ -96,7 +96,7 @@ def make_feed(specs: Sequence[InputSpec], case: Case, pad_id: int | None = None,
             if spec.last is not None:
                 values = np.where(values == spec.last, (values + 1) % spec.limit, values)
                 values[np.arange(len(real)), (real * np.arange(1, case.length + 1)).argmax(1)] = spec.last
-            if spec.padding is not None and len(shape) == 2:  # the model tells padding by this id, and by no mask
+            if spec.padding is not None and len(shape) == 2:  # the model detects padding by this id, and has no mask
                 others = np.where(values == spec.padding, (values + 1) % spec.limit, values)
                 values = np.where(real_tokens(*shape), others, spec.padding)
             elif pad_id is not None and spec.name == "input_ids" and shape == real.shape:
@@ -112,7 +112,7 @@ def make_feed(specs: Sequence[InputSpec], case: Case, pad_id: int | None = None,
 
 
 def feed_like(specs: Sequence[InputSpec], example: Mapping[str, Array], seed: int) -> dict[str, Array]:
-    """A dummy feed in the shapes of `example`, with none of its values."""
+    """Return a random feed with the shapes of `example` and none of its values."""
     given = [spec for spec in specs if spec.name in example]
     sizes = {dim: size for spec in given for dim, size in zip(spec.shape, example[spec.name].shape, strict=False)}
     fixed = [
@@ -128,7 +128,7 @@ def _known_lengths(specs: Sequence[InputSpec]) -> dict[str, range]:
 
 
 def _within(sizes: range, place: int, step: int) -> int:
-    """The `place`th of `sizes` or else the last, moved by `step`: down if there is room, and otherwise up."""
+    """Return the `place`th of `sizes`, or else the last, moved by `step`: down if there is room, and otherwise up."""
     index = min(place, len(sizes)) - 1
     return sizes[index - step if index >= step else min(index + step, len(sizes) - 1)]
 
@@ -158,7 +158,7 @@ def _mask(spec: InputSpec, shape: tuple[int, ...], real: Array, real_tokens: _Re
     wide = [dim for dim in spec.shape if dim != 1]
     if spec.padding is None:
         shown = real if shape == real.shape else np.ones(shape, bool)
-    elif len(wide) > 1 and wide[-1] == wide[-2] and isinstance(wide[-1], str):  # which key each query sees
+    elif len(wide) > 1 and wide[-1] == wide[-2] and isinstance(wide[-1], str):  # a [query, key] mask
         shown = np.broadcast_to(np.tri(shape[-1], dtype=bool), shape)
     elif len(wide) == 2 or len(shape) == 2:
         shown = real_tokens(shape[0], int(np.prod(shape[1:]))).reshape(shape)
@@ -169,7 +169,7 @@ def _mask(spec: InputSpec, shape: tuple[int, ...], real: Array, real_tokens: _Re
 
 
 def _positions(shape: tuple[int, ...], real: Array, random: np.random.Generator) -> Array:
-    """In each row, some of its real tokens in order, as the two ends of a span must be."""
+    """Draw positions of real tokens for each row, sorted so that they are valid as a span's start and end."""
     count = int(np.prod(shape[1:]))
     return np.sort([random.choice(np.flatnonzero(row), count) for row in real], axis=1).reshape(shape)
 

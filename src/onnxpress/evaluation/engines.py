@@ -1,4 +1,4 @@
-"""Hold the fused engine to ONNX Runtime, on the same file and at odd shapes."""
+"""Check that the fused engine matches ONNX Runtime on the same file, at unusual shapes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from onnxpress.runtime.tensors import Array, Runner, Tensors, sqnr
 
 # Two engines round activations differently, so they lie about 3 dB further apart than either from the original.
 _LEEWAY_DB, _ENOUGH_DB = 10.0, 30.0
-_TELLING_NUMBERS = 64  # fewer may all lie near zero by chance, so such trials are judged together
+_TELLING_NUMBERS = 64  # fewer output values may all be near zero by chance, so such trials are pooled
 
 
 def against_the_file(trials: Sequence[Trial], fused: Runner, file: Runner) -> list[Check]:

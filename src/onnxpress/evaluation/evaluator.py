@@ -1,4 +1,4 @@
-"""The verdict on one written file: its checks, its fidelity on samples that tuning did not see, and its speed."""
+"""Evaluate one written file: its checks, its fidelity on the held-out test samples, and its speed."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class MovedSample:
 
     @property
     def changed(self) -> bool:
-        """Whether the answer itself is another, and not only its score."""
+        """Whether the prediction itself changed, such as its label, and not only its score."""
         return any(kind.decision(value) != kind.decision(kind.of(self.after)) for kind, value in filled(self.before))
 
 
@@ -55,7 +55,7 @@ class Verdict:
 
 
 class Evaluator:
-    """Asks the original once, and holds any number of files to its answers."""
+    """Runs the original model once, and compares any number of files with its answers."""
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class Evaluator:
         )
 
     def verdict(self, run: Runner, budget: float, exact: bool, graph_checked: bool = True) -> Verdict:
-        """Unless the graph was checked in fp32, this file's trials are all that can show it wrong at other shapes."""
+        """Evaluate one file. Without `graph_checked` (in fp32), the shape trials also enforce a minimum SQNR."""
         answers = self.test.answers(run)
         score = self.scorer.score(functools.partial(self.processor.answers, run), answers)
         fidelity = dataclasses.replace(self.test.fidelity(answers, budget), score=score)
@@ -97,7 +97,7 @@ class Evaluator:
         return Verdict(fidelity, tuple(checks), self._moved(answers), reference_db)
 
     def speeds(self, runs: Sequence[Runner], original: Runner) -> list[tuple[Speed, ...]]:
-        """All must run on the calling thread alone. Threads that wait for each other lose most on a busy machine."""
+        """Time `runs` against `original`. All must be single-threaded, as thread pools suffer most on a busy host."""
         if isinstance(original, Generator):
             return [self._generating_speeds((run, original)) for run in runs if isinstance(run, Generator)]
         few = self.test.samples[: AMOUNTS[self.processor.task.kind].timed]
@@ -155,12 +155,12 @@ class Evaluator:
 
 
 def moves_with_batch(checks: Sequence[Check]) -> bool:
-    """Whether a file's answers, alone and in a batch, differed by more than a float's last digits."""
+    """Return whether a file's answers, alone and in a batch, differed by more than float rounding."""
     return any(check.name == _STEADINESS and check.db is not None and check.db < _INVARIANT_DB for check in checks)
 
 
 def _holding_at_long_positions(trials: Sequence[Trial], checks: Sequence[Check]) -> list[Check]:
-    """Samples are mostly short, and the error of a rounded position or angle grows with the position."""
+    """Fail the long trials that are far worse than the short ones: rounded positions or RoPE angles drift there."""
     telling = {check: trial for trial, check in zip(trials, checks, strict=True) if check.passed and _is_telling(trial)}
     short = [check.db for check, trial in telling.items() if not trial.is_long and check.db is not None]
     floor = min(min(short, default=-EXACT_DB) - _DUMMY_LEEWAY_DB, _GOOD_WHEN_LONG_DB)
@@ -170,7 +170,7 @@ def _holding_at_long_positions(trials: Sequence[Trial], checks: Sequence[Check])
 
 
 def _is_telling(trial: Trial) -> bool:
-    """A few numbers may all lie near zero by chance, and then any error looks large."""
+    """Return whether a trial's SQNR is meaningful. A few output values may all be near zero, inflating any error."""
     return bool(trial.suspect) or sum(map(np.size, (trial.expected or {}).values())) >= _TELLING_NUMBERS
 
 

@@ -1,4 +1,4 @@
-"""How close a model's answers are to the original's, and how both do against the data's labels."""
+"""Measure how close a model's answers are to the original's, and how both score against the data's labels."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from onnxpress.runtime.tensors import Array, Runner, sqnr
 
 _RESAMPLES = 1000
 _MIN_SCORED = 8
-Answering = Callable[[Sequence[Sample]], list[Answer]]  # a model behind its processor
+Answering = Callable[[Sequence[Sample]], list[Answer]]  # a model with its pre- and post-processing
 
 
 class Reference:
-    """The original's answers to some samples, to hold other models against."""
+    """The original model's answers to some samples, which other models are compared with."""
 
     def __init__(self, processor: Processor, samples: Sequence[Sample], expected: Sequence[Answer]) -> None:
         self.processor, self.samples, self.expected = processor, samples, expected
@@ -51,12 +51,12 @@ class Reference:
         return Fidelity(self.db(actual), metric.name, agreement, budget, len(actual), None, divergence, words)
 
     def errors(self, actual: Sequence[Answer]) -> list[float]:
-        """Each sample's own ratio in dB."""
+        """Return each sample's SQNR in dB."""
         return [sqnr([a.values], [b.values]) for a, b in zip(self.expected, actual, strict=True)]
 
 
 class LabelScorer:
-    """The original's marks on labelled samples. `note` says why there are none, if labels were there to use."""
+    """Scores a model and the original against the data's labels. `note` says why labels could not be scored."""
 
     def __init__(self, original: Answering, reference: Reference) -> None:
         self._processor, self._scorer = reference.processor, reference.processor.task.scorer
@@ -75,14 +75,14 @@ class LabelScorer:
         if self._scorer is None or self._before is None:
             return None
         before, after, total = self._before, self._tally(model, known), self._scorer.total
-        # Both are resampled with the same rows, which makes the interval of the change much the narrowest.
+        # A paired bootstrap resamples both with the same rows, which narrows the interval of their difference.
         draws = np.random.default_rng(0).integers(0, len(before), (_RESAMPLES, len(before)))
         befores, afters = (np.array([total(rows[draw]) for draw in draws]) for rows in (before, after))
         intervals = (_interval(befores), _interval(afters), _interval(afters - befores))
         return Score(self._scorer.measure, total(before), total(after), *intervals, samples=len(before))
 
     def _tally(self, model: Answering, known: Sequence[Answer]) -> Array:
-        """`known` are answers that `model` has given already."""
+        """Score `model` on each labelled sample, reusing the answers in `known`."""
         assert self._scorer is not None
         by_id: dict[str | None, Answer] = {answer.sample.id: answer for answer in known if answer.sample.id is not None}
         fresh = iter(model([sample for sample in self._questions if sample.id not in by_id]))

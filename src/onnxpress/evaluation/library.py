@@ -1,6 +1,6 @@
-"""Hold a finished bundle to the answers that the model's own library gives to raw inputs.
+"""Compare a finished bundle with the model's own library, such as Transformers, on raw inputs.
 
-Every other check feeds the original and the new file through our own processor. Only this one can show that wrong.
+Every other check uses onnxpress's pre- and post-processing on both sides, so only this one can find a bug in it.
 """
 
 from __future__ import annotations
@@ -31,10 +31,10 @@ _ROUNDING_DB = 1.0
 def check_against(
     library: Library, processor: Processor, original: Runner, files: Mapping[str, Callable[[], Ask]], longest: int
 ) -> list[Check]:
-    """`processor` is the finished bundle's, and `files` open it with `load`. No input has much over `longest` tokens.
+    """Compare the bundle's `processor`, and each of its `files`, with `library` on up to about `longest` tokens.
 
-    The processor around the original must match the library closely. That is a far sharper test than a quantized file
-    allows. Each file must then be as close to the library as it is to the original.
+    The processor with the original model must match the library closely, which is a far sharper test than a quantized
+    file allows. Each file must then be as close to the library as it is to the original.
     """
     with tempfile.TemporaryDirectory(prefix="onnxpress-") as scratch:
         cases = list(library_cases(library, processor, longest, Path(scratch)))
@@ -53,7 +53,7 @@ def check_against(
 
 
 def _check_length_limit(library: Library, processor: Processor) -> Iterator[Check]:
-    """A text that reaches a long limit takes too long to run, so the two limits are compared as numbers."""
+    """Compare the bundle's and the library's token limits as numbers, since a text that long may be too slow to run."""
     if library.max_length is not None and processor.text_settings and processor.task.kind.is_text:
         ours, theirs = processor.text_settings.max_length, library.max_length
         note = "" if ours == theirs else f"the bundle cuts texts at {ours:,} tokens, and the library at {theirs:,}"
@@ -118,12 +118,12 @@ def _check_file(
 def _batched(library: Library, case: Case, original: Runner) -> list[Prediction] | None:
     try:
         return library.answer(case.samples, case.call, original)
-    except Exception:  # as without a padding token; its answers one at a time then stand
+    except Exception:  # for example without a padding token; its unbatched answers then stand
         return None
 
 
 def _raw(sample: Sample) -> object:
-    """As a caller would give it."""
+    """Convert `sample` to the raw input that a user would pass to a loaded model."""
     if isinstance(sample.audio, Recording):
         return {"array": sample.audio.waveform, "sampling_rate": sample.audio.rate}
     if sample.text is None:
@@ -134,7 +134,7 @@ def _raw(sample: Sample) -> object:
 def _closeness(
     library: Library, kind: AnswerKind, case: Case, expected: Sequence[Prediction], actual: Sequence[Prediction]
 ) -> float:
-    """The SQNR over the case's inputs. A label, a span or a text that one side lacks counts as zero there."""
+    """Return the SQNR over the case's inputs. A label, a span or a text that one side lacks counts as zero there."""
     left, right = [], []
     for sample, theirs, ours in zip(case.samples, expected, actual, strict=True):
         a, b = (_numbers(kind, library.comparable(sample, prediction)) for prediction in (theirs, ours))

@@ -31,10 +31,10 @@ class Case:
 
 
 def library_cases(library: Library, processor: Processor, longest: int, scratch: Path) -> Iterator[Case]:
-    """No input has much over `longest` tokens. Files that the cases need are written into `scratch`."""
+    """Yield the cases to compare, with up to about `longest` tokens each. Image files are written into `scratch`."""
     kind, text = processor.task.kind, processor.text_settings
     pool = built_in_samples(kind).samples
-    # Two libraries draw different random numbers, so only the likeliest tokens can be compared.
+    # Two libraries draw different random numbers, so only greedy decoding can be compared.
     alone = Call(batch_size=1, max_new_tokens=_NEW_TOKENS, temperature=0) if processor.generates else Call(batch_size=1)
 
     def suited(samples: Sequence[Sample]) -> list[Sample]:
@@ -76,7 +76,7 @@ def library_cases(library: Library, processor: Processor, longest: int, scratch:
 
 
 def _other_image_files(sample: Sample, folder: Path) -> list[Sample]:
-    """A photograph saved in the ways in which two decoders can differ, other than those in which ours means to."""
+    """Save a photograph with an EXIF rotation, in grey and with a palette, which loaders may treat differently."""
     photo, turned = open_image(sample.image or ""), Image.Exif()
     turned[ExifTags.Base.Orientation] = _TURNED_RIGHT
     photo.save(folder / "turned.jpg", exif=turned)
@@ -86,7 +86,7 @@ def _other_image_files(sample: Sample, folder: Path) -> list[Sample]:
 
 
 def _fitted(sample: Sample, processor: Processor, most: int) -> Sample:
-    """Cut down until the model has room for it twice, so that there is room for what a model generates too."""
+    """Halve the sample's texts until it has at most `most` tokens."""
 
     def halved(text: str | None) -> str | None:
         return text and text[: max(len(text) // 2, 1)].strip()

@@ -1,4 +1,4 @@
-"""How much memory there is. In a container that is its limit, and not the machine's."""
+"""Estimate which models fit in memory. In a container, the limit is the container's and not the machine's."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _COPIES, _LIBRARY_BYTES = 5, 800_000_000
 
 
 def held_bytes(memory: int) -> int:
-    """The largest fp32 model that can be tuned in `memory`."""
+    """Return the size in bytes of the largest fp32 model that can be tuned in `memory` bytes."""
     return max(memory - _LIBRARY_BYTES, 0) // _COPIES
 
 
@@ -32,7 +32,7 @@ def total_memory() -> int:
 
 
 def spare_memory(allowed: int) -> int:
-    """What another process could take now, if it and this one may hold `allowed` together."""
+    """Return the bytes that another process could take, if it and this one may use `allowed` bytes together."""
     return max(min(int(psutil.virtual_memory().available), allowed - int(psutil.Process().memory_info().rss)), 0)
 
 

@@ -1,4 +1,4 @@
-"""The settings that decide a model's answers besides its weights, for telling how two models differ."""
+"""Collect the settings besides the weights that decide a model's answers, to report how two models differ."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ _SHOWN = 80
 
 @dataclass(frozen=True)
 class ModelSettings:
-    before: Mapping[str, object]  # those that change the network's outputs, so that comparing outputs shows them
-    after: Mapping[str, object]  # those that change only what is made of the outputs
+    before: Mapping[str, object]  # settings that change the network's outputs, so that comparing outputs shows them
+    after: Mapping[str, object]  # settings that change only the post-processing
 
     @classmethod
     def of(cls, processor: Processor, folder: Path) -> ModelSettings:
-        """`folder` is the one that the processor was opened from."""
+        """Read the settings from `processor`, and from the `folder` that it was opened from."""
         media = read_settings(folder / "preprocessor_config.json")
         before: dict[str, object] = {name: media[name] for name in _IMAGE_AND_SOUND if name in media}
         if processor.text_settings is not None:
@@ -48,7 +48,7 @@ def differences(reference: Mapping[str, object], candidate: Mapping[str, object]
 
 
 def _of_text(text: TextSettings, folder: Path) -> dict[str, object]:
-    # Versions of the tokenizers library spell the other parts of that file differently.
+    # Only the vocabulary is compared, since versions of `tokenizers` serialize the rest of the file differently.
     vocabulary = (read_settings(folder / "tokenizer.json").get("model") or {}).get("vocab") or ()
     tokens = (
         sorted(vocabulary, key=vocabulary.__getitem__)

@@ -1,4 +1,4 @@
-"""Drop the samples that repeat an earlier one, exactly or nearly. A copy on both sides of a split flatters a model."""
+"""Drop duplicate and near-duplicate samples, which would leak between the splits and inflate the test scores."""
 
 from __future__ import annotations
 
@@ -64,14 +64,14 @@ def _features(sample: Sample) -> _Features:
 
 
 def _shingles(text: str) -> frozenset[int]:
-    """Its words and pairs of neighbouring words, whatever their case."""
+    """Hash the text's case-folded words and word bigrams."""
     words = _WORD.findall(text.casefold()) or [""]
     shingles = (*words, *map(" ".join, itertools.pairwise(words)))
     return frozenset(zlib.crc32(shingle.encode(errors="replace")) for shingle in shingles)
 
 
 def _slopes(values: Array) -> frozenset[int]:
-    """A difference hash: where the values rise and fall, which resizing, compression and gain leave alone."""
+    """Return a difference hash: where the values rise and fall, which resizing, compression and gain leave alone."""
     rises = (np.diff(values) > 0).reshape(-1, 4)
     return frozenset(zlib.crc32(bytes([place, *group])) for place, group in enumerate(rises.tolist()))
 

@@ -1,4 +1,4 @@
-"""Trials on masks that hold more than 0 and 1. A rewrite that took such a mask for plain padding shows on them."""
+"""Test masks with values other than 0 and 1, to catch a rewrite that treats such a mask as plain padding."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _LENGTH = 32
 def odd_mask_trials(
     inputs: Sequence[InputSpec], original: Callable[[], Runner], paddings: Paddings | None
 ) -> list[Trial]:
-    """`original` is opened only if there is a mask. Values that it refuses or cannot answer are left out."""
+    """Return a trial for each unusual mask that the original accepts. `original` is opened only if there is a mask."""
     masks = [spec for spec in inputs if is_mask(spec.name) and len(spec.shape) == 2 and not spec.padding]
     case = next((case for case in unseen_cases(inputs, _LENGTH) if case.padding == "right"), None)
     if not masks or case is None:

@@ -30,7 +30,7 @@ class Side:
     settings: ModelSettings | None  # None if it borrows the other side's processor
 
     def answers(self, samples: Sequence[Sample], labels: Sequence[str]) -> list[Answer]:
-        """If its classes have the names in `labels` in another order, its values are put into that order."""
+        """Return this model's answers, with the classes in the order of `labels` if they are a permutation of it."""
         answers, own = self.processor.answers(self.run, samples), list(self.processor.labels)
         is_reordered = own != list(labels) and sorted(own) == sorted(set(labels))
         is_by_class = all(answer.values.shape[-1] == len(own) for answer in answers)
@@ -41,7 +41,7 @@ class Side:
 
 
 class Pairing:
-    """Asks the reference once, and holds any number of candidates to its answers."""
+    """Runs the reference model once, and compares any number of candidates with its answers."""
 
     def __init__(self, reference: Side, judge: Processor, samples: Sequence[Sample], is_made_up: bool) -> None:
         if isinstance(judge, CandidatesProcessor):  # both sides choose among the same labels
@@ -83,7 +83,7 @@ class Pairing:
         return Reference(self._judge, samples, self._reference.answers(samples, self._judge.labels))
 
     def _norm_check(self, answers: Sequence[Answer]) -> Iterator[Check]:
-        """A cosine cannot see whether vectors are normalized, but a dot product or a distance can."""
+        """Yield a failed check if the embeddings' norms differ, which a cosine hides but a dot product does not."""
         if self._judge.metric.name != "cosine":
             return
         theirs, ours = (

@@ -1,6 +1,6 @@
-"""Samples that a model cannot have been trained on, made from samples that it may have been.
+"""Perturb samples, which may come from a model's training set, into ones that it cannot have been trained on.
 
-A model is surer of its training rows than of fresh ones, so an error that would change a fresh answer leaves theirs.
+A model is more confident on its training data, so an error that would flip a fresh prediction goes unnoticed there.
 """
 
 from __future__ import annotations
@@ -14,14 +14,14 @@ from onnxpress.runtime.media.audio import Recording, open_audio
 from onnxpress.runtime.media.images import open_image
 from onnxpress.runtime.sample import Sample
 
-# Of a text's words, an image's area or a recording's length. With this share, pruned sentiment models agree about as
-# often on perturbed training sentences as on fresh ones.
+# The share of a text's words, an image's area or a recording's length to remove. At this share, pruned sentiment
+# models agree with the original about as often on perturbed training sentences as on fresh ones.
 _REMOVED_SHARE = 0.1
 _LARGEST_SIDE = 1024  # pixels; perturbed images are held in memory
 
 
 def perturbed(samples: Sequence[Sample]) -> list[Sample]:
-    """A changed copy of each, without its labels. Plain arrays get none, since nothing says which changes are valid."""
+    """Return an unlabelled, perturbed copy of each sample. Raw arrays are skipped, as no valid change is known."""
     random = np.random.default_rng(0)
     return [_perturbed(sample, random) for sample in samples if sample.feed is None]
 
@@ -40,7 +40,7 @@ def _perturbed(sample: Sample, random: np.random.Generator) -> Sample:
 
 
 def _with_words_dropped(text: str, random: np.random.Generator) -> str:
-    """A text without spaces loses characters."""
+    """Drop random words from `text`, or random characters if it has no spaces."""
     units, joint = (text.split(), " ") if " " in text.strip() else (list(text), "")
     return joint.join(unit for unit in units if random.random() >= _REMOVED_SHARE) or text
 

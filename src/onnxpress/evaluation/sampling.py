@@ -78,7 +78,7 @@ def choose_samples(
     columns: Mapping[str, str] | None,
     limit: int | None,
 ) -> SampleSet:
-    """The user's samples if there are any, else ours."""
+    """Draw samples from `data`. Without data, use the built-in ones, or random arrays for a model without a task."""
     check_range(limit, "--samples", 1, _MAX_SAMPLES)
     kind = processor.task.kind
     if data is not None:
@@ -105,13 +105,13 @@ def split_samples(processor: Processor, inputs: Sequence[InputSpec], chosen: Sam
     ours = choose_samples(processor, inputs, None, None, None)
     if processor.task.kind is not Kind.IMAGE:
         return _split(processor, inputs, chosen, ours, ours)
-    # The user's photographs show what light to expect, so ours are darkened only if there are too few of those.
+    # The user's photographs show what light to expect, so built-in ones are darkened only if the user gave too few.
     plain = built_in_samples(Kind.IMAGE)
     return _split(processor, inputs, chosen, ours if chosen.built_in or _is_too_few(chosen) else plain, plain)
 
 
 def split_for_pruning(processor: Processor, inputs: Sequence[InputSpec], chosen: SampleSet) -> Split:
-    """Half of the samples fit, a quarter choose the size, and a quarter test. A few of the second kind quantize."""
+    """Split the samples: half to refit, a quarter to choose the size (and to calibrate), and a quarter to test."""
     amounts, distinct = AMOUNTS[processor.task.kind], distinct_samples(chosen.samples)
     count, drawn = len(distinct), len(chosen.samples)
     notes = (
@@ -152,7 +152,7 @@ def split_for_pruning(processor: Processor, inputs: Sequence[InputSpec], chosen:
 def _split(
     processor: Processor, inputs: Sequence[InputSpec], chosen: SampleSet, ours: SampleSet, stored: SampleSet
 ) -> Split:
-    """`ours` widen the chosen samples or stand in for them. The bundle's references come from `stored`."""
+    """Split `chosen`, with onnxpress's samples `ours` as a supplement or stand-in. References come from `stored`."""
     kind = processor.task.kind
     ours_tuning, ours_rest = _halves(ours.samples)
     tuning, test = _halves(chosen.samples)
@@ -166,7 +166,7 @@ def _split(
     if chosen.available > len(chosen.samples):
         notes.append(f"{len(chosen.samples):,} of {chosen.available:,} samples were drawn; see --samples.")
     numbers = itertools.count()
-    # A part of the validation samples stays out of calibration, to show how well that carries over.
+    # Some validation samples are held out of calibration, to show how well it generalizes.
     validation = [
         processor.for_calibration(sample, next(numbers)) if index % _UNSEEN_EVERY else sample
         for index, sample in enumerate(tuning or ours_tuning)
@@ -177,7 +177,7 @@ def _split(
         calibration, out_of_domain = calibration if tuning and chosen.origin != ours.origin else [], []
     elif chosen.built_in or not tuning:
         out_of_domain = unseen
-    else:  # ours widen the user's, so that the file also holds on inputs unlike theirs
+    else:  # built-in samples supplement the user's, so that the file also holds on other kinds of input
         calibration += [processor.for_calibration(sample, next(numbers)) for sample in ours_tuning]
         out_of_domain = ours_rest[: AMOUNTS[kind].out_of_domain]
     count = _GENERATED_REFERENCES if processor.generates else AMOUNTS[kind].references
@@ -202,13 +202,13 @@ def _is_too_few(chosen: SampleSet) -> bool:
 
 
 def _with_a_long_one(samples: Sequence[Sample], count: int) -> list[Sample]:
-    """The first few, the last of them a long text: engines change kernels with the length, and some get those wrong."""
+    """Take `count` samples, the last a long text if there is one: engines use other kernels for long inputs."""
     long = (s for s in samples[count - 1 :] if len(s.text or "") + len(s.text_pair or "") >= _LONG_CHARACTERS)
     return [*samples[: count - 1], *itertools.islice(itertools.chain(long, samples[count - 1 :]), 1)]
 
 
 def _halves(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
-    """Samples with the same text, such as one query's documents, stay on one side."""
+    """Split `samples` in two. Those with the same text, such as one query's documents, stay on one side."""
     sides: dict[object, int] = {}
     halves: tuple[list[Sample], list[Sample]] = ([], [])
     for sample in samples:
@@ -218,7 +218,7 @@ def _halves(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
 
 
 def fingerprint(processor: Processor, samples: Sequence[Sample]) -> str:
-    """Of the samples as the model sees them."""
+    """Return a SHA-256 hash of the samples after preprocessing."""
     digest = hashlib.sha256()
     for batch in processor.batches(samples, size=1):
         for name in sorted(batch.feed):
@@ -233,7 +233,7 @@ def count_truncated(processor: Processor, samples: Sequence[Sample]) -> int:
 def with_continuations(
     processor: Processor, original: object, samples: Sequence[Sample], tokens: int = CONTINUED_TOKENS
 ) -> list[Sample]:
-    """With the text that the original writes after each, if the task generates."""
+    """Add to each sample the continuation that the original generates, if the model is generative."""
     if not isinstance(processor, GeneratingProcessor) or not isinstance(original, Generator):
         return list(samples)
     return processor.continued(original, samples, tokens)

@@ -1,4 +1,4 @@
-"""Change samples so that they show a difference between two models' settings that ordinary samples would hide."""
+"""Vary samples to expose differences in two models' prompts, chat templates or length limits."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def variations(reference: Processor, candidate: Processor, samples: Sequence[Sam
     if reference.generates and theirs.chat_template and ours.chat_template not in (None, theirs.chat_template):
         chats = [dataclasses.replace(sample, messages=conversation(sample.text or "", None)) for sample in samples]
         yield Variation("as chat messages", chats, chats)
-    # Tasks with an answer at each token read a long text whole, and a decoder refuses one.
+    # Per-token tasks process a long text in full, and a decoder refuses it, so neither truncates.
     cuts = not reference.task.reads_offsets and reference.task.name != "text-generation"
     if cuts and (theirs.max_length, theirs.truncate_left) != (ours.max_length, ours.truncate_left):
         shorter = min(theirs.max_length, ours.max_length)

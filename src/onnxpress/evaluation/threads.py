@@ -1,4 +1,4 @@
-"""Hold PyTorch and NumPy to a number of threads for a while."""
+"""Limit the threads of PyTorch and NumPy temporarily."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 
 @contextlib.contextmanager
 def limited_threads(threads: int | None) -> Iterator[None]:
-    """None changes nothing. Only libraries that are already imported are limited."""
+    """Limit PyTorch and BLAS to `threads`, unless that is None. Only libraries already imported are limited."""
     torch = sys.modules.get("torch")  # importing it takes seconds, and an ONNX file is built without it
     with contextlib.ExitStack() as stack:
         if threads and torch:

@@ -1,4 +1,4 @@
-"""Timing several things fairly on a machine that is never quite idle."""
+"""Time several models fairly on a machine that is never quite idle."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def timed(work: Callable[[], object], clock: Clock = time.perf_counter) -> float
 
 
 def take_turns(timers: Sequence[Callable[[], Time]], seconds: float, min_rounds: int) -> list[list[Time]]:
-    """Each timer's results after a warm-up. They take turns, so that a slow spell hits them all alike."""
+    """Return each timer's results after a warm-up. The timers are interleaved, so that noise hits them all alike."""
     for timer in timers:
         timer()
     results: list[list[Time]] = [[] for _ in timers]
@@ -37,7 +37,7 @@ def take_turns(timers: Sequence[Callable[[], Time]], seconds: float, min_rounds:
 
 
 def peak_memory() -> int:
-    """The most bytes that this process has held."""
+    """Return this process's peak resident memory in bytes."""
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
     if sys.platform == "linux":  # getrusage would count the parent's peak too
@@ -51,7 +51,7 @@ def peak_memory() -> int:
 def time_generating(
     model: Generator, feed: Tensors, tokens: int, clock: Clock = time.perf_counter
 ) -> tuple[float, float]:
-    """The seconds until the first token, and for each of the `tokens - 1` after it. No token ends the text."""
+    """Return the seconds to the first token, and per token for the next `tokens - 1`. End tokens are ignored."""
     began, steps = clock(), model.steps(feed)
     logits = next(steps)
     first = clock()

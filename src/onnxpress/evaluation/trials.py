@@ -1,4 +1,4 @@
-"""The inputs at unseen shapes on which a rewritten graph must match the original."""
+"""Build the trials: inputs at shapes that tracing never saw, on which a rewritten graph must match the original."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ from onnxpress.runtime.shape_limits import ShapeLimit, is_known
 from onnxpress.runtime.tensors import OpenFile, Runner, sqnr
 
 _LONG, _FAR_POSITION = 256, 7000
-_LONGEST_IF_SMALL, _SMALL_BYTES = 8192, 700_000_000  # ModernBERT-base takes about a minute for so many tokens
+_LONGEST_IF_SMALL, _SMALL_BYTES = 8192, 700_000_000  # ModernBERT-base takes about a minute for 8,192 tokens
 
 
 def with_an_answer(trial: Trial, original: Runner) -> Trial:
-    """`trial`, or if one more column of padding changes the original's answer, the same with a real first token.
+    """Return `trial`, or a copy with a real first token if the original's answer depends on the amount of padding.
 
     A classifier reads the first position. If that is padding and sees no key, it holds an average over all the padding.
     """
@@ -54,7 +54,7 @@ class Original:
 
     source: Source
     export: Export
-    outputs: Sequence[str] | None  # those that are kept, if not all
+    outputs: Sequence[str] | None  # the names of the outputs to keep, or None for all
 
     def open(self, open_file: OpenFile) -> Runner:
         run = open_file(self.source.run) if isinstance(self.source.run, Path) else self.source.run
@@ -63,7 +63,7 @@ class Original:
 
 
 def longest_tried(source: Source) -> int:
-    """The most tokens to check a model at. A decoder's first call holds a score for each pair of them."""
+    """Return the most tokens to check a model at. A decoder gets fewer, since its prefill takes quadratic memory."""
     return _LONGEST_IF_SMALL if source.size <= _SMALL_BYTES and not source.processor.generates else LONGEST_BATCH
 
 
@@ -89,7 +89,7 @@ def source_trials(source: Source, export: Export, original: Runner, longest: int
 
 
 def untried_limits(original: Original, longest: int = sys.maxsize) -> tuple[ShapeLimit, ...]:
-    """The conditions whose other side no trial reaches, though a caller's input could. `load` refuses such inputs."""
+    """Return the trace's shape conditions that no trial breaks but an input could. `load` refuses such inputs."""
     source, limits = original.source, []
     if source.processor.trial_feeds():  # its processor makes every shape itself, and the trials come from there
         return ()
@@ -119,7 +119,7 @@ def shape_trials(
     paddings: Paddings | None = None,
     suspects: Mapping[Case, str] = MappingProxyType({}),
 ) -> list[Trial]:
-    """`suspects` are the shapes that break an assumption of the trace, each with that assumption."""
+    """Run the original at each test shape, and at `suspects`, which maps shapes to the trace assumptions they break."""
 
     def trial_at(case: Case) -> Trial:
         feed = make_feed(inputs, case, pad_id)
@@ -128,7 +128,7 @@ def shape_trials(
 
     cases = unseen_cases(inputs, max_length)
     usual, further = [*map(trial_at, cases)], (trial_at(case) for case in suspects if case not in cases)
-    # Where the original refuses the other side too, the assumption is only the model's own limit.
+    # If the original refuses such a shape too, the assumption is the model's own limit and not a tracing error.
     trials = [trial for trial in further if trial.expected is not None] + usual
     if "position_ids" in (feed := usual[min(1, len(usual) - 1)].feed):
         shifted = {**feed, "position_ids": feed["position_ids"] + _FAR_POSITION}

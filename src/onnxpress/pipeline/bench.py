@@ -1,4 +1,4 @@
-"""`bench`: time models side by side. Each runs in a process of its own, so that its memory is its own."""
+"""`bench`: time models side by side. Each runs in its own process, so that its peak memory can be measured."""
 
 from __future__ import annotations
 
@@ -40,8 +40,8 @@ def bench(
 ) -> BenchResult:
     """Time bundles, ONNX files and checkpoints (in PyTorch) on dummy inputs, for `seconds` at each shape.
 
-    With `ragged`, rows have random lengths and are padded. Speed-ups are over the first model. One that generates
-    is given a prompt of each length, and writes `new_tokens`. A bundle's files run in `engine`, as in `load`, and a
+    With `ragged`, rows have random lengths and are padded. Speed-ups are over the first model. A generative model
+    gets a prompt of each length, and generates `new_tokens`. A bundle's files run in `engine`, as in `load`, and a
     file that is named by itself runs in ONNX Runtime.
     """
     names = [file for model in as_named(models) for file in files_as_loaded(model, as_providers(provider), engine)]

@@ -1,4 +1,4 @@
-"""One model that `bench` times. It lives in a process of its own."""
+"""Load and time one model for `bench`, inside a worker process."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Facts:
     size: int
     generates: bool
     has_length: bool
-    warning: str  # about what its provider leaves to the CPU
+    warning: str  # names the nodes that the execution provider leaves to the CPU
 
 
 class BenchWorker:
@@ -55,7 +55,7 @@ class BenchWorker:
         return first + each * (self._new_tokens - 1)
 
     def generating_rates(self) -> tuple[float | None, float | None]:
-        """Milliseconds to the first token, and tokens a second after it."""
+        """Return the milliseconds to the first token and the tokens per second after it, if the model generates."""
         if not self._generating:
             return None, None
         first, each = map(float, np.median(self._generating, axis=0))

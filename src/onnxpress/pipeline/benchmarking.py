@@ -1,4 +1,4 @@
-"""Time several models at each shape, on one number of threads."""
+"""Time several models at each input shape, for one thread count."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ def _refuse_unlike(models: Sequence[Facts]) -> None:
 
 
 class _Entry:
-    """One model, opened in its process."""
+    """The parent process's handle on one model in a worker process."""
 
     def __init__(self, request: SourceOptions, process: Worker, providers: tuple[str, ...], threads: int) -> None:
         self._name, self._process, self._threads = request.model, process, threads

@@ -1,4 +1,4 @@
-"""`build`: a model in, a checked bundle out."""
+"""`build`: turn a model into a bundle, which is a folder of compressed and checked ONNX files."""
 
 from __future__ import annotations
 
@@ -128,17 +128,17 @@ def build(
         prune_seconds=prune_seconds,
     )
     options, plans = (options, {}) if plan is None else read_plans(as_path(plan), model, options)
-    if vendor_runtime and not options.is_for_web:  # a plan's own is dropped with its target
+    if vendor_runtime and not options.is_for_web:  # a saved plan's --vendor-runtime is ignored off the web target
         raise OnnxpressError("--vendor-runtime copies the browser's runtime. Add --target web, or leave it out.")
     folder = as_path(output)
     _refuse_early(options, data, files(model, module), folder)
     if options.vendor_runtime and options.is_for_web:
-        cached_runtime(progress)  # if it cannot be had, say so before the work
+        cached_runtime(progress)  # fail before the long work if the runtime is unavailable
 
     with staged(folder) as stage, contextlib.ExitStack() as stack:
         progress("Loading the model", None)
         source = open_source(options.source(model, module), stage.bundle)
-        stack.enter_context(limited_threads(threads))  # only now is PyTorch imported, if the model needs it
+        stack.enter_context(limited_threads(threads))  # this must follow loading, which may import PyTorch
         job = resolve(options, plans, source, data, progress)
         progress("Exporting", None)
         original = export_original(job)
@@ -156,7 +156,7 @@ def build(
 
 
 def _refuse_early(options: BuildOptions, data: Data | None, model_files: list[Path], output: Path) -> None:
-    """What can be seen to be wrong before the model is loaded."""
+    """Raise for the mistakes in the arguments that can be detected before the model is loaded."""
     if isinstance(data, str | os.PathLike) and not as_path(data).exists():
         raise OnnxpressError(f"The data file {os.fspath(data)} does not exist. Check the path given to --data.")
     if options.prune and (data is None or options.no_verify):

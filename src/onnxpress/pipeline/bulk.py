@@ -65,7 +65,7 @@ def _answered(
     while some := list(
         itertools.islice(rows, max(_TEXTS_AT_ONCE if is_quick else _OTHERS_AT_ONCE, call.batch_size * is_quick))
     ):
-        # A log gets a line whenever the stage's name changes, so that names only whole tenths.
+        # A log gets a line whenever the stage's name changes, so the name shows progress in steps of 10%.
         progress(f"Running {total:,} rows: {done * 10 // total * 10}%" if total else "Running", total and done / total)
         readable = [row for row in some if not row.fault]
         results = dict(zip(map(id, readable), _results(model, readable, call), strict=True))
@@ -76,7 +76,7 @@ def _answered(
 
 
 def _results(model: Opened, rows: Sequence[InputRow], call: Call) -> Sequence[Prediction | str]:
-    """A prediction for each row, or why there is none. A batch that fails is halved, down to single rows."""
+    """Return a prediction or an error message for each row. A batch that fails is halved, down to single rows."""
     try:
         return model.processor(model.run, [row.item for row in rows], call) if rows else []
     except OnnxpressError as error:

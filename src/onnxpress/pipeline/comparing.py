@@ -1,4 +1,4 @@
-"""Hold some models to a reference's answers, on the user's samples or on ours."""
+"""Compare models with a reference model for `verify`, on the user's samples or on built-in ones."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Terms:
 def compare(
     request: SourceOptions, candidates: Sequence[str], bundle: Bundle | None, terms: Terms, progress: Progress
 ) -> VerifyResult:
-    """`request` is for the reference. `bundle` is the one that any of the models belongs to."""
+    """Compare each of `candidates` with the reference in `request`. `bundle` is the bundle of any one of them."""
     progress("Loading the models", None)
     request = dataclasses.replace(request, held_bytes=held_bytes(total_memory()))
     reference = load_any(request)
@@ -90,7 +90,7 @@ def compare(
 
 
 def _judge(reference: LoadedModel, models: Sequence[LoadedModel]) -> Processor:
-    """The processor that chooses the samples and the measure. A bundle's comes first: it has the user's labels."""
+    """Return the processor that chooses the samples and the metric. A bundle's wins, as it has the user's labels."""
     if len({model.processor.generates for model in (reference, *models)}) > 1:
         raise OnnxpressError("A model that generates can be compared only with a bundle or a checkpoint that does too.")
     ordered = sorted(
@@ -99,7 +99,7 @@ def _judge(reference: LoadedModel, models: Sequence[LoadedModel]) -> Processor:
     with_task = [model.processor for model in ordered if model.processor.task.kind is not Kind.FEED]
     if len(tasks := sorted({processor.task.name for processor in with_task})) > 1:
         raise OnnxpressError(f"The models have different tasks, {' and '.join(tasks)}. Compare two of one --task.")
-    # If any of them dropped its padding, that one knows which positions to leave out.
+    # If a model dropped its padding, its processor knows which positions to leave out.
     padded = (model.processor for model in ordered if model.processor.paddings != {})
     judge = next(itertools.chain(with_task, padded), reference.processor)
     entries = [entry for model in ordered if model.bundle for entry in model.bundle.manifest.models.values()]
@@ -107,7 +107,7 @@ def _judge(reference: LoadedModel, models: Sequence[LoadedModel]) -> Processor:
 
 
 def _outputs_in_common(reference: LoadedModel, models: Sequence[LoadedModel]) -> set[str] | None:
-    """None if each model gives its task's answer by itself. A bare file may not, and then only shared outputs count."""
+    """Return the outputs that all the models share, or None if each has the outputs that its own task needs."""
 
     def answers_alone(model: LoadedModel) -> bool:
         task = model.processor.task
@@ -123,7 +123,7 @@ def _outputs_in_common(reference: LoadedModel, models: Sequence[LoadedModel]) ->
 
 
 def _leeway(model: LoadedModel) -> float:
-    """A bundle's file is held to the default that it was built to."""
+    """Return the budget's leeway: that of the file's precision if the model is in a bundle, and otherwise 1."""
     bundle = model.bundle
     own = [name for name in bundle.manifest.models if model.model == bundle.model_path(name)] if bundle else []
     return find_precision(own[0]).leeway if own else 1
@@ -145,7 +145,7 @@ def compare_with_own_reference(
 
 
 def _own_reference(request: SourceOptions, bundle: Bundle) -> SourceOptions:
-    """The bundle's fp32 file, or else its source."""
+    """Choose the reference for a bundle: its unpruned fp32 file, or else its source model on the Hub."""
     manifest = bundle.manifest
     if "fp32" in manifest.models and len(manifest.models) > 1 and not manifest.models["fp32"].pruned:
         return dataclasses.replace(request, model=str(bundle.model_path("fp32")))

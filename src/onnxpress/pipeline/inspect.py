@@ -1,4 +1,4 @@
-"""`inspect`: what an ONNX file holds, without reading its weights."""
+"""`inspect`: describe an ONNX file without reading its weights."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _LARGEST = 8
 
 
 def inspect(model: PathLike, *, precision: str | None = None) -> InspectResult:
-    """Describe an ONNX file, or a bundle's file of one precision. Of two files, the ports are the decoder's."""
+    """Describe an ONNX file, or a bundle's file of one precision. An encoder-decoder lists the decoder's ports."""
     path = as_path(model)
     if precision is not None and path.is_file():
         raise OnnxpressError(f"--precision chooses among a bundle's files, and {path} is one file. Leave it out.")

@@ -1,4 +1,4 @@
-"""Any model that `verify` or `bench` may be given: a bundle, an ONNX file, or something to run in PyTorch."""
+"""Load any model that `verify` or `bench` takes: a bundle, an ONNX file, a checkpoint or a PyTorch module."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class LoadedModel:
     size: int
     model: Runner | Path
     settings: ModelSettings
-    bundle: Bundle | None = None  # the one that it is a file of
+    bundle: Bundle | None = None  # the bundle that the file belongs to
     completed: Callable[[Runner], Runner] = lambda run: run
     is_fused: bool = False
 
@@ -64,9 +64,9 @@ def _is_checkpoint(name: str) -> bool:
 
 
 def files_as_loaded(name: str, providers: tuple[str, ...], engine: str | None) -> list[str]:
-    """A name for each model in the bundle `name`, or `name` itself if that is no bundle.
+    """Return a path for each precision of the bundle `name`, or `[name]` if that is not a bundle.
 
-    It is the path of the model's file. Where the fused engine is to run that, it has the suffix of its programs.
+    The path is the ONNX file's, or that of its program file if the fused engine is to run it.
     """
     if not _is_bundle(Path(name)):
         return [name]
@@ -79,12 +79,12 @@ def files_as_loaded(name: str, providers: tuple[str, ...], engine: str | None) -
 
 
 def files_in_each_engine(name: str, providers: tuple[str, ...]) -> list[str]:
-    """What a user may run of a bundle: each file in ONNX Runtime, and in the fused engine where `load` takes that."""
+    """Return each of a bundle's files for ONNX Runtime, and again for the fused engine where `load` would use it."""
     return list(dict.fromkeys(file for own in (ONNX_RUNTIME, None) for file in files_as_loaded(name, providers, own)))
 
 
 def like_bundle(request: SourceOptions, bundle: Bundle | None) -> SourceOptions:
-    """A checkpoint is read with the task, the pooling and the prompts that the bundle was built with."""
+    """Give a checkpoint's request the task, pooling, prompts and language that `bundle` was built with."""
     if bundle is None or not _is_checkpoint(request.model):
         return request
     names = ("pooling", "prompts", "prompt_name", "language")
@@ -93,7 +93,7 @@ def like_bundle(request: SourceOptions, bundle: Bundle | None) -> SourceOptions:
 
 
 def for_task_of(request: SourceOptions, bundle: Bundle | None) -> SourceOptions:
-    """A checkpoint keeps its own settings. It gets the bundle's task, and a language model gets its ranking prompt."""
+    """Give a checkpoint's request the bundle's task and any ranking prompt, and leave its other settings alone."""
     if bundle is None or not _is_checkpoint(request.model):
         return request
     manifest, text = bundle.manifest, bundle.manifest.text
@@ -113,7 +113,7 @@ def first_bundle(names: Iterable[str]) -> Bundle | None:
 
 
 def _bundle_of(name: str) -> Bundle | None:
-    """The bundle that `name` is, or is a file of."""
+    """Return the bundle that `name` is, or is a file of, or else None."""
     path = Path(name)
     folder = path.absolute().parent.parent if path.is_file() or path.suffix == SUFFIX else path
     return open_bundle(folder) if _is_bundle(folder) else None
@@ -145,7 +145,7 @@ def load_any(request: SourceOptions) -> LoadedModel:
 
 
 def _generating_model(path: Path, processor: Processor, bundle: Bundle) -> LoadedModel:
-    """Its inputs are those of the prompt. The cache is the runner's own affair."""
+    """Load a generative model, listing only the prompt's inputs, since its runner manages the key/value cache."""
     if path.name.startswith("encoder_"):
         raise OnnxpressError(f"{path} is half of a model. Name its decoder's file, or the bundle.")
     files = [read_model(part) for part in (path, encoder_beside(path)) if part]

@@ -12,7 +12,7 @@ from onnxpress.arguments import Names, PathLike, as_json_object, as_model_name, 
 from onnxpress.errors import OnnxpressError
 from onnxpress.export.modules.request import ModuleOptions, names_module, split_code
 
-Init = str | Mapping[str, Any]  # a text is JSON
+Init = str | Mapping[str, Any]  # a string is parsed as JSON
 DynamicAxes = str | Mapping[str, Mapping[int, str] | Sequence[int]]
 
 
@@ -32,7 +32,7 @@ def as_module(
     dynamic_axes: DynamicAxes | None,
     output_names: Names | None,
 ) -> tuple[str, ModuleOptions | None]:
-    """The model's name, and all that was said about a module, if anything was."""
+    """Return the model's name, and its PyTorch module options, or None if it is a name without such options."""
     is_named = isinstance(model, str | os.PathLike)
     request = ModuleOptions(
         None if is_named else model,
@@ -60,7 +60,7 @@ def as_prompts(prompts: str | Mapping[str, str]) -> dict[str, str]:
 
 
 def as_named(models: PathLike | Iterable[PathLike]) -> list[str]:
-    """For models that are each opened in a process of their own."""
+    """Return the models' names. Module objects are refused, since each model is opened in another process."""
     named = list(models) if isinstance(models, Iterable) and not isinstance(models, str) else [models]
     if not all(isinstance(model, str | os.PathLike) for model in named):
         raise OnnxpressError("Each model is timed in a process of its own, so name a module as file.py:Class.")
@@ -68,7 +68,7 @@ def as_named(models: PathLike | Iterable[PathLike]) -> list[str]:
 
 
 def files(model: str, request: ModuleOptions | None) -> list[Path]:
-    """Every path that the model may be read from."""
+    """Return every path that the model may be read from."""
     given = request or ModuleOptions()
     named = [given.weights, given.tokenizer, given.preprocessor, given.example_inputs]
     own = [] if given.instance is not None else [as_path(model), split_code(model)[0]]
@@ -76,7 +76,7 @@ def files(model: str, request: ModuleOptions | None) -> list[Path]:
 
 
 def refuse_idle_options(request: ModuleOptions | None, names: Iterable[str]) -> None:
-    """Among several models, the options are for those that are modules. There must be one."""
+    """Raise if module options such as --init were given, but none of the models is a PyTorch module."""
     if request is not None and request.instance is None and not any(map(names_module, names)):
         raise request.misplaced()
 

@@ -1,4 +1,4 @@
-"""`optimize`: the rewrites alone, for an ONNX file that something else exported."""
+"""`optimize`: apply the graph rewrites, without quantizing, to an ONNX file that another tool exported."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def optimize(
     """Rewrite the ONNX file `model` into `output`, and check the result against it.
 
     Every output keeps every value, unless `drop_padding` lets those at padded positions become zeros.
-    The checks make up their inputs; `data` adds real ones, as an .npz file or as mappings of arrays.
+    The checks use random inputs; `data` adds real ones, as an .npz file or as mappings of arrays.
     """
     refuse_both_paddings(keep_padding, drop_padding)
     settings = Settings(FP32, find_target(target))
@@ -69,7 +69,7 @@ def optimize(
     given = () if data is None else read_samples(data, ARRAYS, {}, _GIVEN_FEEDS).samples
     inputs, paddings = input_specs(graph), None if drop_padding else dict[str, float]()
     context = rewriting_context(settings.target, find_task("tensors"), keep_padding, drop_padding)
-    # Beside the output, where there must be room for a copy of the model, and where the next run will look.
+    # The scratch folder is beside the output, which has room for a model, and where the next run can clean it up.
     working = scratch_folder(path.with_name(f".{path.name}.onnxpress-scratch"))
     with explaining_writes(path), working as scratch, Sandbox() as sandbox:
         original = sandbox.open(as_path(model))
@@ -88,7 +88,7 @@ def optimize(
 
     result = finished(rewritten.model, settings)[0]
     for old, new in zip(graph.graph.inputs, result.graph.inputs, strict=True):
-        new.shape = old.shape  # the names that callers know
+        new.shape = old.shape  # restore the axis names that callers know
     result.metadata_props.update({PADDINGS_KEY: "dropped"} if drop_padding else {})
     file = draft(result, path, external_data, settings.target.max_file_bytes)
     write(file, source.files, on_share=lambda share: progress("Writing", share))

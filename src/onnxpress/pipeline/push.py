@@ -1,4 +1,4 @@
-"""`push`: a bundle to the Hub, in one commit."""
+"""`push`: upload a bundle to the Hugging Face Hub in one commit."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def push(
 ) -> PushResult:
     """Upload the files that the bundle's manifest lists to the model repository `repo`, creating it if need be.
 
-    A report.html that was edited, or is from a version that quoted the user's data, goes only `with_report`. `force`
+    A report.html that was edited or may quote the user's data is uploaded only if `with_report` is set. `force`
     pushes a bundle whose hashes or checks fail, and replaces remote files that onnxpress did not write. A dry run
     needs no token and no network.
     """
@@ -114,7 +114,7 @@ def _faults(bundle: Bundle, hashes: Mapping[str, str]) -> list[str]:
 
 
 def _compare(remote: HubRepo, snapshot: Snapshot, hashes: Mapping[str, str]) -> tuple[list[str], list[str]]:
-    """Our earlier files that the bundle no longer has, and other people's that it would overwrite.
+    """Return the files of an earlier push to remove, and other people's files that this push would overwrite.
 
     An earlier build's model must go: loaders would pair it with the new build's config and tokenizer.
     """
@@ -130,7 +130,7 @@ def _compare(remote: HubRepo, snapshot: Snapshot, hashes: Mapping[str, str]) -> 
 
 
 def _earlier_push(remote: HubRepo, snapshot: Snapshot) -> dict[str, str] | None:
-    """None if the file of that name is no manifest. A bundle uploaded by other means has only its build's hashes."""
+    """Return the file hashes in the remote manifest, from its push or else its build, or None if it is invalid."""
     try:
         content = json.loads(remote.read(snapshot, MANIFEST))
         return dict(content.get(_PUSHED) or content["hashes"])

@@ -1,4 +1,4 @@
-"""`quantize`: one ONNX file to another, streamed and never run."""
+"""`quantize`: quantize an ONNX file by streaming its weights, without running the model."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from onnxpress.quantization.sites import find_weights
 from onnxpress.results import QuantizeResult
 from onnxpress.targets import find_target
 
-_BYTES_PER_THREAD = 40_000_000  # the widest band, and what is worked out from it
+_BYTES_PER_THREAD = 40_000_000  # the largest chunk of a weight's rows, and the temporaries made from it
 _PRECISIONS = {precision.name: precision for precision in PRECISIONS if precision is not FP32}
 
 

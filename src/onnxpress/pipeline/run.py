@@ -1,4 +1,4 @@
-"""`run`: a bundle on a few inputs, or on every row of a data file."""
+"""`run`: run a bundle on a few inputs, or on every row of a data file."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def run(
     call: Call,
     progress: Progress = silent,
 ) -> list[Prediction] | RunResult:
-    """One prediction for each of `inputs`; or, with `data` and `output`, a file with a row for each of the data's.
+    """Return a prediction for each of `inputs`, or write one for each row of `data` to the file `output`.
 
     The other keywords are those of `load` and of the model that it returns. To call a model more than once, use `load`.
     """

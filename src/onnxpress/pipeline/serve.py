@@ -1,4 +1,4 @@
-"""`serve` and `asgi_app`: a bundle as an HTTP service."""
+"""`serve` and `asgi_app`: serve a bundle over HTTP."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def asgi_app(
     batch_tokens: int = 2048,
     progress: Progress = silent,
 ) -> FastAPI:
-    """The app that `serve` runs, with its model loaded, to mount in another app or to give to any ASGI server.
+    """Return the app that `serve` runs, with its model loaded, to mount in another app or give to an ASGI server.
 
     Without `api_key`, the key is ONNXPRESS_API_KEY if that is set.
     """
@@ -78,8 +78,8 @@ def serve(
 ) -> Server:
     """Start serving the bundle, and return at once. Port 0 is any free one.
 
-    The result has `url`, `wait()` and `close()`, and closes at the end of a `with` block. Beyond this machine, it needs
-    an API key or `no_api_key`. A web bundle also gets its demo page, which asks nothing of any other server.
+    The result has `url`, `wait()` and `close()`, and closes at the end of a `with` block. A non-loopback `host` needs
+    an API key or `no_api_key`. A web bundle also gets its demo page, which loads nothing from other servers.
     """
     check_range(port, "--port", 0, 65535)
     key = _key(api_key)
@@ -92,7 +92,7 @@ def serve(
         )
     opened = open_bundle(as_path(bundle))
     has_failed = all(entry.passed is False for entry in opened.manifest.models.values()) and precision is None
-    # The page can show what is wrong with files that fell short. Only the routes that answer refuse them.
+    # The demo page can show what is wrong with files that failed their checks, so only the API refuses them.
     if has_failed and not key and (site := _demo_site(opened, progress)):
         app = Starlette(routes=[site_route(site)])
     else:

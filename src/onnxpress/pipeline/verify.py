@@ -1,4 +1,4 @@
-"""`verify`: a bundle on this machine, or any two models against each other."""
+"""`verify`: check a bundle on this machine, or compare any two models."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def verify(
     allow_pickle: bool = False,
     progress: Progress = silent,
 ) -> VerifyResult:
-    """Check the bundle `model`, or hold `candidate` to `model`; each of those two may be anything that `bench` takes.
+    """Check the bundle `model`, or compare `candidate` with `model`. Both may be anything that `bench` takes.
 
     A bundle alone is checked by its hashes and its stored answers, without PyTorch. With `data`, its files are also
     compared with its own fp32 file, or with its source if it has none. With `browser`, the stored answers are also

@@ -1,4 +1,4 @@
-"""A matmul's weights as the plan stores them, in the terms of the fused engine."""
+"""Describe each matmul's weights, quantized as the plan says, as a linear layer of the fused engine."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from onnxpress.quantization.sites import Role, find_weights
 from onnxpress.runtime.fused.program import Linear
 from onnxpress.runtime.tensors import Array
 
-_SCHEMES = (INT8.name, "int8-weights")  # the search raises a sensitive layer to the second, or to floats
+_SCHEMES = (INT8.name, "int8-weights")  # precision fallback keeps a sensitive layer in int8-weights or in float
 
 
 @dataclass(frozen=True)
 class Layer:
-    linear: Linear  # its input is still to be filled in
+    linear: Linear  # its input `x` is a placeholder, which the translation fills in
     input_factors: Array | None = None
     bias_shift: Array | None = None
 

@@ -1,4 +1,4 @@
-"""Grow a program around each attention, as far as the kernels reach, and put one node in the place of its nodes."""
+"""Find the largest subgraph around each attention that the fused kernels can run, and replace it with one node."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ PROGRAM = "onnxpress.Program"
 @dataclass(frozen=True)
 class Carved:
     programs: dict[ir.Node, p.Program]
-    layers: int  # attention nodes in programs
-    refusals: list[str]  # for each of the others, why
+    layers: int  # the number of attention nodes inside the programs
+    refusals: list[str]  # why each remaining attention node could not be fused
     shape_of: ShapeOf
 
 
@@ -34,7 +34,7 @@ def carve(model: ir.Model, layers: Layers) -> Carved:
         return shapes.of(origins.get(value, value))
 
     build, programs, refusals, count = Builder(model), dict[ir.Node, p.Program](), list[str](), 0
-    for value in model.graph.inputs:  # the first graph then checks each input, and gives it its type
+    for value in model.graph.inputs:  # an Identity makes the first ONNX graph check and type each input
         readers, copy = tuple(value.uses()), build.op("Identity", value)
         copy.type, origins[copy] = value.type, value
         for node, index in readers:
@@ -42,7 +42,7 @@ def carve(model: ir.Model, layers: Layers) -> Carved:
                 node.replace_input_with(index, copy)
     sort_and_prune(model)
     for attention in [node for node in model.graph if kind(node) == ATTENTION]:
-        if attention.graph is None:  # it is in the program of an earlier one
+        if attention.graph is None:  # an earlier attention's program has absorbed it
             continue
         try:
             region = _grow(model, attention, shape_of, layers)
@@ -62,11 +62,11 @@ def reads(node: ir.Node) -> Iterator[ir.Value]:
 
 
 def _grow(model: ir.Model, attention: ir.Node, shape_of: ShapeOf, layers: Layers) -> Translation:
-    """The nodes that lead to `attention`, and all that follow from those without leaving the program on the way."""
+    """Translate the nodes that lead to `attention`, and all later ones reachable without leaving the program."""
     sequences, left_out = Sequences.of(attention_at(attention), shape_of), set[ir.Node]()
     while True:
         region, seeds = Translation(sequences, shape_of, layers), _leading_to(attention, left_out)
-        outside: set[ir.Value] = set()  # values that other nodes make from the program's
+        outside: set[ir.Value] = set()  # values that nodes outside the program compute from its results
         for node in model.graph:
             follows = node not in left_out and any(value in region.matrices for value in matrix_inputs(node))
             try:
@@ -108,7 +108,7 @@ def _replace(
 ) -> tuple[ir.Node, p.Program]:
     inputs = [value for own in region.reads.values() for value in own if value not in region.matrices]
     tokens, masks = _tokens(build, region.sequences, inputs, shape_of)
-    needed = set(build.graph.outputs)  # outside the program. Its own Reshapes need no input that gives a shape.
+    needed = set(build.graph.outputs)  # values used outside the program; its own Reshapes need no shape input
     for node in reversed(build.graph):
         if node not in region.reads and (not needed.isdisjoint(node.outputs) or kind(node) == PROGRAM):
             needed.update(reads(node))
@@ -138,7 +138,7 @@ def _tokens(
             return [dim]
         for value in earlier:
             for axis, own in enumerate(shape_of(value) or ()):
-                # Swin's batch is so many windows for each image.
+                # In Swin, attention's batch is a multiple of the input's: one entry for each window of each image.
                 if dim is not None and isinstance(times := dims.quotient(dim, own), int):
                     found = build.op("Gather", build.op("Shape", value), [axis])
                     return found if times == 1 else build.op("Mul", found, times)

@@ -15,7 +15,7 @@ from onnxpress.graph.tensors import chunked
 from onnxpress.runtime.fused.program import Tensor
 from onnxpress.runtime.tensors import Array
 
-_COMPARED = slice(16)  # rows. Quantizing all of a weight again, only to compare it, would double the time to write.
+_COMPARED = slice(16)  # only these rows are compared, since requantizing whole weights would double the time to write
 
 
 class WrittenTensors:
@@ -30,7 +30,7 @@ class WrittenTensors:
         return Tensor(found.dtype.numpy().name, found.dims, found.path.name, found.offset)
 
     def refer_to(self, model: ir.Model) -> None:
-        """Make `model`'s weights external data, inside the written file."""
+        """Turn `model`'s weights into external data that points into the written file."""
         for name, value in model.graph.initializers.items():
             if (found := self._find(value)) is not None:
                 place = (found.path.name, found.offset, found.nbytes)

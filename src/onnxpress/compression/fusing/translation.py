@@ -1,4 +1,4 @@
-"""The nodes of a float graph as operations of one program.
+"""Translate the nodes of a float graph into the operations of one program of the fused engine.
 
 A program sees each tensor as a matrix: a row for each token, or a fixed number of rows for each sequence, with the
 sequences one after another. A node that only changes a tensor's shape is then no operation at all.
@@ -31,7 +31,7 @@ _USUAL_EPSILON = 1e-5
 
 @dataclass(frozen=True)
 class Sequences:
-    """The tokens that all attention of a program is over."""
+    """The batch of token sequences that every attention in one program must share."""
 
     batch: Dim
     tokens: Dim  # in the whole batch
@@ -53,12 +53,12 @@ class Sequences:
 
 @dataclass(frozen=True)
 class Matrix:
-    number: int  # of its operation
-    is_batch_second: bool = False  # the tensor has the rows by position first
+    number: int  # the index of the operation that produces it
+    is_batch_second: bool = False  # the ONNX tensor is laid out as [length, batch, width]
 
 
 def matrix_inputs(node: ir.Node) -> list[ir.Value]:
-    """The inputs that a program would hold as matrices. There are none if it cannot run such a node."""
+    """Return the inputs of `node` that a program would hold as matrices, or [] if its operator is unsupported."""
     if kind(node) not in _RULES:
         return []
     count = 3 if kind(node) == edit.ATTENTION else 2 if kind(node) in _ELEMENTWISE else 1
@@ -66,13 +66,13 @@ def matrix_inputs(node: ir.Node) -> list[ir.Value]:
 
 
 class Translation:
-    """Its methods raise ValueError for a node that the fused engine cannot run."""
+    """Builds one program node by node. `add` raises ValueError for a node that the fused engine cannot run."""
 
     def __init__(self, sequences: Sequences, shape_of: ShapeOf, layers: Layers) -> None:
         self.sequences, self._shape_of, self._layers = sequences, shape_of, layers
         self.operations: list[p.Operation] = []
-        self.matrices: dict[ir.Value, Matrix] = {}  # the nodes' results
-        self.reads: dict[ir.Node, list[ir.Value]] = {}  # what each node needs the content of
+        self.matrices: dict[ir.Value, Matrix] = {}  # the outputs of the translated nodes
+        self.reads: dict[ir.Node, list[ir.Value]] = {}  # the inputs whose data each translated node uses
         self._sizes: list[Size] = []
         self._inputs: dict[ir.Value, Matrix] = {}
         self._read: list[ir.Value] = []
@@ -145,7 +145,7 @@ class Translation:
         return matrix
 
     def _whole_rows(self, value: ir.Value, in_order: bool = False) -> Matrix:
-        """Its last axis is the matrix's width, and not one head of it. With `in_order`, its batch comes first."""
+        """Return the matrix of `value`, which must not be split into heads. `in_order` also requires batch first."""
         matrix = self._matrix(value)
         require(self._width(value) == self._sizes[matrix.number].width, "its rows are cut up")
         require(not (in_order and matrix.is_batch_second), "its batch comes second")

@@ -32,13 +32,13 @@ from onnxpress.targets import CPU
 @dataclass(frozen=True)
 class Fusing:
     files: tuple[Path, ...]
-    layers: int  # of attention that the kernels run
+    layers: int  # the number of attention layers that the fused kernels run
     all_layers: int
-    why_not: str = ""  # the others, or why there are no files
+    why_not: str = ""  # why the other layers are not fused, or why there are no files
 
 
 def write_fused(graph: ir.Model, settings: Settings, plan: Plan | None, written_files: Sequence[Path]) -> Fusing:
-    """The files have been written from the same graph, settings and plan."""
+    """Write the fused engine's files beside `written_files`, which must come from the same graph, settings and plan."""
     model, path = _without_decoder(graph), encoder_beside(written_files[0]) or written_files[0]
     all_layers, written = sum(kind(node) == ATTENTION for node in model.graph), WrittenTensors(path)
     finish(model)  # programs refer to values by their names, which this makes unique
@@ -79,12 +79,12 @@ def why_not_fusable(graph: ir.Model, settings: Settings) -> str:
 
 
 def _without_decoder(graph: ir.Model) -> ir.Model:
-    """A copy. A decoder takes one token at a time, so its time goes to reading weights, and fusing would not help."""
+    """Copy `graph`, keeping only the encoder of an encoder-decoder. Decoding is memory-bound, so fusing cannot help."""
     return apart(graph)[0] if has_two_parts(graph) else graph.clone()
 
 
 def _parts(model: ir.Model, carved: Carved) -> Iterator[ir.Model | p.Program]:
-    """Each node runs as late as it can. What is made of constants alone is made again wherever it is needed."""
+    """Yield ONNX subgraphs and programs in order. Each node runs as late as it can; constant nodes are duplicated."""
     varying = set(model.graph.inputs)
     for node in model.graph:
         if not varying.isdisjoint(reads(node)):

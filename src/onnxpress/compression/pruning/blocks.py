@@ -31,12 +31,12 @@ from onnxpress.rewrites.axes import sources_of
 
 @dataclass(frozen=True)
 class Block:
-    """Linear layers, something that treats their channels or heads apart, and a last linear layer that mixes those."""
+    """An attention or feed-forward block: input projections, per-head or per-neuron work, and an output projection."""
 
-    input_projections: tuple[Linear, ...]  # one for each use: a fused layer may be there three times
+    input_projections: tuple[Linear, ...]  # one for each use, so a merged QKV layer appears three times
     output_projection: Linear
     attention: Attention | None
-    skip: ir.Value | None  # what the block's result is added to
+    skip: ir.Value | None  # the residual that the block's output is added to
 
     @property
     def name(self) -> str:
@@ -48,12 +48,12 @@ class Block:
 
     @property
     def units(self) -> int:
-        """What can be removed one by one: neurons, or key heads with the query heads that share them."""
+        """The number of prunable units: neurons, or key heads together with the query heads that share them."""
         return self.attention.key_heads if self.attention else self.width
 
     @property
     def result(self) -> ir.Value:
-        """With the skip connection added."""
+        """The block's output after the skip connection, if there is one."""
         return (
             self.output_projection.output
             if self.skip is None
@@ -62,10 +62,10 @@ class Block:
 
 
 def find_blocks(model: ir.Model) -> list[Block]:
-    """In the order in which their results are ready."""
+    """Return the graph's prunable blocks, in the order in which their results are computed."""
     shapes, places = Shapes(model), {node: place for place, node in enumerate(model.graph)}
     found = [block for node in model.graph if (last := _own_linear(node)) and (block := _block(last, shapes))]
-    # One block's last layer may be the next one's first, as in a plain MLP. Only one of the two can rewrite it.
+    # One block's output projection may be the next one's input projection, as in an MLP. Only one can prune it.
     blocks: list[Block] = []
     for block in found:
         if not any(first.node is other.output_projection.node for first in block.input_projections for other in blocks):
@@ -74,7 +74,7 @@ def find_blocks(model: ir.Model) -> list[Block]:
 
 
 def _own_linear(node: ir.Node | None) -> Linear | None:
-    """Layers that share a weight, as ALBERT's do, would each need a copy of it."""
+    """Return the fp32 linear layer at `node`, unless it shares its weight, as in ALBERT: pruning would need copies."""
     linear = linear_at(node)
     is_own = linear and sole_reader(linear.weight) and weight_of(linear.weight).dtype == ir.DataType.FLOAT
     return linear if is_own else None
@@ -98,7 +98,7 @@ def _block(last: Linear, shapes: Shapes) -> Block | None:
 def _linears_behind(
     value: ir.Value, axis: int, shapes: Shapes, by_head: bool
 ) -> dict[tuple[ir.Node, int], Linear] | None:
-    """The linear layers whose columns `axis` of `value` comes from. None if anything mixes those on the way."""
+    """Return the linear layers whose columns feed `axis` of `value`, or None if a node between mixes the columns."""
     if stored_tensor(value) is not None:
         return {}
     if (node := value.producer()) is None or (sources := channel_sources(value, axis, shapes, by_head)) is None:
@@ -107,7 +107,7 @@ def _linears_behind(
     found = [_linears_behind(operand(node, index), place, shapes, by_head) for index, place in sources.items()]
     if None in found:
         return None
-    # What is broadcast over the neurons must not come from them, as their mean does.
+    # A broadcast input must not depend on the neurons, as their mean would, since pruning would change it.
     broadcast = [item for index, item in enumerate(node.inputs) if item and index not in sources and not by_head]
     if upstream(broadcast) & {linear.output for own in found for linear in (own or {}).values()}:
         return None
@@ -117,16 +117,16 @@ def _linears_behind(
 
 
 def channel_sources(value: ir.Value, axis: int, shapes: Shapes, by_head: bool) -> dict[int, int] | None:
-    """By input of its node, the axis that `axis` of `value` comes from. Axes count from the end.
+    """Map each input index of `value`'s producer to the (negative) axis that `axis` of `value` comes from.
 
-    The channels are the last axis, or, while they are split by head, the heads are the one before.
+    Channels lie on axis -1, or, while a value is split by head, the heads lie on axis -2.
     """
     node, shape = value.producer(), shapes.of(value)
     if node is None or shape is None:
         return None
     if axis == -1 and offset_of(value) is not None:
         return {0: -1}
-    if axis == -1 and kind(node) == "Gather" and attribute(node, "axis", 0) == 1 and len(shape) == 3:  # some tokens
+    if axis == -1 and kind(node) == "Gather" and attribute(node, "axis", 0) == 1 and len(shape) == 3:  # picks tokens
         return {0: -1}
     if by_head and kind(node) == ROTARY:
         return {0: -1}
@@ -141,7 +141,7 @@ def channel_sources(value: ir.Value, axis: int, shapes: Shapes, by_head: bool) -
 
 
 def offset_of(value: ir.Value) -> int | None:
-    """Where `value` starts among the columns of the wider value that it was split or sliced from."""
+    """Return the column at which `value` starts in the value that it was split or sliced from, or else None."""
     node = value.producer()
     if node is not None and kind(node) == "Split" and attribute(node, "axis", 0) in (-1, 2):
         sizes = integers(node, 1, "split")
@@ -151,7 +151,7 @@ def offset_of(value: ir.Value) -> int | None:
 
 
 def is_plain_linear(value: ir.Value) -> bool:
-    """Whether `value` is some of a linear layer's columns and no more, so that any linear map of it is one too."""
+    """Return whether `value` is just columns of a linear layer, so that a linear map can be folded into that layer."""
     node = value.producer()
     source = operand(node, 0) if node and offset_of(value) is not None else value
     return linear_behind(source) is not None

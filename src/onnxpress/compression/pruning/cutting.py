@@ -32,14 +32,14 @@ FLOAT = ir.DataType.FLOAT
 class Cut:
     """One block of the pruned graph."""
 
-    output: ir.Value  # of a linear layer that waits to be refitted, or only a bias if nothing is left
-    result: ir.Value  # with the skip connection added
+    output: ir.Value  # of the output projection, not refitted yet; a constant bias if the whole block was removed
+    result: ir.Value  # the output with the skip connection added
 
 
 def cut(graph: ir.Model, rankings: Sequence[Ranking], sizes: Sequence[Size]) -> tuple[ir.Model, list[Cut]]:
     pruned = graph.clone()
     cutter, cuts = _Cutter(pruned), []
-    # From the end, so that each block still reads the values whose shapes are known.
+    # Cut the last block first, so that each block still reads the original values, whose shapes are known.
     for block, ranking, size in reversed(list(zip(find_blocks(pruned), rankings, sizes, strict=True))):
         result, output = block.result, cutter.cut(block, ranking, size)
         cuts.append(Cut(output, output if block.skip is None else result))
@@ -51,12 +51,12 @@ def cut(graph: ir.Model, rankings: Sequence[Ranking], sizes: Sequence[Size]) -> 
 
 
 class _Cutter:
-    """Builds each narrower value beside the old one, which goes when nothing reads it any more."""
+    """Builds each narrower value beside the original one, which is removed as dead code afterwards."""
 
     def __init__(self, model: ir.Model) -> None:
         self._build, self._shapes = Builder(model), Shapes(model)
         self._made: dict[tuple[ir.Value, bytes], ir.Value] = {}
-        self.names: dict[ir.Value, str] = {}  # that the new weights should get, once the old ones have gone
+        self.names: dict[ir.Value, str] = {}  # the names that the new weights get once the old ones are removed
 
     def cut(self, block: Block, ranking: Ranking, size: Size) -> ir.Value:
         units, weights = (
@@ -95,9 +95,9 @@ class _Cutter:
         return dataclasses.replace(smaller, query=query, key=key, value=value, bias=bias).add_to(self._build)
 
     def _some(self, value: ir.Value, indices: Array, head_size: int = 0, axis: int = -1) -> ir.Value:
-        """`value` with only those `indices` along `axis`: its channels, or its heads while it is split by head."""
+        """Return `value` with only `indices` along `axis`: its channels, or its heads while it is split by head."""
         key = (value, indices.tobytes())
-        if key not in self._made or head_size:  # keys and values may be one layer's, and only the values get narrowed
+        if key not in self._made or head_size:  # never shared: keys and values may be one tensor, and V is edited
             self._made[key] = self._narrowed(value, indices, head_size, axis)
             self._made[key].type = value.type
         return self._made[key]
@@ -135,7 +135,7 @@ def set_values(weight: ir.Value, values: Array) -> None:
 
 
 def _map_heads(value: ir.Value, maps: Array) -> None:
-    """`value` is the output of a new linear layer, which takes in a map for each head."""
+    """Fold one linear map for each head into the weight and bias of the linear layer that produces `value`."""
     linear = linear_behind(value)
     assert linear is not None
     for weight in filter(None, (linear.weight, linear.bias)):
@@ -143,7 +143,7 @@ def _map_heads(value: ir.Value, maps: Array) -> None:
 
 
 def _by_head(values: Array, maps: Array) -> Array:
-    """The last axis of `values`, as [heads, size], times `maps`, which is [heads, size, new size]."""
+    """Multiply the last axis of `values`, viewed as [heads, size], by `maps`, which is [heads, size, new size]."""
     split = values.reshape(-1, *maps.shape[:2]).swapaxes(0, 1)
     mapped: Array = (split @ maps).swapaxes(0, 1).reshape(*values.shape[:-1], -1)
     return mapped

@@ -26,11 +26,11 @@ from onnxpress.graph.edit import (
 )
 
 Tensor = Any
-_Operator = Callable[..., Tensor]  # of a node and its inputs
+_Operator = Callable[..., Tensor]  # takes the node, then its input tensors
 
 
 def after(model: ir.Model, starts: Iterable[ir.Node]) -> list[ir.Node]:
-    """`starts`, and the nodes whose values depend on theirs. A shape is no such value."""
+    """Return `starts` and all the nodes downstream of them, not following Shape nodes."""
     found = set(starts)
     for node in model.graph:
         if kind(node) != "Shape" and any(value.producer() in found for value in operands(node)):
@@ -39,7 +39,7 @@ def after(model: ir.Model, starts: Iterable[ir.Node]) -> list[ir.Node]:
 
 
 def needed_from_outside(nodes: Sequence[ir.Node]) -> list[ir.Value]:
-    """Embeddings, masks and positions, which ONNX Runtime computes."""
+    """Return the non-constant inputs of `nodes`, such as embeddings and masks, which ONNX Runtime has to compute."""
     inside = set(nodes)
     values = (value for node in nodes for value in operands(node) if value.producer() not in inside)
     return list(dict.fromkeys(value for value in values if stored_tensor(value) is None))
@@ -56,7 +56,7 @@ class Weights(dict[ir.Value, Tensor]):
 
 
 class Run:
-    """One batch on its way through a graph. Values are computed when asked for, and dropped after their last use."""
+    """The lazy evaluation of a graph on one batch. Values are computed on demand, and freed after their last use."""
 
     def __init__(self, weights: Weights, given: Mapping[str, Tensor], kept: Iterable[ir.Value] = ()) -> None:
         self._weights, self._given, self._kept = weights, given, set(kept)

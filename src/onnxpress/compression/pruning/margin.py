@@ -1,4 +1,4 @@
-"""How much more error a pruned model could have, and still be expected to meet its budget on further rows."""
+"""Estimate how much more error a pruned model could have and still meet its budget on unseen data."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _MOST_DB, _STEP_DB = 12, 0.25
 
 
 def spare_db(reference: Reference, answers: Sequence[Answer], budget: float) -> float:
-    """Negative if the error has to shrink."""
+    """Return the dB by which the error of `answers` could grow within `budget`. It is negative if they miss it."""
     levels = [step * _STEP_DB for step in range(-int(_MOST_DB / _STEP_DB), int(_MOST_DB / _STEP_DB) + 1)]
     failing = bisect.bisect_left(levels, True, lo=1, key=lambda db: not _holds(reference, answers, budget, db))
     return levels[failing - 1]

@@ -17,11 +17,11 @@ class Covariances:
     mean: Tensor
     target_mean: Tensor
     covariance: Tensor
-    cross: Tensor  # with the targets
-    rows: float  # the number of rows of equal weight that would tell as much
+    cross: Tensor  # the covariance between the rows and the targets
+    rows: float  # the effective sample size, given the rows' weights
 
     def damped(self, strength: float) -> Tensor:
-        """With few rows for so many channels, much of their correlation is chance, and is trusted that much less."""
+        """Return the covariance with a ridge added. The ridge is larger with few rows per channel, which are noisy."""
         variances = self.covariance.diagonal()
         share = _LEAST_DAMPING + strength * len(variances) / self.rows
         return self.covariance + torch.diag(share * (variances + 0.1 * variances.mean()) + 1e-20)
@@ -30,7 +30,7 @@ class Covariances:
 class Moments:
     def __init__(self) -> None:
         self._waiting: list[tuple[Tensor, ...]] = []
-        self._origin: Tensor = None  # near the mean, so that squares about it keep their digits in fp32
+        self._origin: Tensor = None  # subtracted from all rows, to avoid cancellation in fp32
         self._sums: list[Tensor] = []
 
     def add(self, weights: Tensor, rows: Tensor, targets: Tensor = None) -> None:
@@ -39,7 +39,7 @@ class Moments:
             self._flush()
 
     def result(self) -> Covariances:
-        """Only once, since it lets go of the sums."""
+        """Return the means and covariances. This frees the sums, so it can be called only once."""
         self._flush()
         (total, squares, rows, targets, own, cross), self._sums = self._sums, []
         drift, target = rows / total, targets / total

@@ -1,4 +1,4 @@
-"""The outer loop of a build with --prune: each pruned size is tuned once, and the whole model comes last."""
+"""The outer loop of a build with --prune: each pruned size is tuned once, and the unpruned model comes last."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _PACKING = "the pruned graph, packed in fp32"
 
 @dataclass
 class PruningLoop:
-    """It studies the graph when it is first asked, and that study serves every precision."""
+    """Proposes pruned candidates. It ranks the heads and neurons once, on first use, for all the precisions."""
 
     rewritten: Rewritten
     fitting: Sequence[Sample]
@@ -44,7 +44,7 @@ class PruningLoop:
             for trial in search.candidates():
                 assert trial.graph is not None
                 packed, validation = self.rewritten.packed(trial.graph), tuner.validation
-                # Tuning measures on few samples, which cannot judge the budget again. It gets what is left of it.
+                # Tuning has too few samples to judge the budget, so it may spend only the margin that pruning left.
                 least_db = validation.db(validation.answers(tuner.bench.open(packed))) - trial.spare_db
                 own = dataclasses.replace(tuner, graph=packed, least_db=least_db)
                 candidate = next(candidates(own))
@@ -100,7 +100,7 @@ class PruningLoop:
         return Proposal(candidate, Pruning(share, pruner.rows, kept, tuple(tried)), (self._packing(tuner, unpacked),))
 
     def _packing(self, tuner: Tuner, unpacked: ir.Model) -> Check:
-        """The packing rewrites run again on a pruned graph, so they are held to that graph as it was before them."""
+        """Check the packed pruned graph against `unpacked`, since the packing rewrites ran again after pruning."""
         run = tuner.bench.open(unpacked)
         trials = [dataclasses.replace(trial, expected=run(trial.feed)) for trial in self.trials if trial.expected]
         checks = fp32_checker(tuner.bench, trials)(tuner.graph)

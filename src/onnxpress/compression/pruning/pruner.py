@@ -1,4 +1,4 @@
-"""Study a graph once, and then make pruned copies of it at any size."""
+"""Rank a graph's heads and neurons once, and then make pruned copies of it at any size."""
 
 from __future__ import annotations
 
@@ -25,10 +25,10 @@ from onnxpress.runtime.processors.processor import Processor
 from onnxpress.runtime.sample import Kind, Sample
 from onnxpress.runtime.tensors import Tensors
 
-# Rows are read until either is reached. Each token's result is kept for every block, at two bytes a value.
+# Samples are read until either limit is reached. Every block's output is kept for each token, in bfloat16.
 _MOST_TOKENS, _MOST_BYTES = 64_000, 3 << 29
 _BATCH_TOKENS = 512
-_PRICES = np.logspace(-30, 10, 4001)  # of work, in error
+_PRICES = np.logspace(-30, 10, 4001)  # Lagrange multipliers: the error that one multiply-add saved is worth
 
 
 def why_not_prunable(graph: ir.Model) -> str | None:
@@ -48,12 +48,12 @@ class Pruner:
         narrows: bool,
         progress: Progress,
     ) -> None:
-        """`narrows` allows heads whose values are narrower than their keys."""
+        """Rank the heads and neurons on `samples`. `narrows` allows value heads that are narrower than the keys."""
         self.graph, self.blocks, self._progress = graph, find_blocks(graph), progress
         self._batches, self.rows = _batches(graph, self.blocks, bench, processor, samples, progress)
         answers, are_classes = _answers(graph, processor)
         self._seen = observe(self.blocks, answers, are_classes, self._batches, progress)
-        self.length = self._seen[0].tokens / self.rows  # of the average sample
+        self.length = self._seen[0].tokens / self.rows  # tokens in the average sample
         self._rankings = []
         for number, (block, seen) in enumerate(zip(self.blocks, self._seen, strict=True)):
             progress("Ranking heads and neurons", number / len(self.blocks))
@@ -62,11 +62,11 @@ class Pruner:
 
     @property
     def options(self) -> list[list[Option]]:
-        """For each block, from the whole of it down."""
+        """The sizes that each block can be cut to, with the unpruned size first."""
         return [ranking.options for ranking in self._rankings]
 
     def frontier(self, attention_price: float) -> list[tuple[Option, ...]]:
-        """From the whole model down, the sizes with the least error for their time.
+        """Return the Pareto frontier of error against time, largest first. Each point has an option per block.
 
         A multiply-add in attention takes `attention_price` times as long as one in a feed-forward block.
         """
@@ -78,14 +78,14 @@ class Pruner:
         return list(dict.fromkeys([tuple(options[0] for options in self.options), *zip(*picks, strict=True)]))
 
     def share(self, chosen: Sequence[Option]) -> float:
-        """Of the blocks' multiply-adds."""
+        """Return the share of the blocks' multiply-adds that `chosen` keeps."""
         return sum(option.work for option in chosen) / sum(options[0].work for options in self.options)
 
     def nearest(self, frontier: Sequence[tuple[Option, ...]], share: float) -> tuple[Option, ...]:
         return frontier[bisect.bisect_left(frontier, -share, hi=len(frontier) - 1, key=lambda item: -self.share(item))]
 
     def unfitted(self, sizes: Sequence[Size]) -> ir.Model:
-        """Good only for timing."""
+        """Return the graph cut to `sizes` without refitting. It is inaccurate, and good only for timing."""
         return cut(self.graph, self._rankings, sizes)[0]
 
     def pruned(self, sizes: Sequence[Size], stage: str) -> ir.Model:
@@ -111,7 +111,7 @@ def _inside(graph: ir.Model, blocks: Sequence[Block]) -> list[ir.Node]:
 
 
 def _answers(graph: ir.Model, processor: Processor) -> tuple[list[ir.Value], bool]:
-    """The outputs that the task reads, and whether their last axis holds the logits of classes."""
+    """Return the outputs that the task reads, and whether their last axis holds class logits."""
     task = processor.task
     floats = [value for value in graph.graph.outputs if value.dtype == ir.DataType.FLOAT]
     read = [value for value in floats if value.name in task.outputs] or floats
@@ -128,7 +128,7 @@ def _batches(
     samples: Sequence[Sample],
     progress: Progress,
 ) -> tuple[list[Given], int]:
-    """What the blocks need from outside, and for how many samples. Only rows of one length share a batch."""
+    """Return the blocks' inputs in batches of samples of equal length, and the number of samples used."""
     names = [value.name or "" for value in needed_from_outside(_inside(graph, blocks))]
     most = min(
         _MOST_TOKENS, _MOST_BYTES // sum(2 * weight_of(block.output_projection.weight).width for block in blocks)

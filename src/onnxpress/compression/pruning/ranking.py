@@ -1,7 +1,7 @@
-"""The sizes that each block can be cut to, and what each would cost the answer.
+"""Find the sizes that each block can be cut to, and the error that each would add to the model's output.
 
 Heads and neurons go in the order of Optimal Brain Surgeon (Hassibi and Stork, 1993), as in ZipLM (Kurtic et al., arXiv
-2302.04089). The values of the heads that stay can also be narrowed, to the directions that the answer depends on most.
+2302.04089). The values of the remaining heads can also be narrowed, to the directions that matter most to the output.
 """
 
 from __future__ import annotations
@@ -19,15 +19,15 @@ from onnxpress.runtime.fused.memory import in_panels
 
 # Integer kernels work on 16 columns at a time.
 _NEURON_STEP, _HEAD_STEP = 32, 16
-_SHORTLIST = 4  # times as many neurons as go in one step
-_TOKENS_FOR_LOADING = 4  # reading a weight from memory takes as long as multiplying so many tokens by it
+_SHORTLIST = 4  # each step considers this many times as many neurons as it removes
+_TOKENS_FOR_LOADING = 4  # reading a weight from memory takes as long as multiplying this many tokens by it
 _DAMPING = 0.1
 
 
 @dataclass(frozen=True)
 class Size:
     units: int  # neurons, or key heads
-    value_size: int = 0  # of each head
+    value_size: int = 0  # the width of each value head
 
 
 @dataclass(frozen=True)
@@ -39,23 +39,23 @@ class Option:
 
 @dataclass(frozen=True)
 class Narrowing:
-    """By head, `x @ down[..., :n] @ up[..., :n].mT` is the map of rank n that changes the answer least."""
+    """A low-rank map of each head's values: `x @ down[..., :n] @ up[..., :n].mT` is the best one of rank n."""
 
     down: Tensor
     up: Tensor
-    errors: Tensor  # of leaving out each direction
+    errors: Tensor  # the error of leaving out each direction
 
 
 @dataclass(frozen=True)
 class Ranking:
-    order: list[int]  # of the units, the last to go first
-    options: list[Option]  # the whole block first
+    order: list[int]  # the units, with the most important first
+    options: list[Option]  # the unpruned block comes first
     values: Narrowing | None = None
 
 
 def rank(block: Block, seen: Seen, samples: int, narrows: bool) -> Ranking:
     covariance = seen.hidden.result().damped(_DAMPING)
-    # In these terms a plain sum of squares is the error in the answer.
+    # Weighting by the gradients' covariance makes a plain sum of squares estimate the error in the model's output.
     weights = torch.from_numpy(np.array(weight_of(block.output_projection.weight).read())) @ _root(
         seen.gradients / samples
     )
@@ -75,7 +75,7 @@ def rank(block: Block, seen: Seen, samples: int, narrows: bool) -> Ranking:
         by_head = weights.unflatten(0, (attention.heads, -1))
         values = _narrowing(_diagonal_blocks(covariance, attention.value_size), by_head @ by_head.mT)
         sizes += range(_HEAD_STEP, attention.value_size, _HEAD_STEP)[::-1]
-    # One channel of a key head: its linear layers, and its part of attention, which runs in float at half the rate.
+    # The work for one channel of a key head: its linear layers, plus attention, which runs in float at half speed.
     length = seen.keys / samples
     shared = (length + _TOKENS_FOR_LOADING) * depths[-1] + 2 * attention.group * length * seen.tokens / samples
     key_work, value_work = (shared + attention.group * tokens * width for width in (depths[0], outputs))
@@ -92,7 +92,7 @@ def rank(block: Block, seen: Seen, samples: int, narrows: bool) -> Ranking:
 
 
 def _removal_order(inverse: Tensor, weights: Tensor, width: int, step: int) -> tuple[list[int], dict[int, float]]:
-    """Units of `width` channels, the last to go first; and by the number that are left, the error so far."""
+    """Return the units of `width` channels, most important first, and the total error for each number of units kept."""
     left, gone = torch.arange(len(inverse) // width), list[int]()
     errors = {len(left): 0.0}
     while len(left):
@@ -100,7 +100,7 @@ def _removal_order(inverse: Tensor, weights: Tensor, width: int, step: int) -> t
         channels = (going[:, None] * width + torch.arange(width)).flatten()
         stays = torch.ones(len(left), dtype=torch.bool).index_fill(0, going, False)
         others = stays.repeat_interleave(width).nonzero().flatten()
-        # The channels that stay take over what they can predict of those that go.
+        # The remaining channels absorb the part of the removed ones that they can predict.
         own, coupling = inverse[channels][:, channels].double(), inverse[channels][:, others]
         shift = torch.linalg.solve(own, weights[channels].double()).float()
         errors[int(stays.sum())] = errors[len(left)] + max(float((weights[channels] * shift).sum()), 0)
@@ -116,7 +116,7 @@ def _cheapest(inverse: Tensor, weights: Tensor, width: int, count: int) -> Tenso
         by_unit = weights.unflatten(0, (-1, width))
         costs = (torch.linalg.solve(_diagonal_blocks(inverse, width), by_unit) * by_unit).sum((1, 2))
         return costs.argsort(stable=True)[:count]
-    # One at a time, from a shortlist: of two neurons that do the same, each is cheap only while the other stays.
+    # Pick greedily from a shortlist, since of two redundant neurons each is cheap only while the other stays.
     listed = (weights.square().sum(1) / inverse.diagonal()).argsort(stable=True)[: _SHORTLIST * count]
     own, rows, chosen = inverse[listed][:, listed].double().numpy(), weights[listed].double().numpy(), list[int]()
     for _ in range(count):
@@ -129,7 +129,7 @@ def _cheapest(inverse: Tensor, weights: Tensor, width: int, count: int) -> Tenso
 
 
 def _narrowing(covariances: Tensor, metric: Tensor) -> Narrowing:
-    """Both are [heads, size, size]: of the values, and of the answer's gradients at them."""
+    """Find each head's low-rank map from the [heads, size, size] covariances of its values and of their gradients."""
     root = torch.linalg.cholesky(covariances.double())
     errors, directions = (part.flip(-1) for part in torch.linalg.eigh(root.mT @ metric.double() @ root))
     down, up = torch.linalg.solve(root.mT, directions), root @ directions

@@ -1,6 +1,6 @@
 """Refit a pruned graph by ridge regression, block after block.
 
-Each block's last layer is fitted so that the pruned network's residual stream meets the original's. It thereby also
+Each block's output projection is fitted so that the pruned residual stream matches the original's. It thereby also
 makes up for what earlier blocks lost, as in K-prune (Park et al., arXiv 2308.03449).
 """
 
@@ -26,7 +26,7 @@ def refit(cuts: Sequence[Cut], seen: Sequence[Seen], batches: Sequence[Given], s
     runs = [Run(weights, given) for given in batches]
     for number, (cut, own) in enumerate(zip(cuts, seen, strict=True)):
         progress(stage, number / len(cuts))
-        if is_used(cut.result):  # it is not, if only a block that has gone read it
+        if is_used(cut.result):  # it is unused if only a removed block read it
             with torch.no_grad():
                 _refit_block(cut, own, runs, weights)
 
@@ -42,7 +42,7 @@ def _refit_block(cut: Cut, seen: Seen, runs: Sequence[Run], weights: Weights) ->
         fitted[cut.output] = found.target_mean
     else:
         assert linear.bias is not None
-        # The ridge pulls towards the weights that the layer has, and not towards zero.
+        # The ridge pulls towards the layer's current weights, and not towards zero.
         start, factor = weights[linear.weight], torch.linalg.cholesky(found.damped(_RIDGE).double())
         change = torch.cholesky_solve((found.cross - found.covariance @ start).double(), factor).float()
         fitted = {linear.weight: start + change, linear.bias: found.target_mean - found.mean @ (start + change)}

@@ -23,11 +23,11 @@ from onnxpress.quantization.sites import find_weights
 from onnxpress.results import PrunedSize
 
 QUANTIZING_DB = 0.25  # of the error that the budget allows, at least this is left for quantizing
-_FIRST_SHARE, _LARGEST_SHARE, _SMALLEST_SHARE = 0.5, 0.85, 0.04  # of the work; a larger model is not worth the trade
+_FIRST_SHARE, _LARGEST_SHARE, _SMALLEST_SHARE = 0.5, 0.85, 0.04  # of the work; a larger model gains too little
 _CLOSE_ENOUGH = 1.05  # as a ratio of work
 _MOST_TRIALS, _SAFER_DB = 6, 1.5
 _TIMED_SAMPLES, _TIMED_TOKENS, _TIMING_ROUNDS = 32, 1000, 3
-_PRICES = (2 / 3, 2.0)  # the range of attention's, beyond which a measurement is more likely noise
+_PRICES = (2 / 3, 2.0)  # bounds on attention's relative cost; a measurement outside them is probably noise
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Trial:
 
     @property
     def error_db(self) -> float:
-        """As the ranking predicts it."""
+        """The error that the ranking predicts for this size, in dB."""
         return _error_db(self.chosen)
 
 
@@ -60,7 +60,7 @@ class Search:
         return [trial.measured for trial in self.trials]
 
     def candidates(self) -> Iterator[Trial]:
-        """The fastest that meets the budget; then, if more are asked for, one with a wider margin."""
+        """Yield the fastest size that meets the budget and then, if the caller goes on, one with a wider margin."""
         wanted = QUANTIZING_DB
         for most_trials in (_MOST_TRIALS, 2):
             self._search(wanted, most_trials)
@@ -82,7 +82,7 @@ class Search:
             self.trials.append(self._try(chosen))
 
     def _next(self, wanted_db: float) -> tuple[Option, ...] | None:
-        """The size that should have just enough to spare, among those that earlier trials have left open."""
+        """Choose the next size to try: the one predicted to leave a margin of `wanted_db`, or None if none is left."""
         pruner = self._pruner
         if not self.trials:
             return pruner.nearest(self._frontier, _FIRST_SHARE)
@@ -116,7 +116,7 @@ class Search:
         return Trial(chosen, graph if measured.meets_budget else None, spare, measured)
 
     def _attention_price(self) -> float:
-        """Halve each kind of block in turn, and compare the time that a multiply-add saves."""
+        """Measure what a multiply-add costs in attention relative to feed-forward, by halving each kind in turn."""
         self._tuner.progress("Timing attention and feed-forward blocks", None)
         pruner, saved = self._pruner, []
         for is_attention in (True, False):
@@ -134,7 +134,7 @@ class Search:
         return own / whole
 
     def _timer(self, graph: ir.Model) -> Callable[[], float]:
-        """For the graph in the goal's precision, uncalibrated: on a batch, and on some of its samples alone."""
+        """Return a timer for `graph`, quantized without calibration, on a batch and on some single samples."""
         tuner, settings, processor = self._tuner, self._tuner.goal.settings, self._selection.processor
         packed = self._packed(graph)
         run = tuner.bench.open_to_time(packed, settings, plain_plan(find_weights(packed), settings))

@@ -1,4 +1,4 @@
-"""One forward and backward pass: what enters each block's last layer, and how much the answer cares about what leaves.
+"""Collect the covariances of each output projection's inputs and gradients, in one forward and backward pass.
 
 The two covariances are the Kronecker factors of the Fisher information (K-FAC; Martens and Grosse, arXiv 1503.05671).
 """
@@ -24,10 +24,10 @@ _EMPHASIS, _LIGHTEST = 0.25, 0.05
 
 @dataclass
 class Seen:
-    """All that is kept of one block."""
+    """The statistics that ranking and refitting need for one block."""
 
-    hidden: Moments = field(default_factory=Moments)  # of what enters its last layer
-    gradients: Tensor = 0  # the sum of outer products, at that layer's output
+    hidden: Moments = field(default_factory=Moments)  # of the output projection's input
+    gradients: Tensor = 0  # the sum of outer products of the gradients at the output projection's output
     power: float = 0  # the sum of squares of the gradients
     tokens: int = 0
     keys: int = 0
@@ -59,12 +59,12 @@ def observe(
 
 
 def _direction(answer: Tensor, are_classes: bool, random: torch.Generator) -> Tensor:
-    """A random direction in which a change of the answer matters. Among classes, that is between the likely ones."""
+    """Return a random vector to backpropagate. For class logits, its covariance is the softmax's Fisher matrix."""
     signs = torch.randint(0, 2, answer.shape, generator=random) * 2.0 - 1
     if not are_classes or answer.shape[-1] == 1:
         return signs
     shares = (answer / _TEMPERATURE).softmax(-1)
-    if answer.shape[-1] == 2:  # half of all signs would agree, and say nothing
+    if answer.shape[-1] == 2:  # with two classes, equal signs would give almost no gradient
         signs[..., 1] = -signs[..., 0]
     scaled = shares.sqrt() * signs
     return scaled - shares * scaled.sum(-1, keepdim=True)

@@ -16,7 +16,7 @@ from onnxpress.targets import CPU
 INTEGER = "integer_attention"
 _MOST_LOSS_DB = 4.0  # against attention in float, even where the budget would allow more
 _RANKING_SAMPLES = 3
-_SHARES = (3 / 4, 1 / 2, 1 / 4)  # of the layers, the least sensitive first
+_SHARES = (3 / 4, 1 / 2, 1 / 4)  # the shares of the layers to try in int8, taking the least sensitive
 
 
 def apply_integers(tuner: Tuner, candidate: Candidate, layers: Sequence[int]) -> Candidate:
@@ -27,7 +27,7 @@ def apply_integers(tuner: Tuner, candidate: Candidate, layers: Sequence[int]) ->
 
 
 def with_integer_attention(tuner: Tuner, candidate: Candidate) -> Candidate | None:
-    """The candidate with int8 attention in as many layers as lose little, or None if there are no such layers."""
+    """Return `candidate` with int8 attention in as many layers as lose little SQNR, or None if none qualifies."""
     suits = tuner.goal.settings.target is CPU and quantizes_activations(tuner.goal.settings)
     if not suits or tuner.tokens_a_sample(candidate) < FEWEST_TOKENS or not (scales := _scales(tuner, candidate)):
         return None
@@ -49,7 +49,7 @@ def _with_layers(candidate: Candidate, scales: Scales, layers: Sequence[int]) ->
 
 
 def _options(tuner: Tuner, candidate: Candidate, scales: Scales) -> Iterator[list[int]]:
-    """All the layers come first. Then each is measured alone among float weights, and the worst are left out."""
+    """Yield sets of attention layers to try in int8: all of them, then ever fewer, without the most sensitive."""
     yield list(scales)
     validation, in_float = tuner.validation, dict.fromkeys(candidate.model.plan, Choice(None))
     few, alone = validation.every(-(-len(validation.samples) // _RANKING_SAMPLES)), {}

@@ -22,7 +22,7 @@ def apply_fallback(tuner: Tuner, candidate: Candidate, raised: Raised) -> Candid
 
 
 def with_layers_raised(tuner: Tuner, candidate: Candidate) -> Iterator[Candidate]:
-    """The first has as few layers in a higher precision as meet the budget. Each later one halves the squared error."""
+    """Yield candidates with the fewest layers in higher precision for the budget, then with half the squared error."""
     model = candidate.model
     few, sizes = tuner.validation.every(-(-len(tuner.validation.samples) // _RANKING_SAMPLES)), _sizes(model)
     _, start = tuner.scored(candidate)
@@ -52,7 +52,7 @@ def with_layers_raised(tuner: Tuner, candidate: Candidate) -> Iterator[Candidate
 
 
 def _sizes(model: Calibrated) -> dict[str, int]:
-    """Of the quantized weights, in the graph's order."""
+    """Return each quantized weight's number of elements, in the graph's order."""
     places = {node: place for place, node in enumerate(model.graph.graph.all_nodes())}
     weights = [weight for weight in find_weights(model.graph) if model.plan[weight.name].scheme]
     weights.sort(key=lambda weight: min(places[site.node] for site in weight.sites))

@@ -16,7 +16,7 @@ CALIBRATED, STATIC_SCALES, ROTATED = "calibrated", "fixed_scales", "mixed"
 # Static scales are tried on the layers that lose at most this much, and kept if the whole model loses little.
 _STATIC_LAYER_LOSSES_DB = (6.0, 4.5, 3.0)
 _STATIC_MODEL_LOSS_DB = 2.0
-_AMPLE_DB = 42.0  # or if it stays above this, which is an error of under 1%
+_AMPLE_DB = 42.0  # they are also kept if the model's SQNR stays above this, which is an error of under 1%
 _FEWEST_UNSEEN, _MANY_TOKENS = 16, 160  # half as many samples will do if each has many tokens, as an image has
 
 
@@ -46,7 +46,7 @@ def apply_static_scales(tuner: Tuner, candidate: Candidate, names: Sequence[str]
 
 
 def with_static_scales(tuner: Tuner, candidate: Candidate) -> Candidate | None:
-    """One activation scale for all tokens is faster than one for each. Returns None if every option loses too much."""
+    """Return `candidate` with static activation scales, which beat per-token ones in speed, or None if too lossy."""
     _, per_token = tuner.scored(candidate)
     for names in _static_options(tuner, candidate):
         static, score = tuner.scored(apply_static_scales(tuner, candidate, names), "Trying static activation scales")
@@ -57,13 +57,13 @@ def with_static_scales(tuner: Tuner, candidate: Candidate) -> Candidate | None:
 
 
 def _static_options(tuner: Tuner, candidate: Candidate) -> list[tuple[str, ...]]:
-    """Sets of layers, the fastest first. There are none without enough unseen samples to show a set safe."""
+    """Return sets of layers to give static scales, the fastest first, or [] if too few held-out samples check them."""
     scales = candidate.model.static_scales
     samples = (*tuner.validation.samples, *tuner.out_of_domain.samples) if tuner.out_of_domain else ()
     unseen = len({sample.id for sample in samples} - {sample.id for sample in tuner.calibration})
     if unseen < _FEWEST_UNSEEN / (2 if tuner.tokens_a_sample(candidate) >= _MANY_TOKENS else 1):
         return []
-    # A norm gives all inputs one size. Attention's result can be far smaller for an unusual input.
+    # A norm's output has a steady magnitude, whereas attention's can be far smaller for an unusual input.
     options = dict.fromkeys(
         tuple(name for name, scale in scales.items() if scale.loss_db <= most and (scale.follows_a_norm or is_any))
         for is_any in (True, False)
@@ -79,7 +79,7 @@ def apply_rotation(tuner: Tuner, candidate: Candidate, choice: bool = True) -> C
 
 
 def with_rotation(tuner: Tuner, candidate: Candidate) -> Candidate | None:
-    """Rotation costs a little speed, so this returns None unless it is more faithful."""
+    """Return `candidate` with Hadamard rotation if that raises the SQNR, or else None, since it costs some speed."""
     may_gain = quantizes_activations(tuner.goal.settings) and convolutions.INTEGER not in candidate.recipe
     if not (may_gain and tuner.calibration and tuner.observed()):
         return None

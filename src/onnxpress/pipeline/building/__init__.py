@@ -1,1 +1,1 @@
-"""The stages of `build`. A `Job` goes the `tuned` or the `streamed` way to an `Outcome`, which is then completed."""
+"""The stages of `build`: a `Job` is built in memory or streamed, and its `Outcome` is written up as a bundle."""

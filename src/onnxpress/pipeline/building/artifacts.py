@@ -33,7 +33,7 @@ _NOT_RUN = "the file was not run when it was built, and the kernels are never us
 @dataclass(frozen=True)
 class Artifact:
     goal: Goal
-    files: tuple[Path, ...]  # the main one first: of an encoder and a decoder, the decoder's
+    files: tuple[Path, ...]  # the main file comes first; for an encoder-decoder, that is the decoder's
     report: FileReport
     plan: SavedPlan
     moved: tuple[MovedSample, ...] = ()
@@ -43,7 +43,7 @@ class Artifact:
 
     @property
     def depends_on_batch(self) -> bool:
-        """Only the cpu target's attention leaves padding out of its sums, and only where padding was removed."""
+        """Whether a quantized answer may vary with its batch. Only the cpu target can keep padding out of its sums."""
         settings = self.goal.settings
         return settings.precision.scheme is not None and (
             settings.target is not CPU or any(moves_with_batch(own.checks) for own in self.report.in_each_engine)
@@ -73,7 +73,7 @@ class Artifact:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What either way of building hands on to be written up."""
+    """The result of an in-memory or a streamed build, from which the manifest and the reports are written."""
 
     artifacts: Sequence[Artifact]
     rewrites: tuple[RewriteReport, ...]
@@ -87,7 +87,7 @@ class Outcome:
 def write_artifact(
     bundle: Path, goal: Goal, model: ir.Model, weights: tuple[WeightReport, ...], plan: SavedPlan, progress: Progress
 ) -> Artifact:
-    """`plan` gets the hash of what is written."""
+    """Write one precision's ONNX files, and return them as an unevaluated artifact whose plan has their hash."""
     precision = goal.settings.precision
     parts = drafts(model, bundle / "onnx" / precision.file_name, goal.settings.target.max_file_bytes)
     for part in parts:

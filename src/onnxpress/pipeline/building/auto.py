@@ -12,13 +12,13 @@ _WHY_NOT = {True: "is slower", False: "misses the budget", None: "cannot be chec
 
 
 def is_worth_building(goal: Goal, tried: Sequence[Artifact], generates: bool) -> bool:
-    """After the first two, the precisions are smaller or closer, and faster only when tokens come one at a time."""
+    """Return whether to try `goal`. After the first two, only a quantized generative model can be faster."""
     may_be_faster = len(tried) < 2 or (generates and goal.settings.precision.scheme is not None)
     return may_be_faster or not any(item.report.passed for item in tried)
 
 
 def keep_fastest(tried: Sequence[Artifact]) -> tuple[Artifact, list[str]]:
-    """Delete the files of all but one. Returns that one, and notes on why it was chosen."""
+    """Delete the files of all but the best artifact. Return that one, and notes on why it was chosen."""
     chosen = _fastest(tried)
     for file in (file for item in tried if item is not chosen for file in (*item.files, *item.fused_files)):
         file.unlink()
@@ -26,7 +26,7 @@ def keep_fastest(tried: Sequence[Artifact]) -> tuple[Artifact, list[str]]:
 
 
 def _fastest(tried: Sequence[Artifact]) -> Artifact:
-    """The fastest that passed, or else the nearest miss."""
+    """Return the fastest artifact that passed, or else the nearest miss."""
     if passing := [item for item in tried if item.report.passed]:
         return min(passing, key=_time)
     if sound := [item for item in tried if none_failed(item.report.checks)]:
@@ -43,7 +43,7 @@ def _why_chosen(chosen: Artifact, tried: Sequence[Artifact]) -> Iterator[str]:
 
 def _time(artifact: Artifact) -> float:
     speeds, fidelity = artifact.report.in_each_engine[-1].speeds, artifact.report.fidelity
-    generates = fidelity is not None and fidelity.divergence is not None  # then it is the later tokens that count
+    generates = fidelity is not None and fidelity.divergence is not None  # then the time per token counts
     return speeds[-1].milliseconds if generates else sum(speed.milliseconds for speed in speeds)
 
 

@@ -1,4 +1,4 @@
-"""Everything in a bundle besides its ONNX files and its processor's."""
+"""Assemble a build's result, and write the bundle's manifest, model card, report and demo page."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def build_result(job: Job, outcome: Outcome, output: Path) -> BuildResult:
 
 def complete_bundle(folder: Path, job: Job, outcome: Outcome, whole_result: BuildResult, command: str) -> None:
     options, source = job.options, job.source
-    result = public_result(whole_result, source)  # all that the writers below get to see
+    result = public_result(whole_result, source)  # the writers below must not see paths or the user's data
     artifacts, text = {item.report.precision: item for item in outcome.artifacts}, source.processor.text_settings
     if options.is_for_web:
         runtime = cached_runtime() if options.vendor_runtime else None

@@ -23,7 +23,7 @@ _BITS = {scheme.name: scheme.bits for scheme in SCHEMES}
 
 
 def export_original(job: Job) -> Original:
-    """The source's graph with the outputs that were asked for, in an opset that holds every precision."""
+    """Export the model with the requested outputs, in an opset that supports every requested precision."""
     options, source, goals, export = job.options, job.source, job.goals, job.source.export()
     keep_outputs(export.graph, options.outputs)
     if (text := source.processor.text_settings) and text.model_max_length:
@@ -38,12 +38,12 @@ def export_original(job: Job) -> Original:
 
 
 def refuse_impossible_size(job: Job, original: Original) -> None:
-    """Tuning only moves layers to a higher precision, so no file is smaller than its plainly quantized weights."""
+    """Raise if the quantized weights alone exceed --max-size, since tuning can only make a file larger."""
     options, goals = job.options, job.goals
     if options.max_size is None:
         return
     weights = find_weights(original.export.graph)
-    # Pruning may remove any linear layer. It leaves the tables and the convolutions.
+    # Pruning may remove any linear layer, but leaves the embedding tables and the convolutions.
     kept = [weight for weight in weights if not (options.prune and weight.has(Role.MATMUL))]
 
     def least_size(goal: Goal) -> int:

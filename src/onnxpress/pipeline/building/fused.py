@@ -1,4 +1,4 @@
-"""Give a file that passed its programs for the fused engine, and keep them only if they pass as well."""
+"""Add the fused engine's programs to a file that passed its checks, and keep them only if they pass too."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _CLEARLY, _TELLING_MILLISECONDS = 1.05, 3.0  # a shorter time, or a smaller gap,
 def with_fused(
     artifact: Artifact, graph: ir.Model, plan: Plan | None, evaluator: Evaluator, sandbox: Sandbox
 ) -> Artifact:
-    """`artifact` has been written from `graph` and `plan`, and evaluated."""
+    """Add fused programs to an evaluated `artifact`, written from `graph` and `plan`, or record why it gets none."""
     report, settings = artifact.report, artifact.goal.settings
     if why_not := why_not_fusable(graph, settings) or _why_not_judged(artifact):
         return artifact.reporting(why_not_fused=why_not)
@@ -56,7 +56,7 @@ def with_fused(
 
 
 def unless_slower(artifact: Artifact) -> Artifact:
-    """`artifact` has been timed in both engines. Many short programs between graphs can cost more than they save."""
+    """Drop the fused programs if they timed slower than ONNX Runtime, as many short ones between graphs can."""
     stock, fused = artifact.report, artifact.report.fused
     times = (
         [(own.milliseconds, file.milliseconds) for own, file in zip(fused.speeds, stock.speeds, strict=True)]

@@ -88,7 +88,7 @@ class _Builder:
         self._selections = list(map(answered, pruning.selections))
         if self._selections:
             refuse_rare_classes(self._processor, [*self._selections[0].expected, *self.evaluator.test.expected])
-        self.prepared: dict[Target, _Prepared] = {}  # a browser's two engines each get a graph of their own
+        self.prepared: dict[Target, _Prepared] = {}  # the web target's Wasm and WebGPU each get their own graph
 
     def build(self, goal: Goal) -> Artifact:
         prepared = self._prepare(goal)
@@ -115,7 +115,7 @@ class _Builder:
         return artifact.reporting(speeds=speeds[0], fused=fused)
 
     def _trials_without_a_task(self, run: Runner) -> list[Trial]:
-        """No tokenizer vouches for the masks, so the rewrites are also checked on the user's own and on odd ones."""
+        """Return trials on the user's feeds and on unusual masks, for a model with no tokenizer to make its masks."""
         source, split = self._original.source, self._split
         if source.processor.task.kind is not Kind.FEED:
             return []

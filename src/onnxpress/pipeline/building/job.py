@@ -60,7 +60,7 @@ def resolve(options: BuildOptions, plans: SavedPlans, source: Source, data: Data
 
 
 def _unchecked_default(options: BuildOptions, source: Source) -> list[Precision]:
-    """Unless the user names one, a file that will never be run gets the precision that is safe without a check."""
+    """Choose a streamed build's precisions. A file that will not be run defaults to one that is safe unchecked."""
     usual = options.precisions[0]
     largest = source.size if isinstance(source.run, Path) else source.size * usual.share
     if options.precision is None and (options.no_verify or why_not_runnable(largest, usual.half, options.memory)):
@@ -89,6 +89,6 @@ def _refuse_dropping_the_answer(outputs: Sequence[str] | None, task: Task) -> No
         raise OnnxpressError(f"{task.name} needs all its outputs. Leave out --outputs.")
     if outputs is None or set(task.outputs) <= set(outputs):
         return
-    # An embedder's answer can be read from its pooled output alone. No other task's can do without any.
+    # An embedder needs only its pooled output. Every other task needs all of its outputs.
     if "sentence_embedding" not in task.outputs or "sentence_embedding" not in outputs:
         raise OnnxpressError(f"The checks of {task.name} read {task.outputs[-1]}. Add it to --outputs.")

@@ -23,7 +23,7 @@ _LONGEST_STREAMED = 256  # tokens
 
 
 def checked_against_library(result: BuildResult, original: Original, bundle: Path, threads: int | None) -> BuildResult:
-    """`result` with the checks, or with the reason why there are none. `bundle` has its manifest and its files."""
+    """Add the library checks to `result`, or the reason for none. `bundle` must hold its manifest and its files."""
     source, ran = original.source, [file.precision for file in result.files if file.fidelity is not None]
     if not ran:
         return result

@@ -1,4 +1,4 @@
-"""What `build` was asked for: checked before any work starts, and recorded so that it can be asked for again."""
+"""Validate the options of `build` before any work starts, and record them so that the build can be repeated."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ AUTO = "auto"
 
 @dataclass(frozen=True)
 class BuildOptions(ReadingOptions):
-    """Each field is the option of that name. None stands for an option that was not given."""
+    """The options of `build`, with a field for each command-line flag. None means that the option was not given."""
 
     precision: tuple[str, ...] | None
     target: str | None
@@ -83,7 +83,7 @@ class BuildOptions(ReadingOptions):
 
     @property
     def precisions(self) -> list[Precision]:
-        """For auto, the candidates: the two that can be fastest, then the others from the most faithful down."""
+        """The precisions to build. For auto, the two that can be fastest come first, then the rest by accuracy."""
         usual = self.for_target.usual_precision
         names = ("fp32", usual, "fp16", "int8-weights", "int4") if self.is_auto else self.precision or (usual,)
         return [find_precision(name) for name in dict.fromkeys(names)]
@@ -94,7 +94,7 @@ class BuildOptions(ReadingOptions):
 
     @property
     def held_bytes(self) -> int:
-        """The largest fp32 model to hold in memory."""
+        """The size in bytes of the largest fp32 model to hold in memory. A larger one is streamed."""
         return 0 if self.no_verify else held_bytes(self.memory)
 
     def settings(self, precision: Precision) -> Settings:
@@ -116,7 +116,7 @@ class BuildOptions(ReadingOptions):
         return {name: value for name, value in values if value not in (None, idle[name]) and value is not False}
 
     def command(self, source: Source, has_data: bool, module: ModuleOptions | None) -> str:
-        """It goes into the bundle, so words in capitals stand for the user's paths."""
+        """Return the command that repeats this build. It is published, so placeholders stand for the user's paths."""
         words = ["onnxpress", "build", "MODEL" if source.revision is None else source.name, "-o", "OUTPUT"]
         words += ["--data", "DATA"] if has_data else []
         words += [word for name, value in self.given().items() for word in _words(name, value)]

@@ -1,4 +1,4 @@
-"""A build's result as its bundle keeps it. The folder is what people commit and deploy, so it has nothing of theirs."""
+"""Remove the user's paths and data from a build's result, since bundles get committed and published."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _CODE_LINE = re.compile(r" at [^:;,]+\.\w+:(\d+)")
 
 
 def public_result(result: BuildResult, source: Source) -> BuildResult:
-    """Without the notes, which quote rows, labels and files, and with no path in what a library's error said."""
+    """Return `result` without its notes, which quote rows, labels and files, and with no paths in its messages."""
     places = [result.bundle, *([source.run] if isinstance(source.run, Path) else [])]
 
     def checks(own: Sequence[Check]) -> tuple[Check, ...]:
@@ -52,7 +52,7 @@ def public_origin(origin: str) -> str:
 
 
 def _public_text(text: str, places: Sequence[Path]) -> str:
-    """`places` are found also where they are relative or have spaces. A folder called "out" is not the word "out"."""
+    """Hide the paths in `text`, and `places` even if relative or with spaces. A folder "out" spares the word "out"."""
     for place in places:
         for spelled in (str(place.resolve()), str(place.absolute()), str(place), place.name):
             rest = r"[/\\]\S*" if os.sep not in spelled and "." not in spelled else r"(?:[/\\]\S*|(?!\w))"

@@ -1,4 +1,4 @@
-"""Settle a build's samples: draw them, split them, and complete them with what the task needs."""
+"""Prepare a build's samples: draw them, split them, and add any candidate labels or generated continuations."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from onnxpress.runtime.generation.decoder import COMPARED_POSITIONS
 from onnxpress.runtime.processors.candidates import MAX_CANDIDATES, CandidatesProcessor
 from onnxpress.runtime.sample import Sample, SampleSet
 
-_STREAMED_TOKENS = COMPARED_POSITIONS  # a streamed original reads all its weights for each token that it writes
+_STREAMED_TOKENS = COMPARED_POSITIONS  # a streamed original reads all its weights for each generated token
 
 
 def prepare_samples(
@@ -40,7 +40,7 @@ def prepare_samples(
         split = split_for_pruning(source.processor, source.inputs, chosen)
     else:
         split = split_samples(source.processor, source.inputs, chosen)
-    if source.processor is not saved:  # the reference answers go into the bundle, so they are for its own candidates
+    if source.processor is not saved:  # the bundle stores the reference answers, so they use its own labels
         references = [dataclasses.replace(sample, candidates=saved.labels) for sample in split.references]
         split = dataclasses.replace(split, references=references)
     if saved.generates and not options.no_verify:
@@ -50,7 +50,7 @@ def prepare_samples(
 
 
 def _with_candidates_from_data(source: Source, processor: CandidatesProcessor, chosen: SampleSet) -> Source:
-    """A zero-shot model is tested on the data's labels. They are private, so the bundle does not keep them."""
+    """Use the data's labels as a zero-shot model's candidates in tests. They are private, so the bundle omits them."""
     # Labels are matched in any letter case, so two spellings of one would be a tie that only one of them wins.
     single = [sample for sample in chosen.samples if sample.text_pair is None]  # a pair's label is a class of NLI
     names = {sample.label.casefold(): sample.label for sample in reversed(single) if sample.label}

@@ -1,4 +1,4 @@
-"""`--plan`: what an earlier build decided, as its manifest keeps it."""
+"""`--plan`: save a build's tuning choices in its manifest, and read them back to replay the build."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ SavedPlans = Mapping[str, SavedPlan]  # by precision
 
 
 def read_plans(path: Path, model: str, options: BuildOptions) -> tuple[BuildOptions, SavedPlans]:
-    """An earlier bundle's plans, and `options` with that bundle's options wherever it has none of its own."""
+    """Return `options`, with the unset ones taken from an earlier bundle, and that bundle's plans."""
     manifest = open_bundle(path.parent if path.name == MANIFEST else path).manifest
     is_this_version = manifest.libraries.get("onnxpress") == __version__
     try:
@@ -29,9 +29,9 @@ def read_plans(path: Path, model: str, options: BuildOptions) -> tuple[BuildOpti
             for name, s in manifest.plans.items()
         }
         saved = {name: tuple(value) if isinstance(value, list) else value for name, value in manifest.options.items()}
-        # A file never grants itself the right to run code.
+        # A manifest is untrusted, so it cannot allow remote code or pickles.
         saved |= {"precision": tuple(plans), "trust_remote_code": False, "allow_pickle": False}
-        saved |= {"no_verify": False, "max_memory": None, "threads": None}  # those were for that machine
+        saved |= {"no_verify": False, "max_memory": None, "threads": None}  # these describe the earlier build's machine
         if manifest.source == model:  # its main branch may have moved since
             saved["revision"] = manifest.revision
         if not any(takes_block_size(find_precision(name)) for name in options.precision or plans):
@@ -47,14 +47,14 @@ def read_plans(path: Path, model: str, options: BuildOptions) -> tuple[BuildOpti
 
 
 def as_saved(plan: SavedPlan) -> dict[str, object]:
-    """The plan as a manifest keeps it, without the name of the user's data."""
+    """Convert `plan` to its entry in the manifest, without the name of the user's data."""
     return {name: value for name, value in vars(plan).items() if name != "is_this_version"} | {
         "origin": public_origin(plan.origin)
     }
 
 
 def refuse_other_samples(plan: SavedPlan, origin: str, fingerprint: str) -> None:
-    """Another version may draw and split the same data differently, so only the samples' origin is compared then."""
+    """Raise if `plan` was calibrated on other samples. Another version may split differently, so only origins count."""
     is_alike = not plan.is_this_version and public_origin(plan.origin) == public_origin(origin)
     if plan.samples not in ("", fingerprint) and not is_alike:
         way_out = "Leave out --data" if plan.origin == "built-in" else "Give the same --data"

@@ -1,6 +1,6 @@
-"""Make a bundle's ONNX files without ever holding the weights, or writing them in fp32 on the way.
+"""Make a bundle's ONNX files by streaming the weights, without holding them in memory or writing an fp32 copy.
 
-So nothing is calibrated or searched for. The written files are checked afterwards, one model at a time.
+Calibration and precision fallback are skipped. The written files are checked afterwards, one model at a time.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ _LONGEST_TRIAL = 256  # tokens; a model this large takes minutes for each thousa
 
 def build_streamed(job: Job, original: Original, stage: Stage, progress: Progress) -> Outcome:
     split, goals, why, threads, bundle = job.split, job.goals, job.why_streamed, job.options.threads, stage.bundle
-    memory = None if job.options.no_verify else job.options.memory  # what the checks may take
+    memory = None if job.options.no_verify else job.options.memory  # bytes that the checks may use
     contexts = {goal.settings.target: goal.rewriting for goal in goals}
     rewritten = {target: rewrite_unchecked(original.export.graph, item, progress) for target, item in contexts.items()}
     artifacts, reasons = list[Artifact](), list[str | None]()
@@ -73,7 +73,7 @@ def build_streamed(job: Job, original: Original, stage: Stage, progress: Progres
 def _ask_original(
     original: Original, split: Split, memory: int, threads: int | None, progress: Progress
 ) -> tuple[Evaluator | None, str]:
-    """An evaluator that has the original's answers, or why there is none. The original is closed again."""
+    """Run the original and close it again. Return an evaluator with its answers, or None and the reason."""
     source = original.source
     if isinstance(source.run, Path) and (reason := why_not_runnable(source.size, False, memory)):
         return None, reason.replace("running it", "running the original")
