@@ -42,7 +42,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # Each function brings only the libraries that it needs, and only when it is first asked for.
+    # Import lazily, so that each function loads only the libraries that it needs.
     if name not in __all__:
         raise AttributeError(f"module 'onnxpress' has no attribute {name!r}")
     module = {"load": "runtime.model", "asgi_app": "pipeline.serve"}.get(name, f"pipeline.{name}")
@@ -50,7 +50,7 @@ def __getattr__(name: str) -> Any:
         with needing_the_full_install(f"`{name}`"):
             return getattr(importlib.import_module(f"onnxpress.{module}"), name)
     except OnnxpressError as error:
-        return functools.partial(_refuse, error)  # when it is called, so that help() and `import *` still work
+        return functools.partial(_refuse, error)  # fail only on a call, so help() and `import *` still work
 
 
 def _refuse(error: OnnxpressError, /, *arguments: object, **keywords: object) -> NoReturn:

@@ -17,7 +17,7 @@ Numbers = Iterable[tuple[object, float]]
 
 @dataclass(frozen=True)
 class Line:
-    """One line of an answer, for the terminal, the report and a drawing alike."""
+    """One displayed line of a prediction, shared by the terminal, the report and drawings."""
 
     text: str
     score: float | None = None
@@ -28,10 +28,10 @@ class Line:
 
 @dataclass(frozen=True)
 class AnswerKind:
-    """The base class serves the fields that only remark on an answer, such as `truncated`."""
+    """Handles one field of a `Prediction`. Metadata fields, such as `truncated`, use this base class directly."""
 
     field: str
-    arrow_name: str = "string"  # pyarrow's function for the column's type
+    arrow_name: str = "string"  # the name of the pyarrow function that makes the column's type
     is_array: ClassVar[bool] = False  # every answer has one shape, so that a .npy file can hold them
     is_in_image: ClassVar[bool] = False  # its lines have regions
 
@@ -44,18 +44,18 @@ class AnswerKind:
         return self.field
 
     def numbers(self, value: Any) -> Numbers:
-        """Named numbers, by which two answers are compared. A name that one answer lacks counts as zero there."""
+        """Return the (key, number) pairs by which two answers are compared. A missing key counts as zero."""
         raise NotImplementedError(f"{self.field} is no task's answer")
 
     def decision(self, value: Any) -> object:
-        """The part of an answer that a user acts on. It stays the same when only the scores move."""
+        """Return the part of an answer that a user acts on, such as the top label without its score."""
         return None
 
     def lines(self, value: Any) -> Iterable[Line]:
         return ()
 
     def cells(self, value: Any) -> dict[str, Any]:
-        """The answer as plain values, by column."""
+        """Return the answer as plain values, keyed by output column."""
         return {self.field: value}
 
     def arrow_type(self, arrow: Any) -> Any:
@@ -204,7 +204,7 @@ KINDS = {
 
 
 def filled(prediction: Prediction) -> list[tuple[AnswerKind, Any]]:
-    """The fields that have a value, each with its kind. A field without a kind is a KeyError, and never skipped."""
+    """Return (kind, value) for each field that is set. A field with no kind raises KeyError, so none is skipped."""
     return [(KINDS[name], value) for name, value in vars(prediction).items() if value is not None]
 
 

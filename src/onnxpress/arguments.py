@@ -1,4 +1,4 @@
-"""Arguments as Python callers and the command line give them, in the one form that the stages take."""
+"""Validate and normalize the arguments that Python callers and the command line give."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from typing import Any
 from onnxpress.errors import OnnxpressError, check_range
 
 PathLike = str | os.PathLike[str]
-Names = str | Iterable[str]  # one name, names parted by commas, or several
-Numbers = int | str | Iterable[int]  # the same
-ColumnNames = Mapping[str, str] | Names  # by role, or each as ROLE=NAME
+Names = str | Iterable[str]  # one name, a comma-separated string, or several names
+Numbers = int | str | Iterable[int]  # one number, a comma-separated string, or several numbers
+ColumnNames = Mapping[str, str] | Names  # a mapping from role to column name, or ROLE=NAME strings
 
 _UNITS = {"": 10**6, "b": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
@@ -33,12 +33,12 @@ def as_names(names: Names) -> tuple[str, ...]:
 
 
 def as_providers(providers: Names) -> tuple[str, ...]:
-    """The flag may be repeated, and no provider has a comma in its name."""
+    """Flatten provider names from a flag that may be both repeated and comma-separated."""
     return tuple(name for given in as_patterns(providers) for name in as_names(given))
 
 
 def as_numbers(numbers: Numbers, flag: str, most: int) -> list[int]:
-    """Each once, from the smallest up."""
+    """Parse integers from 1 to `most`, and return them sorted and without duplicates."""
     items = numbers.split(",") if isinstance(numbers, str) else numbers if isinstance(numbers, Iterable) else [numbers]
     try:
         found = sorted({int(str(item)) for item in items})
@@ -74,12 +74,12 @@ def as_json_object(given: Mapping[str, Any] | str, flag: str, example: str = '{"
 
 
 def as_model_name(model: PathLike) -> str:
-    """A Hub id or a path. A shell would have expanded the tilde."""
+    """Return a Hub id or a path as a string, with a leading tilde expanded."""
     return os.path.expanduser(model)  # noqa: PTH111 (a Path would respell a Hub id on Windows)
 
 
 def as_tokens(tokens: Names) -> tuple[str, ...]:
-    """As `as_names`, but a space may be part of a token."""
+    """Split a string on commas without stripping, since a space may be part of a token."""
     return tuple(tokens.split(",") if isinstance(tokens, str) else tokens)
 
 
@@ -88,7 +88,7 @@ def as_patterns(patterns: Names) -> tuple[str, ...]:
 
 
 def as_bytes(size: float | str, flag: str) -> int:
-    """A number counts bytes. A text has a unit, or counts megabytes."""
+    """Parse a size. A number is in bytes, and a string is in megabytes unless it has a unit."""
     if isinstance(size, int | float) and 0 <= size < math.inf:
         return int(size)
     found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmg]i?)b?|(b))?", str(size).strip().lower())

@@ -1,4 +1,4 @@
-"""The options of a call. The Python keywords, the flags of `run` and the fields of /predict derive from here."""
+"""The options of a model call. The Python keywords, the flags of `run` and the fields of /predict derive from here."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _OWN = "the model's own"
 
 
 class Feature(enum.Enum):
-    """Something that only some tasks can do. The value is the reason that any other task gives for refusing."""
+    """A capability of some tasks. The value is the phrase with which other tasks refuse its options."""
 
     PAIRS = "takes one input at a time"
     CANDIDATES = "has no candidates to choose among"
@@ -36,12 +36,12 @@ class Feature(enum.Enum):
 
 @dataclass(frozen=True)
 class Option:
-    """How one option is explained, checked and offered."""
+    """The help text, validation, and CLI and HTTP exposure of one field of `Call`."""
 
     feature: Feature | None  # None if every task takes the option
     help: str
-    limits: tuple[float, float] | None = None  # if the upper one is an int, the value must be whole
-    convert: Callable[[Any], object] | None = None  # from any form that a caller may give to the stored one
+    limits: tuple[float, float] | None = None  # if the upper limit is an int, the value must be an integer
+    convert: Callable[[Any], object] | None = None  # normalizes the caller's value
     shown_default: str = ""  # what None stands for
     flag_type: object = None  # the type on the command line, if that is not the field's
     metavar: str | None = None
@@ -63,7 +63,7 @@ def _generating(help: str, least: float, most: float) -> Option:
 
 @dataclass(frozen=True, kw_only=True)
 class Call:
-    """What a caller gave besides the inputs, checked and converted."""
+    """The options of one model call, validated and normalized. The inputs are passed separately."""
 
     query: Annotated[
         str | None,
@@ -127,7 +127,7 @@ class Call:
                     raise OnnxpressError(f"{flag_of(name)} must be a whole number, not {value!r}.")
 
     def given(self) -> dict[str, Any]:
-        """The options that are not at their defaults."""
+        """Return the options that are not at their defaults."""
         return {name: value for name, value in vars(self).items() if value is not DEFAULTS[name] and value is not None}
 
 
@@ -144,7 +144,7 @@ Result = TypeVar("Result")
 
 
 def with_keywords(function: Callable[..., Result], features: Collection[Feature] = _ALL) -> Callable[..., Result]:
-    """Replace the function's parameter `call` by a keyword for each option, in its signature and its docstring too."""
+    """Replace the function's `call` parameter with one keyword per option, in its signature and docstring too."""
     names = [name for name, option in OPTIONS.items() if option.feature is None or option.feature in features]
 
     @functools.wraps(function)
@@ -165,5 +165,5 @@ def with_keywords(function: Callable[..., Result], features: Collection[Feature]
 def keywords_of(
     call_type: Callable[Keywords, Call], features: Collection[Feature] = _ALL
 ) -> Callable[[Callable[[First, Second, Call], Result]], Callable[Concatenate[First, Second, Keywords], Result]]:
-    """`with_keywords` for a method. Type checkers and editors learn the keywords from `call_type`, which is `Call`."""
+    """Apply `with_keywords` to a method. `call_type` is always `Call`; it tells type checkers the keywords."""
     return lambda method: with_keywords(method, features)

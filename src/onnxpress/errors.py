@@ -1,4 +1,4 @@
-"""The one error that onnxpress raises on purpose, and what it does with other libraries' errors and warnings."""
+"""The error that onnxpress raises on purpose, and helpers for other libraries' errors and warnings."""
 
 from __future__ import annotations
 
@@ -27,14 +27,14 @@ def check_threads(threads: int | None) -> None:
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error, short enough to quote in ours."""
+    """Return an error's first line, cut short enough to quote in one of our messages."""
     lines = str(error).strip().splitlines()
     return lines[0][:400] if lines else type(error).__name__
 
 
 @contextlib.contextmanager
 def needing_the_full_install(what: str) -> Iterator[None]:
-    """Around the imports that onnxpress-runtime lacks."""
+    """Turn a failed import in the block into an error that says to replace onnxpress-runtime with the full install."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -47,7 +47,7 @@ def needing_the_full_install(what: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def needing_an_extra(what: str, extra: str) -> Iterator[None]:
-    """Around the imports that onnxpress-runtime has only with that extra."""
+    """Turn a failed import in the block into an error that names the extra to install."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -59,7 +59,7 @@ def needing_an_extra(what: str, extra: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Hide the libraries' advice to their own developers. What matters to a user comes as an error or a check."""
+    """Silence all logging and warnings. Whatever matters to a user is reported as an error or a failed check."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

@@ -1,4 +1,4 @@
-"""Results as the terminal, the report and the model card write them."""
+"""Format sizes, times and accuracy figures for the terminal, the report and the model card."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def decibels(db: float | None) -> str:
 
 
 def percent(db: float) -> str:
-    """The error's size as a share of the answers' size."""
+    """Format a signal-to-error ratio in dB as a relative error in percent."""
     share = 100 * 10 ** (-db / 20)
     return "under 0.01%" if share < 0.01 else f"{share:.2g}%" if share < 10 else f"{share:.0f}%"
 
@@ -35,7 +35,7 @@ def milliseconds(time: float) -> str:
 
 
 def agreement(fidelity: Fidelity) -> str:
-    """With enough digits that a near miss does not read as the budget itself."""
+    """Format the agreement with enough digits that a near miss does not round up to the budget."""
     value, budget = fidelity.agreement, fidelity.budget
     digits = next((count for count in (4, 5, 6) if (round(value, count) < budget) == (value < budget)), 4)
     return f"{value:.{digits}f}"
@@ -46,7 +46,7 @@ def interval(bounds: tuple[float, float]) -> str:
 
 
 def left_alone(weights: Sequence[WeightReport]) -> dict[tuple[str, str], list[str]]:
-    """The names of the weights that are not in the precision asked for, by how they are stored and why."""
+    """Group the names of the weights that are not in the requested precision by (storage type, reason)."""
     groups: dict[tuple[str, str], list[str]] = {}
     for weight in weights:
         if weight.reason:

@@ -18,7 +18,7 @@ def read_json(path: Path) -> Any:
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """Names with their values, from a file that need not be there."""
+    """Read a JSON object from a file, or return an empty dict if the file is missing."""
     settings = read_json(path) if path.is_file() else {}
     if not isinstance(settings, dict):
         raise OnnxpressError(f"{path} does not hold settings by name. Fetch or save the model again.")
@@ -26,13 +26,13 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, content: object) -> None:
-    """The same bytes on every system."""
+    """Write indented JSON with LF line endings, so that the bytes are the same on every system."""
     path.parent.mkdir(exist_ok=True)
     path.write_bytes(f"{json.dumps(content, indent=2)}\n".encode())
 
 
 def strict_json(content: object, ensure_ascii: bool = True) -> str:
-    """JSON has no NaN or infinity, so those become null. A dataclass becomes its fields, any other object text."""
+    """Serialize to valid JSON. NaN and infinity become null, a dataclass its fields, and any other object a string."""
     try:
         return json.dumps(content, ensure_ascii=ensure_ascii, allow_nan=False, default=_plain)
     except ValueError:

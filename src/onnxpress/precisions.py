@@ -1,4 +1,4 @@
-"""The precisions that a user can ask for, and the file that each becomes, and which file is the default."""
+"""The precisions that a user can ask for, their file names, and the choice of a bundle's default file."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from onnxpress.results import BuildResult
 class Precision:
     name: str
     file_name: str  # as Transformers.js spells it
-    share: float  # of the fp32 size, about; blocks come with a scale each
+    share: float  # the approximate fraction of the fp32 size, counting per-block scales
     scheme: str | None = None  # how weights are quantized
     half: bool = False  # what is not quantized computes in fp16
-    leeway: int = 1  # by default it may disagree with the original this many times as much as int8
+    leeway: int = 1  # its default budget allows this many times the disagreement that int8's does
 
 
 FP32 = Precision("fp32", "model.onnx", 1)
@@ -31,23 +31,23 @@ PRECISIONS = (
 )
 
 
-Verdicts = Mapping[str, bool | None]  # by precision; None for a file that was not checked
+Verdicts = Mapping[str, bool | None]  # whether each precision passed its checks; None if it was not checked
 
 
 def verdicts_of(result: BuildResult) -> Verdicts:
-    """A fault in the graph that all the files are made from, or in their processor, fails each of them."""
+    """Return whether each file passed. A failed check of the shared graph or of the processor fails every file."""
     is_sound = all(check.passed is not False for check in (*result.checks, *result.library_checks))
     return {file.precision: is_sound and file.passed for file in result.files}
 
 
 def best_checked(verdicts: Verdicts) -> list[str]:
-    """Those that passed, or else those that were not checked, or else all."""
+    """Return the precisions that passed, or else the unchecked ones, or else all of them."""
     passed = [precision for precision, verdict in verdicts.items() if verdict]
     return passed or [precision for precision, verdict in verdicts.items() if verdict is None] or list(verdicts)
 
 
 def default_file(verdicts: Verdicts) -> str:
-    """The one to use when none is named: the first of the best, passing over fp32 if there is another."""
+    """Return the default precision: the first of `best_checked` other than fp32, or else fp32."""
     return next((name for name in best_checked(verdicts) if name != FP32.name), FP32.name)
 
 

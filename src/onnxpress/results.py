@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-EXACT_DB = 200.0  # stands for no error at all, since JSON has no infinity; its negative, for no match at all
+EXACT_DB = 200.0  # stands for zero error, since JSON has no infinity; its negative means no match at all
 
 
 @dataclass(frozen=True)
 class Check:
-    """One comparison with the original. `passed` is None if it could not be made, and `note` says why."""
+    """One comparison with the original model. `passed` is None if it could not be made, and `note` says why."""
 
     name: str
     passed: bool | None
@@ -20,7 +20,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Score:
-    """How well the original and the new file do against the data's own labels, with 95% intervals."""
+    """How the original (`before`) and the new file (`after`) score on the data's labels, with 95% intervals."""
 
     measure: str
     before: float
@@ -34,7 +34,7 @@ class Score:
 @dataclass(frozen=True)
 class Fidelity:
     db: float
-    measure: str  # the task's own: label agreement, cosine, rank correlation
+    measure: str  # the task's metric, such as label agreement, cosine or rank correlation
     agreement: float
     budget: float  # the least agreement that passes
     samples: int
@@ -60,7 +60,7 @@ class RewriteReport:
     name: str
     count: int
     candidates: int | None = None
-    reason: str = ""  # why not all, or why it was backed off
+    reason: str = ""  # why some candidates were skipped, or why the rewrite was undone
     backed_off: bool = False
     id: str = ""  # stable, whereas `name` is display text
 
@@ -71,12 +71,12 @@ class WeightReport:
     shape: tuple[int, ...]
     stored_as: str  # a scheme, or a float type
     reason: str = ""  # why that is not the precision asked for
-    db: float | None = None  # how close this layer's own output is, where calibration measured it
+    db: float | None = None  # the signal-to-error ratio of this layer's output, if calibration measured it
 
 
 @dataclass(frozen=True)
 class Speed:
-    """Median milliseconds for each sample, on the machine that built the bundle."""
+    """The median latency per sample, on the machine that built the bundle."""
 
     workload: str
     milliseconds: float
@@ -86,20 +86,20 @@ class Speed:
 
 @dataclass(frozen=True)
 class KeptBlock:
-    name: str  # of its last weight
-    unit: str  # heads or neurons; with grouped heads, key heads
+    name: str  # the name of the block's last weight
+    unit: str  # heads or neurons; key/value heads under grouped-query attention
     kept: int
     whole: int
-    value_size: int  # of each head; both are 0 for neurons
+    value_size: int  # of each head; this and the next field are 0 for neurons
     whole_value_size: int
 
 
 @dataclass(frozen=True)
 class PrunedSize:
-    """One size that the search tried. Agreement is before quantizing, on rows that the fitting never saw."""
+    """One model size that pruning tried. Agreement is measured before quantizing, on held-out rows."""
 
     work: float
-    speedup: float  # over the whole model in the same precision
+    speedup: float  # over the unpruned model in the same precision
     agreement: float
     out_of_domain: float | None  # the agreement on built-in samples
     meets_budget: bool  # with a margin for chance
@@ -109,14 +109,14 @@ class PrunedSize:
 class Pruning:
     work: float  # the share of the blocks' multiply-adds that is left
     fitted_on: int
-    blocks: tuple[KeptBlock, ...]  # empty if the model stayed whole
+    blocks: tuple[KeptBlock, ...]  # empty if the model was left unpruned
     sizes: tuple[PrunedSize, ...]  # empty if a plan was replayed
 
 
 @dataclass(frozen=True)
 class FileReport:
     precision: str
-    path: str  # inside the bundle; of an encoder and a decoder, the decoder's
+    path: str  # relative to the bundle; for an encoder-decoder model, the decoder's file
     size: int
     passed: bool | None  # None, as `fidelity` is, if the file was not compared with the original
     fidelity: Fidelity | None
@@ -127,12 +127,12 @@ class FileReport:
     to_blame: tuple[str, ...] = ()  # the most sensitive layers, if the budget was missed
     pruning: Pruning | None = None  # with --prune
     fused: FileReport | None = None  # the same file in the fused engine, which is kept only if it passed
-    fused_layers: tuple[int, int] = (0, 0)  # the attention layers that the engine runs, and all of them
+    fused_layers: tuple[int, int] = (0, 0)  # the attention layers that the fused engine runs, and their total
     why_not_fused: str = ""
 
     @property
     def in_each_engine(self) -> tuple[FileReport, ...]:
-        """The last is what `load` runs."""
+        """This report, then the fused engine's if there is one. `load` runs the last of them."""
         return (self, self.fused) if self.fused else (self,)
 
     @property
@@ -154,9 +154,9 @@ class BuildResult:
     samples: SampleReport
     notes: tuple[str, ...]
     original_engine: str = "PyTorch"  # what the speeds are compared with
-    library: str = ""  # whose answers on raw inputs the bundle was held to, or why there were none
+    library: str = ""  # the library whose answers on raw inputs the bundle was checked against, or why there was none
     library_checks: tuple[Check, ...] = ()
-    departures: tuple[str, ...] = ()  # options by which it answers otherwise than the library does with the checkpoint
+    departures: tuple[str, ...] = ()  # the build options that make its answers differ from the checkpoint's
     input_limits: tuple[str, ...] = ()  # conditions on the inputs' shapes; `load` refuses inputs that break one
 
 
@@ -195,7 +195,7 @@ class Difference:
 class Comparison:
     reference: str
     candidate: str
-    passed: bool | None  # None if it is lossy, and met its budget only on random inputs
+    passed: bool | None  # None if the candidate is lossy and met its budget only on random inputs
     fidelity: Fidelity
     differences: tuple[Difference, ...] = ()
     inputs: str = ""  # how the samples were changed to bring out a difference, if they were
@@ -235,11 +235,11 @@ class Timing:
     spread: float  # the interquartile range as a share of the median
     samples_per_second: float
     speedup: float  # over the first model named
-    peak_memory: int  # of the model's own process, so far
+    peak_memory: int  # the peak so far of the process that runs this model
     size: int
     # For generation, where the times above are for the prompt and all its new tokens:
     first_token_ms: float | None = None
-    tokens_per_second: float | None = None  # after the first, over all rows
+    tokens_per_second: float | None = None  # after the first token, summed over the batch
 
 
 @dataclass(frozen=True)
@@ -265,11 +265,11 @@ class TensorReport:
 
 @dataclass(frozen=True)
 class RuntimeNeed:
-    """The oldest ONNX Runtime that can run a file on the CPU, as far as onnxpress knows: a lower bound."""
+    """A lower bound on the ONNX Runtime version that can run a file on the CPU."""
 
     version: str
     reasons: tuple[str, ...]  # what an older one lacks; empty if the file needs nothing that is known to be new
-    unknown: tuple[str, ...]  # what no release that onnxpress knows of has
+    unknown: tuple[str, ...]  # features that no release known to onnxpress supports
 
 
 @dataclass(frozen=True)
@@ -307,7 +307,7 @@ class Label:
 
 @dataclass(frozen=True)
 class Span:
-    """An entity, or an answer. `start` and `end` count characters."""
+    """A named entity or an extracted answer. `start` and `end` are character offsets."""
 
     text: str
     start: int
@@ -318,7 +318,7 @@ class Span:
 
 @dataclass(frozen=True)
 class Segment:
-    """A part of a transcript. `start` and `end` count seconds."""
+    """A part of a transcript. `start` and `end` are in seconds."""
 
     text: str
     start: float
@@ -327,7 +327,7 @@ class Segment:
 
 @dataclass(frozen=True)
 class Box:
-    """An object, in the pixels of the image as it was given."""
+    """One object in an image, with its corners in the pixels of the image as it was given."""
 
     label: str
     score: float
@@ -339,7 +339,7 @@ class Box:
 
 @dataclass(frozen=True)
 class Prediction:
-    """What a model says of one input. Each task fills the fields that it has."""
+    """A model's result for one input. Each task fills only the fields that apply to it."""
 
     labels: tuple[Label, ...] | None = None  # the likeliest first; for fill-mask, words
     spans: tuple[Span, ...] | None = None
@@ -359,7 +359,7 @@ class Prediction:
 @dataclass(frozen=True)
 class RunResult:
     output: Path
-    rows: int  # the output has one for each of the data's, in the same order
+    rows: int  # the output has one row for each input row, in the same order
     failed: int  # rows with an error in place of a prediction
     truncated: int
     failures: tuple[str, ...]  # the first few errors, each with the number of its row

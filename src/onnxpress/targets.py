@@ -1,4 +1,4 @@
-"""Where a file will run, and so which operators it may use."""
+"""The deployment targets (cpu, web, gpu, portable), which decide the operators that a file may use."""
 
 from __future__ import annotations
 
@@ -20,20 +20,20 @@ class Target:
 
     @property
     def usual_precision(self) -> str:
-        """The default where the model is run, so that calibration helps it and a check would catch it."""
+        """The default precision when the build can run the model, to calibrate and check it."""
         return "fp16" if self.on_gpu else "int8"
 
     @property
     def unchecked_precision(self) -> str:
-        """The default where the model is never run. int8 rounds activations unseen, and in fp16 they can overflow."""
+        """The default precision when the model is never run, so int8 rounding or fp16 overflow would go unnoticed."""
         return "int8-weights"
 
     def for_precision(self, precision: Precision) -> Target:
-        """A browser has two engines, and each precision is written for the one that runs it best."""
+        """Return the target to build this precision for. On the web, fp16 and int4 go to WebGPU, the rest to WASM."""
         return _WEBGPU if self is WEB and (precision.half or precision.scheme == "int4") else self
 
 
-# A browser holds one buffer to about 2 GB, and loading a file with its weights inline takes it three times over.
+# A browser limits one buffer to about 2 GB, and loading a file with inline weights takes three times its size.
 _WEB_FILE_BYTES = 512 * 10**6
 
 CPU = Target("cpu", runtime_operators=True, cheap_loops=True)

@@ -10,12 +10,12 @@ _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff
 
 
 def printable(text: str) -> str:
-    """On one line."""
+    """Escape unsafe characters, including newlines and tabs, so that the text stays on one line."""
     return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def printable_lines(text: str) -> str:
-    """With its line ends and tabs."""
+    """Escape unsafe characters, but keep newlines and tabs."""
     return _UNSAFE.sub(lambda found: found[0] if found[0] in "\t\n" else printable(found[0]), text)
 
 

@@ -1,1 +1,1 @@
-"""Locks, scratch folders and failed writes, the same on every system."""
+"""Portable file locks, scratch folders, atomic writes and the user's cache."""

@@ -1,4 +1,4 @@
-"""The user's own cache folder. Whatever is in it can be made again."""
+"""The per-user cache folder. Everything in it can be recomputed."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ def cache_folder() -> Path:
 
 
 def recall(key: str) -> bytes | None:
-    """What this user kept under `key`, unless it is damaged. It may be code, so another user's file never counts."""
+    """Return the bytes cached under `key`, or None. Entries may be code, so damaged or foreign files are ignored."""
     try:
         with _entry(key).open("rb") as file:
             status, content = os.fstat(file.fileno()), file.read()
-    except (OSError, RuntimeError):  # the second means that there is no home folder
+    except (OSError, RuntimeError):  # RuntimeError means that there is no home folder
         return None
     is_own = not hasattr(os, "geteuid") or (status.st_uid == os.geteuid() and not status.st_mode & 0o022)
     digest, kept = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
@@ -33,7 +33,7 @@ def recall(key: str) -> bytes | None:
 
 
 def keep(key: str, content: bytes) -> None:
-    """A cache that cannot be written costs only time."""
+    """Cache `content` under `key`. A failed write is ignored, since it costs only time."""
     with contextlib.suppress(OSError, RuntimeError):
         (path := _entry(key)).parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:

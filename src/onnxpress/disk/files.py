@@ -13,12 +13,12 @@ from pathlib import Path
 
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 _REFUSALS = (*_FULL, errno.EROFS, errno.EACCES, errno.EPERM, errno.EFBIG, errno.EIO)
-# Libraries written in Rust raise errors of their own, which end in the system's number.
+# Libraries written in Rust raise their own exceptions, whose message ends in the OS error number.
 _RUST_ERROR = re.compile(r"\(os error (\d+)\)")
 
 
 def disk_failure(error: BaseException) -> OSError | None:
-    """The OSError that `error` is or quotes, if it means that the disk refused a write."""
+    """Return the OSError that `error` is or quotes, if it means that the disk refused a write."""
     if not isinstance(error, OSError) or error.errno is None:
         if not (quoted := _RUST_ERROR.search(str(error))):
             return None
@@ -30,7 +30,7 @@ def disk_failure(error: BaseException) -> OSError | None:
 
 
 def way_out(error: OSError) -> str:
-    """What the user can do about a disk error."""
+    """Return advice for the user on how to fix a disk error."""
     if error.errno in _FULL:
         return "Free some disk space"
     if error.errno == errno.EROFS:
@@ -57,7 +57,7 @@ def inherit_permissions(old: Path, new: Path) -> None:
 
 
 def behind_link(path: Path) -> Path:
-    """The file that writing to `path` should replace: where it leads if it is a link, even to nothing yet."""
+    """Return the file that a write to `path` should replace, following a symlink even if it dangles."""
     return Path(os.path.realpath(path)) if os.path.islink(path) else path  # noqa: PTH114 (it never raises)
 
 

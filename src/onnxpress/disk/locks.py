@@ -21,7 +21,7 @@ class BusyError(Exception):
 
 @contextlib.contextmanager
 def locked(path: Path, wait: bool = False) -> Iterator[None]:
-    """Hold the file `path`, which is made for this and removed afterwards."""
+    """Hold an exclusive lock on the file `path`, which is created for the purpose and removed afterwards."""
     while True:
         with path.open("ab", buffering=0) as file:
             if not _lock(file.fileno(), wait):
@@ -31,8 +31,8 @@ def locked(path: Path, wait: bool = False) -> Iterator[None]:
             try:
                 yield
             finally:
-                # Removed while it is held, so that nobody is left holding a file with no name. Windows allows
-                # that only once everyone has closed it, which comes to the same.
+                # Unlink before unlocking, so that nobody is left holding a lock on a deleted file. Windows allows
+                # the unlink only once everyone has closed the file, which is just as safe.
                 try:
                     path.unlink()
                 except OSError:
@@ -72,7 +72,7 @@ def lock_of(folder: Path) -> Path:
 
 @contextlib.contextmanager
 def scratch_folder(folder: Path, wait: bool = False) -> Iterator[Path]:
-    """`folder`, empty and ours alone. Raises BusyError while another run has it, unless told to `wait`.
+    """Yield `folder`, emptied and locked. Raises BusyError if another run holds it, unless `wait` is set.
 
     Afterwards it is removed, and so are the parents that were made for it, if nothing else was put in them.
     """
@@ -95,6 +95,6 @@ def scratch_folder(folder: Path, wait: bool = False) -> Iterator[Path]:
 
 def _remove(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
-    if folder.exists():  # Windows keeps a file for as long as a session maps it, even one that is garbage
+    if folder.exists():  # Windows cannot delete a file that a session maps, even an unreferenced session
         gc.collect()
         shutil.rmtree(folder, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""Write one file so that it appears whole or not at all."""
+"""Replace one file atomically."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from onnxpress.errors import OnnxpressError
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Where to write. That file takes the place of `path` if the block ends well."""
+    """Yield a temporary path to write to. That file replaces `path` if the block raises no exception."""
     try:
         target = behind_link(path)
         if target.exists() and not target.is_file():

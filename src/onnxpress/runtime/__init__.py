@@ -1,4 +1,4 @@
-"""All that answering with a bundle needs: NumPy, ONNX Runtime, tokenizers and media decoding, and no builder's library.
+"""Inference with a bundle. It needs NumPy, ONNX Runtime, tokenizers and media decoding, but no build-time library.
 
 The builder uses it too. Calibration, the checks and `load` open a folder through the same code.
 """

@@ -1,4 +1,4 @@
-"""A model's answer to one sample as numbers, and a metric that compares two models' answers."""
+"""`Answer` holds a model's numeric result for one sample, and `Metric` compares two models' answers."""
 
 from __future__ import annotations
 
@@ -21,31 +21,31 @@ class Answer:
     values: Array
     sample: Sample
     tokens: Encoding | None = None
-    independent: bool = False  # each value says yes or no to a label of its own
-    # Only for a model without a task: its outputs, and where each one's numbers end among `values`.
+    independent: bool = False  # each value is the logit of a separate yes/no label, as in multi-label classification
+    # Only for a model without a task: its raw outputs, and the end offset of each one in `values`.
     outputs: Tensors | None = None
     ends: tuple[int, ...] = ()
 
 
-Comparison = Callable[[Sequence[Answer], Sequence[Answer]], float]  # of the original's answers, and another model's
+Comparison = Callable[[Sequence[Answer], Sequence[Answer]], float]  # takes the original's answers, then another's
 
 
 @dataclass(frozen=True)
 class Metric:
-    """How close a model's answers are to the original's, from 0 to 1."""
+    """A measure of how close a model's answers are to the original model's, from 0 to 1."""
 
     name: str
     agreement: Comparison
-    least: float  # the usual budget
+    least: float  # the default minimum agreement
     in_words: str  # for the verdict; a template with {value}, {samples} and their product, {count}
     counts_samples: bool = False  # agreement is the share of samples whose answer is the same
     divergence: Comparison | None = None
-    # Each class that the original gives, as often as it does, and whether the other model gives it there too.
+    # Gives (class, whether the other model predicts it too) for each prediction of the original.
     classes: Callable[[Sequence[Answer], Sequence[Answer]], Iterable[tuple[object, bool]]] | None = None
     class_names: Mapping[object, str] = field(default_factory=dict)  # of all the classes that `classes` can give
 
     def budget(self, samples: int, leeway: float = 1, given: float | None = None) -> float:
-        """The user's, or else `least` with `leeway` times its disagreement and room for chance among few samples."""
+        """Return the minimum agreement: `given`, or `least` loosened by `leeway` and a margin for sampling error."""
         share = (1 - self.least) * leeway
         chance = _ONE_SIDED_95 * math.sqrt(share * (1 - share) / samples) if self.counts_samples else 0
         return round(max(1 - share - chance, 0), 3) if given is None else given

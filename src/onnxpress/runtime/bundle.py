@@ -1,4 +1,4 @@
-"""Open a bundle. Each file is held to its hash when it is first asked for: a damaged one may well run, and be wrong."""
+"""Open a bundle. Each file's hash is checked on first use, since a damaged file may run and give wrong answers."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Bundle:
         return default_file({precision: model.passed for precision, model in self.manifest.models.items()})
 
     def model_path(self, precision: str | None = None, hashed: bool = True) -> Path:
-        """Unless `hashed` is False, all of the model's files are checked first."""
+        """Return the path of a precision's ONNX file, after checking its files' hashes unless `hashed` is False."""
         model = self.manifest.models.get(precision or self.default_precision)
         if model is None:
             raise OnnxpressError(
@@ -51,13 +51,13 @@ class Bundle:
         return graphs + [name for name in self.manifest.hashes if name.startswith(tuple(f"{g}_data" for g in graphs))]
 
     def fused_files(self, precision: str) -> list[str]:
-        """The fused engine's programs and small graphs. Their weights are in `model_files`."""
+        """List the fused engine's programs and small graphs. Their weights are in `model_files`."""
         graphs = (PurePosixPath(name) for name in self.model_files(precision) if name.endswith(".onnx"))
         starts = tuple(str(graph.with_suffix(SUFFIX)) for graph in graphs)
         return [name for name in self.manifest.hashes if name.startswith(starts)]
 
     def fault(self, name: str) -> str | None:
-        """What is wrong with one of the files, in words that can follow its name."""
+        """Return "has changed" or "is missing" if a file fails its hash check, and otherwise None."""
         path = self.folder / name
         try:
             if name not in self._whole and not has_hash(path, self.manifest.hashes.get(name, "")):
@@ -96,12 +96,12 @@ def open_bundle(folder: Path) -> Bundle:
 
 
 def open_processor(folder: Path) -> Processor:
-    """The processor of a bundle, or of a folder in which an exporter has begun one."""
+    """Open the processor of a bundle, which may be one that an exporter has only begun."""
     return open_bundle(folder).processor()
 
 
 def read_one_version(folder: Path, read: Callable[[Bundle], Read]) -> Read:
-    """What `read` makes of the bundle. If a build replaces that meanwhile, `read` starts again on the new one."""
+    """Return `read(bundle)`, retrying if a build replaces the bundle in the meantime."""
     while True:
         before = _version(folder)
         bundle = open_bundle(folder)
@@ -124,5 +124,5 @@ def _version(folder: Path) -> tuple[int, int] | None:
 
 
 def _is_still(folder: Path, version: tuple[int, int] | None) -> bool:
-    # In this order: a move that has begun is either under way still, or has replaced the manifest.
+    # The order matters: a move that has begun is either still under way or has already replaced the manifest.
     return not is_publishing(folder) and _version(folder) == version

@@ -1,4 +1,4 @@
-"""A clock that other programs' work does not advance."""
+"""A CPU-time clock, for timings that other programs' load does not disturb."""
 
 from __future__ import annotations
 
@@ -7,5 +7,5 @@ import time
 
 
 def processor_time() -> float:
-    """The seconds for which this thread has run. Windows counts those in steps of 16 ms, so it gets the wall clock."""
+    """Return this thread's CPU seconds. Windows counts those in steps of 16 ms, so it gets the wall clock."""
     return time.perf_counter() if sys.platform == "win32" else time.thread_time()

@@ -1,4 +1,4 @@
-"""Which engine runs a bundle's file: our fused kernels wherever they can, and otherwise ONNX Runtime."""
+"""Choose the engine for a bundle's file: the fused kernels wherever they can run, and otherwise ONNX Runtime."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ FUSED, ONNX_RUNTIME = ENGINES = ("fused", "onnxruntime")
 @dataclass(frozen=True)
 class EngineChoice:
     name: str
-    reason: str = ""  # why it is not ours; it can follow the word "because"
+    reason: str = ""  # why the fused engine is not used; it can follow the word "because"
 
 
 def choose_engine(bundle: Bundle, precision: str, providers: Sequence[str], asked: str | None) -> EngineChoice:
@@ -47,7 +47,7 @@ def without_kernels(reason: str, asked: str | None) -> EngineChoice:
 
 
 def why_distrusted(bundle: Bundle, precision: str, run: Runner) -> str:
-    """Before their first use on a machine, the kernels must reproduce the bundle's stored answers."""
+    """Return why the kernels fail to reproduce the bundle's stored answers here, or "". A pass is cached."""
     files = [*bundle.model_files(precision), *bundle.fused_files(precision)]
     key = f"{fingerprint(chosen_instructions())} reproduces {[bundle.manifest.hashes[name] for name in files]}"
     if recall(key) is not None:

@@ -1,4 +1,4 @@
-"""A session across a fork. The child has the parent's memory, with its locks as they stood, but none of its threads."""
+"""Keep a session usable after a fork. The child inherits the parent's memory and lock states, but not its threads."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class ForkSafe(Generic[T]):
     """Holds a session, so that a forked child neither frees the parent's nor waits on threads that it lacks."""
 
     def __init__(self, session: T, has_threads: bool, for_child: Callable[[T], T]) -> None:
-        """`for_child` is given the parent's session, if that is unsafe to call, and returns the one to call."""
+        """In a child where the parent's session is unsafe to call, `for_child(session)` supplies the one to use."""
         self._held, self._has_threads, self._for_child = _Held(session), has_threads, for_child
         self._locks: dict[int, threading.Lock] = {}  # by process, since a lock may be inherited while it is taken
 
@@ -44,6 +44,6 @@ class _Held(Generic[T]):
     def __del__(
         self, process: Callable[[], int] = os.getpid, keep: Callable[[object], object] = ctypes.pythonapi.Py_IncRef
     ) -> None:
-        # Freeing a session waits for its threads to end. A reference that nothing owns prevents that even at exit.
+        # Freeing a session joins its threads, which a child lacks. A leaked reference prevents that, even at exit.
         if process() != self.process:
             keep(self._reference)

@@ -1,4 +1,4 @@
-"""onnxpress.json: what a bundle holds, how it was made, and how to feed it."""
+"""Read and write onnxpress.json, which says what a bundle holds, how it was made, and how to feed it."""
 
 from __future__ import annotations
 
@@ -28,9 +28,9 @@ class ModelEntry:
 
     path: str
     budget: float
-    reference_db: float | None  # against the reference answers, when it was built
-    passed: bool | None  # both are None if it was not checked then
-    pruned: bool = False  # for one kind of data, so its answers on other kinds may be far from the original's
+    reference_db: float | None  # the signal-to-error ratio against the reference answers, at build time
+    passed: bool | None  # this and `reference_db` are None if the build did not check the file
+    pruned: bool = False  # pruned on one kind of data, so its answers on other kinds may be far from the original's
     # Padding changes the order of its sums, which can flip a rounded activation. `load` gives it one text at a time.
     depends_on_batch: bool = False
     why_not_fused: str = "the bundle is older than the fused engine; build it again"  # empty if it has programs
@@ -92,7 +92,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
-    """The settings under which a bundle of format 1 gives the answers that it gave."""
+    """Upgrade a format 1 manifest, with settings that preserve the bundle's answers."""
     text = content["text"]
     if text and text.get("chat_prompt") is not None:  # its template was rendered once, around "{text}"
         pieces = {"pieces": text["chat_prompt"].split("{text}")}
@@ -103,7 +103,7 @@ def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_format_2(content: dict[str, Any]) -> dict[str, Any]:
-    """Only the cpu target's attention leaves padding out of its sums."""
+    """Upgrade a format 2 manifest. Its int files depend on the batch, except on cpu, where attention skips padding."""
     models = {
         precision: model | {"depends_on_batch": content["target"] != "cpu" and precision.startswith("int")}
         for precision, model in content["models"].items()
@@ -112,7 +112,7 @@ def _from_format_2(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def _known(kind: type, content: Mapping[str, Any]) -> Any:
-    """A later version may add keys. It raises the format for any that would change an answer, so the rest are safe."""
+    """Build a dataclass, ignoring unknown keys. That is safe, since a key that changes answers bumps the format."""
     return kind(**{item.name: content[item.name] for item in dataclasses.fields(kind) if item.name in content})
 
 
@@ -122,7 +122,7 @@ def file_hash(path: Path) -> str:
 
 
 def has_hash(path: Path, digest: str) -> bool:
-    """A text file may have either kind of line end, since Git changes them between Windows and other systems."""
+    """Check a file's SHA-256. A text file may have either line ending, since Git converts them on Windows."""
     if not path.is_file():
         return False
     if file_hash(path) == digest:

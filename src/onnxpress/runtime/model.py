@@ -1,4 +1,4 @@
-"""`load`: a bundle as a function from raw inputs to predictions."""
+"""`load` opens a bundle as a callable model, from raw inputs to predictions."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def open_model(
     engine: str | None = None,
     wrap: Callable[[Engine], Engine] = lambda engine: engine,
 ) -> Opened:
-    """`wrap` is applied to the engine of each of the model's files."""
+    """Open one precision of a bundle in the chosen engine. `wrap` is applied to the engine of each ONNX file."""
 
     def read(opened: Bundle) -> Opened:
         name = precision or opened.default_precision
@@ -85,7 +85,7 @@ def open_model(
 
 
 class Model:
-    """Call it with one input or many. It may be shared between threads, and pickled."""
+    """A loaded bundle, callable with one input or many. It may be shared between threads, and pickled."""
 
     def __init__(
         self, bundle: PathLike, precision: str | None, provider: Names, threads: int | None, engine: str | None
@@ -98,7 +98,7 @@ class Model:
 
     @keywords_of(Call)
     def __call__(self, inputs: Input | Iterable[Input], call: Call) -> list[Prediction]:
-        """One prediction for each input, in order.
+        """Return one prediction for each input, in order.
 
         An input is a text, a tuple of two texts, a list of messages, a mapping of arrays, an image, or a recording as
         {"array": ..., "sampling_rate": ...}. Images and recordings may also be paths, or their files' bytes.
@@ -106,7 +106,7 @@ class Model:
         return self._opened.processor(self._opened.run, inputs, call)
 
     def forward(self, feed: Mapping[str, Any]) -> dict[str, Array]:
-        """The graph's outputs by name, for its input arrays by name. Nothing is tokenized or decoded."""
+        """Run the graph on named input arrays, and return its outputs by name. Nothing is tokenized or decoded."""
         if not isinstance(feed, Mapping):
             raise OnnxpressError(f"forward takes arrays by their names, and was given a {type(feed).__name__}.")
         if self._opened.processor.generates:
@@ -115,7 +115,7 @@ class Model:
 
     @keywords_of(Call, [Feature.PROMPTS])
     def embed(self, inputs: Input | Iterable[Input], call: Call) -> Array:
-        """An embedder's vectors, as one float32 array of [inputs, width]."""
+        """Return an embedding model's vectors, as one float32 array of shape [inputs, width]."""
         processor = self._opened.processor
         if not processor.task.pools:
             raise OnnxpressError(f"{self.task} gives no vector for an input. Call the model instead.")
@@ -129,7 +129,7 @@ class Model:
         return np.concatenate(parts) if parts else np.zeros((0, 0), np.float32)
 
     def __reduce__(self) -> tuple[object, ...]:
-        """The pickle holds the files themselves, since another machine may not have the folder."""
+        """Pickle the files' contents, since another machine may not have the folder."""
         manifest = self._opened.bundle.manifest
         bundle = open_bundle(self._folder)
         if bundle.manifest.hashes != manifest.hashes:
@@ -175,11 +175,11 @@ def load(
     threads: int | None = None,
     engine: str | None = None,
 ) -> Model:
-    """Open a bundle's file of one precision. Imports no PyTorch.
+    """Load one precision of a bundle as a callable model. This does not import PyTorch.
 
-    By default that is the first quantized one that passed its checks, or fp32 if only that did. One that was not
-    checked comes after those, and one that fell short is opened only if `precision` names it.
+    The default precision is the first quantized one that passed its checks, or fp32 if only that passed. An unchecked
+    file comes after those, and a file that failed its checks is opened only if `precision` names it.
 
-    `engine` is "fused" or "onnxruntime". By default it is the first wherever that can run; `Model.engine` tells.
+    `engine` is "fused" or "onnxruntime". The default is "fused" wherever it can run; `Model.engine` gives the choice.
     """
     return Model(bundle, precision, provider, threads, engine)

@@ -1,4 +1,4 @@
-"""Open one ONNX file in one of the two engines."""
+"""Open one ONNX file in the fused engine or in ONNX Runtime."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from onnxpress.runtime.tensors import Engine
 def open_file(
     path: Path, providers: Sequence[str] = (), threads: int | None = None, is_fused: bool = False, lasting: bool = False
 ) -> Engine:
-    """Of an encoder and a decoder, only the encoder has programs for the fused engine."""
+    """Open a file. One without a fused program, such as a decoder, runs in ONNX Runtime even if `is_fused`."""
     if is_fused and program_path(path).exists():
         return FusedEngine(path, threads)
     return Session(path, providers, threads, lasting)

@@ -1,4 +1,4 @@
-"""Which inputs mark padding, and how to leave padded positions out of a comparison."""
+"""Find the inputs that mark padding, and leave padded positions out of a comparison."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def is_mask(name: str) -> bool:
 
 
 def usual_padding(name: str, dtype: np.dtype[np.generic]) -> int:
-    """What a mask holds at padded positions, going by custom: 0 in Transformers, and True in torch.nn."""
+    """Guess a mask's value at padded positions from convention: 0 in Transformers, and True in torch.nn."""
     return int(dtype.kind == "b" and "pad" in name.lower())
 
 
@@ -30,7 +30,7 @@ def read_paddings(config: Mapping[str, Any]) -> Paddings | None:
 
 
 def at_real_tokens(output: Array, feed: Tensors, paddings: Paddings | None = None) -> Array:
-    """Without `paddings`, they are told from the inputs' names."""
+    """Return `output` without its padded positions. If `paddings` is None, the mask is guessed from the input names."""
     if paddings is None:
         masks = [name for name, array in feed.items() if is_mask(name) and array.ndim == 2]
         paddings = {name: usual_padding(name, feed[name].dtype) for name in masks[:1]}

@@ -1,4 +1,4 @@
-"""ONNX Runtime's execution providers: finding them, and learning what they leave to the CPU."""
+"""Find and configure ONNX Runtime's execution providers, and check which nodes fall back to the CPU."""
 
 from __future__ import annotations
 
@@ -31,12 +31,12 @@ _REGISTERING = threading.Lock()
 
 
 class UnloadableError(OnnxpressError):
-    """This file cannot run as asked, though another might."""
+    """One ONNX file cannot run with the requested providers, though another file might."""
 
 
 @dataclass(frozen=True)
 class PlacedNode:
-    """A node as the runtime runs it, after its own fusions."""
+    """A node, after ONNX Runtime's own fusions, and the provider that runs it."""
 
     name: str
     operator: str
@@ -48,7 +48,7 @@ class PlacedNode:
 
 
 def find_provider(name: str) -> str:
-    """The full name for `cuda`, `webgpu` and the like."""
+    """Return the full provider name for a short one, such as `cuda` or `webgpu`."""
     if _short(name) in _NEED_CUDA_LIBRARIES:
         _preload_cuda()  # first, since a CUDA provider that is a plug-in is listed only once its libraries load
     available: list[str] = ort.get_available_providers()
@@ -78,7 +78,7 @@ def configure(options: ort.SessionOptions, providers: Sequence[str]) -> list[tup
 
 
 def placement(session: ort.InferenceSession) -> list[PlacedNode]:
-    """The provider of every node, those of subgraphs too."""
+    """Return every node with its provider, including the nodes of subgraphs."""
     return [
         PlacedNode(node.name, node.op_type, part.ep_name)
         for part in session.get_provider_graph_assignment_info()
@@ -87,7 +87,7 @@ def placement(session: ort.InferenceSession) -> list[PlacedNode]:
 
 
 def check_placement(model: str, providers: Sequence[str], nodes: Sequence[PlacedNode]) -> str:
-    """ONNX Runtime hands the CPU whatever a provider lacks, unseen. All the work is refused; some gives a warning."""
+    """Check for silent CPU fallback. Raises if all heavy nodes fall back, and returns a warning if only some do."""
     asked = " or ".join(provider for provider in providers if provider != CPU_PROVIDER)
     heavy = [node for node in nodes if node.is_heavy]
     work = heavy or nodes
@@ -114,13 +114,13 @@ def _short(provider: str) -> str:
 
 @functools.cache
 def _preload_cuda() -> None:
-    """The system's loader does not look where pip puts CUDA and cuDNN."""
+    """Load the CUDA and cuDNN libraries that pip installed, which the system's loader would not find."""
     with contextlib.redirect_stdout(sys.stderr):  # it prints what it cannot load, which would spoil --json
         ort.preload_dlls()
 
 
 def _webgpu_device() -> Any:
-    """None if this build of the runtime has WebGPU within it."""
+    """Register the WebGPU plug-in and return its device, or return None if ONNX Runtime has WebGPU already."""
     with _REGISTERING:
         if not _register_webgpu():
             return None

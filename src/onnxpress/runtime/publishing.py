@@ -29,7 +29,7 @@ def is_publishing(output: Path) -> bool:
 
 
 def finish_publishing(output: Path) -> None:
-    """Wait for a build that is moving its files into `output`, or do that in its place if it has died."""
+    """Wait for a build that is moving its files into `output`, or finish the move if the build has died."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while is_publishing(output):
         try:
@@ -61,7 +61,7 @@ def move_into_place(output: Path) -> None:
 
 
 def _merge(source: Path, target: Path) -> None:
-    """By renames, since a full disk may have no room for a new folder. The manifest goes last."""
+    """Move a tree into `target`, the manifest last. It only renames, since a full disk has no room for a new folder."""
     for path in sorted(source.iterdir(), key=lambda path: path.name == MANIFEST):
         if path.is_dir() and (target / path.name).is_dir():
             _merge(path, target / path.name)
@@ -75,7 +75,7 @@ def _move(new: Path, place: Path) -> None:
     except OSError as error:
         if error.errno != errno.EXDEV:
             raise
-        # A link led to another disk, which no rename reaches.
+        # A symlink leads to another file system, which a rename cannot cross.
         copy = place.with_name(f".{place.name}.onnxpress-copy")
         copy.unlink(missing_ok=True)
         copy.touch(0o600)

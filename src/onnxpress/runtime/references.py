@@ -1,4 +1,4 @@
-"""A few inputs and the original's answers to them, so that a bundle can be checked where PyTorch is not installed.
+"""Store a few inputs with the original model's answers, so that a bundle can be checked without PyTorch.
 
 They are always built-in or dummy inputs, never the user's, since a bundle gets published.
 """
@@ -53,7 +53,7 @@ def write_references(bundle: Path, answers: Sequence[Answer]) -> None:
         arrays[f"answer_{index}"] = answer.values
         arrays |= {f"input_{index}_{place}": array for place, array in enumerate(feed.values())}
     write_json(folder / _INPUTS, records)
-    with zipfile.ZipFile(folder / _ARRAYS, "w") as archive:  # as np.savez, but without the time of day in it
+    with zipfile.ZipFile(folder / _ARRAYS, "w") as archive:  # like np.savez, but without timestamps, to be reproducible
         for name, array in arrays.items():
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as file:
                 np.save(file, array, allow_pickle=False)

@@ -1,4 +1,4 @@
-"""One example that a model can be run on, and a set of them with its origin."""
+"""`Sample` is one example to run a model on, and `SampleSet` is a set of them with its origin."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ OUR_ORIGINS = ("built-in", "made-up")  # of the samples that are not the user's
 
 
 class Kind(enum.Enum):
-    """What a task needs of each sample."""
+    """The kind of input that a task takes."""
 
     TEXT = "text"  # `text`, and `text_pair` where the data has one
     PAIR = "pair"  # `text` and `text_pair`: a query and a document, or a question and its context
@@ -58,18 +58,18 @@ class Sample:
     feed: Mapping[str, npt.NDArray[Any]] | None = None  # with a batch axis
     audio: Path | Recording | bytes | None = None
     candidates: tuple[str, ...] | None = None  # labels to choose among, in place of the model's own
-    template: str | None = None  # makes a hypothesis of a candidate
+    template: str | None = None  # the template that turns a candidate into an NLI hypothesis
     is_query: bool = False  # for a model that encodes queries and documents differently
     prompt: str | None = None  # goes before `text`, in place of the model's default prompt
-    messages: tuple[Mapping[str, Any], ...] | None = None  # a conversation to go on with, in place of `text`
+    messages: tuple[Mapping[str, Any], ...] | None = None  # a conversation to continue, in place of `text`
     chat_variables: Mapping[str, Any] | None = None  # for the chat template that renders `messages`
-    continuation: tuple[int, ...] | None = None  # the tokens that the original generates for it
-    # The right answer, where the data has one:
+    continuation: tuple[int, ...] | None = None  # the tokens that the original model generates for this sample
+    # The ground truth, if the data has it:
     label: str | None = None  # a class's name or number, a document's relevance, or a transcript
     score: float | None = None  # how alike the two texts are
     tokens: tuple[str, ...] | None = None  # the words of `text`
     tags: tuple[str, ...] | None = None  # one for each word
-    row: str | None = None  # where the user's data has it, in words that quote nothing: "line 7"
+    row: str | None = None  # its location in the user's data, such as "line 7"; never its content
     id: str | None = None  # tells the samples of one build apart; a variation of a sample keeps it
 
 

@@ -1,4 +1,4 @@
-"""Run ONNX files in a process of their own, so that a crash of ONNX Runtime fails a check and does not end ours."""
+"""Run ONNX files in a subprocess, so that a crash in an engine fails a check and does not end this process."""
 
 from __future__ import annotations
 
@@ -23,14 +23,14 @@ _Opening = tuple[Path, Sequence[str], int | None, bool]  # a file, its providers
 
 
 class CrashError(UnloadableError):
-    """ONNX Runtime took its process down."""
+    """The engine crashed its subprocess."""
 
 
 class Sandbox:
-    """Opens files like `Session`. After a crash the next call starts a new process. MemoryError means no room."""
+    """Opens ONNX files in a subprocess, which restarts after a crash. Running out of memory raises MemoryError."""
 
     def __init__(self, threads: int | None = None) -> None:
-        """`threads` is for the files that are opened without a number of their own."""
+        """`threads` is the default thread count for `open`."""
         self._threads, self._stack = threads, contextlib.ExitStack()
         self._worker: Worker | None = None
         self._numbers = itertools.count()
@@ -58,7 +58,7 @@ class Sandbox:
         return engine
 
     def processor_time(self) -> float:
-        """The clock of the thread that runs the files."""
+        """Return the CPU time of the subprocess's thread that runs the files."""
         return float(self._started().ask("clock"))
 
     def _started(self) -> Worker:
@@ -115,7 +115,7 @@ class _Sessions:
 
 @contextlib.contextmanager
 def _telling_want_of_memory() -> Iterator[None]:
-    """ONNX Runtime reports it as it does any other error."""
+    """Turn ONNX Runtime's allocation failures, which look like any other error, into MemoryError."""
     try:
         yield
     except OnnxpressError as error:

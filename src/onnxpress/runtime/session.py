@@ -1,4 +1,4 @@
-"""ONNX Runtime, with inputs bound by name and errors that say what to do."""
+"""Wrap an ONNX Runtime session, with inputs bound by name and errors that say what to do."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Session:
         lasting: bool = False,
         name: str = "",
     ) -> None:
-        """`name` is what errors call it, if not by its file's name."""
+        """`lasting` limits the memory that a long-lived session retains. `name` replaces the file's name in errors."""
         self.name, self._lasting = name or _name(model), lasting
         threads = _checked_threads(threads)
         chosen = list(dict.fromkeys(map(find_provider, providers))) or [CPU_PROVIDER]
@@ -68,7 +68,7 @@ class Session:
         self.outputs: list[str] = [item.name for item in session.get_outputs()]
 
     def __call__(self, feed: Mapping[str, Array]) -> dict[str, Array]:
-        """Takes what it needs from `feed`, in the types that it needs."""
+        """Run the model. Unused entries of `feed` are ignored, and the rest are cast to the inputs' types."""
         if not self.inputs.keys() <= feed.keys():
             missing = [name for name in self.inputs if name not in feed]
             raise OnnxpressError(f"{self.name} needs the input {', '.join(missing)}, but was given {', '.join(feed)}.")
@@ -83,7 +83,7 @@ class Session:
             raise OnnxpressError(f"{self.name} fails on this input: {' '.join(str(error).split())[:400]}") from error
 
     def _options_for(self, feed: Mapping[str, Array]) -> ort.RunOptions | None:
-        """ONNX Runtime keeps the memory of its largest call for good, unless it is told to give it back."""
+        """Shrink the memory arena after an unusually large call, since ONNX Runtime would keep that memory for good."""
         if not self._lasting or "input_ids" not in feed or feed["input_ids"].size <= _USUAL_TOKENS:
             return None
         options = ort.RunOptions()
@@ -91,7 +91,7 @@ class Session:
         return options
 
     def left_to_cpu(self) -> list[PlacedNode]:
-        """The nodes that the providers asked for did not take. Arithmetic on shapes is among them by design."""
+        """Return the nodes that fell back to the CPU. Shape arithmetic is among them by design."""
         return [node for node in self._placement if node.provider == CPU_PROVIDER]
 
 
@@ -124,7 +124,7 @@ def _open(model: Path | bytes, providers: Sequence[str], threads: int, lasting: 
 
 @dataclass(frozen=True)
 class _File:
-    """A file as it was at one moment."""
+    """A snapshot of a file's inode, size and modification time, to tell later whether it has changed."""
 
     path: Path
     version: tuple[int, int, int] | None  # None if it was not there
@@ -144,7 +144,7 @@ class _File:
 def _for_child(
     file: _File | None, providers: Sequence[str], threads: int, inherited: ort.InferenceSession
 ) -> ort.InferenceSession:
-    """A forked child's own session for the same model."""
+    """Open a new session for a forked child, or return the inherited one if the model's file has changed."""
     if list(providers) != [CPU_PROVIDER]:
         raise OnnxpressError(
             f"{providers[0]} was started before this process was forked, and a device does not survive a fork. "
@@ -172,7 +172,7 @@ def _checked_threads(threads: int | None) -> int:
 
 
 def _tail(error: Exception) -> str:
-    """The cause, without the C++ signatures that come before it."""
+    """Return the cause of a WebGPU error, without the C++ signatures that come before it."""
     return "Failed to get" + " ".join(str(error).rpartition("Failed to get")[2].split()).rstrip(".")[:300] + "."
 
 

@@ -1,4 +1,4 @@
-"""Conditions on the inputs' shapes, outside which a graph was not checked and so is not run."""
+"""Refuse inputs whose shapes are outside the conditions under which a graph was checked."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ def _value(expression: Expression, feed: Tensors) -> int:
 
 
 def is_known(expression: Expression) -> bool:
-    """Whether every operator in it can be evaluated."""
+    """Whether every operator in the expression can be evaluated."""
     if isinstance(expression, int) or expression[0] == SIZE:
         return True
     return expression[0] in OPERATORS and all(map(is_known, expression[1:]))

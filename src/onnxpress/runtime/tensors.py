@@ -1,4 +1,4 @@
-"""Arrays by name, the engines that turn one set of them into another, and how close two sets are."""
+"""Types for named arrays and for the engines that run on them, and the SQNR between two sets of arrays."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class TensorType(NamedTuple):
 
 
 class Engine(Protocol):
-    """One ONNX file, opened in this process, in another or in a browser."""
+    """A runnable ONNX file, opened in this process, in a subprocess or in a browser."""
 
     @property
     def inputs(self) -> Mapping[str, TensorType]: ...
@@ -34,7 +34,7 @@ OpenFile = Callable[[Path], Engine]
 
 
 def sqnr(expected: Iterable[Array], actual: Iterable[Array]) -> float:
-    """The signal-to-quantization-noise ratio in dB: each 6 dB more halves the error."""
+    """Return the signal-to-quantization-noise ratio in dB. Each 6 dB more halves the error."""
     signal = error = 0.0
     for left, right in zip(expected, actual, strict=True):
         if left.shape != right.shape:

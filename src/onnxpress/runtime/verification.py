@@ -18,7 +18,7 @@ _LEEWAY_DB, _ENOUGH_DB = 6.0, 70.0
 
 
 def _may_be_edited(name: str) -> bool:
-    """Or removed: the pages, and the demo's scripts."""
+    """Whether a user may edit or remove a file: the README, the HTML pages, and the demo's scripts."""
     return name in ("README.md", "report.html", PAGE) or name.rpartition("/")[0] == SCRIPTS
 
 
@@ -37,7 +37,7 @@ def check_files(bundle: Bundle) -> list[Check]:
 
 
 class StoredAnswers:
-    """The original's answers that a bundle stores, to hold its files to in any engine."""
+    """Checks a bundle's files, in any engine, against the original model's answers that the bundle stores."""
 
     def __init__(self, bundle: Bundle) -> None:
         self._bundle, self.processor = bundle, bundle.processor()
@@ -48,7 +48,7 @@ class StoredAnswers:
         return f"{precision}{' (fused)' * is_fused} on {len(self.samples)} stored answers"
 
     def runner(self, precision: str, open_file: OpenFile) -> Runner:
-        """The model in one precision. `open_file` opens an ONNX file in the engine that is to be checked."""
+        """Open the model in one precision. `open_file` opens an ONNX file in the engine that is to be checked."""
         return self.processor.open(self._bundle.model_path(precision), open_file)
 
     def check(self, precision: str, run: Runner, is_fused: bool = False) -> Check:
@@ -66,7 +66,7 @@ class StoredAnswers:
 def check_answers(
     bundle: Bundle, providers: tuple[str, ...], threads: int | None, fused: Collection[str]
 ) -> list[Check]:
-    """The files of the precisions in `fused` are run in that engine too."""
+    """Check each precision against the stored answers in ONNX Runtime, and those in `fused` in the fused engine too."""
     stored, checks = StoredAnswers(bundle), []
     for precision, model in bundle.manifest.models.items():
         for is_fused in (False, True)[: 1 + (precision in fused)]:
@@ -86,5 +86,5 @@ def none_failed(checks: Iterable[Check]) -> bool:
 
 
 def overall(verdicts: Collection[bool | None]) -> bool | None:
-    """False if any failed; else None if any was not checked."""
+    """Combine verdicts: False if any failed, else None if any was not checked, else True."""
     return False if False in verdicts else None if None in verdicts else True

@@ -1,4 +1,4 @@
-"""An object in a process of its own, so that its memory is its own and its death is not ours."""
+"""Run an object in a subprocess, to isolate its memory use and its crashes."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _WINDOWS_FAULTS = 0xC0000000  # exit statuses from here up are exceptions, such 
 
 
 class WorkerDiedError(MemoryError):
-    """`crash` names the fault that ended it. Without one, the system most likely killed it for taking memory."""
+    """A worker process died. `crash` names the fault; if it is empty, the worker most likely ran out of memory."""
 
     def __init__(self, crash: str = "") -> None:
         super().__init__(crash)
@@ -36,7 +36,7 @@ class Worker:
         self._process = process
 
     def ask(self, method: str, *arguments: object) -> Any:
-        """Call one of the object's methods."""
+        """Call a method of the object in the subprocess, and return its result."""
         assert self._process.stdin is not None and self._process.stdout is not None
         try:
             pickle.dump((method, arguments), self._process.stdin)
@@ -64,7 +64,7 @@ def _crash(status: int) -> str:
 
 @contextlib.contextmanager
 def in_own_process(kind: type) -> Iterator[Worker]:
-    """`kind()` in a new process."""
+    """Construct `kind()` in a new process, and yield a `Worker` that calls its methods."""
     # Idle OpenMP threads would spin, and take the cores from whatever runs next.
     environment = {**os.environ, "GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
     command = [sys.executable, "-P", "-m", __name__, kind.__module__, kind.__name__, str(os.getpid())]
@@ -78,7 +78,7 @@ def in_own_process(kind: type) -> Iterator[Worker]:
 
 
 def _die_with(parent: psutil.Process) -> None:
-    """A parent that is killed cannot end us, and the call in hand may hold gigabytes for minutes."""
+    """Exit when the parent does. A killed parent cannot stop us, and a running call may hold gigabytes for minutes."""
     with contextlib.suppress(psutil.NoSuchProcess):
         while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.5)
@@ -98,7 +98,7 @@ def _serve(module: str, name: str, parent: str) -> None:
             pickle.dump((None, error), answers)
         except MemoryError:
             pickle.dump((None, WorkerDiedError()), answers)
-        except Exception:  # a fault of ours, which must not pass for want of memory
+        except Exception:  # a bug, which must not be mistaken for running out of memory
             pickle.dump((None, RuntimeError(traceback.format_exc())), answers)
         answers.flush()
 

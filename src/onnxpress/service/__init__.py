@@ -1,1 +1,1 @@
-"""A loaded model behind HTTP, in the protocols that clients already speak."""
+"""Serve a loaded model over HTTP, in the protocols that existing clients use."""

@@ -40,7 +40,7 @@ _REWORDED = {"extra_forbidden": "this field is not supported, and might have cha
 def make_app(
     model: Opened, pauses: Pauses, site: Site | None, limits: Limits, api_key: str | None, version: str
 ) -> FastAPI:
-    """`model`'s engines were opened inside `pauses.around`. `site` has a web bundle's demo page."""
+    """Build the app. `model` must be opened with `wrap=pauses.around`. `site` is a web bundle's demo page."""
     metrics, task = Metrics(), model.processor.task.name
     pool, name = Pool(model.processor, model.run, pauses, limits, metrics), model.bundle.manifest.source
     app = FastAPI(
@@ -118,7 +118,7 @@ def _inputs(processor: Processor) -> dict[str, object]:
 
 
 def _with_field_names(message: str, path: str) -> str:
-    """The runtime's messages name a call's options as the command's flags. A client knows them as JSON fields."""
+    """Replace the CLI flags in an error message with the JSON field names that an HTTP client knows."""
 
     def as_field(flag: re.Match[str]) -> str:
         name = flag[1].replace("-", "_")
@@ -130,7 +130,7 @@ def _with_field_names(message: str, path: str) -> str:
 
 
 def _explained(error: Exception) -> tuple[int, str]:
-    if isinstance(error, RequestValidationError):  # its own form would quote the input
+    if isinstance(error, RequestValidationError):  # FastAPI's default message would echo the input
         faults = (
             f"{'.'.join(map(str, fault['loc']))[:100]}: {_REWORDED.get(fault['type'], fault['msg'])}"
             for fault in error.errors()[:_FAULTS_SHOWN]

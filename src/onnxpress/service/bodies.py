@@ -1,4 +1,4 @@
-"""What the routes share in reading a request and writing an answer."""
+"""Request validation and JSON responses that the routes share."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ ModelName = Annotated[str | None, Field(description="Echoed and otherwise ignore
 
 
 class Body(BaseModel):
-    """A field that the route does not know may be meant to change the answer, so it is refused unless it is null."""
+    """A request body. An unknown field may be meant to change the answer, so it is refused unless it is null."""
 
     model_config = ConfigDict(extra="forbid")
     ignored: ClassVar[tuple[str, ...]] = ("user", "metadata", "priority")  # fields that change no answer
@@ -34,7 +34,7 @@ class Body(BaseModel):
 
 
 def json_bytes(content: object) -> bytes:
-    """Several times as fast as FastAPI's own encoding, which visits each number of a vector in Python."""
+    """Serialize to JSON, several times as fast as FastAPI, which visits each number of a vector in Python."""
     try:
         return pydantic_core.to_json(content, inf_nan_mode="null")
     except pydantic_core.PydanticSerializationError:  # UTF-8 cannot hold half an emoji, but a JSON escape can
@@ -46,6 +46,6 @@ def json_response(content: object) -> Response:
 
 
 def json_list_response(name: str, items: Sequence[bytes], **others: object) -> Response:
-    """An object whose field `name` is a list of items that are JSON already."""
+    """Respond with a JSON object whose field `name` is a list of items that are already serialized."""
     parts = [json_bytes({**others, name: []})[:-2], *(part for item in items for part in (item, b","))]
     return Response(b"".join([*(parts[:-1] if items else parts), b"]}"]), media_type="application/json")

@@ -1,4 +1,4 @@
-"""OpenAI's /v1/chat/completions, whole or as server-sent events."""
+"""OpenAI's /v1/chat/completions route, with optional streaming as server-sent events."""
 
 from __future__ import annotations
 
@@ -91,7 +91,7 @@ def routes(pool: Pool, name: str) -> APIRouter:
 
     @router.post("/v1/chat/completions")
     async def chat_completions(request: ChatRequest) -> Response:
-        """The next message of a conversation. What is left out follows the model's generation_config.json."""
+        """Generate the next message of a conversation. Omitted options follow the model's generation_config.json."""
         if processor.tokenizer.template is None:
             raise OnnxpressError("This model has no chat template that works. Send plain texts to /predict.")
         conversation = [_turn(message) for message in request.messages]
@@ -125,7 +125,7 @@ def routes(pool: Pool, name: str) -> APIRouter:
 
 
 def _turn(message: Message) -> dict[str, str | None]:
-    """Text parts are joined by a space, as Transformers' own server joins them."""
+    """Convert a message for the chat template. Text parts are joined by a space, as in Transformers' server."""
     content = message.content if isinstance(message.content, str) else " ".join(part.text for part in message.content)
     role = "system" if message.role == "developer" else message.role
     return {"role": role, "content": content, "name": message.name, "reasoning_content": message.reasoning_content}

@@ -1,4 +1,4 @@
-"""OpenAI's /v1/embeddings."""
+"""OpenAI's /v1/embeddings route."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def routes(pool: Pool, name: str) -> APIRouter:
 
     @router.post("/v1/embeddings")
     async def embeddings(request: EmbeddingsRequest) -> Response:
-        """A vector for each text. `truncated` marks one whose text was too long to be read whole."""
+        """Return an embedding for each text. `truncated` marks a text that was too long to be read in full."""
         texts = [request.input] if isinstance(request.input, str) else request.input
         if not texts or not isinstance(texts[0], str):
             raise OnnxpressError(

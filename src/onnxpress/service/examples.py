@@ -1,4 +1,4 @@
-"""A request that works, for each route that a bundle has."""
+"""Working example requests for each route, which the /docs page shows."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def _wav() -> bytes:
 
 
 def _feed(model: Opened) -> dict[str, Any]:
-    """The smallest of the bundle's reference inputs, which are made up and valid. An unchecked bundle has none."""
+    """Return the smallest of the bundle's reference inputs, or zeros for an unchecked bundle, which has none."""
     if feeds := [sample.feed for sample, _ in read_references(model.bundle.folder) if sample.feed]:
         return dict(min(feeds, key=lambda feed: sum(array.size for array in feed.values())))
     ports = getattr(model.run, "inputs", {}).items()

@@ -1,4 +1,4 @@
-"""What stands before every route: the API key, the limits on bodies and on the queue, and the counting."""
+"""The middleware in front of every route: it checks the API key, limits bodies and the queue, and records metrics."""
 
 from __future__ import annotations
 
@@ -103,7 +103,7 @@ class Gate:
                 raise
 
     async def _read(self, receive: Receive, parts: list[bytes]) -> bool:
-        """The whole body, into `parts`. False if the client has gone."""
+        """Read the whole request body into `parts`. Returns False if the client has disconnected."""
         size, message = 0, dict[str, Any](type="http.request", more_body=True)
         try:
             async with asyncio.timeout(_BODY_SECONDS):

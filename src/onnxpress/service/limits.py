@@ -1,4 +1,4 @@
-"""How much a service takes on."""
+"""The limits on request size, response size and queue length."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from onnxpress.errors import check_range
 from onnxpress.runtime.media.audio import MAX_STREAMED_MINUTES
 from onnxpress.service.refusals import RefusalError
 
-_BODIES_IN_HAND = 8  # of the largest size; this bounds the memory that waiting requests take
+_BODIES_IN_HAND = 8  # how many bodies of the largest size may be held; this bounds the memory of waiting requests
 _USUAL_BODY = 25_000_000  # the other limits grow in step with a --max-body above this
 
 
@@ -16,9 +16,9 @@ _USUAL_BODY = 25_000_000  # the other limits grow in step with a --max-body abov
 class Limits:
     max_body: int  # bytes in one request
     max_inputs: int  # in one request
-    max_queue: int  # requests in hand, the running ones included
+    max_queue: int  # requests that are waiting or running
     batch_tokens: int  # 0 runs each request by itself
-    max_json_items: int  # in one request, as are the rest
+    max_json_items: int  # this and the following limits are per request
     max_pixels: int
     max_audio_seconds: int
     max_answer: int  # bytes
@@ -43,7 +43,7 @@ class Limits:
             raise RefusalError(413, f"A request may have at most {self.max_inputs:,} inputs. Split it.")
 
     def refuse_many_items(self, json: bytes) -> None:
-        """Parsed, the three bytes of an empty list take 80. So a body's items are counted before it is parsed."""
+        """Limit a body's JSON items before parsing it, since the three bytes of an empty list take 80 once parsed."""
         if len(json) <= self.max_json_items // 3 or _items(json) + json.count(b'"') // 4 <= self.max_json_items:
             return
         unescaped = json.replace(b"\\\\", b"").replace(b'\\"', b"")
@@ -59,5 +59,5 @@ class Limits:
 
 
 def _items(json: bytes) -> int:
-    """A list or an object counts as three, for the time and the memory that it takes."""
+    """Estimate the number of JSON items. A list or an object counts as three, for the time and memory that it takes."""
     return json.count(b",") + 3 * (json.count(b"[") + json.count(b"{"))

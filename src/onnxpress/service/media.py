@@ -1,4 +1,4 @@
-"""How much a request's files would decode to. A few kilobytes of PNG or FLAC can stand for gigabytes."""
+"""Limit the decoded size of a request's files. A few kilobytes of PNG or FLAC can decode to gigabytes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from onnxpress.service.refusals import RefusalError
 
 
 def measured(files: Sequence[object], kind: Kind, limits: Limits) -> float:
-    """Their pixels or their seconds, found without decoding them. Beyond the limit, the request is refused."""
+    """Return the files' total pixels or seconds, without decoding them. A total over the limit refuses the request."""
     most, unit = (limits.max_pixels, "pixels") if kind is Kind.IMAGE else (limits.max_audio_seconds, "seconds of sound")
     total = 0.0
     for number, content in enumerate(files):

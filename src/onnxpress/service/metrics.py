@@ -1,4 +1,4 @@
-"""What Prometheus can scrape. Nothing here comes from a request's content."""
+"""The Prometheus metrics. No label or value exposes a request's content."""
 
 from __future__ import annotations
 

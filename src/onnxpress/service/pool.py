@@ -1,4 +1,4 @@
-"""Pool waiting requests into batches. One batch runs at a time, and a long one pauses between its model's calls."""
+"""Dynamic batching of waiting requests. One batch runs at a time, and a long one yields between model calls."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from onnxpress.service.turns import Pauses, Turn
 
 _MEDIA_TOKENS = 512  # what an image or a recording counts as
 _MOST_INPUTS, _MOST_CHUNKS = 256, 4  # in one batch
-_SLICE_SECONDS = 0.05  # for which a batch runs before it lets others in
+_SLICE_SECONDS = 0.05  # how long a batch runs before it yields to others
 # A paused batch keeps its memory, so only so many may be under way. The last lane is kept for short inputs.
 _LANES = 4
 _SHORT_CHARACTERS, _SHORT_SECONDS = 20_000, 60
@@ -66,14 +66,14 @@ class _AbandonedError(Exception):
 
 class Pool:
     def __init__(self, processor: Processor, run: Runner, pauses: Pauses, limits: Limits, metrics: Metrics) -> None:
-        """`run` must have been opened with its engines inside `pauses.around`."""
+        """`run` must come from a model that was opened with `wrap=pauses.around`."""
         self.processor, self._run, self._pauses, self.limits, self._metrics = processor, run, pauses, limits, metrics
-        self._waiting: list[_Job] = []  # those that no batch under way has a part of
+        self._waiting: list[_Job] = []  # the jobs that have no inputs in a running batch
         self._lock, self._turn, self._workers = threading.Lock(), Turn(), 0
         self._threads = ThreadPoolExecutor(_LANES, "onnxpress")  # they start with the first request, so after a fork
 
     async def answer(self, items: Sequence[object], call: Call, keep: Callable[[Prediction], Part]) -> Answered[Part]:
-        """`items` are what a loaded model takes, but never paths. Only what `keep` makes of a prediction is held."""
+        """Queue model inputs (never paths) and await the results. Only `keep(prediction)` is held for each."""
         self.limits.refuse_many_inputs(len(items))
         self.processor.refuse_idle_options(call)
         if not items:
@@ -92,7 +92,7 @@ class Pool:
         return await asyncio.wrap_future(job.future)
 
     def _start_worker(self, unless: int) -> None:
-        """With the lock held: start a worker unless so many are at work."""
+        """Start a worker if jobs wait and fewer than `unless` workers are running. The caller must hold the lock."""
         if self._workers < unless and self._waiting:
             self._workers += 1
             self._threads.submit(self._work, self._turn.reserve())
@@ -107,7 +107,7 @@ class Pool:
                 self._turn.pass_on()
 
     def _take_jobs(self) -> list[_Job]:
-        """The first request, and later ones with the same options. A worker that gets none has ended."""
+        """Return the first waiting request and those that can share its batch. An empty result retires the worker."""
         with self._lock:
             self._waiting = [job for job in self._waiting if not job.future.done()]
             jobs = [job for job in self._waiting if job.is_short or self._workers < _LANES]
@@ -146,7 +146,7 @@ class Pool:
         except Exception as error:
             if len(batch) == 1:
                 first.end(error)
-            for job in batch if len(batch) > 1 else ():  # only the request that is at fault is to fail
+            for job in batch if len(batch) > 1 else ():  # retry one by one, so that only the bad request fails
                 self._run_batch({job: batch[job]})
             return
         self._metrics.batches.observe(len(samples))

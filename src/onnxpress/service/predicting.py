@@ -1,4 +1,4 @@
-"""/predict, for any task. Images and recordings come as base64, and never as a path or an address."""
+"""The /predict route, for any task. Images and recordings come as base64, and never as a path or a URL."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def routes(pool: Pool, name: str) -> APIRouter:
 
     @router.post("/predict", response_model=PredictResponse)
     async def predict(request: PredictRequest) -> Response:
-        """One prediction for each input, in order."""
+        """Return one prediction for each input, in order."""
         call, inputs = Call(**request.model_dump(exclude={"inputs"})), request.inputs
         is_one = not isinstance(inputs, list) or pool.processor.is_one_input(inputs, call)
         given = [inputs] if is_one else inputs
@@ -57,7 +57,7 @@ def routes(pool: Pool, name: str) -> APIRouter:
 
 
 def _decoded(given: object, kind: Kind) -> object:
-    """Never a text, which a processor of images, sound or arrays would take for a path."""
+    """Decode an input to bytes or arrays. It never returns a string, which the processor would open as a path."""
     if kind is Kind.FEED:
         if not isinstance(given, dict):
             raise OnnxpressError("This model takes an object with a nested list for each of its inputs.")

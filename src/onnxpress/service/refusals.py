@@ -1,4 +1,4 @@
-"""Errors, each in the shape that its route's protocol gives them."""
+"""HTTP error responses, each in the format of its route's protocol."""
 
 from __future__ import annotations
 

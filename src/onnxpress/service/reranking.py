@@ -1,4 +1,4 @@
-"""Reranking, as Cohere (with `documents`) and text-embeddings-inference (with `texts`) speak it."""
+"""The /rerank routes, in the protocols of Cohere (`documents`) and text-embeddings-inference (`texts`)."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def routes(pool: Pool, name: str) -> APIRouter:
     direction = "left" if processor.tokenizer.settings.truncate_left else "right"
 
     async def rerank(request: RerankRequest) -> Response:
-        """The texts, the most relevant first. Scores run from 0 to 1."""
+        """Rank the texts by relevance to the query, the most relevant first. Scores run from 0 to 1."""
         if (request.texts is None) == (request.documents is None):
             raise OnnxpressError("Give either `documents` or `texts`.")
         if request.truncation_direction and request.truncation_direction.lower() != direction:
@@ -81,7 +81,7 @@ def _text(document: str | dict[str, str], fields: Sequence[str]) -> str:
 
 
 class _Pairs(Sequence[object]):
-    """Cuts each document only as the model's thread reads it, so that the event loop never tokenizes."""
+    """Lazy (query, document) pairs. The model's thread truncates each one, so the event loop never tokenizes."""
 
     def __init__(self, query: str, texts: Sequence[str], most_tokens: int | None, processor: TextProcessor) -> None:
         self._query, self._texts, self._most_tokens, self._tokenizer = query, texts, most_tokens, processor.tokenizer

@@ -1,4 +1,4 @@
-"""OpenAI's /v1/audio/transcriptions."""
+"""OpenAI's /v1/audio/transcriptions route."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def routes(pool: Pool, name: str) -> APIRouter:
     async def transcriptions(
         request: Annotated[TranscriptionRequest, Form(media_type="multipart/form-data")],
     ) -> Response:
-        """A segment is one chunk of the recording, which ends at a pause."""
+        """Transcribe a recording. Each segment is one chunk of the recording, which ends at a pause."""
         if request.prompt or request.stream:
             raise OnnxpressError("`prompt` and `stream` are not supported. Leave them out.")
         # Clients name the language as a matter of course, also to a model that has only one.

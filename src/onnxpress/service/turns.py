@@ -12,14 +12,14 @@ from onnxpress.runtime.tensors import Engine, Tensors, TensorType
 
 
 class Turn:
-    """A lock that goes to its waiters in the order of their places in a queue."""
+    """A first-in, first-out lock whose holder can pass it on and rejoin the queue."""
 
     def __init__(self) -> None:
         self._queue: collections.deque[object] = collections.deque()  # the place at its head has the turn
         self._changed = threading.Condition()
 
     def reserve(self) -> object:
-        """A place for a thread that may not have started yet."""
+        """Reserve a place in the queue, for a thread that may not have started yet."""
         with self._changed:
             self._queue.append(place := object())
         return place
@@ -36,7 +36,7 @@ class Turn:
                 self._changed.notify_all()
 
     def pass_on(self) -> None:
-        """Go to the back of the queue, and return with the turn again."""
+        """Go to the back of the queue, and block until it is this thread's turn again."""
         with self._changed:
             place = self._queue[0]
             self._queue.rotate(-1)
@@ -45,7 +45,7 @@ class Turn:
 
 
 class Pauses(threading.local):
-    """What the current thread does before each call of the model. It may wait there, or raise to give its work up."""
+    """A per-thread hook that runs before each model call. It may block, or raise to abandon the work."""
 
     before_call: Callable[[], None] = staticmethod(lambda: None)
 

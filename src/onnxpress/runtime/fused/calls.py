@@ -1,4 +1,4 @@
-"""A call of a kernel: its arguments as Python holds them, and as the kernel gets them when it is compiled."""
+"""Describe a kernel call's arguments, and turn them into symbolic values to compile the kernel."""
 
 from __future__ import annotations
 
@@ -24,10 +24,10 @@ _COMPILED_IN = (bool, Formula, Heads)  # any other argument is passed when the k
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """Room for a value's rows. The schedule decides where."""
+    """Storage for one intermediate matrix. The schedule assigns its location."""
 
     rows_each: int
-    columns: int  # floats, with all that a kernel writes beyond the value's width
+    columns: int  # in floats, including the padding that a kernel writes beyond the value's width
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,11 @@ class Bias:
 
 @dataclass(frozen=True)
 class Given:
-    """An array, or a number if `dtype` is empty, that differs from job to job."""
+    """A kernel argument that is known only at run time: an array, or a number if `dtype` is empty."""
 
     what: Job | Pick | Bias  # a bias takes two words of the job: its address, and its number of heads
     dtype: str
-    bytes_each: int = 0  # for each row before the band
+    bytes_each: int = 0  # how far the pointer advances for each row before the band
 
 
 @dataclass(frozen=True, eq=False)

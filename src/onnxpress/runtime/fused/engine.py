@@ -1,4 +1,4 @@
-"""One of a bundle's ONNX files, run as programs of fused kernels with small graphs around them."""
+"""Run one of a bundle's ONNX files as programs of fused kernels, with small ONNX Runtime graphs around them."""
 
 from __future__ import annotations
 
@@ -50,9 +50,9 @@ class FusedEngine:
             raise OnnxpressError(
                 f"{path} is damaged ({first_line(error)}). Copy or build the bundle again, or use --engine onnxruntime."
             ) from error
-        self.inputs: Mapping[str, TensorType] = first.inputs  # the first graph declares all, and so checks them
+        self.inputs: Mapping[str, TensorType] = first.inputs  # the first graph declares and validates every input
         self._outputs, self._instructions = fused.outputs, instructions
-        # Helpers wake while a light first graph runs. Beside a heavy one they would take cores from ONNX Runtime.
+        # Wake helper threads while a light first graph runs. Beside a heavy one they would compete with ONNX Runtime.
         self._early_threads = threads if getattr(fused.parts[0], "is_light", False) else 1
 
     def __call__(self, feed: Tensors) -> Tensors:

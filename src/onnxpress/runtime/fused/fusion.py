@@ -1,4 +1,4 @@
-"""From a program's operations to kernel calls. Elementwise operators join the call that makes their input."""
+"""Lower a program's operations to kernel calls, fusing elementwise operators into the call that makes their input."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from onnxpress.runtime.fused.sizes import MOST_WIDTH, Size, inputs_of, sizes_of
 from onnxpress.runtime.fused.weights import Weights
 from onnxpress.runtime.tensors import Array
 
-_MOST_OPERATORS = 8  # in a formula, which a linear kernel repeats for each register of its tile
+_MOST_OPERATORS = 8  # per formula; a linear kernel repeats the formula's code for each register of its tile
 _RESULT = "the kernel's result"
 Term = Any  # `_RESULT`, `Rows`, a vector of constants, or a tuple of an operator's name and its terms
 
@@ -38,11 +38,11 @@ class Fused:
 
 @dataclass(frozen=True)
 class _Open:
-    """A value whose call is not made yet, so that its one reader may still join it."""
+    """A value whose kernel call is not emitted yet, so that its only consumer can still be fused into the call."""
 
     term: Term
     kernel: Callable[..., None] | None = None  # None if the term reads only matrices and constants
-    arguments: tuple[Any, ...] = ()  # those after the formula's
+    arguments: tuple[Any, ...] = ()  # the kernel's arguments after the formula, the output and the operands
     operators: int = 0
     spills: bool = False  # it writes up to a panel beyond its padded width
 
@@ -74,7 +74,7 @@ class _Fusion:
             self.rows(number)
 
     def rows(self, number: int) -> Rows:
-        """The value in memory. If its call is still open, it is made now."""
+        """Return the buffer rows that hold a value, first emitting its kernel call if that is still pending."""
         value, size = self._values[number], self._sizes[number]
         if isinstance(value, _Open):
             formula, operands, result = _formula(value.term, value.kernel is not None)
@@ -164,7 +164,7 @@ def _new_rows(size: Size, spills: bool = False) -> Rows:
 
 
 def _formula(term: Term, has_result: bool) -> tuple[Formula, tuple[Rows | Array, ...], Term]:
-    """The formula, its operands, and what stands for the kernel's result. Without a kernel, that is a matrix."""
+    """Flatten a term into (formula, operands, term 0). Term 0 is the kernel's result, or else the first matrix."""
 
     def leaves(term: Term) -> list[Term]:
         return [leaf for part in term[1:] for leaf in leaves(part)] if isinstance(term, tuple) else [term]

@@ -1,4 +1,4 @@
-"""All memory that a kernel reads or writes comes from here."""
+"""Aligned and padded allocation, for all memory that a kernel reads or writes."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ LINE_BYTES = 64
 
 
 def allocate(size: int) -> Array:
-    """Bytes that start on a cache line. NumPy asks for huge pages for a large array."""
+    """Return zeroed bytes aligned to a cache line. NumPy asks for huge pages for a large array."""
     spare = np.empty(size + LINE_BYTES, np.uint8)
     start = -address(spare) % LINE_BYTES
     spare.fill(0)
@@ -26,7 +26,7 @@ def zeros(shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
 
 
 def for_kernel(values: Array, dtype: npt.DTypeLike) -> Array:
-    """A flat copy with zeros after it, since a kernel reads whole vectors and panels."""
+    """Return a flat copy padded with zeros, since a kernel reads whole vectors and panels."""
     copy = zeros((in_panels(values.size) + MOST_PANEL,), dtype)
     copy[: values.size] = values.reshape(-1)
     return copy

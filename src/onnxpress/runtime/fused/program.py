@@ -1,7 +1,7 @@
 """A model for the fused engine, as the plain data that a bundle stores.
 
-A program is a list of operations on matrices, each of which names earlier ones by their numbers. It names no address
-and no buffer, only sizes, which `sizes.py` holds to each other.
+A program is a list of operations on matrices, each of which refers to earlier ones by index. It holds no addresses
+or buffers, only sizes, which `sizes.py` checks for consistency.
 """
 
 from __future__ import annotations
@@ -15,13 +15,13 @@ from dataclasses import dataclass
 from typing import Any
 
 SUFFIX = ".fused"  # takes the place of ".onnx", so that no other tool takes these files for a model
-TOKENS = 0  # as `rows_each`: one row for each token, and not a fixed number of rows for each sequence
-BATCH, REST = "batch", "rest"  # lengths in a port's shape
+TOKENS = 0  # `rows_each` is a value's rows per sequence; this special value means one row per token
+BATCH, REST = "batch", "rest"  # symbolic dimensions of an output's shape: the batch size, and NumPy's -1
 
 
 @dataclass(frozen=True)
 class Tensor:
-    """Little-endian numbers in one of the model's ONNX files or, if they are few, in `base64`."""
+    """A little-endian tensor, stored at `offset` in one of the model's ONNX files or, if small, inline in `base64`."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -36,7 +36,7 @@ class Input:
     width: int
     rows_each: int
     is_batch_second: bool  # the rows go by position first, as in nn.MultiheadAttention
-    is_shared: bool  # it has the rows of one sequence, which stand for those of each
+    is_shared: bool  # the array has the rows of one sequence, and is broadcast over the batch
 
 
 @dataclass(frozen=True)
@@ -61,10 +61,10 @@ class Slice:
 
 @dataclass(frozen=True)
 class Linear:
-    """`x @ (weights * scales)`. If the weights are narrower than `x`, they multiply each block of it in turn."""
+    """Computes `x @ (weights * scales)`. Weights narrower than `x` multiply each block of its columns in turn."""
 
     x: int
-    weights: Tensor  # [inputs, outputs]; or [outputs, blocks, inputs of a block], in uint8 about 128
+    weights: Tensor  # [inputs, outputs]; or [outputs, blocks, inputs of a block], in uint8 with zero point 128
     scales: Tensor | None  # one for all, for each output, or for each block of each output
     is_transposed: bool  # the weights are [outputs, inputs]
     is_integer: bool  # `x` is quantized too
@@ -72,7 +72,7 @@ class Linear:
 
 @dataclass(frozen=True)
 class Norm:
-    """Of each `size` columns, without gain or bias."""
+    """Layer norm (RMS norm unless `is_centred`) over each group of `size` columns, without gain or bias."""
 
     x: int
     size: int
@@ -89,7 +89,7 @@ class Rotary:
 
 @dataclass(frozen=True)
 class Pick:
-    """Some tokens of each sequence: those at fixed `positions`, or those whose rows the array `name` gives."""
+    """Gathers tokens from each sequence: those at fixed `positions`, or the rows listed in the array `name`."""
 
     x: int
     rows_each: int
@@ -122,11 +122,11 @@ class Output:
 
 @dataclass(frozen=True)
 class Tokens:
-    """The names of the arrays that say which tokens there are. An empty name means that there is no such array."""
+    """The names of the arrays that describe a batch's tokens and padding. A name is empty if its array is absent."""
 
-    kept: str  # if they are packed, bool [batch, length]: those that have a row. If not, int64 [2]: batch and length.
+    kept: str  # if packed, a bool [batch, length] mask of the tokens that have a row; else int64 [batch size, length]
     is_packed: bool  # padding has no rows
-    real: str  # bool [batch, length]: those that are keys, if not all are
+    real: str  # a bool [batch, length] mask of the tokens that can be attended to, if not all can
     # Where sequences share a prefix, only its first copy has rows:
     distinct: str  # for each row, its token's number among the kept ones
     stand_ins: str  # for each kept token, its row
@@ -141,7 +141,7 @@ class Program:
 
 @dataclass(frozen=True)
 class Graph:
-    """A part that ONNX Runtime runs."""
+    """A part of a fused model that ONNX Runtime runs."""
 
     file: str
     is_light: bool  # it multiplies by no weights, so waking a thread would take longer than it saves
@@ -149,7 +149,7 @@ class Graph:
 
 @dataclass(frozen=True)
 class FusedModel:
-    """Each part reads the model's inputs and the outputs of the parts before it."""
+    """Graphs and programs that run in order. Each reads the model's inputs and the outputs of the parts before it."""
 
     parts: tuple[Graph | Program, ...]
     outputs: tuple[str, ...]
@@ -163,7 +163,7 @@ def to_json(model: FusedModel) -> str:
 
 
 def from_json(content: bytes) -> FusedModel:
-    """Raises ValueError unless each field has the type that is declared here."""
+    """Parse a fused model. Raises ValueError unless each field has the type that is declared in this module."""
     model: FusedModel = _typed(json.loads(content), FusedModel)
     return model
 

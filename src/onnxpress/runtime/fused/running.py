@@ -1,4 +1,4 @@
-"""Run one program on the arrays of one call."""
+"""Run a fused program: copy its inputs into a workspace, run the kernels, and copy out the results."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ from onnxpress.runtime.tensors import Array, Tensors
 
 _GROUP_TOKENS = 128  # for each thread
 _BAND_ROWS = 144
-_FEW_WEIGHTS = 1 << 20  # bytes; a short input is through so few before another thread has woken
+_FEW_WEIGHTS = 1 << 20  # bytes; with fewer, a short input finishes before another thread can wake
 _KEPT_BYTES = 1 << 25  # a larger workspace is freed after its call
 _REMEMBERED_LENGTHS = 1024
 
 
 @dataclass(frozen=True)
 class _Workspace:
-    """The memory of one call at a time."""
+    """Reusable scratch memory, which serves one call at a time."""
 
     matrix: Array
     bands: Array  # a row for each thread
@@ -39,7 +39,7 @@ class _Workspace:
 
 
 class RunningProgram:
-    """It may be called from several threads at once. ValueError means that the program or its input is not valid."""
+    """A compiled, thread-safe program. It raises ValueError if the program or its input is invalid."""
 
     def __init__(self, program: p.Program, weights: Weights, instructions: InstructionSet, threads: int) -> None:
         self._tokens, self._instructions, self._threads = program.tokens, instructions, threads
@@ -81,7 +81,7 @@ class RunningProgram:
         }
 
     def _spoil(self, groups: list[Group], is_bad: Array, rows_each: int, outputs: list[Array]) -> None:
-        """Rounding turns NaN and infinity into plausible numbers, so a sequence that holds one is given NaN."""
+        """Give NaN outputs to sequences with non-finite inputs, since quantization would hide those values."""
         lengths = np.concatenate([group.spans[:, 1] for group in groups])
         sequences = np.arange(len(lengths))
         bad = np.isin(sequences, sequences.repeat(rows_each or lengths)[is_bad])
@@ -89,7 +89,7 @@ class RunningProgram:
             array[bad.repeat(each or lengths)] = np.nan
 
     def _groups(self, values: Tensors) -> list[Group]:
-        """Working them out takes a tenth of a short text's time, and lone texts come in few lengths."""
+        """Split the batch into groups. They are cached for single texts, where this takes a tenth of a short call."""
         tokens, kept = self._tokens, values[self._tokens.kept]
         is_lone = kept.shape == (1, kept.size) and kept.size <= _REMEMBERED_LENGTHS and not tokens.distinct
         key = (kept.tobytes(), values[tokens.real or tokens.kept].tobytes()) if is_lone else ()

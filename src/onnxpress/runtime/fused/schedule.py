@@ -1,7 +1,7 @@
-"""Where each value lies and when each call is made, as the tables that the driver reads.
+"""Plan a program's memory and call order, as the tables that the native driver reads.
 
-Rows go through a stage in bands that fit the processor's cache. A value that only its own stage reads is some columns
-of a thread's band matrix. Any other is some columns of the group matrix, which has a row for each token.
+A stage is a run of calls that rows go through in cache-sized bands. A value that only its own stage reads gets columns
+of a per-thread band matrix. Any other value gets columns of the shared group matrix, which has a row for each token.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ class Schedule:
         self._columns = band | group
         self.most_rows_each = max((buffer.rows_each for buffer in lives), default=0)
         self.heads = {item for call in fused.calls for item in call.arguments if isinstance(item, Heads)}
-        self.given: dict[Pick | Bias, int] = {}  # the word of a job that holds each
+        self.given: dict[Pick | Bias, int] = {}  # the index of the job word that holds each run-time argument
         words, records = list[int](), list[tuple[int, ...]]()
         for calls in stages:
             is_attention = calls[0].kernel is attend
@@ -53,7 +53,7 @@ class Schedule:
         return slice(start, start + rows.width)
 
     def _words(self, item: object) -> Iterator[tuple[int, int, int]]:
-        """Its words, each as (base, offset, advance). The kernel gets `job[base] + offset + advance * row`."""
+        """Encode an argument as (base, offset, advance) words. The kernel gets `job[base] + offset + advance * row`."""
         if isinstance(item, Rows):
             base, width = (Job.BAND, self.band_width) if item.buffer in self._in_band else (Job.GROUP, self.group_width)
             yield base, 4 * self.columns(item).start, 4 * width * (base is Job.GROUP and not item.is_whole)
@@ -73,7 +73,7 @@ def _stage_key(call: KernelCall) -> object:
 
 
 def _lives(fused: Fused, stages: Sequence[Sequence[KernelCall]]) -> tuple[dict[Buffer, Life], set[Buffer]]:
-    """Each buffer's life, and those that no other stage reads."""
+    """Return each buffer's live range, and the set of buffers that only their own stage uses."""
     lives = {rows.buffer: (-1, -1) for _, rows in fused.inputs}
     in_band, number = set[Buffer](), 0
     for calls in stages:
@@ -93,7 +93,7 @@ def _lives(fused: Fused, stages: Sequence[Sequence[KernelCall]]) -> tuple[dict[B
 
 
 def _placed(lives: Mapping[Buffer, Life]) -> tuple[dict[Buffer, int], int]:
-    """Each buffer's first column, which is the lowest that is free, and the matrix's width."""
+    """Allocate columns to the buffers by first fit. Returns each buffer's first column, and the matrix's width."""
     columns, alive = dict[Buffer, int](), list[Buffer]()
     for buffer, (first, _) in lives.items():
         alive, column = sorted((other for other in alive if lives[other][1] >= first), key=columns.__getitem__), 0

@@ -1,6 +1,6 @@
-"""Which rows belong to which sequence, and the groups of sequences that go through a program together.
+"""Map rows to sequences, and split a batch into groups of sequences that go through a program together.
 
-Everything that a kernel indexes by is made here, from masks or from numbers that are held to their range first.
+Every index that a kernel uses is made here, from masks or from numbers that are bounds-checked first.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from onnxpress.runtime.tensors import Array, Tensors
 
 @dataclass(frozen=True)
 class Group:
-    """Its arrays count rows from its own first one. See `kernels.attention.attend`."""
+    """Consecutive sequences that run together. Row indices are local to the group; see `kernels.attention.attend`."""
 
     sequences: range
     tokens: range
@@ -31,7 +31,7 @@ class Group:
     positions: Array
 
     def rows(self, rows_each: int) -> range:
-        """Its rows in a value of the whole batch."""
+        """Return this group's rows in a matrix of the whole batch."""
         return range(self.sequences.start * rows_each, self.sequences.stop * rows_each) if rows_each else self.tokens
 
     @functools.cached_property
@@ -54,7 +54,7 @@ class Group:
         return rows
 
     def bias(self, whole: Array, rows_each: int) -> Array:
-        """`whole` has four axes that broadcast to [batch, heads, queries, length]."""
+        """Lay out this group's attention bias for the kernel. `whole` broadcasts to [batch, heads, queries, length]."""
         require(whole.ndim == 4 and whole.size > 0, "a bias does not have four axes")
         parts = []
         for sequence, (first, count, first_key, keys) in zip(self.sequences, self.spans.tolist(), strict=True):
@@ -67,12 +67,12 @@ class Group:
 
 
 def _at(array: Array, positions: Array, axis: int) -> Array:
-    is_start = np.array_equal(positions, np.arange(len(positions)))  # as it is without holes, and needs no copy
+    is_start = np.array_equal(positions, np.arange(len(positions)))  # a mask without holes needs no copy
     return array[(slice(None),) * axis + (slice(len(positions)),)] if is_start else array.take(positions, axis)
 
 
 def groups_of(tokens: p.Tokens, values: Tensors, most_tokens: int) -> list[Group]:
-    """Each has about `most_tokens` tokens or fewer, unless its sequences cannot be parted."""
+    """Split a batch into groups of about `most_tokens` tokens or fewer. A batch with shared prefixes stays whole."""
     if tokens.is_packed:
         kept = np.asarray(values[tokens.kept], bool)
     else:
@@ -81,9 +81,9 @@ def groups_of(tokens: p.Tokens, values: Tensors, most_tokens: int) -> list[Group
         kept = np.ones((batch, length), bool)
     real = np.broadcast_to(np.asarray(values[tokens.real], bool), kept.shape) if tokens.real else kept
     require(kept.ndim == 2 and 0 < kept.size < MOST_REACH, "it has no tokens")
-    if tokens.is_packed:  # the tokens that are kept only to be read come before a sequence's keys
+    if tokens.is_packed:  # padding that is kept only for its outputs comes before a sequence's keys
         sequences, is_key, positions = np.nonzero(np.stack([kept & ~real, kept & real], 1))
-    else:  # a sequence that hides every key sees them all, as under a mask that is added to its scores
+    else:  # a fully masked sequence attends to every key, as it would under an additive mask
         (sequences, positions), is_key = np.nonzero(kept), (real | ~real.any(1, keepdims=True)).reshape(-1)
     key_rows = np.flatnonzero(is_key)
     key_starts = np.searchsorted(sequences[key_rows], np.arange(len(kept) + 1))

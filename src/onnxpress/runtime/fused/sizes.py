@@ -1,4 +1,4 @@
-"""The size of each of a program's values. A bundle is untrusted, and this is where its program is held to itself."""
+"""Infer and validate the shape of each value in a program. A bundle is untrusted, and the kernels check nothing."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from onnxpress.runtime.fused.kernels.instruction_sets import MOST_PANEL
 
 MOST_WIDTH, MOST_HEAD_SIZE, MOST_ROWS_EACH, MOST_REACH = 1 << 18, 512, 1 << 14, 1 << 29
 _MOST_OPERATIONS = 20_000
-_MOST_DEPTH = 1 << 16  # of an integer product, whose sums must fit in an int32
-CONSTANT = -1  # as `rows_each`
+_MOST_DEPTH = 1 << 16  # the reduction length of an integer matmul, whose sums must fit in an int32
+CONSTANT = -1  # the `rows_each` of a constant
 
 
 class Size(NamedTuple):
@@ -22,7 +22,7 @@ class Size(NamedTuple):
 
 
 def sizes_of(program: p.Program) -> list[Size]:
-    """Raises ValueError for a program that the kernels could not safely run."""
+    """Return each operation's output size. Raises ValueError for a program that the kernels could not safely run."""
     require(len(program.operations) <= _MOST_OPERATIONS, "it has too many operations")
     sizes: list[Size] = []
     for operation in program.operations:
@@ -56,7 +56,7 @@ def inputs_of(operation: p.Operation) -> tuple[int, ...]:
 
 
 def depth_and_width(linear: p.Linear, x: Size) -> tuple[int, int]:
-    """Of its weights, without the padding of their last block."""
+    """Return the input and output sizes of a layer's weights, without the padding of their last block."""
     shape = linear.weights.shape
     if len(shape) == 3:
         return x.width, shape[0]

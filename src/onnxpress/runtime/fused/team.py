@@ -1,4 +1,4 @@
-"""The threads that help a caller with its job. All models of a process share them."""
+"""The fused engine's pool of helper threads, which all models of a process share."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ from onnxpress.runtime.fused.kernels.driver import Job, drive
 from onnxpress.runtime.fused.kernels.instruction_sets import InstructionSet
 from onnxpress.runtime.fused.kernels.phases import Board, assist, lead
 
-_Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # Python's lock is released while one runs
+_Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # ctypes releases the GIL during the call
 
 
 def usual_threads() -> int:
-    """One for each physical core that this process may use, as in ONNX Runtime."""
+    """Return the default thread count: one per physical core that this process may use, as in ONNX Runtime."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
@@ -35,7 +35,7 @@ def team(instructions: InstructionSet) -> Team:
 
 @functools.cache
 def _team(process: int, instructions: InstructionSet) -> Team:
-    """A forked child has none of its parent's threads, and so gets a team of its own."""
+    """Cache the team by process id, since a forked child has none of its parent's threads."""
     return Team(instructions)
 
 
@@ -52,7 +52,7 @@ class Team:
         self._helpers: list[threading.Thread] = []
 
     def rouse(self, threads: int) -> None:
-        """Have helpers watch for a job of so many threads."""
+        """Start or wake `threads - 1` helper threads, so that they poll for the next job."""
         while len(self._helpers) < threads - 1:
             helper = threading.Thread(target=self._help, name="onnxpress", daemon=True)
             try:
@@ -64,7 +64,7 @@ class Team:
             self._calls.put(None)
 
     def run(self, job: Any) -> None:
-        """When this returns, no thread reads the job any more."""
+        """Run a job to completion. When this returns, no thread reads the job's memory."""
         job[Job.BOARD] = board = ctypes.addressof(self._board)
         if job[Job.PARTS] == 1:
             self._drive(job)

@@ -17,9 +17,9 @@ from onnxpress.runtime.fused.sizes import Size, depth_and_width, require
 from onnxpress.runtime.tensors import Array
 
 _DTYPES = {"int8": "i1", "uint8": "u1", "float16": "<f2", "float32": "<f4"}
-_MOST_GROWTH, _FREE_BYTES = 8, 1 << 26  # packed weights may take so many times their files' bytes, and so many more
+_MOST_GROWTH, _FREE_BYTES = 8, 1 << 26  # packed weights may take this multiple of their files' size, plus this slack
 _LARGE_LAYER = 1 << 16  # weights
-_FINE_LENGTH = 0.98 * 2**31 / FINE_LENGTH  # of a column in int16. Times that of a row, it bounds their product.
+_FINE_LENGTH = 0.98 * 2**31 / FINE_LENGTH  # the largest L2 norm of an int16 column whose dot products fit an int32
 _BAND_BYTES = 1 << 20  # read at a time
 
 
@@ -31,7 +31,7 @@ class Packed:
 
 
 class Weights:
-    """Raises ValueError for a tensor that does not lie where the program says."""
+    """Reads and packs a program's weights. Raises ValueError for a tensor that is not where the program says."""
 
     def __init__(self, files: Mapping[str, Path]) -> None:
         self._files = files
@@ -50,7 +50,7 @@ class Weights:
         return values.reshape(stop - first, *others)
 
     def pack(self, layers: Sequence[tuple[p.Linear, Size]], panel: int) -> list[Packed]:
-        """In one block of memory and in their order, so that the end of a layer prefetches the next one."""
+        """Pack the layers' weights into one contiguous block, in order, so that each layer prefetches the next."""
         keys = [
             (linear.weights, linear.scales, linear.is_transposed, linear.is_integer, x.width) for linear, x in layers
         ]
@@ -103,13 +103,13 @@ class Weights:
 
 
 def _element(linear: p.Linear, x: Size) -> np.dtype[np.generic]:
-    """In int16 a large layer takes half the time and memory of floats, and errs some 30 dB less than in int8."""
+    """Choose the packed type. In int16 a large float layer takes half the time and memory, and beats int8 by 30 dB."""
     depth, width = depth_and_width(linear, x)
     is_large = depth == x.width and depth * width >= _LARGE_LAYER
     return np.dtype(np.int8 if linear.is_integer else np.int16 if is_large else np.float32)
 
 
 def _panels_shape(linear: p.Linear, x: Size, panel: int) -> tuple[int, int, int]:
-    """In groups of 32 bits."""
+    """Return the packed weights' shape, (panels, steps, columns), in 32-bit words."""
     depth, width = depth_and_width(linear, x)
     return -(-width * (x.width // depth) // panel), -(-depth * _element(linear, x).itemsize // 4), panel

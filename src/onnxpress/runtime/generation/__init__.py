@@ -1,1 +1,1 @@
-"""Models that write text, a token at a time."""
+"""Autoregressive generation: the decoder loop, sampling, beam search and stopping rules."""

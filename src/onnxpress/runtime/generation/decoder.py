@@ -1,4 +1,4 @@
-"""Run a decoder's file, and its encoder's if it has one, with the cache passed from each call to the next."""
+"""Run a decoder, and its encoder if it has one, passing the key/value cache from each step to the next."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ COMPARED_POSITIONS = 6
 
 
 class Chosen(NamedTuple):
-    """The next step's batch."""
+    """The tokens chosen for the next decoding step."""
 
     tokens: Array  # [batch]
     rows: Array | None = None  # [batch]: the row of the last step that each continues, if the rows have changed
@@ -31,16 +31,16 @@ Steps = collections.abc.Generator[Array, Chosen, None]
 @runtime_checkable
 class Generator(Protocol):
     def __call__(self, feed: Tensors) -> Tensors:
-        """The `compared_logits` of tokens that are all given."""
+        """Return the `compared_logits` of the tokens in `feed`, by teacher forcing."""
         ...
 
     def steps(self, feed: Tensors) -> Steps:
-        """Go on from the tokens in `feed`, which are padded on the left."""
+        """Start generating from the left-padded prompts in `feed`."""
         ...
 
 
 def compared_logits(logits: Array, feed: Tensors) -> Tensors:
-    """Those of the last positions, less their mean, which a softmax ignores. Zero at padded positions."""
+    """Return the last positions' logits, centred since softmax ignores their mean, and zero at padded positions."""
     last = logits[:, -COMPARED_POSITIONS:]
     centred = last - last.mean(-1, keepdims=True)
     if names.DECODER_IDS not in feed:
@@ -59,7 +59,7 @@ class Decoder:
         self._ids = "input_ids" if encode is None else names.DECODER_IDS
 
     def __call__(self, feed: Tensors) -> Tensors:
-        """The logits at the last few positions: the first half from one call, and the rest from a step each."""
+        """Return the last few positions' logits. The later half come from single steps, which exercises the cache."""
         ids, has_cache = feed[self._ids], any(name.startswith(names.PAST) for name in self._inputs)
         stepped = min(COMPARED_POSITIONS // 2, ids.shape[1] - 1) if has_cache else 0
         start, state, logits = ids.shape[1] - stepped, self._first_state(feed), []
@@ -79,7 +79,7 @@ class Decoder:
             tokens, rows = yield self._advance(state, new, kept=1)[:, -1]
             new = tokens[:, None]
             if rows is not None:
-                # The beams of one prompt share the encoder's arrays, so those stay as they are while beams only swap.
+                # A prompt's beams have the same encoder arrays, so reordering beams within a prompt need not copy them.
                 swaps = np.array_equal(prompts[rows], prompts)
                 moved = [name for name in state if _has_rows(name) and not (swaps and "encoder" in name)]
                 state, prompts = state | {name: state[name][rows] for name in moved}, prompts[rows]
@@ -94,10 +94,10 @@ class Decoder:
         return state
 
     def _advance(self, state: dict[str, Array], new_ids: Array, kept: int) -> Array:
-        """The logits of the last `kept` of `new_ids`. `state` takes in their keys and values."""
+        """Run the decoder on `new_ids`, update the cache in `state`, and return the last `kept` positions' logits."""
         outputs = self._run({**state, "input_ids": new_ids, names.LOGITS_TO_KEEP: np.array(kept)})
         for name, present in outputs.items():
-            # Only the first call works out the encoder's.
+            # Only the first call computes the cross-attention keys and values.
             if name.startswith(names.PRESENT) and not (".encoder." in name and state[names.USE_CACHE][0]):
                 state[names.PAST + name.removeprefix(names.PRESENT)] = present
         state[names.USE_CACHE] = np.array([True])
@@ -109,7 +109,7 @@ def _has_rows(name: str) -> bool:
 
 
 def with_empty_cache(feed: Tensors, inputs: Mapping[str, TensorType]) -> dict[str, Array]:
-    """`feed` as a first call takes it."""
+    """Return `feed` with the empty cache inputs that a decoder's first call needs."""
     batch = len(feed.get(names.DECODER_IDS, feed.get("input_ids", ())))
     caches = {
         name: np.zeros([batch, *(dim if isinstance(dim, int) else 0 for dim in spec.shape[1:])], spec.dtype)

@@ -11,7 +11,7 @@ from onnxpress.runtime.generation.decoder import Chosen, Steps
 from onnxpress.runtime.generation.rules import Beams, Rules
 from onnxpress.runtime.tensors import Array
 
-Extension = tuple[int, int]  # a row that goes on, numbered among its search's own rows, and its next token
+Extension = tuple[int, int]  # the row to continue, as an index among its search's rows, and its next token
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Request:
 
 
 class _OnePath:
-    """Takes the likeliest token at each step, or draws one."""
+    """Greedy decoding or sampling, for one prompt."""
 
     def __init__(self, request: Request) -> None:
         self._request, self._random, self.best = request, _random(request.seed), Generated()
@@ -86,12 +86,12 @@ class _BeamSearch:
 
     def _log_probabilities(self, logits: Array, tokens: list[int]) -> Array:
         rules, scores = self._request.rules, self._request.scores(log_softmax(logits), tokens)
-        if rules.sampling:  # a beam keeps one token more than could end it, so that it can go on
+        if rules.sampling:  # keep more tokens than there are end tokens, so that the beam can continue
             scores = rules.sampling.filtered(scores, fewest=max(len(rules.ends), 1) + 1)
         return log_softmax(scores) if self._beams.renormalizes else scores
 
     def _candidates(self, totals: Array) -> list[Extension]:
-        """The best first, and enough that all the beams can go on even if each end token is among them."""
+        """Return the top (beam, token) pairs, best first, with spares in case every end token is among them."""
         flat, rules = totals.ravel(), self._request.rules
         count = min(max(2, 1 + len(rules.ends)) * self._beams.width, flat.size)
         # The largest values after adding Gumbel noise are a sample without replacement.
@@ -113,7 +113,7 @@ class _BeamSearch:
 
 
 def generate(steps: Steps, requests: Sequence[Request]) -> Iterator[list[Generated]]:
-    """What each request has generated, after each step. A request leaves the batch when it has finished."""
+    """Yield every request's tokens so far after each step. A finished request leaves the batch."""
     searches = [_BeamSearch(item, item.rules.beams) if item.rules.beams else _OnePath(item) for item in requests]
     logits, active = next(steps), [(search, 1) for search in searches]
     while True:
@@ -138,5 +138,5 @@ def log_softmax(logits: Array) -> Array:
 
 
 def _random(seed: int | None) -> np.random.Generator:
-    """Each request has its own random numbers, so that its text does not depend on its batch."""
+    """Make a random generator for one request, so that its text does not depend on its batch."""
     return np.random.default_rng(None if seed is None else seed % 2**64)

@@ -1,11 +1,11 @@
-"""What a decoder's files, inputs and outputs are called. Transformers.js and Optimum go by these names."""
+"""The names of a decoder's files, inputs and outputs, as Transformers.js and Optimum expect them."""
 
 from __future__ import annotations
 
 from pathlib import Path
 
 PAST, PRESENT = "past_key_values.", "present."
-LOGITS_TO_KEEP = "num_logits_to_keep"  # of the last positions; 0 is all
+LOGITS_TO_KEEP = "num_logits_to_keep"  # how many of the last positions get logits; 0 means all
 USE_CACHE = "use_cache_branch"  # whether the encoder's keys and values are in the cache yet
 PAST_LENGTH, TOTAL_LENGTH = "past_sequence_length", "total_sequence_length"
 
@@ -16,5 +16,5 @@ DECODER_FILE, ENCODER_FILE = "decoder_model_merged", "encoder_model"
 
 
 def encoder_beside(path: Path) -> Path | None:
-    """The encoder's file, if `path` is the decoder of an encoder-decoder model."""
+    """Return the encoder's file if `path` is the decoder of an encoder-decoder model, and otherwise None."""
     return path.with_name(path.name.replace(DECODER_FILE, ENCODER_FILE)) if path.name.startswith(DECODER_FILE) else None

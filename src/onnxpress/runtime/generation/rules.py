@@ -36,7 +36,7 @@ class Beams:
 
 @dataclass(frozen=True)
 class Rules:
-    """Each field does what Transformers' `generate` does with the setting that it is read from."""
+    """The parsed generation_config.json. Each field acts as its setting does in Transformers' `generate`."""
 
     start: int | None  # the first token of an encoder-decoder model's decoder
     ends: Ids
@@ -81,7 +81,7 @@ class Rules:
         )
 
     def most_steps(self, prompt_length: int) -> int | None:
-        """How many tokens may follow a prompt, the opening included. None if the rules name no length."""
+        """Return how many tokens may follow a prompt, forced opening tokens included, or None if no limit is set."""
         if self.max_new_tokens is not None:
             return self.prompt_steps + self.max_new_tokens
         if self.max_length is None:
@@ -90,7 +90,7 @@ class Rules:
         return self.prompt_steps + self.max_length if self.prompt_steps else self.max_length - prompt_length
 
     def applied(self, scores: Array, seen: Sequence[int], step: int, is_last: bool) -> Array:
-        """One row's logits or log probabilities, with penalties, and minus infinity for the tokens that are banned."""
+        """Return one row's logits or log probabilities with penalties applied and banned tokens at minus infinity."""
         allowed = self.opening[step] if step < len(self.opening) else ()
         if allowed := self.closing if is_last and self.closing else allowed:
             forced = np.full_like(scores, -np.inf)
@@ -118,7 +118,7 @@ class Rules:
 
 
 def _speech_opening(config: Mapping[str, Any]) -> list[Ids]:
-    """Whisper first names the spoken language, and is then told its task and to give no timestamps."""
+    """Return the tokens allowed at each of Whisper's first steps: the language, the task, and no-timestamps."""
     languages, language, task = config.get("lang_to_id") or {}, config.get("language"), config.get("task")
     forced = [token for _, token in config.get("forced_decoder_ids") or ()]
     if (known := language_tokens(config)) and (language or task or not forced):
@@ -134,13 +134,13 @@ def _ids(stated: int | list[int] | None) -> Ids:
 
 
 def language_tokens(config: Mapping[str, Any]) -> dict[str, int]:
-    """The token for each language code that a speech model can be told. There are none if it knows one language."""
+    """Map a speech model's language codes to their token ids. The result is empty for a monolingual model."""
     tokens = config.get("lang_to_id") if config.get("is_multilingual", True) else None
     return {token.strip("<|>"): id for token, id in (tokens or {}).items()}
 
 
 def with_language(config: Mapping[str, Any], language: str, codes: Mapping[str, str]) -> dict[str, Any]:
-    """`config` set to `language`, which is a code or one of the English names in `codes`."""
+    """Return `config` with its language set. `language` is a code, or one of the English names in `codes`."""
     if not (known := language_tokens(config)):
         raise OnnxpressError("This model transcribes only one language. Leave out --language.")
     if (code := codes.get(language.lower(), language.lower())) not in known:

@@ -1,4 +1,4 @@
-"""Draw the next token at random, after the filters that Transformers applies, in its order."""
+"""Sample the next token, applying temperature, top-k, top-p and min-p in the order that Transformers does."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxpress.runtime.tensors import Array
 
-_USUAL_TOP_K = 50  # Transformers' own, where a model names none
+_USUAL_TOP_K = 50  # Transformers' default
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Sampling:
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> Sampling | None:
-        """None stands for always taking the likeliest token."""
+        """Read the sampling settings from a generation config, or return None for greedy decoding."""
         given = {name: value for name, value in config.items() if value is not None}
         if not given.get("do_sample") or given.get("temperature") == 0:
             return None
@@ -31,7 +31,7 @@ class Sampling:
         )
 
     def shares(self, logits: Array, fewest: int = 1) -> tuple[Array, Array]:
-        """The tokens that may be drawn, the likeliest first, and the probability of each."""
+        """Return the tokens that pass the filters, the likeliest first, and their probabilities."""
         top_k = self.top_k and max(self.top_k, fewest)
         least = np.partition(logits, -top_k)[-top_k] if 0 < top_k < len(logits) else -np.inf
         tokens = np.flatnonzero(logits >= least)
@@ -42,7 +42,7 @@ class Sampling:
         return tokens[:count], weights[:count] / weights[:count].sum()
 
     def filtered(self, scores: Array, fewest: int) -> Array:
-        """`scores` divided by the temperature, and minus infinity for the tokens that may not be drawn."""
+        """Return `scores` divided by the temperature, with minus infinity for the tokens that the filters remove."""
         kept, result = self.shares(scores, fewest)[0], np.full_like(scores, -np.inf)
         result[kept] = scores[kept] / self.temperature
         return result

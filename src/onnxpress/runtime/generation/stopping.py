@@ -1,4 +1,4 @@
-"""End generated text before any of some strings, however they fall across its tokens."""
+"""Cut generated text before the first stop string, even if that string spans several tokens."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class StopStrings:
         return text[: min((text.find(string) for string in self._strings if string in text), default=None)]
 
     def settled(self, tokens: Sequence[int]) -> str:
-        """The text, less an end that further tokens could still change or make into a stop string."""
+        """Return the text that is safe to stream: no later token can change it or turn its end into a stop string."""
         text = self.text(tokens).rstrip(_UNFINISHED)
         starts = range(max(len(text) - max(map(len, self._strings), default=0), 0), len(text))
         return text[: next((at for at in starts if any(s.startswith(text[at:]) for s in self._strings)), None)]

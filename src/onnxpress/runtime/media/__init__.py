@@ -1,1 +1,1 @@
-"""Decoding the files that a model takes as input: images, recordings and arrays."""
+"""Decode the files that a model takes as input: images, recordings and arrays."""

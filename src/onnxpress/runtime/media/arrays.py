@@ -1,4 +1,4 @@
-"""One call's arrays, from an .npz file."""
+"""Read the input arrays of one model call from an .npz file."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from onnxpress.errors import OnnxpressError, first_line
 
 
 def read_arrays(path: Path) -> dict[str, npt.NDArray[Any]]:
-    """All of an .npz file, as the inputs of one call."""
     try:
         with np.load(path.expanduser(), allow_pickle=False) as arrays:
             return dict(arrays)

@@ -1,4 +1,4 @@
-"""A recording, from a file or an array, as one channel of floats."""
+"""Load a recording from a file or an array as a mono float32 waveform."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ from onnxpress.runtime.media.decoding import counted_seconds, decoded_blocks
 
 Waveform = npt.NDArray[np.float32]
 
-MAX_MINUTES = 30  # of a recording that is held whole
+MAX_MINUTES = 30  # for a recording that is loaded into memory at once
 MAX_STREAMED_MINUTES = 360
 _LEAST_RATE, _MOST_RATE = 4_000, 384_000
-_MOST_CHANNELS = 8  # in an array, where only its length tells the axis of channels from that of time
+_MOST_CHANNELS = 8  # in an array, whose channel axis is told from its time axis only by being shorter
 _SUFFIXES = (
     *(".wav", ".wave", ".w64", ".aif", ".aiff", ".au", ".caf", ".sph"),
     *(".flac", ".ogg", ".oga", ".opus", ".mp3", ".mpga"),
@@ -51,12 +51,12 @@ AudioSource = Path | str | bytes | Recording  # bytes are a file's content
 
 
 def open_audio(source: AudioSource) -> Recording:
-    """Several channels are averaged."""
+    """Decode a whole recording, averaging its channels."""
     return source if isinstance(source, Recording) else _joined(list(audio_blocks(source, MAX_MINUTES)))
 
 
 def audio_start(source: AudioSource, seconds: float) -> Recording:
-    """All of the recording, or a start of it that is longer than `seconds`."""
+    """Decode just over the first `seconds` of a recording, or all of it if it is shorter."""
     blocks, length = [], 0.0
     with contextlib.closing(audio_blocks(source, None)) as stream:
         while length <= seconds and (block := next(stream, None)):
@@ -66,7 +66,7 @@ def audio_start(source: AudioSource, seconds: float) -> Recording:
 
 
 def audio_blocks(source: AudioSource, minutes: int | None = MAX_STREAMED_MINUTES) -> Generator[Recording]:
-    """The recording a few seconds at a time. One that is longer than `minutes` is refused before any is decoded."""
+    """Yield a recording in blocks of a few seconds. A file longer than `minutes` is refused before decoding."""
     if isinstance(source, Recording):
         yield source
         return
@@ -82,7 +82,7 @@ def audio_blocks(source: AudioSource, minutes: int | None = MAX_STREAMED_MINUTES
 
 
 def audio_seconds(content: bytes, most: float) -> float:
-    """A file's length, or any number over `most` if it is longer."""
+    """Return an audio file's duration in seconds. Counting stops once it exceeds `most`."""
     with _opened(content) as file:
         return counted_seconds(file, most)
 
@@ -108,7 +108,7 @@ def _joined(blocks: list[Recording]) -> Recording:
 
 
 def recording_of(array: object, rate: object) -> Recording:
-    """From floats or PCM integers, with or without an axis of channels. ValueError says what is wrong."""
+    """Make a recording from floats or PCM integers, with or without a channel axis. Raises ValueError if invalid."""
     if not isinstance(rate, Real) or not float(rate).is_integer():
         raise ValueError("has no sampling_rate that is a whole number")
     try:

@@ -1,4 +1,4 @@
-"""Decode sound with FFmpeg's libraries, through PyAV. ValueError says what is wrong with a file."""
+"""Decode audio with FFmpeg's libraries, through PyAV. A bad file raises ValueError with the reason."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def import_decoder() -> Any:
 
 
 def decoded_blocks(file: IO[bytes]) -> Iterator[tuple[npt.NDArray[np.float32], int]]:
-    """The whole sound, a few seconds at a time, with its channels averaged. Each block comes with the rate."""
+    """Yield (mono waveform, sampling rate) for the whole file, a few seconds at a time."""
     with _sound_of(file) as (av, stream):
         rate, count = 0, 0
         # Joined files may change their rate or their channels midway, and a resampler takes only one kind of frame.
@@ -48,7 +48,7 @@ def decoded_blocks(file: IO[bytes]) -> Iterator[tuple[npt.NDArray[np.float32], i
 
 
 def counted_seconds(file: IO[bytes], most: float) -> float:
-    """The sum of the packets' lengths, counted until it passes `most`. Nothing is decoded, and no header is trusted."""
+    """Sum the packets' durations until they pass `most` seconds. Nothing is decoded, and no header is trusted."""
     with _sound_of(file) as (_, stream):
         ticks, limit = 0, most / stream.time_base
         for packet in stream.container.demux(stream):
@@ -59,7 +59,7 @@ def counted_seconds(file: IO[bytes], most: float) -> float:
 
 @contextlib.contextmanager
 def _sound_of(file: IO[bytes]) -> Iterator[tuple[Any, Any]]:
-    """PyAV itself, and the file's one stream of sound."""
+    """Open a file, and yield the PyAV module and the file's only audio stream."""
     av = import_decoder()
     file.seek(0)
     try:

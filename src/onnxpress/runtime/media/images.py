@@ -1,4 +1,4 @@
-"""Any image that Pillow reads, as the RGB picture that a viewer would show."""
+"""Load any image that Pillow reads as the RGB picture that a viewer would show."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _SUFFIXES = (
     ".jp2",
     ".tga",
 )
-# These are images too, so that a folder's rows include them, each with an error that says what to do.
+# Plain Pillow cannot read these. They count as images, so that each one in a folder gets an error with advice.
 _NEED_CONVERTING = (
     ".heic",
     ".heif",
@@ -51,7 +51,7 @@ ImageSource = Path | str | bytes | Image.Image  # bytes are a file's content
 
 
 def open_image(source: ImageSource) -> Image.Image:
-    """A new RGB image, upright, with white behind its transparent parts. Of several pages or frames, the first."""
+    """Return a new RGB image of the first page or frame, with EXIF rotation applied and transparency made white."""
     with _opened(source) as image:
         # A large image takes hundreds of megabytes, so only the caller's own is copied without need.
         image = image.copy() if image is source else image
@@ -67,13 +67,13 @@ def open_image(source: ImageSource) -> Image.Image:
 
 
 def pixel_count(source: ImageSource) -> int:
-    """From the file's header, without decoding it."""
+    """Return an image's pixel count from its header, without decoding it."""
     with _opened(source) as image:
         return image.width * image.height
 
 
 def has_further_pages(source: ImageSource) -> bool:
-    """As a scan or an animation has. A camera's MPO file holds further views of its one photograph."""
+    """Whether an image file has several pages or frames. A camera's MPO file counts as one photograph."""
     with _opened(source) as image:
         return bool(getattr(image, "is_animated", False)) and image.format != "MPO" and image is not source
 
@@ -83,7 +83,7 @@ def has_image_suffix(path: Path) -> bool:
 
 
 def needs_converting(path: Path) -> bool:
-    """Pillow reads HEIC and the like only if the program has registered a plug-in for them."""
+    """Whether the file is in a format such as HEIC, for which no Pillow plug-in is registered."""
     return (
         path.suffix.lower() in _NEED_CONVERTING
         and Image.registered_extensions().get(path.suffix.lower()) not in Image.OPEN
@@ -122,7 +122,7 @@ def _opened(source: ImageSource) -> Iterator[Image.Image]:
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
+    """Rescale an integer or float image to 8 bits. Pillow's conversion clips at 255, turning a 16-bit image white."""
     pixels = np.array(image, dtype=np.float32)
     for rows in np.array_split(pixels, _STRIPS):  # in strips, since each call makes masks as large as its input
         np.nan_to_num(rows, copy=False, posinf=0, neginf=0)

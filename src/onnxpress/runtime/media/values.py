@@ -1,4 +1,4 @@
-"""An image or a recording as a caller or a data file gives it. ValueError says what is wrong with one."""
+"""Normalize an image or a recording given by a caller or a data file. A bad value raises ValueError with the reason."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Recordings to a graph's inputs, as preprocessor_config.json describes. `build` checks this against Transformers."""
+"""Preprocess recordings as preprocessor_config.json describes. `build` checks the result against Transformers."""
 
 from __future__ import annotations
 
@@ -73,14 +73,14 @@ class AudioProcessor(Processor):
 
 
 def noise(seconds: float, rate: int, seed: int = 0) -> Recording:
-    """Swelling and fading about as fast as syllables do."""
+    """Return test noise whose volume swells and fades at about the rate of syllables."""
     times = np.arange(round(seconds * rate)) / rate
     waveform = np.random.default_rng(seed).normal(0.002, 0.1, len(times)) * np.cos(9 * times) ** 2
     return Recording(waveform.astype(np.float32), rate)
 
 
 class FeatureExtractor:
-    """Gives the waveform itself, or a log-mel spectrogram of a fixed length if the config describes one."""
+    """Turns a recording into a waveform input, or into a fixed-length log-mel spectrogram if the config says so."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self._config = config
@@ -97,7 +97,7 @@ class FeatureExtractor:
         return {"rate": self.rate, **seconds, "most_minutes": MAX_STREAMED_MINUTES}
 
     def encode(self, recording: Recording) -> Array:
-        """[samples] or [mel bands, frames], of the first `max_seconds`."""
+        """Return the features of the first `max_seconds`, as [samples] or [mel bands, frames]."""
         start = Recording(recording.waveform[: self.max_seconds * recording.rate], recording.rate)
         waveform = start.resampled(self.rate)[: self.max_seconds * self.rate]
         waveform = np.pad(waveform, (0, max(round(_LEAST_SECONDS * self.rate) - len(waveform), 0)))
@@ -131,7 +131,7 @@ class FeatureExtractor:
 
 
 def _mel_filters(bands: int, hertz: Array) -> Array:
-    """[bands, frequencies]: triangles of equal area, evenly spaced in mels."""
+    """Return the mel filter bank as [bands, frequencies]: triangles of equal area, evenly spaced in mels."""
     mels = np.linspace(0, _KNEE_MELS + math.log(_TOP_HERTZ / _KNEE_HERTZ) / _LOG_STEP, bands + 2)[:, None]
     edges = _KNEE_HERTZ * np.where(mels < _KNEE_MELS, mels / _KNEE_MELS, np.exp(_LOG_STEP * (mels - _KNEE_MELS)))
     low, peak, high = edges[:-2], edges[1:-1], edges[2:]

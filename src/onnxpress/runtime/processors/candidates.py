@@ -1,4 +1,4 @@
-"""What zero-shot classifiers share: each call names the labels to choose among."""
+"""Candidate labels for zero-shot classifiers, where each call may name the labels to choose among."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ MAX_CANDIDATES = 1000
 
 
 class CandidatesProcessor(Processor):
-    """Its `labels` are the default candidates."""
+    """The base class of zero-shot processors. `labels` holds the default candidates."""
 
     calibration_candidates: ClassVar[int]
 
@@ -27,7 +27,7 @@ class CandidatesProcessor(Processor):
         return other
 
     def for_calibration(self, sample: Sample, number: int) -> Sample:
-        """With other labels each time, or the model would be fitted to the few that it is tested on."""
+        """Give each calibration sample different candidates, so that calibration does not overfit the test labels."""
         labels, count = built_in_candidates(self.task.kind, "calibration"), self.calibration_candidates
         chosen = (labels[(number * count + step) % len(labels)] for step in range(count))
         return dataclasses.replace(sample, candidates=tuple(chosen))

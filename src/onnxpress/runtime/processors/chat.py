@@ -22,7 +22,7 @@ _NOT_VARIABLES |= {"tokenize", "truncation", "max_length", "padding", "tokenizer
 
 
 def conversation(given: str | Sequence[object], system: str | None) -> tuple[Message, ...]:
-    """A text stands for one message from the user. A message keeps all its keys, since a template may read any."""
+    """Validate a conversation, or wrap a text as one user message. Extra keys are kept for the template to read."""
     messages = [{"role": "user", "content": given}] if isinstance(given, str) else list(given)
     turns: list[Message] = [] if system is None else [{"role": "system", "content": system}]
     for message in messages:
@@ -59,7 +59,7 @@ class ChatTemplate:
 
 
 class _GenerationTag(Extension):
-    """{% generation %} marks the assistant's words for training, and renders as its content."""
+    """Supports {% generation %}, which marks the assistant's text for training. It renders as its content."""
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 

@@ -13,7 +13,7 @@ from onnxpress.results import Prediction, Segment
 from onnxpress.runtime.media.audio import Recording, Waveform, audio_blocks
 from onnxpress.runtime.sample import Sample
 
-_AT_ONCE, _SAMPLES_AT_ONCE = 8, 24_000_000  # the second matters only at rates far above those of speech
+_AT_ONCE, _SAMPLES_AT_ONCE = 8, 24_000_000  # chunks and audio samples in a batch; the second binds only at high rates
 _Chunk = tuple[int, float, Recording]  # with its recording's number, and the time at which it starts
 _FRAME_SECONDS, _PAUSE_FRAMES = 0.02, 15
 
@@ -21,7 +21,7 @@ _FRAME_SECONDS, _PAUSE_FRAMES = 0.02, 15
 def transcribe_in_chunks(
     samples: Sequence[Sample], seconds: int, transcribe: Callable[[list[Sample], Call], list[Prediction]], call: Call
 ) -> list[Prediction]:
-    """`transcribe` takes recordings of at most `seconds`."""
+    """Split each recording into chunks of at most `seconds`, run `transcribe` on them, and join the transcripts."""
     segments: list[list[Segment]] = [[] for _ in samples]
     chunk_predictions: list[list[Prediction]] = [[] for _ in samples]
     chunks = (
@@ -48,7 +48,7 @@ def _next_batch(chunks: Iterator[_Chunk], most: int) -> list[_Chunk]:
 
 
 def _transcript(segments: Sequence[Segment], chunks: Sequence[Prediction]) -> Prediction:
-    """A chunk that reached the decoder's length limit leaves a part of the recording untranscribed."""
+    """Join the chunks' results. The transcript is marked truncated if any chunk hit the decoder's length limit."""
     is_cut = any(chunk.finish_reason == "length" for chunk in chunks)
     return Prediction(
         text=_joined(segments),
@@ -59,7 +59,7 @@ def _transcript(segments: Sequence[Segment], chunks: Sequence[Prediction]) -> Pr
 
 
 def split_at_pauses(blocks: Iterable[Recording], seconds: int) -> Iterator[tuple[float, Recording]]:
-    """Chunks of at most `seconds` that cover the recording, each with the time at which it starts."""
+    """Yield (start time, chunk) for chunks of at most `seconds` that cover the recording."""
     held, done, rate = list[Waveform](), 0, 1
     for block in blocks:
         held, rate = [*held, block.waveform], block.rate
@@ -72,7 +72,7 @@ def split_at_pauses(blocks: Iterable[Recording], seconds: int) -> Iterator[tuple
 
 
 def _quietest(waveform: Waveform, rate: int) -> int:
-    """The middle of the quietest stretch in the second half. Among equals, the last."""
+    """Return the index at the middle of the quietest stretch in the waveform's second half. Ties go to the last."""
     frame, half = round(_FRAME_SECONDS * rate), len(waveform) // 2
     frames = waveform[half : half + half // frame * frame].reshape(-1, frame)
     energy = np.convolve(np.square(frames).mean(1), np.ones(min(_PAUSE_FRAMES, len(frames))), "valid")
@@ -85,6 +85,6 @@ def _relay(on_text: Callable[[int, str], None], number: int) -> Callable[[int, s
 
 
 def _joined(segments: Sequence[Segment]) -> str:
-    """Whisper starts each chunk with a space of its own, and a CTC model does not."""
+    """Join the segments' texts, adding a space where one is missing. Whisper generates its own, and CTC does not."""
     first, *rest = [segment.text for segment in segments if segment.text] or [""]
     return first + "".join(text if text[0].isspace() else f" {text}" for text in rest)

@@ -1,4 +1,4 @@
-"""Keep a message from spelling the chat template's control tokens, as Transformers' `sanitize_control_tokens` does."""
+"""Encode control tokens inside a user's message as plain text, as Transformers' `sanitize_control_tokens` does."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _OPEN, _CLOSE = "\U0010fff0", "\U0010fff1"  # private-use characters, which carr
 
 
 class ControlTokenGuard:
-    """Mark the user's strings, render the template with them, and then encode the result."""
+    """Prevents control-token injection: pass the messages through `marked`, render the template, then call `encode`."""
 
     def __init__(self, tokens: Sequence[str], tokenizer_json: str, encoder: TruncatingTokenizer) -> None:
         any_token = "|".join(map(re.escape, sorted(tokens, key=len, reverse=True)))
@@ -49,7 +49,7 @@ class ControlTokenGuard:
         return list(self._encoder.kept(text, self._encoder.max_length + 2).ids)
 
     def _inner_ids(self, text: str, as_text: bool = False) -> list[int]:
-        """SentencePiece puts a space before a text's first word, so a piece from the middle goes after a newline."""
+        """Encode a fragment from mid-text. It goes after a newline, or SentencePiece would add a leading space."""
 
         def encoded(piece: str) -> list[int]:
             return (

@@ -1,4 +1,4 @@
-"""Processors for models that generate. A sample's `continuation`, once it has one, follows its prompt."""
+"""Processors for models that generate text. A sample's `continuation`, if set, is appended to its prompt."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tensors import OpenFile, Runner, Tensors
 
 _CONTINUATION_TOKENS = 256  # a base model may never end a plain text, so this is its limit if nothing names one
-_TRIAL_LENGTHS = (1, 9, 4, 37)  # of a decoder's ids; none is also a length of the encoder's
+_TRIAL_LENGTHS = (1, 9, 4, 37)  # decoder lengths, chosen to differ from every encoder length
 _Ask = Callable[[Sample, list[int]], Request]  # what to generate for a sample, given its prompt's tokens
 
 
@@ -49,11 +49,11 @@ class GeneratingProcessor(Processor):
 
     @abc.abstractmethod
     def room(self, prompt_length: int) -> int:
-        """How many tokens the model can generate after a prompt of that length."""
+        """Return how many tokens the model can generate after a prompt of that length."""
 
     @abc.abstractmethod
     def prompts(self, feed: Tensors) -> list[list[int]]:
-        """The decoder's tokens in each row of `feed`, without padding."""
+        """Return the decoder's prompt tokens for each row of `feed`, without padding."""
 
     def open(self, path: Path, open_file: OpenFile) -> Runner:
         return open_decoder(path, open_file)
@@ -62,7 +62,7 @@ class GeneratingProcessor(Processor):
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=True))
 
     def predict(self, run: Runner, samples: Sequence[Sample], call: Call) -> list[Prediction]:
-        """With `on_text`, the samples are taken one at a time and in order."""
+        """Generate a text for each sample. With `on_text`, the samples are streamed one at a time, in order."""
         assert isinstance(run, Generator)
         decoding = self._decoding_for(call)
         rules, stops = Rules.of(decoding), StopStrings(decoding.get("stop_strings"), self.decode)
@@ -89,7 +89,7 @@ class GeneratingProcessor(Processor):
         ]
 
     def continued(self, model: Generator, samples: Sequence[Sample], tokens: int) -> list[Sample]:
-        """Each sample with its greedy continuation, along which two models are then compared (teacher forcing)."""
+        """Return the samples with their greedy continuations, on which two models are compared by teacher forcing."""
         rules = dataclasses.replace(self.rules, sampling=None, beams=None)
 
         def request(sample: Sample, prompt: list[int]) -> Request:
@@ -129,7 +129,7 @@ class GeneratingProcessor(Processor):
         return result
 
     def _most_steps(self, rules: Rules, sample: Sample, prompt_length: int) -> int:
-        """Where neither the caller nor the model names a length, a reply or a translation runs to its end."""
+        """Return the limit on new tokens. If none is set, only plain-text continuations get a default cap."""
         stated, room = rules.most_steps(prompt_length), max(self.room(prompt_length), 1)
         if stated is None:
             is_continuation = isinstance(self, DecoderProcessor) and sample.messages is None
@@ -142,7 +142,7 @@ class GeneratingProcessor(Processor):
         return min(stated, room)
 
     def _decoding_for(self, call: Call) -> dict[str, Any]:
-        """generation_config.json, with the caller's settings over it. Giving a filter turns sampling on."""
+        """Return generation_config.json overridden by the call's options. Any sampling option turns sampling on."""
         filters = {"temperature": call.temperature, "top_k": call.top_k, "top_p": call.top_p, "min_p": call.min_p}
         given = filters | {
             "do_sample": any(value is not None for value in filters.values()) or None,
@@ -202,7 +202,7 @@ class DecoderProcessor(GeneratingProcessor):
         return len(self._prompt(sample))
 
     def for_calibration(self, sample: Sample, number: int) -> Sample:
-        """A model that can chat is calibrated on both ways of using it."""
+        """Turn every second calibration sample into a chat message, if the model has a chat template."""
         chats = self.tokenizer.settings.chat_template and number % 2
         return dataclasses.replace(sample, messages=conversation(sample.text or "", None)) if chats else sample
 
@@ -290,7 +290,7 @@ class SpeechProcessor(EncoderDecoderProcessor):
         return transcribe_in_chunks(samples, self._for_encoder.extractor.max_seconds, transcribe, call)
 
     def decisions(self) -> dict[str, object]:
-        """Each language has the tokens that are allowed at each of the decoder's first steps."""
+        """Return the demo page's decoding settings, with the tokens allowed at the first steps for each language."""
         assert isinstance(self._for_encoder, AudioProcessor)
         names = {code: name.title() for name, code in reversed(list(self.settings.languages.items()))}  # aliases last
         languages = [

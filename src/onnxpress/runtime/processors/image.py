@@ -1,4 +1,4 @@
-"""Images to pixel values, as preprocessor_config.json describes. `build` checks this against Transformers."""
+"""Preprocess images as preprocessor_config.json describes. `build` checks the result against Transformers."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class ImageTransform:
         self._config = config
 
     def encode(self, image: Image.Image) -> Array:
-        """An RGB image as [channels, height, width]."""
+        """Resize, crop and normalize an RGB image into an array of [channels, height, width]."""
         config = self._config
         if config.get("do_thumbnail"):
             image = self._letterboxed(image)
@@ -68,7 +68,7 @@ class ImageTransform:
 
     @functools.cached_property
     def _values(self) -> Array:
-        """What each of a channel's 256 levels becomes: [3, 256]. Looking them up is faster than the arithmetic."""
+        """A [3, 256] table of each channel's normalized values. A lookup is faster than the arithmetic."""
         config, pixels = self._config, np.arange(256.0)[:, None].repeat(3, axis=1)
         if config.get("do_rescale", True):
             pixels = pixels * config.get("rescale_factor", 1 / 255) - bool(config.get("rescale_offset"))
@@ -84,7 +84,7 @@ class ImageTransform:
         return Image.Resampling(self._config.get("resample", Image.Resampling.BILINEAR))
 
     def _letterboxed(self, image: Image.Image) -> Image.Image:
-        """The whole image, in the middle of a black one."""
+        """Scale the image to fit the configured size, and centre it on a black background."""
         width, height = _width_and_height(self._config.get("size") or {})
         if self._config.get("do_align_long_axis") and (width - height) * (image.width - image.height) < 0:
             image = image.transpose(Image.Transpose.ROTATE_270)
@@ -123,7 +123,7 @@ class ImageTransform:
 
 
 def dummy_image(size: tuple[int, int], seed: int = 0) -> Image.Image:
-    """Smooth blobs of colour, on which two ways of resizing agree as they do on a photograph."""
+    """Return a test image of smooth blobs, on which resizing methods agree about as well as on a photograph."""
     blobs = np.random.default_rng(seed).integers(0, 256, (12, 12, 3), np.uint8)
     return Image.fromarray(blobs).resize(size, Image.Resampling.BICUBIC)
 

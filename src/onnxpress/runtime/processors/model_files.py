@@ -12,22 +12,22 @@ from onnxpress.runtime.processors.tokenization import TextSettings, TextTokenize
 
 @dataclass(frozen=True)
 class AnswerSettings:
-    """How outputs become predictions, where config.json does not say."""
+    """Postprocessing settings that config.json does not hold."""
 
     activation: str | None = None  # of a classifier's or a ranker's logits, if not the task's usual one
-    reads_whole: bool = True  # long inputs go by windows or chunks, if the task can join their answers
+    reads_whole: bool = True  # split long inputs into windows or chunks, if the task can merge their answers
     languages: Mapping[str, str] = field(default_factory=dict)  # a speech model's language codes, by English name
-    not_followed: Sequence[str] = ()  # settings of generation_config.json
+    not_followed: Sequence[str] = ()  # the settings of generation_config.json to ignore
     candidates: Sequence[str] = ()  # a zero-shot classifier's default labels, where config.json names other classes
-    most_active: int | None = None  # an answer keeps only so many of its highest weights or scores
+    most_active: int | None = None  # an answer keeps only this many of its highest weights or scores
 
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """A folder's config and processor files."""
+    """Gives a processor access to a bundle's config and preprocessing files."""
 
     read: Callable[[str], str]  # a file's text, by its name
-    text: TextSettings | None  # from the manifest, as is the next
+    text: TextSettings | None  # this and `answers` come from the manifest
     answers: AnswerSettings = field(default_factory=AnswerSettings)
 
     def json(self, name: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A task, and the base class of the processors that run one. The two types refer to each other.
+"""`Task`, and `Processor`, the base class that runs a task. They share a module because they refer to each other.
 
 A processor makes samples into batches and runs a model on them. Its task says how the outputs are read and compared.
 """
@@ -30,10 +30,10 @@ from onnxpress.runtime.tensors import Array, OpenFile, Runner, Tensors
 
 @dataclass(frozen=True)
 class Scorer:
-    """How answers are scored against the data's own labels."""
+    """A metric that scores answers against the data's ground-truth labels."""
 
     measure: str
-    # The samples to run, in place of the data's; none if the data has no labels for this.
+    # Makes the samples to run from the data's samples. The result is empty if the data lacks the labels.
     questions: Callable[[Sequence[Sample]], list[Sample]]
     # One row for each independent unit (a sample, a query), so that rows can be resampled for an interval.
     tally: Callable[[Sequence[Answer], Processor], Array]
@@ -42,7 +42,7 @@ class Scorer:
 
 @dataclass(frozen=True)
 class Usage:
-    """How a model card shows the task, in source code."""
+    """The source code of the example arguments that a model card shows for a task."""
 
     arguments: str  # to a loaded model
     tokenizer_arguments: str | None = None  # for running it with a tokenizer and no onnxpress
@@ -56,7 +56,7 @@ def _logits(outputs: Tensors) -> Array:
 @dataclass(frozen=True, kw_only=True)
 class Task:
     name: str  # as the Hub's pipelines are named
-    hub_name: str | None = None  # the nearest of those, if none is this task
+    hub_name: str | None = None  # the nearest Hub pipeline, if `name` is not one
     processor: type[Processor]
     columns: Columns
     outputs: tuple[str, ...] = ("logits",)
@@ -66,23 +66,23 @@ class Task:
     answer: AnswerKind  # the field of a prediction that holds the task's answer
     metric: Metric
     regression: Metric | None = None  # in place of `metric`, for a head that predicts values and not classes
-    # For tasks that are worth pruning: what a pruned model is held to, since its errors are not spread evenly.
+    # For tasks that are worth pruning: the metric for a pruned model, whose errors are not spread evenly.
     pruned_metric: Callable[[Processor], Metric] | None = None
     scorer: Scorer | None = None
     usage: Usage
-    # What `predict` decides from the bundle's files, as plain data for the demo page.
+    # The postprocessing settings that `predict` derives from the bundle, as plain data for the demo page.
     decisions: Callable[[Any], Mapping[str, object]] = lambda processor: {}
     has_labels: bool = False  # config.json names its classes, and --labels renames them
-    takes_any_graph: bool = False  # an .onnx file or a module can serve, and not only a checkpoint
+    takes_any_graph: bool = False  # it can be built from an .onnx file or a module, and not only a checkpoint
 
     @property
     def reads_offsets(self) -> bool:
-        """Whether its answers lie at single tokens, whose places in the text count from its start."""
+        """Whether every output is per token, so that answers depend on token offsets from the start of the text."""
         return set(self.outputs) <= set(self.token_outputs) and bool(self.outputs)
 
     @property
     def pools(self) -> bool:
-        """Whether it pools tokens or patches into one vector."""
+        """Whether the task pools tokens or patches into one embedding vector."""
         return self.answer is VECTOR
 
     @property
@@ -92,18 +92,18 @@ class Task:
 
 @dataclass(frozen=True)
 class Batch:
-    indices: Sequence[int]  # of its samples, among those asked for
+    indices: Sequence[int]  # each row's index in the list of samples that was batched
     feed: Tensors
     tokens: Sequence[Encoding | None]
 
 
 class Processor(abc.ABC):
-    """Made from a folder by `runtime.bundle.open_processor`, for the builder and for `load` alike."""
+    """Pre- and postprocessing for one task. The builder and `load` both get theirs from `Bundle.processor`."""
 
     features: ClassVar[tuple[Feature, ...]] = ()  # these decide which of a call's options it takes
     generates: ClassVar[bool] = False  # its model is run a token at a time, with a cache
     paddings: Paddings | None = None  # the inputs that mark padding, if their names do not tell
-    why_keep_padding = ""  # if answers are read at padded positions
+    why_keep_padding = ""  # the reason, if answers are read at padded positions
     pads_rows = True  # texts of different lengths may share a batch
     _metric: Metric | None = None
 
@@ -125,19 +125,19 @@ class Processor(abc.ABC):
         )
 
     def for_pruning(self) -> Self:
-        """A copy whose metric is the one that a pruned model is held to."""
+        """Return a copy that uses the task's metric for pruned models."""
         judging = copy.copy(self)
         judging._metric = self.task.pruned_metric(self) if self.task.pruned_metric else None
         return judging
 
     def without_padding(self) -> Self:
-        """A copy that runs each text by itself."""
+        """Return a copy that runs each text by itself, so that nothing is padded."""
         alone = copy.copy(self)
         alone.pads_rows = False
         return alone
 
     def open(self, path: Path, open_file: OpenFile) -> Runner:
-        """The model whose main file is `path`. `open_file` chooses the engine."""
+        """Open the model whose main file is `path`. `open_file` chooses the engine."""
         return open_file(path)
 
     def __call__(self, run: Runner, inputs: object, call: Call) -> list[Prediction]:
@@ -183,43 +183,43 @@ class Processor(abc.ABC):
 
     @abc.abstractmethod
     def sample(self, item: object, call: Call) -> Sample:
-        """One of a caller's inputs. Raises OnnxpressError if the task has no answer for it."""
+        """Convert one of a caller's inputs to a sample. Raises OnnxpressError if the task cannot take it."""
 
     @abc.abstractmethod
     def batches(self, samples: Sequence[Sample], size: int = BATCH_SIZE) -> Iterator[Batch]:
-        """Each sample once, in any order, with at most `size` in a batch."""
+        """Yield batches of at most `size` that cover each sample once, in any order."""
 
     def is_one_input(self, inputs: object, call: Call) -> bool:
-        """Whether something that can be iterated is one input all the same."""
+        """Whether an iterable, such as a string, is a single input and not a collection of inputs."""
         return isinstance(inputs, str | bytes | Mapping)
 
     def row(self, batch: Batch, outputs: Tensors, row: int) -> Tensors:
-        """One sample's part of the outputs, without padding."""
+        """Return one sample's slice of the batch's outputs, without padding."""
         return {name: array[row] for name, array in outputs.items()}
 
     def decode(self, ids: Sequence[int]) -> str:
-        """The text that some of the model's output ids spell."""
+        """Decode the model's output token ids to text."""
         raise NotImplementedError(f"{self.task.name} gives no text")
 
     def is_truncated(self, sample: Sample) -> bool:
         return False
 
     def token_count(self, sample: Sample) -> int:
-        """Of its text, or 0 if it has none."""
+        """Return the number of input tokens in a sample, or 0 if the input is not text."""
         return 0
 
     # What the builder asks, to make its samples and trials suit the task:
 
     def suited(self, sample: Sample) -> Sample:
-        """Any sample of the right kind, as a test of this task."""
+        """Adapt a generic sample so that it tests this task, for example by masking a word."""
         return sample
 
     def for_calibration(self, sample: Sample, number: int) -> Sample:
-        """The `number`th calibration sample, varied in whatever all the samples would otherwise share."""
+        """Vary the `number`th calibration sample in whatever all samples would otherwise share, such as candidates."""
         return sample
 
     def trial_feeds(self) -> Mapping[str, Tensors]:
-        """Named inputs at unseen shapes, for a graph to which random values in such shapes would mean nothing."""
+        """Return named test inputs of varied shapes, for a graph on which random values would be meaningless."""
         return {}
 
     def _refusal(self, item: object, wanted: str) -> OnnxpressError:
@@ -227,7 +227,7 @@ class Processor(abc.ABC):
 
 
 def by_length(lengths: Sequence[int], size: int, most: int) -> Iterator[list[int]]:
-    """Indices in groups of like length, so that little is padded: `most` bounds a group's length with its padding."""
+    """Group indices by similar length, to minimize padding. A group has up to `size` rows and `most` padded tokens."""
     waiting = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     start = 0
     while start < len(waiting):

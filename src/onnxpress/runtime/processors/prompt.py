@@ -1,4 +1,4 @@
-"""A query and a document inside a prompt. However long they are, the prompt's own words are all kept."""
+"""Fill a reranker's prompt with a query and a document, truncating only those two and never the prompt's own text."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class PairPrompt:
     def __init__(self, template: str, tokenizer: Tokenizer, max_length: int) -> None:
         # The prompt's three stretches of text, with the two fields between them.
         self._parts = re.split(f"({re.escape(QUERY)}|{re.escape(DOCUMENT)})", template)
-        # It sees past the limit, to tell by how much a filled prompt is too long.
+        # Tokenize past the limit, to tell by how much a filled prompt is too long.
         self._tokenizer, self._max_length = TruncatingTokenizer(tokenizer, 2 * max_length), max_length
         self._room = max_length - len(self._filled("", ""))
         if self._room < 2:
@@ -31,7 +31,7 @@ class PairPrompt:
             return whole
         query_tokens, document_tokens, room = self._encode(query), self._encode(document), self._room
         while len(whole) > self._max_length:  # tokens can split where a field meets the prompt
-            # The document gives way first, but keeps half the room.
+            # Truncate the document first, but leave it at least half of the room.
             for_query = min(len(query_tokens), max(room - len(document_tokens), room // 2))
             whole = self._filled(
                 _cut(query, query_tokens, for_query), _cut(document, document_tokens, room - for_query)

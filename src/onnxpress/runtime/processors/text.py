@@ -1,4 +1,4 @@
-"""Texts, and pairs of texts."""
+"""Processors for single texts and for pairs of texts."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ class TextProcessor(Processor):
 
 
 class PairProcessor(TextProcessor):
-    """Two texts in one row. A task whose columns are those of one text takes one alone too."""
+    """Encodes two texts as one sequence. It takes single texts too, unless the task requires pairs."""
 
     features: ClassVar[tuple[Feature, ...]] = (Feature.PAIRS, Feature.PROMPTS)
 

@@ -1,4 +1,4 @@
-"""Texts to token ids."""
+"""Tokenize texts with the model's prompt, chat template, truncation and padding."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ POOLING_MASK = "pooling_mask"  # an input of embedders that leave their prompt o
 
 @dataclass(frozen=True)
 class TextSettings:
-    """What tokenizer.json does not say."""
+    """Tokenization settings that tokenizer.json does not hold."""
 
     max_length: int
     pad_id: int = 0
@@ -34,7 +34,7 @@ class TextSettings:
     prefix: str = ""  # the default prompt
     model_max_length: int | None = None  # what the graph can take, which may be more than texts are cut to
     # For a language model that ranks: the template around a query and a document, the tokens whose logits it gives,
-    # and what that is divided by.
+    # and the temperature that the score is divided by.
     prompt: str | None = None
     score_tokens: Sequence[str] | None = None
     score_temperature: float | None = None
@@ -75,13 +75,13 @@ class TextTokenizer:
 
     @property
     def plain(self) -> TruncatingTokenizer:
-        """It adds no prompt and no template."""
+        """The underlying truncating tokenizer, which adds no prompt and no template."""
         assert isinstance(self._encoder, TruncatingTokenizer)
         return self._encoder
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        """The library's own, to save or compare with. A user's text goes to `tokenize`, which bounds the memory."""
+        """A `tokenizers.Tokenizer` to save or compare with. User text goes to `tokenize`, which bounds memory use."""
         tokenizer = parse_tokenizer(self._json)
         tokenizer.no_padding()
         if self.settings.prompt is None:
@@ -91,7 +91,7 @@ class TextTokenizer:
         return tokenizer
 
     def tokenize(self, text: str, pair: str | None, prompt: str | None = None) -> Encoding:
-        """Without `prompt`, the model's default one."""
+        """Tokenize a text or a pair, prefixed by `prompt` or else by the model's default prompt."""
         prompt = self.settings.prefix if prompt is None else prompt
         if self.settings.message_format is not None:
             return self._as_messages(text, pair, prompt)
@@ -109,7 +109,7 @@ class TextTokenizer:
         return self.plain.encode(self._cleaned(self.template.render(messages, variables)), add_special_tokens=False)
 
     def start_of(self, text: str, tokens: int) -> str:
-        """As much of `text` as makes at most so many tokens."""
+        """Return the start of `text` that makes at most `tokens` tokens."""
         if tokens >= self.settings.max_length:
             return text
         offsets = self._bare.encode(
@@ -118,7 +118,7 @@ class TextTokenizer:
         return text[: offsets[tokens - 1][1]] if len(offsets) > tokens else text
 
     def prompt_length(self, prompt: str | None) -> int:
-        """How many of a row's first tokens sentence-transformers takes for the prompt's."""
+        """Return how many leading tokens sentence-transformers counts as the prompt."""
         prompt = self.settings.prefix if prompt is None else prompt
         ids = self.tokenize("", None, prompt).ids if prompt else []
         return len(ids) - bool(self._special_ids.intersection(ids[-1:]))
@@ -127,7 +127,7 @@ class TextTokenizer:
         return valid_text(text.lower() if self.settings.lower_case else text)
 
     def _as_messages(self, text: str, pair: str | None, prompt: str) -> Encoding:
-        """As sentence-transformers does it: a text that is cut keeps the template's end, where the answer is read."""
+        """Tokenize through the chat template. As in sentence-transformers, truncation keeps the template's suffix."""
 
         def message(role: str, content: str) -> Message:
             is_flat = self.settings.message_format == "flat"
@@ -159,5 +159,5 @@ class TextTokenizer:
 
 
 def valid_text(text: str) -> str:
-    """A lone surrogate, as a badly decoded file or argument leaves, is not text that a tokenizer takes."""
+    """Replace lone surrogates, which badly decoded input leaves and tokenizers reject."""
     return text.encode(errors="replace").decode()

@@ -1,4 +1,4 @@
-"""The tokens that the `tokenizers` library keeps of a long text, in memory that follows the limit and not the text.
+"""Truncate long texts as the `tokenizers` library does, in memory proportional to the token limit and not to the text.
 
 The library itself encodes the whole text, keeps every piece that overflows and, for a pair, every combination of them.
 """
@@ -14,13 +14,13 @@ from onnxpress.errors import OnnxpressError
 # All four count characters.
 CONTEXT = 1024  # how far a normalizer, an added token or a merge is taken to reach
 LONGEST_WORD = 100_000  # a word is read to its end up to here; some tokenizers take a whole text for one word
-WINDOW = 16_384  # in which tokens are counted
+WINDOW = 16_384  # a long text's tokens are counted in slices of this size
 MOST_READ = 1_000_000  # to fill a model of up to 100,000 tokens; tokenizing takes up to 200 bytes for each
 MOST_CHARACTERS_A_TOKEN = 200
 
 
 class Windows(NamedTuple):
-    whole: Encoding  # as one row, were the model long enough
+    whole: Encoding  # the whole input as one row, without truncation
     rows: list[Encoding]
     step: int  # from the first token of one window to that of the next
     is_cut: bool  # the question was too long
@@ -28,7 +28,7 @@ class Windows(NamedTuple):
 
 class TruncatingTokenizer:
     def __init__(self, tokenizer: Tokenizer, max_length: int, from_left: bool = False) -> None:
-        """`tokenizer` loses its padding, its truncation and its post-processor, which are applied apart from it."""
+        """This removes the padding, truncation and post-processor from `tokenizer`, to apply them separately."""
         self.max_length, self.direction = max_length, "left" if from_left else "right"
         self._finisher = Tokenizer(models.BPE())  # it only post-processes, and so needs no vocabulary
         # Even an empty post-processor gives the second text of a pair its type id.
@@ -42,34 +42,34 @@ class TruncatingTokenizer:
         self._joiner.post_processor = self._finisher.post_processor
 
     def encode(self, text: str, pair: str | None = None, add_special_tokens: bool = True) -> Encoding:
-        """Its `overflowing` is empty unless tokens were cut, but does not hold them all."""
+        """Encode and truncate a text or a pair. `overflowing` tells whether tokens were cut, but holds only some."""
         enough = self.max_length + 2  # for either text to be too long, and still shorter than the other
         first = self.kept(text, enough)
         if pair is None:
             return self._finisher.post_process(first, None, add_special_tokens)
         second = self.kept(pair, enough)
-        if len(first) == len(second) == enough:  # of an odd number of places, the longer text gets one more
+        if len(first) == len(second) == enough:  # if the room is odd, the longer text gets the extra token
             count = self._count if len(text) + len(pair) <= MOST_READ else len  # counting so many would take seconds
             shorter = second if count(text) > count(pair) else first
             shorter.truncate(enough - 1, direction=self.direction)
         return self._finisher.post_process(first, second, add_special_tokens)
 
     def encode_before(self, text: str, pair: str) -> Encoding:
-        """As `encode`, but only `text` is ever cut."""
+        """Encode a pair, truncating only `text`."""
         second = self.kept(pair, self.max_length)
         if (room := self.max_length - self._joiner.num_special_tokens_to_add(True) - len(second)) < 1:
             raise OnnxpressError(f"A label's hypothesis fills the model's {self.max_length:,} tokens. Shorten it.")
         return self._joiner.post_process(self.kept(text, room), second)
 
     def from_ids(self, ids: list[int]) -> Encoding:
-        """Tokens that were chosen elsewhere, cut as a text's would be."""
+        """Wrap token ids in an Encoding, truncated as a text would be."""
         # The library makes an Encoding only by encoding, so each id is a word of a vocabulary made for the purpose.
         vocabulary = Tokenizer(models.WordLevel({str(id): id for id in ids}))
         tokens = vocabulary.encode(list(map(str, ids)), is_pretokenized=True)
         return self._finisher.post_process(tokens, None, False)
 
     def windows(self, text: str, question: str | None) -> Windows:
-        """All of `text`, in overlapping rows that each fit the model. The question, if any, leads each row."""
+        """Split `text` into overlapping windows that each fit the model. The question, if any, starts each window."""
         lead = [] if question is None else [self.kept(question, self.max_length // 2)]
         is_cut = any(part.overflowing for part in lead)
         if question is not None and is_cut:  # tokens that overflow would be paired with every window
@@ -87,7 +87,7 @@ class TruncatingTokenizer:
         return Windows(whole, rows, max(room - overlap, 1), False)
 
     def kept(self, text: str, count: int) -> Encoding:
-        """The `count` tokens at the end of the text that is kept, or all that it has."""
+        """Return the first `count` tokens (the last, if truncating on the left), tokenizing no more than is needed."""
         size, is_left = 4 * count + 2 * CONTEXT, self.direction == "left"
         while True:
             tokens = self._bare.encode(text[-size:] if is_left else text[:size])
@@ -114,12 +114,12 @@ class TruncatingTokenizer:
 
 
 def window_overlap(max_length: int) -> int:
-    """In tokens. 128 is what BERT's question answering uses."""
+    """Return the overlap between windows, in tokens. BERT's question answering uses 128."""
     return min(128, max_length // 4)
 
 
 def _is_settled(tokens: Encoding, count: int, size: int, is_left: bool) -> bool:
-    """Whether the `count` tokens that are kept of `size` characters stay the same, whatever lies beyond those."""
+    """Whether reading beyond these `size` characters could not change the `count` tokens that are kept."""
     if len(tokens) <= count:
         return False
     words, (first_cut, farthest) = tokens.word_ids, (-count - 1, 0) if is_left else (count, -1)

@@ -26,7 +26,7 @@ _MOST_SPECIAL_TOKENS = 8
 class WindowedProcessor(TextProcessor):
     @abc.abstractmethod
     def join(self, answers: Iterator[Answer], windows: Windows) -> Prediction:
-        """One prediction from the answers in each window, which come in order."""
+        """Merge the windows' answers, which come in order, into one prediction."""
 
     def predict(self, run: Runner, samples: Sequence[Sample], call: Call) -> list[Prediction]:
         is_long = [self.settings.reads_whole and self._is_long(sample) for sample in samples]

@@ -1,4 +1,4 @@
-"""One file for each task: what goes in, what a user reads from the outputs, and how two models are compared."""
+"""The registry of tasks. Each defines its inputs, how its outputs are read, and how two models are compared."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ TASKS = (
 
 
 def find_task(name: str, has_decoder: bool = False) -> Task:
-    """Speech is recognised with a decoder or without, under one name."""
+    """Look up a task by name. `has_decoder` chooses between CTC and encoder-decoder speech recognition."""
     named = [task for task in TASKS if task.name == name]
     if not named:
         raise unknown_choice("task", name, dict.fromkeys(task.name for task in TASKS))

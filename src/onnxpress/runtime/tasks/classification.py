@@ -1,4 +1,4 @@
-"""A label for a text, a pair of texts, an image or a recording. A regression head gives values in the same form."""
+"""Classification of a text, a text pair, an image or a recording. A regression head gives values in the same form."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def class_by_class(processor: Processor) -> Metric:
 
 
 def _same_values(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
-    """R squared against the original's values, for the output that agrees least."""
+    """Return R squared against the original's values, for the output that agrees least."""
     right, found = (np.array([answer.values for answer in answers], np.float64) for answers in (expected, actual))
     spread = np.where(right.var(0) > 0, right.var(0), np.square(right).mean(0))  # one sample has no variance
     return max(1 - float((np.square(found - right).mean(0) / np.maximum(spread, 1e-30)).max()), 0)

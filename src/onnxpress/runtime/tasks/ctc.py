@@ -1,4 +1,4 @@
-"""A transcript, from a model that gives a token or a blank for each frame of a recording (CTC)."""
+"""Speech recognition with a CTC model, which predicts a token or a blank for each audio frame."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def _word_errors(answers: Sequence[Answer], processor: Processor) -> Array:
 
 
 def words(text: str) -> list[str]:
-    """Without letter case and punctuation, which many models do not write. An apostrophe parts no words."""
+    """Split a transcript into words for scoring, ignoring case, apostrophes and punctuation, which many models omit."""
     folded = unicodedata.normalize("NFKC", text).casefold().replace("'", "").replace("\u2019", "")
     return "".join(" " if unicodedata.category(letter).startswith("P") else letter for letter in folded).split()
 
@@ -78,7 +78,7 @@ TASK = Task(
     columns=SPEECH,
     predict=lambda answer, processor: Prediction(text=_transcribe(answer, processor)),
     answer=TEXT,
-    # A letter that moves by one frame counts against this, and changes no word.
+    # This metric is strict: a letter that shifts by one frame lowers it, yet changes no word.
     metric=Metric("frame agreement", same_label, 0.98, "the same letter in {value:.1%} of the frames of {samples}"),
     scorer=Scorer(
         "word error rate", labelled, _word_errors, lambda rows: float(rows[:, 0].sum() / max(rows[:, 1].sum(), 1))

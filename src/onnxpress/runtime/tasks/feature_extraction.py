@@ -1,4 +1,4 @@
-"""A vector for a text."""
+"""Text embedding: one vector for each text."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The likeliest words for a masked one."""
+"""Masked language modelling: the likeliest words for a text's mask token."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class FillMaskProcessor(TextProcessor):
         return {"logits": outputs["logits"][row, is_mask.argmax()]}
 
     def suited(self, sample: Sample) -> Sample:
-        """With a word near its middle masked."""
+        """Mask the middle token of a text that has no mask token."""
         tokens, text = self.tokenize(sample), sample.text or ""
         if self._mask_id in tokens.ids:
             return sample

@@ -1,4 +1,4 @@
-"""The tasks that generate. Two models are compared by what each expects next, along the original's own text."""
+"""The tasks that generate text. Two models are compared by next-token predictions on the original's generated text."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _SAME_TOKEN = "the same next token at {value:.1%} of the positions in {samples}"
 
 
 def _divergence(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
-    """KL, in nats for each position."""
+    """Return the mean KL divergence from the original's next-token distribution, in nats per position."""
     total = 0.0
     for right, answer in zip(expected, actual, strict=True):
         theirs, ours = (log_softmax(item.values.astype(np.float64)) for item in (right, answer))

@@ -1,4 +1,4 @@
-"""A vector for an image."""
+"""Image embedding: one vector for each image."""
 
 from __future__ import annotations
 

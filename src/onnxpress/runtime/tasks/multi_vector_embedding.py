@@ -23,18 +23,18 @@ from onnxpress.runtime.tasks.scoring import spearman
 from onnxpress.runtime.tensors import Array, Tensors
 
 ROLES, QUERY, DOCUMENT, OUTPUT = "multi_vector_config.json", "query", "document", "token_embeddings"
-_QUERY_EVERY = 3  # of the builder's samples
+_QUERY_EVERY = 3  # about one in this many of the builder's samples becomes a query
 _SCORED_DOCUMENTS = 128  # for each query
 
 
 @dataclass(frozen=True)
 class TextRole:
-    """How a query, or a document, is encoded."""
+    """The encoding settings for one role: queries or documents."""
 
     max_length: int
     skipped_ids: Sequence[int] = ()  # tokens that get no vector, such as punctuation
     kept_ids: Sequence[int] = ()  # if there are any, only these get one
-    # Query expansion fills a shorter text up. Each added token gets a vector, whether or not others attend to it.
+    # Query expansion pads a shorter text to this length. Each added token gets a vector, attended to or not.
     expand_to: int = 0
     expansion_id: int = 0
     attends: bool = False
@@ -57,7 +57,7 @@ class MultiVectorProcessor(TextProcessor):
         return dataclasses.replace(super().sample(item, call), is_query=call.prompt_name == QUERY)
 
     def suited(self, sample: Sample) -> Sample:
-        """Some become queries, by their text alone. A pair gives its first as a query, or its second as a document."""
+        """Make a sample a query or a document, by a hash of its text. Of a pair, a query keeps the first text."""
         is_query = zlib.crc32(ascii((sample.text, sample.text_pair)).encode()) % _QUERY_EVERY == 0
         text = sample.text if is_query else sample.text_pair or sample.text
         return dataclasses.replace(sample, text=text, text_pair=None, is_query=is_query)
@@ -90,7 +90,7 @@ def _max_sim(query: Answer, documents: Sequence[Answer]) -> Array:
 
 
 def _rank_correlation(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
-    """How alike two models rank the documents for a query, on average. If a role is short of samples, all play it."""
+    """Return the mean Spearman correlation of two models' MaxSim scores. A role short of samples uses them all."""
     usable = [index for index, answer in enumerate(expected) if len(answer.values)]
     queries = [index for index in usable if expected[index].sample.is_query] or usable
     documents = [index for index in usable if not expected[index].sample.is_query]

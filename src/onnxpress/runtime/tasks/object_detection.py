@@ -1,4 +1,4 @@
-"""Labelled boxes in an image, by a model that predicts a fixed set of them, as DETR does (Carion et al. 2020)."""
+"""Object detection with a model that predicts a fixed set of boxes, as DETR does (Carion et al. 2020)."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class DetectionProcessor(ImageProcessor):
         self.transform = WholeImageTransform(files.json("preprocessor_config.json"))
 
     def batches(self, samples: Sequence[Sample], size: int = BATCH_SIZE) -> Iterator[Batch]:
-        """One at a time: padding to a common size would change the answers, and one image is work enough."""
+        """Run one image at a time. Padding to a common size would change the answers, and one image is work enough."""
         return super().batches(samples, 1)
 
     def row(self, batch: Batch, outputs: Tensors, row: int) -> Tensors:
@@ -97,14 +97,14 @@ def _decisions(processor: Processor) -> dict[str, object]:
 
 
 def _overlaps(box: Array, others: Array) -> Array:
-    """Intersection over union."""
+    """Return the intersection over union of `box` with each of `others`."""
     shared = np.clip(np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2]), 0, None).prod(1)
     union = (box[2:] - box[:2]).prod() + (others[:, 2:] - others[:, :2]).prod(1) - shared
     return np.where((others == box).all(1), 1, shared / np.maximum(union, 1e-30))
 
 
 def _matches(own: Array, other: Array) -> Iterator[bool]:
-    """For each box over the threshold, whether the other model has it too. The best counts even if it is below."""
+    """Yield whether the other model matches each box over the threshold. The best box counts even if it is below."""
     scores, corners, theirs = own[:, :-4], _corners(own), _corners(other)
     is_free, best = np.ones(other[:, :-4].shape, bool), np.argsort(-scores, axis=None, kind="stable")
     for place in best[: max(int((scores > THRESHOLD).sum()), 1)]:
@@ -116,7 +116,7 @@ def _matches(own: Array, other: Array) -> Iterator[bool]:
 
 
 def _same_boxes(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
-    """In both directions, so that a box too many counts as one too few does."""
+    """Return the share of matched boxes, in both directions, so that an extra box costs as much as a missing one."""
     pairs = [(a.values, b.values) for a, b in zip(expected, actual, strict=True)]
     return float(np.mean([found for a, b in pairs for found in (*_matches(a, b), *_matches(b, a))]))
 

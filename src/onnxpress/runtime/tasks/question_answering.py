@@ -1,4 +1,4 @@
-"""The part of a context that answers a question."""
+"""Extractive question answering: find the span of a context that answers a question."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def _best_spans(answer: Answer) -> tuple[Span, ...]:
 
 
 def best_span(starts: Array, ends: Array, longest: int = _LONGEST_ANSWER) -> tuple[int, int, float]:
-    """The first token, the last token and the score of the likeliest span, from each token's two probabilities."""
+    """Return (first token, last token, score) of the likeliest span, from each token's start and end probability."""
     scores = starts[:, None] * np.lib.stride_tricks.sliding_window_view(np.pad(ends, (0, longest - 1)), longest)
     first, more = map(int, np.unravel_index(scores.argmax(), scores.shape))
     return first, first + more, float(scores[first, more])

@@ -1,4 +1,4 @@
-"""Arithmetic on answers that several tasks share."""
+"""Activations, metrics and label handling that several tasks share."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def unit(vector: Array) -> Array:
 
 
 def ranks(values: Array) -> Array:
-    """Ties share their mean rank."""
+    """Rank the values from 1 upwards. Ties share their mean rank."""
     _, group, counts = np.unique(values, return_inverse=True, return_counts=True)
     result: Array = (np.cumsum(counts) - (counts - 1) / 2)[group]
     return result
@@ -56,7 +56,7 @@ def spearman(left: Array, right: Array) -> float:
 
 
 def same_label(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
-    """Over every row of every answer: one a sample, or one a token."""
+    """Return the share of equal predicted labels, counted per sample, or per token for token-level outputs."""
     same = [
         np.atleast_1d(
             ((a.values > 0) == (b.values > 0)).all() if a.independent else a.values.argmax(-1) == b.values.argmax(-1)
@@ -95,7 +95,7 @@ def label_name(index: int, names: Sequence[str]) -> str:
 
 
 def label_index(label: str, processor: Processor) -> int:
-    """A class by its name, in any letter case, or else by its number."""
+    """Return the index of a class given by its case-insensitive name, or else by its number."""
     names = [name.casefold() for name in processor.labels]
     if label.casefold() in names:
         return names.index(label.casefold())

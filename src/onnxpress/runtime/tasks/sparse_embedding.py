@@ -1,4 +1,4 @@
-"""A weight for each token of the vocabulary, most of them zero, as SPLADE gives (Formal et al. 2021)."""
+"""Sparse embedding, as in SPLADE (Formal et al. 2021): a weight for each vocabulary token, most of them zero."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Any other model: arrays in and arrays out."""
+"""The fallback task for any other model: arrays in and arrays out."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from onnxpress.runtime.tensors import Array, Tensors
 
 
 class ArrayProcessor(Processor):
-    """Each sample is a whole batch of the graph's own inputs."""
+    """Passes arrays straight to the graph. Each sample is a whole batch of the graph's inputs."""
 
     def __init__(self, task: Task, files: ModelFiles) -> None:
         super().__init__(task, files)
@@ -46,7 +46,7 @@ class ArrayProcessor(Processor):
         return dataclasses.replace(super().answer(sample, batch, outputs, row), outputs=outputs, ends=ends)
 
     def row(self, batch: Batch, outputs: Tensors, row: int) -> Tensors:
-        """The outputs that are numbers, in the order of their names."""
+        """Return the numeric outputs without their padding, sorted by name."""
         numbers = {
             name: at_real_tokens(array, batch.feed, self.paddings)
             for name, array in sorted(outputs.items())
@@ -61,7 +61,7 @@ class ArrayProcessor(Processor):
 
 
 def _worst_cosine(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
-    """Of the output that agrees least, since a loud output would hide a quiet one."""
+    """Return the cosine of the output that agrees least, since an output with large values would hide a small one."""
 
     def by_output(answers: Sequence[Answer]) -> Iterator[list[Answer]]:
         parts = ([Answer(part, a.sample) for part in np.split(a.values, a.ends[:-1])] for a in answers)

@@ -1,4 +1,4 @@
-"""How well a document answers a query, by a cross-encoder or a language model."""
+"""Reranking: score a document's relevance to a query, with a cross-encoder or a language model."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from onnxpress.runtime.tensors import Array
 
 
 def _score(answer: Answer) -> float:
-    """One logit, or how far the last of several ("relevant") leads the first."""
+    """Return the single logit or, if there are several, the last ("relevant") minus the first."""
     return float(answer.values[-1] - (answer.values[0] if answer.values.size > 1 else 0))
 
 
@@ -38,7 +38,7 @@ def activation_of(processor: Processor) -> str:
 
 
 def logit_of(score: float, processor: Processor) -> float:
-    """What a prediction's score was before its activation."""
+    """Invert the activation, to recover the logit from a prediction's score."""
     if (activation := activation_of(processor)) == "identity":
         return score
     share = min(max(score if activation == "sigmoid" else (score + 1) / 2, 1e-300), 1 - 1e-16)

@@ -1,4 +1,4 @@
-"""The entities in a text."""
+"""Token classification, such as named entity recognition: find the labelled spans in a text."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class TaggingProcessor(WindowedProcessor):
 
 
 def without_overlaps(by_window: Sequence[Sequence[Span]]) -> tuple[Span, ...]:
-    """Of two windows' entities that overlap, the longer stays, or else the surer, as in Transformers' pipeline."""
+    """Merge the windows' entities. Of two that overlap, keep the longer or higher-scoring, as Transformers does."""
     found = [(span, number) for number, spans in enumerate(by_window) for span in spans]
     kept: list[tuple[Span, int]] = []
     for span, number in sorted(found, key=lambda item: item[0].start):
@@ -46,7 +46,7 @@ def without_overlaps(by_window: Sequence[Sequence[Span]]) -> tuple[Span, ...]:
 
 
 def _entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
-    """Each entity's type, first word and last word, from BIO, BIOES or plain tags."""
+    """Return (type, first word, last word) for each entity in BIO, BIOES or plain tags."""
     found: list[tuple[str, int, int]] = []
     is_open = False
     for index, tag in enumerate(tags):
@@ -60,7 +60,7 @@ def _entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
 
 
 def _words(tokens: Encoding, text: str, spaces_start_words: bool) -> list[list[int]]:
-    """The tokens of each word. Some tokenizers take a whole text for one word, so spaces count as in the pipeline."""
+    """Group token indices by word. Some tokenizers see a whole text as one word, so spaces can split words too."""
     words: list[list[int]] = []
     previous, offsets, spellings = None, tokens.offsets, tokens.tokens
     for index, (word, (start, _)) in enumerate(zip(tokens.word_ids, offsets, strict=True)):
@@ -99,7 +99,7 @@ def _predict(answer: Answer, processor: Processor) -> Prediction:
 
 
 def _by_entities(processor: Processor) -> Metric:
-    """Most tokens are outside any entity, so a tagger that found none at all would still agree on most of them."""
+    """Return an entity-level F1 metric. Tag agreement would hide lost entities, as most tokens are in none."""
 
     def found(answers: Sequence[Answer]) -> set[tuple[int, int, int, str | None]]:
         spans = (_predict(answer, processor).spans or () for answer in answers)
@@ -123,7 +123,7 @@ def _tagged(samples: Sequence[Sample]) -> list[Sample]:
 
 
 def _counts(answers: Sequence[Answer], processor: Processor) -> Array:
-    """For each text: entities found rightly, found in all, and there to find. Truncated words do not count."""
+    """Count the correct, predicted and true entities of each text. Truncated words do not count."""
     rows = []
     for answer in answers:
         assert answer.tokens is not None and answer.sample.tokens and answer.sample.tags

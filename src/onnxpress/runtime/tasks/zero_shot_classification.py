@@ -1,4 +1,4 @@
-"""The best of any labels for a text, by a model of natural language inference (NLI).
+"""Zero-shot text classification with a natural language inference (NLI) model.
 
 Each label becomes a hypothesis, and the model says how far the text entails it (Yin et al. 2019).
 """
@@ -72,7 +72,7 @@ class EntailmentProcessor(CandidatesProcessor, PairProcessor):
         ]
 
     def batches(self, samples: Sequence[Sample], size: int = BATCH_SIZE) -> Iterator[Batch]:
-        """A sample has a row for each candidate, and its rows may lie in several batches."""
+        """Batch one row for each (sample, candidate). A sample's rows may fall into several batches."""
         rows = [(owner, pair) for owner, sample in enumerate(samples) for pair in self.pairs(sample)]
         for batch in super().batches([pair for _, pair in rows], size):
             yield dataclasses.replace(batch, indices=[rows[index][0] for index in batch.indices])

@@ -1,4 +1,4 @@
-"""The best of any labels for an image, by a model with one encoder for texts and one for images, such as CLIP."""
+"""Zero-shot image classification with a dual encoder for texts and images, such as CLIP."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ PROMPT = "This is a photo of {}."  # as the Transformers pipeline has it
 
 
 class ZeroShotProcessor(CandidatesProcessor, ImageProcessor):
-    """A fixed length in tokenizer.json means that padding is read."""
+    """Feeds images with a prompt per label. If tokenizer.json pads to a fixed length, the model depends on that."""
 
     features = (Feature.CANDIDATES,)
     calibration_candidates = 4
@@ -56,7 +56,7 @@ class ZeroShotProcessor(CandidatesProcessor, ImageProcessor):
         )
 
     def trial_feeds(self) -> Mapping[str, Tensors]:
-        """Random ids would lack the end token, at which a text encoder reads its answer."""
+        """Return test inputs with real prompts. Random ids would lack the end token, at which a text encoder pools."""
         labels = built_in_candidates(self.task.kind, "calibration")
         return {
             "1 image, 1 text": self.dummy_feed(1, labels[:1]),
@@ -84,7 +84,7 @@ def _predict(answer: Answer, processor: Processor) -> Prediction:
 
 
 def _as_choices(answers: Sequence[Answer]) -> list[Answer]:
-    """Even where each label has a score of its own, nearly all say no, and the answer is the best of them."""
+    """Treat the answers as single-label. Under per-label sigmoids nearly all say no, and only the best matters."""
     return [dataclasses.replace(answer, independent=False) for answer in answers]
 
 

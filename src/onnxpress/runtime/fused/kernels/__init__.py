@@ -1,4 +1,4 @@
-"""Kernels are Python functions. Called on symbolic values, they write LLVM IR, which llvmlite compiles.
+"""Kernels are Python functions. Called on symbolic values, they emit LLVM IR, which llvmlite compiles.
 
-A kernel checks nothing. Its caller makes sure of every size, and rounds each row of a buffer up to whole panels.
+A kernel checks nothing. Its caller validates every size, and pads each buffer row to whole panels (tile widths).
 """

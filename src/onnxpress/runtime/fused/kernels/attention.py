@@ -1,10 +1,10 @@
-"""Attention, one head of one sequence at a time, in int16 with scales that are found on the spot.
+"""The attention kernel. It runs one head of one sequence at a time, in int16 with dynamic quantization scales.
 
-Scores are laid out with a key in each row and a query in each lane, so the softmax needs no sum across lanes. Keys go
-by blocks, as in FlashAttention, so the memory is linear in the length.
+Scores are laid out with a key in each row and a query in each lane, so the softmax needs no sum across lanes. Keys are
+taken in blocks, as in FlashAttention, so memory is linear in the sequence length.
 
-A head's queries share one scale, as do its keys and its values. Where a query's reach is limited, each token has scales
-of its own. A token's result then does not depend on tokens that it cannot see, so sequences can share a prefix.
+A head's queries share one scale, as do its keys and its values. Under a causal or sliding-window mask (a "reach"), each
+token has its own scales, so its result does not depend on tokens that it cannot see, and sequences can share a prefix.
 """
 
 from __future__ import annotations
@@ -31,17 +31,17 @@ from onnxpress.runtime.fused.kernels.vectors import (
     where,
 )
 
-HIDDEN = -1e30  # a score that gets no weight
+HIDDEN = -1e30  # the score of a masked key
 SPAN_WORDS = 4  # for each sequence: its first token's row, its tokens, its first key's number, and its keys
 _KEY_BLOCK, _KEY_TILE = 128, 8
 # A block's weights stay below 2 ** 13 and its values within 2 ** 11, so that 128 products fit in an int32.
 _WEIGHT_BITS, _VALUE_BITS, _VALUE_REACH = 13.0, 11, 2047.0
-_LEAST = 1e-15  # of a head's largest magnitude; the product of two factors must stay finite
+_LEAST = 1e-15  # the floor on a head's largest magnitude, so that the product of two scale factors stays finite
 
 
 @dataclass(frozen=True)
 class Heads:
-    """What an attention kernel is compiled for."""
+    """The compile-time parameters of an attention kernel."""
 
     size: int
     value_size: int
@@ -66,11 +66,11 @@ def attend(
     scale: Value,
     scratch: Pointer,
 ) -> None:
-    """`share.rows` is the number of sequences. There are `count` heads, and each `group` of them shares its keys.
+    """Compute attention for `share.rows` sequences and `count` heads. Each `group` of heads shares keys and values.
 
     `tokens` has the sequences' spans, each key's row, each row's position, and the number of queries in a sequence,
     which is 0 if the tokens are the queries. `mask` has the bias, its number of heads, and how far a query sees before
-    and after itself. Each sequence's bias is [heads, keys, queries], in powers of two.
+    and after itself. Each sequence's bias is [heads, keys, queries], already multiplied by log2(e).
     """
     code, (query, key, value), (spans, key_rows, positions, each) = share.code, projections, tokens
     bias, bias_heads, before, after = mask
@@ -83,7 +83,7 @@ def attend(
         first, queries = where(each > 0, sequence * each, first), where(each > 0, each, length)
         rows = key_rows + first_key
         for head in code.loop(0, count):
-            # Heads are lined up, each as long as its keys. A part takes those that start in its share of that line.
+            # Balance the threads by key count: lay all heads end to end, and take those that start in this part.
             beyond = (first_key * count + head * keys) * share.parts - share.part * (work := all_keys * count + 1)
             with code.when((beyond >= 0) & (beyond < work) & (queries > 0)):
                 own = _Head(code, heads, scratch, keys)
@@ -99,13 +99,13 @@ def attend(
 @dataclass(frozen=True)
 class _Reach:
     queries: Pointer  # their positions
-    key: Callable[[Value], Value]  # its position; these only grow
+    key: Callable[[Value], Value]  # a key's position by its number; positions never decrease
     before: Value
     after: Value
 
 
 class _Head:
-    """One head of one sequence."""
+    """Emits the attention of one head of one sequence, using the thread's scratch memory."""
 
     def __init__(self, code: Code, heads: Heads, scratch: Pointer, keys: Value) -> None:
         self._code, self._heads, self._keys, lanes = code, heads, keys, code.lanes
@@ -118,7 +118,7 @@ class _Head:
         self._factors = self._scores + _KEY_BLOCK * lanes  # [4, query]
         self._packed_keys = self._factors.of(I32) + 4 * lanes  # [key, pair]
         self._values = self._packed_keys + (keys + _KEY_TILE) * self._pairs  # [pair of keys, column]
-        # For each key: its step, its value's factor, and the logarithm of its value's step.
+        # For each key: its quantization step, the reciprocal of its value's step, and log2 of its value's step.
         self._scales = Matrix(self._values.of(F32) + (keys + 1) // 2 * self._value_width, code.number(3))
 
     def pack(self, key: Callable[[Value], Pointer], value: Callable[[Value], Pointer]) -> None:
@@ -170,7 +170,7 @@ class _Head:
                 self._write(out[first + lane], self._sums + lane * self._value_width, self._factors[2 * lanes + lane])
 
     def _scale_alone(self, number: Value, key: Pointer, value: Pointer) -> None:
-        """A value's step is a power of two. Its logarithm is added to the key's scores, so the weights carry it."""
+        """Set one token's scales. The value's step is a power of two, whose log is added to the key's scores."""
         exponent = (self._largest_in(value, self._heads.value_size).bits(I32) >> 23) - (127 + _VALUE_BITS - 1)
         self._scales[number][0] = self._largest_in(key, self._heads.size) / self._reach
         self._scales[number][1], self._scales[number][2] = ((127 - exponent) << 23).bits(F32), exponent.to(F32)
@@ -179,7 +179,7 @@ class _Head:
         return larger(across(combined([*map(magnitude, self._vectors(row, size))], larger), larger), _LEAST)
 
     def _vectors(self, row: Pointer, size: int) -> list[Value]:
-        """With zeros beyond `size`."""
+        """Load a row as vectors, with zeros in the lanes beyond `size`."""
         code = self._code
         vectors = [row.vector(column) for column in range(0, size, code.lanes)]
         if rest := size % code.lanes:
@@ -187,7 +187,7 @@ class _Head:
         return vectors
 
     def _largest(self, count: Value, *matrices: tuple[Callable[[Value], Pointer], int]) -> list[Value]:
-        """The largest magnitude in each, which is given by its rows and its width."""
+        """Return the largest magnitude in each matrix. A matrix is given as (function from index to row, width)."""
         tops = [Variable(self._code.vector(_LEAST)) for _ in matrices]
         for number in self._code.loop(0, count):
             for top, (row, size) in zip(tops, matrices, strict=True):
@@ -195,13 +195,13 @@ class _Head:
         return [across(top.get(), larger) for top in tops]
 
     def _in_pairs(self, row: Pointer, factor: Value) -> Iterator[tuple[int, Value]]:
-        """Any two columns can share a lane, as long as queries and keys pair the same ones."""
+        """Quantize a row to int16 pairs. Any two columns can share a lane, if queries and keys pair the same ones."""
         vectors = [*(vector * factor for vector in self._vectors(row, self._heads.size)), self._code.vector(0.0)]
         for number in range(self._pairs // self._code.lanes):
             yield number * self._code.lanes, paired(*vectors[2 * number : 2 * number + 2])
 
     def _pack_queries(self, query: Matrix, real: Value, shared: Value | None) -> None:
-        """The lanes beyond `real` keep whatever was there. No lane affects another, and theirs are not written out."""
+        """Quantize and transpose `real` queries, one per lane. Other lanes keep stale data, which is never stored."""
         lanes = self._code.lanes
         for lane in self._code.loop(0, real):
             factor = self._reach / self._largest_in(query[lane], self._heads.size) if shared is None else shared
@@ -216,7 +216,7 @@ class _Head:
     def _visible(
         self, reach: _Reach, first: Value, real: Value, to_log2: Value, bias: Matrix
     ) -> tuple[Value, Value, Callable[[Value, Value], Value] | None]:
-        """The run of keys that these queries may see, and what applies the mask to a key's scores, if there is one."""
+        """Return (start, stop, mask function or None) for the keys that these queries may see."""
         code, heads, start, stop = self._code, self._heads, self._code.number(0), self._keys
         if heads.has_reach:
             own = reach.queries.vector(first)
@@ -266,7 +266,7 @@ class _Head:
         return highest.get()
 
     def _weigh(self, block: Value, size: Value, highest: Value, unit: Value) -> Value:
-        """Replace the scores with int16 weights, two keys to a row. Returns what the mixed values are divided by."""
+        """Replace the scores with int16 softmax weights, two keys to a row. Returns the block's scaled denominator."""
         code, has_reach = self._code, self._heads.has_reach
         mass = Variable(code.vector(0.0 if has_reach else 0))
         for pair in code.loop(0, (size + 1) // 2):

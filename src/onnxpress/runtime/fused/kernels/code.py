@@ -25,7 +25,7 @@ def _operator(integer: str, floating: str = "", swapped: bool = False) -> Callab
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A number, or a vector of them. A Python number or a symbolic one beside a vector stands for all of its lanes."""
+    """A symbolic scalar or vector. In an operation with a vector, a scalar is broadcast to all lanes."""
 
     code: Code
     name: str
@@ -57,13 +57,13 @@ class Value:
         return first.shuffled([0] * lanes)
 
     def shuffled(self, order: list[int], other: Value | None = None) -> Value:
-        """The lanes named by `order`. Those of `other` are numbered after this vector's own."""
+        """Select the lanes listed in `order`. The lanes of `other` are numbered after this vector's."""
         indices = f"<{len(order)} x i32> <{', '.join(f'i32 {index}' for index in order)}>"
         second = self if other is None else other
         return self.code.value(f"shufflevector {self}, {second}, {indices}", self.element, len(order))
 
     def to(self, element: str) -> Value:
-        """An integer as a float, or as an integer of another width."""
+        """Convert an integer to a float, or to an integer of another width."""
         how = "sitofp" if element == F32 else "trunc" if BYTES[element] < BYTES[self.element] else "sext"
         return self.code.value(f"{how} {self} to {type_name(element, self.lanes)}", element, self.lanes)
 
@@ -78,7 +78,7 @@ class Value:
         return Value(self.code, product.name, product.element, product.lanes, factors)
 
     def __add__(self, other: Value | float) -> Value:
-        # We choose what is rounded once. Left to LLVM, the choice could differ between tiles, and so between batches.
+        # Emit FMAs explicitly. Left to LLVM, rounding could differ between tiles, and so between batch sizes.
         left, right = self.matched(other)
         product, addend = (left, right) if left.factors else (right, left)
         if product.factors is None:
@@ -121,7 +121,7 @@ class Pointer:
         self.address.code.do(f"call void @llvm.masked.store({vector}, {self.address}, {wanted})")
 
     def prefetch(self) -> None:
-        """Into the second-level cache. The address need not be valid."""
+        """Prefetch into the L2 cache. The address need not be valid."""
         self.address.code.do(f"call void @llvm.prefetch.p0({self.address}, i32 0, i32 2, i32 1)")
 
     def _load(self, index: Value | int, lanes: int) -> Value:
@@ -131,7 +131,7 @@ class Pointer:
 
 @dataclass(frozen=True)
 class Matrix:
-    """Rows of floats. `matrix[row]` points to one."""
+    """A strided matrix of floats. `matrix[row]` is a pointer to that row."""
 
     start: Pointer
     stride: Value  # in floats
@@ -141,7 +141,7 @@ class Matrix:
 
 
 class Variable:
-    """A value that a loop or a condition changes. LLVM keeps it in a register."""
+    """A mutable value, for use across loops and branches. LLVM promotes its stack slot to a register."""
 
     def __init__(self, start: Value) -> None:
         self._slot, self._like = start.code.on_stack(start.type), start
@@ -155,7 +155,7 @@ class Variable:
 
 
 class Code:
-    """One function of LLVM IR, as it is being written. Its one parameter is `words`."""
+    """A builder for one LLVM IR function, whose only parameter is `words`, a pointer to its 64-bit arguments."""
 
     def __init__(self, instructions: InstructionSet) -> None:
         self.instructions, self.lanes = instructions, instructions.lanes
@@ -178,13 +178,13 @@ class Code:
         return Value(self, name, element, lanes)
 
     def from_table(self, lines: str, element: str, **operands: Value) -> Value:
-        """The vector that an entry of the instruction set makes."""
+        """Emit one of the IR templates of an `InstructionSet`, and return the resulting vector."""
         name = f"%v{next(self._numbers)}"
         self.do(lines.format(out=name, **operands))
         return Value(self, name, element, self.lanes)
 
     def intrinsic(self, name: str, *operands: Value) -> Value:
-        """One whose result has the type of its first operand."""
+        """Call an LLVM intrinsic whose result has the type of its first operand."""
         first = operands[0]
         return self.value(
             f"call {first.type} @llvm.{name}({', '.join(map(str, operands))})", first.element, first.lanes
@@ -209,7 +209,7 @@ class Code:
         return Value(self, f"<{', '.join(f'i32 {lane}' for lane in range(self.lanes))}>", I32, self.lanes)
 
     def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
-        """As `range`, in a `for` statement. Python goes through the body once, and the kernel as often as it must."""
+        """Emit a loop like `range`. Use it in a `for` statement, whose body Python runs only once, to emit its IR."""
         index = Variable(self.number(start))
         with self.as_long_as(lambda: index.get() < stop):
             yield (current := index.get())
@@ -235,5 +235,5 @@ def type_name(element: str, lanes: int) -> str:
 
 
 def _float_text(number: float) -> str:
-    """LLVM spells a float as the bits of the double that equals it."""
+    """Format a float32 as LLVM requires: the hex bits of the double that equals it."""
     return f"0x{struct.pack('>d', *struct.unpack('f', struct.pack('f', number))).hex().upper()}"

@@ -1,4 +1,4 @@
-"""From a kernel's Python function to machine code in this process. Only this module uses llvmlite."""
+"""JIT-compile kernels to machine code, with a disk cache. Only this module uses llvmlite."""
 
 from __future__ import annotations
 
@@ -46,11 +46,11 @@ def _llvm() -> Any:
 
 @functools.cache
 def runnable() -> tuple[InstructionSet, ...]:
-    """Those that this processor has, the fastest first."""
+    """Return the instruction sets that this CPU supports, the fastest first."""
     features = {}
-    with contextlib.suppress(RuntimeError):  # LLVM cannot tell them on every system
+    with contextlib.suppress(RuntimeError):  # LLVM cannot list the CPU's features on every system
         features = dict(_llvm().get_host_cpu_features())
-    # On Arm it tells only a few, and NumPy knows the rest.
+    # On Arm, LLVM lists only a few features, so ask NumPy.
     known: Any = np.show_config(mode="dicts")["SIMD Extensions"]
     features["dotprod"] = "ASIMDDP" in (*known.get("baseline", ()), *known.get("found", ()))
     return tuple(row for row in INSTRUCTION_SETS if all(map(features.get, row.features)))
@@ -76,14 +76,14 @@ def why_unavailable() -> str:
 
 @functools.cache
 def fingerprint(instructions: InstructionSet) -> str:
-    """It changes with anything that could change the machine code, or how it is called."""
+    """Return a cache key that changes with anything that could change the machine code or how it is called."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     source = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
     return f"{source} {_llvm().llvm_version_info} {_llvm().get_process_triple()} {instructions.name}"
 
 
 def compiled(description: str, instructions: InstructionSet, write: Callable[[Code], None]) -> int:
-    """The address of the function that `write` writes. `description` must say all that it depends on."""
+    """Compile the function that `write` emits, and return its address. `description` is the cache key for its code."""
     key = f"{fingerprint(instructions)} {description}"
     name = f"kernel_{hashlib.sha256(key.encode()).hexdigest()}"
     with _lock:
@@ -98,7 +98,7 @@ def compiled(description: str, instructions: InstructionSet, write: Callable[[Co
 
 
 def _machine(instructions: InstructionSet | None) -> Any:
-    """For a plain processor with these instructions, so that the same code runs on any that has them."""
+    """Return a target machine for a generic CPU with these instructions, so the code runs on any CPU that has them."""
     features = ",".join(f"+{feature}" for feature in instructions.features) if instructions else ""
     target = _llvm().Target.from_triple(_llvm().get_process_triple())
     return target.create_target_machine(features=features, opt=2, reloc="pic", codemodel="small", jit=True)
@@ -118,5 +118,5 @@ def _object_file(text: str, instructions: InstructionSet) -> bytes:
 
 @functools.cache
 def _loader() -> Any:
-    """It holds the code of all kernels until the process ends."""
+    """Return the JIT engine, which holds the code of all kernels until the process ends."""
     return _llvm().create_mcjit_compiler(_llvm().parse_assembly(""), _machine(None))

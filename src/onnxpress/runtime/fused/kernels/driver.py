@@ -1,4 +1,4 @@
-"""The function that every thread of a job runs: it makes a table's kernel calls without returning to Python."""
+"""The native loop that every thread of a job runs. It makes a schedule's kernel calls without returning to Python."""
 
 from __future__ import annotations
 
@@ -13,16 +13,16 @@ _FEWEST_ROWS = 8  # in a band. A linear layer would pad a shorter one, and so wr
 
 
 class Job(enum.IntEnum):
-    """The first words of a job. An argument of a kernel is one of a job's words, plus an offset."""
+    """Indices into a job, the int64 array that describes one run. A kernel argument is a job word plus an offset."""
 
     ZERO = 0
     GROUP = enum.auto()  # the matrix that has a row for each token
-    BAND = enum.auto()  # the first thread's own memory
-    BAND_BYTES = enum.auto()  # from one thread's own memory to the next
+    BAND = enum.auto()  # the first thread's scratch memory, which holds a band: a cache-sized run of rows
+    BAND_BYTES = enum.auto()  # the stride between the threads' scratch memories
     BAND_ROWS = enum.auto()
-    STAGES = enum.auto()  # for each, the words of `Stage`
+    STAGES = enum.auto()  # the stage table, with one `Stage` record for each stage
     STAGE_COUNT = enum.auto()
-    CALLS = enum.auto()  # for each: its function, how many words it takes, and three numbers that make each word
+    CALLS = enum.auto()  # the call table: function, argument count, and (base, offset, advance) for each argument
     TOKENS = enum.auto()
     SEQUENCES = enum.auto()
     SPANS = enum.auto()  # with the next two, as `attend` takes them
@@ -30,16 +30,16 @@ class Job(enum.IntEnum):
     POSITIONS = enum.auto()
     PARTS = enum.auto()
     BOARD = enum.auto()
-    COUNTERS = enum.auto()  # the word at which those of `Phases` start
+    COUNTERS = enum.auto()  # the index of the word at which the counters of `Phases` start
     GIVEN = enum.auto()  # the first of the words for `Given` arguments
 
 
 class Stage(enum.IntEnum):
-    """Calls that a band of rows can go through by itself, or one attention."""
+    """Indices into a stage's record. A stage is a run of row-independent kernel calls, or one attention call."""
 
-    FIRST_WORD = 0  # among the calls
+    FIRST_WORD = 0  # the stage's offset in the call table
     CALL_COUNT = enum.auto()
-    ROWS_EACH = enum.auto()  # in a sequence, or 0 for a row for each token
+    ROWS_EACH = enum.auto()  # rows per sequence, or 0 for one row per token
     IS_ATTENTION = enum.auto()
 
 
@@ -51,7 +51,7 @@ def drive(code: Code) -> None:
         stage = _pointer(job, Job.STAGES) + number * len(Stage)
         each, is_attention = stage[Stage.ROWS_EACH], stage[Stage.IS_ATTENTION] > 0
         rows = where(each > 0, job[Job.SEQUENCES] * each, job[Job.TOKENS])
-        # Few rows go together, and the threads share out each call. Many are shared out in bands.
+        # With few rows, the threads split each call between them. With many, each thread takes its own bands.
         together = is_attention | (rows <= job[Job.BAND_ROWS])
         calls_in_phase = where(together, code.number(1), stage[Stage.CALL_COUNT])
         memory = where(together & is_attention.equals(0), code.number(0), team.member) * job[Job.BAND_BYTES]

@@ -1,4 +1,4 @@
-"""Elementwise operators. Any kernel applies a formula of them to its results while those are still in registers."""
+"""Elementwise operators. A kernel applies a formula of them as an epilogue, while its results are in registers."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _GELU_FIT = (0.396911955, -0.0630306715, 0.00799867551, -0.000639911648, 2.84154
 
 
 def _gelu(x: Value) -> Value:
-    """It stands for the tanh form too, which is within 5e-4 of the exact one."""
+    """Approximate GELU. This serves for the tanh form too, which is within 5e-4 of the exact one."""
     near = smaller(larger(x, -_GELU_REACH), _GELU_REACH)
     return x * (polynomial(near * near, _GELU_FIT) * near + 0.5)
 
@@ -44,7 +44,7 @@ OPERATORS: Mapping[str, Callable[..., Value]] = {**UNARY, **BINARY}
 
 @dataclass(frozen=True)
 class Formula:
-    """Its terms are numbered: the kernel's own result is 0, the operands follow, and then each step's value."""
+    """An elementwise expression over numbered terms: 0 is the kernel's result, then the operands, then the steps."""
 
     steps: tuple[tuple[str, tuple[int, ...]], ...] = ()  # an operator and its terms; the last one gives the answer
 
@@ -59,7 +59,7 @@ Operands = Sequence[Matrix | Pointer]  # a pointer is to a vector of constants, 
 
 
 def at_column(formula: Formula, operands: Operands, column: Value) -> Callable[[Value, Value], Value]:
-    """What applies the formula to a row's result, for one vector of columns."""
+    """Return a function of (row, result) that applies the formula to the vector of columns at `column`."""
 
     @functools.cache
     def constants(number: int, pointer: Pointer) -> Value:

@@ -1,4 +1,4 @@
-"""What differs between processors. Every kernel is written once, in terms of one row of this table."""
+"""The table of supported CPU instruction sets. Every kernel is written once, in terms of one row of this table."""
 
 from __future__ import annotations
 
@@ -10,20 +10,20 @@ class InstructionSet:
     name: str
     features: tuple[str, ...]  # as LLVM calls them
     lanes: int  # 32-bit numbers in a vector
-    # A tile of so many rows by so many vectors of sums, with its operands, fills the registers.
+    # The accumulator tile's shape, chosen so that the tile and its operands fill the vector registers.
     tile_rows: int
     tile_vectors: int
     # Lines of LLVM IR that make the value {out}. The first two add to {sums} the products of {a} and {b} in each lane.
     dot_bytes: str  # of four activations by four signed weights
     dot_shorts: str  # of two pairs of int16
-    nearest: str  # the floats {a} as int32
+    nearest: str  # rounds the floats {a} to int32
     pause: str = "call void @llvm.x86.sse2.pause()"  # tells the processor that a loop only waits
-    lowest_byte: int = 0  # of the activations: -128 where they are signed too
-    is_timed: bool = True  # if not, it runs only when the engine is asked for
+    lowest_byte: int = 0  # the lowest quantized activation: -128 if the dot product takes signed activations
+    is_timed: bool = True  # whether its speed was measured; if not, it runs only with --engine fused
 
     @property
     def panel(self) -> int:
-        """The columns of a tile."""
+        """The width of a tile, and of a panel of packed weights, in columns."""
         return self.lanes * self.tile_vectors
 
 

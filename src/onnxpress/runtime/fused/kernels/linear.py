@@ -1,4 +1,4 @@
-"""Linear layers. Their weights lie in panels as wide as a tile, in the order in which a tile reads them."""
+"""Kernels for linear layers. Weights are packed in panels as wide as a tile, in the order that a tile reads them."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from onnxpress.runtime.fused.kernels.share import Share
 from onnxpress.runtime.fused.kernels.tile import tile
 from onnxpress.runtime.fused.kernels.vectors import larger, smaller, where
 
-_LINE = 16  # groups in a cache line
+_LINE = 16  # 32-bit words in a cache line
 _FEWER_ROWS = 2  # the shortest tile has so many rows fewer than the tallest. Rows that do not fill it are padded.
 
-Finish = Callable[[Value], Callable[[Value, Value], Value]]  # by a column, what turns a row's sums there into floats
+Finish = Callable[[Value], Callable[[Value, Value], Value]]  # column -> (row, accumulators) -> dequantized floats
 
 
 def integer_linear(
@@ -29,7 +29,7 @@ def integer_linear(
     scales: Pointer,
     totals: Pointer,
 ) -> None:
-    """`x` comes from `quantize`. `totals` are the sums of each column's quantized weights."""
+    """Compute an int8 linear layer. `x` comes from `quantize`, and `totals` are the quantized weights' column sums."""
 
     def finish(column: Value) -> Callable[[Value, Value], Value]:
         scale, total = scales.vector(column), totals.vector(column)
@@ -50,7 +50,7 @@ def fine_linear(
     steps: Value,
     scales: Pointer,
 ) -> None:
-    """In int16, for a layer that int8 is too coarse for. `x` comes from `quantize_finely`."""
+    """Compute a linear layer in int16, where int8 is too coarse. `x` comes from `quantize_finely`."""
 
     def finish(column: Value) -> Callable[[Value, Value], Value]:
         scale = scales.vector(column)
@@ -71,7 +71,7 @@ def float_linear(
     steps: Value,
     block: Value,
 ) -> None:
-    """Each `block` columns of the result come from the same ones of `x` alone, as in a Hadamard rotation."""
+    """Compute a float linear layer. It is block-diagonal, like a Hadamard rotation, if `block` is narrower than `x`."""
 
     def source(column: Value) -> Matrix:
         return Matrix(x.start + column // block * block, x.stride)
@@ -97,7 +97,7 @@ def _linear(
     # The rows are spread evenly over the tiles, since a tile of one or two would leave the multipliers idle.
     tiles = (share.rows + most_rows - 1) // most_rows
     short = larger(share.rows // larger(tiles, 1), most_rows - _FEWER_ROWS)
-    taller = larger(share.rows - short * tiles, 0)  # so many tiles have one row more
+    taller = larger(share.rows - short * tiles, 0)  # the number of tiles with one extra row
     # Each tile fetches its share of the next panel from memory, so that no tile waits for it.
     fetches = max(panel_width // _LINE // 2, 1)
     pace = smaller((panel_width // fetches + tiles - 1) // larger(tiles, 1), _LINE)

@@ -1,7 +1,7 @@
-"""How threads share a job, without a call to the system.
+"""Synchronize the threads of a job with atomics and spin waits, so that none has to sleep.
 
 Work comes in phases, each cut into one part for each thread. A thread claims its own part, then any that is still
-unclaimed, and waits until all are done. So nobody waits for a thread that has not come, and one thread can do it all.
+unclaimed, and waits until all are done. So nobody waits for a thread that is late, and one thread can do it all.
 """
 
 from __future__ import annotations
@@ -13,22 +13,22 @@ from onnxpress.runtime.fused.kernels.code import BOOL, I64, POINTER, Code, Point
 from onnxpress.runtime.fused.kernels.vectors import where
 
 LINE_WORDS = 8  # each counter has a cache line of its own
-_SPINS = 32  # between two offers of the core to other threads
-_LINGERING_SPINS = 15_000  # about half a millisecond: from one call to the next, but not much beyond the last
+_SPINS = 32  # spins between two yields to the OS scheduler
+_LINGERING_SPINS = 15_000  # about 0.5 ms: enough to bridge back-to-back calls, without idling long after the last
 
 
 class Board(enum.IntEnum):
-    """The words through which a caller shows its job to helpers. A process has one board."""
+    """Indices into the board, the per-process array through which a caller publishes its job to helper threads."""
 
-    JOB = 0  # its address; 0 if there is none, and -1 while helpers leave the last one
-    DRIVER = 1  # the function that every thread calls with it
-    INSIDE = LINE_WORDS  # helpers that may be reading it
-    AWAKE = 2 * LINE_WORDS  # helpers that watch the board
+    JOB = 0  # the job's address; 0 if there is none, and -1 while helpers leave the last one
+    DRIVER = 1  # the function that every thread calls with the job
+    INSIDE = LINE_WORDS  # the number of helpers that may be reading the job
+    AWAKE = 2 * LINE_WORDS  # the number of helpers that are polling the board
     YIELD = 3 * LINE_WORDS  # the system's function that offers the core to another thread
 
 
 def lead(code: Code) -> None:
-    """Its words are a board and a job. If another caller has the board, this one does its job alone."""
+    """Emit the caller's entry point, which takes a board and a job. If the board is taken, it runs the job alone."""
     board, job = Pointer(code.words.of(POINTER)[0], I64), code.words[1]
     is_shown = _swapped(board + Board.JOB, code.number(0), job)
     _drive(board, code.words.of(POINTER)[1])
@@ -41,7 +41,7 @@ def lead(code: Code) -> None:
 
 
 def assist(code: Code) -> None:
-    """Its words are a board. It returns once that has been empty for a while: to sleep and wake takes 0.1 ms."""
+    """Emit a helper's loop, which runs the board's jobs. It spins a while before returning, as waking takes 0.1 ms."""
     board, spins = code.words, Variable(code.number(0))
     _add(board + Board.AWAKE, 1)
     with code.as_long_as(lambda: spins.get() < _LINGERING_SPINS):
@@ -58,7 +58,7 @@ def assist(code: Code) -> None:
 
 class Phases:
     def __init__(self, board: Pointer, counters: Pointer, parts: Value) -> None:
-        """`counters` start at 0: the threads that came, the parts that are done, and each part's phase."""
+        """`counters` must start at 0. They count the threads that joined, the finished parts, and each part's phase."""
         self._code, self._board, self.parts = parts.code, board, parts
         self._done, self._claims = counters + LINE_WORDS, counters + 2 * LINE_WORDS
         self._phase, self.member = Variable(parts.code.number(0)), _add(counters, 1)
@@ -97,7 +97,7 @@ def _read(counter: Pointer) -> Value:
 
 
 def _add(counter: Pointer, number: int) -> Value:
-    """Returns what it was."""
+    """Add atomically, and return the previous value."""
     return counter.address.code.value(f"atomicrmw add {counter.address}, i64 {number} seq_cst", I64)
 
 

@@ -26,7 +26,7 @@ class Statistic:
 
 
 def _statistics(code: Code, x: Pointer, width: Value, *wanted: Statistic) -> list[Value]:
-    """Each of `wanted` over a row, in one pass."""
+    """Compute each of the `wanted` reductions over a row, in one pass."""
     parts = [[Variable(code.vector(item.start)) for _ in range(_UNROLLED)] for item in wanted]
     whole = width // (_UNROLLED * code.lanes) * (_UNROLLED * code.lanes)
     for column in code.loop(0, whole, _UNROLLED * code.lanes):
@@ -44,7 +44,7 @@ def _statistics(code: Code, x: Pointer, width: Value, *wanted: Statistic) -> lis
 
 
 def _columns(code: Code, width: Value) -> Iterator[Value]:
-    """The first column of each vector. The last ones may lie beyond `width`."""
+    """Loop over the first column of each vector in a row. The last vectors may lie beyond `width`."""
     for column in code.loop(0, width, _UNROLLED * code.lanes):
         yield from (column + number * code.lanes for number in range(_UNROLLED))
 
@@ -52,7 +52,7 @@ def _columns(code: Code, width: Value) -> Iterator[Value]:
 def _in_two_passes(
     share: Share, count: int, measure: Callable[[Value], Sequence[Value]], write: Callable[..., None]
 ) -> None:
-    """`write(row, *measure(row))` for each row. The next row is measured first, which hides the wait for a quotient."""
+    """Emit `write(row, *measure(row))` for each row, measuring one row ahead to hide the latency of division."""
     code, found = share.code, [Variable(share.code.constant(0, F32)) for _ in range(count)]
     first, stop = share.bounds(share.rows)
     for row in code.loop(first, stop + 1):
@@ -65,7 +65,7 @@ def _in_two_passes(
 
 
 def quantize(share: Share, out: Matrix, x: Matrix, width: Value) -> None:
-    """Each row gets a range of its own, so that no row affects another. Zero stays exact."""
+    """Quantize to 8 bits with a range per row, so that no row affects another. Zero stays exact."""
     code = share.code
 
     def measure(row: Value) -> list[Value]:
@@ -85,7 +85,7 @@ def quantize(share: Share, out: Matrix, x: Matrix, width: Value) -> None:
 
 
 def quantize_finely(share: Share, out: Matrix, x: Matrix, width: Value) -> None:
-    """To int16, with each row scaled to the length `FINE_LENGTH`. That bounds every sum, whatever the depth."""
+    """Quantize to int16, scaling each row to the L2 norm `FINE_LENGTH`. That bounds dot products of any length."""
     code = share.code
 
     def measure(row: Value) -> list[Value]:
@@ -111,7 +111,7 @@ def normalize(
     size: Value,
     epsilon: Value,
 ) -> None:
-    """A layer norm or, unless `is_centred`, an RMS norm, of each `size` columns. The formula applies gain and bias."""
+    """Apply layer norm (RMS norm unless `is_centred`) to each group of `size` columns. `formula` has gain and bias."""
     code = share.code
     # From left to right, since the last vectors of one group spill into the next.
     for start in code.loop(0, width, size):
@@ -138,7 +138,7 @@ def elementwise(share: Share, formula: Formula, out: Matrix, operands: Operands,
 
 
 def rotate(share: Share, out: Matrix, x: Matrix, cos: Matrix, sin: Matrix, width: Value, half: Value) -> None:
-    """Rotary positions: in each head, a column of the first half and its partner in the second turn by one angle."""
+    """Apply rotary position embeddings (RoPE), pairing each column in a head's first half with one in its second."""
     code = share.code
     for row in share.of(share.rows):
         for head in code.loop(0, width, half * 2):

@@ -1,4 +1,4 @@
-"""The first parameter of every kernel."""
+"""`Share`, the first parameter of every kernel, says which part of a call's work one thread does."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from onnxpress.runtime.fused.kernels.code import Code, Value
 
 @dataclass(frozen=True)
 class Share:
-    """A call covers `rows` rows, and does one of `parts` equal parts of their work. The kernel chooses the cut."""
+    """Part number `part` of `parts` equal parts of a call over `rows` rows. The kernel chooses the axis to split."""
 
     code: Code
     rows: Value
@@ -21,5 +21,5 @@ class Share:
         return count * self.part // self.parts, count * (self.part + 1) // self.parts
 
     def of(self, count: Value) -> Iterator[Value]:
-        """A loop over this part's numbers below `count`."""
+        """Emit a loop over this part's slice of `range(count)`."""
         return self.code.loop(*self.bounds(count))

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from onnxpress.runtime.fused.kernels.code import F32, I8, I16, I32, Code, Value, Variable
 
-# The operands are read in groups of 32 bits: four bytes, two int16 or one float that are neighbours along the depth.
-Group = Callable[[Value, int], Value]  # by the step along the depth, and the row or the vector of columns
+# Operands are read in groups of 32 bits: four bytes, two int16 or one float, adjacent along the reduction axis.
+Group = Callable[[Value, int], Value]  # loads a group, given the step along that axis and the row or column vector
 
 
 def tile(
@@ -19,7 +19,7 @@ def tile(
     right: Group,
     meanwhile: Callable[[Value], None] = lambda step: None,
 ) -> list[list[Value]]:
-    """The sums of `left @ right`, as rows of vectors: int32 for bytes and int16, and floats for floats."""
+    """Return `left @ right` as rows of vectors, accumulated in int32 for int8 and int16, and in floats for floats."""
     rows, vectors = shape
     sums = [[Variable(code.vector(0.0 if element == F32 else 0)) for _ in range(vectors)] for _ in range(rows)]
     for step in code.loop(0, steps):

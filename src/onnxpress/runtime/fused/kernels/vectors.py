@@ -35,20 +35,20 @@ def nearest(vector: Value) -> Value:
 
 
 def combined(values: Sequence[Value], combine: Combine) -> Value:
-    """In a tree, so that the steps do not wait for each other."""
+    """Reduce the values as a balanced tree, so that the steps do not wait for each other."""
     half = len(values) // 2
     return combine(combined(values[:half], combine), combined(values[half:], combine)) if half else values[0]
 
 
 def across(vector: Value, combine: Combine) -> Value:
-    """The lanes combined into one number, always in the same order."""
+    """Reduce a vector's lanes to one scalar, always in the same order."""
     while half := vector.lanes // 2:
         vector = combine(vector.shuffled([*range(half)]), vector.shuffled([*range(half, 2 * half)]))
     return vector.code.value(f"extractelement {vector}, i32 0", vector.element)
 
 
 def transposed(rows: Sequence[Value]) -> list[Value]:
-    """Of a square of vectors. Each round interleaves the first half of the rows with the second."""
+    """Transpose a square matrix of vectors. Each round interleaves the first half of the rows with the second."""
     rows, size = list(rows), len(rows)
     halves = [[lane // 2 + start + lane % 2 * size for lane in range(size)] for start in (0, size // 2)]
     for _ in range(size.bit_length() - 1):
@@ -57,26 +57,26 @@ def transposed(rows: Sequence[Value]) -> list[Value]:
 
 
 def paired(low: Value, high: Value) -> Value:
-    """Two vectors of floats, rounded to int16 and side by side in each lane."""
+    """Round two float vectors to int16, and pack them into the low and high half of each lane."""
     return (nearest(low) & 0xFFFF) | (nearest(high) << 16)
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """The constant term comes first."""
+    """Evaluate a polynomial by Horner's rule. The constant term comes first in `coefficients`."""
     result = x * coefficients[-1] + coefficients[-2]
     for coefficient in coefficients[-3::-1]:
         result = result * x + coefficient
     return result
 
 
-# Of 2 ** x from -0.5 to 0.5, with the least relative error: 8e-5 and 4e-6. The second is exact at 0.
+# Minimax polynomials for 2 ** x on [-0.5, 0.5], with relative errors of 8e-5 and 4e-6. The second is exact at 0.
 ROUGH_POWER = (0.9999281, 0.6932610, 0.2426111, 0.0551717)
 FINE_POWER = (1.0, 0.6931218, 0.2402474, 0.0559179, 0.0095701)
 _ROUNDER = 1.5 * 2**23  # added to a float, it leaves the nearest whole number in the lowest bits
 
 
 def exp2(x: Value, fit: Sequence[float] = FINE_POWER) -> Value:
-    """For x up to 126. The result is never so small that it would slow the processor down."""
+    """Approximate 2 ** x for x up to 126. Clamping x at -100 avoids denormals, which are slow."""
     x = larger(x, -100.0)
     whole = x + _ROUNDER
     return (polynomial(x - (whole - _ROUNDER), fit).bits(I32) + (whole.bits(I32) << 23)).bits(F32)
