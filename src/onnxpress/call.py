@@ -9,6 +9,7 @@ import inspect
 import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from inspect import Parameter
 from numbers import Integral
 from typing import Annotated, Any, Concatenate, ParamSpec, TypeVar
 
@@ -131,39 +132,36 @@ class Call:
         return {name: value for name, value in vars(self).items() if value is not DEFAULTS[name] and value is not None}
 
 
-_ALL = tuple(Feature)
 _HINTS = typing.get_type_hints(Call, include_extras=True)
 OPTIONS: dict[str, Option] = {name: hint.__metadata__[0] for name, hint in _HINTS.items()}
 TYPES: dict[str, Any] = {name: hint.__origin__ for name, hint in _HINTS.items()}
 DEFAULTS = {field.name: field.default for field in dataclasses.fields(Call)}
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 Keywords = ParamSpec("Keywords")
 First = TypeVar("First")
 Second = TypeVar("Second")
 Result = TypeVar("Result")
 
 
-def with_keywords(function: Callable[..., Result], features: Collection[Feature] = _ALL) -> Callable[..., Result]:
-    """Replace the function's `call` parameter with one keyword per option, in its signature and docstring too."""
-    names = [name for name, option in OPTIONS.items() if option.feature is None or option.feature in features]
+def listing(names: Collection[str] = tuple(OPTIONS)) -> Callable[[Function], Function]:
+    """Show these options in a function's signature, in place of its `**options`, and explain them in its docstring."""
 
-    @functools.wraps(function)
-    def gathering(*arguments: Any, **keywords: Any) -> Result:
-        call = Call(**{name: keywords.pop(name) for name in keywords.keys() & OPTIONS})
-        return function(*arguments, **keywords, call=call)
+    def listed(function: Function) -> Function:
+        signature = inspect.signature(function)
+        *own, _ = signature.parameters.values()
+        added = (Parameter(n, Parameter.KEYWORD_ONLY, default=DEFAULTS[n], annotation=TYPES[n]) for n in names)
+        vars(function)["__signature__"] = signature.replace(parameters=[*own, *added])
+        function.__doc__ = "\n".join([f"{inspect.getdoc(function)}\n", *(f"{n}: {OPTIONS[n].help}" for n in names)])
+        return function
 
-    added = (
-        inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY, default=DEFAULTS[n], annotation=TYPES[n]) for n in names
-    )
-    signature = inspect.signature(function)
-    own = (parameter for parameter in signature.parameters.values() if parameter.name != "call")
-    vars(gathering)["__signature__"] = signature.replace(parameters=[*own, *added])
-    gathering.__doc__ = "\n".join([f"{inspect.getdoc(function)}\n", *(f"{n}: {OPTIONS[n].help}" for n in names)])
-    return gathering
+    return listed
 
 
-def keywords_of(
-    call_type: Callable[Keywords, Call], features: Collection[Feature] = _ALL
-) -> Callable[[Callable[[First, Second, Call], Result]], Callable[Concatenate[First, Second, Keywords], Result]]:
-    """Apply `with_keywords` to a method. `call_type` is always `Call`; it tells type checkers the keywords."""
-    return lambda method: with_keywords(method, features)
+def typed_as(
+    call_type: Callable[Keywords, Call],
+) -> Callable[
+    [Callable[Concatenate[First, Second, ...], Result]], Callable[Concatenate[First, Second, Keywords], Result]
+]:
+    """Tell type checkers and editors that a method's `**options` are the keywords of `call_type`."""
+    return lambda method: method

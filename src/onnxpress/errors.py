@@ -32,28 +32,25 @@ def first_line(error: BaseException) -> str:
     return lines[0][:400] if lines else type(error).__name__
 
 
-@contextlib.contextmanager
-def needing_the_full_install(what: str) -> Iterator[None]:
-    """Turn a failed import in the block into an error that says to replace onnxpress-runtime with the full install."""
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise OnnxpressError(
-            f"{what} needs {str(error.name).partition('.')[0]}, which is not installed. onnxpress-runtime only loads, "
-            "runs, serves and verifies bundles. For everything else, run `pip uninstall onnxpress-runtime`, and then "
-            "`pip install .` in a clone of onnxpress."
-        ) from error
+def needing_the_full_install(what: str) -> contextlib.AbstractContextManager[None]:
+    """Explain the failure of an import that onnxpress-runtime lacks."""
+    way_out = "onnxpress-runtime only loads, runs, serves and verifies bundles. For everything else, run "
+    return _needing(what, f"{way_out}`pip uninstall onnxpress-runtime`, and then `pip install .`")
+
+
+def needing_an_extra(what: str, extra: str) -> contextlib.AbstractContextManager[None]:
+    """Explain the failure of an import that onnxpress-runtime has only with that extra."""
+    return _needing(what, f'Run `pip install "./runtime[{extra}]"`')
 
 
 @contextlib.contextmanager
-def needing_an_extra(what: str, extra: str) -> Iterator[None]:
-    """Turn a failed import in the block into an error that names the extra to install."""
+def _needing(what: str, way_out: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
+        name = str(error.name).partition(".")[0]
         raise OnnxpressError(
-            f"{what} needs {str(error.name).partition('.')[0]}, which is not installed. Run "
-            f'`pip install "./runtime[{extra}]"` in a clone of onnxpress.'
+            f"{what} needs {name}, which is not installed. {way_out} in a clone of onnxpress."
         ) from error
 
 

@@ -82,7 +82,7 @@ def test_no_verify_is_never_reported_as_passed(capsys, sharded, tmp_path, no_scr
 
 
 def test_a_model_too_large_to_tune_is_still_checked(sharded, tmp_path, monkeypatch, no_scratch_copies):
-    monkeypatch.setattr(streamed, "spare_memory", lambda allowed: 10**10)
+    monkeypatch.setattr("onnxpress.evaluation.memory.spare_memory", lambda allowed: 10**10)
     result = onnxpress.build(sharded, tmp_path, max_memory="500MB", samples=16, min_agreement=0.7, **RANKING)
     assert result.passed and result.files[0].fidelity.db > 20 and result.samples.tuned_on == 0
     assert any("too large" in note for note in result.notes) and onnxpress.verify(tmp_path).passed
@@ -94,7 +94,7 @@ class Branching(torch.nn.Linear):
 
 
 def test_a_streamed_graph_that_is_wrong_at_another_shape_fails(tmp_path, monkeypatch):
-    monkeypatch.setattr(streamed, "spare_memory", lambda allowed: 10**10)
+    monkeypatch.setattr("onnxpress.evaluation.memory.spare_memory", lambda allowed: 10**10)
     example = {"x": torch.randn(2, 7, 64)}
     result = onnxpress.build(Branching(64, 64), tmp_path, example_inputs=example, max_memory="500MB")
     assert result.passed is False and result.files[0].fidelity.met
@@ -120,7 +120,7 @@ def test_a_check_whose_process_dies_is_not_run(tmp_path, monkeypatch):
     def die(*arguments):
         raise WorkerDiedError
 
-    monkeypatch.setattr(streamed, "spare_memory", lambda allowed: 10**10)
+    monkeypatch.setattr("onnxpress.evaluation.memory.spare_memory", lambda allowed: 10**10)
     monkeypatch.setattr(streamed.Artifact, "evaluated", lambda *arguments, **keywords: die())
     result = onnxpress.build(random_chain(tmp_path / "in" / "model.onnx"), tmp_path / "out", max_memory="100MB")
     assert result.passed is None and "died" in result.files[0].checks[0].note

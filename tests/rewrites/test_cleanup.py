@@ -116,6 +116,11 @@ def test_lengths_that_are_clamped_are_measured_as_the_model_runs(measured):
     assert cleaned(body, "B,S,8").agrees(*FEEDS)
 
 
+def test_a_shape_that_is_sliced_by_steps_without_axes_is_not_taken_in_order():
+    body = 's = Shape(h)  r = Slice(s, $[0], $[3], "", $[2])  k = Gather(r, $[1])  f = Cast<to=1>(k)  z = Add(h, f)'
+    assert cleaned(body, "B,S,8").agrees(*FEEDS)
+
+
 def test_random_numbers_are_neither_folded_nor_merged():
     body = "a = RandomUniform<shape=[8]>()  c = RandomUniform<shape=[8]>()  z = Sum(h, a, c)"
     assert cleaned(body, "B,S,8").operators.count("RandomUniform") == 2

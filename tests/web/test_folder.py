@@ -11,7 +11,7 @@ from onnxpress import OnnxpressError
 from onnxpress.precisions import find_precision
 from onnxpress.web import memory
 from onnxpress.web.chromium import find_chromium
-from onnxpress.web.engines import best_precision, default_precision
+from onnxpress.web.engines import default_precision
 from onnxpress.web.runtime import FILES
 
 
@@ -41,7 +41,8 @@ def test_each_device_gets_a_file_that_exists_and_the_page_the_pinned_runtime(bun
     ],
 )
 def test_the_default_file(precisions, on_wasm, on_webgpu):
-    assert [default_precision(precisions.split(","), device) for device in ("wasm", "webgpu")] == [on_wasm, on_webgpu]
+    verdicts = dict.fromkeys(precisions.split(","), True)
+    assert [default_precision(verdicts, device) for device in ("wasm", "webgpu")] == [on_wasm, on_webgpu]
 
 
 def test_a_model_too_large_for_wasm_is_told_before_any_work(tmp_path, monkeypatch):
@@ -88,6 +89,6 @@ def test_a_missing_browser_is_named(bundle, tmp_path, monkeypatch):
 
 
 def test_the_default_is_a_file_that_did_best_in_its_checks():
-    assert best_precision({"int8": None, "fp32": True, "int4": False}, "wasm") == "fp32"
-    assert best_precision({"int8": False, "fp32": None, "int8-weights": True}, "wasm") == "fp32"
-    assert best_precision({"int8": True, "int4": False}, "webgpu") == "int8"
+    assert default_precision({"int8": None, "fp32": True, "int4": False}, "wasm") == "fp32"
+    assert default_precision({"int8": False, "fp32": None, "int8-weights": True}, "wasm") == "fp32"
+    assert default_precision({"int8": True, "int4": False}, "webgpu") == "int8"

@@ -18,7 +18,7 @@ from onnxpress.bundle.trade_chart import trade_chart
 from onnxpress.bundle.verdict import next_command, remarks, summary, way_out
 from onnxpress.evaluation.evaluator import MovedSample
 from onnxpress.figures import left_alone
-from onnxpress.results import BuildResult, Prediction
+from onnxpress.results import BuildResult
 from onnxpress.runtime.sample import OUR_ORIGINS
 
 REPORT = "report.html"
@@ -64,8 +64,5 @@ def write_report(folder: Path, result: BuildResult, command: str, moved: Mapping
 
 
 def _as_row(item: MovedSample) -> _MovedRow:
-    return _MovedRow(item.sample.row or "a sample", item.db, item.changed, _score(item.before), _score(item.after))
-
-
-def _score(prediction: Prediction) -> float | None:
-    return lines_of(prediction)[0].score
+    scores = (lines_of(prediction)[0].score for prediction in (item.before, item.after))
+    return _MovedRow(item.sample.row or "a sample", item.db, item.changed, *scores)

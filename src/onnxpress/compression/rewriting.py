@@ -19,7 +19,7 @@ from onnxpress.progress import Progress
 from onnxpress.results import Check, RewriteReport
 from onnxpress.rewrites import CANONICALISING, REWRITES, cache
 from onnxpress.rewrites.norms import LAYER_NORM_OPSET
-from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
+from onnxpress.rewrites.rewrite import Context, Rewrite
 from onnxpress.runtime.generation.ports import ENCODER_MASK
 from onnxpress.runtime.processors.processor import Task
 from onnxpress.runtime.sample import Kind
@@ -127,17 +127,13 @@ def _rewrite(model: ir.Model, context: Context, check: Checker | None, progress:
         if rewrite in CANONICALISING:
             canonical = model
         elif not report.backed_off:
-            packing.append(functools.partial(_applied, rewrite, context))
+            packing.append(functools.partial(lambda own, graph: own.apply(graph, context), rewrite))
         if context.generates and rewrite is cache.REWRITE and report.backed_off:
             raise OnnxpressError(
                 f"This model cannot be given a key/value cache, since {report.reason}. Without one, generating "
                 "would be too slow to use. If another tool can export it, `onnxpress quantize` takes that file."
             )
     return Rewritten(model, tuple(reports), (), canonical, tuple(packing))
-
-
-def _applied(rewrite: Rewrite, context: Context, model: ir.Model) -> Outcome:
-    return rewrite.apply(model, context)
 
 
 def _attempt(

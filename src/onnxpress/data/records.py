@@ -12,13 +12,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from PIL.Image import Image
-
 from onnxpress.data import values
 from onnxpress.data.columns import REQUIRED_ROLES, find_columns, name_key, position_of
 from onnxpress.data.rows import Row, shown
 from onnxpress.errors import OnnxpressError
-from onnxpress.runtime.media.audio import Recording, open_audio
+from onnxpress.runtime.media.audio import open_audio
 from onnxpress.runtime.media.images import needs_converting, open_image
 from onnxpress.runtime.media.values import as_audio, as_image
 from onnxpress.runtime.sample import Columns, Kind, Sample
@@ -167,27 +165,19 @@ def _sample(usable: _Usable) -> Sample:
     fields, row = usable.fields, usable.source.place(usable.number)
     try:
         if "image" in fields:
-            return Sample(image=_checked_image(fields["image"]), label=fields.get("label"), row=row)
+            return Sample(image=_checked(fields["image"], open_image), label=fields.get("label"), row=row)
         if "audio" in fields:
-            return Sample(
-                audio=_checked_audio(fields["audio"]), label=fields.get("transcript", fields.get("label")), row=row
-            )
+            label = fields.get("transcript", fields.get("label"))
+            return Sample(audio=_checked(fields["audio"], open_audio), label=label, row=row)
     except OnnxpressError as error:
         raise OnnxpressError(f"{usable.source.where}: {error}") from None
     return Sample(**fields, row=row)
 
 
-def _checked_image(image: Path | Image | bytes) -> Path | Image:
-    if isinstance(image, bytes | Image):
-        return open_image(image)
-    open_image(path := located(image))
-    return path.absolute()
-
-
-def _checked_audio(audio: Path | Recording | bytes) -> Path | Recording:
-    if isinstance(audio, bytes | Recording):
-        return open_audio(audio)
-    open_audio(path := located(audio))
+def _checked(media: object, open_media: Callable[[Any], Item]) -> Path | Item:
+    if not isinstance(media, Path):
+        return open_media(media)
+    open_media(path := located(media))
     return path.absolute()
 
 

@@ -89,3 +89,12 @@ def _sync(path: Path, flags: int) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def file_version(path: Path) -> tuple[int, int, int] | None:
+    """Return something that changes whenever the file does, or None if there is no such file."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns

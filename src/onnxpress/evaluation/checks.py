@@ -44,23 +44,19 @@ def make_trial(
         return Trial(name, feed, None, f"the original does not take it: {error}")
 
 
-def run_trials(trials: Sequence[Trial], run: Runner, least_db: float = CLOSE_DB) -> list[Check]:
-    return [_run_trial(trial, run, least_db) for trial in trials]
-
-
 def check_file(trials: Sequence[Trial], open_file: Callable[[], Runner]) -> list[Check]:
     try:
         run = open_file()
     except UnloadableError as error:
         return [Check("loading", False, note=str(error))]
-    return run_trials(trials, run)
+    return [run_trial(trial, run, CLOSE_DB) for trial in trials]
 
 
 def only_outputs(run: Runner, names: Collection[str]) -> Runner:
     return lambda feed: {name: array for name, array in run(feed).items() if name in names}
 
 
-def _run_trial(trial: Trial, run: Runner, least_db: float) -> Check:
+def run_trial(trial: Trial, run: Runner, least_db: float) -> Check:
     if trial.expected is None:
         return Check(trial.name, None, note=trial.reason)
     suspect = f"; {trial.suspect}" if trial.suspect else ""

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxpress.answer_kinds import filled
-from onnxpress.evaluation.checks import CLOSE_DB, Trial, run_trials
+from onnxpress.evaluation.checks import CLOSE_DB, Trial, run_trial
 from onnxpress.evaluation.classes import EVERY_CLASS, lost_classes
 from onnxpress.evaluation.fidelity import LabelScorer, Reference
 from onnxpress.evaluation.sampling import AMOUNTS
@@ -83,7 +83,7 @@ class Evaluator:
         # On dummy inputs a quantized file need only give finite answers of the right shape.
         least = CLOSE_DB if exact else 1 - EXACT_DB
         floor = least if exact or graph_checked else min(fidelity.db - _DUMMY_LEEWAY_DB, _PLAINLY_WRONG_DB)
-        checks = [run_trials([trial], run, floor if _is_telling(trial) else least)[0] for trial in self.trials]
+        checks = [run_trial(trial, run, floor if _is_telling(trial) else least) for trial in self.trials]
         checks = _holding_at_long_positions(self.trials, checks)
         if self.processor.task.kind is not Kind.FEED:
             checks.append(self._steadiness(run, answers, fidelity.db))

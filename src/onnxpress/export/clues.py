@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from onnxpress.export.sentence_folder import MODULES, is_cross_encoder, sentence_kind
+from onnxpress.export.sentence_folder import CROSS_ENCODER, sentence_kind
 from onnxpress.export.source import SourceOptions
 from onnxpress.json_files import read_settings
 
@@ -22,7 +22,7 @@ class Clues:
         self.is_timm = "pretrained_cfg" in config
 
         self.saved_as = sentence_kind(folder)  # the sentence-transformers class that saved the checkpoint
-        self.has_modules, self.is_cross_encoder = (folder / MODULES).is_file(), is_cross_encoder(folder)
+        self.has_modules, self.is_cross_encoder = self.saved_as is not None, self.saved_as == CROSS_ENCODER
         self.was_ranker = self.is_cross_encoder or any(key.startswith(("sbert_ce", "sentence_trans")) for key in config)
 
         self.takes_waveforms = "conv_stride" in config

@@ -109,12 +109,8 @@ def open_onnx(options: SourceOptions, bundle: Path) -> Source:
     if task.name == "feature-extraction" and "sentence_embedding" not in outputs:
         notes = ("The file does no pooling, so `run` and the checks take the mean of its tokens, not normalised.",)
     source = Source(path.name, None, processor, inputs, outputs, file.size, path, export, notes, library=library)
-    return dataclasses.replace(
-        source,
-        paddings=processor.paddings,
-        departures=departures(options, task, folder),
-        completed=head.after if head else source.completed,
-    )
+    source = dataclasses.replace(source, paddings=processor.paddings, departures=departures(options, task, folder))
+    return dataclasses.replace(source, completed=head.after) if head else source
 
 
 def _processor_files(beside: Checkpoint, task: Task, sentence: SentenceFolder | None) -> ProcessorFiles:
@@ -157,7 +153,7 @@ def _task(options: SourceOptions, folder: Path, config: dict[str, Any], model: i
             spec.name in known and any(isinstance(dim, str) for dim in spec.shape[:1]) for spec in specs
         )
         takes_any_length = task.kind is Kind.IMAGE or all(isinstance(dim, str) for spec in specs for dim in spec.shape)
-        has_files = task.kind is not Kind.FEED and (folder / _COMPANIONS[task.kind][0]).is_file()
+        has_files = (folder / _COMPANIONS[task.kind][0]).is_file()
         return has_files and readable and takes_any_batch and takes_any_length
 
     if options.task is not None:

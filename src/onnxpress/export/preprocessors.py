@@ -40,20 +40,6 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
     return tokenizer
 
 
-def limited_tokenizer(
-    checkpoint: Checkpoint, task: Task, positions: int | None, overrides: Mapping[str, Any] = MappingProxyType({})
-) -> Any:
-    """The checkpoint's tokenizer, with a maximum length that the model can take."""
-    tokenizer = load_tokenizer(checkpoint)
-    for name, value in overrides.items():
-        setattr(tokenizer, name, value)
-    limits = [limit for limit in (tokenizer.model_max_length, positions) if limit and limit < NO_LIMIT]
-    tokenizer.model_max_length = int(min(limits, default=USUAL_MAX_LENGTH))
-    if task.reads_offsets:
-        tokenizer.truncation_side = tokenizer.padding_side = "right"
-    return tokenizer
-
-
 def text_preprocessor(
     checkpoint: Checkpoint, model: Any, task: Task, overrides: Mapping[str, Any] = MappingProxyType({})
 ) -> ProcessorFiles:
@@ -73,7 +59,13 @@ def tokenizer_preprocessor(
     model_pad_id: int | None,
     overrides: Mapping[str, Any] = MappingProxyType({}),
 ) -> ProcessorFiles:
-    tokenizer = limited_tokenizer(checkpoint, task, positions, overrides)
+    tokenizer = load_tokenizer(checkpoint)
+    for name, value in overrides.items():
+        setattr(tokenizer, name, value)
+    limits = [limit for limit in (tokenizer.model_max_length, positions) if limit and limit < NO_LIMIT]
+    tokenizer.model_max_length = int(min(limits, default=USUAL_MAX_LENGTH))
+    if task.reads_offsets:
+        tokenizer.truncation_side = tokenizer.padding_side = "right"
     settings = TextSettings(
         tokenizer.model_max_length,
         (model_pad_id or 0) if tokenizer.pad_token_id is None else tokenizer.pad_token_id,

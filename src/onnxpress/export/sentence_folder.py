@@ -107,10 +107,6 @@ def sentence_kind(folder: Path) -> str | None:
     )
 
 
-def is_cross_encoder(folder: Path) -> bool:
-    return sentence_kind(folder) == CROSS_ENCODER
-
-
 def read_sentence_folder(folder: Path) -> SentenceFolder | None:
     if (kind := sentence_kind(folder)) is None:
         return None

@@ -37,7 +37,7 @@ def content_of(
         return None
     if operator == "Concat":
         return tuple(item for content in inputs for item in content)
-    if operator in ("Gather", "Slice"):
+    if operator in ("Gather", "Slice") and None not in node.inputs[:-1]:  # without axes, the steps would be misread
         return _picked(operator, inputs)
     if operator not in _ELEMENT_BY_ELEMENT:
         return None

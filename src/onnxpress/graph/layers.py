@@ -51,12 +51,12 @@ def linear_at(node: ir.Node | None) -> Linear | None:
     weight = stored_tensor(node.inputs[1])
     if weight is None or len(weight.shape) != 2:
         return None
-    return Linear(node, *following_bias(node.outputs[0], weight.shape.numpy()[1]))
+    return Linear(node, *following_vector(node.outputs[0], weight.shape.numpy()[1]))
 
 
-def following_bias(value: ir.Value, width: int) -> tuple[ir.Value | None, ir.Value]:
-    """Return the constant bias that is added to `value` and the sum, or `(None, value)` if there is no such Add."""
-    add = sole_reader(value, "Add")
+def following_vector(value: ir.Value, width: int, operator: str = "Add") -> tuple[ir.Value | None, ir.Value]:
+    """Return the constant vector that `operator` applies to `value` next and the result, or else `(None, value)`."""
+    add = sole_reader(value, operator)
     if add is not None and add.graph is value.graph:
         bias = other_operand(add, value)
         tensor = stored_tensor(bias)

@@ -154,9 +154,6 @@ class Reshaped(View):
 class Reinterpreted(View):
     """A view of packed bytes as a type of at most eight bits. It can be written or read whole, but not in part."""
 
-    def __init__(self, packed: Chunked, dtype: ir.DataType, shape: Sequence[int]) -> None:
-        super().__init__(packed, dtype, shape)
-
     def _whole(self) -> ir.TensorProtocol:
         packed = self.base.read().reshape(-1)
         if self.dtype.bitwidth == 8:

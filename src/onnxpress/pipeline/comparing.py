@@ -23,7 +23,6 @@ from onnxpress.pipeline.loaded_models import (
     like_bundle,
     load_any,
 )
-from onnxpress.pipeline.module_arguments import for_other_model
 from onnxpress.precisions import find_precision
 from onnxpress.progress import Progress
 from onnxpress.results import Check, Comparison, VerifyResult
@@ -54,7 +53,8 @@ def compare(
     progress("Loading the models", None)
     request = dataclasses.replace(request, held_bytes=held_bytes(total_memory()))
     reference = load_any(request)
-    for_others = dataclasses.replace(request, revision=None, module=for_other_model(request.module))
+    module = request.module and dataclasses.replace(request.module, instance=None)
+    for_others = dataclasses.replace(request, revision=None, module=module)
     models = [load_any(for_task_of(dataclasses.replace(for_others, model=name), bundle)) for name in candidates]
     judge, lent_outputs = _judge(reference, models), _outputs_in_common(reference, models)
     chosen = choose_samples(judge, reference.inputs, terms.data, terms.columns, terms.samples)

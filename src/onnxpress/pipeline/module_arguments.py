@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -79,10 +78,6 @@ def refuse_idle_options(request: ModuleOptions | None, names: Iterable[str]) -> 
     """Raise if module options such as --init were given, but none of the models is a PyTorch module."""
     if request is not None and request.instance is None and not any(map(names_module, names)):
         raise request.misplaced()
-
-
-def for_other_model(request: ModuleOptions | None) -> ModuleOptions | None:
-    return request and dataclasses.replace(request, instance=None)
 
 
 def _text_if_path(value: object) -> object:

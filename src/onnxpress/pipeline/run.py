@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 from onnxpress.arguments import ColumnNames, Names, PathLike, as_columns, as_path
-from onnxpress.call import Call, with_keywords
+from onnxpress.call import Call, listing
 from onnxpress.data.reading import Data
 from onnxpress.errors import OnnxpressError
 from onnxpress.pipeline.bulk import run_in_bulk
@@ -14,7 +15,7 @@ from onnxpress.results import Prediction, RunResult
 from onnxpress.runtime.model import Input, open_model
 
 
-@with_keywords
+@listing()
 def run(
     bundle: PathLike,
     inputs: Input | Iterable[Input] | None = None,
@@ -26,13 +27,14 @@ def run(
     provider: Names = (),
     threads: int | None = None,
     engine: str | None = None,
-    call: Call,
     progress: Progress = silent,
+    **options: Any,
 ) -> list[Prediction] | RunResult:
     """Return a prediction for each of `inputs`, or write one for each row of `data` to the file `output`.
 
     The other keywords are those of `load` and of the model that it returns. To call a model more than once, use `load`.
     """
+    call = Call(**options)
     if (inputs is None) == (data is None):
         raise OnnxpressError("Give either some inputs, or a file of them with --data.")
     if (data is None) != (output is None) or (column and data is None):

@@ -7,8 +7,17 @@ import onnx_ir as ir
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.graph.dtypes import fill_dtypes
-from onnxpress.graph.edit import Builder, attribute, constant, kind, operand, optional, replace, sort_and_prune
-from onnxpress.graph.layers import following_bias
+from onnxpress.graph.edit import (
+    Builder,
+    attribute,
+    kind,
+    operand,
+    optional,
+    replace,
+    sort_and_prune,
+    weight_of,
+)
+from onnxpress.graph.layers import following_vector
 from onnxpress.graph.opsets import with_opset
 from onnxpress.graph.shapes import Shapes
 from onnxpress.quantization.activations import ActivationCoder
@@ -109,7 +118,7 @@ def _quantized_matmul(
     def multiply(x: ir.Value, bias: ir.Value | None) -> ir.Value:
         shift = store.choice.bias_shift
         if shift is not None:
-            base = constant(bias)
+            base = None if bias is None else weight_of(bias).numpy()
             corrected = (shift if base is None else base + shift).astype(site.dtype.numpy())
             bias = build.weight(f"{store.weight.name}.bias", corrected)
         return scheme.multiply(Multiplication(build, settings.target, store, site, x, bias, coder, exact_input))
@@ -118,7 +127,7 @@ def _quantized_matmul(
         return value if factor == 1 else build.op("Mul", value, np.array(factor, site.dtype.numpy()))
 
     if kind(node) == "MatMul":
-        bias, output = following_bias(node.outputs[0], store.channels(site.channel_axis))
+        bias, output = following_vector(node.outputs[0], store.channels(site.channel_axis))
         return output, multiply(x, bias)
     x = build.op("Transpose", x, perm=[1, 0]) if attribute(node, "transA", 0) else x
     result = times(multiply(x, None), attribute(node, "alpha", 1.0))

@@ -22,7 +22,6 @@ from onnxpress.rewrites.layouts import unfold_heads
 from onnxpress.rewrites.masks.bounds import Assumed, Keys, bounds
 from onnxpress.rewrites.masks.expressions import Expression, MaskRole, Operation, Reader
 from onnxpress.rewrites.masks.padding import (
-    Padding,
     build_expression,
     find_padding,
     is_always,
@@ -56,7 +55,7 @@ class BiasMaker:
         build.model.graph.sort()
         self._shapes = Shapes(build.model)
         self._reader = functools.cache(self._new_reader)
-        self._reaches: dict[Expression, tuple[int, int] | None] = {}
+        self._reach = functools.cache(lambda bias, padding: reach_of(bias, padding.between_real_tokens()))
         self._real = functools.cache(self._real_tokens)
 
     def make(self, match: Match) -> Bias | None:
@@ -86,11 +85,6 @@ class BiasMaker:
         if can_skip and found is not None and is_visible(whole, Keys.ALL, found.at_real_keys()):
             return Bias(value, self._real(found.is_real), blind, False, False)
         return Bias(value, None, blind, False, can_skip)
-
-    def _reach(self, bias: Expression, padding: Padding) -> tuple[int, int] | None:
-        if bias not in self._reaches:
-            self._reaches[bias] = reach_of(bias, padding.between_real_tokens())
-        return self._reaches[bias]
 
     def _new_reader(self, *sizes: int) -> Reader:
         return Reader(self._shapes, dict(zip(MaskRole, sizes, strict=True)), self._context.binary_inputs)

@@ -17,8 +17,7 @@ from onnxpress.graph.edit import (
     kind,
     made_by,
     operand,
-    replace,
-    sort_and_prune,
+    replace_all,
 )
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import attention_at
@@ -40,10 +39,7 @@ def group_heads(model: ir.Model, context: Context) -> Outcome:
             group=attention.heads // key[1],
         )
         results.append((node.outputs[0], grouped.add_to(build)))
-    for old, new in results:
-        replace(old, new)
-    sort_and_prune(model)
-    if results:
+    if replace_all(model, results):
         clean(model, context)
     return Outcome(len(results))
 

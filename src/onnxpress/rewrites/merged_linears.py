@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 import numpy as np
 import onnx_ir as ir
 
@@ -67,15 +69,10 @@ def _merge(build: Builder, linears: list[Linear]) -> None:
 def _joint_name(names: list[str]) -> str:
     """Name a merged weight: a.query.weight and a.key.weight become a.query+key.weight."""
     paths = [name.split(".") for name in names]
-    head = _shared_steps(paths)
-    tail = _shared_steps([path[head:][::-1] for path in paths])
+    head = len(os.path.commonprefix(paths))  # noqa: RUF071 (given lists, it compares them item by item)
+    tail = len(os.path.commonprefix([path[head:][::-1] for path in paths]))  # noqa: RUF071
     middle = "+".join(".".join(path[head : len(path) - tail]) for path in paths)
     return ".".join([*paths[0][:head], middle, *paths[0][len(paths[0]) - tail :]])
-
-
-def _shared_steps(paths: list[list[str]]) -> int:
-    differing = (index for index, steps in enumerate(zip(*paths, strict=False)) if len(set(steps)) > 1)
-    return next(differing, min(map(len, paths)))
 
 
 REWRITE = Rewrite("merged_linears", "Q, K and V as one matmul", merge_linears)

@@ -18,8 +18,8 @@ from onnxpress.graph.edit import (
     scalar,
     sole_reader,
     sort_and_prune,
-    stored_tensor,
 )
+from onnxpress.graph.layers import following_vector
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
 
@@ -44,13 +44,13 @@ def _raise(build: Builder, shapes: Shapes, mean: ir.Node) -> bool:
     width = (shapes.of(x) or (None,))[-1]
     if epsilon is None or result is None or not isinstance(width, int):
         return False
-    gain, result = _vector_step(result, "Mul", width)
+    gain, result = following_vector(result, width, "Mul")
     gain = gain or build.constant(np.ones(width, np.float32))
     centring = made_by(x, "Sub")
     centre = made_by(centring.inputs[1], "ReduceMean") if centring else None
     centred = centring and centre and _is_last_axis_mean(centre, shapes) and centre.inputs[0] is centring.inputs[0]
     if centring and centred and build.opset >= LAYER_NORM_OPSET:
-        bias, result = _vector_step(result, "Add", width)
+        bias, result = following_vector(result, width, "Add")
         replace(result, build.op("LayerNormalization", centring.inputs[0], gain, bias, axis=-1, epsilon=epsilon))
     else:
         replace(result, build.op(RMS_NORM, x, gain, epsilon=epsilon))
@@ -81,15 +81,6 @@ def _divided_by_root(x: ir.Value, variance: ir.Value) -> ir.Value | None:
     inverts = kind(step) == "Reciprocal" or scalar(step.inputs[0]) == 1
     multiply = sole_reader(step.outputs[0], "Mul") if inverts else None
     return multiply.outputs[0] if multiply and other_operand(multiply, step.outputs[0]) is x else None
-
-
-def _vector_step(value: ir.Value, operator: str, width: int) -> tuple[ir.Value | None, ir.Value]:
-    """Return the constant vector that `operator` applies to `value` next and the result, or `(None, value)`."""
-    node = sole_reader(value, operator)
-    tensor = stored_tensor(other_operand(node, value)) if node else None
-    if node is None or tensor is None or tensor.shape.numpy() != (width,):
-        return None, value
-    return other_operand(node, value), node.outputs[0]
 
 
 REWRITE = Rewrite("norms", "decomposed norms", raise_norms)

@@ -7,7 +7,15 @@ import math
 import onnx_ir as ir
 
 from onnxpress.graph.dims import Dim, Shape
-from onnxpress.graph.edit import Builder, attribute, is_used, kind, operand, optional, replace, sort_and_prune
+from onnxpress.graph.edit import (
+    Builder,
+    attribute,
+    is_used,
+    kind,
+    operand,
+    optional,
+    replace_all,
+)
 from onnxpress.graph.shapes import Shapes
 
 _MASK = 3
@@ -22,10 +30,7 @@ def spell_out_attention(model: ir.Model) -> bool:
         return False
     shapes, build = Shapes(model), Builder(model)
     results = [(node.outputs[0], result) for node in nodes if (result := _spelled_out(build, shapes, node))]
-    for old, new in results:
-        replace(old, new)
-    sort_and_prune(model)
-    return bool(results)
+    return bool(replace_all(model, results))
 
 
 def _is_plain(node: ir.Node) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
-from onnxpress.disk.files import way_out
+from onnxpress.disk.files import file_version, way_out
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.precisions import default_file
 from onnxpress.runtime.fused.program import SUFFIX
@@ -103,7 +103,7 @@ def open_processor(folder: Path) -> Processor:
 def read_one_version(folder: Path, read: Callable[[Bundle], Read]) -> Read:
     """Return `read(bundle)`, retrying if a build replaces the bundle in the meantime."""
     while True:
-        before = _version(folder)
+        before = file_version(folder / MANIFEST)
         bundle = open_bundle(folder)
         try:
             result = read(bundle)
@@ -115,14 +115,6 @@ def read_one_version(folder: Path, read: Callable[[Bundle], Read]) -> Read:
                 return result
 
 
-def _version(folder: Path) -> tuple[int, int] | None:
-    try:
-        status = (folder / MANIFEST).stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_mtime_ns
-
-
-def _is_still(folder: Path, version: tuple[int, int] | None) -> bool:
+def _is_still(folder: Path, version: object) -> bool:
     # The order matters: a move that has begun is either still under way or has already replaced the manifest.
-    return not is_publishing(folder) and _version(folder) == version
+    return not is_publishing(folder) and file_version(folder / MANIFEST) == version

@@ -16,7 +16,7 @@ import numpy as np
 from PIL.Image import Image
 
 from onnxpress.arguments import Names, PathLike, as_path, as_providers
-from onnxpress.call import Call, Feature, keywords_of
+from onnxpress.call import Call, listing, typed_as
 from onnxpress.errors import OnnxpressError
 from onnxpress.results import Prediction
 from onnxpress.runtime.bundle import Bundle, open_bundle, read_one_version
@@ -26,7 +26,7 @@ from onnxpress.runtime.opening import open_file
 from onnxpress.runtime.processors.processor import Processor
 from onnxpress.runtime.providers import CPU_PROVIDER, find_provider
 from onnxpress.runtime.references import is_reference
-from onnxpress.runtime.shape_limits import LimitedEngine
+from onnxpress.runtime.shape_limits import limited
 from onnxpress.runtime.tensors import Array, Engine, Runner
 
 Conversation = Sequence[Mapping[str, str]]
@@ -71,7 +71,7 @@ def open_model(
         def open_in(choice: EngineChoice) -> Opened:
             def open_one(path: Path) -> Engine:
                 own = open_file(path, providers, threads, choice.name == FUSED, lasting=True)
-                return wrap(LimitedEngine(own, opened.manifest.limits) if opened.manifest.limits else own)
+                return wrap(limited(own, opened.manifest.limits) if opened.manifest.limits else own)
 
             return Opened(opened, name, processor, processor.open(path, open_one), choice)
 
@@ -96,14 +96,15 @@ class Model:
         self._folder = self._opened.bundle.folder.absolute()
         self.task, self.precision = self._opened.bundle.manifest.task, self._opened.precision
 
-    @keywords_of(Call)
-    def __call__(self, inputs: Input | Iterable[Input], call: Call) -> list[Prediction]:
+    @typed_as(Call)
+    @listing()
+    def __call__(self, inputs: Input | Iterable[Input], **options: Any) -> list[Prediction]:
         """Return one prediction for each input, in order.
 
         An input is a text, a tuple of two texts, a list of messages, a mapping of arrays, an image, or a recording as
         {"array": ..., "sampling_rate": ...}. Images and recordings may also be paths, or their files' bytes.
         """
-        return self._opened.processor(self._opened.run, inputs, call)
+        return self._opened.processor(self._opened.run, inputs, Call(**options))
 
     def forward(self, feed: Mapping[str, Any]) -> dict[str, Array]:
         """Run the graph on named input arrays, and return its outputs by name. Nothing is tokenized or decoded."""
@@ -113,10 +114,11 @@ class Model:
             raise OnnxpressError(f"{self.task} runs its graph a token at a time. Call the model instead.")
         return dict(self._opened.run(feed))
 
-    @keywords_of(Call, [Feature.PROMPTS])
-    def embed(self, inputs: Input | Iterable[Input], call: Call) -> Array:
+    @typed_as(Call)
+    @listing(("batch_size", "prompt_name"))
+    def embed(self, inputs: Input | Iterable[Input], **options: Any) -> Array:
         """Return an embedding model's vectors, as one float32 array of shape [inputs, width]."""
-        processor = self._opened.processor
+        processor, call = self._opened.processor, Call(**options)
         if not processor.task.pools:
             raise OnnxpressError(f"{self.task} gives no vector for an input. Call the model instead.")
         processor.refuse_idle_options(call)

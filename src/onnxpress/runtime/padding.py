@@ -10,9 +10,7 @@ import numpy as np
 from onnxpress.runtime.tensors import Array, Tensors
 
 Paddings = Mapping[str, float]  # the inputs that mark padding, and what each holds there
-PADDINGS_KEY = (
-    "onnxpress_paddings"  # in a bundle's config.json, and in the metadata of a file whose padding was dropped
-)
+PADDINGS_KEY = "onnxpress_paddings"  # in config.json, and in the metadata of a file whose padding was dropped
 
 
 def is_mask(name: str) -> bool:

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import logging
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +14,7 @@ from onnxpress.errors import OnnxpressError
 from onnxpress.runtime.clock import processor_time
 from onnxpress.runtime.opening import open_file
 from onnxpress.runtime.providers import UnloadableError
-from onnxpress.runtime.tensors import Engine, Runner, Tensors, TensorType
+from onnxpress.runtime.tensors import Engine, Tensors, TensorType, WrappedEngine
 from onnxpress.runtime.workers import Worker, WorkerDiedError, in_own_process
 
 _Opening = tuple[Path, Sequence[str], int | None, bool]  # a file, its providers, its threads, and whether it is fused
@@ -53,7 +51,7 @@ class Sandbox:
         inputs, warning = self._ask("open", number, opening)
         if warning:
             logging.getLogger("onnxpress").warning(warning)
-        engine = _Remote(inputs, functools.partial(self._ask, "run", number, opening))
+        engine = WrappedEngine(inputs, lambda feed: self._ask("run", number, opening, dict(feed)))
         weakref.finalize(engine, self._unused.append, number)
         return engine
 
@@ -75,20 +73,9 @@ class Sandbox:
             self.close()
             if not death.crash:
                 raise
-            doing, engine = (
-                "loaded" if method == "open" else "ran",
-                "The fused engine" if opening[3] else "ONNX Runtime",
-            )
+            doing = "loaded" if method == "open" else "ran"
+            engine = "The fused engine" if opening[3] else "ONNX Runtime"
             raise CrashError(f"{engine} crashed ({death.crash}) as it {doing} {opening[0].name}.") from None
-
-
-@dataclass(eq=False)
-class _Remote:
-    inputs: Mapping[str, TensorType]
-    run: Runner
-
-    def __call__(self, feed: Tensors) -> Tensors:
-        return self.run(dict(feed))
 
 
 class _Sessions:

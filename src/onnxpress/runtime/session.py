@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
 
+from onnxpress.disk.files import file_version
 from onnxpress.errors import OnnxpressError, check_threads, first_line
 from onnxpress.runtime.forks import ForkSafe
 from onnxpress.runtime.providers import (
@@ -28,16 +28,10 @@ ort.disable_telemetry_events()
 
 _FATAL_ONLY = 4  # errors reach us as exceptions; logged as well, they would land in the user's terminal
 _USUAL_TOKENS = 2048  # a batch has no more, unless it is one long text
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _NUMPY_TYPES: dict[str, np.dtype[np.generic]] = {
     f"tensor({name})": np.dtype({"float": "float32", "string": "object"}.get(name, name))
-    for name in (
-        "float",
-        "float16",
-        "double",
-        "bool",
-        "string",
-        *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)),
-    )
+    for name in ("float", "float16", "double", "bool", "string", *_INTEGERS)
 }
 
 
@@ -54,12 +48,12 @@ class Session:
         self.name, self._lasting = name or _name(model), lasting
         threads = _checked_threads(threads)
         chosen = list(dict.fromkeys(map(find_provider, providers))) or [CPU_PROVIDER]
-        file = _File.at(model) if isinstance(model, Path) else None
+        file = (model.absolute(), file_version(model)) if isinstance(model, Path) else None
         session = _open(model, chosen, threads, lasting)
         has_threads = threads != 1 or chosen != [CPU_PROVIDER]
         self._session = ForkSafe(session, has_threads, functools.partial(_for_child, file, chosen, threads))
         self._placement = placement(session) if chosen != [CPU_PROVIDER] else []
-        self.warning = check_placement(self.name, chosen, self._placement) if chosen != [CPU_PROVIDER] else ""
+        self.warning = check_placement(self.name, chosen, self._placement)
         if self.warning:
             logging.getLogger("onnxpress").warning(self.warning)
         self.inputs: Mapping[str, TensorType] = {item.name: _tensor_type(item) for item in session.get_inputs()}
@@ -122,27 +116,8 @@ def _open(model: Path | bytes, providers: Sequence[str], threads: int, lasting: 
     return session
 
 
-@dataclass(frozen=True)
-class _File:
-    """A snapshot of a file's inode, size and modification time, to tell later whether it has changed."""
-
-    path: Path
-    version: tuple[int, int, int] | None  # None if it was not there
-
-    @classmethod
-    def at(cls, path: Path) -> _File:
-        try:
-            status = path.stat()
-        except OSError:
-            return cls(path.absolute(), None)
-        return cls(path.absolute(), (status.st_ino, status.st_size, status.st_mtime_ns))
-
-    def is_unchanged(self) -> bool:
-        return self == _File.at(self.path)
-
-
 def _for_child(
-    file: _File | None, providers: Sequence[str], threads: int, inherited: ort.InferenceSession
+    file: tuple[Path, object] | None, providers: Sequence[str], threads: int, inherited: ort.InferenceSession
 ) -> ort.InferenceSession:
     """Open a new session for a forked child, or return the inherited one if the model's file has changed."""
     if list(providers) != [CPU_PROVIDER]:
@@ -150,9 +125,9 @@ def _for_child(
             f"{providers[0]} was started before this process was forked, and a device does not survive a fork. "
             "Load the model only after forking, or start processes by spawning."
         )
-    if file is not None and file.is_unchanged():
-        session = _open(file.path, providers, threads, lasting=True)
-        if file.is_unchanged():
+    if file is not None and file_version(file[0]) == file[1]:
+        session = _open(file[0], providers, threads, lasting=True)
+        if file_version(file[0]) == file[1]:
             return session
     # Another file would not match the tokenizer and labels in memory. Calls do the missing threads' work themselves.
     logging.getLogger("onnxpress").warning(

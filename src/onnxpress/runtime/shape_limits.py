@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.runtime.tensors import Engine, Tensors, TensorType
+from onnxpress.runtime.tensors import Engine, Tensors, WrappedEngine
 
 # A whole number, [SIZE, input, axis], or a list of an operator and its operands.
 Expression = Any
@@ -48,24 +48,20 @@ class ShapeLimit:
             return False  # the input lacks that axis, or the condition is damaged
 
 
-@dataclass(frozen=True)
-class LimitedEngine:
-    engine: Engine
-    limits: Sequence[ShapeLimit]
+def limited(engine: Engine, limits: Sequence[ShapeLimit]) -> Engine:
+    """Return an engine that refuses any input that breaks one of the limits."""
 
-    @property
-    def inputs(self) -> Mapping[str, TensorType]:
-        return self.engine.inputs
-
-    def __call__(self, feed: Tensors) -> Tensors:
-        is_whole = self.inputs.keys() <= feed.keys()  # if not, the engine names the input that is missing
-        if is_whole and (broken := next((limit for limit in self.limits if not limit.holds(feed)), None)):
-            shapes = ", ".join(f"{name} {list(np.shape(feed[name]))}" for name in self.inputs)
+    def run(feed: Tensors) -> Tensors:
+        is_whole = engine.inputs.keys() <= feed.keys()  # if not, the engine names the input that is missing
+        if is_whole and (broken := next((limit for limit in limits if not limit.holds(feed)), None)):
+            shapes = ", ".join(f"{name} {list(np.shape(feed[name]))}" for name in engine.inputs)
             raise OnnxpressError(
                 f"This model was checked only where {broken.text}, since its Python code branches there, and was "
                 f"given {shapes}. Give a smaller input, or remove the branch and build it again."
             )
-        return self.engine(feed)
+        return engine(feed)
+
+    return WrappedEngine(engine.inputs, run)
 
 
 def _value(expression: Expression, feed: Tensors) -> int:

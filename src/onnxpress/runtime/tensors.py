@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -28,6 +29,17 @@ class Engine(Protocol):
     def inputs(self) -> Mapping[str, TensorType]: ...
 
     def __call__(self, feed: Tensors) -> Tensors: ...
+
+
+@dataclass(frozen=True, eq=False)
+class WrappedEngine:
+    """An engine that is made of a function, which usually calls another engine."""
+
+    inputs: Mapping[str, TensorType]
+    run: Runner
+
+    def __call__(self, feed: Tensors) -> Tensors:
+        return self.run(feed)
 
 
 OpenFile = Callable[[Path], Engine]

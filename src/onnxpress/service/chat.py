@@ -104,11 +104,7 @@ def routes(pool: Pool, name: str) -> APIRouter:
             top_k=request.top_k,
             top_p=request.top_p,
             repetition_penalty=request.repetition_penalty,
-            stop=None
-            if request.stop is None
-            else (request.stop,)
-            if isinstance(request.stop, str)
-            else tuple(request.stop),
+            stop=request.stop,
             seed=request.seed,
         )
         head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": request.model or name}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import base64
-import binascii
 from typing import Any
 
 import numpy as np
@@ -66,7 +65,7 @@ def _decoded(given: object, kind: Kind) -> object:
         if isinstance(given, str):
             encoded = given.partition(",")[2] if given.startswith("data:") else given
             return base64.b64decode(encoded.encode().translate(None, b" \t\r\n"), validate=True)
-    except (binascii.Error, ValueError):
+    except ValueError:
         pass
     raise OnnxpressError("This model takes each file's content as base64. The server reads no path and no address.")
 

@@ -43,7 +43,7 @@ def routes(pool: Pool, name: str) -> APIRouter:
         (prediction,) = (await pool.answer([await request.file.read()], call, lambda item: item)).parts
         text, segments = (prediction.text or "").strip(), prediction.segments
         if prediction.truncated and segments is None:
-            raise OnnxpressError("This bundle hears only the start of so long a recording. Build it again.")
+            raise OnnxpressError("This bundle transcribes only the start of so long a recording. Build it again.")
         # OpenAI's protocol cannot say that a transcript is incomplete, so that goes into a field and a header of ours.
         mark = {"truncated": True} if prediction.truncated else {}
         headers = {"X-Truncated": "true"} if prediction.truncated else {}

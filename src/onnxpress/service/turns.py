@@ -5,10 +5,9 @@ from __future__ import annotations
 import collections
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 
-from onnxpress.runtime.tensors import Engine, Tensors, TensorType
+from onnxpress.runtime.tensors import Engine, Tensors, WrappedEngine
 
 
 class Turn:
@@ -50,18 +49,8 @@ class Pauses(threading.local):
     before_call: Callable[[], None] = staticmethod(lambda: None)
 
     def around(self, engine: Engine) -> Engine:
-        return _PausingEngine(engine, self)
+        def run(feed: Tensors) -> Tensors:
+            self.before_call()
+            return engine(feed)
 
-
-@dataclass(frozen=True)
-class _PausingEngine:
-    engine: Engine
-    pauses: Pauses
-
-    @property
-    def inputs(self) -> Mapping[str, TensorType]:
-        return self.engine.inputs
-
-    def __call__(self, feed: Tensors) -> Tensors:
-        self.pauses.before_call()
-        return self.engine(feed)
+        return WrappedEngine(engine.inputs, run)

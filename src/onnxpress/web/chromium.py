@@ -36,19 +36,15 @@ _FLAGS = (
 )
 
 
-class NoBrowserError(OnnxpressError):
-    pass
-
-
 def find_chromium() -> Path:
     if chosen := os.environ.get(CHROMIUM_VARIABLE):
         if found := shutil.which(Path(chosen).expanduser()):
             return Path(found)
-        raise NoBrowserError(f"{CHROMIUM_VARIABLE} is {chosen}, which is not a program. Give Chromium's full path.")
+        raise OnnxpressError(f"{CHROMIUM_VARIABLE} is {chosen}, which is not a program. Give Chromium's full path.")
     for name in (*_COMMANDS, *_USUAL_PLACES):
         if found := shutil.which(name):
             return Path(found)
-    raise NoBrowserError(f"No Chromium or Chrome is on PATH. Install one, or set {CHROMIUM_VARIABLE} to its path.")
+    raise OnnxpressError(f"No Chromium or Chrome is on PATH. Install one, or set {CHROMIUM_VARIABLE} to its path.")
 
 
 @contextlib.contextmanager
@@ -56,7 +52,7 @@ def launched_chromium() -> Iterator[Browser]:
     try:
         from playwright.sync_api import Error, sync_playwright
     except ImportError:
-        raise NoBrowserError(
+        raise OnnxpressError(
             'Driving a browser takes Playwright. Install the extra "browser", or run `pip install playwright`.'
         ) from None
     program = find_chromium()

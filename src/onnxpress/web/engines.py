@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from onnxpress.precisions import FP32, Verdicts, best_checked, find_precision
 from onnxpress.targets import WEB
 
@@ -25,14 +23,9 @@ def is_for_webgpu(precision: str) -> bool:
     return WEB.for_precision(find_precision(precision)).on_gpu
 
 
-def best_precision(verdicts: Verdicts, device: str) -> str | None:
-    """Choose the default precision for `device` among the files that did best in their checks."""
-    return default_precision(best_checked({name: verdicts[name] for name in verdicts if name in DTYPES}), device)
-
-
-def default_precision(precisions: Sequence[str], device: str) -> str | None:
-    """Choose the precision that Transformers.js loads by default on `device`, or None if it has a dtype for none."""
-    named = [name for name in precisions if name in DTYPES]
+def default_precision(verdicts: Verdicts, device: str) -> str | None:
+    """Return the precision that Transformers.js should load by default, among those that did best in their checks."""
+    named = best_checked({name: verdicts[name] for name in verdicts if name in DTYPES})
     for_gpu = [name for name in named if is_for_webgpu(name)] or [name for name in named if name == FP32.name]
     if device == WEBGPU and for_gpu:
         return for_gpu[0]

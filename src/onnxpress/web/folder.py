@@ -16,7 +16,7 @@ from onnxpress.precisions import find_precision
 from onnxpress.results import BuildResult, FileReport
 from onnxpress.runtime.manifest import PAGE, SCRIPTS
 from onnxpress.runtime.processors.processor import Processor
-from onnxpress.web.engines import DTYPES, WASM, WEBGPU, best_precision, is_for_webgpu, pipeline_name
+from onnxpress.web.engines import DTYPES, WASM, WEBGPU, default_precision, is_for_webgpu, pipeline_name
 from onnxpress.web.memory import wasm_objection
 from onnxpress.web.runtime import ADDRESSES, DEMO_NEEDS, FILES, PAGES, local_runtime
 
@@ -66,7 +66,7 @@ def _declare_files(folder: Path, files: Sequence[FileReport]) -> None:
 
 
 def _default(files: Sequence[FileReport], device: str) -> str | None:
-    return best_precision({file.precision: file.passed for file in files}, device)
+    return default_precision({file.precision: file.passed for file in files}, device)
 
 
 def _checksum(path: Path) -> dict[str, int]:

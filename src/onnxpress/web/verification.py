@@ -14,7 +14,7 @@ from onnxpress.runtime.bundle import Bundle
 from onnxpress.runtime.processors.tokenization import POOLING_MASK
 from onnxpress.runtime.verification import StoredAnswers, none_failed
 from onnxpress.targets import WEB
-from onnxpress.web.engines import WASM, WEBGPU, best_precision, is_for_webgpu
+from onnxpress.web.engines import WASM, WEBGPU, default_precision, is_for_webgpu
 from onnxpress.web.harness import Adapter, Harness, open_harness
 from onnxpress.web.memory import wasm_objection
 from onnxpress.web.page_tokens import check_page_tokens
@@ -91,7 +91,7 @@ def _run(harness: Harness, stored: StoredAnswers, precision: str, device: str, t
 
 def _check_transformers_js(harness: Harness, bundle: Bundle, stored: StoredAnswers) -> list[Check]:
     manifest = bundle.manifest
-    precision = best_precision({name: model.passed for name, model in manifest.models.items()}, WASM)
+    precision = default_precision({name: model.passed for name, model in manifest.models.items()}, WASM)
     if manifest.target != WEB.name:
         reason = f"the bundle is for {manifest.target}; --target web adds the settings that it needs"
     elif manifest.text is not None and manifest.text.prompt is not None:

@@ -12,7 +12,9 @@ from onnxpress.text import shortened
 
 def prediction_lines(predictions: Sequence[results.Prediction], inputs: Sequence[str]) -> Lines:
     # Predictions with a score come best first. The sort is stable, so the others keep their order.
-    for text, prediction in sorted(zip(inputs, predictions, strict=True), key=lambda pair: -(pair[1].score or 0)):
+    for text, prediction in sorted(
+        zip(inputs, predictions, strict=True), key=lambda pair: 0 if pair[1].labels else -(pair[1].score or 0)
+    ):
         title = shortened(text, 100) + (
             " (truncated: too long for the model, so a part was not read)" if prediction.truncated else ""
         )

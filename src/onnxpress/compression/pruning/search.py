@@ -37,11 +37,6 @@ class Trial:
     spare_db: float
     measured: PrunedSize
 
-    @property
-    def error_db(self) -> float:
-        """The error that the ranking predicts for this size, in dB."""
-        return _error_db(self.chosen)
-
 
 class Search:
     def __init__(
@@ -94,7 +89,7 @@ class Search:
         between = [chosen for chosen in self._frontier if least <= pruner.share(chosen) <= most]
         # The measured error follows the predicted one, so the trials that came closest say where to look.
         nearest = sorted(self.trials, key=lambda trial: abs(trial.spare_db - wanted_db))[:2]
-        aim = float(np.mean([trial.error_db + trial.spare_db - wanted_db for trial in nearest]))
+        aim = float(np.mean([_error_db(trial.chosen) + trial.spare_db - wanted_db for trial in nearest]))
         return min(between, key=lambda chosen: abs(_error_db(chosen) - aim), default=None)
 
     def _try(self, chosen: tuple[Option, ...]) -> Trial:

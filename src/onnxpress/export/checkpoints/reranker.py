@@ -28,7 +28,7 @@ def parts(checkpoint: Checkpoint, task: Task) -> Parts:
     )
     runner = TorchRunner(token_scorer(loaded, scoring.token_ids), text_inputs(loaded.model, files), task.outputs)
     files = files.with_text(text).noting(*scoring.notes)
-    return Parts(loaded, loaded.network(runner), files, lambda *_: "no library scores by this prompt")
+    return Parts(loaded, loaded.network(runner), files, "no library scores by this prompt")
 
 
 def token_scorer(loaded: Loaded, token_ids: Sequence[int]) -> TokenScorer:

@@ -31,7 +31,7 @@ Rows = Sequence[Mapping[str, Any]]
 
 
 def pipeline_library(loaded: Loaded, processor: Processor) -> Library | str:
-    return _LIBRARIES.get(processor.task.name, lambda *_: "Transformers has no pipeline for it")(loaded, processor)
+    return _LIBRARIES[processor.task.name](loaded, processor)
 
 
 def around_pipeline(

@@ -13,7 +13,7 @@ import torch
 
 from onnxpress.errors import OnnxpressError, quiet
 from onnxpress.export.folder import class_names, write_folder
-from onnxpress.export.modules.call import Bound, ForwardCall, first_results
+from onnxpress.export.modules.call import Bound, first_results
 from onnxpress.export.modules.code_file import make_module
 from onnxpress.export.modules.encoding import Encoding
 from onnxpress.export.modules.free_axes import infer_axes
@@ -65,7 +65,9 @@ def _open(request: SourceOptions, options: ModuleOptions, folder: Path) -> Sourc
         notes.append(f"The model never reads {', '.join(unread)}, so the graph has no such input; `run` ignores it.")
     call, example = call.without(unread), {key: array for key, array in example.items() if key not in unread}
 
-    probe = Probe(_runner(module, call, example, outputs), example)
+    bound = Bound(module, call, list(outputs.values()))
+    specs = [InputSpec(key, array.dtype, array.shape) for key, array in example.items()]
+    probe = Probe(TorchRunner(bound, specs, tuple(outputs)), example)
     stated = options.dynamic_axes
     axes = infer_axes(probe) if stated is None else stated_axes(probe, stated, {*ignored, *unread})
     valid = learn_inputs(probe, axes, uses, encoding.longest)
@@ -82,7 +84,7 @@ def _open(request: SourceOptions, options: ModuleOptions, folder: Path) -> Sourc
             notes.append(_UNDEFINED_AT_PADDING)
     config |= {PADDINGS_KEY: paddings} if task.kind is Kind.FEED else {}
     labels = class_names(request, task, config)
-    runner = TorchRunner(Bound(module, call, list(outputs.values())), valid.specs, tuple(outputs))
+    runner = TorchRunner(bound, valid.specs, tuple(outputs))
 
     def export() -> Export:
         with torch.random.fork_rng(devices=[]), contextlib.redirect_stdout(sys.stderr), eager_attention(module):
@@ -149,13 +151,6 @@ def _checked(module: object, path: Path | None = None) -> torch.nn.Module:
         what = f"{path.name} holds no module, at most its weights" if path else f"A {type(module).__name__} is no model"
         raise OnnxpressError(f"{what}. {way_out}")
     return module
-
-
-def _runner(
-    module: torch.nn.Module, call: ForwardCall, example: Mapping[str, Array], outputs: Mapping[str, str]
-) -> TorchRunner:
-    specs = [InputSpec(name, array.dtype, array.shape) for name, array in example.items()]
-    return TorchRunner(Bound(module, call, list(outputs.values())), specs, tuple(outputs))
 
 
 def _describe(spec: InputSpec) -> str:

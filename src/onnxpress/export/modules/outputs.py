@@ -56,7 +56,7 @@ def task_outputs(task: Task, outputs: Mapping[str, str], results: Mapping[str, A
 def module_config(module: torch.nn.Module, classes: int | None) -> dict[str, Any]:
     """Derive config.json from the Transformers model inside `module`, without the keys that are untrue of the whole."""
     within = transformers_within(module)
-    config: dict[str, Any] = _without_paths(within[0].config.to_diff_dict()) if within else {}
+    config: dict[str, Any] = within[0].config.to_diff_dict() if within else {}
     is_whole = bool(within) and within[0] is module
     for key in ("auto_map", "dtype", *(() if is_whole else ("architectures",))):
         config.pop(key, None)
@@ -65,8 +65,3 @@ def module_config(module: torch.nn.Module, classes: int | None) -> dict[str, Any
         config = {key: value for key, value in config.items() if key not in ("id2label", "label2id")}
         config |= {"id2label": {index: f"LABEL_{index}" for index in range(classes)}} if classes else {}
     return config
-
-
-def _without_paths(config: Mapping[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in config.items() if key != "_name_or_path"}
-    return {key: _without_paths(value) if isinstance(value, dict) else value for key, value in kept.items()}

@@ -110,4 +110,8 @@ def _own_checks(goal: Goal, size: int, digest: str) -> Iterator[Check]:
     elif goal.replayed.is_this_version:
         yield Check(name, False, note="the model, the options, a library's version or the processor is not the same")
     else:
-        yield Check(name, None, note="its decisions were replayed, but another version of onnxpress wrote its file")
+        yield Check(
+            name,
+            None,
+            note="another version of onnxpress wrote its file, so only its decisions were replayed, on today's samples",
+        )

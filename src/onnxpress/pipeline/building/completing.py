@@ -8,12 +8,12 @@ from pathlib import Path
 
 from onnxpress.bundle.card import write_card
 from onnxpress.bundle.report import write_report
-from onnxpress.pipeline.building.artifacts import Outcome
+from onnxpress.pipeline.building.artifacts import Artifact, Outcome
 from onnxpress.pipeline.building.job import Job
 from onnxpress.pipeline.building.public import public_result
 from onnxpress.pipeline.building.saved_plans import as_saved
 from onnxpress.precisions import verdicts_of
-from onnxpress.results import BuildResult, SampleReport
+from onnxpress.results import BuildResult, FileReport, SampleReport
 from onnxpress.runtime.manifest import Manifest, ModelEntry, hash_files, write_manifest
 from onnxpress.runtime.verification import none_failed, overall
 from onnxpress.version import __version__
@@ -61,7 +61,6 @@ def complete_bundle(folder: Path, job: Job, outcome: Outcome, whole_result: Buil
 def write_whole_manifest(folder: Path, job: Job, outcome: Outcome, result: BuildResult) -> None:
     source = job.source
     artifacts, verdicts = {item.report.precision: item for item in outcome.artifacts}, verdicts_of(result)
-    reasons = {file.precision: file.why_not_fused for file in result.files}
     manifest = Manifest(
         result.source,
         source.revision,
@@ -69,19 +68,7 @@ def write_whole_manifest(folder: Path, job: Job, outcome: Outcome, result: Build
         source.processor.text_settings,
         hash_files(folder),
         result.target,
-        {
-            name: ModelEntry(
-                item.report.path,
-                item.plan.budget,
-                item.reference_db,
-                verdicts[name],
-                item.report.is_pruned,
-                item.depends_on_batch,
-                reasons[name],
-                item.fused_reference_db,
-            )
-            for name, item in artifacts.items()
-        },
+        {file.precision: _entry(artifacts[file.precision], file, verdicts[file.precision]) for file in result.files},
         job.options.given(),
         {name: as_saved(item.plan) for name, item in artifacts.items()},
         {name: value for name, value in dataclasses.asdict(result).items() if name not in ("bundle", "notes")},
@@ -90,6 +77,11 @@ def write_whole_manifest(folder: Path, job: Job, outcome: Outcome, result: Build
         outcome.limits,
     )
     write_manifest(folder, manifest)
+
+
+def _entry(item: Artifact, file: FileReport, passed: bool | None) -> ModelEntry:
+    facts = (file.is_pruned, item.depends_on_batch, file.why_not_fused, item.fused_reference_db)
+    return ModelEntry(file.path, item.plan.budget, item.reference_db, passed, *facts)
 
 
 def _versions() -> dict[str, str]:

@@ -112,7 +112,7 @@ class BuildOptions(ReadingOptions):
 
     def given(self) -> dict[str, Any]:
         idle = {field.name: field.default for field in dataclasses.fields(self)}
-        values = dataclasses.asdict(self).items()
+        values = [item for item in dataclasses.asdict(self).items() if item[0] != "threads"]  # it changes no file
         return {name: value for name, value in values if value not in (None, idle[name]) and value is not False}
 
     def command(self, source: Source, has_data: bool, module: ModuleOptions | None) -> str:

@@ -31,7 +31,7 @@ def read_plans(path: Path, model: str, options: BuildOptions) -> tuple[BuildOpti
         saved = {name: tuple(value) if isinstance(value, list) else value for name, value in manifest.options.items()}
         # A manifest is untrusted, so it cannot allow remote code or pickles.
         saved |= {"precision": tuple(plans), "trust_remote_code": False, "allow_pickle": False}
-        saved |= {"no_verify": False, "max_memory": None, "threads": None}  # these describe the earlier build's machine
+        saved |= {"no_verify": False, "max_memory": None}  # these describe the earlier build's machine
         if manifest.source == model:  # its main branch may have moved since
             saved["revision"] = manifest.revision
         if not any(takes_block_size(find_precision(name)) for name in options.precision or plans):

@@ -98,7 +98,7 @@ def _int8_format(weight: Weight, settings: Settings) -> Format:
     return ChannelFormat(settings.symmetric, settings.granularity == "tensor")
 
 
-def _multiply_int8(job: Multiplication) -> ir.Value:
+def _multiply(job: Multiplication) -> ir.Value:
     if not isinstance(job.store.format, ChannelFormat):
         return multiply_blocks(job, job.store.format)
     build, weight = job.build, job.store.stored(job.site.channel_axis)
@@ -111,13 +111,8 @@ def _multiply_int8(job: Multiplication) -> ir.Value:
 
 
 INT8_WEIGHTS = Scheme(
-    "int8-weights", ("block", "channel", "tensor"), _int8_format, _multiply_int8, balances_inputs=True, exact_input=True
+    "int8-weights", ("block", "channel", "tensor"), _int8_format, _multiply, balances_inputs=True, exact_input=True
 )
 
 
-def _multiply_int4(job: Multiplication) -> ir.Value:
-    assert isinstance(job.store.format, BlockFormat)
-    return multiply_blocks(job, job.store.format)
-
-
-INT4 = Scheme("int4", ("block",), functools.partial(block_format, 4), _multiply_int4, bits=4)
+INT4 = Scheme("int4", ("block",), functools.partial(block_format, 4), _multiply, bits=4)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxpress.graph import dims
 from onnxpress.graph.dims import Dim
-from onnxpress.graph.edit import Builder, attribute, kind, operands, replace, sort_and_prune, stored_tensor
+from onnxpress.graph.edit import Builder, attribute, kind, operands, replace_all, stored_tensor
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.selections import permuted
 
@@ -19,10 +19,7 @@ def plain_einsums(model: ir.Model) -> int:
         return 0
     shapes, build = Shapes(model), Builder(model)
     results = [(node.outputs[0], result) for node in nodes if (result := _as_matmul(build, shapes, node))]
-    for old, new in results:
-        replace(old, new)
-    sort_and_prune(model)
-    return len(results)
+    return replace_all(model, results)
 
 
 def _as_matmul(build: Builder, shapes: Shapes, node: ir.Node) -> ir.Value | None:

@@ -16,6 +16,7 @@ from onnxpress.graph.edit import (
     optional,
     plain_slice,
     replace,
+    replace_all,
     scalar,
     sole_reader,
     sort_and_prune,
@@ -33,10 +34,7 @@ def slice_parts(model: ir.Model) -> int:
         return 0
     shapes, build = Shapes(model), Builder(model)
     results = [(node.outputs[0], result) for node, view in picks if (result := _part(build, shapes, node, view))]
-    for old, new in results:
-        replace(old, new)
-    sort_and_prune(model)
-    return len(results)
+    return replace_all(model, results)
 
 
 def split_parts(model: ir.Model) -> int:

@@ -15,6 +15,7 @@ from onnxpress.graph.edit import (
     operand,
     operands,
     replace,
+    replace_all,
     scalar,
     sort_and_prune,
 )
@@ -130,10 +131,7 @@ def undo_flattening(model: ir.Model) -> int:
         flatten = made_by(node.inputs[0], "Flatten")
         if flatten and (result := _READERS[kind(node)](build, shapes, node, flatten)):
             results.append((node.outputs[0], result))
-    for old, new in results:
-        replace(old, new)
-    sort_and_prune(model)
-    return len(results)
+    return replace_all(model, results)
 
 
 def _softmax(build: Builder, shapes: Shapes, node: ir.Node, flatten: ir.Node) -> ir.Value | None:

@@ -14,6 +14,7 @@ import dataclasses
 
 import onnx_ir as ir
 
+from onnxpress.graph.control_flow import either
 from onnxpress.graph.edit import MICROSOFT, Builder
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import Attention, Cache
@@ -45,14 +46,13 @@ def cached_attention(
         values = build.op("Concat", cache.value, presents[1], axis=2)
         return [_unfold_result(build, attention, mixed(build, attention, query, keys, values, bias)), keys, values]
 
-    def branch(key: ir.Value, value: ir.Value) -> ir.Graph:
-        # With the matmuls inside, neither branch has to copy the encoder's keys out.
-        graph = ir.Graph([], [], nodes=[], name=build.name("keys_from"))
-        graph.outputs.append(mixed(build.within(graph), attention, query, key, value, bias))
-        graph.outputs[0].dtype = ir.DataType.FLOAT
-        return graph
-
-    result = build.op("If", cache.is_filled, then_branch=branch(cache.key, cache.value), else_branch=branch(*presents))
+    # With the matmuls inside, neither branch has to copy the encoder's keys out.
+    result = either(
+        build,
+        cache.is_filled,
+        lambda inner: mixed(inner, attention, query, cache.key, cache.value, bias),
+        lambda inner: mixed(inner, attention, query, presents[0], presents[1], bias),
+    )
     return [_unfold_result(build, attention, result), *presents]
 
 

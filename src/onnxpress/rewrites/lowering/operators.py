@@ -94,7 +94,8 @@ def lower_rotary(build: Builder, node: ir.Node, target: Target, shapes: Shapes) 
     (x, cos, sin), heads = operands(node), attribute(node, "heads")
     if not target.runtime_operators:
         cos, sin = (build.op("Unsqueeze", table, [2]) for table in (cos, sin))
-        first, second = _halves(build, build.op("Reshape", x, [0, 0, heads, -1]), attribute(node, "size") // 2)
+        by_head, half = build.op("Reshape", x, [0, 0, heads, -1]), attribute(node, "size") // 2
+        first, second = build.node("Split", by_head, [half, half], outputs=2, axis=3)
         turned = (
             build.op("Sub", build.op("Mul", first, cos), build.op("Mul", second, sin)),
             build.op("Add", build.op("Mul", second, cos), build.op("Mul", first, sin)),
@@ -109,7 +110,3 @@ def lower_rotary(build: Builder, node: ir.Node, target: Target, shapes: Shapes) 
         lengths = build.op("Gather", build.op("Shape", cos), [0, 1])
         rows = build.op("Reshape", build.op("Range", 0, build.size(tables[0], 0), 1), lengths)
     return build.op(f"{MICROSOFT}.RotaryEmbedding", x, rows, *tables)
-
-
-def _halves(build: Builder, by_head: ir.Value, half: int) -> list[ir.Value]:
-    return list(build.node("Split", by_head, [half, half], outputs=2, axis=3))

@@ -10,12 +10,7 @@ import onnx_ir as ir
 from onnxpress.graph.edit import Builder
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import Attention
-from onnxpress.rewrites.lowering.dense_attention import (
-    Projections,
-    cut_apart,
-    masking_bias,
-    plain_attention,
-)
+from onnxpress.rewrites.lowering.dense_attention import Projections, cut_apart, masking_bias, plain_attention
 
 
 def spread_attention(

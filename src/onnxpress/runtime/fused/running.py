@@ -117,10 +117,8 @@ class RunningProgram:
         return _Workspace(matrix, bands, rows, keys, (memory.address(matrix), memory.address(bands)))
 
     def _run(self, group: Group, values: Tensors, workspace: _Workspace) -> None:
-        job, held = (
-            type(self._blank).from_buffer_copy(self._blank),
-            list[object](),
-        )  # `held` keeps alive what the job points to
+        job = type(self._blank).from_buffer_copy(self._blank)
+        held: list[object] = []  # keeps alive what the job points to
         is_small = self._schedule.fused.weight_bytes < _FEW_WEIGHTS and len(group.tokens) <= _BAND_ROWS
         job[Job.GROUP], job[Job.BAND] = workspace.addresses
         job[Job.BAND_BYTES], job[Job.PARTS] = workspace.bands.strides[0], 1 if is_small else self._threads

@@ -15,38 +15,12 @@ from onnxpress.errors import OnnxpressError, first_line
 MAX_PIXELS = 89_000_000  # just under where Pillow starts to suspect a decompression bomb
 _STRIPS = 16
 _SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".webp",
-    ".avif",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".ppm",
-    ".pgm",
-    ".pbm",
-    ".jp2",
-    ".tga",
+    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif"),
+    *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".jp2", ".tga"),
 )
 # Plain Pillow cannot read these. They count as images, so that each one in a folder gets an error with advice.
-_NEED_CONVERTING = (
-    ".heic",
-    ".heif",
-    ".hif",
-    ".jxl",
-    ".pdf",
-    ".dng",
-    ".cr2",
-    ".cr3",
-    ".nef",
-    ".arw",
-    ".orf",
-    ".raf",
-    ".rw2",
-)
+_RAW_PHOTOS = (".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2")
+_NEED_CONVERTING = (".heic", ".heif", ".hif", ".jxl", ".pdf", *_RAW_PHOTOS)
 ImageSource = Path | str | bytes | Image.Image  # bytes are a file's content
 
 
@@ -92,13 +66,8 @@ def needs_converting(path: Path) -> bool:
 
 @contextlib.contextmanager
 def _opened(source: ImageSource) -> Iterator[Image.Image]:
-    name = (
-        source
-        if isinstance(source, Path | str)
-        else "given as bytes"
-        if isinstance(source, bytes)
-        else "given in Python"
-    )
+    given = "given as bytes" if isinstance(source, bytes) else "given in Python"
+    name = source if isinstance(source, Path | str) else given
     try:
         with contextlib.ExitStack() as stack:
             if isinstance(source, Image.Image):

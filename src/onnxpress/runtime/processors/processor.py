@@ -10,6 +10,7 @@ import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -49,10 +50,6 @@ class Usage:
     browser_arguments: str | None = None  # to Transformers.js
 
 
-def _logits(outputs: Tensors) -> Array:
-    return outputs["logits"]
-
-
 @dataclass(frozen=True, kw_only=True)
 class Task:
     name: str  # as the Hub's pipelines are named
@@ -61,7 +58,9 @@ class Task:
     columns: Columns
     outputs: tuple[str, ...] = ("logits",)
     token_outputs: tuple[str, ...] = ()  # those with a value for each token
-    read: Callable[[Tensors], Array] = _logits  # one sample's answer, from its outputs without their padding
+    read: Callable[[Tensors], Array] = itemgetter(
+        "logits"
+    )  # one sample's answer, from its outputs without their padding
     predict: Callable[[Answer, Processor], Prediction]
     answer: AnswerKind  # the field of a prediction that holds the task's answer
     metric: Metric

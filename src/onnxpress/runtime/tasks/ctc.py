@@ -53,7 +53,7 @@ def _transcribe(answer: Answer, processor: Processor) -> str:
 
 def _word_errors(answers: Sequence[Answer], processor: Processor) -> Array:
     pairs = [(words(answer.sample.label or ""), words(_transcribe(answer, processor))) for answer in answers]
-    return np.array([(edit_distance(spoken, heard), len(spoken)) for spoken, heard in pairs], float)
+    return np.array([(edit_distance(spoken, found), len(spoken)) for spoken, found in pairs], float)
 
 
 def words(text: str) -> list[str]:

@@ -6,8 +6,6 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
-import numpy as np
-
 from onnxpress.answer_kinds import LABELS
 from onnxpress.call import BATCH_SIZE, Call, Feature
 from onnxpress.results import Prediction
@@ -69,14 +67,9 @@ class ZeroShotProcessor(CandidatesProcessor, ImageProcessor):
         return next(self.batches(samples)).feed
 
     def _prompts(self, candidates: Sequence[str]) -> Tensors:
-        settings = self._tokenizer.settings
-        padded = self._tokenizer.pad([self._tokenizer.tokenize(PROMPT.format(label), None) for label in candidates])
-        missing = settings.max_length - padded["input_ids"].shape[1] if self._fixed_length else 0
-        widths = ((0, 0), (missing, 0) if settings.pad_left else (0, missing))
-        return {
-            "input_ids": np.pad(padded["input_ids"], widths, constant_values=settings.pad_id),
-            "attention_mask": np.pad(padded["attention_mask"], widths),
-        }
+        rows = [self._tokenizer.tokenize(PROMPT.format(label), None) for label in candidates]
+        padded = self._tokenizer.pad(rows, self._tokenizer.settings.max_length if self._fixed_length else 1)
+        return {name: padded[name] for name in ("input_ids", "attention_mask")}
 
 
 def _predict(answer: Answer, processor: Processor) -> Prediction:
