@@ -17,8 +17,8 @@ from onnxpress.evaluation.sampling import choose_samples
 from onnxpress.export.opening import open_source
 from onnxpress.export.source import SourceOptions
 from onnxpress.graph.locations import data_files
-from onnxpress.runtime.tasks.scoring import unit
 from onnxpress.runtime.tensors import Runner, Tensors, sqnr
+from onnxpress.runtime.vectors import unit
 from onnxpress.web.harness import open_harness
 from onnxpress.web.session import BrowserSession
 

@@ -25,8 +25,8 @@ from onnxpress.runtime.processors.processor import Processor
 from onnxpress.runtime.processors.text import TextProcessor
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.session import Session
-from onnxpress.runtime.tasks.scoring import unit
 from onnxpress.runtime.tensors import Runner, Tensors, sqnr
+from onnxpress.runtime.vectors import unit
 
 _BATCH, _PADDED_LENGTH = 32, 128
 _SPIN_SECONDS = 0.3

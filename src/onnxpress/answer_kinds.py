@@ -196,7 +196,8 @@ class _Outputs(AnswerKind):
 LABELS, SPANS, BOXES, TEXT = _Labels("labels"), _Spans("spans"), _Boxes("boxes"), _Text("text")
 SCORE, VECTOR, VECTORS = _Score("score", "float64"), _Vector("vector"), _Vectors("vectors")
 SPARSE, OUTPUTS = _Sparse("sparse"), _Outputs("outputs")
-_REMARKS = (AnswerKind("truncated", "bool_"), AnswerKind("finish_reason"), AnswerKind("new_tokens", "int64"))
+_MARKS = (AnswerKind("truncated", "bool_"), AnswerKind("other_alphabet", "bool_"))
+_REMARKS = (*_MARKS, AnswerKind("finish_reason"), AnswerKind("new_tokens", "int64"))
 KINDS = {
     kind.field: kind
     for kind in (LABELS, SPANS, BOXES, TEXT, SCORE, VECTOR, VECTORS, SPARSE, OUTPUTS, _Segments("segments"), *_REMARKS)

@@ -30,6 +30,8 @@ class Feature(enum.Enum):
     HYPOTHESES = "makes no hypotheses of labels"
     BOXES = "finds no boxes"
     PROMPTS = "has no prompts"
+    LENGTHS = "has no length limit to choose in a call"
+    VECTORS = "gives no vector for an input"
     LANGUAGES = "has no language to choose"
     CHAT = "holds no conversation"
     GENERATION = "generates no text"
@@ -85,6 +87,16 @@ class Call:
     ] = None
     batch_size: Annotated[int, Option(None, "The most inputs in one call.", (1, 65536), is_served=False)] = BATCH_SIZE
     prompt_name: Annotated[str | None, Option(Feature.PROMPTS, "One of the model's prompts, such as query.")] = None
+    max_length: Annotated[
+        int | None, Option(Feature.LENGTHS, "Cut each input to so many tokens.", (1, 10**6), shown_default=_OWN)
+    ] = None
+    dimensions: Annotated[
+        int | None, Option(Feature.VECTORS, "Keep a vector's first so many numbers.", (1, 10**6), shown_default="all")
+    ] = None
+    normalize: Annotated[
+        bool | None,
+        Option(Feature.VECTORS, "Scale each vector to length 1.", None, bool, shown_default="if the model does"),
+    ] = None
     language: Annotated[
         str | None, Option(Feature.LANGUAGES, "The language spoken, such as de.", shown_default="detected")
     ] = None
@@ -136,6 +148,8 @@ _HINTS = typing.get_type_hints(Call, include_extras=True)
 OPTIONS: dict[str, Option] = {name: hint.__metadata__[0] for name, hint in _HINTS.items()}
 TYPES: dict[str, Any] = {name: hint.__origin__ for name, hint in _HINTS.items()}
 DEFAULTS = {field.name: field.default for field in dataclasses.fields(Call)}
+
+EMBEDDING_OPTIONS = ("prompt_name", "max_length", "dimensions", "normalize")
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Keywords = ParamSpec("Keywords")

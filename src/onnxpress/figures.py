@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxpress.results import EXACT_DB, Fidelity, WeightReport
+from onnxpress.results import EXACT_DB, Fidelity, Retrieval, Search, WeightReport
 
 _UNITS = ((10**9, "GB", 2), (10**6, "MB", 1), (10**3, "kB", 1), (1, "B", 0))
 
@@ -52,3 +52,32 @@ def left_alone(weights: Sequence[WeightReport]) -> dict[tuple[str, str], list[st
         if weight.reason:
             groups.setdefault((weight.stored_as, weight.reason), []).append(weight.name)
     return groups
+
+
+def retrieval_sentences(retrieval: Retrieval) -> list[str]:
+    """Say whether search results hold, and whether old and new vectors can share an index."""
+
+    def kept(search: Search) -> str:
+        low, high = search.overlap_interval
+        return f"{search.overlap:.1%} ({low:.1%} to {high:.1%}) of the original's top 10"
+
+    among = f"Searching {retrieval.documents:,} documents with {retrieval.queries:,} queries"
+    own = f"{among} keeps {kept(retrieval.own)}; the budget is {retrieval.budget:.0%}."
+    old = "your stored vectors" if retrieval.has_stored_vectors else "the original's document vectors"
+    if retrieval.mixed is None:
+        return [own, f"New query vectors can NOT be mixed with {old}, which are of another size."]
+    verdict = "can be mixed" if retrieval.can_mix else "should NOT be mixed; embed the documents again"
+    return [own, f"New queries among {old} keep {kept(retrieval.mixed)}, so the two {verdict}."]
+
+
+def retrieval_rows(retrieval: Retrieval) -> list[list[str]]:
+    """Return a table of the scores against the labels with their 95% intervals, its header first. It may be empty."""
+    rows = []
+    for at, score in enumerate(retrieval.own.scores):
+        cells = [f"{score.before:.4f} ({interval(score.before_interval)})"]
+        for own in (search.scores[at] for search in filter(None, (retrieval.own, retrieval.mixed))):
+            low, high = own.change_interval
+            cells += [f"{own.after:.4f} ({interval(own.after_interval)})", f"{low:+.3f} to {high:+.3f}"]
+        rows.append([score.measure, *cells])
+    header = ["original", "new", "change", *(("mixed", "change") if retrieval.mixed else ())]
+    return [[f"{retrieval.own.scores[0].samples:,} queries", *header], *rows] if rows else []

@@ -32,6 +32,35 @@ class Score:
 
 
 @dataclass(frozen=True)
+class Search:
+    """How one way of searching with the new model compares with the original's search, over all the queries."""
+
+    overlap: float  # the share of the original's top 10 that is in this top 10
+    overlap_interval: tuple[float, float]  # at 95%
+    scores: tuple[Score, ...]  # nDCG@10 and recall@10, if the data has labels
+
+
+@dataclass(frozen=True)
+class Retrieval:
+    """Whether search results hold, for an embedder that was given queries and documents."""
+
+    queries: int
+    documents: int
+    budget: float  # the least overlap that passes
+    own: Search  # new vectors for the queries and for the documents
+    mixed: Search | None  # new queries among the old document vectors; None if the two differ in size
+    has_stored_vectors: bool = False  # the old vectors are the user's own, and not made by the original here
+
+    @property
+    def met(self) -> bool:
+        return self.own.overlap >= self.budget - 1e-9
+
+    @property
+    def can_mix(self) -> bool:
+        return self.mixed is not None and self.mixed.overlap >= self.budget - 1e-9
+
+
+@dataclass(frozen=True)
 class Fidelity:
     db: float
     measure: str  # the task's metric, such as label agreement, cosine or rank correlation
@@ -41,6 +70,7 @@ class Fidelity:
     score: Score | None = None
     divergence: float | None = None  # for generation: KL from the original's next tokens, in nats
     in_words: str = ""  # as in "the same label on 63 of 64"
+    retrieval: Retrieval | None = None
 
     @property
     def met(self) -> bool:
@@ -354,6 +384,8 @@ class Prediction:
     vectors: tuple[tuple[float, ...], ...] | None = None  # one for each token, for late interaction
     finish_reason: str | None = None  # why generated text ends: "stop", or "length" if it ran out of room
     new_tokens: int | None = None  # in generated text
+    # Only with a trimmed vocabulary: whether the input has a letter outside it, so that its tokens may have changed.
+    other_alphabet: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -365,3 +397,4 @@ class RunResult:
     failures: tuple[str, ...]  # the first few errors, each with the number of its row
     notes: tuple[str, ...]
     unfinished: int = 0  # rows whose generated text stopped at a length limit
+    other_alphabet: int = 0  # rows with a letter outside the bundle's trimmed vocabulary

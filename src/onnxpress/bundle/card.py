@@ -60,6 +60,7 @@ def write_card(
         default_file=files.get(default),
         named_precision=default if verdicts.get(default) is False else None,  # `load` needs a failed file named
         is_plain=is_plain,
+        is_trimmed=text is not None and text.alphabet is not None,
         reads_text=task.kind.is_text,
         browser_arguments=usage.browser_arguments if is_plain else None,
         texts=usage.tokenizer_arguments if can_be_fed else None,

@@ -36,6 +36,8 @@ def _environment() -> jinja2.Environment:
         ms=figures.milliseconds,
         agreement=figures.agreement,
         interval=figures.interval,
+        retrieval_sentences=figures.retrieval_sentences,
+        retrieval_rows=figures.retrieval_rows,
         shortened=functools.partial(shortened, mark="…"),
         code=_code,
         cell=_cell,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,17 +15,22 @@ from onnxpress.json_files import strict_json
 from onnxpress.progress import Progress
 from onnxpress.text import printable
 
+_LOG_SECONDS = 10  # between a log's lines about one stage
+
 
 @contextlib.contextmanager
 def showing_progress(first: str, animated: bool = True) -> Iterator[Progress]:
     """Yield a progress callback that draws a live bar in a terminal, and elsewhere prints a line for each stage."""
     if not sys.stderr.isatty():
-        said = [first]
+        said, when = first, time.monotonic()
 
         def log(stage: str, done: float | None) -> None:
-            if stage != said[-1]:
-                said[-1] = stage
-                print(f"{printable(stage)}...", file=sys.stderr, flush=True)
+            nonlocal said, when
+            name, now = stage.partition(" (")[0], time.monotonic()  # what is in brackets changes all the time
+            if name != said or (now - when >= _LOG_SECONDS and (done or name != stage)):
+                share = f" {done:.0%}" if done and name == said else ""
+                said, when = name, now
+                print(f"{printable(stage)}...{share}", file=sys.stderr, flush=True)
 
         yield log
         return

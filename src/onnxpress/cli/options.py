@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import io
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any
@@ -40,6 +40,10 @@ Samples = Annotated[
     Option(help="The most samples to use.", show_default="256 texts, 64 images or 32 recordings; more with --prune"),
 ]
 MinAgreement = Annotated[float | None, Option(help="The least agreement with the original, in the task's own measure.")]
+MinOverlap = Annotated[
+    float | None,
+    Option(help="For an embedder with queries and documents: the least share of each top 10.", show_default="0.9"),
+]
 Outputs = Annotated[
     str | None, Option(metavar="A,B", help="Keep only these outputs, and drop what only the others need.")
 ]
@@ -88,14 +92,18 @@ MODEL_FLAGS: Flags = {
     "trust_remote_code": (_flag(bool, "Run code that comes with the model.", None, "", "--trust-remote-code"), False),
     "allow_pickle": (_flag(bool, "Load pickle files, which can run code.", None, "", "--allow-pickle"), False),
 }
-CALL_FLAGS: Flags = {
-    name: (
-        _flag(o.flag_type or TYPES[name], o.help, o.metavar, o.shown_default, flag_of(name), *o.aliases),
-        DEFAULTS[name],
-    )
-    for name, o in OPTIONS.items()
-    if o.is_flag
-}
+
+
+def call_flags(names: Iterable[str] = OPTIONS) -> Flags:
+    flags = {}
+    for name, option in ((name, OPTIONS[name]) for name in names if OPTIONS[name].is_flag):
+        is_three_way = TYPES[name] == bool | None
+        spellings = (flag_of(name) + (f"/{flag_of(f'no_{name}')}" if is_three_way else ""), *option.aliases)
+        annotation = _flag(
+            option.flag_type or TYPES[name], option.help, option.metavar, option.shown_default, *spellings
+        )
+        flags[name] = annotation, DEFAULTS[name]
+    return flags
 
 
 def with_flags(flags: Flags) -> Callable[[Command], Command]:

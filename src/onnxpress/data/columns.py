@@ -56,6 +56,14 @@ def given_columns(columns: Mapping[str, str], wanted: Columns) -> dict[str, str]
     return given
 
 
+def names_a_search(names: Sequence[str] | None, given: Mapping[str, str]) -> bool:
+    """Whether an embedder's data pairs queries with documents, by the user's roles or else by its columns' names."""
+    if given.keys() & {"text", "text_pair", "tokens"}:
+        is_scored = given.get("score") or _called(_USUAL_NAMES["score"], names or ())  # then they rate similarity
+        return bool(given.get("text") and given.get("text_pair") and (given.get("label") or not is_scored))
+    return bool(_query_and_text(names or ()))
+
+
 def known_keys(given: Mapping[str, str]) -> frozenset[str]:
     """Return the `name_key` of every column name that could have a role."""
     return _keys(" ".join(_USUAL_NAMES.values())) | {name_key(name) for name in given.values() if name}

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
-from onnxpress.data.columns import given_columns, known_keys
+from onnxpress.data.beir import is_beir, read_beir
+from onnxpress.data.columns import given_columns, known_keys, names_a_search
+from onnxpress.data.corpus import corpus_of_pairs, document_sample
 from onnxpress.data.formats.feeds import choose_given_feeds, choose_npz_feeds
 from onnxpress.data.formats.folders import image_rows, recording_rows
 from onnxpress.data.formats.json_files import json_rows
 from onnxpress.data.formats.lines import plain_rows
 from onnxpress.data.formats.recognition import Format, format_of
 from onnxpress.data.formats.tables import is_table, parquet_rows, table_rows
-from onnxpress.data.records import RecordReader
+from onnxpress.data.records import RecordReader, choose
 from onnxpress.data.rows import Row, object_rows, shown
 from onnxpress.errors import OnnxpressError, first_line
-from onnxpress.runtime.sample import OUR_ORIGINS, Columns, Kind, Sample, SampleSet
+from onnxpress.runtime.sample import OUR_ORIGINS, PAIRS, Columns, Kind, Sample, SampleSet
 
 Data = str | os.PathLike[str] | Iterable[object]
 
@@ -31,17 +36,26 @@ def read_samples(data: Data, wanted: Columns, columns: Mapping[str, str], limit:
     if wanted.kind is Kind.FEED and given:
         raise OnnxpressError("Arrays are matched to the graph's inputs by their names. Leave out --column.")
     notes: list[str] = []
-    if isinstance(data, str | os.PathLike):
-        path = data_path(data)
-        origin = Path(os.path.abspath(path)).name  # noqa: PTH100 (names "." and "..", and keeps a link's own name)
-        with explaining_disk_errors(path):
-            samples, available = _from_path(path, wanted, given, limit, notes)
-    else:
-        origin = "given in Python"
-        samples, available = _from_objects(data, wanted, given, limit, notes)
+    path, corpus = data_path(data) if isinstance(data, str | os.PathLike) else None, None
+    # abspath names "." and "..", and keeps a link's own name.
+    origin = "given in Python" if path is None else Path(os.path.abspath(path)).name  # noqa: PTH100
+    with explaining_disk_errors(path or Path()):
+        if wanted.kind is Kind.FEED:
+            samples, available = _feeds(data, path, limit)
+        elif path is not None and wanted.searches and is_beir(path):
+            corpus = read_beir(path, limit, notes)
+        else:
+            reader, rows = open_rows(data, wanted, given, notes)
+            if reader.wanted is wanted:
+                samples, available = reader.read(rows, limit)
+            else:
+                corpus = corpus_of_pairs(reader, rows, limit)
+    if corpus is not None:
+        samples, available = choose(map(document_sample, corpus.documents, corpus.rows), limit)
     # A user's file with a name such as "built-in" must not be mistaken for our own samples.
     origin = f"./{origin}" if origin in OUR_ORIGINS else origin
-    return SampleSet.numbered(samples, origin, available, tuple(dict.fromkeys(notes)))
+    found = SampleSet.numbered(samples, origin, available, tuple(dict.fromkeys(notes)))
+    return dataclasses.replace(found, corpus=corpus)
 
 
 @contextlib.contextmanager
@@ -66,24 +80,30 @@ def data_path(data: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(spelled))  # noqa: PTH111 (Path.expanduser raises for a name like "~$draft.csv")
 
 
-def _from_objects(
-    data: Iterable[object], wanted: Columns, given: Mapping[str, str], limit: int, notes: list[str]
-) -> tuple[list[Sample], int]:
-    refuse_non_iterable(data)
-    if wanted.kind is Kind.FEED:
+def _feeds(data: Any, path: Path | None, limit: int) -> tuple[list[Sample], int]:
+    if path is None:
+        refuse_non_iterable(data)
         return choose_given_feeds(data, limit)
-    return RecordReader(wanted, given, "the data", Path(), notes).read(object_rows(data), limit)
+    format_of(path, Kind.FEED)  # it refuses anything but an .npz file
+    return choose_npz_feeds(path, limit)
 
 
-def _from_path(
-    path: Path, wanted: Columns, given: Mapping[str, str], limit: int, notes: list[str]
-) -> tuple[list[Sample], int]:
-    found = format_of(path, wanted.kind)
-    if found is Format.NPZ:
-        return choose_npz_feeds(path, limit)
-    rows = file_rows(path, found, wanted, given, notes)
-    media_folder = path if found is Format.FOLDER else path.parent
-    return RecordReader(wanted, given, path.name or str(path), media_folder, notes).read(rows, limit)
+def open_rows(
+    data: Data, wanted: Columns, given: Mapping[str, str], notes: list[str]
+) -> tuple[RecordReader, Iterator[Row]]:
+    """Return the data's rows and a reader for them. An embedder's queries and documents are read as pairs."""
+    if isinstance(data, str | os.PathLike):
+        found = format_of(path := data_path(data), wanted.kind)
+        rows, origin = file_rows(path, found, wanted, given, notes), path.name or str(path)
+        media_folder = path if found is Format.FOLDER else path.parent
+    else:
+        refuse_non_iterable(data)
+        rows, origin, media_folder = object_rows(data), "the data", Path()
+    first = list(itertools.islice(rows, 1))
+    is_search = wanted.searches and any(names_a_search(row.names, given) for row in first)
+    return RecordReader(PAIRS if is_search else wanted, given, origin, media_folder, notes), itertools.chain(
+        first, rows
+    )
 
 
 def file_rows(path: Path, found: Format, wanted: Columns, given: Mapping[str, str], notes: list[str]) -> Iterator[Row]:

@@ -28,7 +28,7 @@ Item = TypeVar("Item")
 _LONGEST_RUN = 32
 
 
-class _Usable(NamedTuple):
+class Usable(NamedTuple):
     source: Row
     number: int
     fields: dict[str, Any]  # by role
@@ -44,7 +44,7 @@ class RecordReader:
 
     def read(self, rows: Iterable[Row], limit: int) -> tuple[list[Sample], int]:
         """Return at most `limit` samples, chosen repeatably at random, and the number of usable rows."""
-        usable_rows = self._usable(iter(rows))
+        usable_rows = self.usable(iter(rows))
         if self.wanted.kind is Kind.PAIR:  # a ranking means little without the query's other documents
             chosen, available = choose_runs(usable_rows, limit, key=lambda usable: usable.fields["text"])
         else:
@@ -79,7 +79,7 @@ class RecordReader:
     def missing(self, fields: Mapping[str, Any]) -> list[str]:
         return [role for role in REQUIRED_ROLES[self.wanted.kind] if fields.get(role) is None]
 
-    def _usable(self, rows: Iterator[Row]) -> Iterator[_Usable]:
+    def usable(self, rows: Iterator[Row]) -> Iterator[Usable]:
         total, skipped, first_skipped, required = 0, 0, "", REQUIRED_ROLES[self.wanted.kind]
         unsupported: list[str] = []
         for row, positions, _ in self.with_roles(rows):
@@ -88,7 +88,7 @@ class RecordReader:
                 continue
             total += 1
             if not self.missing(fields := self.fields(row, positions)):
-                yield _Usable(row, total, fields)
+                yield Usable(row, total, fields)
             else:
                 skipped, first_skipped = skipped + 1, first_skipped or row.where
         if unsupported:
@@ -160,7 +160,7 @@ class RecordReader:
         return values.as_text
 
 
-def _sample(usable: _Usable) -> Sample:
+def _sample(usable: Usable) -> Sample:
     """Make a sample of a row. A media file is opened once to fail early, but is kept as a path to save memory."""
     fields, row = usable.fields, usable.source.place(usable.number)
     try:

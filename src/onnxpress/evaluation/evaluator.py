@@ -14,6 +14,7 @@ from onnxpress.answer_kinds import filled
 from onnxpress.evaluation.checks import CLOSE_DB, Trial, run_trial
 from onnxpress.evaluation.classes import EVERY_CLASS, lost_classes
 from onnxpress.evaluation.fidelity import LabelScorer, Reference
+from onnxpress.evaluation.retrieval import Searcher, retrieval_checks
 from onnxpress.evaluation.sampling import AMOUNTS
 from onnxpress.evaluation.timing import take_turns, time_generating, timed
 from onnxpress.results import EXACT_DB, Check, Fidelity, Prediction, Speed
@@ -65,8 +66,9 @@ class Evaluator:
         references: Sequence[Sample],
         trials: Sequence[Trial],
         perturbed: Sequence[Sample] = (),
+        searcher: Searcher | None = None,
     ) -> None:
-        self.processor, self.trials = processor, trials
+        self.processor, self.trials, self._searcher = processor, trials, searcher
         self.test = Reference.of(original, processor, test)
         self._perturbed = Reference.of(original, processor, perturbed) if perturbed else None
         self.references = Reference.of(original, processor, references)
@@ -79,12 +81,13 @@ class Evaluator:
         """Evaluate one file. Without `graph_checked` (in fp32), the shape trials also enforce a minimum SQNR."""
         answers = self.test.answers(run)
         score = self.scorer.score(functools.partial(self.processor.answers, run), answers)
-        fidelity = dataclasses.replace(self.test.fidelity(answers, budget), score=score)
+        retrieval = self._searcher.compare(run) if self._searcher else None
+        fidelity = dataclasses.replace(self.test.fidelity(answers, budget), score=score, retrieval=retrieval)
         # On dummy inputs a quantized file need only give finite answers of the right shape.
         least = CLOSE_DB if exact else 1 - EXACT_DB
         floor = least if exact or graph_checked else min(fidelity.db - _DUMMY_LEEWAY_DB, _PLAINLY_WRONG_DB)
         checks = [run_trial(trial, run, floor if _is_telling(trial) else least) for trial in self.trials]
-        checks = _holding_at_long_positions(self.trials, checks)
+        checks = [*_holding_at_long_positions(self.trials, checks), *retrieval_checks(retrieval)]
         if self.processor.task.kind is not Kind.FEED:
             checks.append(self._steadiness(run, answers, fidelity.db))
         if self.processor.metric.classes is not None:

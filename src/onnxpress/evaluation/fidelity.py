@@ -74,12 +74,7 @@ class LabelScorer:
     def score(self, model: Answering, known: Sequence[Answer]) -> Score | None:
         if self._scorer is None or self._before is None:
             return None
-        before, after, total = self._before, self._tally(model, known), self._scorer.total
-        # A paired bootstrap resamples both with the same rows, which narrows the interval of their difference.
-        draws = np.random.default_rng(0).integers(0, len(before), (_RESAMPLES, len(before)))
-        befores, afters = (np.array([total(rows[draw]) for draw in draws]) for rows in (before, after))
-        intervals = (_interval(befores), _interval(afters), _interval(afters - befores))
-        return Score(self._scorer.measure, total(before), total(after), *intervals, samples=len(before))
+        return paired_score(self._scorer.measure, self._before, self._tally(model, known), self._scorer.total)
 
     def _tally(self, model: Answering, known: Sequence[Answer]) -> Array:
         """Score `model` on each labelled sample, reusing the answers in `known`."""
@@ -87,6 +82,15 @@ class LabelScorer:
         by_id: dict[str | None, Answer] = {answer.sample.id: answer for answer in known if answer.sample.id is not None}
         fresh = iter(model([sample for sample in self._questions if sample.id not in by_id]))
         return self._scorer.tally([by_id.get(sample.id) or next(fresh) for sample in self._questions], self._processor)
+
+
+def paired_score(measure: str, before: Array, after: Array, total: Callable[[Array], float]) -> Score:
+    """Total two models' results for the same rows, with bootstrap intervals."""
+    # Both are resampled with the same rows, which makes the interval of the change much the narrowest.
+    draws = np.random.default_rng(0).integers(0, len(before), (_RESAMPLES, len(before)))
+    befores, afters = (np.array([total(rows[draw]) for draw in draws]) for rows in (before, after))
+    intervals = (_interval(befores), _interval(afters), _interval(afters - befores))
+    return Score(measure, total(before), total(after), *intervals, samples=len(before))
 
 
 def _interval(values: Array) -> tuple[float, float]:

@@ -33,7 +33,7 @@ class Case:
 def library_cases(library: Library, processor: Processor, longest: int, scratch: Path) -> Iterator[Case]:
     """Yield the cases to compare, with up to about `longest` tokens each. Image files are written into `scratch`."""
     kind, text = processor.task.kind, processor.text_settings
-    pool = built_in_samples(kind).samples
+    pool = [sample for sample in built_in_samples(kind).samples if not processor.has_other_alphabet(sample)]
     # Two libraries draw different random numbers, so only greedy decoding can be compared.
     alone = Call(batch_size=1, max_new_tokens=_NEW_TOKENS, temperature=0) if processor.generates else Call(batch_size=1)
 

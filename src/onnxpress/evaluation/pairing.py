@@ -11,6 +11,7 @@ import numpy as np
 from onnxpress.evaluation.checks import CLOSE_DB, ONLY_RANDOM_INPUTS
 from onnxpress.evaluation.fidelity import LabelScorer, Reference
 from onnxpress.evaluation.model_settings import ModelSettings, differences
+from onnxpress.evaluation.retrieval import Searcher, retrieval_checks
 from onnxpress.evaluation.telling_samples import variations
 from onnxpress.results import Check, Comparison, Fidelity
 from onnxpress.runtime.answer import Answer
@@ -43,11 +44,13 @@ class Side:
 class Pairing:
     """Runs the reference model once, and compares any number of candidates with its answers."""
 
-    def __init__(self, reference: Side, judge: Processor, samples: Sequence[Sample], is_made_up: bool) -> None:
+    def __init__(
+        self, reference: Side, judge: Processor, samples: Sequence[Sample], is_made_up: bool, searcher: Searcher | None
+    ) -> None:
         if isinstance(judge, CandidatesProcessor):  # both sides choose among the same labels
             samples = [dataclasses.replace(sample, candidates=sample.candidates or judge.labels) for sample in samples]
         self._reference, self._judge, self._is_made_up = reference, judge, is_made_up
-        self._expected = self._asked(samples)
+        self._expected, self._searcher = self._asked(samples), searcher
         self.scorer = LabelScorer(lambda more: reference.answers(more, judge.labels), self._expected)
 
     def compare(self, candidate: Side, leeway: float, least: float | None) -> tuple[list[Comparison], list[Check]]:
@@ -58,10 +61,13 @@ class Pairing:
 
         answers = candidate.answers(expected.samples, labels)
         score = self.scorer.score(lambda more: candidate.answers(more, labels), answers)
-        found = dataclasses.replace(fidelity(expected, answers), score=score)
+        retrieval = self._searcher.compare(candidate.run, candidate.processor) if self._searcher else None
+        found = dataclasses.replace(fidelity(expected, answers), score=score, retrieval=retrieval)
         is_unproven = found.met and self._is_made_up and found.db < CLOSE_DB
         checks = [ONLY_RANDOM_INPUTS] if is_unproven else []
-        main = Comparison(reference.name, candidate.name, None if is_unproven else found.met, found)
+        failed = [check for check in retrieval_checks(retrieval) if not check.passed]
+        checks += [dataclasses.replace(check, name=f"{check.name}, by {candidate.name}") for check in failed]
+        main = Comparison(reference.name, candidate.name, None if is_unproven else found.met and not failed, found)
         if reference.settings is None or candidate.settings is None:
             return [main], checks
         before = differences(reference.settings.before, candidate.settings.before)

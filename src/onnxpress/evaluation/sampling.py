@@ -18,7 +18,7 @@ from onnxpress.graph.ports import InputSpec
 from onnxpress.runtime.generation.decoder import Generator
 from onnxpress.runtime.processors.generation import GeneratingProcessor
 from onnxpress.runtime.processors.processor import Processor
-from onnxpress.runtime.sample import Kind, Sample, SampleSet
+from onnxpress.runtime.sample import Corpus, Kind, Sample, SampleSet
 
 CONTINUED_TOKENS = 24
 _MAX_SAMPLES = 100_000
@@ -69,6 +69,7 @@ class Split:
     truncated: int  # how many of the samples are too long for the model
     notes: tuple[str, ...]
     pruning: PruningSplit | None = None
+    corpus: Corpus | None = None  # tuning sees some of its documents, and none of its queries
 
 
 def choose_samples(
@@ -98,7 +99,7 @@ def choose_samples(
             photos = in_varied_light(found.samples)
             found = SampleSet(tuple(photos), found.origin, len(photos))
     samples = tuple(processor.suited(sample) for sample in found.samples[:limit])
-    return SampleSet(samples, found.origin, found.available, found.notes)
+    return dataclasses.replace(found, samples=samples)
 
 
 def split_samples(processor: Processor, inputs: Sequence[InputSpec], chosen: SampleSet) -> Split:

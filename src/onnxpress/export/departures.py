@@ -30,5 +30,7 @@ def _departures(options: SourceOptions, sentence: SentenceFolder | None) -> Iter
         yield "--prompts replaces one of its prompts"
     if options.prompt_name and {**own, **given}.get(options.prompt_name) != text.get("prefix", ""):
         yield "--prompt-name changes its default prompt"
+    if options.max_length:
+        yield f"--max-length cuts texts at {options.max_length:,} tokens"
     if options.language:
         yield "--language fixes the spoken language"

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onnxpress.answer_kinds import VECTORS
 from onnxpress.errors import OnnxpressError
 from onnxpress.export.paths import remove_paths
+from onnxpress.export.sentence_folder import MODEL_SETTINGS
 from onnxpress.export.source import SourceOptions
 from onnxpress.export.tokenizer_files import settle_tokenizer
 from onnxpress.graph.ports import InputSpec
-from onnxpress.json_files import write_json
+from onnxpress.json_files import read_settings, write_json
 from onnxpress.runtime.bundle import open_processor
 from onnxpress.runtime.manifest import Manifest, hash_files, write_manifest
 from onnxpress.runtime.processors.model_files import AnswerSettings
@@ -74,6 +76,7 @@ def class_names(options: SourceOptions, task: Task, config: Mapping[str, Any]) -
 
 def write_folder(
     folder: Path,
+    options: SourceOptions,
     task: Task,
     config: Mapping[str, Any],
     labels: Sequence[str],
@@ -85,10 +88,21 @@ def write_folder(
     write_json(folder / "config.json", {**config, **(named if labels else {})})
     files.save(folder)
     remove_paths(folder)
-    if (text := files.text) is not None:
+    if (text := _with_max_length(files.text, options, task)) is not None:
         is_fixed = any(spec.name == "input_ids" and spec.shape[1:] == (text.max_length,) for spec in inputs)
         settle_tokenizer(folder, text, [spec.name for spec in inputs], is_fixed)
     is_regression = task.regression is not None and config.get("problem_type") == "regression"
     answers = files.answers or AnswerSettings("identity" if is_regression else None)
+    answers = dataclasses.replace(answers, similarity=read_settings(folder / MODEL_SETTINGS).get("similarity_fn_name"))
     write_manifest(folder, Manifest("", None, task.name, text, hash_files(folder), answers=answers))
     return open_processor(folder)
+
+
+def _with_max_length(text: TextSettings | None, options: SourceOptions, task: Task) -> TextSettings | None:
+    if options.max_length is None:
+        return text
+    if text is None or not task.kind.is_text or task.processor.generates or task.answer is VECTORS:
+        raise OnnxpressError(f"{task.name} has no one limit on a text's length to set. Leave out --max-length.")
+    if options.max_length > (most := text.model_max_length or text.max_length):
+        raise OnnxpressError(f"--max-length is {options.max_length:,}, but this model takes at most {most:,} tokens.")
+    return dataclasses.replace(text, max_length=options.max_length)

@@ -103,7 +103,7 @@ def open_onnx(options: SourceOptions, bundle: Path) -> Source:
 
         return file_library(beside, processor, sentence, head is not None)
 
-    processor = write_folder(bundle, task, config, labels, files, inputs)
+    processor = write_folder(bundle, options, task, config, labels, files, inputs)
     note = "No config.json with a tokenizer or preprocessor that fits lies beside the file, so it is taken as arrays."
     notes: tuple[str, ...] = (note,) if task.kind is Kind.FEED and options.task is None else files.notes
     if task.name == "feature-extraction" and "sentence_embedding" not in outputs:

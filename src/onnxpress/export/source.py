@@ -41,6 +41,7 @@ class ReadingOptions:
     prompts: Mapping[str, str] | None = None
     prompt_name: str | None = None
     language: str | None = None
+    max_length: int | None = None
 
 
 @dataclass(frozen=True)

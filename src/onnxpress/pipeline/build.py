@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from onnxpress.arguments import (
@@ -20,24 +20,29 @@ from onnxpress.arguments import (
 )
 from onnxpress.bundle.staging import staged
 from onnxpress.data.reading import Data
+from onnxpress.data.texts import every_text
 from onnxpress.errors import OnnxpressError
 from onnxpress.evaluation.threads import limited_threads
 from onnxpress.export.checkpoints.prompts import read_prompt
 from onnxpress.export.opening import open_source
+from onnxpress.export.vocabulary.trimming import with_trimmed_vocabulary
 from onnxpress.pipeline.building.completing import build_result, complete_bundle, write_whole_manifest
 from onnxpress.pipeline.building.exporting import export_original, refuse_impossible_size
 from onnxpress.pipeline.building.in_memory import build_in_memory
 from onnxpress.pipeline.building.job import resolve
 from onnxpress.pipeline.building.library_check import checked_against_library
 from onnxpress.pipeline.building.options import BuildOptions
+from onnxpress.pipeline.building.port_cases import write_port_cases
 from onnxpress.pipeline.building.saved_plans import read_plans
 from onnxpress.pipeline.building.streamed import build_streamed
 from onnxpress.pipeline.module_arguments import DynamicAxes, Init, Module, as_module, as_prompts, files
-from onnxpress.progress import Progress, silent
+from onnxpress.progress import Progress, Steps, silent
 from onnxpress.results import BuildResult
 from onnxpress.runtime.references import write_references
 from onnxpress.runtime.sample import Kind
 from onnxpress.web.runtime import cached_runtime
+
+_STEPS_BESIDE_FILES = 5  # load, export, rewrite, compare with the library, and write the bundle
 
 
 def build(
@@ -56,6 +61,8 @@ def build(
     prompts: str | Mapping[str, str] | None = None,
     prompt_name: str | None = None,
     language: str | None = None,
+    max_length: int | None = None,
+    trim_vocabulary: bool = False,
     opset: int | None = None,
     outputs: Names | None = None,
     keep_padding: bool = False,
@@ -69,6 +76,7 @@ def build(
     prune_seconds: float = BuildOptions.prune_seconds,
     calibration: bool = True,
     min_agreement: float | None = None,
+    min_overlap: float | None = None,
     max_size: int | str | None = None,
     search_seconds: float = BuildOptions.search_seconds,
     plan: PathLike | None = None,
@@ -106,6 +114,8 @@ def build(
         prompts=None if prompts is None else as_prompts(prompts),
         prompt_name=prompt_name,
         language=language,
+        max_length=max_length,
+        trim_vocabulary=trim_vocabulary,
         opset=opset,
         outputs=None if outputs is None else as_names(outputs),
         keep_padding=keep_padding,
@@ -117,6 +127,7 @@ def build(
         prune=prune,
         no_calibration=not calibration,
         min_agreement=min_agreement,
+        min_overlap=min_overlap,
         max_size=None if max_size is None else as_bytes(max_size, "--max-size"),
         no_verify=not verify,
         max_memory=None if max_memory is None else as_bytes(max_memory, "--max-memory"),
@@ -135,22 +146,34 @@ def build(
     if options.vendor_runtime and options.is_for_web:
         cached_runtime(progress)  # fail before the long work if the runtime is unavailable
 
+    steps = Steps(progress, _STEPS_BESIDE_FILES + len(options.precisions))
     with staged(folder) as stage, contextlib.ExitStack() as stack:
-        progress("Loading the model", None)
+        steps("Loading the model", None)
         source = open_source(options.source(model, module), stage.bundle)
-        stack.enter_context(limited_threads(threads))  # this must follow loading, which may import PyTorch
-        job = resolve(options, plans, source, data, progress)
-        progress("Exporting", None)
+        stack.enter_context(limited_threads(threads))  # only now is PyTorch imported, if the model needs it
+        if options.trim_vocabulary and data is not None:
+            steps("Trimming the vocabulary", None)
+            data = list(data) if isinstance(data, Iterator) else data  # it is read twice
+            source = with_trimmed_vocabulary(
+                source, stage.bundle, every_text(data, options.column or {}, source.processor)
+            )
+        job = resolve(options, plans, source, data, steps)
+        steps.advance()
+        steps("Exporting", None)
         original = export_original(job)
         refuse_impossible_size(job, original)
-        outcome = (build_streamed if job.why_streamed else build_in_memory)(job, original, stage, progress)
+        steps.advance()
+        outcome = (build_streamed if job.why_streamed else build_in_memory)(job, original, stage, steps)
         result = build_result(job, outcome, folder)
         write_references(stage.bundle, outcome.references)
+        write_whole_manifest(stage.bundle, job, outcome, result)  # so that `load` can open the bundle
+        steps.advance()
         if verify and source.processor.task.kind is not Kind.FEED:
-            progress("Comparing with the model's own library", None)
-            write_whole_manifest(stage.bundle, job, outcome, result)  # so that `load` can open it
+            steps("Comparing with the model's own library", None)
             result = checked_against_library(result, original, stage.bundle, threads)
-        progress("Writing the bundle", None)
+        steps.advance()
+        steps("Writing the bundle", None)
+        write_port_cases(stage.bundle, job, result)
         complete_bundle(stage.bundle, job, outcome, result, options.command(source, data is not None, module))
     return result
 
@@ -164,7 +187,10 @@ def _refuse_early(options: BuildOptions, data: Data | None, model_files: list[Pa
             "--prune fits the model to your data, and has to run it. Give a few thousand rows with --data (they need "
             "no labels), and leave out --no-verify."
         )
-    if options.no_verify and (data is not None or options.min_agreement is not None):
-        raise OnnxpressError("With --no-verify the model is never run. Leave that out, or --data and --min-agreement.")
+    if options.trim_vocabulary and data is None:
+        raise OnnxpressError("--trim-vocabulary keeps the alphabets of your texts. Give some with --data.")
+    has_samples = data is not None and not options.trim_vocabulary
+    if options.no_verify and (has_samples or options.min_agreement is not None or options.min_overlap is not None):
+        raise OnnxpressError("With --no-verify the model is never run. Leave that out, or --data and the budget.")
     if any(path.exists() and path.resolve().is_relative_to(output.resolve()) for path in model_files):
         raise OnnxpressError(f"The model lies in the output folder {output}. Choose another folder.")

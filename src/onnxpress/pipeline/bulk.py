@@ -15,7 +15,7 @@ from onnxpress.data.outputs import OutputRow, writer_for
 from onnxpress.data.reading import Data
 from onnxpress.disk.replacing import replacing
 from onnxpress.errors import OnnxpressError
-from onnxpress.progress import Progress
+from onnxpress.progress import Pace, Progress
 from onnxpress.results import Prediction, RunResult
 from onnxpress.runtime.model import Opened
 from onnxpress.runtime.sample import Kind
@@ -47,7 +47,8 @@ def run_in_bulk(
         answered = tally.counted(_answered(model, rows(notes), call, total, progress))
         writer_for(output, processor.task.answer, id_kinds)(unfinished, answered, written)
     failures, distinct_notes = tuple(tally.failures), tuple(dict.fromkeys([*notes, *written]))
-    return RunResult(output, tally.rows, tally.failed, tally.truncated, failures, distinct_notes, tally.unfinished)
+    marked = (tally.unfinished, tally.other_alphabet)
+    return RunResult(output, tally.rows, tally.failed, tally.truncated, failures, distinct_notes, *marked)
 
 
 def _refuse_replacing(output: Path, bundle: Path, data: Data) -> None:
@@ -60,19 +61,19 @@ def _refuse_replacing(output: Path, bundle: Path, data: Data) -> None:
 def _answered(
     model: Opened, rows: Iterator[InputRow], call: Call, total: int | None, progress: Progress
 ) -> Iterator[OutputRow]:
-    processor, done = model.processor, 0
+    processor, done, pace = model.processor, 0, Pace(total)
     is_quick = processor.task.kind.is_text and not processor.generates
     while some := list(
         itertools.islice(rows, max(_TEXTS_AT_ONCE if is_quick else _OTHERS_AT_ONCE, call.batch_size * is_quick))
     ):
-        # A log gets a line whenever the stage's name changes, so the name shows progress in steps of 10%.
-        progress(f"Running {total:,} rows: {done * 10 // total * 10}%" if total else "Running", total and done / total)
+        progress(*pace.stage(done))
         readable = [row for row in some if not row.fault]
         results = dict(zip(map(id, readable), _results(model, readable, call), strict=True))
         for row in some:
             result = results.get(id(row), row.fault)
             yield OutputRow(row.id, result, "") if isinstance(result, Prediction) else OutputRow(row.id, None, result)
         done += len(some)
+    progress(f"Ran {done:,} rows ({pace.rate(done)})", 1)
 
 
 def _results(model: Opened, rows: Sequence[InputRow], call: Call) -> Sequence[Prediction | str]:
@@ -91,6 +92,7 @@ class _Tally:
     failed: int = 0
     truncated: int = 0
     unfinished: int = 0
+    other_alphabet: int = 0
     failures: list[str] = dataclasses.field(default_factory=list)
 
     def counted(self, rows: Iterator[OutputRow]) -> Iterator[OutputRow]:
@@ -98,6 +100,7 @@ class _Tally:
             self.rows, self.failed = self.rows + 1, self.failed + bool(row.error)
             self.truncated += bool(row.prediction and row.prediction.truncated)
             self.unfinished += bool(row.prediction and row.prediction.finish_reason == "length")
+            self.other_alphabet += bool(row.prediction and row.prediction.other_alphabet)
             self.failures += [row.error] if row.error and self.failed <= _FAILURES_LISTED else []
             if self.failed == self.rows == _FAILURES_BEFORE_GIVING_UP:
                 break

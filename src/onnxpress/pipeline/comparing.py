@@ -6,13 +6,16 @@ import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from onnxpress.data.reading import Data
+from onnxpress.data.stored_vectors import read_stored_vectors
 from onnxpress.errors import OnnxpressError
 from onnxpress.evaluation.checks import only_outputs
 from onnxpress.evaluation.dummy_inputs import DUMMY
 from onnxpress.evaluation.memory import held_bytes, total_memory
 from onnxpress.evaluation.pairing import Pairing, Side
+from onnxpress.evaluation.retrieval import Searcher, why_no_search
 from onnxpress.evaluation.sampling import choose_samples, count_truncated, with_continuations
 from onnxpress.export.source import SourceOptions
 from onnxpress.pipeline.loaded_models import (
@@ -44,6 +47,8 @@ class Terms:
     min_agreement: float | None
     providers: tuple[str, ...]
     threads: int | None
+    min_overlap: float | None
+    vectors: Path | None  # the user's stored vectors of the documents
 
 
 def compare(
@@ -60,6 +65,11 @@ def compare(
     chosen = choose_samples(judge, reference.inputs, terms.data, terms.columns, terms.samples)
     cut = count_truncated(judge, chosen.samples)
     notes = [f"Samples: {len(chosen.samples)}, {chosen.origin}{f'; {cut} truncated' if cut else ''}.", *chosen.notes]
+    notes.append(why_not := why_no_search(chosen.corpus, terms.min_overlap is not None or terms.vectors is not None))
+    corpus = None if why_not else chosen.corpus
+    if terms.vectors and not judge.task.pools:
+        raise OnnxpressError(f"--vectors takes one dense vector a document, which {judge.task.name} does not give.")
+    stored = read_stored_vectors(terms.vectors, corpus) if terms.vectors and corpus else None
 
     def side(model: LoadedModel, run: Runner) -> Side:
         is_bare = model.processor.task.kind is Kind.FEED
@@ -75,7 +85,9 @@ def compare(
         progress(f"Running {reference.name}", None)
         opened = reference.open((), terms.threads, sandbox.open)
         samples = with_continuations(reference.processor, opened, chosen.samples)
-        pairing = Pairing(side(reference, opened), judge, samples, is_made_up=chosen.origin == DUMMY)
+        first = side(reference, opened)
+        searcher = Searcher(corpus, first.processor, first.run, terms.min_overlap, stored) if corpus else None
+        pairing = Pairing(first, judge, samples, chosen.origin == DUMMY, searcher)
         for model in models:
             progress(f"Running {model.name}", None)
             try:

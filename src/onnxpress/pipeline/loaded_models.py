@@ -87,7 +87,7 @@ def like_bundle(request: SourceOptions, bundle: Bundle | None) -> SourceOptions:
     """Give a checkpoint's request the task, pooling, prompts and language that `bundle` was built with."""
     if bundle is None or not _is_checkpoint(request.model):
         return request
-    names = ("pooling", "prompts", "prompt_name", "language")
+    names = ("pooling", "prompts", "prompt_name", "language", "max_length")
     built_with: dict[str, Any] = {name: bundle.manifest.options.get(name) for name in names}
     return dataclasses.replace(for_task_of(request, bundle), **built_with)
 

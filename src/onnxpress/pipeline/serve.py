@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+from typing import Any
 
 from onnxpress.arguments import Names, PathLike, as_bytes, as_path
+from onnxpress.call import EMBEDDING_OPTIONS, Call, listing
 from onnxpress.errors import OnnxpressError, check_range, needing_an_extra
 from onnxpress.progress import Progress, silent
 from onnxpress.runtime.bundle import Bundle, open_bundle
@@ -31,6 +33,7 @@ with needing_an_extra("Serving", "serve"):
 KEY_VARIABLE = "ONNXPRESS_API_KEY"
 
 
+@listing(EMBEDDING_OPTIONS)
 def asgi_app(
     bundle: PathLike,
     *,
@@ -44,6 +47,7 @@ def asgi_app(
     max_queue: int = 256,
     batch_tokens: int = 2048,
     progress: Progress = silent,
+    **options: Any,
 ) -> FastAPI:
     """Return the app that `serve` runs, with its model loaded, to mount in another app or give to an ASGI server.
 
@@ -51,14 +55,18 @@ def asgi_app(
     """
     takes_arrays = find_task(open_bundle(as_path(bundle)).manifest.task).kind is Kind.FEED
     limits = Limits.of(as_bytes(max_body, "--max-body"), max_inputs, max_queue, batch_tokens, takes_arrays)
-    key, pauses = _key(api_key), Pauses()
+    key, pauses, defaults = _key(api_key), Pauses(), Call(**options)
     progress("Loading the model", None)
     model = open_model(bundle, precision, provider, threads, engine, pauses.around)
     if model.processor.task.kind is Kind.AUDIO:
         import_decoder()  # or the server would start, and then refuse every request
-    return make_app(model, pauses, _demo_site(model.bundle, progress), limits, key, __version__)
+    model.processor.refuse_idle_options(defaults)
+    if defaults.given() and (kind := model.processor.task.kind).is_text:  # a bad default would fail every request
+        model.processor(model.run, [("a", "a") if kind is Kind.PAIR else "a"], defaults)
+    return make_app(model, defaults, pauses, _demo_site(model.bundle, progress), limits, key, __version__)
 
 
+@listing(EMBEDDING_OPTIONS)
 def serve(
     bundle: PathLike,
     *,
@@ -75,6 +83,7 @@ def serve(
     max_queue: int = 256,
     batch_tokens: int = 2048,
     progress: Progress = silent,
+    **options: Any,
 ) -> Server:
     """Start serving the bundle, and return at once. Port 0 is any free one.
 
@@ -108,6 +117,7 @@ def serve(
             max_queue=max_queue,
             batch_tokens=batch_tokens,
             progress=progress,
+            **options,
         )
     return Server(app if key or no_api_key else only_for_this_machine(app), host, port)
 

@@ -30,6 +30,8 @@ def verify(
     column: ColumnNames | None = None,
     samples: int | None = None,
     min_agreement: float | None = None,
+    min_overlap: float | None = None,
+    vectors: PathLike | None = None,
     browser: bool = False,
     provider: Names = (),
     threads: int | None = None,
@@ -51,6 +53,9 @@ def verify(
     run in Chromium, on wasm and on WebGPU.
     """
     check_range(min_agreement, "--min-agreement", 0, 1)
+    check_range(min_overlap, "--min-overlap", 0, 1)
+    if data is None and (min_overlap is not None or vectors is not None):
+        raise OnnxpressError("--min-overlap and --vectors need queries and documents. Give them with --data.")
     if browser and candidate is not None:
         raise OnnxpressError("--browser runs one bundle's stored answers. Give it the bundle alone.")
     if candidate is None and data is None and (min_agreement is not None or samples is not None or column):
@@ -73,7 +78,8 @@ def verify(
     options = SourceOptions(
         name, task=task, trust_remote_code=trust_remote_code, allow_pickle=allow_pickle, module=module
     )
-    terms = Terms(data, as_columns(column), samples, min_agreement, providers, threads)
+    stored = None if vectors is None else as_path(vectors)
+    terms = Terms(data, as_columns(column), samples, min_agreement, providers, threads, min_overlap, stored)
     if candidate is not None:
         return compare_two(options, as_model_name(candidate), terms, progress)
     compared = compare_with_own_reference(options, bundle, terms, progress)

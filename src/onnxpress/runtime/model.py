@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import os
 import shutil
 import tempfile
@@ -16,7 +17,7 @@ import numpy as np
 from PIL.Image import Image
 
 from onnxpress.arguments import Names, PathLike, as_path, as_providers
-from onnxpress.call import Call, listing, typed_as
+from onnxpress.call import EMBEDDING_OPTIONS, Call, listing, typed_as
 from onnxpress.errors import OnnxpressError
 from onnxpress.results import Prediction
 from onnxpress.runtime.bundle import Bundle, open_bundle, read_one_version
@@ -32,6 +33,10 @@ from onnxpress.runtime.tensors import Array, Engine, Runner
 Conversation = Sequence[Mapping[str, str]]
 Input = str | tuple[str, str] | os.PathLike[str] | Image | bytes | Mapping[str, Any] | Conversation
 _EMBEDDED_AT_ONCE = 1024
+_OTHER_ALPHABETS = (
+    "%d texts have letters that this bundle's trimmed vocabulary was not kept for, so their vectors may differ from "
+    "the original's. Call the model itself to see which: their predictions have other_alphabet set."
+)
 
 
 @dataclass(frozen=True)
@@ -115,7 +120,7 @@ class Model:
         return dict(self._opened.run(feed))
 
     @typed_as(Call)
-    @listing(("batch_size", "prompt_name"))
+    @listing(("batch_size", *EMBEDDING_OPTIONS))
     def embed(self, inputs: Input | Iterable[Input], **options: Any) -> Array:
         """Return an embedding model's vectors, as one float32 array of shape [inputs, width]."""
         processor, call = self._opened.processor, Call(**options)
@@ -124,9 +129,10 @@ class Model:
         processor.refuse_idle_options(call)
         items, parts = iter(processor.items(inputs, call)), []
         while some := list(itertools.islice(items, _EMBEDDED_AT_ONCE)):
-            answers = processor.answers(
-                self._opened.run, [processor.sample(item, call) for item in some], call.batch_size
-            )
+            samples = [processor.sample(item, call) for item in some]
+            if count := sum(map(processor.has_other_alphabet, samples)):  # an array has no place for a mark
+                logging.getLogger("onnxpress").warning(_OTHER_ALPHABETS, count)
+            answers = processor.shaped_answers(self._opened.run, samples, call)
             parts.append(np.stack([answer.values for answer in answers]))
         return np.concatenate(parts) if parts else np.zeros((0, 0), np.float32)
 

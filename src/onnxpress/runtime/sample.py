@@ -38,11 +38,12 @@ class Columns:
     kind: Kind
     roles: tuple[str, ...] = ()  # in the order in which their columns are looked for
     takes_pairs: bool = False  # the model reads one text or a pair
+    searches: bool = False  # queries with documents are searched, to see whether the results hold
 
 
 TEXTS = Columns(Kind.TEXT, ("text", "tokens", "label"))
 TEXTS_OR_PAIRS = Columns(Kind.TEXT, ("text", "tokens", "text_pair", "label"), takes_pairs=True)
-SIMILAR_TEXTS = Columns(Kind.TEXT, ("text", "tokens", "text_pair", "score"))
+SIMILAR_TEXTS = Columns(Kind.TEXT, ("text", "tokens", "text_pair", "score"), searches=True)
 TAGGED_TEXTS = Columns(Kind.TEXT, ("text", "tokens", "tags"))
 PAIRS = Columns(Kind.PAIR, ("text", "text_pair", "label", "score"))
 IMAGES = Columns(Kind.IMAGE, ("image", "label"))
@@ -61,6 +62,7 @@ class Sample:
     template: str | None = None  # the template that turns a candidate into an NLI hypothesis
     is_query: bool = False  # for a model that encodes queries and documents differently
     prompt: str | None = None  # goes before `text`, in place of the model's default prompt
+    max_length: int | None = None  # the number of tokens to cut it to, in place of the model's own limit
     messages: tuple[Mapping[str, Any], ...] | None = None  # a conversation to continue, in place of `text`
     chat_variables: Mapping[str, Any] | None = None  # for the chat template that renders `messages`
     continuation: tuple[int, ...] | None = None  # the tokens that the original model generates for this sample
@@ -74,11 +76,23 @@ class Sample:
 
 
 @dataclass(frozen=True)
+class Corpus:
+    """Queries, and the documents that they are searched in."""
+
+    queries: tuple[str, ...]
+    documents: tuple[str, ...]
+    relevance: tuple[Mapping[int, float], ...]  # for each query, the grade of each relevant document, by its index
+    rows: tuple[int, ...]  # each document's row in the file that it came from, counted from 0
+    all_rows: int  # in that file
+
+
+@dataclass(frozen=True)
 class SampleSet:
     samples: tuple[Sample, ...]
     origin: str  # "built-in", the file's name without its folder, or "given in Python"
     available: int  # how many there were to choose from
     notes: tuple[str, ...] = ()  # what was skipped or assumed, in sentences for the user
+    corpus: Corpus | None = None  # if the data has queries and documents; the samples are then some of the documents
 
     @classmethod
     def numbered(

@@ -59,8 +59,13 @@ class StoredAnswers:
         db = sqnr(self._expected, (answer.values for answer in self.processor.answers(run, self.samples)))
         if built is None:
             return Check(name, None, db, "it was not run when built, so there is no figure to hold it to")
-        passed = db >= min(built - _LEEWAY_DB, _ENOUGH_DB)
+        passed = db >= least_db(built)
         return Check(name, passed, db, "" if passed else f"it reached {built:.1f} dB when built")
+
+
+def least_db(built: float) -> float:
+    """Return the SQNR that a file must reach on another machine, given the one that it reached when it was built."""
+    return min(built - _LEEWAY_DB, _ENOUGH_DB)
 
 
 def check_answers(

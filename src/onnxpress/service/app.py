@@ -13,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from onnxpress.call import OPTIONS
+from onnxpress.call import OPTIONS, Call
 from onnxpress.errors import OnnxpressError
 from onnxpress.runtime.model import Opened
 from onnxpress.runtime.processors.processor import Processor
@@ -29,6 +29,7 @@ from onnxpress.web.site import Site, site_route
 
 _PROTOCOLS: dict[str, Callable[[Pool, str], APIRouter]] = {
     "feature-extraction": embeddings.routes,
+    "sparse-embedding": embeddings.sparse_routes,
     "text-ranking": reranking.routes,
     "automatic-speech-recognition": transcriptions.routes,
     "text-generation": chat.routes,
@@ -38,11 +39,11 @@ _REWORDED = {"extra_forbidden": "this field is not supported, and might have cha
 
 
 def make_app(
-    model: Opened, pauses: Pauses, site: Site | None, limits: Limits, api_key: str | None, version: str
+    model: Opened, defaults: Call, pauses: Pauses, site: Site | None, limits: Limits, api_key: str | None, version: str
 ) -> FastAPI:
     """Build the app. `model` must be opened with `wrap=pauses.around`. `site` is a web bundle's demo page."""
     metrics, task = Metrics(), model.processor.task.name
-    pool, name = Pool(model.processor, model.run, pauses, limits, metrics), model.bundle.manifest.source
+    pool, name = Pool(model.processor, model.run, defaults, pauses, limits, metrics), model.bundle.manifest.source
     app = FastAPI(
         title=f"onnxpress: {task}",
         version=version,
@@ -113,7 +114,7 @@ def _facts(model: Opened, routes: list[str], limits: Limits, metrics: Metrics, v
 def _inputs(processor: Processor) -> dict[str, object]:
     text = processor.text_settings
     lengths = {"max_input_length": text.max_length, "prompts": list(text.prompts)} if text else {}
-    options = [name for name, option in OPTIONS.items() if option.feature in processor.features]
+    options = [name for name, option in OPTIONS.items() if option.feature in processor.all_features]
     return {**lengths, "labels": processor.labels, "options": options}
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import pydantic_core
@@ -41,8 +41,8 @@ def json_bytes(content: object) -> bytes:
         return strict_json(content).encode()
 
 
-def json_response(content: object) -> Response:
-    return Response(json_bytes(content), media_type="application/json")
+def json_response(content: object, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(json_bytes(content), headers=headers, media_type="application/json")
 
 
 def json_list_response(name: str, items: Sequence[bytes], **others: object) -> Response:

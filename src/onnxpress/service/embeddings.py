@@ -1,9 +1,10 @@
-"""OpenAI's /v1/embeddings route."""
+"""Embeddings, as OpenAI (/v1/embeddings) and text-embeddings-inference (/embed and /embed_sparse) serve them."""
 
 from __future__ import annotations
 
 import base64
 import itertools
+from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
@@ -14,9 +15,10 @@ from starlette.responses import Response
 from onnxpress.call import Call
 from onnxpress.errors import OnnxpressError
 from onnxpress.results import Prediction
-from onnxpress.runtime.tasks.scoring import unit
+from onnxpress.runtime.vectors import is_unit
 from onnxpress.service.bodies import Body, Items, ModelName, json_bytes, json_list_response
 from onnxpress.service.pool import Pool
+from onnxpress.service.truncating import TruncatingBody
 
 
 class EmbeddingsRequest(Body):
@@ -26,6 +28,15 @@ class EmbeddingsRequest(Body):
     dimensions: int | None = Field(None, ge=1, description="Keep the first so many. A unit vector stays one.")
     prompt_name: str | None = Field(None, description="One of the model's named prompts. OpenAI has no such field.")
     input_type: str | None = Field(None, description="Other providers' name for prompt_name.")
+
+
+class SparseRequest(TruncatingBody):
+    inputs: str | Items[str] = Field(description="Texts. Token ids are refused.")
+
+
+class EmbedRequest(SparseRequest):
+    normalize: bool | None = Field(None, description="Scale each vector to length 1. By default that is done.")
+    dimensions: int | None = Field(None, ge=1, description="Keep the first so many numbers, before normalizing.")
 
 
 def routes(pool: Pool, name: str) -> APIRouter:
@@ -47,24 +58,55 @@ def routes(pool: Pool, name: str) -> APIRouter:
             known = ", ".join(settings.prompts) or "it has none"
             raise OnnxpressError(f"`input_type` must be one of this model's prompts ({known}), or be left out.")
 
-        def entry(item: Prediction) -> bytes:
-            vector = _encoded(item, request)
-            return json_bytes(
-                {"object": "embedding", "index": next(indices), "embedding": vector, "truncated": item.truncated}
-            )
+        call = Call(prompt_name=request.prompt_name or request.input_type, dimensions=request.dimensions)
 
-        answered = await pool.answer(texts, Call(prompt_name=request.prompt_name or request.input_type), entry)
+        def entry(item: Prediction) -> bytes:
+            is_packed = request.encoding_format == "base64"
+            vector = base64.b64encode(np.array(item.vector, "<f4").tobytes()).decode() if is_packed else item.vector
+            marks = {"truncated": item.truncated} | ({"other_alphabet": True} if item.other_alphabet else {})
+            return json_bytes({"object": "embedding", "index": next(indices), "embedding": vector, **marks})
+
+        answered = await pool.answer(texts, call, entry)
         usage = {"prompt_tokens": answered.tokens, "total_tokens": answered.tokens}
         return json_list_response("data", answered.parts, object="list", model=request.model or name, usage=usage)
+
+    @router.post("/embed")
+    async def embed(request: EmbedRequest) -> Response:
+        """A vector for each text."""
+        normalize = pool.defaults.normalize is not False if request.normalize is None else request.normalize
+        if request.normalize is False and await _normalizes_by_itself(pool):
+            raise OnnxpressError("This model's graph normalizes its vectors. Leave out `normalize`, or set it to true.")
+        call = Call(prompt_name=request.prompt_name, dimensions=request.dimensions, normalize=normalize)
+        return await _listed(pool, request, call, lambda item: item.vector)
 
     return router
 
 
-def _encoded(prediction: Prediction, request: EmbeddingsRequest) -> object:
-    vector = np.array(prediction.vector, "<f4")
-    if request.dimensions is not None and request.dimensions != len(vector):
-        if request.dimensions > len(vector):
-            raise OnnxpressError(f"`dimensions` may be at most {len(vector):,}, the size of this model's vectors.")
-        is_unit = abs(np.linalg.norm(vector) - 1) < 1e-3
-        vector = unit(vector[: request.dimensions]) if is_unit else vector[: request.dimensions]
-    return base64.b64encode(vector.tobytes()).decode() if request.encoding_format == "base64" else vector.tolist()
+def sparse_routes(pool: Pool, name: str) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/embed_sparse")
+    async def embed_sparse(request: SparseRequest) -> Response:
+        """For each text, the token ids whose weights are not zero, with those weights."""
+
+        def entries(item: Prediction) -> object:
+            return [{"index": index, "value": value} for index, value in (item.sparse or {}).items()]
+
+        return await _listed(pool, request, Call(prompt_name=request.prompt_name), entries)
+
+    return router
+
+
+async def _listed(pool: Pool, request: SparseRequest, call: Call, part: Callable[[Prediction], object]) -> Response:
+    request.refuse_other_direction(pool)
+    if not (texts := [request.inputs] if isinstance(request.inputs, str) else request.inputs):
+        raise OnnxpressError("`inputs` is empty. Give at least one text.")
+    answered = await pool.answer(texts, call, lambda item: json_bytes(part(item)))
+    request.refuse_unwanted_cuts(answered)
+    return Response(b"[%b]" % b",".join(answered.parts), headers=answered.headers, media_type="application/json")
+
+
+async def _normalizes_by_itself(pool: Pool) -> bool:
+    """text-embeddings-inference skips a model's own Normalize module if asked to. Here it is part of the graph."""
+    probe = await pool.answer(["a"], Call(normalize=False), lambda item: np.array(item.vector), with_defaults=False)
+    return is_unit(probe.parts[0])

@@ -19,6 +19,7 @@ _TEXTS, _QUERY = ["Oslo is the capital of Norway.", "Cats sleep a lot."], "Where
 _RATE = 8000
 PROTOCOL_EXAMPLES: dict[str, dict[str, Any]] = {
     "/v1/embeddings": {"input": _TEXTS},
+    **{path: {"inputs": _TEXTS} for path in ("/embed", "/embed_sparse")},
     **{path: {"query": _QUERY, "documents": _TEXTS} for path in ("/rerank", "/v1/rerank", "/v2/rerank")},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": _QUERY}], "max_tokens": 40},
 }

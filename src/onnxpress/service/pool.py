@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import dataclasses
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -37,6 +36,14 @@ Part = TypeVar("Part")
 class Answered(Generic[Part]):
     parts: list[Part] = field(default_factory=list)  # one for each input
     tokens: int = 0  # in the inputs
+    truncated: int = 0
+    other_alphabet: int = 0
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """Count the marked inputs, for protocols whose answers have no field for a mark."""
+        counts = {"X-Truncated-Inputs": self.truncated, "X-Other-Alphabet-Inputs": self.other_alphabet}
+        return {name: str(count) for name, count in counts.items() if count}
 
 
 @dataclass(eq=False)
@@ -65,14 +72,19 @@ class _AbandonedError(Exception):
 
 
 class Pool:
-    def __init__(self, processor: Processor, run: Runner, pauses: Pauses, limits: Limits, metrics: Metrics) -> None:
+    def __init__(
+        self, processor: Processor, run: Runner, defaults: Call, pauses: Pauses, limits: Limits, metrics: Metrics
+    ) -> None:
         """`run` must come from a model that was opened with `wrap=pauses.around`."""
         self.processor, self._run, self._pauses, self.limits, self._metrics = processor, run, pauses, limits, metrics
+        self.defaults = defaults  # the server's own options, for requests that do not give them
         self._waiting: list[_Job] = []  # the jobs that have no inputs in a running batch
         self._lock, self._turn, self._workers = threading.Lock(), Turn(), 0
         self._threads = ThreadPoolExecutor(_LANES, "onnxpress")  # they start with the first request, so after a fork
 
-    async def answer(self, items: Sequence[object], call: Call, keep: Callable[[Prediction], Part]) -> Answered[Part]:
+    async def answer(
+        self, items: Sequence[object], call: Call, keep: Callable[[Prediction], Part], with_defaults: bool = True
+    ) -> Answered[Part]:
         """Queue model inputs (never paths) and await the results. Only `keep(prediction)` is held for each."""
         self.limits.refuse_many_inputs(len(items))
         self.processor.refuse_idle_options(call)
@@ -85,7 +97,13 @@ class Pool:
         else:
             is_short = not isinstance(items, list) or _characters(items) <= _SHORT_CHARACTERS
         size = _MOST_CHUNKS if kind is Kind.AUDIO else _MOST_INPUTS
-        job = _Job(items, dataclasses.replace(call, batch_size=size), keep, is_short)
+        options: dict[str, Any] = (self.defaults.given() if with_defaults else {}) | call.given() | {"batch_size": size}
+        job = _Job(
+            items,
+            Call(**options),
+            keep,
+            is_short,
+        )
         with self._lock:
             self._waiting.append(job)
             self._start_worker(unless=1)
@@ -140,7 +158,7 @@ class Pool:
         first, samples = next(iter(batch)), [sample for own in batch.values() for sample in own]
         self._pauses.before_call = self._pause_for(batch)
         try:
-            predictions = iter(self.processor.predict(self._run, samples, first.call))
+            predictions = iter(self.processor.marked_predictions(self._run, samples, first.call))
         except _AbandonedError:
             return
         except Exception as error:
@@ -172,6 +190,8 @@ class Pool:
         try:
             parts = list(map(job.keep, predictions))
             job.answered.parts += parts
+            job.answered.truncated += sum(item.truncated for item in predictions)
+            job.answered.other_alphabet += sum(bool(item.other_alphabet) for item in predictions)
             job.answer_bytes += sum(len(part) for part in parts if isinstance(part, bytes))
             with self._lock:
                 others = sum(other.answer_bytes for other in self._waiting)

@@ -15,12 +15,12 @@ from onnxpress.errors import OnnxpressError
 from onnxpress.runtime.processors.text import TextProcessor
 from onnxpress.runtime.tasks.scoring import sigmoid
 from onnxpress.runtime.tasks.text_ranking import logit_of
-from onnxpress.service.bodies import Body, Items, ModelName, json_response
+from onnxpress.service.bodies import Items, ModelName, json_response
 from onnxpress.service.pool import Pool
-from onnxpress.service.refusals import RefusalError
+from onnxpress.service.truncating import TruncatingBody
 
 
-class RerankRequest(Body):
+class RerankRequest(TruncatingBody):
     query: str
     model: ModelName = None
     documents: Items[str | dict[str, str]] | None = Field(None, description="Cohere's name for the texts.")
@@ -31,39 +31,34 @@ class RerankRequest(Body):
     texts: Items[str] | None = Field(None, description="text-embeddings-inference's name for them.")
     raw_scores: bool | None = Field(None, description="Logits, in place of scores from 0 to 1.")
     return_text: bool | None = None
-    truncate: bool | None = Field(None, description="If false, a text that is too long is refused.")
-    truncation_direction: str | None = Field(None, description="Only the model's own is accepted.")
-    prompt_name: str | None = Field(None, description="One of the model's named prompts.")
 
 
 def routes(pool: Pool, name: str) -> APIRouter:
     router, processor = APIRouter(), pool.processor
     assert isinstance(processor, TextProcessor)
-    direction = "left" if processor.tokenizer.settings.truncate_left else "right"
 
     async def rerank(request: RerankRequest) -> Response:
         """Rank the texts by relevance to the query, the most relevant first. Scores run from 0 to 1."""
         if (request.texts is None) == (request.documents is None):
             raise OnnxpressError("Give either `documents` or `texts`.")
-        if request.truncation_direction and request.truncation_direction.lower() != direction:
-            raise OnnxpressError(f"This model truncates on the {direction}. Leave out `truncation_direction`.")
+        request.refuse_other_direction(pool)
         texts = request.texts or [_text(item, request.rank_fields or ["text"]) for item in request.documents or ()]
         pairs = _Pairs(request.query, texts, request.max_tokens_per_doc, processor)
-        predictions = (await pool.answer(pairs, Call(prompt_name=request.prompt_name), lambda item: item)).parts
-        if request.truncate is False and any(item.truncated for item in predictions):
-            raise RefusalError(413, "A text is too long for the model. Shorten it, or set `truncate` to true.")
-        logits = [logit_of(item.score or 0, processor) for item in predictions]
+        answered = await pool.answer(pairs, Call(prompt_name=request.prompt_name), lambda item: item.score or 0)
+        request.refuse_unwanted_cuts(answered)
+        logits = [logit_of(score, processor) for score in answered.parts]
         order = sorted(range(len(texts)), key=lambda index: -logits[index])[: request.top_n]
         scores = logits if request.raw_scores else sigmoid(np.array(logits)).tolist()
         quotes = request.return_text or request.return_documents
         if request.texts is not None:
             quoted = [{"text": text} if quotes else {} for text in texts]
-            return json_response([{"index": index, "score": scores[index], **quoted[index]} for index in order])
+            ranked = [{"index": index, "score": scores[index], **quoted[index]} for index in order]
+            return json_response(ranked, answered.headers)
         results: list[dict[str, object]] = [{"index": index, "relevance_score": scores[index]} for index in order]
         for index, result in zip(order, results, strict=True) if quotes else ():
             document = (request.documents or [])[index]
             result["document"] = {"text": texts[index]} | (document if isinstance(document, dict) else {})
-        return json_response({"id": str(uuid.uuid4()), "results": results, "meta": {}})
+        return json_response({"id": str(uuid.uuid4()), "results": results, "meta": {}}, answered.headers)
 
     for path in ("/rerank", "/v1/rerank", "/v2/rerank"):
         router.post(path)(rerank)

@@ -39,6 +39,13 @@ def complete_web_folder(
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.read_bytes())
 
 
+def complete_node_folder(folder: Path, result: BuildResult) -> None:
+    """Let Transformers.js load a text bundle for the CPU in Node, and give it the script that tokenizes as Python."""
+    _declare_files(folder, result.files)
+    shutil.copyfile(PAGES / SCRIPTS / "tokens.js", folder / "tokens.js")
+    write_json(folder / "package.json", {"type": "module", "private": True})  # or Node takes the script for CommonJS
+
+
 def web_notes(task: str, files: Sequence[FileReport]) -> Iterator[str]:
     for file in files:
         if objection := wasm_objection(find_precision(file.precision), file.size):

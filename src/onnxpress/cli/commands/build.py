@@ -27,6 +27,7 @@ def build(
     column: shared.Columns = None,
     samples: shared.Samples = None,
     min_agreement: shared.MinAgreement = None,
+    min_overlap: shared.MinOverlap = None,
     max_size: Annotated[
         str | None, Option(metavar="SIZE", help="The largest that a file may be, such as 50MB.")
     ] = None,
@@ -50,6 +51,12 @@ def build(
     ] = None,
     prompt_name: Annotated[str | None, Option(help="The prompt that `run` uses unless given another.")] = None,
     language: Annotated[str | None, Option(help="The language that `run` expects.", show_default="detected")] = None,
+    max_length: Annotated[
+        int | None, Option(help="The number of tokens at which texts are cut.", show_default="the model's own")
+    ] = None,
+    trim_vocabulary: Annotated[
+        bool, Option("--trim-vocabulary", help="Keep only the tokens for the alphabets of your --data.")
+    ] = False,
     opset: Annotated[int | None, Option(help="The ONNX opset, from 18 to 23.", show_default="21")] = None,
     outputs: shared.Outputs = None,
     keep_padding: shared.KeepPadding = False,

@@ -17,7 +17,7 @@ from onnxpress.cli.generated_text import TextPrinter, print_cuts, print_segments
 from onnxpress.errors import OnnxpressError
 
 
-@shared.with_flags(shared.CALL_FLAGS)
+@shared.with_flags(shared.call_flags())
 def run(
     context: Context,
     bundle: Annotated[Path, Argument(help="A folder that build wrote.")],

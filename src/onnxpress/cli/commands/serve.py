@@ -10,11 +10,13 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 import onnxpress
+from onnxpress.call import EMBEDDING_OPTIONS
 from onnxpress.cli import options as shared
 from onnxpress.cli.display import keywords_of, showing_progress
 from onnxpress.text import printable
 
 
+@shared.with_flags(shared.call_flags(EMBEDDING_OPTIONS))
 def serve(
     context: Context,
     bundle: Annotated[Path, Argument(help="A folder that build wrote.")],
@@ -33,6 +35,7 @@ def serve(
     max_queue: Annotated[int, Option(help="The most requests in hand; beyond it, 429.")] = 256,
     batch_tokens: Annotated[int, Option(help="Waiting requests are pooled up to this; 0 turns that off.")] = 2048,
     as_json: shared.Json = False,
+    **flags: object,
 ) -> None:
     """Serve a bundle over HTTP, with its demo page if it was built for the web."""
     with showing_progress("Starting") as progress:

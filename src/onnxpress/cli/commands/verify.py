@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Context, Exit, Option
@@ -23,6 +24,10 @@ def verify(
     column: shared.Columns = None,
     samples: shared.Samples = None,
     min_agreement: shared.MinAgreement = None,
+    min_overlap: shared.MinOverlap = None,
+    vectors: Annotated[
+        Path | None, Option(help="A .npy file of your stored vectors for the documents in --data, to search in.")
+    ] = None,
     browser: Annotated[bool, Option("--browser", help="Also run the bundle in Chromium, on wasm and WebGPU.")] = False,
     provider: shared.Providers = None,
     threads: shared.Threads = None,

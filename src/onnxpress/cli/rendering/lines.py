@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from onnxpress import results
-from onnxpress.figures import agreement, interval
+from onnxpress.figures import agreement, interval, retrieval_rows, retrieval_sentences
 
 Lines = Iterator[str]
 VERDICTS = {True: "Passed.", False: "FELL SHORT: see above.", None: "NOT CHECKED: see above."}
@@ -31,6 +31,9 @@ def score_lines(fidelity: results.Fidelity | None) -> Lines:
         yield f"  before {score.before:.3f} ({interval(score.before_interval)})"
         yield f"  after  {score.after:.3f} ({interval(score.after_interval)})"
         yield f"  change {score.after - score.before:+.3f} ({interval(score.change_interval)})"
+    if fidelity and fidelity.retrieval:
+        yield from retrieval_sentences(fidelity.retrieval)
+        yield from table(retrieval_rows(fidelity.retrieval))
 
 
 def against_budget(fidelity: results.Fidelity) -> str:

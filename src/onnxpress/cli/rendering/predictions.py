@@ -9,6 +9,8 @@ from onnxpress.answer_kinds import lines_of
 from onnxpress.cli.rendering.lines import Lines
 from onnxpress.text import shortened
 
+_OTHER_ALPHABET = "letters outside the trimmed vocabulary, so the answer may differ from the original's"
+
 
 def prediction_lines(predictions: Sequence[results.Prediction], inputs: Sequence[str]) -> Lines:
     # Predictions with a score come best first. The sort is stable, so the others keep their order.
@@ -18,6 +20,7 @@ def prediction_lines(predictions: Sequence[results.Prediction], inputs: Sequence
         title = shortened(text, 100) + (
             " (truncated: too long for the model, so a part was not read)" if prediction.truncated else ""
         )
+        title += f" ({_OTHER_ALPHABET})" if prediction.other_alphabet else ""
         yield title if prediction.score is None else f"{prediction.score:8.3f}  {title}"
         for line in lines_of(prediction):
             if line.text:  # a bare score is in the title
@@ -34,5 +37,7 @@ def run_lines(result: results.RunResult) -> Lines:
     cut = f" {result.truncated:,} were too long, and were read in part." * bool(result.truncated)
     if result.unfinished:
         cut += f" {result.unfinished:,} texts were cut at the length limit; see --max-new-tokens."
+    if result.other_alphabet:
+        cut += f" {result.other_alphabet:,} have {_OTHER_ALPHABET}."
     failed = f" {result.failed:,} FAILED, and {marked}." * bool(result.failed)
     yield f"Wrote {result.rows:,} rows to {result.output}.{cut}{failed}"

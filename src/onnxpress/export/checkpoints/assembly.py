@@ -34,7 +34,7 @@ def assemble(parts: Parts, folder: Path) -> Source:
     loaded.refuse_switches()
     config = {**with_common_sizes(checkpoint.config, loaded.model.config), **parts.config}
     labels = class_names(checkpoint.options, task, config) if parts.labels is None else parts.labels
-    processor = write_folder(folder, task, config, labels, parts.files, network.inputs)
+    processor = write_folder(folder, checkpoint.options, task, config, labels, parts.files, network.inputs)
     departing = departures(checkpoint.options, task, checkpoint.folder)
     if checkpoint.tokenizer is not None and (checkpoint.folder / "tokenizer_config.json").is_file():
         departing += ("--tokenizer replaces its tokenizer",)
@@ -61,5 +61,6 @@ def assemble(parts: Parts, folder: Path) -> Source:
 
 def trial_processor(loaded: Loaded, files: ProcessorFiles, inputs: Sequence[InputSpec]) -> Any:
     """Open a processor from `files` in a temporary folder, for an exporter that must run the model to decide."""
+    checkpoint = loaded.checkpoint
     with tempfile.TemporaryDirectory(prefix="onnxpress-") as folder:
-        return write_folder(Path(folder), loaded.task, loaded.checkpoint.config, (), files, inputs)
+        return write_folder(Path(folder), checkpoint.options, loaded.task, checkpoint.config, (), files, inputs)

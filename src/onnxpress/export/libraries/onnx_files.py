@@ -36,6 +36,7 @@ def file_library(
         setattr(tokenizer, name, value)
     if positions := stated_length(read_settings(beside.folder / "config.json").get("max_position_embeddings")):
         tokenizer.model_max_length = min(tokenizer.model_max_length, positions)
+    tokenizer.model_max_length = beside.options.max_length or tokenizer.model_max_length
     library = text_library(tokenizer, processor)
     if sentence is None or not pools:
         return library

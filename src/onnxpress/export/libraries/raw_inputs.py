@@ -37,6 +37,7 @@ def library_tokenizer(loaded: Loaded) -> Any:
 
 def usable_length(loaded: Loaded, length: int) -> int:
     """Lower the tokenizer's limit `length` to the most tokens that the model takes, or the library would fail."""
+    length = loaded.checkpoint.options.max_length or length
     if (positions := stated_length(getattr(loaded.model.config, "max_position_embeddings", None))) is None:
         return length
     # Some models reserve their first positions. Running the embedding layer shows how many are left.

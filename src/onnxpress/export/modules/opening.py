@@ -97,7 +97,7 @@ def _open(request: SourceOptions, options: ModuleOptions, folder: Path) -> Sourc
     return Source(
         name,
         None,
-        write_folder(folder, task, config, labels, files, valid.specs),
+        write_folder(folder, request, task, config, labels, files, valid.specs),
         valid.specs,
         tuple(outputs),
         uses.weight_bytes,

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import importlib.metadata
+import math
+from collections.abc import Sequence
 from pathlib import Path
 
 from onnxpress.bundle.card import write_card
 from onnxpress.bundle.report import write_report
+from onnxpress.export.vocabulary.trimming import can_trim
 from onnxpress.pipeline.building.artifacts import Artifact, Outcome
 from onnxpress.pipeline.building.job import Job
 from onnxpress.pipeline.building.public import public_result
@@ -17,7 +20,7 @@ from onnxpress.results import BuildResult, FileReport, SampleReport
 from onnxpress.runtime.manifest import Manifest, ModelEntry, hash_files, write_manifest
 from onnxpress.runtime.verification import none_failed, overall
 from onnxpress.version import __version__
-from onnxpress.web.folder import complete_web_folder, web_notes
+from onnxpress.web.folder import complete_node_folder, complete_web_folder, web_notes
 from onnxpress.web.runtime import cached_runtime
 
 _LIBRARIES = ("onnx", "onnx-ir", "onnxruntime", "onnxscript", "torch", "transformers", "tokenizers", "numpy")
@@ -39,11 +42,21 @@ def build_result(job: Job, outcome: Outcome, output: Path) -> BuildResult:
         outcome.rewrites,
         outcome.checks,
         SampleReport(split.origin, outcome.tuned_on, tested_on, split.truncated),
-        tuple(filter(None, (*source.notes, *split.notes, *outcome.notes, *for_web))),
+        tuple(filter(None, (*source.notes, *split.notes, *outcome.notes, *for_web, _trimming_hint(job, files)))),
         "the original file" if isinstance(source.run, Path) else "PyTorch",
         departures=source.departures,
         input_limits=tuple(limit.text for limit in outcome.limits),
     )
+
+
+def _trimming_hint(job: Job, files: Sequence[FileReport]) -> str:
+    processor = job.source.processor
+    sizes = {weight.shape: math.prod(weight.shape) for weight in files[0].weights}
+    table = sum(size for shape, size in sizes.items() if shape[:1] == (processor.config.get("vocab_size"),))
+    share = table / max(sum(math.prod(weight.shape) for weight in files[0].weights), 1)
+    if job.options.trim_vocabulary or share <= 0.5 or not can_trim(processor.task):
+        return ""
+    return f"The token table is {share:.0%} of the weights. If it has alphabets that you lack, see --trim-vocabulary."
 
 
 def complete_bundle(folder: Path, job: Job, outcome: Outcome, whole_result: BuildResult, command: str) -> None:
@@ -53,6 +66,8 @@ def complete_bundle(folder: Path, job: Job, outcome: Outcome, whole_result: Buil
     if options.is_for_web:
         runtime = cached_runtime() if options.vendor_runtime else None
         complete_web_folder(folder, result, source.processor, runtime)
+    elif not options.for_target.on_gpu and source.processor.task.kind.is_text:
+        complete_node_folder(folder, result)
     write_card(folder, result, source.revision, source.licence(), text, source.inputs)
     write_report(folder, result, command, {name: item.moved for name, item in artifacts.items()})
     write_whole_manifest(folder, job, outcome, result)

@@ -29,7 +29,7 @@ from onnxpress.pipeline.building.auto import is_worth_building, keep_fastest
 from onnxpress.pipeline.building.fused import unless_slower, with_fused
 from onnxpress.pipeline.building.job import Job
 from onnxpress.pipeline.building.saved_plans import refuse_other_samples
-from onnxpress.progress import Progress
+from onnxpress.progress import Progress, Steps
 from onnxpress.runtime.opening import open_file
 from onnxpress.runtime.sample import Kind
 from onnxpress.runtime.sandbox import CrashError, Sandbox
@@ -43,11 +43,13 @@ if TYPE_CHECKING:
 _BLAMED, _GIVEN_FEEDS = 5, 4
 
 
-def build_in_memory(job: Job, original: Original, stage: Stage, progress: Progress) -> Outcome:
+def build_in_memory(job: Job, original: Original, stage: Stage, progress: Steps) -> Outcome:
     limits, is_auto = untried_limits(original), job.options.is_auto
     with Sandbox(job.options.threads) as sandbox:
         builder, artifacts = _Builder(job, original, sandbox, stage, progress), list[Artifact]()
+        builder.prepare(job.goals[0])
         for goal in job.goals:
+            progress.advance()
             if not is_auto or is_worth_building(goal, artifacts, job.source.processor.generates):
                 artifacts.append(builder.build(goal))
     notes = [builder.evaluator.scorer.note]
@@ -81,7 +83,9 @@ class _Builder:
         )
         trials = source_trials(original.source, original.export, run)
         self._graph_trials = trials + self._trials_without_a_task(run)
-        self.evaluator = Evaluator(run, self._processor, split.test, split.references, trials, pruning.perturbed_test)
+        self.evaluator = Evaluator(
+            run, self._processor, split.test, split.references, trials, pruning.perturbed_test, job.searcher(run)
+        )
         self._validation = answered(split.validation)
         self._out_of_domain = answered(split.out_of_domain) if split.out_of_domain else None
         self._fingerprint = fingerprint(self._processor, [*split.calibration, *pruning.fitting])
@@ -91,15 +95,17 @@ class _Builder:
         self.prepared: dict[Target, _Prepared] = {}  # the web target's Wasm and WebGPU each get their own graph
 
     def build(self, goal: Goal) -> Artifact:
-        prepared = self._prepare(goal)
+        prepared = self.prepare(goal)
         tuner = dataclasses.replace(prepared.tuner, goal=goal)
         # All that tuning learns from the test samples is that a candidate missed.
         for number, proposal in enumerate(self._proposals(tuner, prepared.pruning), 1):
             artifact = self._evaluate(tuner, proposal, number)
             if artifact.report.fidelity is None:  # it does not load, or it crashes
                 return artifact
+            fidelity, report = artifact.report.fidelity, artifact.report
+            is_close = fidelity.met and (fidelity.retrieval is None or fidelity.retrieval.met)
             # A check that a pruned model fails may well hold for a larger one.
-            if artifact.report.fidelity.met and (none_failed(artifact.report.checks) or not artifact.report.is_pruned):
+            if is_close and (none_failed(report.checks) or not report.is_pruned):
                 break
         tuned = proposal.candidate.model
         return unless_slower(self._timed(with_fused(artifact, tuned.graph, tuned.plan, self.evaluator, self._sandbox)))
@@ -125,7 +131,7 @@ class _Builder:
         # The exported graph is the reference, since PyTorch's own kernels disagree on a query that sees no key.
         return trials + odd_mask_trials(source.inputs, lambda: bench.open(self._original.export.graph), source.paddings)
 
-    def _prepare(self, goal: Goal) -> _Prepared:
+    def prepare(self, goal: Goal) -> _Prepared:
         if (target := goal.settings.target) in self.prepared:
             return self.prepared[target]
         bench = Workbench(self._stage.scratch, self._sandbox, target, self._processor.generates)

@@ -13,6 +13,7 @@ from onnxpress.data.reading import Data
 from onnxpress.errors import OnnxpressError
 from onnxpress.evaluation.dummy_inputs import DUMMY
 from onnxpress.evaluation.memory import why_not_runnable
+from onnxpress.evaluation.retrieval import Searcher
 from onnxpress.evaluation.sampling import Split
 from onnxpress.export.source import Source
 from onnxpress.pipeline.building.options import BuildOptions
@@ -22,6 +23,7 @@ from onnxpress.precisions import Precision, find_precision
 from onnxpress.progress import Progress
 from onnxpress.runtime.processors.processor import Task
 from onnxpress.runtime.sample import Kind
+from onnxpress.runtime.tensors import Runner
 from onnxpress.web.memory import refuse_too_large
 
 
@@ -32,6 +34,10 @@ class Job:
     split: Split
     goals: tuple[Goal, ...]  # one for each precision
     why_streamed: str  # empty if the model is held in memory and tuned
+
+    def searcher(self, original: Runner) -> Searcher | None:
+        corpus = self.split.corpus
+        return Searcher(corpus, self.source.processor, original, self.options.min_overlap) if corpus else None
 
 
 def resolve(options: BuildOptions, plans: SavedPlans, source: Source, data: Data | None, progress: Progress) -> Job:

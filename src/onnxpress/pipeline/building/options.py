@@ -39,6 +39,8 @@ class BuildOptions(ReadingOptions):
     prune: bool
     no_calibration: bool
     min_agreement: float | None
+    min_overlap: float | None
+    trim_vocabulary: bool
     max_size: int | None
     no_verify: bool
     max_memory: int | None
@@ -57,6 +59,8 @@ class BuildOptions(ReadingOptions):
         refuse_both_paddings(self.keep_padding, self.drop_padding)
         check_threads(self.threads)
         check_range(self.min_agreement, "--min-agreement", 0, 1)
+        check_range(self.min_overlap, "--min-overlap", 0, 1)
+        check_range(self.max_length, "--max-length", 4, 10**6)
         check_range(self.search_seconds, "--search-seconds", 0, 10**6)
         check_range(self.prune_seconds, "--prune-seconds", 0, 10**6)
         for settings in map(self.settings, self.precisions):

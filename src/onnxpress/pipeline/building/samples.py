@@ -6,6 +6,7 @@ import dataclasses
 from typing import Any
 
 from onnxpress.data.reading import Data
+from onnxpress.evaluation.retrieval import why_no_search
 from onnxpress.evaluation.sampling import (
     AMOUNTS,
     CONTINUED_TOKENS,
@@ -40,6 +41,8 @@ def prepare_samples(
         split = split_for_pruning(source.processor, source.inputs, chosen)
     else:
         split = split_samples(source.processor, source.inputs, chosen)
+    why_not = why_no_search(chosen.corpus, options.min_overlap is not None)
+    split = dataclasses.replace(split, corpus=None if why_not else chosen.corpus, notes=(*split.notes, why_not))
     if source.processor is not saved:  # the bundle stores the reference answers, so they use its own labels
         references = [dataclasses.replace(sample, candidates=saved.labels) for sample in split.references]
         split = dataclasses.replace(split, references=references)

@@ -16,12 +16,11 @@ from onnxpress.compression.rewriting import rewrite_unchecked
 from onnxpress.compression.tuner import SavedPlan
 from onnxpress.evaluation.evaluator import Evaluator
 from onnxpress.evaluation.memory import why_not_runnable
-from onnxpress.evaluation.sampling import Split
 from onnxpress.evaluation.trials import Original, source_trials, untried_limits
 from onnxpress.pipeline.building.artifacts import Artifact, Outcome, write_artifact
 from onnxpress.pipeline.building.fused import with_fused
 from onnxpress.pipeline.building.job import Job
-from onnxpress.progress import Progress
+from onnxpress.progress import Progress, Steps
 from onnxpress.results import Check
 from onnxpress.runtime.sandbox import Sandbox
 
@@ -34,22 +33,21 @@ _HALF_RANGE = Check("within fp16's range", None, note="a CPU computes in fp32, a
 _LONGEST_TRIAL = 256  # tokens; a model this large takes minutes for each thousand
 
 
-def build_streamed(job: Job, original: Original, stage: Stage, progress: Progress) -> Outcome:
+def build_streamed(job: Job, original: Original, stage: Stage, progress: Steps) -> Outcome:
     split, goals, why, threads, bundle = job.split, job.goals, job.why_streamed, job.options.threads, stage.bundle
     memory = None if job.options.no_verify else job.options.memory  # bytes that the checks may use
     contexts = {goal.settings.target: goal.rewriting for goal in goals}
     rewritten = {target: rewrite_unchecked(original.export.graph, item, progress) for target, item in contexts.items()}
     artifacts, reasons = list[Artifact](), list[str | None]()
     for goal in goals:
+        progress.advance()
         model, weights = finished(rewritten[goal.settings.target].model, goal.settings)
         artifacts.append(
             write_artifact(bundle, goal, model, weights, SavedPlan({}, goal.budget, "", split.origin, ""), progress)
         )
         half = goal.settings.precision.half
         reasons.append(why if memory is None else why_not_runnable(artifacts[-1].report.size, half, memory))
-    evaluator, reason = (
-        _ask_original(original, split, memory, threads, progress) if memory and None in reasons else (None, "")
-    )
+    evaluator, reason = _ask_original(job, original, memory, progress) if memory and None in reasons else (None, "")
     return Outcome(
         [
             _evaluated(item, rewritten[item.goal.settings.target].model, evaluator, threads, progress)
@@ -70,18 +68,16 @@ def build_streamed(job: Job, original: Original, stage: Stage, progress: Progres
     )
 
 
-def _ask_original(
-    original: Original, split: Split, memory: int, threads: int | None, progress: Progress
-) -> tuple[Evaluator | None, str]:
+def _ask_original(job: Job, original: Original, memory: int, progress: Progress) -> tuple[Evaluator | None, str]:
     """Run the original and close it again. Return an evaluator with its answers, or None and the reason."""
-    source = original.source
+    source, split, threads = job.source, job.split, job.options.threads
     if isinstance(source.run, Path) and (reason := why_not_runnable(source.size, False, memory)):
         return None, reason.replace("running it", "running the original")
     progress("Running the original", None)
     with contextlib.suppress(MemoryError), Sandbox(threads) as sandbox:
         run = original.open(sandbox.open)
         trials = source_trials(source, original.export, run, _LONGEST_TRIAL)
-        return Evaluator(run, source.processor, split.test, split.references, trials), ""
+        return Evaluator(run, source.processor, split.test, split.references, trials, (), job.searcher(run)), ""
     return None, "the original's process died, probably for want of memory"
 
 

@@ -20,6 +20,7 @@ class AnswerSettings:
     not_followed: Sequence[str] = ()  # the settings of generation_config.json to ignore
     candidates: Sequence[str] = ()  # a zero-shot classifier's default labels, where config.json names other classes
     most_active: int | None = None  # an answer keeps only this many of its highest weights or scores
+    similarity: str | None = None  # how an embedder's vectors are compared in a search, if not by their cosine
 
 
 @dataclass(frozen=True)

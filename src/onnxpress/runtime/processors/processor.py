@@ -27,6 +27,7 @@ from onnxpress.runtime.padding import Paddings
 from onnxpress.runtime.processors.model_files import ModelFiles
 from onnxpress.runtime.sample import Columns, Kind, Sample
 from onnxpress.runtime.tensors import Array, OpenFile, Runner, Tensors
+from onnxpress.runtime.vectors import shaped
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Task:
     pruned_metric: Callable[[Processor], Metric] | None = None
     scorer: Scorer | None = None
     usage: Usage
+    features: tuple[Feature, ...] = ()  # those that it has beyond its processor's
     # The postprocessing settings that `predict` derives from the bundle, as plain data for the demo page.
     decisions: Callable[[Any], Mapping[str, object]] = lambda processor: {}
     has_labels: bool = False  # config.json names its classes, and --labels renames them
@@ -123,6 +125,10 @@ class Processor(abc.ABC):
             self.task.regression if self.task.regression and self.is_regression else self.task.metric
         )
 
+    @property
+    def all_features(self) -> tuple[Feature, ...]:
+        return (*self.features, *self.task.features)
+
     def for_pruning(self) -> Self:
         """Return a copy that uses the task's metric for pruned models."""
         judging = copy.copy(self)
@@ -141,18 +147,33 @@ class Processor(abc.ABC):
 
     def __call__(self, run: Runner, inputs: object, call: Call) -> list[Prediction]:
         self.refuse_idle_options(call)
-        return self.predict(run, [self.sample(item, call) for item in self.items(inputs, call)], call)
+        return self.marked_predictions(run, [self.sample(item, call) for item in self.items(inputs, call)], call)
 
     def refuse_idle_options(self, call: Call) -> None:
         for name in call.given():
-            if (feature := OPTIONS[name].feature) is not None and feature not in self.features:
+            if (feature := OPTIONS[name].feature) is not None and feature not in self.all_features:
                 raise OnnxpressError(f"{self.task.name} {feature.value}. Leave out {flag_of(name)}.")
 
     def items(self, inputs: object, call: Call) -> Iterable[object]:
         return inputs if isinstance(inputs, Iterable) and not self.is_one_input(inputs, call) else [inputs]
 
+    def marked_predictions(self, run: Runner, samples: Sequence[Sample], call: Call) -> list[Prediction]:
+        """Predict, and mark each input that a trimmed vocabulary may have tokenized differently."""
+        predictions = self.predict(run, samples, call)
+        if self.text_settings is None or self.text_settings.alphabet is None:
+            return predictions
+        pairs = zip(samples, predictions, strict=True)
+        return [dataclasses.replace(item, other_alphabet=self.has_other_alphabet(sample)) for sample, item in pairs]
+
     def predict(self, run: Runner, samples: Sequence[Sample], call: Call) -> list[Prediction]:
-        return [self._prediction(answer) for answer in self.answers(run, samples, call.batch_size)]
+        return [self._prediction(answer) for answer in self.shaped_answers(run, samples, call)]
+
+    def shaped_answers(self, run: Runner, samples: Sequence[Sample], call: Call) -> list[Answer]:
+        """Return the answers, with an embedder's vectors shortened and normalized as the call asks."""
+        answers = self.answers(run, samples, call.batch_size)
+        if call.dimensions is None and not call.normalize:
+            return answers
+        return [dataclasses.replace(answer, values=shaped(answer.values, call)) for answer in answers]
 
     def answers(self, run: Runner, samples: Sequence[Sample], batch_size: int = BATCH_SIZE) -> list[Answer]:
         found: dict[int, Answer] = {}
@@ -201,6 +222,9 @@ class Processor(abc.ABC):
         raise NotImplementedError(f"{self.task.name} gives no text")
 
     def is_truncated(self, sample: Sample) -> bool:
+        return False
+
+    def has_other_alphabet(self, sample: Sample) -> bool:
         return False
 
     def token_count(self, sample: Sample) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 
 from tokenizers import Encoding, Tokenizer
@@ -21,6 +22,12 @@ class PairPrompt:
         self._room = max_length - len(self._filled("", ""))
         if self._room < 2:
             raise OnnxpressError(f"The prompt alone fills the model's {max_length} tokens. Give a shorter --prompt.")
+
+    def cut_to(self, max_length: int) -> PairPrompt:
+        """Return a copy with a lower limit, which shares the vocabulary."""
+        other = copy.copy(self)
+        other._max_length, other._room = max_length, self._room - (self._max_length - max_length)
+        return other
 
     def tokenize(self, query: str, document: str) -> Encoding:
         # No real token has this many characters, so what is dropped here could never have been kept.

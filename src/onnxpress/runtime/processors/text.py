@@ -29,10 +29,10 @@ class TextProcessor(Processor):
     def sample(self, item: object, call: Call) -> Sample:
         if not isinstance(item, str):
             raise self._refusal(item, "texts")
-        return Sample(item, prompt=self._prompt(call.prompt_name))
+        return self._text_sample(item, None, call)
 
     def tokenize(self, sample: Sample) -> Encoding:
-        return self.tokenizer.tokenize(sample.text or "", None, sample.prompt)
+        return self.tokenizer.cut_to(sample.max_length).tokenize(sample.text or "", None, sample.prompt)
 
     def batches(self, samples: Sequence[Sample], size: int = BATCH_SIZE) -> Iterator[Batch]:
         tokens = [self.tokenize(sample) for sample in samples]
@@ -58,8 +58,23 @@ class TextProcessor(Processor):
     def is_truncated(self, sample: Sample) -> bool:
         return bool(self.tokenize(sample).overflowing)
 
+    def has_other_alphabet(self, sample: Sample) -> bool:
+        texts = (sample.text, sample.text_pair, sample.template, *(sample.candidates or ()))
+        return any(map(self.tokenizer.has_other_alphabet, filter(None, texts)))
+
     def token_count(self, sample: Sample) -> int:
         return len(self.tokenize(sample))
+
+    def _text_sample(self, text: str, pair: str | None, call: Call) -> Sample:
+        prompt = self._prompt(call.prompt_name)
+        if call.max_length is not None:
+            fixed, most = len(self.tokenizer.tokenize("", pair and "", prompt)), self.tokenizer.settings.max_length
+            if not fixed + 2 <= call.max_length <= most:
+                raise OnnxpressError(
+                    f"--max-length must be from {fixed + 2:,}, which leaves room beside the special tokens and the "
+                    f"prompt, to the bundle's own {most:,}. For more, build the bundle with a higher limit."
+                )
+        return Sample(text, pair, prompt=prompt, max_length=call.max_length)
 
     def _prompt(self, name: str | None) -> str | None:
         prompts = self.tokenizer.settings.prompts
@@ -81,15 +96,15 @@ class PairProcessor(TextProcessor):
 
     def sample(self, item: object, call: Call) -> Sample:
         if call.query is not None and isinstance(item, str):
-            return Sample(call.query, item, prompt=self._prompt(call.prompt_name))
+            return self._text_sample(call.query, item, call)
         if call.query is None and isinstance(item, tuple | list) and _is_pair(item):
-            return Sample(item[0], item[1], prompt=self._prompt(call.prompt_name))
+            return self._text_sample(item[0], item[1], call)
         if self.task.kind is Kind.PAIR:
             raise self._refusal(item, "a --query with texts, or tuples of two texts")
         return super().sample(item, call)
 
     def tokenize(self, sample: Sample) -> Encoding:
-        return self.tokenizer.tokenize(sample.text or "", sample.text_pair, sample.prompt)
+        return self.tokenizer.cut_to(sample.max_length).tokenize(sample.text or "", sample.text_pair, sample.prompt)
 
 
 def _is_pair(item: object) -> bool:

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import functools
+import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +23,7 @@ from onnxpress.runtime.tensors import Array
 
 USUAL_MAX_LENGTH = 512  # for a model that names none
 NO_LIMIT = 1_000_000  # Transformers gives 1e30 for a maximum length that it does not know
+_LIMITS_KEPT = 16
 POOLING_MASK = "pooling_mask"  # an input of embedders that leave their prompt out of the pooling
 
 
@@ -47,6 +52,8 @@ class TextSettings:
     # If set, every text goes through the chat template: as a string ("flat"), or as a list of parts ("structured").
     message_format: str | None = None
     spaces_start_words: bool = False  # for entities: the tokenizer does not mark the pieces that continue a word
+    # With a trimmed vocabulary: the letters whose tokens were all kept, as the ranges of a regular expression's class.
+    alphabet: str | None = None
 
 
 def parse_tokenizer(tokenizer_json: str) -> Tokenizer:
@@ -72,6 +79,35 @@ class TextTokenizer:
         self.template = None if template is None else ChatTemplate(template, settings.chat_variables)
         guarded = settings.control_tokens
         self._guard = ControlTokenGuard(guarded, tokenizer_json, self.plain) if guarded else None
+        self._outside = None if settings.alphabet is None else re.compile(f"[^{settings.alphabet}]")
+        self._cut = functools.lru_cache(_LIMITS_KEPT)(self._with_limit)
+
+    @property
+    def size(self) -> int:
+        return int(self._bare.get_vocab_size())
+
+    def cut_to(self, max_length: int | None) -> TextTokenizer:
+        """Return the same tokenizer with a lower limit, or itself for None."""
+        return self if max_length is None else self._cut(max_length)
+
+    def _with_limit(self, max_length: int) -> TextTokenizer:
+        other = copy.copy(self)
+        other.settings = dataclasses.replace(self.settings, max_length=max_length)
+        other._encoder = self._encoder.cut_to(max_length)
+        other._guard = self._guard and ControlTokenGuard(self.settings.control_tokens, self._json, other.plain)
+        return other
+
+    def normalized(self, text: str) -> str:
+        """Return the text in the form in which the vocabulary's tokens spell it."""
+        normalizer, text = self._bare.normalizer, self._cleaned(text)
+        return str(normalizer.normalize_str(text)) if normalizer else text
+
+    def has_other_alphabet(self, text: str) -> bool:
+        """Whether the text has a letter for which a trimmed vocabulary may lack tokens. ASCII never has."""
+        if self._outside is None or text.isascii():
+            return False
+        read = text[-MOST_READ:] if self.settings.truncate_left else text[:MOST_READ]
+        return any(map(is_letter, set(self._outside.findall(self.normalized(read)))))
 
     @property
     def plain(self) -> TruncatingTokenizer:
@@ -156,6 +192,11 @@ class TextTokenizer:
             ids[index, place], mask[index, place], types[index, place] = row.ids, 1, row.type_ids
         positions = np.maximum(mask.cumsum(1) - 1, 0)
         return {"input_ids": ids, "attention_mask": mask, "token_type_ids": types, "position_ids": positions}
+
+
+def is_letter(character: str) -> bool:
+    """Accents and vowel signs that combine with a letter count as letters."""
+    return unicodedata.category(character)[0] in "LM"
 
 
 def valid_text(text: str) -> str:

@@ -5,6 +5,7 @@ The library itself encodes the whole text, keeps every piece that overflows and,
 
 from __future__ import annotations
 
+import copy
 from typing import NamedTuple
 
 from tokenizers import Encoding, Tokenizer, models, processors
@@ -30,16 +31,27 @@ class TruncatingTokenizer:
     def __init__(self, tokenizer: Tokenizer, max_length: int, from_left: bool = False) -> None:
         """This removes the padding, truncation and post-processor from `tokenizer`, to apply them separately."""
         self.max_length, self.direction = max_length, "left" if from_left else "right"
-        self._finisher = Tokenizer(models.BPE())  # it only post-processes, and so needs no vocabulary
+        self._joiner = Tokenizer(models.BPE())  # it only post-processes, and so needs no vocabulary
         # Even an empty post-processor gives the second text of a pair its type id.
-        self._finisher.post_processor = tokenizer.post_processor or processors.Sequence([])
-        self._finisher.enable_truncation(max_length, direction=self.direction)
+        self._joiner.post_processor = tokenizer.post_processor or processors.Sequence([])
+        self._finisher = self._truncating_joiner()
         tokenizer.no_padding()
         tokenizer.no_truncation()
         tokenizer.post_processor = None
         self._bare = tokenizer
-        self._joiner = Tokenizer(models.BPE())  # the same, without truncation
-        self._joiner.post_processor = self._finisher.post_processor
+
+    def cut_to(self, max_length: int) -> TruncatingTokenizer:
+        """Return a copy with another limit, which shares the vocabulary."""
+        other = copy.copy(self)
+        other.max_length = max_length
+        other._finisher = other._truncating_joiner()
+        return other
+
+    def _truncating_joiner(self) -> Tokenizer:
+        joiner = Tokenizer(models.BPE())
+        joiner.post_processor = self._joiner.post_processor
+        joiner.enable_truncation(self.max_length, direction=self.direction)
+        return joiner
 
     def encode(self, text: str, pair: str | None = None, add_special_tokens: bool = True) -> Encoding:
         """Encode and truncate a text or a pair. `overflowing` tells whether tokens were cut, but holds only some."""

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from onnxpress.answer_kinds import LABELS
+from onnxpress.call import Feature
 from onnxpress.results import Prediction
 from onnxpress.runtime.answer import Answer, Metric
 from onnxpress.runtime.processors.audio import AudioProcessor
@@ -61,6 +62,7 @@ TEXT = Task(
     scorer=ACCURACY,
     has_labels=True,
     takes_any_graph=True,
+    features=(Feature.LENGTHS,),
     decisions=class_decisions,
     usage=Usage(_EXAMPLE, tokenizer_arguments=_EXAMPLE, browser_arguments=_EXAMPLE),
 )
@@ -69,6 +71,7 @@ IMAGE = dataclasses.replace(
     name="image-classification",
     processor=ImageProcessor,
     columns=IMAGES,
+    features=(),
     metric=dataclasses.replace(TEXT.metric, least=0.95),  # near ties are common among many classes
     usage=Usage('["photo.jpg"]', browser_arguments='["photo.jpg"]'),
 )

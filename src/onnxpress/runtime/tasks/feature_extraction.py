@@ -7,12 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxpress.answer_kinds import VECTOR
+from onnxpress.call import Feature
 from onnxpress.runtime.answer import Answer, Metric
 from onnxpress.runtime.processors.processor import Processor, Scorer, Task, Usage
 from onnxpress.runtime.processors.text import TextProcessor
 from onnxpress.runtime.sample import SIMILAR_TEXTS, Sample
-from onnxpress.runtime.tasks.scoring import A_COSINE, cosine, embed, spearman, unit
+from onnxpress.runtime.tasks.scoring import A_COSINE, cosine, embed, spearman
 from onnxpress.runtime.tensors import Array, Tensors
+from onnxpress.runtime.vectors import unit
 
 
 def _read(outputs: Tensors) -> Array:
@@ -46,6 +48,7 @@ TASK = Task(
     metric=Metric("cosine", cosine, 0.99, A_COSINE),
     scorer=Scorer("Spearman", _both_texts, _similarities, lambda rows: spearman(rows[:, 0], rows[:, 1])),
     takes_any_graph=True,
+    features=(Feature.LENGTHS, Feature.VECTORS),
     usage=Usage(
         _EXAMPLE,
         tokenizer_arguments=_EXAMPLE,

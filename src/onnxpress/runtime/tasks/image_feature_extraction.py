@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from onnxpress.answer_kinds import VECTOR
+from onnxpress.call import Feature
 from onnxpress.runtime.answer import Metric
 from onnxpress.runtime.processors.image import ImageProcessor
 from onnxpress.runtime.processors.processor import Task, Usage
@@ -29,5 +30,6 @@ TASK = Task(
     answer=VECTOR,
     metric=Metric("cosine", cosine, 0.99, A_COSINE),
     takes_any_graph=True,
+    features=(Feature.VECTORS,),
     usage=Usage('["photo.jpg"]', browser_arguments='["photo.jpg"]'),
 )

@@ -109,7 +109,7 @@ TASK = Task(
     name="multi-vector-embedding",
     hub_name="feature-extraction",
     processor=MultiVectorProcessor,
-    columns=TEXTS,
+    columns=dataclasses.replace(TEXTS, searches=True),
     outputs=(OUTPUT,),
     predict=lambda answer, processor: Prediction(vectors=tuple(map(tuple, answer.values.tolist()))),
     answer=VECTORS,

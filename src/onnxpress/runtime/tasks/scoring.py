@@ -12,6 +12,7 @@ from onnxpress.runtime.answer import Answer
 from onnxpress.runtime.processors.processor import Processor, Scorer
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tensors import Array
+from onnxpress.runtime.vectors import unit
 
 TOP_LABELS = 20
 SAME_LABEL, A_COSINE = "the same label on {count} of {samples}", "a mean cosine of {value:.4f} on {samples}"
@@ -34,11 +35,6 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "softmax": softmax,
     "tanh": np.tanh,
 }
-
-
-def unit(vector: Array) -> Array:
-    scaled: Array = vector / max(float(np.linalg.norm(vector)), 1e-30)
-    return scaled
 
 
 def ranks(values: Array) -> Array:

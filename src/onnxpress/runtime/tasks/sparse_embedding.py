@@ -7,6 +7,7 @@ import dataclasses
 import numpy as np
 
 from onnxpress.answer_kinds import SPARSE
+from onnxpress.call import Feature
 from onnxpress.results import Prediction
 from onnxpress.runtime.answer import Answer
 from onnxpress.runtime.processors.processor import Processor
@@ -30,5 +31,6 @@ TASK = dataclasses.replace(
     predict=_predict,
     answer=SPARSE,
     takes_any_graph=False,
+    features=(Feature.LENGTHS,),
     usage=dataclasses.replace(feature_extraction.TASK.usage, browser_arguments=None),
 )

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxpress.answer_kinds import SCORE
+from onnxpress.call import Feature
 from onnxpress.errors import OnnxpressError
 from onnxpress.results import Prediction
 from onnxpress.runtime.answer import Answer, Metric
@@ -73,6 +74,7 @@ TASK = Task(
     pruned_metric=lambda processor: processor.metric,
     scorer=Scorer("MRR", labelled, _reciprocal_ranks, mean),
     takes_any_graph=True,
+    features=(Feature.LENGTHS,),
     decisions=lambda processor: {"activation": activation_of(processor), "temperature": _temperature(processor)},
     usage=Usage(
         '["Paris is in France.", "Bees make honey."], query="Where is Paris?"',

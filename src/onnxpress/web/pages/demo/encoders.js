@@ -19,7 +19,9 @@ export class Encoder {
   async answer(task, inputs, show) {
     [this.cut, this.show] = [false, show];
     const answer = await task(this, inputs);
-    return { ...answer, cutTo: this.cut && this.text };
+    const isForeign = this.tokens && Object.values(inputs).flat().some((text) => this.tokens.hasOtherAlphabet(text));
+    const warning = isForeign && "The input has letters outside this model's trimmed vocabulary, so the answer may differ from the original's.";
+    return { ...answer, cutTo: this.cut && this.text, warning };
   }
 
   // The graph's outputs, and the row of tokens that it read.

@@ -44,6 +44,12 @@ export class TextTokenizer {
     return { ...row, unpooled: ids.length - this.specialIds.has(ids.at(-1)) };
   }
 
+  // Whether `text` has a letter that a trimmed vocabulary was not kept for, so that its tokens may have changed.
+  hasOtherAlphabet(text) {
+    const { alphabet } = this.settings, { normalizer } = this.tokenizer._tokenizer, cased = this.#cased(text);
+    return alphabet != null && new RegExp(`(?![${alphabet}])[\\p{L}\\p{M}]`, "u").test(normalizer ? normalizer(cased) : cased);
+  }
+
   // All of `text`, in overlapping `rows` that each fit the model and start `step` tokens after the one before.
   // The question, if any, leads each row. It may fill half of one, and is `cut` if it is longer.
   windows(text, question = null) {

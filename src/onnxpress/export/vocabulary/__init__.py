@@ -1,0 +1,1 @@
+"""`--trim-vocabulary`: keep only the tokens that the user's alphabets can spell."""
