@@ -13,7 +13,7 @@ from onnxpress.cli.commands import app
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = {
     path: MarkdownIt().enable("table").parse(path.read_text(encoding="utf-8"))
-    for path in (ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md")))
+    for path in (*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md")))
 }
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 

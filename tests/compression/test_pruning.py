@@ -1,7 +1,6 @@
 """Pruning: the blocks that are found, the cuts, and whole builds of tiny models with parts to spare."""
 
 import json
-import string
 
 import numpy as np
 import onnx
@@ -12,6 +11,7 @@ import transformers
 from released_bundles import KEPT
 from rewrite_kit import floats, graph, loaded, rewritten, run
 from tiny_models import SIZES, command, save_bert, save_byte_tokenizer, save_vit
+from tiny_pruning import texts, with_spare_parts
 
 import onnxpress
 from onnxpress.compression.finishing import finished
@@ -34,11 +34,6 @@ from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.sandbox import Sandbox
 from onnxpress.runtime.tensors import sqnr
 from onnxpress.targets import CPU, TARGETS
-
-
-def texts(count, seed=0):
-    random = np.random.default_rng(seed)
-    return [" ".join(random.choice(list(string.ascii_lowercase), random.integers(4, 9))) for _ in range(count)]
 
 
 def feed_forward(between):
@@ -130,18 +125,6 @@ def test_each_structure_is_cut_as_if_its_units_were_silenced_and_refitting_helps
     assert all(sqnr([logits(small)], [logits(small, target)]) > 80 for target in TARGETS)
 
 
-def with_spare_parts(folder, head, **config):
-    """Two thirds of the neurons and one of the two heads hardly reach the answer."""
-    model = getattr(transformers, head).from_pretrained(save_bert(folder, head, **config))
-    for layer in model.bert.encoder.layer:
-        layer.output.dense.weight.data[:, 32:] *= 0.002
-        layer.attention.output.dense.weight.data[:, 32:] *= 0.002
-    tokens = transformers.AutoTokenizer.from_pretrained(folder)(texts(200), padding=True, return_tensors="pt")
-    model.classifier.bias.data -= model(**tokens).logits.flatten(0, -2).mean(0).detach()  # so that every class occurs
-    model.save_pretrained(folder)
-    return folder
-
-
 def test_a_classifier_is_pruned_holds_on_further_rows_and_replays(tmp_path, capsys):
     folder = with_spare_parts(tmp_path / "m", "BertForSequenceClassification")
     (data := tmp_path / "rows.txt").write_text("\n".join(texts(1100)))
@@ -166,6 +149,15 @@ def test_a_classifier_is_pruned_holds_on_further_rows_and_replays(tmp_path, caps
 
     again = onnxpress.build(folder, tmp_path / "b", data=data, plan=tmp_path / "a")
     assert next(check for check in again.files[0].checks if "same bytes" in check.name).passed
+
+
+def test_a_size_that_leaves_a_block_constant_rows_is_tried_and_rejected(tmp_path, monkeypatch):
+    """Without its only attention block, a classifier's pooled token is the same for every text."""
+    monkeypatch.setitem(SIZES, "num_hidden_layers", 1)
+    folder = with_spare_parts(tmp_path / "m", "BertForSequenceClassification")
+    result = onnxpress.build(folder, tmp_path / "a", data=texts(1100), prune=True, precision="fp32", min_agreement=0.9)
+    assert result.passed and result.files[0].is_pruned
+    assert not min(result.files[0].pruning.sizes, key=lambda size: size.work).meets_budget
 
 
 def test_a_tagger_is_judged_by_its_entities(tmp_path):

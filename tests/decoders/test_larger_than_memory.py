@@ -16,6 +16,7 @@ from onnxpress.export.opening import open_source
 from onnxpress.export.source import SourceOptions
 from onnxpress.graph.tensors import Chunked
 from onnxpress.pipeline.building import streamed
+from onnxpress.runtime.fused.kernels.compiler import why_unavailable
 from onnxpress.runtime.workers import WorkerDiedError, in_own_process
 
 RANKING = {"score_tokens": ("yes", "no")}
@@ -86,6 +87,17 @@ def test_a_model_too_large_to_tune_is_still_checked(sharded, tmp_path, monkeypat
     result = onnxpress.build(sharded, tmp_path, max_memory="500MB", samples=16, min_agreement=0.7, **RANKING)
     assert result.passed and result.files[0].fidelity.db > 20 and result.samples.tuned_on == 0
     assert any("too large" in note for note in result.notes) and onnxpress.verify(tmp_path).passed
+
+
+@pytest.mark.skipif(bool(why_unavailable()), reason="no kernel runs on this machine")
+def test_a_streamed_int8_build_runs_in_the_fused_engine(sharded, tmp_path, monkeypatch):
+    monkeypatch.setattr("onnxpress.evaluation.memory.spare_memory", lambda allowed: 10**10)
+    options = {"precision": "int8", "samples": 16, "min_agreement": 0.7, **RANKING}
+    result = onnxpress.build(sharded, tmp_path, max_memory="500MB", **options)
+    (file,) = result.files
+    assert any("too large" in note for note in result.notes)
+    assert file.fused.passed and file.fused_layers == (1, 1) and file.fused.fidelity.db > 20
+    assert onnxpress.load(tmp_path).engine == "fused"
 
 
 class Branching(torch.nn.Linear):

@@ -9,6 +9,7 @@ from released_bundles import KEPT, assert_answers_as_it_did, assert_same, each_b
 from tiny_models import command, random_chain, snapshot
 
 import onnxpress
+from onnxpress.runtime.fused.kernels.compiler import why_unavailable
 from onnxpress.runtime.manifest import FORMAT_VERSION, MANIFEST
 
 
@@ -30,6 +31,16 @@ def test_every_command_opens_it_whole_and_leaves_it_alone(kept, tmp_path):
     sent = onnxpress.push(bundle, "owner/name", with_report=True, dry_run=True).files
     assert set(sent) == {path.as_posix() for path in snapshot(bundle)}
     assert snapshot(bundle) == snapshot(kept)
+
+
+@pytest.mark.skipif(bool(why_unavailable()), reason="no kernel runs on this machine")
+@pytest.mark.parametrize("name", ["embedder", "images", "ranker", "pruned", "trimmed"])
+def test_its_programs_still_run_in_the_fused_engine(name):
+    assert onnxpress.load(KEPT / "format-3" / name).engine == "fused"
+
+
+def test_a_pruned_bundle_is_among_them():
+    assert json.loads((KEPT / "format-3/pruned" / MANIFEST).read_bytes())["models"]["int8"]["pruned"]
 
 
 def test_its_plan_is_replayed_and_a_new_build_replaces_it(tmp_path):

@@ -15,7 +15,9 @@ import onnxpress
 from onnxpress.runtime.manifest import FORMAT_VERSION
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+import tiny_kinds
 import tiny_models
+import tiny_pruning
 import tiny_senses
 
 SOUND = {"array": [(step * step % 41 - 20) / 20 for step in range(500)], "sampling_rate": 4000}
@@ -56,6 +58,21 @@ CASES = {
     "translator": (tiny_models.save_t5, EXACT, {"inputs": ["yes"], "max_new_tokens": 3}),
     "speller": (tiny_senses.save_wav2vec2, EXACT, {"inputs": [SOUND]}),
     "transcriber": (tiny_senses.save_whisper, EXACT, {"inputs": [SOUND], "max_new_tokens": 3}),
+    "entailment": (tiny_kinds.save_nli, EXACT, {"inputs": ["the good film"], "labels": ["good", "bad"]}),
+    "sparse": (lambda folder: tiny_kinds.save_sparse(folder, max_active_dims=8), EXACT, {"inputs": ["the good film"]}),
+    "multi-vector": (tiny_kinds.save_multi_vector, EXACT, {"inputs": ["the good film"], "prompt_name": "query"}),
+    "detector": (tiny_kinds.save_detector, EXACT, {"inputs": ["images/reference/0.png"], "threshold": 0.1}),
+    "captioner": (tiny_kinds.save_image_reader, EXACT, {"inputs": ["images/reference/0.png"], "max_new_tokens": 3}),
+    "pruned": (
+        lambda folder: tiny_pruning.with_spare_parts(folder, "BertForSequenceClassification"),
+        {"prune": True, "data": tiny_pruning.texts(1100), "samples": None, "min_agreement": 0.9},
+        {"inputs": tiny_pruning.texts(3, seed=1)},
+    ),
+    "trimmed": (
+        tiny_models.save_bert,
+        {"trim_vocabulary": True, "data": tiny_pruning.texts(16)},
+        {"inputs": ["the good film", "жизнь"]},
+    ),
 }
 
 
@@ -67,7 +84,7 @@ def main():
         if (kept / name).exists():
             continue
         with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):  # so that no path is recorded
-            onnxpress.build(save(Path("tiny")), name, samples=16, min_agreement=0, **options)
+            onnxpress.build(save(Path("tiny")), name, **({"samples": 16, "min_agreement": 0} | options))
             shutil.copytree(name, kept / name)
         with contextlib.chdir(kept):
             predictions = [dataclasses.asdict(item) for item in onnxpress.run(name, **call)]

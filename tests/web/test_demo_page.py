@@ -82,6 +82,17 @@ def test_a_long_query_leaves_room_for_documents_and_long_ones_are_shortened_and_
         assert page.locator(".cut, .warning").count() == 0
 
 
+def test_a_trimmed_vocabulary_answers_as_python_and_marks_other_alphabets(harness, page, tmp_path):
+    folder = save_bert(tmp_path / "model", "BertForSequenceClassification")
+    bundle = built(folder, data=["the good film", "bad"], trim_vocabulary=True)
+    with visit(harness, page, bundle):
+        enter(page, "good жизнь", until="trimmed vocabulary")
+        enter(page, "Zoë was good", until="LABEL")
+        page.locator("#result .warning").wait_for(state="detached")
+        (ours,) = onnxpress.run(bundle, "Zoë was good")
+        assert figures(page) == pytest.approx([100 * item.score for item in ours.labels], abs=0.06)
+
+
 def test_a_language_model_ranks_long_texts_inside_its_prompt(harness, page, tmp_path):
     source = save_decoder(tmp_path / "model", num_hidden_layers=1, max_position_embeddings=96)
     bundle = built(source, prompt="Q: {query}\nD: {document}\nRelevant?", score_tokens="yes,no")

@@ -10,6 +10,7 @@ from onnxpress.compression.pruning.interpreter import Tensor
 
 _ROWS_AT_A_TIME = 1024
 _LEAST_DAMPING = 0.001
+_ROUNDING = 1e-8  # a variance under this share of the mean square may be only rounding
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,9 @@ class Covariances:
         """Return the covariance with a ridge added. The ridge is larger with few rows per channel, which are noisy."""
         variances = self.covariance.diagonal()
         share = _LEAST_DAMPING + strength * len(variances) / self.rows
-        return self.covariance + torch.diag(share * (variances + 0.1 * variances.mean()) + 1e-20)
+        # Rows can be constant, as the pooled token's are once every attention block before it has been removed.
+        floor = _ROUNDING * self.mean.square().mean() + 1e-20
+        return self.covariance + torch.diag(share * (variances + 0.1 * variances.mean()) + floor)
 
 
 class Moments:

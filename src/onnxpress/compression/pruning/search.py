@@ -1,4 +1,4 @@
-"""Search for the fastest pruned model that meets the budget on rows that its fitting never saw."""
+"""Search for the smallest pruned model that meets the budget on rows that its fitting never saw."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class Search:
         return [trial.measured for trial in self.trials]
 
     def candidates(self) -> Iterator[Trial]:
-        """Yield the fastest size that meets the budget and then, if the caller goes on, one with a wider margin."""
+        """Yield the smallest size that meets the budget and then, if the caller goes on, one with a wider margin."""
         wanted = QUANTIZING_DB
         for most_trials in (_MOST_TRIALS, 2):
             self._search(wanted, most_trials)
