@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import multiprocessing
 import os
+import re
 import shutil
 import signal
 import sys
@@ -79,7 +80,7 @@ def signalled_at_stage(words, log, stage, number):
 def meeting_at_each_end(words, log, barrier):
     """Of two commands that start at the same instant, neither writes before the other has ended or is as far."""
     barrier.wait(PATIENCE)
-    run_command(words, log, lambda text: text.startswith(("Writing the bundle", "Error")) and barrier.wait(PATIENCE))
+    run_command(words, log, lambda text: re.search("^Error|Writing the bundle", text) and barrier.wait(PATIENCE))
 
 
 def publish(bundle, output):

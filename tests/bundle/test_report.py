@@ -118,7 +118,7 @@ def test_empty_lists_are_explained(report):
 @pytest.mark.parametrize(
     ("sample", "prediction", "shown"),
     [
-        (Sample("a"), Prediction(labels=(Label("joy", 0.75),)), "joy0.7500"),
+        (Sample("a"), Prediction(labels=(Label("joy", 0.75),)), "joy 0.7500"),
         (Sample("a"), Prediction(spans=(Span("Ada", 0, 3, 0.5, "PER"),) * 8), "and 2 more"),
         (Sample("a"), Prediction(spans=()), "nothing found"),
         (Sample("a", "b"), Prediction(score=0.0), "0.0000"),

@@ -40,7 +40,7 @@ def test_columns_get_their_roles(names, kind, columns, expected):
     [
         ({"a": "x", "b": "y"}, roles.TEXTS, {}, "'a', 'b'. Pass --column text=NAME"),
         ({"review": "x", "content": "y"}, roles.TEXTS, {}, "More than one .* --column text=NAME"),
-        ({"query": "x", "document": "y"}, roles.SIMILAR_TEXTS, {}, "More than one .*'query', 'document'"),
+        ({"query": "x", "document": "y"}, roles.TEXTS, {}, "More than one .*'query', 'document'"),
         ({"text": "x", "context": "y"}, roles.TEXTS_OR_PAIRS, {}, "one text or a pair"),
         ({"text": "x"}, roles.PAIRS, {}, "--column text_pair=NAME"),
         ({"text": "x"}, roles.TEXTS, {"label": "stars"}, "no column 'stars'"),

@@ -32,7 +32,7 @@ def test_a_second_writer_is_refused_and_does_the_first_no_harm(job):
     refusals = []
 
     def intrude(stage, done):
-        if stage.startswith("Writing") and not refusals:
+        if "Writing" in stage and not refusals:
             with pytest.raises(OnnxpressError, match=r"Another \w+ is writing") as refusal:
                 job.call()
             refusals.append(refusal)

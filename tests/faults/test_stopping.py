@@ -28,7 +28,7 @@ def hidden(folder):
 def test_a_signal_at_any_stage(job, tmp_path, capsys):
     job.reset()
     stages, log = dict.fromkeys(command(capsys, *job.words).err.splitlines()), tmp_path / "log"
-    assert "Writing..." in stages or "Writing the bundle..." in stages
+    assert "Writing..." in stages or "Step 6 of 6: Writing the bundle..." in stages
     before, others = job.reset(), itertools.cycle([signal.SIGTERM, signal.SIGHUP])
     for stage in stages:
         for number in (signal.SIGINT, next(others)):
@@ -120,7 +120,7 @@ def test_a_closed_pipe_ends_the_command_without_a_word(unbuffered):
 
 def test_a_closed_pipe_for_the_progress_is_not_blamed_on_the_output(job):
     def progress(stage, done):
-        if stage.startswith("Writing"):
+        if "Writing" in stage:
             raise BrokenPipeError
 
     before = job.reset()

@@ -103,6 +103,7 @@ def test_time_spent_waiting_is_not_counted_and_timing_takes_one_thread(tmp_path)
     Idler.waits, Idler.threads, seen = False, set(), {}
 
     def progress(stage, done):
+        stage = stage.partition(": ")[2]
         Idler.waits, Idler.threads = stage.startswith("Timing"), seen.setdefault(stage, set())
 
     before = torch.get_num_threads()
@@ -118,7 +119,7 @@ def test_an_impossible_size_is_refused_before_anything_is_tuned(tmp_path, precis
     options = {"data": DATA, "precision": precision, "progress": lambda stage, done: stages.append(stage)}
     with pytest.raises(onnxpress.OnnxpressError, match="weights alone take"):
         onnxpress.build(source, tmp_path / "out", max_size=least - 1, **options)
-    assert stages[-1] == "Exporting" and not (tmp_path / "out").exists()
+    assert stages[-1].endswith("Exporting") and not (tmp_path / "out").exists()
     assert onnxpress.build(source, tmp_path / "out", max_size=least + 5000, min_agreement=0.5, **options).passed
 
 

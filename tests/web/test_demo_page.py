@@ -126,7 +126,10 @@ def test_entities_are_found_in_the_whole_of_a_long_text(harness, page, tmp_path)
         scores = [float(score.rstrip("%")) for _, score in marks]
         assert scores == pytest.approx([100 * span.score for span in expected.spans], abs=0.06)
         # Not through the form, which takes long to lay out so much text.
-        refuse = """async (count) => (await import("/demo/windows.js")).refuseTooLong("😀".repeat(count), "?")"""
+        refuse = """async (count) => {
+            const { decisions } = await (await fetch("/demo/model.json")).json();
+            (await import("/demo/windows.js")).refuseTooLong(["😀".repeat(count), "?"], decisions.max_characters);
+        }"""
         page.evaluate(refuse, MAX_CHARACTERS - 1)
         with pytest.raises(Exception, match=f"reads at most {MAX_CHARACTERS:,}"):
             page.evaluate(refuse, MAX_CHARACTERS)

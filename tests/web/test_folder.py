@@ -50,7 +50,7 @@ def test_a_model_too_large_for_wasm_is_told_before_any_work(tmp_path, monkeypatc
     monkeypatch.setattr(memory, "WASM_WEIGHT_BYTES", 1000)
     with pytest.raises(OnnxpressError, match=r"In int8 .* 4 GiB .* --precision int4-fp16"):
         onnxpress.build(source, tmp_path / "out", target="web", progress=lambda stage, done: stages.append(stage))
-    assert stages == ["Loading the model"]
+    assert stages == ["Step 1 of 6: Loading the model"]
     result = onnxpress.build(source, tmp_path / "out", target="web", precision="fp16")
     assert any(note.startswith("fp16 will not load on wasm") for note in result.notes)
 

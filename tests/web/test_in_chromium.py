@@ -135,7 +135,7 @@ def test_entities_and_answers_are_found_in_the_visitors_own_text(classifier):
         const places = locate(text, pieces), at = (wanted) => pieces.map((_, index) => Number(index === wanted));
         const starts = [...pieces.keys()].filter((index) => !pieces[index].startsWith("##"));
         const spans = entities(places, tags.map((label) => ({ label, share: 1 })), starts);
-        return [...spans, bestAnswer(places, at(12), at(14))].map((span) => text.slice(span.start, span.end));
+        return [...spans, bestAnswer(places, 30, at(12), at(14))].map((span) => text.slice(span.start, span.end));
     }"""
     with onnxpress.serve(classifier, port=0) as server, launched_chromium() as browser:
         page = browser.new_page()
@@ -179,7 +179,7 @@ def test_a_released_bundle_is_served_and_verified_with_a_word_on_its_older_page(
     monkeypatch.setattr(Harness, "adapter", lambda self: None)
     result = onnxpress.verify(bundle, browser=True)
     (check,) = [check for check in result.checks if "demo page" in check.name]
-    assert result.passed and check.passed is None and "build the bundle again" in check.note
+    assert result.passed and check.passed is None and "build it again" in check.note
 
 
 def test_chunks_load_in_onnxruntime_web_and_undeclared_ones_fail_the_pipeline(
