@@ -41,8 +41,9 @@ models share one small tokenizer here; a real one must be a tokenizer that can b
 
 **Attention** counts the attention blocks that were matched, of those found. **Padding removed** counts the matmuls that
 run on real tokens only, of those that would run on every token. A dash means that there are none. A model without
-either is still right, only slower; see [Rewrites](performance.md#rewrites). **Fused engine** counts the attention layers of the
-`int8` file that [our kernels](performance.md#the-fused-engine) run. They run none unless they agree with ONNX Runtime.
+either is still right, only slower; see [Rewrites](performance.md#rewrites). **Fused engine** counts the attention
+layers of the `int8` file that [our kernels](performance.md#the-fused-engine) run. They run none unless they agree with
+ONNX Runtime.
 """
 _ANSWERS = {Status.BUILDS: "yes", Status.REFUSED: "no, refused", Status.FALLS_SHORT: "no, falls short"}
 # What agreeing with PyTorch on a CPU cannot show.

@@ -64,6 +64,9 @@ def retrieval_sentences(retrieval: Retrieval) -> list[str]:
     among = f"Searching {retrieval.documents:,} documents with {retrieval.queries:,} queries"
     own = f"{among} keeps {kept(retrieval.own)}; the budget is {retrieval.budget:.0%}."
     old = "your stored vectors" if retrieval.has_stored_vectors else "the original's document vectors"
+    if retrieval.departs:
+        way = "To compare with the checkpoint as it is, and with its vectors, give both to `onnxpress verify`."
+        return [own, f"The original searched with this bundle's options too. {way}"]
     if retrieval.mixed is None:
         return [own, f"New query vectors can NOT be mixed with {old}, which are of another size."]
     verdict = "can be mixed" if retrieval.can_mix else "should NOT be mixed; embed the documents again"

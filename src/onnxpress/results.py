@@ -48,8 +48,9 @@ class Retrieval:
     documents: int
     budget: float  # the least overlap that passes
     own: Search  # new vectors for the queries and for the documents
-    mixed: Search | None  # new queries among the old document vectors; None if the two differ in size
+    mixed: Search | None  # new queries among the old document vectors; None if they differ in size, or if `departs`
     has_stored_vectors: bool = False  # the old vectors are the user's own, and not made by the original here
+    departs: bool = False  # the original searched with build options, such as --max-length, that change its vectors
 
     @property
     def met(self) -> bool:

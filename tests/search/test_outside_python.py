@@ -8,8 +8,10 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import transformers
+from rewrite_kit import graph
 from tiny_models import save_bert, save_decoder, save_vit
 
 import onnxpress
@@ -56,6 +58,12 @@ def test_a_bundle_that_was_never_run_has_token_ids_and_no_answers(tmp_path):
     (case, *_) = cases(onnxpress.build(folder, tmp_path / "out", verify=False).bundle)
     theirs = transformers.AutoTokenizer.from_pretrained(folder)(case["text"], truncation=True, max_length=48)
     assert "prediction" not in case and case["calls"][0]["inputs"]["input_ids"] == [theirs["input_ids"]]
+
+
+def test_large_answers_are_left_out(tmp_path):
+    onnx.save(graph("float[B,9000] x", "float[B,9000] y", "y = Softplus(x)"), tmp_path / "m.onnx")
+    bundle = onnxpress.build(tmp_path / "m.onnx", tmp_path / "out", precision="fp32").bundle
+    assert cases(bundle) and (bundle / "reference/cases.json").stat().st_size < 10_000
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from tiny_models import command
 import onnxpress
 from onnxpress import OnnxpressError
 from onnxpress.data.reading import read_samples
-from onnxpress.evaluation.retrieval import label_scores
+from onnxpress.evaluation.retrieval import Expected, label_scores
 from onnxpress.runtime.sample import SIMILAR_TEXTS
 
 
@@ -161,3 +161,51 @@ def test_sparse_and_multi_vector_embedders_are_scored_as_their_library_scores(sa
     retrieval = dataclasses.asdict(file.fidelity.retrieval)
     assert retrieval["own"]["overlap"] == retrieval["mixed"]["overlap"] == 1
     assert retrieval["own"]["scores"][0]["after"] == pytest.approx(label_scores(top.numpy(), grades)[:, 0].mean())
+
+
+@pytest.mark.parametrize(
+    ("scores", "found", "is_sparse", "share"),
+    [
+        ([*range(30, 21, -1), *[5] * 11], [*range(9), 19], False, 1),  # another of those that tie for tenth place
+        ([*range(30, 21, -1), *[5] * 11], range(9, 19), False, 0.1),
+        ([*range(30, 10, -1)], [*range(9), 10], False, 0.9),
+        (
+            [3, 2, *[0] * 18],
+            [0, *range(2, 11)],
+            True,
+            0.5,
+        ),  # a document with no token of the query is no result
+        ([0] * 20, range(10), True, 1),
+    ],
+)
+def test_ties_are_no_loss_and_no_gain(scores, found, is_sparse, share):
+    assert Expected.of(np.array(scores, np.float32), is_sparse).share_kept(np.array(found)) == pytest.approx(share)
+
+
+def test_a_build_that_departs_from_its_checkpoint_promises_no_mixing(embedder, pairs, tmp_path, capsys):
+    words = ["--data", pairs, "--precision", "fp32,int8", "--max-length", 12, "--min-overlap", 0.5]
+    built = command(capsys, "build", embedder, "-o", tmp_path / "out", *words).out
+    alone = command(capsys, "verify", tmp_path / "out", "--data", pairs).out
+    for said in (built, alone, (tmp_path / "out/README.md").read_text()):
+        assert "this bundle's options too" in said and "the two can be mixed" not in said
+    assert "should NOT be mixed" in command(capsys, "verify", embedder, tmp_path / "out", "--data", pairs).out
+
+
+def test_a_limit_that_a_prompt_fills_is_refused(embedder, tmp_path):
+    with pytest.raises(OnnxpressError, match="leaves no room"):
+        onnxpress.build(embedder, tmp_path / "out", max_length=6)
+
+
+@pytest.mark.parametrize(
+    ("more", "columns", "grade"),
+    [
+        ({"label": 0, "score": 2}, {"score": "score"}, {0: 2}),
+        ({"relevance": 1, "score": 2}, {}, {0: 1}),
+        ({"category": 3}, {}, {}),
+        ({"category": 3}, {"label": "category"}, {0: 3}),
+    ],
+)
+def test_which_column_is_the_relevance(more, columns, grade):
+    assert read_samples([{"query": "a", "document": "b", **more}], SIMILAR_TEXTS, columns, 8).corpus.relevance == (
+        grade,
+    )

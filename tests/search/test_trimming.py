@@ -86,9 +86,10 @@ def test_other_alphabets_are_still_read_a_character_at_a_time(tokenizers):
 
 
 def test_which_alphabets_are_kept():
-    found = find_alphabets(["word " * 10_000, "é" * 5, "ä", "ж" * 50, "α" * 30], "中")
+    found = find_alphabets([*["word " * 100] * 100, "é" * 5, "ä", "ж" * 50, "α" * 30], "中")
     assert (found.names, found.too_rare) == (("Cyrillic", "Han", "Latin", "é"), ("Greek", "ä"))
     assert found.spells("ÉZЯ文, 1€") and not found.spells("ä") and not found.spells("ω")
+    assert "Greek" in find_alphabets([*["word " * 100] * 100, *"αβγ"], "").names  # few letters, but in 3% of the texts
 
 
 def save_model(folder, kind, family="Roberta", head="Model", **config):
@@ -128,6 +129,32 @@ def test_unseen_texts_get_the_originals_vectors_and_others_are_marked(trimmed_em
     assert "outside the trimmed vocabulary" in command(capsys, "run", result.bundle, foreign[0]).out
     assert onnxpress.run(result.bundle, data=[*unseen, *foreign], output=tmp_path / "out.parquet").other_alphabet == 3
     assert onnxpress.verify(folder, result.bundle, data=unseen).passed
+
+
+def test_a_trimmed_file_is_never_taken_for_a_whole_one(trimmed_embedder, tmp_path):
+    bundle, foreign = trimmed_embedder[1].bundle, texts(CYRILLIC, 4)
+    with pytest.raises(OnnxpressError, match="Name the original"):
+        onnxpress.verify(bundle, data=foreign)
+    again = onnxpress.build(bundle / "onnx/model.onnx", tmp_path / "a", precision="fp32", samples=8)
+    assert onnxpress.run(again.bundle, foreign)[0].other_alphabet
+    with pytest.raises(OnnxpressError, match="already trimmed"):
+        onnxpress.build(bundle / "onnx/model.onnx", tmp_path / "b", data=foreign, trim_vocabulary=True)
+
+
+def test_a_search_shows_what_trimming_costs_queries_in_a_rare_alphabet(trimmed_embedder, tmp_path, monkeypatch):
+    monkeypatch.setattr("onnxpress.export.vocabulary.alphabets._LEAST_FOR_A_SCRIPT", 1)
+    monkeypatch.setattr("onnxpress.export.vocabulary.alphabets._LEAST_OF_THE_TEXTS", 1)
+    rows = [{"query": q, "document": d} for q, d in zip(texts(CYRILLIC, 60), texts(LATIN, 60), strict=True)]
+    result = onnxpress.build(trimmed_embedder[0], tmp_path / "a", precision="fp32", data=rows, trim_vocabulary=True)
+    outside = onnxpress.verify(trimmed_embedder[0], result.bundle, data=rows).comparisons[0].fidelity.retrieval
+    assert result.passed is False and result.files[0].fidelity.retrieval.own.overlap == outside.own.overlap < 0.9
+
+
+def test_an_added_token_beyond_the_table_does_no_harm(tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder := save_model(tmp_path / "m", "Unigram"))
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<image>"]})
+    tokenizer.save_pretrained(folder)
+    assert onnxpress.build(folder, tmp_path / "a", precision="fp32", data=texts(LATIN, 16), trim_vocabulary=True).passed
 
 
 _BART = {f"{part}_{name}": size for part in ("encoder", "decoder") for name, size in (("layers", 1), ("ffn_dim", 64))}

@@ -128,7 +128,7 @@ def test_entities_are_found_in_the_whole_of_a_long_text(harness, page, tmp_path)
         # Not through the form, which takes long to lay out so much text.
         refuse = """async (count) => {
             const { decisions } = await (await fetch("/demo/model.json")).json();
-            (await import("/demo/windows.js")).refuseTooLong(["😀".repeat(count), "?"], decisions.max_characters);
+            (await import("/demo/windows.js")).refuseTooLong(["😀".repeat(count), "?"], decisions.most_characters);
         }"""
         page.evaluate(refuse, MAX_CHARACTERS - 1)
         with pytest.raises(Exception, match=f"reads at most {MAX_CHARACTERS:,}"):

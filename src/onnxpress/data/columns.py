@@ -64,6 +64,13 @@ def names_a_search(names: Sequence[str] | None, given: Mapping[str, str]) -> boo
     return bool(_query_and_text(names or ()))
 
 
+def with_relevance(names: Sequence[str], given: Mapping[str, str]) -> Mapping[str, str]:
+    """Keep a search from taking a column such as `category` for relevance, or any beside the score that was named."""
+    if "label" in given or (not given.get("score") and _called("label labels relevance", names)):
+        return given
+    return {**given, "label": ""}
+
+
 def known_keys(given: Mapping[str, str]) -> frozenset[str]:
     """Return the `name_key` of every column name that could have a role."""
     return _keys(" ".join(_USUAL_NAMES.values())) | {name_key(name) for name in given.values() if name}

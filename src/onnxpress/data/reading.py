@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxpress.data.beir import is_beir, read_beir
-from onnxpress.data.columns import given_columns, known_keys, names_a_search
+from onnxpress.data.columns import given_columns, known_keys, names_a_search, with_relevance
 from onnxpress.data.corpus import corpus_of_pairs, document_sample
 from onnxpress.data.formats.feeds import choose_given_feeds, choose_npz_feeds
 from onnxpress.data.formats.folders import image_rows, recording_rows
@@ -100,10 +100,9 @@ def open_rows(
         refuse_non_iterable(data)
         rows, origin, media_folder = object_rows(data), "the data", Path()
     first = list(itertools.islice(rows, 1))
-    is_search = wanted.searches and any(names_a_search(row.names, given) for row in first)
-    return RecordReader(PAIRS if is_search else wanted, given, origin, media_folder, notes), itertools.chain(
-        first, rows
-    )
+    if wanted.searches and first and names_a_search(first[0].names, given):
+        wanted, given = PAIRS, with_relevance(first[0].names or (), given)
+    return RecordReader(wanted, given, origin, media_folder, notes), itertools.chain(first, rows)
 
 
 def file_rows(path: Path, found: Format, wanted: Columns, given: Mapping[str, str], notes: list[str]) -> Iterator[Row]:

@@ -81,7 +81,7 @@ class Evaluator:
         """Evaluate one file. Without `graph_checked` (in fp32), the shape trials also enforce a minimum SQNR."""
         answers = self.test.answers(run)
         score = self.scorer.score(functools.partial(self.processor.answers, run), answers)
-        retrieval = self._searcher.compare(run) if self._searcher else None
+        retrieval = self._searcher.compare(run, self.processor) if self._searcher else None
         fidelity = dataclasses.replace(self.test.fidelity(answers, budget), score=score, retrieval=retrieval)
         # On dummy inputs a quantized file need only give finite answers of the right shape.
         least = CLOSE_DB if exact else 1 - EXACT_DB

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from onnxpress.answer_kinds import SPARSE
 from onnxpress.errors import OnnxpressError
 from onnxpress.evaluation.fidelity import paired_score
 from onnxpress.evaluation.similarities import DOCUMENT_PROMPTS, QUERY_PROMPTS, Embedding, embedded, similarities, width
@@ -17,6 +19,7 @@ from onnxpress.runtime.tensors import Array, Runner
 
 TOP, LEAST_OVERLAP = 10, 0.9
 _FEWEST_QUERIES, _FEWEST_DOCUMENTS = 8, 3 * TOP
+_TIE = 1e-6  # scores that differ by this share of the best one differ only by rounding
 _DISCOUNTS = 1 / np.log2(np.arange(TOP) + 2)
 
 
@@ -33,39 +36,77 @@ def why_no_search(corpus: Corpus | None, is_asked_for: bool) -> str:
     return "" if corpus is None else f"Retrieval was not measured: that takes {needs}."
 
 
+@dataclass(frozen=True)
+class Expected:
+    """The original's results for one query. Documents that tie for the last places can stand in for each other."""
+
+    top: Array
+    clear: frozenset[int]  # the results that score above the last one
+    tied: Array  # every document that scores as the last result does
+    places: int  # how many results there are; a sparse query can match fewer than ten documents
+
+    @classmethod
+    def of(cls, scores: Array, is_sparse: bool) -> Expected:
+        top = _top(scores)
+        if not len(results := top[scores[top] != 0] if is_sparse else top):
+            return cls(top, frozenset(), results, 0)
+        gaps, tolerance = scores - scores[results[-1]], _TIE * np.abs(scores[results]).max()
+        clear = frozenset(results[gaps[results] > tolerance].tolist())
+        return cls(top, clear, np.flatnonzero(np.abs(gaps) <= tolerance), len(results))
+
+    def share_kept(self, found: Array) -> float:
+        tied = min(int(np.isin(found, self.tied).sum()), self.places - len(self.clear))
+        return (len(self.clear.intersection(found.tolist())) + tied) / self.places if self.places else 1.0
+
+
 class Searcher:
     """Searches with the original once, and compares any number of models with it."""
 
     def __init__(
-        self, corpus: Corpus, processor: Processor, original: Runner, least: float | None, stored: Array | None = None
+        self,
+        corpus: Corpus,
+        processor: Processor,
+        original: Runner,
+        least: float | None,
+        stored: Array | None = None,
+        departs: bool = False,
     ) -> None:
-        """`stored` holds the user's own vectors of the documents, which take the original's place in a mixed search."""
+        """`stored` holds the user's own vectors of the documents, which take the original's place in a mixed search.
+
+        `departs` says that the original runs with build options that change its vectors. Nobody has stored those, so
+        there is no mixed search without `stored`.
+        """
         self._corpus, self._processor, self._budget = corpus, processor, LEAST_OVERLAP if least is None else least
         queries, documents = self._embedded(processor, original)
-        self._expected = self._top(processor, queries, documents)
+        is_sparse = processor.task.answer is SPARSE
+        self._expected = [Expected.of(scores, is_sparse) for scores in similarities(processor, queries, documents)]
         self._old_documents, self._has_stored = documents if stored is None else list(stored), stored is not None
+        self._departs = departs and stored is None
 
-    def compare(self, run: Runner, processor: Processor | None = None) -> Retrieval:
-        queries, documents = self._embedded(processor := processor or self._processor, run)
-        own, mixed = self._search(self._top(processor, queries, documents)), None
-        if width(queries[0]) == width(self._old_documents[0]):  # the old index keeps its own measure of similarity
-            mixed = self._search(self._top(self._processor, queries, self._old_documents))
-        return Retrieval(len(queries), len(documents), self._budget, own, mixed, self._has_stored)
+    def compare(self, run: Runner, processor: Processor) -> Retrieval:
+        queries, documents = self._embedded(processor, run)
+        own, mixed = self._search(processor, queries, documents), None
+        if not self._departs and width(queries[0]) == width(self._old_documents[0]):
+            mixed = self._search(self._processor, queries, self._old_documents)  # by the old index's own similarity
+        return Retrieval(len(queries), len(documents), self._budget, own, mixed, self._has_stored, self._departs)
 
     def _embedded(self, processor: Processor, run: Runner) -> tuple[list[Embedding], list[Embedding]]:
         queries = embedded(processor, run, self._corpus.queries, QUERY_PROMPTS)
         return queries, embedded(processor, run, self._corpus.documents, DOCUMENT_PROMPTS)
 
-    def _top(self, processor: Processor, queries: Sequence[Embedding], documents: Sequence[Embedding]) -> Array:
-        return np.argsort(-similarities(processor, queries, documents), axis=1, kind="stable")[:, :TOP]
-
-    def _search(self, found: Array) -> Search:
-        shares = np.array([len({*a} & {*b}) / TOP for a, b in zip(self._expected, found, strict=True)])
+    def _search(self, processor: Processor, queries: Sequence[Embedding], documents: Sequence[Embedding]) -> Search:
+        found = np.array([_top(scores) for scores in similarities(processor, queries, documents)])
+        shares = np.array([expected.share_kept(top) for expected, top in zip(self._expected, found, strict=True)])
         overlap = paired_score("overlap", np.ones(len(shares)), shares, mean)
-        before, after = (label_scores(top, self._corpus.relevance) for top in (self._expected, found))
+        originals = np.array([expected.top for expected in self._expected])
+        before, after = (label_scores(top, self._corpus.relevance) for top in (originals, found))
         measures = enumerate((f"nDCG@{TOP}", f"recall@{TOP}")) if len(before) else ()
         scores = tuple(paired_score(name, before[:, at], after[:, at], mean) for at, name in measures)
         return Search(overlap.after, overlap.after_interval, scores)
+
+
+def _top(scores: Array) -> Array:
+    return np.argsort(-scores, kind="stable")[:TOP].copy()  # a view would keep the whole order in memory
 
 
 def label_scores(top: Array, relevance: Sequence[Mapping[int, float]]) -> Array:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from onnxpress.runtime.vectors import unit
 
 # The names under which sentence-transformers looks for each side's prompt.
 QUERY_PROMPTS, DOCUMENT_PROMPTS = ("query",), ("document", "passage", "corpus")
-_AT_ONCE = 256
+_AT_ONCE, _QUERIES_AT_ONCE = 256, 128
 Embedding = Any  # a vector, a matrix with a row for each token, or a sparse vector's ids and weights
 
 
@@ -37,8 +37,13 @@ def width(embedding: Embedding) -> int:
     return int(embedding[2] if isinstance(embedding, tuple) else embedding.shape[-1])
 
 
-def similarities(processor: Processor, queries: Sequence[Embedding], documents: Sequence[Embedding]) -> Array:
-    """Return [queries, documents] scores, the highest for the best match."""
+def similarities(processor: Processor, queries: Sequence[Embedding], documents: Sequence[Embedding]) -> Iterator[Array]:
+    """Yield each query's scores of all the documents, the highest for the best match."""
+    for start in range(0, len(queries), _QUERIES_AT_ONCE):
+        yield from _scores(processor, queries[start : start + _QUERIES_AT_ONCE], documents)
+
+
+def _scores(processor: Processor, queries: Sequence[Embedding], documents: Sequence[Embedding]) -> Array:
     if processor.task.answer is SPARSE:
         dense = np.zeros((len(queries), width(queries[0])), np.float32)
         for row, (ids, weights, _) in zip(dense, queries, strict=True):
@@ -49,7 +54,7 @@ def similarities(processor: Processor, queries: Sequence[Embedding], documents: 
         nearest = ((tokens @ document.T).max(1, initial=-1) for document in documents)
         return np.stack([np.bincount(owners, scores, len(queries)) for scores in nearest], 1)
     name = processor.settings.similarity or "cosine"
-    left, right = (np.array([unit(v) if name == "cosine" else v for v in side]) for side in (queries, documents))
+    left, right = (unit(np.array(side)) if name == "cosine" else np.array(side) for side in (queries, documents))
     if name in ("euclidean", "manhattan"):
         return -np.stack([np.linalg.norm(right - query, 2 if name == "euclidean" else 1, axis=1) for query in left])
     scores: Array = left @ right.T

@@ -20,7 +20,9 @@ from onnxpress.runtime.bundle import open_processor
 from onnxpress.runtime.manifest import Manifest, hash_files, write_manifest
 from onnxpress.runtime.processors.model_files import AnswerSettings
 from onnxpress.runtime.processors.processor import Processor, Task
+from onnxpress.runtime.processors.text import TextProcessor
 from onnxpress.runtime.processors.tokenization import TextSettings
+from onnxpress.runtime.sample import Kind
 
 # text-embeddings-inference needs each size under one of its two names, and refuses both at once.
 _SIZE_NAMES = {"hidden_size": "n_embd", "num_hidden_layers": "n_layer"}
@@ -95,7 +97,17 @@ def write_folder(
     answers = files.answers or AnswerSettings("identity" if is_regression else None)
     answers = dataclasses.replace(answers, similarity=read_settings(folder / MODEL_SETTINGS).get("similarity_fn_name"))
     write_manifest(folder, Manifest("", None, task.name, text, hash_files(folder), answers=answers))
-    return open_processor(folder)
+    processor = open_processor(folder)
+    if options.max_length is not None and isinstance(processor, TextProcessor):
+        _refuse_a_limit_without_room(processor)
+    return processor
+
+
+def _refuse_a_limit_without_room(processor: TextProcessor) -> None:
+    tokenizer, pair = processor.tokenizer, "" if processor.task.kind is Kind.PAIR else None
+    fixed = max(len(tokenizer.tokenize("", pair, prompt)) for prompt in (None, *tokenizer.settings.prompts.values()))
+    if fixed + 2 > tokenizer.settings.max_length:
+        raise OnnxpressError("--max-length leaves no room for a text beside the special tokens and prompts. Raise it.")
 
 
 def _with_max_length(text: TextSettings | None, options: SourceOptions, task: Task) -> TextSettings | None:

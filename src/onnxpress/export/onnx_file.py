@@ -29,6 +29,7 @@ from onnxpress.graph.opsets import with_opset
 from onnxpress.graph.ports import TEXT_INPUTS, input_specs, output_names
 from onnxpress.graph.reading import read_model
 from onnxpress.json_files import read_settings
+from onnxpress.runtime.manifest import MANIFEST
 from onnxpress.runtime.padding import PADDINGS_KEY
 from onnxpress.runtime.processors.model_files import AnswerSettings
 from onnxpress.runtime.processors.processor import Task
@@ -187,4 +188,5 @@ def _text_settings(folder: Path, config: dict[str, Any], task: Task, sentence: S
         spaces_start_words=not (read_settings(folder / "tokenizer.json").get("model") or {}).get(
             "continuing_subword_prefix"
         ),
+        alphabet=(read_settings(folder / MANIFEST).get("text") or {}).get("alphabet"),  # if it is a trimmed bundle's
     )

@@ -103,3 +103,4 @@ class Source:
     departures: tuple[str, ...] = ()  # the options that make the bundle's answers differ from the checkpoint's
     is_merged: bool = False  # we merged it from an adapter, so only its library can confirm that the original is right
     completed: Callable[[Runner], Runner] = lambda run: run  # wraps a runner with the pooling that an ONNX file lacks
+    untrimmed: Source | None = None  # the same model before --trim-vocabulary

@@ -52,9 +52,17 @@ class Terms:
 
 
 def compare(
-    request: SourceOptions, candidates: Sequence[str], bundle: Bundle | None, terms: Terms, progress: Progress
+    request: SourceOptions,
+    candidates: Sequence[str],
+    bundle: Bundle | None,
+    terms: Terms,
+    progress: Progress,
+    departs: bool = False,
 ) -> VerifyResult:
-    """Compare each of `candidates` with the reference in `request`. `bundle` is the bundle of any one of them."""
+    """Compare each of `candidates` with the reference in `request`. `bundle` is the bundle of any one of them.
+
+    `departs` says that the reference stands in for a checkpoint, but has build options that change its answers.
+    """
     progress("Loading the models", None)
     request = dataclasses.replace(request, held_bytes=held_bytes(total_memory()))
     reference = load_any(request)
@@ -86,7 +94,7 @@ def compare(
         opened = reference.open((), terms.threads, sandbox.open)
         samples = with_continuations(reference.processor, opened, chosen.samples)
         first = side(reference, opened)
-        searcher = Searcher(corpus, first.processor, first.run, terms.min_overlap, stored) if corpus else None
+        searcher = Searcher(corpus, first.processor, first.run, terms.min_overlap, stored, departs) if corpus else None
         pairing = Pairing(first, judge, samples, chosen.origin == DUMMY, searcher)
         for model in models:
             progress(f"Running {model.name}", None)
@@ -153,13 +161,14 @@ def compare_with_own_reference(
 ) -> VerifyResult:
     reference = _own_reference(options, bundle)
     files = [file for file in files_in_each_engine(options.model, terms.providers) if file != reference.model]
-    return compare(reference, files, bundle, terms, progress)
+    return compare(reference, files, bundle, terms, progress, bool(bundle.manifest.result.get("departures")))
 
 
 def _own_reference(request: SourceOptions, bundle: Bundle) -> SourceOptions:
-    """Choose the reference for a bundle: its unpruned fp32 file, or else its source model on the Hub."""
+    """Choose the reference for a bundle: its fp32 file if that is whole, or else its source model on the Hub."""
     manifest = bundle.manifest
-    if "fp32" in manifest.models and len(manifest.models) > 1 and not manifest.models["fp32"].pruned:
+    is_trimmed = manifest.text is not None and manifest.text.alphabet is not None
+    if "fp32" in manifest.models and len(manifest.models) > 1 and not (manifest.models["fp32"].pruned or is_trimmed):
         return dataclasses.replace(request, model=str(bundle.model_path("fp32")))
     if manifest.revision is None:
         raise OnnxpressError(

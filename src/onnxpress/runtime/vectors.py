@@ -11,8 +11,8 @@ from onnxpress.runtime.tensors import Array
 _UNIT_TOLERANCE = 1e-3  # fp16 keeps a length of 1 this well
 
 
-def unit(vector: Array) -> Array:
-    scaled: Array = vector / max(float(np.linalg.norm(vector)), 1e-30)
+def unit(vectors: Array) -> Array:
+    scaled: Array = vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-30)
     return scaled
 
 

@@ -19,6 +19,7 @@ from onnxpress.runtime.processors.tokenization import is_letter
 
 # A foreign name or a garbled character in a few rows should not cost megabytes. Both are shares of all the letters.
 _LEAST_FOR_A_SCRIPT, _LEAST_FOR_A_LATIN_LETTER = 1e-3, 1e-4
+_LEAST_OF_THE_TEXTS = 0.02  # a short query has few letters, so an alphabet is also kept for this share of the texts
 _LATIN = "Latin"
 
 
@@ -41,9 +42,11 @@ class Alphabets:
 
 def find_alphabets(texts: Iterable[str], always: str) -> Alphabets:
     """The alphabets of `always`, such as a prompt's, are kept however rare they are."""
-    counts: Counter[str] = Counter()
+    counts, in_texts, all_texts = Counter[str](), Counter[str](), 0
     for text in texts:
         counts.update(text)
+        in_texts.update(() if text.isascii() else {_name(letter) for letter in set(text) if is_letter(letter)})
+        all_texts += 1
     letters = {character: count for character, count in counts.items() if is_letter(character)}
     by_name: Counter[str] = Counter()
     for letter, count in letters.items():
@@ -51,13 +54,15 @@ def find_alphabets(texts: Iterable[str], always: str) -> Alphabets:
     total = sum(letters.values())
     kept = {_LATIN, *(_name(character) for character in always if is_letter(character))}
     for name, count in by_name.items():
-        if count >= total * (_LEAST_FOR_A_LATIN_LETTER if len(name) == 1 else _LEAST_FOR_A_SCRIPT):
+        least = _LEAST_FOR_A_LATIN_LETTER if len(name) == 1 else _LEAST_FOR_A_SCRIPT
+        if count >= least * total or in_texts[name] >= _LEAST_OF_THE_TEXTS * all_texts:
             kept.add(name)
     whole = frozenset(letter for letter, name in _every_letter().items() if name in kept)
     order = sorted(kept, key=lambda name: (len(name) == 1, name))
     return Alphabets(whole, tuple(order), tuple(sorted(by_name.keys() - kept)))
 
 
+@functools.lru_cache(1 << 14)
 def _name(letter: str) -> str:
     """Name the letter's script by its Unicode name. A Latin letter beyond a to z is named by its lower case."""
     script = re.split("[ -]", unicodedata.name(letter, "other"))[0].title()

@@ -49,7 +49,7 @@ def trim_table(model: ir.Model, old_ids: Array) -> None:
     for table in tables:
         for node in (node for node in table.consumers() if node not in lookups):  # as in the decoder of BART
             translate(node, 1, to_new)
-        rows = _SomeRows(weight_of(table), old_ids)
+        rows = _SomeRows(whole := weight_of(table), old_ids[old_ids < whole.height])
         table.const_value, table.shape = rows, rows.shape
     sort_and_prune(model)
 

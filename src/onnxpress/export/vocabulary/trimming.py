@@ -42,6 +42,8 @@ def with_trimmed_vocabulary(source: Source, folder: Path, texts: Iterator[str]) 
     whole = source.processor
     if not can_trim(whole.task) or not isinstance(whole, TextProcessor):
         raise OnnxpressError(f"{whole.task.name} takes no text, or answers with tokens. Leave out --trim-vocabulary.")
+    if whole.tokenizer.settings.alphabet is not None:
+        raise OnnxpressError("This model's vocabulary is already trimmed. Build from the checkpoint that it came from.")
     settings, first = whole.tokenizer.settings, list(itertools.islice(texts, _COMPARED_TEXTS))
     own = [
         settings.prefix,
@@ -81,7 +83,7 @@ def with_trimmed_vocabulary(source: Source, folder: Path, texts: Iterator[str]) 
         return dataclasses.replace(found, answer=answer)
 
     inputs = [
-        dataclasses.replace(spec, limit=len(old_ids), last=new_ids.get(spec.last or -1))
+        dataclasses.replace(spec, limit=_count_below(new_ids, spec.limit), last=new_ids.get(spec.last or -1))
         if spec.name == "input_ids"
         else spec
         for spec in source.inputs
@@ -93,6 +95,7 @@ def with_trimmed_vocabulary(source: Source, folder: Path, texts: Iterator[str]) 
         export=export,
         library=library,
         completed=lambda run: _translated(source.completed(run), old_ids),
+        untrimmed=source,
         example=None,  # it holds the old ids
         notes=(*source.notes, _note(alphabets, len(old_ids), whole.tokenizer.size)),
     )
@@ -100,6 +103,11 @@ def with_trimmed_vocabulary(source: Source, folder: Path, texts: Iterator[str]) 
 
 def _translated(run: Runner, ids: Array) -> Runner:
     return lambda feed: run({**feed, "input_ids": ids[feed["input_ids"]].astype(feed["input_ids"].dtype)})
+
+
+def _count_below(new_ids: NewIds, rows: int | None) -> int:
+    """Count the kept tokens that had a row in the table. A tokenizer can have added tokens beyond its model's table."""
+    return sum(rows is None or old < rows for old in new_ids)
 
 
 def _is_token_id(key: str, value: object) -> bool:
@@ -112,7 +120,7 @@ def _rewrite_files(folder: Path, tokenizer: dict[str, Any], new_ids: NewIds, alp
         file.unlink()
     config = read_settings(folder / "config.json")
     config |= {key: new_ids.get(value, value) for key, value in config.items() if _is_token_id(key, value)}
-    write_json(folder / "config.json", config | {"vocab_size": len(new_ids)})
+    write_json(folder / "config.json", config | {"vocab_size": _count_below(new_ids, config.get("vocab_size"))})
     config = read_settings(folder / "tokenizer_config.json")
     if added := config.get("added_tokens_decoder"):
         config["added_tokens_decoder"] = {new_ids[int(id)]: token for id, token in added.items() if int(id) in new_ids}

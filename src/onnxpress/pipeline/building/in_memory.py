@@ -76,15 +76,17 @@ class _Builder:
         self._options, self._split, self._original = job.options, job.split, original
         self._sandbox, self._stage, self._progress = sandbox, stage, progress
         progress("Running the original", None)
-        split, self._processor, run = job.split, job.source.processor, original.open(sandbox.open)
+        open_once = functools.cache(sandbox.open)
+        split, self._processor, run = job.split, job.source.processor, original.open(open_once)
         pruning, answered = (
             split.pruning or PruningSplit((), (), ()),
             functools.partial(Reference.of, run, self._processor),
         )
         trials = source_trials(original.source, original.export, run)
         self._graph_trials = trials + self._trials_without_a_task(run)
+        searcher = job.searcher(original, open_once)
         self.evaluator = Evaluator(
-            run, self._processor, split.test, split.references, trials, pruning.perturbed_test, job.searcher(run)
+            run, self._processor, split.test, split.references, trials, pruning.perturbed_test, searcher
         )
         self._validation = answered(split.validation)
         self._out_of_domain = answered(split.out_of_domain) if split.out_of_domain else None

@@ -15,6 +15,7 @@ from onnxpress.evaluation.dummy_inputs import DUMMY
 from onnxpress.evaluation.memory import why_not_runnable
 from onnxpress.evaluation.retrieval import Searcher
 from onnxpress.evaluation.sampling import Split
+from onnxpress.evaluation.trials import Original
 from onnxpress.export.source import Source
 from onnxpress.pipeline.building.options import BuildOptions
 from onnxpress.pipeline.building.samples import prepare_samples
@@ -23,7 +24,7 @@ from onnxpress.precisions import Precision, find_precision
 from onnxpress.progress import Progress
 from onnxpress.runtime.processors.processor import Task
 from onnxpress.runtime.sample import Kind
-from onnxpress.runtime.tensors import Runner
+from onnxpress.runtime.tensors import OpenFile
 from onnxpress.web.memory import refuse_too_large
 
 
@@ -35,9 +36,13 @@ class Job:
     goals: tuple[Goal, ...]  # one for each precision
     why_streamed: str  # empty if the model is held in memory and tuned
 
-    def searcher(self, original: Runner) -> Searcher | None:
-        corpus = self.split.corpus
-        return Searcher(corpus, self.source.processor, original, self.options.min_overlap) if corpus else None
+    def searcher(self, original: Original, open_file: OpenFile) -> Searcher | None:
+        """The original searches with its whole vocabulary, so that the figures show what trimming costs."""
+        if self.split.corpus is None:
+            return None
+        whole = self.source.untrimmed or self.source
+        run, least = dataclasses.replace(original, source=whole).open(open_file), self.options.min_overlap
+        return Searcher(self.split.corpus, whole.processor, run, least, departs=bool(whole.departures))
 
 
 def resolve(options: BuildOptions, plans: SavedPlans, source: Source, data: Data | None, progress: Progress) -> Job:

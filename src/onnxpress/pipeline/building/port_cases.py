@@ -31,6 +31,7 @@ from onnxpress.runtime.verification import least_db
 CASES = "reference/cases.json"
 _SHORT_CASES, _NEW_TOKENS = 3, 8
 _MOST_FLOATS = 4096  # larger arrays, such as pixels or a value for each token, are left out
+_MOST_CHARACTERS = 25 * _MOST_FLOATS  # the same limit for a prediction's field, in JSON
 _LONGEST_RUN = 2048  # tokens; a longer case gets its ids and no answer
 _LONGEST_STREAMED = 256
 
@@ -103,10 +104,9 @@ def _answered(
         )
     except OnnxpressError as error:  # as for a shape beyond those that were checked
         return {"refusal": str(error)}
-    return {
-        "calls": calls,
-        "prediction": {name: value for name, value in vars(prediction).items() if value is not None},
-    }
+    fields = ((name, value) for name, value in vars(prediction).items() if value is not None)
+    shown = {name: value for name, value in fields if len(strict_json(value)) <= _MOST_CHARACTERS}
+    return {"calls": calls, "prediction": shown}
 
 
 def _listed(arrays: Tensors, names: list[str]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ Calibration and precision fallback are skipped. The written files are checked af
 from __future__ import annotations
 
 import contextlib
+import functools
 from pathlib import Path
 
 import onnx_ir as ir
@@ -75,9 +76,10 @@ def _ask_original(job: Job, original: Original, memory: int, progress: Progress)
         return None, reason.replace("running it", "running the original")
     progress("Running the original", None)
     with contextlib.suppress(MemoryError), Sandbox(threads) as sandbox:
-        run = original.open(sandbox.open)
+        run = original.open(open_once := functools.cache(sandbox.open))
         trials = source_trials(source, original.export, run, _LONGEST_TRIAL)
-        return Evaluator(run, source.processor, split.test, split.references, trials, (), job.searcher(run)), ""
+        searcher = job.searcher(original, open_once)
+        return Evaluator(run, source.processor, split.test, split.references, trials, (), searcher), ""
     return None, "the original's process died, probably for want of memory"
 
 
