@@ -92,9 +92,9 @@ def test_the_pages_script_reproduces_an_embedder_and_notices_a_wrong_prompt(node
     done = check(node, built.bundle)
     assert done.returncode == 0 and done.stdout.count("sentence_embedding agrees") == 4, done.stderr
     wrong = shutil.copytree(built.bundle, tmp_path / "wrong")
-    manifest = json.loads((wrong / "onnxpress.json").read_bytes())
-    manifest["text"]["prefix"] = "bad "
-    (wrong / "onnxpress.json").write_text(json.dumps(manifest))
+    (wrong / "tokens.json").write_text(
+        json.dumps(json.loads((wrong / "tokens.json").read_bytes()) | {"prefix": "bad "})
+    )
     assert "AssertionError" in check(node, wrong).stderr
 
 
@@ -119,3 +119,15 @@ def test_a_trimmed_classifier_loads_as_a_pipeline_with_no_options(node, tmp_path
     case = cases(bundle)[0]
     done = node(_PIPELINE, bundle, case["text"])
     assert json.loads(done.stdout) == [pytest.approx(case["prediction"]["labels"][0], abs=0.01)], done.stderr
+
+
+@pytest.mark.installs
+def test_a_taggers_windows_are_pythons(node, tmp_path):
+    folder = save_bert(tmp_path / "m", "BertForTokenClassification", id2label={0: "O", 1: "B-X"})
+    bundle = onnxpress.build(folder, tmp_path / "out", precision="fp32", samples=8).bundle
+    long = cases(bundle)[-1]
+    opening = re.search("```js\n(.*?)\n// The graph's", PAGE, re.DOTALL)[1]
+    script = f"{opening}console.log(JSON.stringify(tokens.windows(process.argv[3]).rows.map((row) => row.ids)));"
+    rows = json.loads(node(script, bundle, long["text"]).stdout)
+    pythons = [[id for id in row if id] for call in long["calls"] for row in call["inputs"]["input_ids"]]
+    assert len(rows) > 1 and sorted(rows) == sorted(pythons)

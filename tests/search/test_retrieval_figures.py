@@ -209,3 +209,9 @@ def test_which_column_is_the_relevance(more, columns, grade):
     assert read_samples([{"query": "a", "document": "b", **more}], SIMILAR_TEXTS, columns, 8).corpus.relevance == (
         grade,
     )
+
+
+@pytest.mark.parametrize("label", ["inf", "high"])
+def test_a_relevance_that_is_no_finite_number_is_refused(label):
+    with pytest.raises(OnnxpressError, match="not a relevance"):
+        read_samples([{"query": "a", "document": "b", "label": label}], SIMILAR_TEXTS, {}, 8)

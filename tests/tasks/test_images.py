@@ -13,6 +13,7 @@ from tiny_kinds import save_detector, save_image_reader
 from tiny_models import command
 
 import onnxpress
+from onnxpress.cli.drawing import draw_answers
 from onnxpress.runtime.answer import Answer
 from onnxpress.runtime.processors.image import dummy_image
 from onnxpress.runtime.sample import Sample
@@ -41,6 +42,7 @@ def test_boxes_are_the_pipelines(tmp_path, capsys, family):
     IMAGES[0].save(photo := tmp_path / "photo.png")
     done = command(capsys, "run", result.bundle, photo, "--threshold", "0.01", "--draw", tmp_path / "drawn")
     assert done.status == 0
+    draw_answers([], [], tmp_path / "drawn")  # as for empty standard input
     (drawn,) = (tmp_path / "drawn").iterdir()
     assert Image.open(drawn).size == IMAGES[0].size
     assert Image.open(drawn).tobytes() != Image.open(photo).tobytes() == IMAGES[0].tobytes()

@@ -17,6 +17,8 @@ from onnxpress.runtime.media.images import open_image
 
 def draw_answers(inputs: Sequence[str], predictions: Sequence[Prediction], place: Path) -> None:
     """Save an annotated copy of each input: as `place` if that has an image suffix, and else in the folder `place`."""
+    if not predictions:
+        return
     if (kind := next((kind for kind, _ in filled(predictions[0]) if kind.is_in_image), None)) is None:
         raise OnnxpressError("This model's answers have no place in an image. Leave out --draw.")
     is_file = place.suffix.lower() in (".png", ".jpg", ".jpeg", ".webp")

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from onnxpress.data.records import RecordReader, Usable, choose_runs
-from onnxpress.data.rows import Row
+from onnxpress.data.rows import Row, shown
+from onnxpress.data.values import as_score
 from onnxpress.errors import OnnxpressError
 from onnxpress.runtime.sample import Corpus, Sample
 
@@ -42,10 +43,11 @@ def document_sample(document: str, row: int) -> Sample:
 
 
 def _grade(row: Usable) -> float:
+    given = row.fields.get("label") or row.fields.get("score")
     try:
-        return float(row.fields.get("label") or row.fields.get("score") or 0)
+        return as_score(given, row.source.separator) or 0
     except ValueError:
         raise OnnxpressError(
-            f"{row.source.where}: the label {row.fields['label']!r} is not a relevance such as 0 or 1. Correct it, or "
-            "pass --column label= to search without labels."
+            f"{row.source.where}: the label {shown(given)} is not a relevance such as 0 or 1. Correct it, or pass "
+            "--column label= to search without labels."
         ) from None

@@ -39,10 +39,11 @@ def complete_web_folder(
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.read_bytes())
 
 
-def complete_node_folder(folder: Path, result: BuildResult) -> None:
+def complete_node_folder(folder: Path, result: BuildResult, processor: Processor) -> None:
     """Let Transformers.js load a text bundle for the CPU in Node, and give it the script that tokenizes as Python."""
     _declare_files(folder, result.files)
     shutil.copyfile(PAGES / SCRIPTS / "tokens.js", folder / "tokens.js")
+    write_json(folder / "tokens.json", _tokenizer_settings(processor))
     write_json(folder / "package.json", {"type": "module", "private": True})  # or Node takes the script for CommonJS
 
 
@@ -85,6 +86,15 @@ def _checksum(path: Path) -> dict[str, int]:
     return {"size": path.stat().st_size, "crc32": crc}
 
 
+def _tokenizer_settings(processor: Processor) -> dict[str, Any] | None:
+    """Return all that `TextTokenizer` in tokens.js needs to know."""
+    if processor.text_settings is None:
+        return None
+    decisions = processor.task.decisions(processor)
+    own = {name: decisions[name] for name in ("overlap", "template") if name in decisions}
+    return dataclasses.asdict(processor.text_settings) | own
+
+
 def _description(folder: Path, result: BuildResult, processor: Processor) -> dict[str, Any]:
     """Return model.json for the demo page, which does not read the manifest: that is large, and a site may omit it."""
     first = _default(result.files, WASM)
@@ -103,7 +113,7 @@ def _description(folder: Path, result: BuildResult, processor: Processor) -> dic
     return {
         "name": result.source,
         "task": result.task,
-        "text": processor.text_settings and dataclasses.asdict(processor.text_settings),
+        "text": _tokenizer_settings(processor),
         "decisions": processor.task.decisions(processor),
         "files": files,
         "checksums": {path.name: _checksum(path) for path in sorted((folder / "onnx").iterdir())},

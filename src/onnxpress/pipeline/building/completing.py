@@ -67,7 +67,7 @@ def complete_bundle(folder: Path, job: Job, outcome: Outcome, whole_result: Buil
         runtime = cached_runtime() if options.vendor_runtime else None
         complete_web_folder(folder, result, source.processor, runtime)
     elif not options.for_target.on_gpu and source.processor.task.kind.is_text:
-        complete_node_folder(folder, result)
+        complete_node_folder(folder, result, source.processor)
     write_card(folder, result, source.revision, source.licence(), text, source.inputs)
     write_report(folder, result, command, {name: item.moved for name, item in artifacts.items()})
     write_whole_manifest(folder, job, outcome, result)

@@ -12,7 +12,7 @@ export class Encoder {
       library.PreTrainedModel.from_pretrained(folder, options),
       (text ? library.AutoTokenizer : library.AutoImageProcessor).from_pretrained(folder),
     ]);
-    const tokens = text && new TextTokenizer(prepare, { ...text, ...decisions });
+    const tokens = text && new TextTokenizer(prepare, text);
     return Object.assign(new Encoder(), { library, model, prepare, text, decisions, tokens });
   }
 

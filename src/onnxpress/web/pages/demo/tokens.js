@@ -19,7 +19,7 @@ export function tokenizeLikePython(tokenizer) {
 // Its methods give rows. A row has, for each token, `ids`, `types` and `sequences` (0 or 1 for the text that it is
 // from, else null), and for each text whether it was `cut`. Its first `unpooled` tokens stay out of an embedding.
 export class TextTokenizer {
-  // `settings` holds `text` and `decisions` from demo/model.json.
+  // `settings` is the bundle's tokens.json or, in a bundle for the web, `text` in demo/model.json.
   constructor(tokenizer, settings = {}) {
     if (!tokenizer._tokenizerJSON || !tokenizer._tokenizer) throw new Error("tokens.js needs Transformers.js 4.");
     // Python reads tokenizer.json alone, and these come from tokenizer_config.json.
@@ -57,7 +57,7 @@ export class TextTokenizer {
     const lead = this.#wholeCharacters(asked, Math.floor(max_length / 2));
     const layout = question === null ? this.layouts.single : this.layouts.pair;
     const room = max_length - specialCount(layout) - lead.length;
-    const step = Math.max(room - this.settings.overlap, 1), rows = [];
+    const step = Math.max(room - this.#needed("overlap"), 1), rows = [];
     for (let start = 0; !rows.length || start - step + room < ids.length; start += step) {
       const part = ids.slice(start, start + room);
       rows.push(joined(layout, question === null ? [part] : [lead, part]));
@@ -120,8 +120,13 @@ export class TextTokenizer {
     return { ...joined(layout, shortened), cut: parts.map((part, at) => part.length > kept[at]) };
   }
 
+  #needed(name) {
+    if (this.settings[name] === undefined) throw new Error(`The settings have no ${name}. Pass those of a bundle whose task uses one.`);
+    return this.settings[name];
+  }
+
   #templated(label) {
-    return this.settings.template.split("{}").join(label);
+    return this.#needed("template").split("{}").join(label);
   }
 
   #cased(text) {

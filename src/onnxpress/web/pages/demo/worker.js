@@ -48,7 +48,7 @@ async function load({ model, file, device }, downloads) {
   }
   const pipe = await library.pipeline(model.task, folder, options);
   stopWhenDropped(pipe.model);
-  const tokens = model.text && new TextTokenizer(pipe.tokenizer, { ...model.text, ...model.decisions });
+  const tokens = model.text && new TextTokenizer(pipe.tokenizer, model.text);
   const task = PIPELINE_TASKS[model.task] ?? SPEECH_TASKS[model.task];
   return (inputs, show) => task({ library, pipe, tokens, decisions: model.decisions, show }, inputs);
 }

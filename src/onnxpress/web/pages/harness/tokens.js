@@ -7,8 +7,8 @@ let tokens;
 
 export async function load(folder) {
   const { TextTokenizer } = await import(`/models/${folder}/demo/tokens.js`);
-  const { text, decisions } = await (await fetch(`/models/${folder}/demo/model.json`)).json();
-  tokens = new TextTokenizer(await AutoTokenizer.from_pretrained(folder), { ...text, ...decisions });
+  const { text } = await (await fetch(`/models/${folder}/demo/model.json`)).json();
+  tokens = new TextTokenizer(await AutoTokenizer.from_pretrained(folder), text);
 }
 
 // The graph's inputs for the row or the windows that `method` makes of each item, or the page's refusal.
