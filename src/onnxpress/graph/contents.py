@@ -21,6 +21,7 @@ def content_of(
     shape_of: Callable[[ir.Value | None], Shape | None],
     known: Callable[[ir.Value | None], Content | None],
     fresh: Callable[[], Dim],
+    is_nonnegative: Callable[[Dim], bool],
 ) -> Content | None:
     operator = kind(node)
     if operator == "Shape":
@@ -45,7 +46,7 @@ def content_of(
     if any(len(content) not in (1, length) for content in inputs):
         return None
     rows = zip(*(content * (length // max(len(content), 1)) for content in inputs), strict=True)
-    results = [_element(operator, row) for row in rows]
+    results = [_element(operator, row, is_nonnegative) for row in rows]
     if operator == "Equal" and None in results:
         return None
     return tuple(fresh() if result is None else result for result in results)
@@ -62,7 +63,7 @@ def _picked(operator: str, inputs: list[Content]) -> Content | None:
     return source[numbers[0][0] : numbers[1][0] : numbers[3][0] if len(numbers) > 3 else 1]
 
 
-def _element(operator: str, row: tuple[Dim, ...]) -> Dim | None:
+def _element(operator: str, row: tuple[Dim, ...], is_nonnegative: Callable[[Dim], bool]) -> Dim | None:
     first, last = row[0], row[-1]
     if operator == "Add":
         return dims.total(first, last)
@@ -73,9 +74,11 @@ def _element(operator: str, row: tuple[Dim, ...]) -> Dim | None:
     if operator == "Mul":
         return dims.product(row)
     if operator == "Div":
-        if isinstance(first, int) and isinstance(last, int) and first >= 0 and last > 0:
-            return first // last
-        return dims.quotient(first, last)
+        exact = dims.quotient(first, last)
+        # Div rounds towards zero, which is a floor only for what is not negative.
+        if exact is None and isinstance(last, int) and last > 0 and is_nonnegative(first):
+            return dims.floor_quotient(first, last)
+        return exact
     if operator == "Abs":
         return abs(first) if isinstance(first, int) else first if dims.is_length(first) else None
     if operator == "Where":

@@ -14,6 +14,7 @@ class Symbolic:
     names: tuple[str, ...]
     factor: int = 1
     shifted: tuple[Symbolic, int] | None = field(default=None, compare=False)  # set for length + constant
+    divided: tuple[Symbolic, int, int] | None = field(default=None, compare=False)  # for (length + constant) // stride
 
     def __str__(self) -> str:
         return "*".join([str(self.factor)] * (self.factor != 1) + list(self.names))
@@ -61,9 +62,25 @@ def total(left: Dim, right: Dim) -> Dim:
         return _dim(a + b, a_names)
     length, number = (right, left) if isinstance(left, int) else (left, right)
     shifted = (length, number) if isinstance(length, Symbolic) and isinstance(number, int) else None
-    if shifted and (earlier := shifted[0].shifted):
-        return total(earlier[0], earlier[1] + shifted[1])
+    if shifted and (shifted[0].shifted or shifted[0].divided):
+        base, offset, stride = strided(shifted[0])
+        return floor_quotient(total(base, offset + shifted[1] * stride), stride)
     return Symbolic((f"({'+'.join(sorted([str(left), str(right)]))})",), 1, shifted)  # equal sums get equal names
+
+
+def strided(dim: Symbolic) -> tuple[Symbolic, int, int]:
+    """Return `dim` as (base + offset) // stride, the form that a length has after any chain of convolutions."""
+    return dim.divided or (*(dim.shifted or (dim, 0)), 1)
+
+
+def floor_quotient(whole: Dim, divisor: int) -> Dim:
+    """Return `whole // divisor`, for a positive divisor. Nested quotients collapse, so equal ones get equal names."""
+    if isinstance(whole, int):
+        return whole // divisor
+    if divisor == 1:
+        return whole
+    base, offset, stride = strided(whole)
+    return Symbolic((f"(({base}+{offset})//{stride * divisor})",), divided=(base, offset, stride * divisor))
 
 
 def is_length(dim: Dim) -> bool:

@@ -48,6 +48,7 @@ class Shapes:
         self._shapes: dict[ir.Value, Shape] = {}
         self._contents: dict[ir.Value, Content] = {}
         self._counter = itertools.count()
+        self._least: dict[Dim, int] = {}  # by length: the least value at which the convolutions so far can run
         for value in model.graph.inputs:
             if value.shape is not None:
                 self._shapes[value] = tuple(self._declared(dim, trust_names=True) for dim in value.shape)
@@ -73,6 +74,12 @@ class Shapes:
     def _fresh(self) -> Dim:
         return dims.named(f"?{next(self._counter)}")
 
+    def _is_nonnegative(self, dim: Dim) -> bool:
+        if isinstance(dim, int):
+            return dim >= 0
+        base, offset, _ = dims.strided(dim)
+        return (base in self._least or dims.is_length(base)) and self._least.get(base, 0) + offset >= 0
+
     def _declared(self, dim: int | ir.SymbolicDim, trust_names: bool) -> Dim:
         if isinstance(dim, int):
             return dim if dim >= 0 else self._fresh()
@@ -94,7 +101,7 @@ class Shapes:
                 shape = tuple(self._declared(dim, trust_names=False) for dim in value.shape)
             if shape is not None:
                 self._shapes[value] = shape
-        content = content_of(node, self.of, self.content, self._fresh)
+        content = content_of(node, self.of, self.content, self._fresh, self._is_nonnegative)
         if content is not None and len(content) <= _MAX_CONTENT and self.of(node.outputs[0]) is not None:
             self._contents[node.outputs[0]] = content
 
@@ -195,10 +202,12 @@ class Shapes:
             return len(range(*slice(start, stop, step).indices(length)))
         to_the_end = stop == length or (isinstance(stop, int) and stop >= _TO_THE_END)
         if step != 1:
-            return self._fresh()
+            is_flip = (start, step) == (-1, -1) and isinstance(stop, int) and stop <= -_TO_THE_END
+            return length if is_flip else self._fresh()
         if to_the_end and start in (0, dims.product([-1, length])):
             return length
-        if dims.is_length(length) and ((start == 1 and to_the_end) or (start, stop) == (0, -1)):
+        has_one = dims.is_length(length) or self._is_nonnegative(dims.total(length, -1))
+        if has_one and ((start == 1 and to_the_end) or (start, stop) == (0, -1)):
             return dims.total(length, -1)
         if (start, stop) == (0, 1) or (start == -1 and to_the_end):
             return 1
@@ -232,7 +241,7 @@ class Shapes:
         return tuple(source[axis] for axis in attribute(node, "perm", reversed(range(len(source)))))
 
     def _conv(self, node: ir.Node) -> Shape | None:
-        """Infer a Conv's shape. Unlike `onnx`, keep a symbolic length where stride 1 and the padding preserve it."""
+        """Infer a Conv's shape. Unlike `onnx`, give each symbolic length in terms of the input's."""
         source, kernel = self.of(node.inputs[0]), self.of(node.inputs[1])
         result = next(iter(self._by_onnx(node)), None) if source and kernel else None
         if source is None or kernel is None or result is None:
@@ -240,10 +249,15 @@ class Shapes:
         count = len(source) - 2
         pads, lengths = attribute(node, "pads", [0] * 2 * count), list(result)
         strides, dilations = (attribute(node, name, [1] * count) for name in ("strides", "dilations"))
-        for axis, size in enumerate(kernel[2:]):
-            padded = isinstance(size, int) and pads[axis] + pads[count + axis] == dilations[axis] * (size - 1)
-            if strides[axis] == 1 and (padded or attribute(node, "auto_pad", "").startswith("SAME")):
-                lengths[2 + axis] = source[2 + axis]
+        for axis, (length, size) in enumerate(zip(source[2:], kernel[2:], strict=True)):
+            if attribute(node, "auto_pad", "").startswith("SAME"):
+                lengths[2 + axis] = length if strides[axis] == 1 else lengths[2 + axis]
+            elif isinstance(size, int) and not isinstance(length, int):
+                room = dims.total(length, pads[axis] + pads[count + axis] - dilations[axis] * (size - 1) - 1)
+                assert not isinstance(room, int)
+                base, offset, _ = dims.strided(room)  # a convolution fails unless its kernel fits once
+                self._least[base] = max(self._least.get(base, -offset), -offset)
+                lengths[2 + axis] = dims.total(dims.floor_quotient(room, strides[axis]), 1)
         return tuple(lengths)
 
     def _attention(self, node: ir.Node) -> Shape | None:
