@@ -14,6 +14,7 @@ from onnxpress.call import Call
 from onnxpress.data.built_in import built_in_samples
 from onnxpress.export.opening import open_source
 from onnxpress.export.source import SourceOptions
+from onnxpress.runtime.fused.kernels.compiler import why_unavailable
 from onnxpress.runtime.media.audio import open_audio
 from onnxpress.runtime.sample import Kind
 
@@ -77,6 +78,14 @@ def test_a_model_that_padding_would_change_takes_no_mask(tmp_path, options, note
     assert ([spec.name for spec in source.inputs], len(source.notes)) == (["input_values"], notes)
     predictions = source.processor.predict(source.run, built_in_samples(Kind.AUDIO).samples[:2], Call(batch_size=32))
     assert [prediction.text for prediction in predictions] == transcripts(tmp_path, CLIPS[:2])
+
+
+@pytest.mark.skipif(bool(why_unavailable()), reason="no kernel runs on this machine")
+@pytest.mark.parametrize("masked", [False, True])
+def test_its_transformer_layers_run_in_the_fused_engine(tmp_path, masked):
+    result = onnxpress.build(save_wav2vec2(tmp_path / "m", masked), tmp_path / "out", samples=8, min_agreement=0.5)
+    (file,) = result.files
+    assert result.passed and file.fused.passed and file.fused_layers == (1, 1)
 
 
 def test_a_model_that_cannot_transcribe_is_refused(tmp_path):

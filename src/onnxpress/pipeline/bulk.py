@@ -20,7 +20,8 @@ from onnxpress.results import Prediction, RunResult
 from onnxpress.runtime.model import Opened
 from onnxpress.runtime.sample import Kind
 
-_TEXTS_AT_ONCE, _OTHERS_AT_ONCE = 512, 8  # enough texts that those of like length can share a batch
+# There are enough texts that those of like length can share a batch, and few enough that progress shows.
+_TEXTS_AT_ONCE, _PROMPTS_AT_ONCE, _OTHERS_AT_ONCE = 512, 128, 8
 _FAILURES_LISTED, _FAILURES_BEFORE_GIVING_UP = 20, 1000
 
 
@@ -62,10 +63,8 @@ def _answered(
     model: Opened, rows: Iterator[InputRow], call: Call, total: int | None, progress: Progress
 ) -> Iterator[OutputRow]:
     processor, done, pace = model.processor, 0, Pace(total)
-    is_quick = processor.task.kind.is_text and not processor.generates
-    while some := list(
-        itertools.islice(rows, max(_TEXTS_AT_ONCE if is_quick else _OTHERS_AT_ONCE, call.batch_size * is_quick))
-    ):
+    texts_at_once = max(_PROMPTS_AT_ONCE if processor.generates else _TEXTS_AT_ONCE, call.batch_size)
+    while some := list(itertools.islice(rows, texts_at_once if processor.task.kind.is_text else _OTHERS_AT_ONCE)):
         progress(*pace.stage(done))
         readable = [row for row in some if not row.fault]
         results = dict(zip(map(id, readable), _results(model, readable, call), strict=True))
