@@ -108,7 +108,8 @@ def _own_checks(goal: Goal, size: int, digest: str) -> Iterator[Check]:
     if digest == goal.replayed.sha256:
         yield Check(name, True)
     elif goal.replayed.is_this_version:
-        yield Check(name, False, note="the model, the options, a library's version or the processor is not the same")
+        causes = "the model, the options, a library's version, the processor or the number of threads"
+        yield Check(name, False, note=f"{causes} is not the same")
     else:
         yield Check(
             name,
