@@ -33,4 +33,5 @@ def assert_answers_as_it_did(kept):
     if kept.name == "transcriber" and kept.parent.name == "format-2":  # it was cut then too, and did not say so
         record["predictions"][0] |= {"truncated": True, "finish_reason": "length"}
     with contextlib.chdir(kept.parent):
-        assert_same([dataclasses.asdict(item) for item in onnxpress.run(kept, **record["call"])], record["predictions"])
+        predictions = [dataclasses.asdict(item) for item in onnxpress.run(kept, **record["call"])]
+    assert_same(json.loads(json.dumps(predictions)), record["predictions"])  # as the record was written
