@@ -149,7 +149,7 @@ def test_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch):
             tracemalloc.stop()
 
     peak(1)
-    assert peak(4000) < peak(400) + 200_000
+    assert peak(9000) < peak(3000) + 200_000  # the peak levels off only after a few thousand rows
 
 
 def test_only_an_embedder_embeds():

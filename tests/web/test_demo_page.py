@@ -126,10 +126,8 @@ def test_entities_are_found_in_the_whole_of_a_long_text(harness, page, tmp_path)
         scores = [float(score.rstrip("%")) for _, score in marks]
         assert scores == pytest.approx([100 * span.score for span in expected.spans], abs=0.06)
         # Not through the form, which takes long to lay out so much text.
-        refuse = """async (count) => {
-            const { decisions } = await (await fetch("/demo/model.json")).json();
-            (await import("/demo/windows.js")).refuseTooLong(["😀".repeat(count), "?"], decisions.most_characters);
-        }"""
+        limit = json.loads((bundle / "demo/model.json").read_bytes())["decisions"]["most_characters"]
+        refuse = f"""async (n) => (await import("/demo/windows.js")).refuseTooLong(["😀".repeat(n), "?"], {limit})"""
         page.evaluate(refuse, MAX_CHARACTERS - 1)
         with pytest.raises(Exception, match=f"reads at most {MAX_CHARACTERS:,}"):
             page.evaluate(refuse, MAX_CHARACTERS)
