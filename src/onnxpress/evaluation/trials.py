@@ -48,6 +48,9 @@ def with_an_answer(trial: Trial, original: Runner) -> Trial:
     return make_trial(f"{trial.name}, first token real", feed, original, trial.paddings)
 
 
+LONGEST_STREAMED = 256  # tokens; a model too large to hold takes minutes for each thousand
+
+
 @dataclass(frozen=True)
 class Original:
     """The model that every file is compared with, and its exported graph."""

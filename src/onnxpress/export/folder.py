@@ -104,9 +104,9 @@ def write_folder(
 
 
 def _refuse_a_limit_without_room(processor: TextProcessor) -> None:
-    tokenizer, pair = processor.tokenizer, "" if processor.task.kind is Kind.PAIR else None
-    fixed = max(len(tokenizer.tokenize("", pair, prompt)) for prompt in (None, *tokenizer.settings.prompts.values()))
-    if fixed + 2 > tokenizer.settings.max_length:
+    tokenizer, is_pair = processor.tokenizer, processor.task.kind is Kind.PAIR
+    least = max(tokenizer.least_limit(is_pair, prompt) for prompt in (None, *tokenizer.settings.prompts.values()))
+    if least > tokenizer.settings.max_length:
         raise OnnxpressError("--max-length leaves no room for a text beside the special tokens and prompts. Raise it.")
 
 

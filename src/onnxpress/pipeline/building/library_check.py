@@ -11,15 +11,13 @@ from typing import Any
 from onnxpress.call import Call
 from onnxpress.errors import first_line, quiet
 from onnxpress.evaluation.library import Ask, check_against
-from onnxpress.evaluation.trials import Original, longest_tried
+from onnxpress.evaluation.trials import LONGEST_STREAMED, Original, longest_tried
 from onnxpress.export.source import Source
 from onnxpress.results import BuildResult, Check, Prediction
 from onnxpress.runtime.bundle import open_processor
 from onnxpress.runtime.model import load
 from onnxpress.runtime.sandbox import Sandbox
 from onnxpress.runtime.verification import none_failed
-
-_LONGEST_STREAMED = 256  # tokens
 
 
 def checked_against_library(result: BuildResult, original: Original, bundle: Path, threads: int | None) -> BuildResult:
@@ -35,7 +33,7 @@ def checked_against_library(result: BuildResult, original: Original, bundle: Pat
         if isinstance(library, str):
             return _with_checks(result, source, library, ())
         files = {precision: functools.partial(_loaded, bundle, precision, threads) for precision in ran}
-        longest = _LONGEST_STREAMED if source.streamed else longest_tried(source)
+        longest = LONGEST_STREAMED if source.streamed else longest_tried(source)
         checks = tuple(check_against(library, open_processor(bundle), original.open(sandbox.open), files, longest))
     return _with_checks(result, source, library.name, checks)
 

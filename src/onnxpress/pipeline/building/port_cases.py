@@ -13,7 +13,7 @@ import numpy as np
 
 from onnxpress.call import Call
 from onnxpress.errors import OnnxpressError
-from onnxpress.evaluation.trials import longest_tried
+from onnxpress.evaluation.trials import LONGEST_STREAMED, longest_tried
 from onnxpress.json_files import strict_json
 from onnxpress.pipeline.building.job import Job
 from onnxpress.results import BuildResult
@@ -33,7 +33,6 @@ _SHORT_CASES, _NEW_TOKENS = 3, 8
 _MOST_FLOATS = 4096  # larger arrays, such as pixels or a value for each token, are left out
 _MOST_CHARACTERS = 25 * _MOST_FLOATS  # the same limit for a prediction's field, in JSON
 _LONGEST_RUN = 2048  # tokens; a longer case gets its ids and no answer
-_LONGEST_STREAMED = 256
 
 
 def write_port_cases(bundle: Path, job: Job, result: BuildResult) -> None:
@@ -44,7 +43,7 @@ def write_port_cases(bundle: Path, job: Job, result: BuildResult) -> None:
     if any(file.precision == precision and file.fidelity for file in result.files):
         run = open_model(bundle, precision, (), job.options.threads, ONNX_RUNTIME).run
     generating = {"max_new_tokens": _NEW_TOKENS, "temperature": 0} if processor.generates else {}
-    longest = _LONGEST_STREAMED if job.why_streamed else min(_LONGEST_RUN, longest_tried(job.source))
+    longest = LONGEST_STREAMED if job.why_streamed else min(_LONGEST_RUN, longest_tried(job.source))
     names, cases = [spec.name for spec in job.source.inputs], []
     for number, sample in enumerate(_samples(job, processor)):
         runs = run is not None and processor.token_count(sample) <= longest

@@ -17,7 +17,7 @@ from onnxpress.compression.rewriting import rewrite_unchecked
 from onnxpress.compression.tuner import SavedPlan
 from onnxpress.evaluation.evaluator import Evaluator
 from onnxpress.evaluation.memory import why_not_runnable
-from onnxpress.evaluation.trials import Original, source_trials, untried_limits
+from onnxpress.evaluation.trials import LONGEST_STREAMED, Original, source_trials, untried_limits
 from onnxpress.pipeline.building.artifacts import Artifact, Outcome, write_artifact
 from onnxpress.pipeline.building.fused import with_fused
 from onnxpress.pipeline.building.job import Job
@@ -31,7 +31,6 @@ _UNMEASURED_HALF = (
     "with the --provider that will serve the file."
 )
 _HALF_RANGE = Check("within fp16's range", None, note="a CPU computes in fp32, and so hides an overflow")
-_LONGEST_TRIAL = 256  # tokens; a model this large takes minutes for each thousand
 
 
 def build_streamed(job: Job, original: Original, stage: Stage, progress: Steps) -> Outcome:
@@ -65,7 +64,7 @@ def build_streamed(job: Job, original: Original, stage: Stage, progress: Steps) 
             _UNMEASURED_HALF if any(goal.settings.precision.half for goal in goals) else "",
             evaluator.scorer.note if evaluator else "",
         ],
-        untried_limits(original, _LONGEST_TRIAL) if evaluator else (),
+        untried_limits(original, LONGEST_STREAMED) if evaluator else (),
     )
 
 
@@ -77,7 +76,7 @@ def _ask_original(job: Job, original: Original, memory: int, progress: Progress)
     progress("Running the original", None)
     with contextlib.suppress(MemoryError), Sandbox(threads) as sandbox:
         run = original.open(open_once := functools.cache(sandbox.open))
-        trials = source_trials(source, original.export, run, _LONGEST_TRIAL)
+        trials = source_trials(source, original.export, run, LONGEST_STREAMED)
         searcher = job.searcher(original, open_once)
         return Evaluator(run, source.processor, split.test, split.references, trials, (), searcher), ""
     return None, "the original's process died, probably for want of memory"

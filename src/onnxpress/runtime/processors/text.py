@@ -68,10 +68,10 @@ class TextProcessor(Processor):
     def _text_sample(self, text: str, pair: str | None, call: Call) -> Sample:
         prompt = self._prompt(call.prompt_name)
         if call.max_length is not None:
-            fixed, most = len(self.tokenizer.tokenize("", pair and "", prompt)), self.tokenizer.settings.max_length
-            if not fixed + 2 <= call.max_length <= most:
+            least, most = self.tokenizer.least_limit(pair is not None, prompt), self.tokenizer.settings.max_length
+            if not least <= call.max_length <= most:
                 raise OnnxpressError(
-                    f"--max-length must be from {fixed + 2:,}, which leaves room beside the special tokens and the "
+                    f"--max-length must be from {least:,}, which leaves room beside the special tokens and the "
                     f"prompt, to the bundle's own {most:,}. For more, build the bundle with a higher limit."
                 )
         return Sample(text, pair, prompt=prompt, max_length=call.max_length)

@@ -86,6 +86,10 @@ class TextTokenizer:
     def size(self) -> int:
         return int(self._bare.get_vocab_size())
 
+    def least_limit(self, is_pair: bool, prompt: str | None) -> int:
+        """Return the lowest `max_length` that leaves room for a text beside the special tokens and the prompt."""
+        return len(self.tokenize("", "" if is_pair else None, prompt)) + 2
+
     def cut_to(self, max_length: int | None) -> TextTokenizer:
         """Return the same tokenizer with a lower limit, or itself for None."""
         return self if max_length is None else self._cut(max_length)
