@@ -150,6 +150,39 @@ def test_a_search_shows_what_trimming_costs_queries_in_a_rare_alphabet(trimmed_e
     assert result.passed is False and result.files[0].fidelity.retrieval.own.overlap == outside.own.overlap < 0.9
 
 
+@pytest.mark.parametrize("is_streamed", [False, True])
+@pytest.mark.parametrize("head", ["Model", "ForTokenClassification"])
+def test_marked_samples_count_against_the_file(tmp_path, monkeypatch, head, is_streamed):
+    if is_streamed:
+        monkeypatch.setattr("onnxpress.pipeline.building.options.held_bytes", lambda memory: 0)
+    monkeypatch.setattr("onnxpress.export.vocabulary.alphabets._LEAST_FOR_A_SCRIPT", 1)
+    monkeypatch.setattr("onnxpress.export.vocabulary.alphabets._LEAST_OF_THE_TEXTS", 1)
+    folder, data = save_model(tmp_path / "m", "Unigram", head=head), [*texts(LATIN, 30), *texts(CYRILLIC, 30)]
+    result = onnxpress.build(folder, tmp_path / "a", precision="fp32", data=data, trim_vocabulary=True)
+    assert any("were trimmed. What they lose" in note for note in result.notes)
+    assert any("Nothing was calibrated" in note for note in result.notes) == is_streamed
+    assert result.passed is False and 0.3 < result.files[0].fidelity.agreement < 0.97
+    assert 0.3 < onnxpress.verify(folder, result.bundle, data=data).comparisons[0].fidelity.agreement < 0.97
+
+
+def test_a_trimmed_builds_plan_replays_to_the_same_files(trimmed_embedder, tmp_path):
+    (folder, first), data = trimmed_embedder, [*texts(LATIN, 40), *texts(GREEK, 8)]
+    again = onnxpress.build(folder, tmp_path / "a", data=data, plan=first.bundle / "onnxpress.json")
+    assert again.passed
+    for name in ("tokenizer.json", "onnx/model.onnx", "onnx/model_quantized.onnx"):
+        assert (again.bundle / name).read_bytes() == (first.bundle / name).read_bytes()
+
+
+def test_an_adapter_is_trimmed_and_still_compared_with_peft(tmp_path):
+    import peft
+
+    base = transformers.AutoModel.from_pretrained(save_model(tmp_path / "m", "Unigram"))
+    lora = peft.LoraConfig(target_modules=["query", "word_embeddings"], init_lora_weights=False)
+    peft.get_peft_model(base, lora).save_pretrained(folder := tmp_path / "adapter")
+    result = onnxpress.build(folder, tmp_path / "a", precision="fp32", data=texts(LATIN, 16), trim_vocabulary=True)
+    assert result.passed and any(check.db for check in result.library_checks)
+
+
 def test_an_added_token_beyond_the_table_does_no_harm(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder := save_model(tmp_path / "m", "Unigram"))
     tokenizer.add_special_tokens({"extra_special_tokens": ["<image>"]})

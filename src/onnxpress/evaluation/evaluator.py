@@ -13,7 +13,7 @@ import numpy as np
 from onnxpress.answer_kinds import filled
 from onnxpress.evaluation.checks import CLOSE_DB, Trial, run_trial
 from onnxpress.evaluation.classes import EVERY_CLASS, lost_classes
-from onnxpress.evaluation.fidelity import LabelScorer, Reference
+from onnxpress.evaluation.fidelity import Answering, LabelScorer, Reference
 from onnxpress.evaluation.retrieval import Searcher, retrieval_checks
 from onnxpress.evaluation.sampling import AMOUNTS
 from onnxpress.evaluation.timing import take_turns, time_generating, timed
@@ -67,14 +67,17 @@ class Evaluator:
         trials: Sequence[Trial],
         perturbed: Sequence[Sample] = (),
         searcher: Searcher | None = None,
+        untrimmed: Answering | None = None,
     ) -> None:
+        """With a trimmed vocabulary, `untrimmed` is the original with its own tokenizer, and answers the test."""
         self.processor, self.trials, self._searcher = processor, trials, searcher
-        self.test = Reference.of(original, processor, test)
+        self._on_our_tokens = Reference.of(original, processor, test)
+        self.test = Reference(processor, test, untrimmed(test)) if untrimmed else self._on_our_tokens
         self._perturbed = Reference.of(original, processor, perturbed) if perturbed else None
         self.references = Reference.of(original, processor, references)
-        self.scorer = LabelScorer(functools.partial(processor.answers, original), self.test)
+        self.scorer = LabelScorer(untrimmed or functools.partial(processor.answers, original), self.test)
         self._original_is_steady = (
-            processor.task.kind is Kind.FEED or self._alone_db(original, self.test.expected) >= CLOSE_DB
+            processor.task.kind is Kind.FEED or self._alone_db(original, self._on_our_tokens.expected) >= CLOSE_DB
         )
 
     def verdict(self, run: Runner, budget: float, exact: bool, graph_checked: bool = True) -> Verdict:
@@ -84,14 +87,14 @@ class Evaluator:
         retrieval = self._searcher.compare(run, self.processor) if self._searcher else None
         fidelity = dataclasses.replace(self.test.fidelity(answers, budget), score=score, retrieval=retrieval)
         # On dummy inputs a quantized file need only give finite answers of the right shape.
-        least = CLOSE_DB if exact else 1 - EXACT_DB
-        floor = least if exact or graph_checked else min(fidelity.db - _DUMMY_LEEWAY_DB, _PLAINLY_WRONG_DB)
+        least, db = CLOSE_DB if exact else 1 - EXACT_DB, self._on_our_tokens.db(answers)
+        floor = least if exact or graph_checked else min(db - _DUMMY_LEEWAY_DB, _PLAINLY_WRONG_DB)
         checks = [run_trial(trial, run, floor if _is_telling(trial) else least) for trial in self.trials]
         checks = [*_holding_at_long_positions(self.trials, checks), *retrieval_checks(retrieval)]
         if self.processor.task.kind is not Kind.FEED:
-            checks.append(self._steadiness(run, answers, fidelity.db))
+            checks.append(self._steadiness(run, answers, db))
         if self.processor.metric.classes is not None:
-            lost = lost_classes(self.processor.metric, self.test.expected, answers, budget)
+            lost = lost_classes(self.processor.metric, *self.test.paired(answers), budget)
             checks.append(Check(EVERY_CLASS, not lost, note=f"one class keeps only {lost[0]}" if lost else ""))
         if self._perturbed is not None:
             harder = self._perturbed.fidelity(self._perturbed.answers(run), budget)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.results import Fidelity, Score
+from onnxpress.results import EXACT_DB, Fidelity, Score
 from onnxpress.runtime.answer import Answer
 from onnxpress.runtime.processors.processor import Processor
 from onnxpress.runtime.sample import Sample
@@ -39,20 +39,30 @@ class Reference:
         pairs = list(itertools.compress(zip(self.expected, actual, strict=True), among or itertools.repeat(True)))
         return sqnr((right.values for right, _ in pairs), (answer.values for _, answer in pairs))
 
+    def paired(self, actual: Sequence[Answer]) -> tuple[list[Answer], list[Answer]]:
+        """Return both models' answers, without those that have a row for each token and were split differently."""
+        pairs = [(a, b) for a, b in zip(self.expected, actual, strict=True) if not _split_differently(a, b)]
+        return [a for a, _ in pairs], [b for _, b in pairs]
+
     def fidelity(self, actual: Sequence[Answer], budget: float) -> Fidelity:
-        metric = self.processor.metric
-        comparable = all(
-            a.values.shape == b.values.shape and np.isfinite(b.values).all()
-            for a, b in zip(self.expected, actual, strict=True)
+        """An answer that cannot be paired with the original's counts as wholly wrong."""
+        metric, (theirs, ours), count = self.processor.metric, self.paired(actual), len(actual)
+        comparable = bool(ours) and all(
+            a.values.shape == b.values.shape and np.isfinite(b.values).all() for a, b in zip(theirs, ours, strict=True)
         )
-        agreement = min(metric.agreement(self.expected, actual), 1.0) if comparable else 0.0
-        divergence = metric.divergence(self.expected, actual) if metric.divergence and comparable else None
-        words = metric.in_words.format(value=agreement, samples=len(actual), count=round(agreement * len(actual)))
-        return Fidelity(self.db(actual), metric.name, agreement, budget, len(actual), None, divergence, words)
+        agreement = min(metric.agreement(theirs, ours), 1.0) * (len(ours) / count) if comparable else 0.0
+        divergence = metric.divergence(theirs, ours) if metric.divergence and comparable else None
+        words = metric.in_words.format(value=agreement, samples=count, count=round(agreement * count))
+        db = sqnr((a.values for a in theirs), (b.values for b in ours)) if ours else -EXACT_DB
+        return Fidelity(db, metric.name, agreement, budget, count, None, divergence, words)
 
     def errors(self, actual: Sequence[Answer]) -> list[float]:
         """Return each sample's SQNR in dB."""
         return [sqnr([a.values], [b.values]) for a, b in zip(self.expected, actual, strict=True)]
+
+
+def _split_differently(a: Answer, b: Answer) -> bool:
+    return a.values.shape != b.values.shape and bool(a.tokens and b.tokens and a.tokens.tokens != b.tokens.tokens)
 
 
 class LabelScorer:

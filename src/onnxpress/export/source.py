@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -104,3 +104,8 @@ class Source:
     is_merged: bool = False  # we merged it from an adapter, so only its library can confirm that the original is right
     completed: Callable[[Runner], Runner] = lambda run: run  # wraps a runner with the pooling that an ONNX file lacks
     untrimmed: Source | None = None  # the same model before --trim-vocabulary
+
+    def with_processor(self, change: Callable[[Processor], Processor]) -> Source:
+        """Apply `change` to the processor, and to the untrimmed model's, so that both are asked the same questions."""
+        untrimmed = self.untrimmed and self.untrimmed.with_processor(change)
+        return replace(self, processor=change(self.processor), untrimmed=untrimmed)

@@ -18,7 +18,6 @@ from onnxpress.compression.workbench import Workbench
 from onnxpress.evaluation.checks import Trial, make_trial
 from onnxpress.evaluation.classes import refuse_rare_classes
 from onnxpress.evaluation.dummy_inputs import DUMMY
-from onnxpress.evaluation.evaluator import Evaluator
 from onnxpress.evaluation.fidelity import Reference
 from onnxpress.evaluation.odd_masks import odd_mask_trials
 from onnxpress.evaluation.sampling import PruningSplit, fingerprint
@@ -84,10 +83,7 @@ class _Builder:
         )
         trials = source_trials(original.source, original.export, run)
         self._graph_trials = trials + self._trials_without_a_task(run)
-        searcher = job.searcher(original, open_once)
-        self.evaluator = Evaluator(
-            run, self._processor, split.test, split.references, trials, pruning.perturbed_test, searcher
-        )
+        self.evaluator = job.evaluator(original, open_once, trials)
         self._validation = answered(split.validation)
         self._out_of_domain = answered(split.out_of_domain) if split.out_of_domain else None
         self._fingerprint = fingerprint(self._processor, [*split.calibration, *pruning.fitting])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,9 @@ from onnxpress.compression.rewriting import rewriting_context
 from onnxpress.compression.tuner import Goal
 from onnxpress.data.reading import Data
 from onnxpress.errors import OnnxpressError
+from onnxpress.evaluation.checks import Trial
 from onnxpress.evaluation.dummy_inputs import DUMMY
+from onnxpress.evaluation.evaluator import Evaluator
 from onnxpress.evaluation.memory import why_not_runnable
 from onnxpress.evaluation.retrieval import Searcher
 from onnxpress.evaluation.sampling import Split
@@ -36,13 +39,23 @@ class Job:
     goals: tuple[Goal, ...]  # one for each precision
     why_streamed: str  # empty if the model is held in memory and tuned
 
-    def searcher(self, original: Original, open_file: OpenFile) -> Searcher | None:
-        """The original searches with its whole vocabulary, so that the figures show what trimming costs."""
-        if self.split.corpus is None:
-            return None
-        whole = self.source.untrimmed or self.source
-        run, least = dataclasses.replace(original, source=whole).open(open_file), self.options.min_overlap
-        return Searcher(self.split.corpus, whole.processor, run, least, departs=bool(whole.departures))
+    def evaluator(self, original: Original, open_file: OpenFile, trials: Sequence[Trial]) -> Evaluator:
+        """The original answers and searches with its whole vocabulary, so that the figures show what trimming costs."""
+        split, whole, least = self.split, self.source.untrimmed or self.source, self.options.min_overlap
+        run_whole = dataclasses.replace(original, source=whole).open(open_file)
+        searcher = None
+        if split.corpus is not None:
+            searcher = Searcher(split.corpus, whole.processor, run_whole, least, departs=bool(whole.departures))
+        return Evaluator(
+            original.open(open_file),
+            self.source.processor,
+            split.test,
+            split.references,
+            trials,
+            split.pruning.perturbed_test if split.pruning else (),
+            searcher,
+            None if whole is self.source else functools.partial(whole.processor.answers, run_whole),
+        )
 
 
 def resolve(options: BuildOptions, plans: SavedPlans, source: Source, data: Data | None, progress: Progress) -> Job:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from operator import methodcaller
 from typing import Any
 
 from onnxpress.data.reading import Data
@@ -21,9 +22,11 @@ from onnxpress.pipeline.building.options import BuildOptions
 from onnxpress.progress import Progress
 from onnxpress.runtime.generation.decoder import COMPARED_POSITIONS
 from onnxpress.runtime.processors.candidates import MAX_CANDIDATES, CandidatesProcessor
+from onnxpress.runtime.processors.processor import Processor
 from onnxpress.runtime.sample import Sample, SampleSet
 
 _STREAMED_TOKENS = COMPARED_POSITIONS  # a streamed original reads all its weights for each generated token
+_MARKED = "{} of the {} test samples have letters whose tokens were trimmed. What they lose counts against each file."
 
 
 def prepare_samples(
@@ -32,17 +35,19 @@ def prepare_samples(
     limit = options.samples
     if options.prune:
         limit = AMOUNTS[source.processor.task.kind].to_prune if limit is None else limit
-        source = dataclasses.replace(source, processor=source.processor.for_pruning())
+        source = source.with_processor(Processor.for_pruning)
     chosen = choose_samples(source.processor, source.inputs, data, options.column, limit)
     saved = source.processor
     if isinstance(saved, CandidatesProcessor) and options.labels is None:
-        source = _with_candidates_from_data(source, saved, chosen)
+        source = _with_candidates_from_data(source, chosen)
     if options.prune:
         split = split_for_pruning(source.processor, source.inputs, chosen)
     else:
         split = split_samples(source.processor, source.inputs, chosen)
     why_not = why_no_search(chosen.corpus, options.min_overlap is not None)
-    split = dataclasses.replace(split, corpus=None if why_not else chosen.corpus, notes=(*split.notes, why_not))
+    marked = sum(map(source.processor.has_other_alphabet, split.test)) if source.untrimmed else 0
+    notes = (*split.notes, why_not, _MARKED.format(marked, len(split.test)) if marked else "")
+    split = dataclasses.replace(split, corpus=None if why_not else chosen.corpus, notes=notes)
     if source.processor is not saved:  # the bundle stores the reference answers, so they use its own labels
         references = [dataclasses.replace(sample, candidates=saved.labels) for sample in split.references]
         split = dataclasses.replace(split, references=references)
@@ -52,7 +57,7 @@ def prepare_samples(
     return source, split
 
 
-def _with_candidates_from_data(source: Source, processor: CandidatesProcessor, chosen: SampleSet) -> Source:
+def _with_candidates_from_data(source: Source, chosen: SampleSet) -> Source:
     """Use the data's labels as a zero-shot model's candidates in tests. They are private, so the bundle omits them."""
     # Labels are matched in any letter case, so two spellings of one would be a tie that only one of them wins.
     single = [sample for sample in chosen.samples if sample.text_pair is None]  # a pair's label is a class of NLI
@@ -66,7 +71,7 @@ def _with_candidates_from_data(source: Source, processor: CandidatesProcessor, c
         f"It was tested on the {len(labels)} labels in the samples, which the bundle does not keep: its own candidates "
         "are built-in ones. Name yours with --labels, here or in `run`."
     )
-    return dataclasses.replace(source, processor=processor.with_labels(labels), notes=(*source.notes, note))
+    return dataclasses.replace(source.with_processor(methodcaller("with_labels", labels)), notes=(*source.notes, note))
 
 
 def _with_continuations(source: Source, split: Split, is_tuned: bool) -> Split:

@@ -70,15 +70,13 @@ def build_streamed(job: Job, original: Original, stage: Stage, progress: Steps) 
 
 def _ask_original(job: Job, original: Original, memory: int, progress: Progress) -> tuple[Evaluator | None, str]:
     """Run the original and close it again. Return an evaluator with its answers, or None and the reason."""
-    source, split, threads = job.source, job.split, job.options.threads
+    source, threads = job.source, job.options.threads
     if isinstance(source.run, Path) and (reason := why_not_runnable(source.size, False, memory)):
         return None, reason.replace("running it", "running the original")
     progress("Running the original", None)
     with contextlib.suppress(MemoryError), Sandbox(threads) as sandbox:
         run = original.open(open_once := functools.cache(sandbox.open))
-        trials = source_trials(source, original.export, run, LONGEST_STREAMED)
-        searcher = job.searcher(original, open_once)
-        return Evaluator(run, source.processor, split.test, split.references, trials, (), searcher), ""
+        return job.evaluator(original, open_once, source_trials(source, original.export, run, LONGEST_STREAMED)), ""
     return None, "the original's process died, probably for want of memory"
 
 
