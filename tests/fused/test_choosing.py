@@ -19,7 +19,9 @@ from onnxpress.evaluation.evaluator import Evaluator
 from onnxpress.pipeline.building import fused as building
 from onnxpress.results import Speed
 from onnxpress.runtime.fused.engine import FusedEngine
+from onnxpress.runtime.fused.kernels import compiler
 from onnxpress.runtime.fused.kernels.compiler import INSTRUCTIONS_VARIABLE
+from onnxpress.runtime.fused.kernels.instruction_sets import INSTRUCTION_SETS
 from onnxpress.runtime.tensors import sqnr
 
 TEXTS = ["the good film " * (1 + number % 9) + str(number) for number in range(70)]
@@ -159,3 +161,13 @@ def test_kernels_that_are_clearly_slower_are_left_out(tmp_path, monkeypatch):
     monkeypatch.setattr(Evaluator, "speeds", lambda *_: [(Speed("one at a time", ms, 99, 99 / ms),) for ms in (10, 12)])
     result = onnxpress.build(save_bert(tmp_path / "m"), tmp_path / "b", precision="int8", samples=16, min_agreement=0)
     assert "slower" in onnxpress.load(result.bundle).engine_reason and not list(result.bundle.rglob("*.fused*"))
+
+
+@pytest.mark.parametrize(("processor", "name"), [("znver2", "AVX2-Zen"), ("znver3", "AVX2"), ("skylake", "AVX2")])
+def test_a_row_for_some_processors_is_the_default_only_there(monkeypatch, processor, name):
+    monkeypatch.delenv(INSTRUCTIONS_VARIABLE, raising=False)
+    monkeypatch.setattr(compiler, "runnable", lambda: [row for row in INSTRUCTION_SETS if "AVX2" in row.name])
+    monkeypatch.setattr("llvmlite.binding.get_host_cpu_name", lambda: processor)
+    assert compiler.chosen_instructions().name == name
+    monkeypatch.setenv(INSTRUCTIONS_VARIABLE, "avx2-zen")
+    assert compiler.chosen_instructions().name == "AVX2-Zen"

@@ -66,6 +66,16 @@ def test_integers_are_multiplied_exactly(instructions, lengths, depth, width):
     assert_close(sketch, instructions, 110)
 
 
+@pytest.mark.parametrize("depth", [1020, 1024, 1028, 5000])
+def test_long_sums_of_the_largest_products_do_not_overflow(instructions, depth):
+    """Each column repeats one pair of weights. The largest add up to 128, which the int8 scheme still allows."""
+    pairs = [(64, 64), (-64, -64), (127, 1), (-127, -1), (127, -127), (-1, 0), (1, 0), (0, 0)]
+    weights, sketch = np.tile(np.array(pairs, np.int8).T, (depth // 2, 1)), Sketch([7])
+    sketch.add(p.Linear(sketch.input(depth), inline(weights), inline(np.ones(len(pairs), np.float32)), False, True))
+    sketch.values["x0"][:] = x = np.repeat([[254], [127], [1], [254], [-254], [254], [254]], depth, 1)
+    np.testing.assert_allclose(sketch.run(instructions, 1), x @ weights.astype(int), rtol=1e-6, atol=40)
+
+
 @QUICK
 @given(LENGTHS, WIDTHS, WIDTHS)
 def test_weights_in_blocks_and_a_rotation(instructions, lengths, depth, width):

@@ -59,7 +59,8 @@ def runnable() -> tuple[InstructionSet, ...]:
 def chosen_instructions() -> InstructionSet:
     named = os.environ.get(INSTRUCTIONS_VARIABLE, "")
     for row in runnable():
-        if named.upper() in ("", row.name.upper()):
+        suits = not row.processors or _llvm().get_host_cpu_name() in row.processors
+        if named.upper() == row.name.upper() or (suits and not named):
             return row
     if named:
         raise UnavailableError(f"{INSTRUCTIONS_VARIABLE} names {named!r}, which this processor does not have")

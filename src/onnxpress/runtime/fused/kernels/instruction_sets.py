@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,9 @@ class InstructionSet:
     pause: str = "call void @llvm.x86.sse2.pause()"  # tells the processor that a loop only waits
     lowest_byte: int = 0  # the lowest quantized activation: -128 if the dot product takes signed activations
     is_timed: bool = True  # whether its speed was measured; if not, it runs only with --engine fused
+    # If set, the int8 tile uses this in place of `dot_bytes`. It adds neighbouring products of {a} and {b} in 16 bits.
+    dot_pairs: str = ""
+    processors: tuple[str, ...] = ()  # if any, the row is the default only on these, as LLVM calls them
 
     @property
     def panel(self) -> int:
@@ -29,6 +32,20 @@ class InstructionSet:
 
 _AVX2 = ("avx2", "fma", "bmi2")
 _NEAREST_OF_8 = "{out} = call <8 x i32> @llvm.x86.avx.cvt.ps2dq.256({a})"
+_PLAIN_AVX2 = InstructionSet(
+    "AVX2",
+    _AVX2,
+    lanes=8,
+    tile_rows=5,
+    tile_vectors=2,
+    # This adds neighbouring products in 16 bits. The int8 scheme bounds its weights so that they cannot saturate.
+    dot_bytes="""{out}.pairs = call <16 x i16> @llvm.x86.avx2.pmadd.ub.sw({a}, {b})
+        {out}.fours = call <8 x i32> @llvm.x86.avx2.pmadd.wd(<16 x i16> {out}.pairs, <16 x i16> splat (i16 1))
+        {out} = add {sums}, {out}.fours""",
+    dot_shorts="""{out}.pairs = call <8 x i32> @llvm.x86.avx2.pmadd.wd({a}, {b})
+        {out} = add {sums}, {out}.pairs""",
+    nearest=_NEAREST_OF_8,
+)
 
 INSTRUCTION_SETS = (  # the fastest first
     InstructionSet(
@@ -51,20 +68,16 @@ INSTRUCTION_SETS = (  # the fastest first
         dot_shorts="{out} = call <8 x i32> @llvm.x86.avx512.vpdpwssd.256({sums}, {a}, {b})",
         nearest=_NEAREST_OF_8,
     ),
-    InstructionSet(
-        "AVX2",
-        _AVX2,
-        lanes=8,
-        tile_rows=5,
-        tile_vectors=2,
-        # This adds neighbouring products in 16 bits. The int8 scheme bounds its weights so that they cannot saturate.
-        dot_bytes="""{out}.pairs = call <16 x i16> @llvm.x86.avx2.pmadd.ub.sw({a}, {b})
-            {out}.fours = call <8 x i32> @llvm.x86.avx2.pmadd.wd(<16 x i16> {out}.pairs, <16 x i16> splat (i16 1))
-            {out} = add {sums}, {out}.fours""",
-        dot_shorts="""{out}.pairs = call <8 x i32> @llvm.x86.avx2.pmadd.wd({a}, {b})
-            {out} = add {sums}, {out}.pairs""",
-        nearest=_NEAREST_OF_8,
+    # Zen 1 and 2 have one integer multiplier, so there it pays to widen the sums with adders instead.
+    replace(
+        _PLAIN_AVX2,
+        name="AVX2-Zen",
+        tile_rows=6,
+        dot_pairs="""{out}.pairs = call <16 x i16> @llvm.x86.avx2.pmadd.ub.sw({a}, {b})
+            {out} = bitcast <16 x i16> {out}.pairs to <8 x i32>""",
+        processors=("znver1", "znver2"),
     ),
+    _PLAIN_AVX2,
     InstructionSet(
         "Arm-DotProd",
         ("dotprod",),

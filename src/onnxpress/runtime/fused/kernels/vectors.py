@@ -30,6 +30,11 @@ def root(value: Value) -> Value:
     return value.code.intrinsic("sqrt", value)
 
 
+def signed_shift(value: Value, bits: int) -> Value:
+    """Shift integers to the right and keep their sign, which `>>` does not."""
+    return value.code.value(f"ashr {value}, {value.matched(bits)[1].name}", value.element, value.lanes)
+
+
 def nearest(vector: Value) -> Value:
     return vector.code.from_table(vector.code.instructions.nearest, I32, a=vector)
 
