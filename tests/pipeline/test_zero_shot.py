@@ -82,7 +82,7 @@ def test_numbers_are_no_candidates_and_calibration_sees_none_that_judge(tmp_path
     source = open_source(SourceOptions(str(save_towers(tmp_path, "CLIP")), task=TASK))
     data = [{"image": photo, "label": index % 2} for index, photo in enumerate(PHOTOS)]
     chosen = choose_samples(source.processor, source.inputs, data, None, None)
-    source = _with_candidates_from_data(source, source.processor, chosen)
+    source = _with_candidates_from_data(source, chosen)
     judged = source.processor.labels
     assert (judged, "are not 2 to" in source.notes[0]) == (built_in_candidates(Kind.IMAGE, "default"), True)
     split = split_samples(source.processor, source.inputs, chosen)
