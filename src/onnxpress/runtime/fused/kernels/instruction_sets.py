@@ -31,7 +31,9 @@ class InstructionSet:
 
 
 _AVX2 = ("avx2", "fma", "bmi2")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _NEAREST_OF_8 = "{out} = call <8 x i32> @llvm.x86.avx.cvt.ps2dq.256({a})"
+_NEAREST_OF_16 = "{out} = call <16 x i32> @llvm.x86.avx512.mask.cvtps2dq.512({a}, <16 x i32> poison, i16 -1, i32 4)"
 _PLAIN_AVX2 = InstructionSet(
     "AVX2",
     _AVX2,
@@ -50,13 +52,13 @@ _PLAIN_AVX2 = InstructionSet(
 INSTRUCTION_SETS = (  # the fastest first
     InstructionSet(
         "AVX512-VNNI",
-        (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"),
+        (*_AVX512, "avx512vnni"),
         lanes=16,
         tile_rows=6,
         tile_vectors=4,
         dot_bytes="{out} = call <16 x i32> @llvm.x86.avx512.vpdpbusd.512({sums}, {a}, {b})",
         dot_shorts="{out} = call <16 x i32> @llvm.x86.avx512.vpdpwssd.512({sums}, {a}, {b})",
-        nearest="{out} = call <16 x i32> @llvm.x86.avx512.mask.cvtps2dq.512({a}, <16 x i32> poison, i16 -1, i32 4)",
+        nearest=_NEAREST_OF_16,
     ),
     InstructionSet(
         "AVX-VNNI",
@@ -67,6 +69,20 @@ INSTRUCTION_SETS = (  # the fastest first
         dot_bytes="{out} = call <8 x i32> @llvm.x86.avx512.vpdpbusd.256({sums}, {a}, {b})",
         dot_shorts="{out} = call <8 x i32> @llvm.x86.avx512.vpdpwssd.256({sums}, {a}, {b})",
         nearest=_NEAREST_OF_8,
+    ),
+    # These are AVX2's steps at twice the width. ONNX Runtime uses that width on Skylake servers, so we must too.
+    InstructionSet(
+        "AVX512",
+        _AVX512,
+        lanes=16,
+        tile_rows=6,
+        tile_vectors=4,
+        dot_bytes="""{out}.two = call <32 x i16> @llvm.x86.avx512.pmaddubs.w.512({a}, {b})
+            {out}.four = call <16 x i32> @llvm.x86.avx512.pmaddw.d.512(<32 x i16> {out}.two, <32 x i16> splat (i16 1))
+            {out} = add {sums}, {out}.four""",
+        dot_shorts="""{out}.pairs = call <16 x i32> @llvm.x86.avx512.pmaddw.d.512({a}, {b})
+            {out} = add {sums}, {out}.pairs""",
+        nearest=_NEAREST_OF_16,
     ),
     # Zen 1 and 2 have one integer multiplier, so there it pays to widen the sums with adders instead.
     replace(
