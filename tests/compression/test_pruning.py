@@ -1,6 +1,7 @@
 """Pruning: the blocks that are found, the cuts, and whole builds of tiny models with parts to spare."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -22,13 +23,16 @@ from onnxpress.compression.pruning.pruner import Pruner, why_not_prunable
 from onnxpress.compression.rewriting import Rewritten, rewrite_unchecked, rewriting_context
 from onnxpress.compression.workbench import Workbench
 from onnxpress.evaluation.classes import lost_classes
+from onnxpress.evaluation.evaluator import Evaluator
 from onnxpress.export.opening import open_source
 from onnxpress.export.source import SourceOptions
 from onnxpress.graph.layout import to_bytes
 from onnxpress.precisions import FP32
 from onnxpress.progress import silent
 from onnxpress.quantization.settings import Settings
+from onnxpress.results import Check
 from onnxpress.runtime.answer import Answer
+from onnxpress.runtime.fused.kernels.compiler import why_unavailable
 from onnxpress.runtime.processors.image import dummy_image
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.sandbox import Sandbox
@@ -259,3 +263,21 @@ def test_a_rare_class_is_not_given_away_to_meet_an_average():
     expected = answers([1] * 10 + [0] * 990)
     assert lost_classes(metric, expected, answers([1] * 4 + [0] * 996), 0.98) == ["4 of 10"]
     assert lost_classes(metric, expected, answers([1] * 9 + [0] * 980 + [1] * 11), 0.98) == []
+
+
+@pytest.mark.skipif(bool(why_unavailable()), reason="the fused engine cannot run here")
+@pytest.mark.parametrize(
+    ("failed", "is_retried"), [("on perturbed samples", True), ("each class by itself", True), ("2 x 13", False)]
+)
+def test_a_larger_size_is_tried_when_only_the_engine_misses_the_budget(tmp_path, monkeypatch, failed, is_retried):
+    verdicts, verdict = [], Evaluator.verdict
+
+    def failing_the_first_engine(*args, **keywords):
+        verdicts.append(own := verdict(*args, **keywords))
+        return replace(own, checks=(*own.checks, Check(failed, False))) if len(verdicts) == 2 else own
+
+    monkeypatch.setattr(Evaluator, "verdict", failing_the_first_engine)
+    folder = with_spare_parts(tmp_path / "m", "BertForSequenceClassification")
+    result = onnxpress.build(folder, tmp_path / "a", data=texts(1100), prune=True, min_agreement=0.93)
+    assert result.passed and any("This is plan 2" in note for note in result.files[0].notes) == is_retried
+    assert onnxpress.load(result.bundle).engine == ("fused" if is_retried else "onnxruntime")

@@ -28,6 +28,7 @@ from onnxpress.runtime.tensors import Runner, Tensors, sqnr
 
 _STEADY_DB, _STEADY_SAMPLES, _STEADY_TEXTS = 60.0, 6, 64  # padding flips a rounded value in only a few texts of 100
 _STEADINESS, _INVARIANT_DB = "alone and in a batch", 100.0
+_PERTURBED = "on perturbed samples"
 _GOOD_WHEN_LONG_DB = 20.0
 _MOVED_SAMPLES = 8
 _DUMMY_LEEWAY_DB, _PLAINLY_WRONG_DB, _TELLING_NUMBERS = 12.0, 10.0, 16
@@ -53,6 +54,12 @@ class Verdict:
     checks: tuple[Check, ...]
     moved: tuple[MovedSample, ...]
     reference_db: float
+
+    @property
+    def missed_budget(self) -> bool:
+        """Whether the budget is missed on the test samples, on their perturbed copies, or by one class."""
+        failed = {check.name for check in self.checks if check.passed is False}
+        return not self.fidelity.met or not failed.isdisjoint((_PERTURBED, EVERY_CLASS))
 
 
 class Evaluator:
@@ -98,7 +105,7 @@ class Evaluator:
             checks.append(Check(EVERY_CLASS, not lost, note=f"one class keeps only {lost[0]}" if lost else ""))
         if self._perturbed is not None:
             harder = self._perturbed.fidelity(self._perturbed.answers(run), budget)
-            checks.append(Check("on perturbed samples", harder.met, harder.db, harder.in_words))
+            checks.append(Check(_PERTURBED, harder.met, harder.db, harder.in_words))
         reference_db = self.references.db(self.references.answers(run))
         return Verdict(fidelity, tuple(checks), self._moved(answers), reference_db)
 

@@ -40,6 +40,7 @@ class Artifact:
     reference_db: float | None = None
     fused_files: tuple[Path, ...] = ()
     fused_reference_db: float | None = None
+    fused_missed_budget: bool = False
 
     @property
     def depends_on_batch(self) -> bool:

@@ -39,6 +39,7 @@ def with_fused(
             for is_fused in (True, False)
         )
         verdict = evaluator.verdict(run, artifact.goal.budget, exact=False)
+        artifact = dataclasses.replace(artifact, fused_missed_budget=verdict.missed_budget)
         checks = (*verdict.checks, *against_the_file(evaluator.trials, run, file))
         failures = [f"it failed the check '{check.name}' ({check.note})" for check in checks if check.passed is False]
         if not verdict.fidelity.met:

@@ -102,11 +102,13 @@ class _Builder:
                 return artifact
             fidelity, report = artifact.report.fidelity, artifact.report
             is_close = fidelity.met and (fidelity.retrieval is None or fidelity.retrieval.met)
-            # A check that a pruned model fails may well hold for a larger one.
-            if is_close and (none_failed(report.checks) or not report.is_pruned):
+            tuned = proposal.candidate.model
+            artifact = with_fused(artifact, tuned.graph, tuned.plan, self.evaluator, self._sandbox)
+            # What a pruned model fails may well hold for a larger one, which the fused engine still runs faster.
+            wants_larger = report.is_pruned and (artifact.fused_missed_budget or not none_failed(report.checks))
+            if is_close and not wants_larger:
                 break
-        tuned = proposal.candidate.model
-        return unless_slower(self._timed(with_fused(artifact, tuned.graph, tuned.plan, self.evaluator, self._sandbox)))
+        return unless_slower(self._timed(artifact))
 
     def _timed(self, artifact: Artifact) -> Artifact:
         report = artifact.report
