@@ -7,7 +7,7 @@ import onnx
 import own_attention as own
 import pytest
 import torch
-from rewrite_kit import CAUSAL, HIDE, RAGGED, decoder, encoder, grouped, rewritten, run, text_feed
+from rewrite_kit import CAUSAL, HIDE, RAGGED, decoder, encoder, floats, grouped, rewritten, run, text_feed
 
 from onnxpress.compression import hadamard
 from onnxpress.compression.finishing import finished
@@ -39,11 +39,12 @@ def _tiny_weights_count(monkeypatch):
     monkeypatch.setattr("onnxpress.quantization.sites.MIN_VALUES", 64)
 
 
-def fused(result, folder, schemes=("int8",), feeds=FEEDS, db=22):
+def fused(result, folder, schemes=("int8",), feeds=FEEDS, db=22, **by_name):
     """The programs, once the engine has given the original's answers. The weights take `schemes` in turn."""
     weights = find_weights(result.model)
     plan = {weight.name: Choice(schemes[number % len(schemes)]) for number, weight in enumerate(weights)}
     plan |= {name: Choice(None) for name in plan if name == hadamard.MIXER}
+    plan |= {name: Choice(scheme) for name, scheme in by_name.items()}
     write(file := draft(finished(result.model, SETTINGS, plan)[0], folder / "model.onnx"))
     fusing = write_fused(result.model, SETTINGS, plan, file.files)
     assert fusing.layers == fusing.all_layers, fusing.why_not
@@ -123,3 +124,13 @@ def test_other_files_get_no_programs():
     graph = rewritten(encoder(*TOKENS)).model
     others = [Settings(FP32, CPU), Settings(INT8, WEB), dataclasses.replace(SETTINGS, symmetric=False)]
     assert not why_not_fusable(graph, SETTINGS) and all(why_not_fusable(graph, settings) for settings in others)
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int8-weights", None])
+def test_a_table_that_is_tied_to_a_fused_layer_is_stored_once(tmp_path, scheme):
+    head = "columns = Transpose(table)  y = MatMul(h, columns)"
+    original = encoder("float[B,S,V] y", head)
+    table = next(tensor for tensor in original.graph.initializer if tensor.name == "table")
+    table.CopyFrom(onnx.numpy_helper.from_array(floats(20_000, 8), "table"))
+    fused(rewritten(original), tmp_path, ("int8",), db=15, table=scheme)
+    assert sum(file.stat().st_size for file in tmp_path.glob("*.fused*")) < 20_000

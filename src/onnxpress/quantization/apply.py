@@ -104,7 +104,7 @@ def store_for(build: Builder, weight: Weight, choice: Choice, settings: Settings
     scheme = find_scheme(choice.scheme or "")
     # Calibrated weights are smoothed already, and per-tensor granularity asks for the plainest form.
     balance = scheme.balances_inputs and choice.rounded is None and settings.granularity != "tensor"
-    return Store(build, weight, choice, scheme.format(weight, settings), balance)
+    return Store(build, weight, choice, choice.format or scheme.format(weight, settings), balance)
 
 
 def _quantized_matmul(

@@ -9,6 +9,8 @@ import onnx_ir as ir
 
 from onnxpress.graph.dtypes import type_name
 from onnxpress.graph.edit import FLOATS
+from onnxpress.quantization.blocks import BlockFormat
+from onnxpress.quantization.channels import ChannelFormat
 from onnxpress.quantization.grid import Rounded
 from onnxpress.quantization.settings import DEFAULT_BLOCK_SIZE, Settings
 from onnxpress.quantization.sites import MIN_VALUES, Role, Weight
@@ -40,11 +42,12 @@ class Range:
 class Choice:
     scheme: str | None  # None leaves the weight in float
     reason: str = ""  # why `scheme` differs from the requested one
-    # Calibration sets the fields below.
+    # Calibration sets the next four fields.
     activations: Activations | None = None
     rounded: Rounded | None = None
     bias_shift: Array | None = None  # bias correction: cancels the mean rounding error
     ranges: Mapping[str, Range] = field(default_factory=dict)  # activation ranges for static int8, by value name
+    format: ChannelFormat | BlockFormat | None = None  # by default, the scheme picks it from the weight's readers
 
 
 Plan = dict[str, Choice]  # by the weight's name

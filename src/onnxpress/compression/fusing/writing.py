@@ -20,9 +20,10 @@ from onnxpress.graph.normalize import finish
 from onnxpress.graph.parts import apart, has_two_parts
 from onnxpress.graph.ports import has_cache, output_names
 from onnxpress.quantization.plan import Plan, plain_plan
-from onnxpress.quantization.schemes import quantizes_activations
+from onnxpress.quantization.qdq import STATIC
+from onnxpress.quantization.schemes import find_scheme, quantizes_activations
 from onnxpress.quantization.settings import Settings
-from onnxpress.quantization.sites import Role, find_weights
+from onnxpress.quantization.sites import Role, Weight, find_weights
 from onnxpress.runtime.fused import program as p
 from onnxpress.runtime.fused.engine import graph_path, program_path
 from onnxpress.runtime.generation.ports import encoder_beside
@@ -42,7 +43,8 @@ def write_fused(graph: ir.Model, settings: Settings, plan: Plan | None, written_
     model, path = _without_decoder(graph), encoder_beside(written_files[0]) or written_files[0]
     all_layers, written = sum(kind(node) == ATTENTION for node in model.graph), WrittenTensors(path)
     finish(model)  # programs refer to values by their names, which this makes unique
-    plan = plan or plain_plan(find_weights(model), settings)
+    weights = find_weights(model)
+    plan = _with_formats_of_tables(plan or plain_plan(weights, settings), weights, settings)
     carved = carve(model, Layers(model, plan, settings, written))
     operations = (item for program in carved.programs.values() for item in program.operations)
     if not any(isinstance(item, p.Linear) and item.is_integer for item in operations):
@@ -76,6 +78,15 @@ def why_not_fusable(graph: ir.Model, settings: Settings) -> str:
     if not any(kind(node) == ATTENTION for node in graph.graph):
         return "it has no transformer layers"
     return "" if settings.symmetric else "the kernels take symmetric weights"
+
+
+def _with_formats_of_tables(plan: Plan, weights: Sequence[Weight], settings: Settings) -> Plan:
+    """Fix each embedding table's format, so that a subgraph without the tied matmul can still read the file's bytes."""
+    return plan | {
+        weight.name: dataclasses.replace(choice, format=find_scheme(choice.scheme).format(weight, settings))
+        for weight in weights
+        if weight.has(Role.LOOKUP) and (choice := plan[weight.name]).scheme and choice.scheme != STATIC
+    }
 
 
 def _without_decoder(graph: ir.Model) -> ir.Model:
