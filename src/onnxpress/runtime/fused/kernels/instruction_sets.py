@@ -48,18 +48,19 @@ _PLAIN_AVX2 = InstructionSet(
         {out} = add {sums}, {out}.pairs""",
     nearest=_NEAREST_OF_8,
 )
+_AVX512_VNNI = InstructionSet(
+    "AVX512-VNNI",
+    (*_AVX512, "avx512vnni"),
+    lanes=16,
+    tile_rows=6,
+    tile_vectors=4,
+    dot_bytes="{out} = call <16 x i32> @llvm.x86.avx512.vpdpbusd.512({sums}, {a}, {b})",
+    dot_shorts="{out} = call <16 x i32> @llvm.x86.avx512.vpdpwssd.512({sums}, {a}, {b})",
+    nearest=_NEAREST_OF_16,
+)
 
 INSTRUCTION_SETS = (  # the fastest first
-    InstructionSet(
-        "AVX512-VNNI",
-        (*_AVX512, "avx512vnni"),
-        lanes=16,
-        tile_rows=6,
-        tile_vectors=4,
-        dot_bytes="{out} = call <16 x i32> @llvm.x86.avx512.vpdpbusd.512({sums}, {a}, {b})",
-        dot_shorts="{out} = call <16 x i32> @llvm.x86.avx512.vpdpwssd.512({sums}, {a}, {b})",
-        nearest=_NEAREST_OF_16,
-    ),
+    _AVX512_VNNI,
     InstructionSet(
         "AVX-VNNI",
         (*_AVX2, "avxvnni"),
@@ -71,18 +72,15 @@ INSTRUCTION_SETS = (  # the fastest first
         nearest=_NEAREST_OF_8,
     ),
     # These are AVX2's steps at twice the width. ONNX Runtime uses that width on Skylake servers, so we must too.
-    InstructionSet(
-        "AVX512",
-        _AVX512,
-        lanes=16,
-        tile_rows=6,
-        tile_vectors=4,
+    replace(
+        _AVX512_VNNI,
+        name="AVX512",
+        features=_AVX512,
         dot_bytes="""{out}.two = call <32 x i16> @llvm.x86.avx512.pmaddubs.w.512({a}, {b})
             {out}.four = call <16 x i32> @llvm.x86.avx512.pmaddw.d.512(<32 x i16> {out}.two, <32 x i16> splat (i16 1))
             {out} = add {sums}, {out}.four""",
         dot_shorts="""{out}.pairs = call <16 x i32> @llvm.x86.avx512.pmaddw.d.512({a}, {b})
             {out} = add {sums}, {out}.pairs""",
-        nearest=_NEAREST_OF_16,
     ),
     # Zen 1 and 2 have one integer multiplier, so there it pays to widen the sums with adders instead.
     replace(
