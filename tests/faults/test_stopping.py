@@ -16,7 +16,7 @@ from tiny_models import command, snapshot
 
 import onnxpress
 from onnxpress.cli import commands
-from onnxpress.pipeline.loaded_models import files_in_each_engine
+from onnxpress.pipeline.loaded_models import EACH_ENGINE, files_as_loaded
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
 
@@ -53,7 +53,7 @@ def test_a_kill_at_any_step_of_the_move_leaves_one_whole_bundle(bundles, tmp_pat
         if not status(start(own_process.publish_killed_at_step, bundles[1], output, step)):
             break
         read = shutil.copytree(output, tmp_path / f"read{step}")
-        files_in_each_engine(str(read), ())
+        files_as_loaded(str(read), (), EACH_ENGINE)
         outcomes.add(whole.index({name: data for name, data in snapshot(read).items() if str(name)[0] != "."}))
         own_process.publish(bundles[0], output)
         assert (snapshot(output), hidden(output)) == (snapshot(bundles[0]), [])

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from onnxpress.arguments import Names, Numbers, PathLike, as_numbers, as_providers
 from onnxpress.errors import OnnxpressError, check_range
 from onnxpress.export.source import SourceOptions
-from onnxpress.pipeline.benchmarking import Workload, benchmark
+from onnxpress.pipeline.bench_worker import Workload
+from onnxpress.pipeline.benchmarking import benchmark
 from onnxpress.pipeline.loaded_models import files_as_loaded, first_bundle, like_bundle
 from onnxpress.pipeline.module_arguments import DynamicAxes, Init, as_module, as_named, refuse_idle_options
 from onnxpress.progress import Progress, silent
@@ -44,11 +45,12 @@ def bench(
     gets a prompt of each length, and generates `new_tokens`. A bundle's files run in `engine`, as in `load`, and a
     file that is named by itself runs in ONNX Runtime.
     """
-    names = [file for model in as_named(models) for file in files_as_loaded(model, as_providers(provider), engine)]
+    providers = as_providers(provider)
+    names = [file for model in as_named(models) for file in files_as_loaded(model, providers, [engine])]
     check_range(new_tokens, "--new-tokens", 2, 65536)
     check_range(seconds, "--seconds", 0, 3600)
     sizes, lengths = as_numbers(batch_sizes, "--batch-sizes", 4096), as_numbers(lengths, "--lengths", 65536)
-    workload = Workload(sizes, lengths, ragged, new_tokens, seconds, as_providers(provider))
+    workload = Workload(sizes, lengths, ragged, new_tokens, seconds, providers)
     counts = as_numbers(threads, "--threads", 1024)
     if not names:
         raise OnnxpressError("There is no model to time. Name a bundle, an .onnx file or a checkpoint.")

@@ -19,8 +19,9 @@ from onnxpress.evaluation.retrieval import Searcher, why_no_search
 from onnxpress.evaluation.sampling import choose_samples, count_truncated, with_continuations
 from onnxpress.export.source import SourceOptions
 from onnxpress.pipeline.loaded_models import (
+    EACH_ENGINE,
     LoadedModel,
-    files_in_each_engine,
+    files_as_loaded,
     first_bundle,
     for_task_of,
     like_bundle,
@@ -151,16 +152,15 @@ def _leeway(model: LoadedModel) -> float:
 
 def compare_two(options: SourceOptions, candidate: str, terms: Terms, progress: Progress) -> VerifyResult:
     bundle = first_bundle([candidate, options.model])
-    return compare(
-        for_task_of(options, bundle), files_in_each_engine(candidate, terms.providers), bundle, terms, progress
-    )
+    files = files_as_loaded(candidate, terms.providers, EACH_ENGINE)
+    return compare(for_task_of(options, bundle), files, bundle, terms, progress)
 
 
 def compare_with_own_reference(
     options: SourceOptions, bundle: Bundle, terms: Terms, progress: Progress
 ) -> VerifyResult:
     reference = _own_reference(options, bundle)
-    files = [file for file in files_in_each_engine(options.model, terms.providers) if file != reference.model]
+    files = [file for file in files_as_loaded(options.model, terms.providers, EACH_ENGINE) if file != reference.model]
     return compare(reference, files, bundle, terms, progress, bool(bundle.manifest.result.get("departures")))
 
 

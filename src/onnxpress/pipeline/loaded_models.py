@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ from onnxpress.runtime.publishing import is_publishing
 from onnxpress.runtime.tensors import Engine, Runner
 
 _PROMPT_INPUTS = ("input_ids", "input_features", "attention_mask")
+EACH_ENGINE = (ONNX_RUNTIME, None)  # None stands for the engine that `load` would choose
 
 
 @dataclass(frozen=True)
@@ -63,24 +65,19 @@ def _is_checkpoint(name: str) -> bool:
     return not (name.lower().endswith((".onnx", SUFFIX)) or names_module(name) or _is_bundle(Path(name)))
 
 
-def files_as_loaded(name: str, providers: tuple[str, ...], engine: str | None) -> list[str]:
-    """Return a path for each precision of the bundle `name`, or `[name]` if that is not a bundle.
+def files_as_loaded(name: str, providers: tuple[str, ...], engines: Iterable[str | None]) -> list[str]:
+    """Return a path for each precision of the bundle `name` in each of `engines`, or `[name]` if it is not a bundle.
 
     The path is the ONNX file's, or that of its program file if the fused engine is to run it.
     """
     if not _is_bundle(Path(name)):
         return [name]
     bundle, names = open_bundle(Path(name)), []
-    for precision in bundle.manifest.models:
+    for engine, precision in itertools.product(engines, bundle.manifest.models):
         path, is_fused = bundle.model_path(precision), choose_engine(bundle, precision, providers, engine).name == FUSED
         bundle.refuse_damaged(bundle.fused_files(precision) if is_fused else ())
         names.append(str(path.with_suffix(SUFFIX) if is_fused else path))
-    return names
-
-
-def files_in_each_engine(name: str, providers: tuple[str, ...]) -> list[str]:
-    """Return each of a bundle's files for ONNX Runtime, and again for the fused engine where `load` would use it."""
-    return list(dict.fromkeys(file for own in (ONNX_RUNTIME, None) for file in files_as_loaded(name, providers, own)))
+    return list(dict.fromkeys(names))
 
 
 def like_bundle(request: SourceOptions, bundle: Bundle | None) -> SourceOptions:
