@@ -21,10 +21,12 @@ class Precision:
 
 FP32 = Precision("fp32", "model.onnx", 1)
 INT8 = Precision("int8", "model_quantized.onnx", 1 / 4, "int8")
+# The default when the model is never run, so that int8's rounding or an overflow of fp16 would go unnoticed.
+SAFE_UNCHECKED = Precision("int8-weights", "model_w8.onnx", 9 / 32, "int8-weights")
 PRECISIONS = (
     FP32,
     INT8,
-    Precision("int8-weights", "model_w8.onnx", 9 / 32, "int8-weights"),
+    SAFE_UNCHECKED,
     Precision("int4", "model_q4.onnx", 5 / 32, "int4", leeway=4),
     Precision("int4-fp16", "model_q4f16.onnx", 9 / 64, "int4", half=True, leeway=4),
     Precision("fp16", "model_fp16.onnx", 1 / 2, half=True),

@@ -23,11 +23,6 @@ class Target:
         """The default precision when the build can run the model, to calibrate and check it."""
         return "fp16" if self.on_gpu else "int8"
 
-    @property
-    def unchecked_precision(self) -> str:
-        """The default precision when the model is never run, so int8 rounding or fp16 overflow would go unnoticed."""
-        return "int8-weights"
-
     def for_precision(self, precision: Precision) -> Target:
         """Return the target to build this precision for. On the web, fp16 and int4 go to WebGPU, the rest to WASM."""
         return _WEBGPU if self is WEB and (precision.half or precision.scheme == "int4") else self

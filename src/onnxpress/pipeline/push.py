@@ -119,10 +119,7 @@ def _compare(remote: HubRepo, snapshot: Snapshot, hashes: Mapping[str, str]) -> 
     An earlier build's model must go: loaders would pair it with the new build's config and tokenizer.
     """
     earlier = _earlier_push(remote, snapshot) if MANIFEST in snapshot.files else {}
-    if earlier is None:
-        earlier, overwritten = {}, [MANIFEST]
-    else:
-        overwritten = []
+    overwritten, earlier = [MANIFEST] if earlier is None else [], earlier or {}
     there = {name: remote.file_hash(snapshot, name) for name in snapshot.files if name in hashes or name in earlier}
     removed = [name for name, digest in there.items() if name not in hashes and digest == earlier[name]]
     overwritten += [name for name in hashes if name in there and there[name] not in (hashes[name], earlier.get(name))]

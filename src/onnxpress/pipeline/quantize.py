@@ -13,7 +13,7 @@ from onnxpress.graph.edit import opset
 from onnxpress.graph.normalize import finish, normalize
 from onnxpress.graph.reading import read_model
 from onnxpress.graph.writing import DEFAULT_THREADS, WRITER_KEY, check_destination, draft, write
-from onnxpress.precisions import FP32, PRECISIONS
+from onnxpress.precisions import FP32, PRECISIONS, SAFE_UNCHECKED
 from onnxpress.progress import Progress, silent
 from onnxpress.quantization.apply import apply_plan, check_settings, ready_for
 from onnxpress.quantization.half import to_half
@@ -49,18 +49,11 @@ def quantize(
     The precision is int8-weights unless given. The model is never run, so the result is not checked: the last of
     its notes gives the `verify` command for that.
     """
-    precision = find_target(target).unchecked_precision if precision is None else precision
+    precision = SAFE_UNCHECKED.name if precision is None else precision
     if precision not in tuple(_PRECISIONS):
         raise unknown_choice("precision", precision, _PRECISIONS)
-    names = Filter(as_patterns(include), as_patterns(exclude))
-    settings = Settings(
-        _PRECISIONS[precision],
-        find_target(target).for_precision(_PRECISIONS[precision]),
-        granularity,
-        block_size,
-        symmetric,
-        names,
-    )
+    chosen, names = _PRECISIONS[precision], Filter(as_patterns(include), as_patterns(exclude))
+    settings = Settings(chosen, find_target(target).for_precision(chosen), granularity, block_size, symmetric, names)
     check_settings(settings)
     check_threads(threads)
     memory = None if max_memory is None else as_bytes(max_memory, "--max-memory")

@@ -7,13 +7,7 @@ import dataclasses
 from onnxpress.arguments import ColumnNames, Names, PathLike, as_columns, as_model_name, as_path, as_providers
 from onnxpress.data.reading import Data
 from onnxpress.errors import OnnxpressError, check_range, needing_the_full_install
-from onnxpress.pipeline.module_arguments import (
-    DynamicAxes,
-    Init,
-    Module,
-    as_module,
-    refuse_idle_options,
-)
+from onnxpress.pipeline.module_arguments import DynamicAxes, Init, Module, as_module, refuse_idle_options
 from onnxpress.progress import Progress, silent
 from onnxpress.results import Check, VerifyResult
 from onnxpress.runtime.bundle import Bundle, open_bundle

@@ -98,15 +98,8 @@ def _sizes_tried(file: results.FileReport) -> Lines:
     rows = [["work", "speed", file.fidelity.measure, "out of domain", ""]]
     for tried in sorted(file.pruning.sizes, key=lambda tried: -tried.work):
         other = "" if tried.out_of_domain is None else f"{tried.out_of_domain:.3f}"
-        mark = (
-            "chosen"
-            if tried.work == file.pruning.work
-            else ""
-            if tried.meets_budget
-            else "too close to the budget"
-            if tried.agreement >= file.fidelity.budget
-            else "misses the budget"
-        )
+        why_not = "too close to the budget" if tried.agreement >= file.fidelity.budget else "misses the budget"
+        mark = "chosen" if tried.work == file.pruning.work else "" if tried.meets_budget else why_not
         rows.append([f"{tried.work:.0%}", f"{tried.speedup:.2f}x", f"{tried.agreement:.4f}", other, mark])
     yield from table(rows)
 

@@ -51,9 +51,9 @@ def build_result(job: Job, outcome: Outcome, output: Path) -> BuildResult:
 
 def _trimming_hint(job: Job, files: Sequence[FileReport]) -> str:
     processor = job.source.processor
-    sizes = {weight.shape: math.prod(weight.shape) for weight in files[0].weights}
-    table = sum(size for shape, size in sizes.items() if shape[:1] == (processor.config.get("vocab_size"),))
-    share = table / max(sum(math.prod(weight.shape) for weight in files[0].weights), 1)
+    shapes = [weight.shape for weight in files[0].weights]
+    table = sum(math.prod(shape) for shape in set(shapes) if shape[:1] == (processor.config.get("vocab_size"),))
+    share = table / max(sum(map(math.prod, shapes)), 1)
     if job.options.trim_vocabulary or share <= 0.5 or not can_trim(processor.task):
         return ""
     return f"The token table is {share:.0%} of the weights. If it has alphabets that you lack, see --trim-vocabulary."

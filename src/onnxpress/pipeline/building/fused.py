@@ -58,12 +58,9 @@ def with_fused(
 
 def unless_slower(artifact: Artifact) -> Artifact:
     """Drop the fused programs if they timed slower than ONNX Runtime, as many short ones between graphs can."""
-    stock, fused = artifact.report, artifact.report.fused
-    times = (
-        [(own.milliseconds, file.milliseconds) for own, file in zip(fused.speeds, stock.speeds, strict=True)]
-        if fused
-        else []
-    )
+    if (fused := artifact.report.fused) is None:
+        return artifact
+    times = [(a.milliseconds, b.milliseconds) for a, b in zip(fused.speeds, artifact.report.speeds, strict=True)]
     if not times or not all(own > _CLEARLY * file and file > _TELLING_MILLISECONDS for own, file in times):
         return artifact
     return _without_fused(artifact, "the kernels were slower, at {:.1f} ms against {:.1f}".format(*times[0]))

@@ -77,10 +77,8 @@ class _Builder:
         progress("Running the original", None)
         open_once = functools.cache(sandbox.open)
         split, self._processor, run = job.split, job.source.processor, original.open(open_once)
-        pruning, answered = (
-            split.pruning or PruningSplit((), (), ()),
-            functools.partial(Reference.of, run, self._processor),
-        )
+        pruning = split.pruning or PruningSplit((), (), ())
+        answered = functools.partial(Reference.of, run, self._processor)
         trials = source_trials(original.source, original.export, run)
         self._graph_trials = trials + self._trials_without_a_task(run)
         self.evaluator = job.evaluator(original, open_once, trials)

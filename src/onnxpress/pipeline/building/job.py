@@ -23,7 +23,7 @@ from onnxpress.export.source import Source
 from onnxpress.pipeline.building.options import BuildOptions
 from onnxpress.pipeline.building.samples import prepare_samples
 from onnxpress.pipeline.building.saved_plans import SavedPlans
-from onnxpress.precisions import Precision, find_precision
+from onnxpress.precisions import SAFE_UNCHECKED, Precision
 from onnxpress.progress import Progress
 from onnxpress.runtime.processors.processor import Task
 from onnxpress.runtime.sample import Kind
@@ -88,7 +88,7 @@ def _unchecked_default(options: BuildOptions, source: Source) -> list[Precision]
     usual = options.precisions[0]
     largest = source.size if isinstance(source.run, Path) else source.size * usual.share
     if options.precision is None and (options.no_verify or why_not_runnable(largest, usual.half, options.memory)):
-        return [find_precision(options.for_target.unchecked_precision)]
+        return [SAFE_UNCHECKED]
     return options.precisions
 
 

@@ -48,9 +48,8 @@ def read_plans(path: Path, model: str, options: BuildOptions) -> tuple[BuildOpti
 
 def as_saved(plan: SavedPlan) -> dict[str, object]:
     """Convert `plan` to its entry in the manifest, without the name of the user's data."""
-    return {name: value for name, value in vars(plan).items() if name != "is_this_version"} | {
-        "origin": public_origin(plan.origin)
-    }
+    fields = vars(plan) | {"origin": public_origin(plan.origin)}
+    return {name: value for name, value in fields.items() if name != "is_this_version"}
 
 
 def refuse_other_samples(plan: SavedPlan, origin: str, fingerprint: str) -> None:
