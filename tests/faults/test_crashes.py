@@ -1,5 +1,6 @@
 """ONNX Runtime can take its process down. A real SIGSEGV stands in for whichever of its faults does that next."""
 
+import os
 import signal
 import sys
 
@@ -8,7 +9,8 @@ import pytest
 from tiny_models import feeds, random_chain
 
 import onnxpress
-from onnxpress.runtime.workers import Worker
+from onnxpress.runtime.sandbox import CrashError, Sandbox
+from onnxpress.runtime.workers import Worker, WorkerDiedError, in_own_process
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send SIGSEGV")
 DATA = feeds(np.random.default_rng(0).standard_normal((16, 64)))
@@ -49,3 +51,43 @@ def test_a_crash_fails_verify_and_optimize(tmp_path, crash_at):
     for result in results:
         assert result.passed is False
         assert any("crashed (SIGSEGV)" in check.note for check in result.checks)
+
+
+class OnArrival:
+    """An argument that makes a worker call a function as it reads the request."""
+
+    def __init__(self, function, *arguments):
+        self._call = function, arguments
+
+    def __reduce__(self):
+        return self._call
+
+
+@pytest.mark.parametrize(
+    ("ending", "crash"),
+    [
+        (OnArrival(os._exit, 3), "exit status 3"),
+        (OnArrival(os._exit, 0), "exit status 0"),
+        (OnArrival(int, "not a number"), "exit status 1"),
+        (OnArrival(signal.raise_signal, signal.SIGTERM), "SIGTERM"),
+        pytest.param(
+            OnArrival(signal.raise_signal, 40),
+            "signal 40",
+            marks=pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has signals without a name"),
+        ),
+        (OnArrival(signal.raise_signal, 9), ""),
+        (OnArrival(bytearray, 2**62), ""),
+    ],
+)
+def test_a_workers_death_is_put_down_to_memory_only_if_it_was_killed_or_ran_out(ending, crash):
+    with in_own_process(dict) as worker, pytest.raises(WorkerDiedError) as death:
+        worker.ask("get", ending)
+    assert death.value.crash == crash
+
+
+def test_an_engine_that_exits_is_a_crash_and_its_file_runs_again(tmp_path):
+    with Sandbox() as sandbox:
+        run = sandbox.open(random_chain(tmp_path / "m.onnx"))
+        with pytest.raises(CrashError, match=r"crashed \(exit status 3\) as it ran m.onnx"):
+            run({"x": OnArrival(os._exit, 3)})
+        assert run(DATA[0])

@@ -21,6 +21,7 @@ from onnxpress.errors import OnnxpressError
 
 _DYING_SECONDS = 60  # a core dump of a large model takes a while
 _WINDOWS_FAULTS = 0xC0000000  # exit statuses from here up are exceptions, such as an access violation
+_OUT_OF_MEMORY = 112  # the exit status of a worker that got a MemoryError outside a call; no library is known to use it
 
 
 class WorkerDiedError(MemoryError):
@@ -56,10 +57,13 @@ class Worker:
 
 
 def _crash(status: int) -> str:
-    if status >= _WINDOWS_FAULTS:
-        return f"status {status:#x}"
-    name = signal.Signals(-status).name if status < 0 else ""
-    return "" if name == "SIGKILL" else name
+    """Name the fault behind an exit status, or return "" if the status suggests a lack of memory."""
+    if status == _OUT_OF_MEMORY:
+        return ""
+    if status >= 0:
+        return f"status {status:#x}" if status >= _WINDOWS_FAULTS else f"exit status {status}"
+    name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
+    return "" if name == "SIGKILL" else name  # the signal by which the system frees memory
 
 
 @contextlib.contextmanager
@@ -104,4 +108,7 @@ def _serve(module: str, name: str, parent: str) -> None:
 
 
 if __name__ == "__main__":
-    _serve(*sys.argv[1:])
+    try:
+        _serve(*sys.argv[1:])
+    except MemoryError:  # while it started, or read a request
+        os._exit(_OUT_OF_MEMORY)
