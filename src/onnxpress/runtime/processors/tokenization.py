@@ -91,7 +91,7 @@ class TextTokenizer:
         return len(self.tokenize("", "" if is_pair else None, prompt)) + 2
 
     def cut_to(self, max_length: int | None) -> TextTokenizer:
-        """Return the same tokenizer with a lower limit, or itself for None."""
+        """Return a copy with another limit, which shares the vocabulary. For None, return this tokenizer."""
         return self if max_length is None else self._cut(max_length)
 
     def _with_limit(self, max_length: int) -> TextTokenizer:

@@ -17,7 +17,6 @@ from onnxpress.runtime.answer import Answer, Metric
 from onnxpress.runtime.processors.model_files import ModelFiles
 from onnxpress.runtime.processors.processor import Batch, Task, Usage, by_length
 from onnxpress.runtime.processors.text import MAX_TOKENS, TextProcessor
-from onnxpress.runtime.processors.tokenization import TextTokenizer
 from onnxpress.runtime.sample import TEXTS, Sample
 from onnxpress.runtime.tasks.scoring import spearman
 from onnxpress.runtime.tensors import Array, Tensors
@@ -44,12 +43,7 @@ class MultiVectorProcessor(TextProcessor):
     def __init__(self, task: Task, files: ModelFiles) -> None:
         super().__init__(task, files)
         self._roles = {name == QUERY: TextRole(**role) for name, role in files.json(ROLES).items()}
-        self._tokenizers = {
-            is_query: TextTokenizer(
-                files.read("tokenizer.json"), dataclasses.replace(self.tokenizer.settings, max_length=role.max_length)
-            )
-            for is_query, role in self._roles.items()
-        }
+        self._tokenizers = {is_query: self.tokenizer.cut_to(role.max_length) for is_query, role in self._roles.items()}
         if self._roles[True].expand_to and not self._roles[True].attends:
             self.paddings, self.why_keep_padding = {}, "a query's expansion is read where its mask is 0"
 
