@@ -127,10 +127,10 @@ def _turn(message: Message) -> dict[str, str | None]:
     return {"role": role, "content": content, "name": message.name, "reasoning_content": message.reasoning_content}
 
 
-def _template_variables(request: ChatRequest, template: ChatTemplate | None) -> dict[str, Any] | None:
+def _template_variables(request: ChatRequest, template: ChatTemplate) -> dict[str, Any] | None:
     if request.reasoning_effort is None:
         return request.chat_template_kwargs
-    if template is None or "reasoning_effort" not in template.variable_names:
+    if "reasoning_effort" not in template.variable_names:
         raise OnnxpressError(
             "This model's chat template does not read `reasoning_effort`. Leave it out, or set the template's own "
             "switch in `chat_template_kwargs`."

@@ -10,7 +10,6 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from onnxpress.runtime.generation import ports as names
-from onnxpress.runtime.generation.ports import encoder_beside
 from onnxpress.runtime.tensors import Array, Engine, OpenFile, Runner, Tensors, TensorType
 
 # A position's logits are as long as the vocabulary, so only a text's last few are compared.
@@ -49,18 +48,18 @@ def compared_logits(logits: Array, feed: Tensors) -> Tensors:
 
 
 def open_decoder(path: Path, open_file: OpenFile) -> Decoder:
-    encoder = encoder_beside(path)
+    encoder = names.encoder_beside(path)
     return Decoder(open_file(path), open_file(encoder) if encoder else None)
 
 
 class Decoder:
     def __init__(self, run: Engine, encode: Runner | None) -> None:
-        self._run, self._inputs, self._encode = run, run.inputs, encode
+        self._run, self._encode = run, encode
         self._ids = "input_ids" if encode is None else names.DECODER_IDS
 
     def __call__(self, feed: Tensors) -> Tensors:
         """Return the last few positions' logits. The later half come from single steps, which exercises the cache."""
-        ids, has_cache = feed[self._ids], any(name.startswith(names.PAST) for name in self._inputs)
+        ids, has_cache = feed[self._ids], any(name.startswith(names.PAST) for name in self._run.inputs)
         stepped = min(COMPARED_POSITIONS // 2, ids.shape[1] - 1) if has_cache else 0
         start, state, logits = ids.shape[1] - stepped, self._first_state(feed), []
         for stop in range(start, ids.shape[1] + 1):
@@ -87,7 +86,7 @@ class Decoder:
                 state["attention_mask"] = np.pad(state["attention_mask"], ((0, 0), (0, 1)), constant_values=1)
 
     def _first_state(self, feed: Tensors) -> dict[str, Array]:
-        state = with_empty_cache(feed, self._inputs)
+        state = with_empty_cache(feed, self._run.inputs)
         if self._encode is not None:
             state[names.ENCODER_STATES] = self._encode(feed)[names.ENCODER_OUTPUT]
             state |= {names.ENCODER_MASK: feed["attention_mask"]} if "attention_mask" in feed else {}

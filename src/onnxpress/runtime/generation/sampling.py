@@ -21,9 +21,8 @@ class Sampling:
     min_p: float
 
     @classmethod
-    def of(cls, config: Mapping[str, Any]) -> Sampling | None:
-        """Read the sampling settings from a generation config, or return None for greedy decoding."""
-        given = {name: value for name, value in config.items() if value is not None}
+    def of(cls, given: Mapping[str, Any]) -> Sampling | None:
+        """Read the sampling settings from a generation config without nulls, or return None for greedy decoding."""
         if not given.get("do_sample") or given.get("temperature") == 0:
             return None
         return cls(
