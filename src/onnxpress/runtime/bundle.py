@@ -33,7 +33,8 @@ class Bundle:
 
     def model_path(self, precision: str | None = None, hashed: bool = True) -> Path:
         """Return the path of a precision's ONNX file, after checking its files' hashes unless `hashed` is False."""
-        model = self.manifest.models.get(precision or self.default_precision)
+        precision = precision or self.default_precision
+        model = self.manifest.models.get(precision)
         if model is None:
             raise OnnxpressError(
                 f"{self.folder} has no {precision} file, only {', '.join(self.manifest.models)}. Choose one of "
@@ -42,7 +43,7 @@ class Bundle:
         if not (self.folder / model.path).is_file():
             raise OnnxpressError(f"{self.folder / model.path} is missing. Copy or build the bundle again.")
         if hashed:
-            self.refuse_damaged(self.model_files(precision or self.default_precision))
+            self.refuse_damaged(self.model_files(precision))
         return self.folder / model.path
 
     def model_files(self, precision: str) -> list[str]:

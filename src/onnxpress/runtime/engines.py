@@ -10,7 +10,7 @@ from onnxpress.disk.cache import keep, recall
 from onnxpress.errors import OnnxpressError, unknown_choice
 from onnxpress.runtime.bundle import Bundle
 from onnxpress.runtime.fused.kernels.compiler import chosen_instructions, fingerprint, why_unavailable
-from onnxpress.runtime.providers import CPU_PROVIDER, find_provider
+from onnxpress.runtime.providers import is_cpu_only
 from onnxpress.runtime.tensors import Runner
 from onnxpress.runtime.verification import StoredAnswers
 
@@ -30,7 +30,7 @@ def choose_engine(bundle: Bundle, precision: str, providers: Sequence[str], aske
         return EngineChoice(ONNX_RUNTIME, "that engine was asked for")
     if reason := bundle.manifest.models[precision].why_not_fused:
         return without_kernels(reason, asked)
-    if set(map(find_provider, providers)) - {CPU_PROVIDER}:
+    if not is_cpu_only(providers):
         return without_kernels("the kernels run on the CPU, and another provider was asked for", asked)
     if reason := why_unavailable():
         return without_kernels(reason, asked)

@@ -25,7 +25,7 @@ from onnxpress.runtime.engines import FUSED, ONNX_RUNTIME, EngineChoice, choose_
 from onnxpress.runtime.manifest import MANIFEST
 from onnxpress.runtime.opening import open_file
 from onnxpress.runtime.processors.processor import Processor
-from onnxpress.runtime.providers import CPU_PROVIDER, find_provider
+from onnxpress.runtime.providers import is_cpu_only
 from onnxpress.runtime.references import is_reference
 from onnxpress.runtime.shape_limits import limited
 from onnxpress.runtime.tensors import Array, Engine, Runner
@@ -59,6 +59,7 @@ def open_model(
     wrap: Callable[[Engine], Engine] = lambda engine: engine,
 ) -> Opened:
     """Open one precision of a bundle in the chosen engine. `wrap` is applied to the engine of each ONNX file."""
+    providers = as_providers(provider)
 
     def read(opened: Bundle) -> Opened:
         name = precision or opened.default_precision
@@ -69,9 +70,9 @@ def open_model(
             )
         processor, entry = opened.processor(), opened.manifest.models.get(name)
         # A GPU would stand idle with one text at a time, and its kernels change with a batch's size in any case.
-        if entry and entry.depends_on_batch and set(map(find_provider, as_providers(provider))) <= {CPU_PROVIDER}:
+        if entry and entry.depends_on_batch and is_cpu_only(providers):
             processor = processor.without_padding()
-        path, providers = opened.model_path(name), as_providers(provider)
+        path = opened.model_path(name)
 
         def open_in(choice: EngineChoice) -> Opened:
             def open_one(path: Path) -> Engine:

@@ -64,6 +64,11 @@ def find_provider(name: str) -> str:
     raise OnnxpressError(f"This ONNX Runtime has no provider {name!r}, only {', '.join(available)}. {way_out}")
 
 
+def is_cpu_only(names: Sequence[str]) -> bool:
+    """Whether no provider but the CPU's is named. The names may be short or full."""
+    return set(map(find_provider, names)) <= {CPU_PROVIDER}
+
+
 def configure(options: ort.SessionOptions, providers: Sequence[str]) -> list[tuple[str, dict[str, str]]] | None:
     """Set `options` up for `providers`. Returns what to name to the session, which is nothing for a plug-in."""
     if set(providers) != {CPU_PROVIDER}:
