@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy.typing as npt
 from PIL.Image import Image
 
 from onnxpress.runtime.media.audio import Recording
+from onnxpress.runtime.tensors import Tensors
 
 OUR_ORIGINS = ("built-in", "made-up")  # of the samples that are not the user's
 
@@ -56,7 +56,7 @@ class Sample:
     text: str | None = None
     text_pair: str | None = None
     image: Path | Image | bytes | None = None  # a file is decoded only when its turn comes
-    feed: Mapping[str, npt.NDArray[Any]] | None = None  # with a batch axis
+    feed: Tensors | None = None  # with a batch axis
     audio: Path | Recording | bytes | None = None
     candidates: tuple[str, ...] | None = None  # labels to choose among, in place of the model's own
     template: str | None = None  # the template that turns a candidate into an NLI hypothesis

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 from onnxpress.errors import OnnxpressError, first_line
+from onnxpress.runtime.tensors import Array
 
 
-def read_arrays(path: Path) -> dict[str, npt.NDArray[Any]]:
+def read_arrays(path: Path) -> dict[str, Array]:
     try:
         with np.load(path.expanduser(), allow_pickle=False) as arrays:
             return dict(arrays)

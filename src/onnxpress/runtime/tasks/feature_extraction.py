@@ -8,11 +8,11 @@ import numpy as np
 
 from onnxpress.answer_kinds import VECTOR
 from onnxpress.call import Feature
-from onnxpress.runtime.answer import Answer, Metric
+from onnxpress.runtime.answer import Answer
 from onnxpress.runtime.processors.processor import Processor, Scorer, Task, Usage
 from onnxpress.runtime.processors.text import TextProcessor
 from onnxpress.runtime.sample import SIMILAR_TEXTS, Sample
-from onnxpress.runtime.tasks.scoring import A_COSINE, cosine, embed, spearman
+from onnxpress.runtime.tasks.scoring import COSINE, embed, spearman
 from onnxpress.runtime.tensors import Array, Tensors
 from onnxpress.runtime.vectors import unit
 
@@ -45,7 +45,7 @@ TASK = Task(
     read=_read,
     predict=embed,
     answer=VECTOR,
-    metric=Metric("cosine", cosine, 0.99, A_COSINE),
+    metric=COSINE,
     scorer=Scorer("Spearman", _both_texts, _similarities, lambda rows: spearman(rows[:, 0], rows[:, 1])),
     takes_any_graph=True,
     features=(Feature.LENGTHS, Feature.VECTORS),

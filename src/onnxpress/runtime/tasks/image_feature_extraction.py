@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from onnxpress.answer_kinds import VECTOR
 from onnxpress.call import Feature
-from onnxpress.runtime.answer import Metric
 from onnxpress.runtime.processors.image import ImageProcessor
 from onnxpress.runtime.processors.processor import Task, Usage
 from onnxpress.runtime.sample import IMAGES
-from onnxpress.runtime.tasks.scoring import A_COSINE, cosine, embed
+from onnxpress.runtime.tasks.scoring import COSINE, embed
 from onnxpress.runtime.tensors import Array, Tensors
 
 
@@ -28,7 +27,7 @@ TASK = Task(
     read=_read,
     predict=embed,
     answer=VECTOR,
-    metric=Metric("cosine", cosine, 0.99, A_COSINE),
+    metric=COSINE,
     takes_any_graph=True,
     features=(Feature.VECTORS,),
     usage=Usage('["photo.jpg"]', browser_arguments='["photo.jpg"]'),

@@ -8,14 +8,14 @@ import numpy as np
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.results import Label, Prediction
-from onnxpress.runtime.answer import Answer
+from onnxpress.runtime.answer import Answer, Metric
 from onnxpress.runtime.processors.processor import Processor, Scorer
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tensors import Array
 from onnxpress.runtime.vectors import unit
 
 TOP_LABELS = 20
-SAME_LABEL, A_COSINE = "the same label on {count} of {samples}", "a mean cosine of {value:.4f} on {samples}"
+SAME_LABEL = "the same label on {count} of {samples}"
 
 
 def softmax(logits: Array) -> Array:
@@ -117,4 +117,5 @@ def mean(rows: Array) -> float:
     return float(rows.mean())
 
 
+COSINE = Metric("cosine", cosine, 0.99, "a mean cosine of {value:.4f} on {samples}")
 ACCURACY = Scorer("accuracy", labelled, _hits, mean)

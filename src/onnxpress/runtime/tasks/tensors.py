@@ -14,13 +14,13 @@ from onnxpress.answer_kinds import OUTPUTS
 from onnxpress.call import BATCH_SIZE, Call
 from onnxpress.errors import OnnxpressError
 from onnxpress.results import Prediction
-from onnxpress.runtime.answer import Answer, Metric
+from onnxpress.runtime.answer import Answer
 from onnxpress.runtime.media.arrays import read_arrays
 from onnxpress.runtime.padding import at_real_tokens, read_paddings
 from onnxpress.runtime.processors.model_files import ModelFiles
 from onnxpress.runtime.processors.processor import Batch, Processor, Task, Usage
 from onnxpress.runtime.sample import ARRAYS, Sample
-from onnxpress.runtime.tasks.scoring import A_COSINE, cosine
+from onnxpress.runtime.tasks.scoring import COSINE, cosine
 from onnxpress.runtime.tensors import Array, Tensors
 
 
@@ -88,6 +88,6 @@ TASK = Task(
     read=lambda outputs: np.concatenate([array.ravel() for array in outputs.values()]),
     predict=_predict,
     answer=OUTPUTS,
-    metric=Metric("cosine", _worst_cosine, 0.99, A_COSINE),
+    metric=dataclasses.replace(COSINE, agreement=_worst_cosine),
     usage=Usage('["inputs.npz"]'),
 )
