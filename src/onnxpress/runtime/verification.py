@@ -45,7 +45,7 @@ class StoredAnswers:
         self.samples, self._expected = [sample for sample, _ in references], [values for _, values in references]
 
     def name(self, precision: str, is_fused: bool = False) -> str:
-        return f"{precision}{' (fused)' * is_fused} on {len(self.samples)} stored answers"
+        return f"{precision}{' (fused)' if is_fused else ''} on {len(self.samples)} stored answers"
 
     def runner(self, precision: str, open_file: OpenFile) -> Runner:
         """Open the model in one precision. `open_file` opens an ONNX file in the engine that is to be checked."""
@@ -74,7 +74,7 @@ def check_answers(
     """Check each precision against the stored answers in ONNX Runtime, and those in `fused` in the fused engine too."""
     stored, checks = StoredAnswers(bundle), []
     for precision, model in bundle.manifest.models.items():
-        for is_fused in (False, True)[: 1 + (precision in fused)]:
+        for is_fused in (False, True) if precision in fused else (False,):
             try:
                 with Sandbox() as sandbox:
                     open_file = functools.partial(sandbox.open, providers=providers, threads=threads, is_fused=is_fused)

@@ -63,8 +63,9 @@ def make_app(
     async def refuse(request: Request, error: Exception) -> Response:
         status, message = _explained(error)
         message = _with_field_names(message, request.scope["path"])
-        hint = f". This {task} model answers POST {', '.join(answering)}." * (status in (404, 405))
-        return refusal(request.scope["path"], status, message + hint)
+        if status in (404, 405):
+            message += f". This {task} model answers POST {', '.join(answering)}."
+        return refusal(request.scope["path"], status, message)
 
     for kind in (OnnxpressError, RefusalError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, refuse)

@@ -59,14 +59,15 @@ class Gate:
     async def _queued(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._requests >= self._limits.max_queue:
             raise RefusalError(429, f"The queue is full, with {self._requests:,} requests. Try again shortly.")
-        if (stated := dict(scope["headers"]).get(b"content-length", b"")).isdigit():
+        headers = dict(scope["headers"])
+        if (stated := headers.get(b"content-length", b"")).isdigit():
             self._refuse_size(int(stated))
         parts: list[bytes] = []
         self._requests += 1
         try:
             if await self._read(receive, parts):
                 parts[:] = [b"".join(parts)]
-                if not dict(scope["headers"]).get(b"content-type", b"").lower().startswith(b"multipart/"):
+                if not headers.get(b"content-type", b"").lower().startswith(b"multipart/"):
                     self._limits.refuse_many_items(parts[0])
                 await self._until_gone(scope, parts[0], receive, send)
         finally:

@@ -98,12 +98,7 @@ class Pool:
             is_short = not isinstance(items, list) or _characters(items) <= _SHORT_CHARACTERS
         size = _MOST_CHUNKS if kind is Kind.AUDIO else _MOST_INPUTS
         options: dict[str, Any] = (self.defaults.given() if with_defaults else {}) | call.given() | {"batch_size": size}
-        job = _Job(
-            items,
-            Call(**options),
-            keep,
-            is_short,
-        )
+        job = _Job(items, Call(**options), keep, is_short)
         with self._lock:
             self._waiting.append(job)
             self._start_worker(unless=1)
@@ -164,8 +159,9 @@ class Pool:
         except Exception as error:
             if len(batch) == 1:
                 first.end(error)
-            for job in batch if len(batch) > 1 else ():  # retry one by one, so that only the bad request fails
-                self._run_batch({job: batch[job]})
+            else:
+                for job, own in batch.items():  # retry one by one, so that only the bad request fails
+                    self._run_batch({job: own})
             return
         self._metrics.batches.observe(len(samples))
         for job, own in batch.items():

@@ -55,9 +55,10 @@ def routes(pool: Pool, name: str) -> APIRouter:
             ranked = [{"index": index, "score": scores[index], **quoted[index]} for index in order]
             return json_response(ranked, answered.headers)
         results: list[dict[str, object]] = [{"index": index, "relevance_score": scores[index]} for index in order]
-        for index, result in zip(order, results, strict=True) if quotes else ():
-            document = (request.documents or [])[index]
-            result["document"] = {"text": texts[index]} | (document if isinstance(document, dict) else {})
+        if quotes and request.documents:
+            for index, result in zip(order, results, strict=True):
+                document = request.documents[index]
+                result["document"] = {"text": texts[index]} | (document if isinstance(document, dict) else {})
         return json_response({"id": str(uuid.uuid4()), "results": results, "meta": {}}, answered.headers)
 
     for path in ("/rerank", "/v1/rerank", "/v2/rerank"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
@@ -70,6 +71,6 @@ def _subtitles(segments: Sequence[Segment], is_vtt: bool) -> str:
     cues = []
     for number, segment in enumerate(segments, 1):
         words = " ".join(segment.text.split())
-        words = words.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;") if is_vtt else words
+        words = html.escape(words, quote=False) if is_vtt else words
         cues.append(f"{number}\n{clock(segment.start)} --> {clock(segment.end)}\n{words}\n\n")
-    return "WEBVTT\n\n" * is_vtt + "".join(cues)
+    return ("WEBVTT\n\n" if is_vtt else "") + "".join(cues)

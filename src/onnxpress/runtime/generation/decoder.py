@@ -89,7 +89,8 @@ class Decoder:
         state = with_empty_cache(feed, self._run.inputs)
         if self._encode is not None:
             state[names.ENCODER_STATES] = self._encode(feed)[names.ENCODER_OUTPUT]
-            state |= {names.ENCODER_MASK: feed["attention_mask"]} if "attention_mask" in feed else {}
+            if "attention_mask" in feed:
+                state[names.ENCODER_MASK] = feed["attention_mask"]
         return state
 
     def _advance(self, state: dict[str, Array], new_ids: Array, kept: int) -> Array:

@@ -266,7 +266,7 @@ class EncoderDecoderProcessor(GeneratingProcessor):
         for words in ((1,), (11, 11), (20, 3, 8), (150, 40)):
             samples = [Sample(" ".join(str(number) for number in range(count))) for count in words]
             feed = next(self._for_encoder.batches(samples, len(samples))).feed
-            feeds["{} x {}{}".format(*feed["input_ids"].shape, ", padded" * (len(set(words)) > 1))] = feed
+            feeds["{} x {}{}".format(*feed["input_ids"].shape, ", padded" if len(set(words)) > 1 else "")] = feed
         return feeds
 
 

@@ -175,7 +175,9 @@ class TextTokenizer:
 
         def encoded(first: str, second: str) -> Encoding:
             turns = [("user", first)] if pair is None else [("query", first), ("document", second)]
-            return self.tokenize_chat([message(*turn) for turn in [("system", prompt)] * bool(prompt) + turns])
+            if prompt:
+                turns.insert(0, ("system", prompt))
+            return self.tokenize_chat([message(*turn) for turn in turns])
 
         tokens = encoded(text, pair or "")
         if not tokens.overflowing or self.settings.truncate_left:
