@@ -62,22 +62,22 @@ class Rules:
         ends, speech = _ids(config.get("eos_token_id")), tuple(filter(None, _speech_opening(config)))
         words = [word for word in map(_ids, config.get("bad_words_ids", ())) if len(word) > 1 or word[0] not in ends]
         return cls(
-            starts[0] if starts else None,
-            ends,
-            tuple(filter(None, (_ids(config.get("forced_bos_token_id")), *speech))),
-            len(speech),
-            _ids(config.get("forced_eos_token_id")),
-            _ids(config.get("suppress_tokens")),
-            _ids(config.get("begin_suppress_tokens")),
-            tuple(words),
-            config.get("repetition_penalty") or 1.0,
-            config.get("no_repeat_ngram_size", 0),
-            0 if config.get("min_new_tokens") else config.get("min_length", 0),
-            config.get("min_new_tokens", 0),
-            config.get("max_length"),
-            config.get("max_new_tokens"),
-            Sampling.of(config),
-            Beams.of(config),
+            start=starts[0] if starts else None,
+            ends=ends,
+            opening=tuple(filter(None, (_ids(config.get("forced_bos_token_id")), *speech))),
+            prompt_steps=len(speech),
+            closing=_ids(config.get("forced_eos_token_id")),
+            suppressed=_ids(config.get("suppress_tokens")),
+            suppressed_first=_ids(config.get("begin_suppress_tokens")),
+            bad_words=tuple(words),
+            repetition_penalty=config.get("repetition_penalty") or 1.0,
+            no_repeat_ngram_size=config.get("no_repeat_ngram_size", 0),
+            min_length=0 if config.get("min_new_tokens") else config.get("min_length", 0),
+            min_new_tokens=config.get("min_new_tokens", 0),
+            max_length=config.get("max_length"),
+            max_new_tokens=config.get("max_new_tokens"),
+            sampling=Sampling.of(config),
+            beams=Beams.of(config),
         )
 
     def most_steps(self, prompt_length: int) -> int | None:
