@@ -97,7 +97,7 @@ def open_bundle(folder: Path) -> Bundle:
 
 
 def open_processor(folder: Path) -> Processor:
-    """Open the processor of a bundle, which may be one that an exporter has only begun."""
+    """Open a bundle's processor. The bundle may be unfinished, with its config files but no model yet."""
     return open_bundle(folder).processor()
 
 

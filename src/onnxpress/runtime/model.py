@@ -69,7 +69,7 @@ def open_model(
                 f'higher precision, or name one to use it anyway: --precision {name} (precision="{name}" in Python).'
             )
         processor, entry = opened.processor(), opened.manifest.models.get(name)
-        # A GPU would stand idle with one text at a time, and its kernels change with a batch's size in any case.
+        # Only the CPU gets one text at a time: a GPU would stand idle, and its answers vary with the batch anyway.
         if entry and entry.depends_on_batch and is_cpu_only(providers):
             processor = processor.without_padding()
         path = opened.model_path(name)
@@ -131,7 +131,7 @@ class Model:
         items, parts = iter(processor.items(inputs, call)), []
         while some := list(itertools.islice(items, _EMBEDDED_AT_ONCE)):
             samples = [processor.sample(item, call) for item in some]
-            if count := sum(map(processor.has_other_alphabet, samples)):  # an array has no place for a mark
+            if count := sum(map(processor.has_other_alphabet, samples)):  # an array cannot flag them
                 logging.getLogger("onnxpress").warning(_OTHER_ALPHABETS, count)
             answers = processor.shaped_answers(self._opened.run, samples, call)
             parts.append(np.stack([answer.values for answer in answers]))

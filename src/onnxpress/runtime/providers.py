@@ -70,7 +70,7 @@ def is_cpu_only(names: Sequence[str]) -> bool:
 
 
 def configure(options: ort.SessionOptions, providers: Sequence[str]) -> list[tuple[str, dict[str, str]]] | None:
-    """Set `options` up for `providers`. Returns what to name to the session, which is nothing for a plug-in."""
+    """Set `options` up for `providers`, and return InferenceSession's `providers` argument: None for a plug-in."""
     if set(providers) != {CPU_PROVIDER}:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     device = _webgpu_device() if WEBGPU_PROVIDER in providers else None

@@ -129,7 +129,8 @@ def _for_child(
         session = _open(file[0], providers, threads, lasting=True)
         if file_version(file[0]) == file[1]:
             return session
-    # Another file would not match the tokenizer and labels in memory. Calls do the missing threads' work themselves.
+    # A changed file would not match the tokenizer and labels in memory. The inherited session has lost its thread
+    # pool, so the calling thread does all of the work.
     logging.getLogger("onnxpress").warning(
         "The model's file has changed or gone since it was loaded, so this forked process runs its parent's copy, on "
         "one thread. Load the model again to run the file that is there now."

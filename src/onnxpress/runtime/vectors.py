@@ -21,7 +21,7 @@ def is_unit(vector: Array) -> bool:
 
 
 def shaped(vector: Array, call: Call) -> Array:
-    """Apply the call's `dimensions` and `normalize`. Without the second, a unit vector stays one when it is cut."""
+    """Apply the call's `dimensions` and `normalize`. By default, a unit vector is normalized again after the cut."""
     if (call.dimensions or 0) > len(vector):
         raise OnnxpressError(f"--dimensions may be at most {len(vector):,}, the size of this model's vectors.")
     normalizes = is_unit(vector) if call.normalize is None else call.normalize

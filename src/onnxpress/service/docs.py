@@ -17,10 +17,7 @@ from onnxpress.service.examples import PROTOCOL_EXAMPLES, predict_example
 
 
 def add_docs(app: FastAPI, model: Opened) -> None:
-    page, describe = (
-        importlib.resources.files(__package__).joinpath("docs.html").read_text(encoding="utf-8"),
-        app.openapi,
-    )
+    page = importlib.resources.files(__package__).joinpath("docs.html").read_text(encoding="utf-8")
     hashes = {
         tag: hashlib.sha256(text.encode()).digest()
         for tag, text in re.findall(r"<(script|style)[^>]*>(.*?)</\1>", page, re.DOTALL)
@@ -31,6 +28,8 @@ def add_docs(app: FastAPI, model: Opened) -> None:
     @app.get("/docs", include_in_schema=False)
     async def docs() -> HTMLResponse:
         return HTMLResponse(page, headers=headers)
+
+    describe = app.openapi
 
     @functools.cache
     def with_examples() -> dict[str, Any]:

@@ -107,6 +107,6 @@ async def _listed(pool: Pool, request: SparseRequest, call: Call, part: Callable
 
 
 async def _normalizes_by_itself(pool: Pool) -> bool:
-    """text-embeddings-inference skips a model's own Normalize module if asked to. Here it is part of the graph."""
+    """Whether the graph normalizes its vectors. Unlike text-embeddings-inference, we cannot skip that step."""
     probe = await pool.answer(["a"], Call(normalize=False), lambda item: np.array(item.vector), with_defaults=False)
     return is_unit(probe.parts[0])

@@ -41,7 +41,7 @@ class Answered(Generic[Part]):
 
     @property
     def headers(self) -> dict[str, str]:
-        """Count the marked inputs, for protocols whose answers have no field for a mark."""
+        """HTTP headers that count the flagged inputs, for protocols whose responses have no field for the flags."""
         counts = {"X-Truncated-Inputs": self.truncated, "X-Other-Alphabet-Inputs": self.other_alphabet}
         return {name: str(count) for name, count in counts.items() if count}
 

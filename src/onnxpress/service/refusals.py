@@ -18,9 +18,8 @@ class RefusalError(Exception):
 
 def refusal(path: str, status: int, message: str) -> Response:
     content: dict[str, object]
-    if path.endswith(
-        ("/rerank", "/embed", "/embed_sparse")
-    ):  # Cohere's clients read the first key, and text-embeddings-inference's the others
+    if path.endswith(("/rerank", "/embed", "/embed_sparse")):
+        # Cohere's clients read "message", and text-embeddings-inference's read "error" and "error_type".
         content = {"message": message, "error": message, "error_type": "Overloaded" if status == 429 else "Validation"}
     else:
         kind = _OPENAI_TYPES.get(status, "invalid_request_error")

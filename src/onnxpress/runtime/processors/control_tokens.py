@@ -22,7 +22,7 @@ class ControlTokenGuard:
     def __init__(self, tokens: Sequence[str], tokenizer_json: str, encoder: TruncatingTokenizer) -> None:
         any_token = "|".join(map(re.escape, sorted(tokens, key=len, reverse=True)))
         self._token = re.compile(any_token)
-        # A template's string methods may part a mark from its token. A lone mark still splits the text.
+        # A template's string methods may separate a mark from its token. The text is split at a lone mark too.
         self._marked = re.compile(f"{_OPEN}({any_token}){_CLOSE}|[{_OPEN}{_CLOSE}]")
         self._json, self._encoder = tokenizer_json, encoder
 

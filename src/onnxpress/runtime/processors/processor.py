@@ -58,10 +58,9 @@ class Task:
     processor: type[Processor]
     columns: Columns
     outputs: tuple[str, ...] = ("logits",)
-    token_outputs: tuple[str, ...] = ()  # those with a value for each token
-    read: Callable[[Tensors], Array] = itemgetter(
-        "logits"
-    )  # one sample's answer, from its outputs without their padding
+    token_outputs: tuple[str, ...] = ()  # the outputs that have a value for each token
+    # Computes one sample's answer from its outputs, whose padding has been removed.
+    read: Callable[[Tensors], Array] = itemgetter("logits")
     predict: Callable[[Answer, Processor], Prediction]
     answer: AnswerKind  # the field of a prediction that holds the task's answer
     metric: Metric
@@ -70,7 +69,7 @@ class Task:
     pruned_metric: Callable[[Processor], Metric] | None = None
     scorer: Scorer | None = None
     usage: Usage
-    features: tuple[Feature, ...] = ()  # those that it has beyond its processor's
+    features: tuple[Feature, ...] = ()  # in addition to the features of its processor class
     # The postprocessing settings that `predict` derives from the bundle, as plain data for the demo page.
     decisions: Callable[[Any], Mapping[str, object]] = lambda processor: {}
     has_labels: bool = False  # config.json names its classes, and --labels renames them
@@ -199,7 +198,7 @@ class Processor(abc.ABC):
         was_cut = self.is_truncated(answer.sample) if answer.tokens is None else answer.tokens.overflowing
         return dataclasses.replace(prediction, truncated=True) if was_cut else prediction
 
-    # What each kind of input provides:
+    # The methods that a subclass implements for its kind of input:
 
     @abc.abstractmethod
     def sample(self, item: object, call: Call) -> Sample:
@@ -231,14 +230,14 @@ class Processor(abc.ABC):
         """Return the number of input tokens in a sample, or 0 if the input is not text."""
         return 0
 
-    # What the builder asks, to make its samples and trials suit the task:
+    # The methods that the builder calls, to adapt its samples and test inputs to the task:
 
     def suited(self, sample: Sample) -> Sample:
         """Adapt a generic sample so that it tests this task, for example by masking a word."""
         return sample
 
     def for_calibration(self, sample: Sample, number: int) -> Sample:
-        """Vary the `number`th calibration sample in whatever all samples would otherwise share, such as candidates."""
+        """Vary a setting that all calibration samples would share, such as the candidates, by the sample's `number`."""
         return sample
 
     def trial_feeds(self) -> Mapping[str, Tensors]:

@@ -45,7 +45,7 @@ class PairPrompt:
             )
             room -= max(len(whole) - self._max_length, 1)
         marked = Encoding.merge([whole, whole])
-        marked.truncate(len(whole))  # what overflows is how a caller sees that the text was cut
+        marked.truncate(len(whole))  # this fills `overflowing`, by which callers see that the text was cut
         return marked
 
     def _filled(self, query: str, document: str) -> Encoding:

@@ -16,7 +16,7 @@ from onnxpress.errors import OnnxpressError
 CONTEXT = 1024  # how far a normalizer, an added token or a merge is taken to reach
 LONGEST_WORD = 100_000  # a word is read to its end up to here; some tokenizers take a whole text for one word
 WINDOW = 16_384  # a long text's tokens are counted in slices of this size
-MOST_READ = 1_000_000  # to fill a model of up to 100,000 tokens; tokenizing takes up to 200 bytes for each
+MOST_READ = 1_000_000  # enough for a model of 100,000 tokens; tokenizing takes up to 200 bytes a character
 MOST_CHARACTERS_A_TOKEN = 200
 
 
@@ -111,7 +111,7 @@ class TruncatingTokenizer:
                     f"{self.max_length:,} tokens, as spaces or one endless word would. Shorten it."
                 )
             size = min(2 * size, most)
-        # Each cut replaces the overflow of the one before, so a single token is left of it.
+        # Each truncation replaces `overflowing`, so truncating twice leaves only one token in it.
         tokens.truncate(count + 1, direction=self.direction)
         tokens.truncate(count, direction=self.direction)
         return tokens

@@ -84,7 +84,10 @@ def _max_sim(query: Answer, documents: Sequence[Answer]) -> Array:
 
 
 def _rank_correlation(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
-    """Return the mean Spearman correlation of two models' MaxSim scores. A role short of samples uses them all."""
+    """Return the mean Spearman correlation of two models' MaxSim scores.
+
+    If there are no queries, or fewer than three documents, every sample takes that role.
+    """
     usable = [index for index, answer in enumerate(expected) if len(answer.values)]
     queries = [index for index in usable if expected[index].sample.is_query] or usable
     documents = [index for index in usable if not expected[index].sample.is_query]

@@ -101,6 +101,7 @@ def entailment_class(classes: Sequence[str]) -> int | None:
 
 
 def _chooses(sample: Sample) -> bool:
+    """Whether the sample is one text to classify among candidates, and not a premise with its own hypothesis."""
     return sample.text_pair is None
 
 

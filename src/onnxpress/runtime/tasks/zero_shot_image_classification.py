@@ -77,7 +77,7 @@ def _predict(answer: Answer, processor: Processor) -> Prediction:
 
 
 def _as_choices(answers: Sequence[Answer]) -> list[Answer]:
-    """Treat the answers as single-label. Under per-label sigmoids nearly all say no, and only the best matters."""
+    """Treat the answers as single-label. With a sigmoid for each label, nearly every score is below one half."""
     return [dataclasses.replace(answer, independent=False) for answer in answers]
 
 
