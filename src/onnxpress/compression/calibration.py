@@ -21,11 +21,10 @@ from onnxpress.graph.layers import Linear, linear_at
 from onnxpress.progress import Progress
 from onnxpress.quantization.activations import usual_activations
 from onnxpress.quantization.blocks import BlockFormat
-from onnxpress.quantization.plan import Activations, Choice, Plan, plain_plan
+from onnxpress.quantization.plan import Activations, Choice, Format, Plan, plain_plan
 from onnxpress.quantization.schemes import find_scheme
 from onnxpress.quantization.settings import Settings
 from onnxpress.quantization.sites import Role, find_weights
-from onnxpress.quantization.store import Format
 from onnxpress.rewrites.scales import foldable
 from onnxpress.runtime.tensors import Array, Tensors
 

@@ -10,7 +10,7 @@ from onnxpress.compression.statistics import Statistics
 from onnxpress.quantization.blocks import BlockFormat
 from onnxpress.quantization.channels import PAIR_LIMIT, ChannelFormat
 from onnxpress.quantization.grid import Grid, Rounded, require_finite
-from onnxpress.quantization.store import Format
+from onnxpress.quantization.plan import Format
 from onnxpress.runtime.tensors import Array
 
 _ROWS_AT_A_TIME = 64

@@ -20,6 +20,8 @@ from onnxpress.runtime.tensors import Array
 # Quantizing a classifier's few columns or a token type table saves almost nothing, and affects every output.
 _NARROW, _NARROW_MAX_VALUES = 32, 1 << 16
 
+Format = ChannelFormat | BlockFormat
+
 
 @dataclass(frozen=True)
 class Activations:
@@ -47,7 +49,7 @@ class Choice:
     rounded: Rounded | None = None
     bias_shift: Array | None = None  # bias correction: cancels the mean rounding error
     ranges: Mapping[str, Range] = field(default_factory=dict)  # activation ranges for static int8, by value name
-    format: ChannelFormat | BlockFormat | None = None  # by default, the scheme picks it from the weight's readers
+    format: Format | None = None  # by default, the scheme picks it from the weight's readers
 
 
 Plan = dict[str, Choice]  # by the weight's name

@@ -13,11 +13,9 @@ from onnxpress.quantization.balancing import input_factors
 from onnxpress.quantization.blocks import BlockFormat
 from onnxpress.quantization.channels import ChannelFormat
 from onnxpress.quantization.grid import Encoded
-from onnxpress.quantization.plan import Choice
+from onnxpress.quantization.plan import Choice, Format
 from onnxpress.quantization.sites import Weight
 from onnxpress.runtime.tensors import Array
-
-Format = ChannelFormat | BlockFormat
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@ import onnx_ir as ir
 
 from onnxpress.graph.edit import Builder
 from onnxpress.quantization.activations import ActivationCoder
+from onnxpress.quantization.plan import Format
 from onnxpress.quantization.settings import Settings
 from onnxpress.quantization.sites import Site, Weight
-from onnxpress.quantization.store import Format, Store
+from onnxpress.quantization.store import Store
 from onnxpress.targets import Target
 
 

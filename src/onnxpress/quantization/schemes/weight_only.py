@@ -12,11 +12,10 @@ from onnxpress.quantization.blocks import BlockFormat
 from onnxpress.quantization.channels import ChannelFormat
 from onnxpress.quantization.decoding import as_type, decode_rows, dequantize
 from onnxpress.quantization.grid import Encoded
-from onnxpress.quantization.plan import in_blocks
+from onnxpress.quantization.plan import Format, in_blocks
 from onnxpress.quantization.schemes.scheme import Multiplication, Scheme
 from onnxpress.quantization.settings import DEFAULT_BLOCK_SIZE, Settings
 from onnxpress.quantization.sites import Role, Weight
-from onnxpress.quantization.store import Format
 
 BLOCKED_DEQUANTIZE_OPSET = 21
 _FLOAT_ACTIVATIONS, _INT8_ACTIVATIONS = 0, 4  # MatMulNBits' accuracy levels
