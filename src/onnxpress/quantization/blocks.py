@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.graph.tensors import BAND_VALUES, Chunked, Computation, Computed, InMemory, spans
+from onnxpress.graph.tensors import BAND_VALUES, Chunked, Computation, Computed, InMemory, Reinterpreted, spans
 from onnxpress.quantization.grid import SMALLEST_SCALE, Encoded, Grid, Rounded, floats, require_finite
 from onnxpress.runtime.tensors import Array
 
@@ -24,8 +24,7 @@ class BlockFormat:
     size: int
     symmetric: bool = True  # the zero point is the middle of the range, and is not stored
     scale_dtype: ir.DataType = ir.DataType.FLOAT
-    blocks_multiple: int = 1  # pad each channel to a multiple of this many blocks
-    signed: bool = False  # symmetric values are in two's complement, not offset by the midpoint
+    for_dequantize: bool = False  # stored as DequantizeLinear reads it: a matrix of ONNX's own 4-bit or 8-bit types
 
     @property
     def middle(self) -> int:
@@ -36,7 +35,9 @@ class BlockFormat:
         return (1 << self.bits) - 1
 
     def block_count(self, width: int) -> int:
-        return -(-width // (self.size * self.blocks_multiple)) * self.blocks_multiple
+        # ONNX packs four-bit zero points without a break between rows, so each row needs an even number of them.
+        multiple = 2 if self.for_dequantize and self.bits == 4 and not self.symmetric else 1
+        return -(-width // (self.size * multiple)) * multiple
 
     def round(self, values: Array, name: str) -> Rounded:
         """Quantize `values`, which have one channel per row. The integers are padded to whole blocks."""
@@ -56,7 +57,7 @@ class BlockFormat:
         scale, zero = rounded.grid.scale, rounded.grid.zero
         offset = self.middle if zero is None else zero.astype(np.int16)[..., None]
         codes = (rounded.steps.reshape(*scale.shape, self.size) + offset).astype(np.uint8)
-        if self.signed:
+        if self.for_dequantize and self.symmetric:  # its default zero point is 0, so the values must be signed
             codes ^= self.middle
         stored = [self._squeeze(codes), scale.astype(self.scale_dtype.numpy())]
         return stored if zero is None else [*stored, self._squeeze(zero.astype(np.uint8))]
@@ -72,15 +73,22 @@ class BlockFormat:
 
         work, count = Computation(matrix, compute), self.block_count(matrix.width)
         zero_shape = (matrix.height, -(-count * self.bits // 8))
-        return Encoded(
+        return self._encoded(
             Computed(work, 0, ir.DataType.UINT8, (matrix.height, count, self.size * self.bits // 8)),
             Computed(work, 1, self.scale_dtype, (matrix.height, count)),
             None if self.symmetric else Computed(work, 2, ir.DataType.UINT8, zero_shape),
         )
 
     def adopt(self, rounded: Rounded) -> Encoded:
-        codes, scale, *zero = map(InMemory, self.pack(rounded))
-        return Encoded(codes, scale, zero[0] if zero else None)
+        return self._encoded(*map(InMemory, self.pack(rounded)))
+
+    def _encoded(self, codes: Chunked, scale: Chunked, zero: Chunked | None = None) -> Encoded:
+        """Give the packed bytes the type and shape that their operator reads."""
+        if self.for_dequantize:
+            dtype = ir.DataType[f"{'' if self.symmetric else 'U'}INT{self.bits}"]
+            codes = Reinterpreted(codes, dtype, (scale.height, scale.width * self.size))
+            zero = None if zero is None else Reinterpreted(zero, dtype, scale.dims)
+        return Encoded(codes, scale, zero)
 
     def _squeeze(self, codes: Array) -> Array:
         """Pack four-bit values two to a byte, the first in the low bits."""

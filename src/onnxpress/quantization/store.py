@@ -47,7 +47,7 @@ class Store:
     def channels(self, channel_axis: int) -> int:
         return self.matrix.width if channel_axis else self.matrix.height
 
-    def encoded(self, channel_axis: int) -> Encoded:
+    def _encoded(self, channel_axis: int) -> Encoded:
         rounded, name, matrix = self.choice.rounded, self.weight.name, self.matrix
         if channel_axis in self.factors:
             matrix = Scaled(Converted(matrix, ir.DataType.FLOAT), 1 / self.factors[channel_axis], 1 - channel_axis)
@@ -61,7 +61,12 @@ class Store:
 
     def stored(self, channel_axis: int) -> Stored:
         if channel_axis not in self._stored:
-            self.keep(channel_axis, self.encoded(channel_axis))
+            name, encoded = self.weight.name, self._encoded(channel_axis)
+            self._stored[channel_axis] = Stored(
+                self._build.weight(f"{name}.codes", encoded.codes),
+                self._build.weight(f"{name}.scale", encoded.scale),
+                None if encoded.zero is None else self._build.weight(f"{name}.zero_point", encoded.zero),
+            )
         return self._stored[channel_axis]
 
     def times_factors(self, build: Builder, value: ir.Value, channel_axis: int, shape: Sequence[int] = ()) -> ir.Value:
@@ -76,14 +81,3 @@ class Store:
             self._stored_factors[channel_axis] = self._build.weight(name, self.factors[channel_axis])
         factors = self._stored_factors[channel_axis]
         return build.op("Mul", value, build.op("Reshape", factors, shape) if shape else factors)
-
-    def holds(self, channel_axis: int) -> bool:
-        return channel_axis in self._stored
-
-    def keep(self, channel_axis: int, encoded: Encoded) -> None:
-        name = self.weight.name
-        self._stored[channel_axis] = Stored(
-            self._build.weight(f"{name}.codes", encoded.codes),
-            self._build.weight(f"{name}.scale", encoded.scale),
-            None if encoded.zero is None else self._build.weight(f"{name}.zero_point", encoded.zero),
-        )

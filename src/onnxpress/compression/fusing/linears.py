@@ -55,7 +55,7 @@ class Layers:
         if choice.scheme not in _SCHEMES or not self._settings.symmetric:
             return None
         store = store_for(build, weight, choice, self._settings)
-        assert not isinstance(store.format, BlockFormat) or not store.format.signed
+        assert not isinstance(store.format, BlockFormat) or not store.format.for_dequantize
         codes, scales = map(self._written.describe, ((stored := store.stored(axis)).codes, stored.scale))
         shift = None if choice.bias_shift is None else np.asarray(choice.bias_shift, np.float32)
         return Layer(Linear(0, codes, scales, not axis, choice.scheme == INT8.name), store.factors.get(axis), shift)

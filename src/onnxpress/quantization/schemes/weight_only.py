@@ -7,11 +7,9 @@ import functools
 import onnx_ir as ir
 
 from onnxpress.graph.edit import MICROSOFT
-from onnxpress.graph.tensors import Chunked, Reinterpreted
 from onnxpress.quantization.blocks import BlockFormat
 from onnxpress.quantization.channels import ChannelFormat
 from onnxpress.quantization.decoding import as_type, decode_rows, dequantize
-from onnxpress.quantization.grid import Encoded
 from onnxpress.quantization.plan import Format, in_blocks
 from onnxpress.quantization.schemes.scheme import Multiplication, Scheme
 from onnxpress.quantization.settings import DEFAULT_BLOCK_SIZE, Settings
@@ -23,22 +21,15 @@ _FLOAT_ACTIVATIONS, _INT8_ACTIVATIONS = 0, 4  # MatMulNBits' accuracy levels
 
 def block_format(bits: int, weight: Weight, settings: Settings) -> BlockFormat:
     half = settings.precision.half or all(site.dtype == ir.DataType.FLOAT16 for site in weight.sites)
-    # DequantizeLinear's default zero point is 0, so symmetric quantized values must be signed.
-    standard = not settings.target.runtime_operators and _only_multiplied(weight)
-    # ONNX packs four-bit zero points without a break between rows, so each row needs an even number of them.
-    whole_bytes = bits == 4 and standard and not settings.symmetric
+    # Gather cannot read four-bit types, so a tied embedding table stays in bytes.
+    only_multiplied = all(site.role is Role.MATMUL for site in weight.sites)
     return BlockFormat(
         bits,
         settings.block_size or DEFAULT_BLOCK_SIZE,
         settings.symmetric,
         ir.DataType.FLOAT16 if half else ir.DataType.FLOAT,
-        blocks_multiple=2 if whole_bytes else 1,
-        signed=standard and settings.symmetric,
+        for_dequantize=only_multiplied and not settings.target.runtime_operators,
     )
-
-
-def _only_multiplied(weight: Weight) -> bool:
-    return all(site.role is Role.MATMUL for site in weight.sites)
 
 
 def multiply_blocks(job: Multiplication, format: BlockFormat) -> ir.Value:
@@ -57,32 +48,20 @@ def multiply_blocks(job: Multiplication, format: BlockFormat) -> ir.Value:
             block_size=format.size,
             accuracy_level=_FLOAT_ACTIVATIONS if job.exact_input else _INT8_ACTIVATIONS,
         )
-    elif not _only_multiplied(
-        job.store.weight
-    ):  # Gather cannot read four-bit types, so a tied embedding table stays in bytes
+    elif format.for_dequantize:
+        result = _standard_matmul(job, format, job.store.times_factors(build, x, axis), dtype)
+    else:
         values = build.op("Transpose", decode_rows(build, job.store, axis, None), perm=[1, 0])
         result = build.op("MatMul", x, as_type(build, values, ir.DataType.FLOAT, dtype))
-    else:
-        result = _standard_matmul(job, format, job.store.times_factors(build, x, axis), dtype)
     return job.plus_bias(as_type(build, result, dtype, job.site.dtype))
 
 
 def _standard_matmul(job: Multiplication, format: BlockFormat, x: ir.Value, dtype: ir.DataType) -> ir.Value:
     """Build a blocked DequantizeLinear and a MatMul, with the quantized values in ONNX's own 4-bit or 8-bit types."""
     build, axis = job.build, job.site.channel_axis
-    channels, count = job.store.channels(axis), format.block_count(job.store.depth(axis))
-    code_type = ir.DataType[f"{'' if format.signed else 'U'}INT{format.bits}"]
-
-    def typed(packed: Chunked, width: int) -> Chunked:
-        return Reinterpreted(packed, code_type, (channels, width))
-
-    if not job.store.holds(axis):
-        encoded = job.store.encoded(axis)
-        zero = None if encoded.zero is None else typed(encoded.zero, count)
-        job.store.keep(axis, Encoded(typed(encoded.codes, count * format.size), encoded.scale, zero))
-    weight = job.store.stored(axis)
+    weight, depth = job.store.stored(axis), job.store.depth(axis)
     scale = as_type(build, weight.scale, format.scale_dtype, dtype)
-    if padding := count * format.size - job.store.depth(axis):
+    if padding := format.block_count(depth) * format.size - depth:
         x = build.op("Pad", x, [0, padding], None, [-1])
     if job.exact_input:  # ONNX Runtime would fuse a DequantizeLinear next to the MatMul into a kernel that rounds x
         values = build.op("DequantizeLinear", weight.codes, scale, weight.zero, axis=1, block_size=format.size)
