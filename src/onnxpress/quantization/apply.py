@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import numpy as np
 import onnx_ir as ir
 
@@ -21,6 +23,8 @@ from onnxpress.graph.layers import following_vector
 from onnxpress.graph.opsets import with_opset
 from onnxpress.graph.shapes import Shapes
 from onnxpress.quantization.activations import ActivationCoder
+from onnxpress.quantization.balancing import input_factors
+from onnxpress.quantization.blocks import BlockFormat
 from onnxpress.quantization.decoding import as_type, decode_rows, decode_whole
 from onnxpress.quantization.half import shield_transposes
 from onnxpress.quantization.plan import Choice, Plan
@@ -74,8 +78,8 @@ def apply_plan(model: ir.Model, plan: Plan, settings: Settings, shapes: Shapes |
     for weight in find_weights(model):
         choice = plan[weight.name]
         if choice.scheme is not None and choice.scheme != STATIC:
-            scheme, store = find_scheme(choice.scheme), store_for(build, weight, choice, settings)
-            work += [(site, scheme, store) for site in weight.sites]
+            scheme, stores = find_scheme(choice.scheme), stores_for(build, weight, choice, settings)
+            work += [(site, scheme, stores[site.channel_axis]) for site in weight.sites]
     # In the graph's order, since a later site may share what an earlier one built.
     order = {node: index for index, node in enumerate(model.graph.all_nodes())}
     replaced: list[tuple[ir.Value, ir.Value]] = []
@@ -84,10 +88,10 @@ def apply_plan(model: ir.Model, plan: Plan, settings: Settings, shapes: Shapes |
         if site.role is Role.MATMUL:
             replaced.append(_quantized_matmul(local, settings, scheme, store, site, coder))
         elif site.role is Role.LOOKUP:
-            rows = decode_rows(local, store, site.channel_axis, operand(site.node, 1))
+            rows = decode_rows(local, store, operand(site.node, 1))
             replaced.append((site.node.outputs[0], as_type(local, rows, ir.DataType.FLOAT, site.dtype)))
         else:
-            values = decode_whole(local, store, site.channel_axis, at_load=settings.target.runtime_operators)
+            values = decode_whole(local, store, at_load=settings.target.runtime_operators)
             values = local.op("Transpose", values, perm=[1, 0]) if site.transposed else values
             site.node.replace_input_with(site.index, as_type(local, values, ir.DataType.FLOAT, site.dtype))
     insert_qdq(build, plan)
@@ -100,11 +104,16 @@ def apply_plan(model: ir.Model, plan: Plan, settings: Settings, shapes: Shapes |
     sort_and_prune(model)
 
 
-def store_for(build: Builder, weight: Weight, choice: Choice, settings: Settings) -> Store:
+def stores_for(build: Builder, weight: Weight, choice: Choice, settings: Settings) -> dict[int, Store]:
+    """Return a store for each channel axis that the weight's readers use."""
     scheme = find_scheme(choice.scheme or "")
     # Calibrated weights are smoothed already, and per-tensor granularity asks for the plainest form.
     balance = scheme.balances_inputs and choice.rounded is None and settings.granularity != "tensor"
-    return Store(build, weight, choice, choice.format or scheme.format(weight, settings), balance)
+    factors = {axis: input_factors(weight.matrix, axis) if balance else None for axis in weight.channel_axes}
+    format = choice.format or scheme.format(weight, settings)
+    if isinstance(format, BlockFormat) and any(own is not None for own in factors.values()):
+        format = dataclasses.replace(format, scale_dtype=ir.DataType.FLOAT)  # a scaled input could overflow fp16
+    return {axis: Store(build, weight, choice, format, axis, own) for axis, own in factors.items()}
 
 
 def _quantized_matmul(
@@ -121,13 +130,13 @@ def _quantized_matmul(
             base = None if bias is None else weight_of(bias).numpy()
             corrected = (shift if base is None else base + shift).astype(site.dtype.numpy())
             bias = build.weight(f"{store.weight.name}.bias", corrected)
-        return scheme.multiply(Multiplication(build, settings.target, store, site, x, bias, coder, exact_input))
+        return scheme.multiply(Multiplication(build, settings.target, store, site.dtype, x, bias, coder, exact_input))
 
     def times(value: ir.Value, factor: float) -> ir.Value:
         return value if factor == 1 else build.op("Mul", value, np.array(factor, site.dtype.numpy()))
 
     if kind(node) == "MatMul":
-        bias, output = following_vector(node.outputs[0], store.channels(site.channel_axis))
+        bias, output = following_vector(node.outputs[0], store.channels)
         return output, multiply(x, bias)
     x = build.op("Transpose", x, perm=[1, 0]) if attribute(node, "transA", 0) else x
     result = times(multiply(x, None), attribute(node, "alpha", 1.0))

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from onnxpress.graph.tensors import ALL, Chunked
-from onnxpress.quantization.grid import floats
+from onnxpress.quantization.grid import channels_and_depth, floats
 from onnxpress.runtime.tensors import Array
 
 _HARMLESS_SPREAD = 8.0  # the ratio of the largest row peak to the smallest; it costs the smallest row three bits
@@ -20,7 +20,7 @@ _MOST_DOUBLINGS = 60  # a row that is smaller still is dead, and its factor coul
 
 def input_factors(matrix: Chunked, channel_axis: int) -> Array | None:
     """Return a smoothing factor for each input feature, or None if their weights are already of similar size."""
-    depth, channels = (matrix.height, matrix.width) if channel_axis else (matrix.width, matrix.height)
+    channels, depth = channels_and_depth(matrix, channel_axis)
     peaks, _ = _measure(matrix, channel_axis, depth, None)
     if not np.isfinite(peaks).all() or _is_even(peaks):  # rounding refuses a weight that is not finite
         return None

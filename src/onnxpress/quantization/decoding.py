@@ -31,9 +31,9 @@ def dequantize(build: Builder, codes: ir.Value, scale: ir.Value, zero: ir.Value 
     return build.op("DequantizeLinear", local(codes), local(scale), local(zero), axis=axis)
 
 
-def decode_rows(build: Builder, store: Store, channel_axis: int, ids: ir.Value | None) -> ir.Value:
+def decode_rows(build: Builder, store: Store, ids: ir.Value | None) -> ir.Value:
     """Dequantize the channels `ids`, or all if None, to fp32, with each channel's values along the last axis."""
-    stored, format = store.stored(channel_axis), store.format
+    stored, format = store.stored, store.format
 
     def rows(value: ir.Value) -> ir.Value:
         return value if ids is None else build.op("Gather", value, ids)
@@ -43,16 +43,15 @@ def decode_rows(build: Builder, store: Store, channel_axis: int, ids: ir.Value |
         def column(value: ir.Value) -> ir.Value:
             return value if format.per_tensor else rows(build.op("Unsqueeze", value, [1]))
 
-        codes = build.op("Transpose", stored.codes, perm=[1, 0]) if channel_axis else stored.codes
+        codes = build.op("Transpose", stored.codes, perm=[1, 0]) if store.channel_axis else stored.codes
         steps = build.cast(rows(codes), ir.DataType.FLOAT)
         if stored.zero is not None:
             steps = build.op("Sub", steps, build.cast(column(stored.zero), ir.DataType.FLOAT))
-        return store.times_factors(build, build.op("Mul", steps, column(stored.scale)), channel_axis)
+        return store.times_factors(build, build.op("Mul", steps, column(stored.scale)))
 
     # GatherBlockQuantized would do this in one node, but older runtimes and the browser's default build lack it.
-    depth = store.depth(channel_axis)
-    count = format.block_count(depth)
-    leading = [store.channels(channel_axis)] if ids is None else build.op("Shape", ids)
+    depth, count = store.depth, format.block_count(store.depth)
+    leading = [store.channels] if ids is None else build.op("Shape", ids)
 
     def shaped(value: ir.Value, *trailing: int) -> ir.Value:
         return build.op("Reshape", value, build.op("Concat", leading, trailing, axis=0))
@@ -67,7 +66,7 @@ def decode_rows(build: Builder, store: Store, channel_axis: int, ids: ir.Value |
     scale = as_type(build, rows(stored.scale), format.scale_dtype, ir.DataType.FLOAT)
     values = shaped(build.op("Mul", steps, build.op("Unsqueeze", scale, [-1])), count * format.size)
     values = values if count * format.size == depth else build.op("Slice", values, [0], [depth], [-1])
-    return store.times_factors(build, values, channel_axis)
+    return store.times_factors(build, values)
 
 
 def _unpack(build: Builder, packed: ir.Value, format: BlockFormat) -> ir.Value:
@@ -76,14 +75,14 @@ def _unpack(build: Builder, packed: ir.Value, format: BlockFormat) -> ir.Value:
     return build.op("Gather", _NIBBLES, build.cast(packed, ir.DataType.INT32))
 
 
-def decode_whole(build: Builder, store: Store, channel_axis: int, at_load: bool) -> ir.Value:
+def decode_whole(build: Builder, store: Store, at_load: bool) -> ir.Value:
     """Dequantize a whole weight to fp32, in its original shape.
 
     With `at_load`, use Cast and Mul, which ONNX Runtime folds once as it loads. DequantizeLinear runs on every call.
     """
-    stored, dims = store.stored(channel_axis), store.matrix.dims
+    stored, channel_axis, dims = store.stored, store.channel_axis, store.matrix.dims
     if isinstance(store.format, BlockFormat):
-        values = decode_rows(build, store, channel_axis, None)
+        values = decode_rows(build, store, None)
         values = build.op("Transpose", values, perm=[1, 0]) if channel_axis else values
         dims = (store.matrix.height, store.matrix.width)
     elif at_load:
@@ -95,6 +94,6 @@ def decode_whole(build: Builder, store: Store, channel_axis: int, at_load: bool)
     else:
         values = dequantize(build, stored.codes, stored.scale, stored.zero, channel_axis)
     if isinstance(store.format, ChannelFormat):
-        values = store.times_factors(build, values, channel_axis, [-1, 1] if channel_axis else dims[1:])
+        values = store.times_factors(build, values, [-1, 1] if channel_axis else dims[1:])
     whole = store.weight.tensor.dims
     return values if dims == whole else build.op("Reshape", values, whole)

@@ -37,6 +37,11 @@ class Encoded:
     zero: Chunked | None
 
 
+def channels_and_depth(matrix: Chunked, channel_axis: int) -> tuple[int, int]:
+    """Return the number of output channels, and the number of values in each."""
+    return (matrix.width, matrix.height) if channel_axis else (matrix.height, matrix.width)
+
+
 def floats(tensor: Chunked, rows: slice) -> Array:
     return tensor.read(rows).astype(np.float32, copy=False)
 

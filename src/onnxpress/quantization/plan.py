@@ -11,7 +11,7 @@ from onnxpress.graph.dtypes import type_name
 from onnxpress.graph.edit import FLOATS
 from onnxpress.quantization.blocks import BlockFormat
 from onnxpress.quantization.channels import ChannelFormat
-from onnxpress.quantization.grid import Rounded
+from onnxpress.quantization.grid import Rounded, channels_and_depth
 from onnxpress.quantization.settings import DEFAULT_BLOCK_SIZE, Settings
 from onnxpress.quantization.sites import MIN_VALUES, Role, Weight
 from onnxpress.results import WeightReport
@@ -104,8 +104,8 @@ def in_blocks(weight: Weight, scheme: str | None, settings: Settings) -> bool:
 def _least_size(weight: Weight, choice: Choice, settings: Settings) -> int:
     """Return a lower bound on the bytes of the quantized values and scales, including block padding."""
     matrix, size = weight.matrix, 0
-    for axis in {site.channel_axis for site in weight.sites}:
-        channels, depth = (matrix.width, matrix.height) if axis else (matrix.height, matrix.width)
+    for axis in weight.channel_axes:
+        channels, depth = channels_and_depth(matrix, axis)
         if in_blocks(weight, choice.scheme, settings):
             block = settings.block_size or DEFAULT_BLOCK_SIZE
             size += channels * -(-depth // block) * ((block // 2 if choice.scheme == "int4" else block) + 2)

@@ -85,6 +85,10 @@ class Weight:
         return Reshaped(tensor, (tensor.size // width, width))
 
     @property
+    def channel_axes(self) -> set[int]:
+        return {site.channel_axis for site in self.sites}
+
+    @property
     def names(self) -> list[str]:
         """The names that an include or exclude pattern can match for this weight."""
         return [self.name, *(name for site in self.sites for name in (site.node.name or "", site.node.op_type))]

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxpress.compression.fusing.tensors import WrittenTensors
 from onnxpress.graph.edit import Builder, operand, stored_tensor
-from onnxpress.quantization.apply import store_for
+from onnxpress.quantization.apply import stores_for
 from onnxpress.quantization.blocks import BlockFormat
 from onnxpress.quantization.plan import Plan
 from onnxpress.quantization.schemes.int8 import INT8
@@ -54,8 +54,8 @@ class Layers:
         build = Builder(ir.Model(ir.Graph([], [], nodes=[]), ir_version=10))
         if choice.scheme not in _SCHEMES or not self._settings.symmetric:
             return None
-        store = store_for(build, weight, choice, self._settings)
+        store = stores_for(build, weight, choice, self._settings)[axis]
         assert not isinstance(store.format, BlockFormat) or not store.format.for_dequantize
-        codes, scales = map(self._written.describe, ((stored := store.stored(axis)).codes, stored.scale))
+        codes, scales = map(self._written.describe, (store.stored.codes, store.stored.scale))
         shift = None if choice.bias_shift is None else np.asarray(choice.bias_shift, np.float32)
-        return Layer(Linear(0, codes, scales, not axis, choice.scheme == INT8.name), store.factors.get(axis), shift)
+        return Layer(Linear(0, codes, scales, not axis, choice.scheme == INT8.name), store.factors, shift)

@@ -20,11 +20,11 @@ def _format(weight: Weight, settings: Settings) -> ChannelFormat:
 
 
 def _multiply(job: Multiplication) -> ir.Value:
-    build, dtype, weight = job.build, job.site.dtype, job.store.stored(job.site.channel_axis)
+    build, dtype, weight = job.build, job.dtype, job.store.stored
     how = job.store.choice.activations or usual_activations(job.input)
     x = job.coder.quantize(build, as_type(build, job.input, dtype, FLOAT), how)
     # A weight keeps its orientation, so that a tied embedding table is stored once. Runtimes fold this at load.
-    codes = weight.codes if job.site.channel_axis else build.op("Transpose", weight.codes, perm=[1, 0])
+    codes = weight.codes if job.store.channel_axis else build.op("Transpose", weight.codes, perm=[1, 0])
 
     if not job.target.runtime_operators:
         sums = build.cast(build.op("MatMulInteger", x.codes, codes, x.zero_point, weight.zero), FLOAT)

@@ -11,19 +11,19 @@ from onnxpress.graph.edit import Builder
 from onnxpress.quantization.activations import ActivationCoder
 from onnxpress.quantization.plan import Format
 from onnxpress.quantization.settings import Settings
-from onnxpress.quantization.sites import Site, Weight
+from onnxpress.quantization.sites import Weight
 from onnxpress.quantization.store import Store
 from onnxpress.targets import Target
 
 
 @dataclass(frozen=True)
 class Multiplication:
-    """The arguments for building one `input @ weight + bias`. The input, bias and result have `site`'s type."""
+    """The arguments for building one `input @ weight + bias`."""
 
     build: Builder
     target: Target
     store: Store
-    site: Site
+    dtype: ir.DataType  # of the input, the bias and the result
     input: ir.Value
     bias: ir.Value | None
     coder: ActivationCoder

@@ -33,33 +33,32 @@ def block_format(bits: int, weight: Weight, settings: Settings) -> BlockFormat:
 
 
 def multiply_blocks(job: Multiplication, format: BlockFormat) -> ir.Value:
-    build, axis, dtype = job.build, job.site.channel_axis, format.scale_dtype
+    build, store, dtype = job.build, job.store, format.scale_dtype
     if not job.target.runtime_operators and build.graph is not build.model.graph:
         dtype = ir.DataType.FLOAT  # in a subgraph, ONNX Runtime fuses the fp16 form into a node that returns zeros
-    x = as_type(build, job.input, job.site.dtype, dtype)
+    x = as_type(build, job.input, job.dtype, dtype)
     if job.target.runtime_operators:
-        weight = job.store.stored(axis)
+        weight = store.stored
         result = build.op(
             f"{MICROSOFT}.MatMulNBits",
-            *(job.store.times_factors(build, x, axis), weight.codes, weight.scale, weight.zero),
-            K=job.store.depth(axis),
-            N=job.store.channels(axis),
+            *(store.times_factors(build, x), weight.codes, weight.scale, weight.zero),
+            K=store.depth,
+            N=store.channels,
             bits=format.bits,
             block_size=format.size,
             accuracy_level=_FLOAT_ACTIVATIONS if job.exact_input else _INT8_ACTIVATIONS,
         )
     elif format.for_dequantize:
-        result = _standard_matmul(job, format, job.store.times_factors(build, x, axis), dtype)
+        result = _standard_matmul(job, format, store.times_factors(build, x), dtype)
     else:
-        values = build.op("Transpose", decode_rows(build, job.store, axis, None), perm=[1, 0])
+        values = build.op("Transpose", decode_rows(build, store, None), perm=[1, 0])
         result = build.op("MatMul", x, as_type(build, values, ir.DataType.FLOAT, dtype))
-    return job.plus_bias(as_type(build, result, dtype, job.site.dtype))
+    return job.plus_bias(as_type(build, result, dtype, job.dtype))
 
 
 def _standard_matmul(job: Multiplication, format: BlockFormat, x: ir.Value, dtype: ir.DataType) -> ir.Value:
     """Build a blocked DequantizeLinear and a MatMul, with the quantized values in ONNX's own 4-bit or 8-bit types."""
-    build, axis = job.build, job.site.channel_axis
-    weight, depth = job.store.stored(axis), job.store.depth(axis)
+    build, weight, depth = job.build, job.store.stored, job.store.depth
     scale = as_type(build, weight.scale, format.scale_dtype, dtype)
     if padding := format.block_count(depth) * format.size - depth:
         x = build.op("Pad", x, [0, padding], None, [-1])
@@ -79,13 +78,13 @@ def _int8_format(weight: Weight, settings: Settings) -> Format:
 def _multiply(job: Multiplication) -> ir.Value:
     if not isinstance(job.store.format, ChannelFormat):
         return multiply_blocks(job, job.store.format)
-    build, weight = job.build, job.store.stored(job.site.channel_axis)
+    build, weight = job.build, job.store.stored
     # Nothing may stand between DequantizeLinear and MatMul, or ONNX Runtime decodes the weight on every call.
-    codes = weight.codes if job.site.channel_axis else build.op("Transpose", weight.codes, perm=[1, 0])
+    codes = weight.codes if job.store.channel_axis else build.op("Transpose", weight.codes, perm=[1, 0])
     values = dequantize(build, codes, weight.scale, weight.zero, axis=1)
-    x = as_type(build, job.input, job.site.dtype, ir.DataType.FLOAT)
-    result = build.op("MatMul", job.store.times_factors(build, x, job.site.channel_axis), values)
-    return job.plus_bias(as_type(build, result, ir.DataType.FLOAT, job.site.dtype))
+    x = as_type(build, job.input, job.dtype, ir.DataType.FLOAT)
+    result = build.op("MatMul", job.store.times_factors(build, x), values)
+    return job.plus_bias(as_type(build, result, ir.DataType.FLOAT, job.dtype))
 
 
 INT8_WEIGHTS = Scheme(
