@@ -9,7 +9,7 @@ import numpy as np
 from onnxpress.compression.statistics import Statistics
 from onnxpress.quantization.blocks import BlockFormat
 from onnxpress.quantization.channels import PAIR_LIMIT, ChannelFormat
-from onnxpress.quantization.grid import Grid, Rounded, require_finite
+from onnxpress.quantization.grid import Grid, Rounded
 from onnxpress.quantization.plan import Format
 from onnxpress.runtime.tensors import Array
 
@@ -54,9 +54,7 @@ def _grid(weights: Array, format: Format, name: str) -> tuple[Grid, int, tuple[i
     if isinstance(format, BlockFormat):
         codes = (-format.middle, format.middle - 1) if format.symmetric else (0, format.top)
         return format.round(weights.T, name).grid, format.size, codes
-    low, high = format.extremes(weights, 1)
-    require_finite(high / 2 - low / 2, name)
-    return format.grid(low, high), len(weights), (-127, 127) if format.symmetric else (0, 255)
+    return format.grid(*format.extremes(weights, 1), name), len(weights), (-127, 127) if format.symmetric else (0, 255)
 
 
 def _feedback(seen: Statistics, order: Array) -> Array | None:

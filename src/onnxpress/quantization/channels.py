@@ -41,7 +41,8 @@ class ChannelFormat:
             high = np.maximum(high, sums_reach * (np.float32(127) / _PAIR_REACH))
         return low, high
 
-    def grid(self, low: Array, high: Array) -> Grid:
+    def grid(self, low: Array, high: Array, name: str) -> Grid:
+        require_finite(high / 2 - low / 2, name)
         if self.per_tensor:
             low, high = np.asarray(low.min()), np.asarray(high.max())
         if self.symmetric:
@@ -85,9 +86,7 @@ class ChannelFormat:
     def _encode_in_one_pass(self, matrix: Chunked, name: str) -> Encoded:
         def compute(rows: slice) -> Sequence[Array]:
             values = floats(matrix, rows)
-            low, high = self.extremes(values, 0)
-            require_finite(high / 2 - low / 2, name)
-            grid = self.grid(low, high)
+            grid = self.grid(*self.extremes(values, 0), name)
             return [self.codes(values, grid, 0), grid.scale, *([] if grid.zero is None else [grid.zero])]
 
         work = Computation(matrix, compute)
@@ -104,8 +103,7 @@ class ChannelFormat:
             if self.per_tensor:
                 band_low, band_high = band_low.min(), band_high.max()
             low, high = np.minimum(low, band_low), np.maximum(high, band_high)
-        require_finite(high / 2 - low / 2, name)
-        return self.grid(low, high)
+        return self.grid(low, high, name)
 
 
 def _once(find: Callable[[], Grid]) -> Callable[[], Grid]:
