@@ -46,7 +46,7 @@ class StaticScale:
     follows_a_norm: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Calibrated:
     graph: ir.Model  # in float, after smoothing
     plan: Plan

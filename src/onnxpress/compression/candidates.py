@@ -44,8 +44,7 @@ def candidates(tuner: Tuner) -> Iterator[Candidate]:
         yield candidate
         return
 
-    candidate, score = tuner.scored(candidate)
-    if score.meets_budget:
+    if tuner.score(candidate).meets_budget:
         if faster := attention.with_integer_attention(tuner, candidate):
             yield linear_layers.with_static_scales(tuner, faster) or faster
         if faster := linear_layers.with_static_scales(tuner, candidate):
@@ -53,8 +52,8 @@ def candidates(tuner: Tuner) -> Iterator[Candidate]:
         yield candidate
 
     if rotated := linear_layers.with_rotation(tuner, candidate):
-        candidate, score = tuner.scored(rotated)
-        if score.meets_budget:
+        candidate = rotated
+        if tuner.score(candidate).meets_budget:
             yield candidate
 
     yield from fallback.with_layers_raised(tuner, candidate)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -72,14 +73,13 @@ class Candidate:
     recipe: Recipe = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     ranking: tuple[str, ...] = ()  # the most sensitive weights first, if they were ranked
-    score: Score | None = None
 
     @property
     def quantizes(self) -> bool:
         return any(choice.scheme for choice in self.model.plan.values())
 
     def after(self, key: str, choice: object, model: Calibrated) -> Candidate:
-        return dataclasses.replace(self, model=model, recipe={**self.recipe, key: choice}, score=None)
+        return dataclasses.replace(self, model=model, recipe={**self.recipe, key: choice})
 
     def noting(self, *notes: str) -> Candidate:
         return dataclasses.replace(self, notes=(*self.notes, *notes))
@@ -99,6 +99,8 @@ class Tuner:
     least_db: float | None = None  # if set, this SQNR on the validation samples stands for the goal's budget
     # Copies of a tuner share this, so that the last graph's statistics serve every precision.
     _statistics: dict[ir.Model, Observed] = field(default_factory=dict)
+    # Each copy has its own scores, since they depend on the goal. They do not keep a candidate's weights in memory.
+    _scores: MutableMapping[Calibrated, Score] = field(default_factory=weakref.WeakKeyDictionary, init=False)
 
     def observed(self) -> Observed:
         """Return the statistics of the graph's activations. They are large, so only one graph's are cached."""
@@ -126,14 +128,14 @@ class Tuner:
         most = self.goal.max_size
         return most is None or self.bench.size(model.graph, self.goal.settings, plan) <= most
 
-    def scored(self, candidate: Candidate, stage: str = "Measuring the plan") -> tuple[Candidate, Score]:
-        """Return `candidate` with its score cached on it, and the score, which is measured only if missing."""
-        if (score := candidate.score) is None:
+    def score(self, candidate: Candidate, stage: str = "Measuring the plan") -> Score:
+        """Return the candidate's score, which is measured only once."""
+        if (model := candidate.model) not in self._scores:
             self.progress(stage, None)
-            score = self.score(candidate.model, candidate.model.plan)
-        return dataclasses.replace(candidate, score=score), score
+            self._scores[model] = self.measure(model, model.plan)
+        return self._scores[model]
 
-    def score(self, model: Calibrated, plan: Plan, out_of_domain: bool = True) -> Score:
+    def measure(self, model: Calibrated, plan: Plan, out_of_domain: bool = True) -> Score:
         run = self.open(model, plan)
         answers, other = self.validation.answers(run), self.out_of_domain
         other_sqnr = other.db(other.answers(run)) if out_of_domain and other and model.static_scales else None

@@ -31,9 +31,10 @@ def with_integer_attention(tuner: Tuner, candidate: Candidate) -> Candidate | No
     suits = tuner.goal.settings.target is CPU and quantizes_activations(tuner.goal.settings)
     if not suits or tuner.tokens_a_sample(candidate) < FEWEST_TOKENS or not (scales := _scales(tuner, candidate)):
         return None
-    _, in_float = tuner.scored(candidate)
+    in_float = tuner.score(candidate)
     for layers in _options(tuner, candidate, scales):
-        faster, score = tuner.scored(_with_layers(candidate, scales, layers), "Trying int8 attention")
+        faster = _with_layers(candidate, scales, layers)
+        score = tuner.score(faster, "Trying int8 attention")
         if score.meets_budget and score.loss_db(in_float) <= _MOST_LOSS_DB:
             return faster.noting(f"{len(layers)} of {len(scales)} attention layers with long inputs are in int8.")
     return None

@@ -25,11 +25,11 @@ def with_layers_raised(tuner: Tuner, candidate: Candidate) -> Iterator[Candidate
     """Yield candidates with the fewest layers in higher precision for the budget, then with half the squared error."""
     model = candidate.model
     few, sizes = tuner.validation.every(-(-len(tuner.validation.samples) // _RANKING_SAMPLES)), _sizes(model)
-    _, start = tuner.scored(candidate)
+    start = tuner.score(candidate)
     least_db = start.sqnr + _CLOSER_DB * start.meets_budget  # if it met the budget, the test samples failed it
 
     def is_good(plan: Plan) -> bool:
-        score = tuner.score(model, plan, out_of_domain=False)
+        score = tuner.measure(model, plan, out_of_domain=False)
         return score.meets_budget and score.sqnr >= least_db
 
     def is_allowed(plan: Plan) -> bool:
@@ -48,7 +48,7 @@ def with_layers_raised(tuner: Tuner, candidate: Candidate) -> Iterator[Candidate
         yield dataclasses.replace(raised, ranking=search.ranking)
         if not found.good_enough:
             return
-        least_db = tuner.score(model, raised.model.plan, out_of_domain=False).sqnr + _CLOSER_DB
+        least_db = tuner.measure(model, raised.model.plan, out_of_domain=False).sqnr + _CLOSER_DB
 
 
 def _sizes(model: Calibrated) -> dict[str, int]:

@@ -29,13 +29,14 @@ def apply_calibration(tuner: Tuner, candidate: Candidate, choice: bool = True) -
 def calibrated_if_better(tuner: Tuner, candidate: Candidate) -> Candidate:
     if not (candidate.quantizes and tuner.calibration and tuner.observed()):
         return candidate
-    plain, before = tuner.scored(candidate, "Measuring the plain plan")
-    calibrated, after = tuner.scored(apply_calibration(tuner, plain), "Measuring the calibrated plan")
+    before = tuner.score(candidate, "Measuring the plain plan")
+    calibrated = apply_calibration(tuner, candidate)
+    after = tuner.score(calibrated, "Measuring the calibrated plan")
     # Pruning's far larger error hides the gain, and static scales would be lost along with calibration.
     if tuner.least_db is not None and after.meets_budget:
         return calibrated.noting(*calibrated.model.notes)
     if (gain := after.sqnr - before.sqnr) <= 0:
-        return plain.noting("Calibration gained nothing on the validation samples, so it is not used.")
+        return candidate.noting("Calibration gained nothing on the validation samples, so it is not used.")
     return calibrated.noting(f"Calibration gained {gain:.1f} dB on the validation samples.", *calibrated.model.notes)
 
 
@@ -47,9 +48,10 @@ def apply_static_scales(tuner: Tuner, candidate: Candidate, names: Sequence[str]
 
 def with_static_scales(tuner: Tuner, candidate: Candidate) -> Candidate | None:
     """Return `candidate` with static activation scales, which beat per-token ones in speed, or None if too lossy."""
-    _, per_token = tuner.scored(candidate)
+    per_token = tuner.score(candidate)
     for names in _static_options(tuner, candidate):
-        static, score = tuner.scored(apply_static_scales(tuner, candidate, names), "Trying static activation scales")
+        static = apply_static_scales(tuner, candidate, names)
+        score = tuner.score(static, "Trying static activation scales")
         if score.meets_budget and (score.loss_db(per_token) <= _STATIC_MODEL_LOSS_DB or score.worst_db >= _AMPLE_DB):
             layers = sum(candidate.model.plan[name].scheme != STATIC for name in candidate.model.layer_db)
             return static.noting(f"{len(names)} of {layers} linear layers have a static activation scale.")
@@ -85,7 +87,6 @@ def with_rotation(tuner: Tuner, candidate: Candidate) -> Candidate | None:
         return None
     if MIXER not in (rotated := apply_rotation(tuner, candidate)).model.plan:
         return None
-    _, before = tuner.scored(candidate)
-    rotated, after = tuner.scored(rotated, "Measuring the plan with rotated channels")
-    gain = after.sqnr - before.sqnr
+    before = tuner.score(candidate)
+    gain = tuner.score(rotated, "Measuring the plan with rotated channels").sqnr - before.sqnr
     return rotated.noting(f"Hadamard rotation gained {gain:.1f} dB more, for a little speed.") if gain > 0 else None
