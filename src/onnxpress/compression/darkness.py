@@ -9,26 +9,25 @@ from __future__ import annotations
 import bisect
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from onnxpress.compression.calibration import Calibrated
 from onnxpress.compression.search import with_raised
+from onnxpress.compression.tuner import Tuner
 from onnxpress.data.built_in import is_darkened
 from onnxpress.evaluation.fidelity import Reference
 from onnxpress.graph.layers import convolution_at
 from onnxpress.quantization.plan import Plan
 from onnxpress.quantization.qdq import STATIC
-from onnxpress.runtime.tensors import Runner
 
 _TOLERATED_DB = 3.0  # how much lower the SQNR of dark samples may be than that of the others
 _LEAST_GAIN_DB, _NEARLY_DB = 2.0, 1.0
 _MOST_LAYERS = 0.25  # of the convolutions; with more in float, little of int8's speed would be left
 
 
-def layers_for_the_dark(
-    base: Calibrated, validation: Reference, open_plan: Callable[[Plan], Runner], fits: Callable[[Plan], bool]
-) -> tuple[Sequence[str], float]:
+def layers_for_the_dark(tuner: Tuner, base: Calibrated) -> tuple[Sequence[str], float]:
     """Return the fewest leading convolutions to keep in float for dark samples to match the rest, and the dB gained."""
+    validation = tuner.validation
     is_dark = [is_darkened(sample) for sample in validation.samples]
     if not any(is_dark):
         return (), 0.0
@@ -45,15 +44,13 @@ def layers_for_the_dark(
 
     @functools.cache
     def dark_db(count: int) -> float:
-        return dark.db(dark.answers(open_plan(first(count))))
+        return tuner.sqnr(dark, base, first(count))
 
-    answers = validation.answers(open_plan(base.plan))
-    before, wanted = (
-        validation.db(answers, is_dark),
-        validation.db(answers, [not flag for flag in is_dark]) - _TOLERATED_DB,
-    )
+    answers = validation.answers(tuner.open(base, base.plan))
+    before = validation.db(answers, is_dark)
+    wanted = validation.db(answers, [not flag for flag in is_dark]) - _TOLERATED_DB
     counts = range(1, int(len(names) * _MOST_LAYERS) + 1)
-    most = bisect.bisect_left(counts, True, key=lambda count: not fits(first(count)))
+    most = bisect.bisect_left(counts, True, key=lambda count: not tuner.fits(base, first(count)))
     if before >= wanted or not most or dark_db(most) < before + _LEAST_GAIN_DB:
         return (), 0.0
     wanted = min(wanted, dark_db(most) - _NEARLY_DB)

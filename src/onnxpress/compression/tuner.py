@@ -124,6 +124,13 @@ class Tuner:
     def open(self, model: Calibrated, plan: Plan) -> Runner:
         return self.bench.open(model.graph, self.goal.settings, plan)
 
+    def few(self, count: int) -> Reference:
+        """Return at most `count` evenly spaced validation samples, for measurements that are repeated often."""
+        return self.validation.every(-(-len(self.validation.samples) // count))
+
+    def sqnr(self, reference: Reference, model: Calibrated, plan: Plan) -> float:
+        return reference.db(reference.answers(self.open(model, plan)))
+
     def fits(self, model: Calibrated, plan: Plan) -> bool:
         most = self.goal.max_size
         return most is None or self.bench.size(model.graph, self.goal.settings, plan) <= most

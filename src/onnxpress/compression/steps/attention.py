@@ -52,10 +52,9 @@ def _with_layers(candidate: Candidate, scales: Scales, layers: Sequence[int]) ->
 def _options(tuner: Tuner, candidate: Candidate, scales: Scales) -> Iterator[list[int]]:
     """Yield sets of attention layers to try in int8: all of them, then ever fewer, without the most sensitive."""
     yield list(scales)
-    validation, in_float = tuner.validation, dict.fromkeys(candidate.model.plan, Choice(None))
-    few, alone = validation.every(-(-len(validation.samples) // _RANKING_SAMPLES)), {}
+    few, in_float, alone = tuner.few(_RANKING_SAMPLES), dict.fromkeys(candidate.model.plan, Choice(None)), {}
     for index, layer in enumerate(scales):
         tuner.progress("Ranking attention layers by sensitivity", index / len(scales))
-        alone[layer] = few.db(few.answers(tuner.open(_with_layers(candidate, scales, [layer]).model, in_float)))
+        alone[layer] = tuner.sqnr(few, _with_layers(candidate, scales, [layer]).model, in_float)
     ranked = sorted(scales, key=lambda layer: -alone[layer])
     yield from (ranked[:count] for count in dict.fromkeys(int(len(ranked) * share) for share in _SHARES) if count)

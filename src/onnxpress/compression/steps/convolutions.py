@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 from onnxpress.compression.convolutions import calibrate_convolutions, is_mostly_convolutions
@@ -42,8 +41,6 @@ def with_float_stem_if_needed(tuner: Tuner, candidate: Candidate) -> Candidate:
     if INTEGER not in candidate.recipe:
         return candidate
     tuner.progress("Measuring the integer convolutions", None)
-    model = candidate.model
-    opened, fits = functools.partial(tuner.open, model), functools.partial(tuner.fits, model)
-    names, gain = layers_for_the_dark(model, tuner.validation, opened, fits)
+    names, gain = layers_for_the_dark(tuner, candidate.model)
     note = f"The first {len(names)} of them stay in float, which gains {gain:.1f} dB on dark photographs."
     return apply_float_stem(tuner, candidate, names).noting(note) if names else candidate

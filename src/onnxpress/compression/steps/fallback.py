@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 
 from onnxpress.compression.calibration import Calibrated
@@ -24,7 +25,7 @@ def apply_fallback(tuner: Tuner, candidate: Candidate, raised: Raised) -> Candid
 def with_layers_raised(tuner: Tuner, candidate: Candidate) -> Iterator[Candidate]:
     """Yield candidates with the fewest layers in higher precision for the budget, then with half the squared error."""
     model = candidate.model
-    few, sizes = tuner.validation.every(-(-len(tuner.validation.samples) // _RANKING_SAMPLES)), _sizes(model)
+    few, sizes = tuner.few(_RANKING_SAMPLES), _sizes(model)
     start = tuner.score(candidate)
     least_db = start.sqnr + _CLOSER_DB * start.meets_budget  # if it met the budget, the test samples failed it
 
@@ -36,9 +37,7 @@ def with_layers_raised(tuner: Tuner, candidate: Candidate) -> Iterator[Candidate
         in_float = sum(size for name, size in sizes.items() if plan[name].scheme is None)
         return tuner.fits(model, plan) and in_float <= _MOST_IN_FLOAT * sum(sizes.values())
 
-    def quick_db(plan: Plan) -> float:
-        return few.db(few.answers(tuner.open(model, plan)))
-
+    quick_db = functools.partial(tuner.sqnr, few, model)
     search = Search(model, sizes, quick_db, tuner.goal.search_seconds, tuner.progress)
     for _ in range(_MAX_SEARCHES):
         found = search.fewest(is_good, is_allowed)
