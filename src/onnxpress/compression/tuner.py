@@ -170,11 +170,13 @@ def meets_with_margin(
     overfit = max(10 ** ((seen_db - unseen_db) / 20), 1) if len(set(calibrated_on)) > 1 else 1
     stretches = [_MARGIN * (overfit if flag else 1) for flag in calibrated_on]
     # An error that happened to fall harmlessly here may fall the other way on the next sample.
-    for sign in (1, -1):
-        worse = [
-            dataclasses.replace(answer, values=right.values + (answer.values - right.values) * sign * stretch)
-            for right, answer, stretch in zip(reference.expected, answers, stretches, strict=True)
-        ]
-        if not reference.fidelity(worse, budget).met:
-            return False
-    return True
+    worse = (with_errors_scaled(reference, answers, [sign * own for own in stretches]) for sign in (1, -1))
+    return all(reference.fidelity(own, budget).met for own in worse)
+
+
+def with_errors_scaled(reference: Reference, answers: Sequence[Answer], factors: Sequence[float]) -> list[Answer]:
+    """Return `answers` with each one's difference from the expected answer multiplied by its factor."""
+    return [
+        dataclasses.replace(answer, values=right.values + (answer.values - right.values) * factor)
+        for right, answer, factor in zip(reference.expected, answers, factors, strict=True)
+    ]

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import bisect
-import dataclasses
 import itertools
 import math
 import statistics
 from collections.abc import Sequence
 
+from onnxpress.compression.tuner import with_errors_scaled
 from onnxpress.evaluation.classes import lost_classes
 from onnxpress.evaluation.fidelity import Reference
 from onnxpress.runtime.answer import Answer
@@ -25,11 +25,8 @@ def spare_db(reference: Reference, answers: Sequence[Answer], budget: float) -> 
 
 
 def _holds(reference: Reference, answers: Sequence[Answer], budget: float, more_db: float) -> bool:
-    metric, expected, stretch = reference.processor.metric, reference.expected, 10 ** (more_db / 20)
-    worse = [
-        dataclasses.replace(answer, values=right.values + (answer.values - right.values) * stretch)
-        for right, answer in zip(expected, answers, strict=True)
-    ]
+    metric, expected = reference.processor.metric, reference.expected
+    worse = with_errors_scaled(reference, answers, [10 ** (more_db / 20)] * len(answers))
     agreement = reference.fidelity(worse, budget).agreement
     if metric.counts_samples:  # as in Wilson's interval, the spread is the one that the budget itself would have
         error = math.sqrt(budget * (1 - budget) / len(expected))
