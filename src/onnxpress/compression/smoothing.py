@@ -65,11 +65,14 @@ def find_smoothing(
 
     def error(option: Smoothing) -> float:
         factors = np.ones_like(seen.mean) if option.factors is None else option.factors
-        column_reach = np.square(np.abs(some * factors[:, None]).max(0)).sum()
+        columns = mixed(some.T * factors) if option.mixed else some.T * factors
+        column_reach = np.square(np.abs(columns).max(1)).sum()
         total = float(weight_share / 12 * column_reach * (seen.variance / factors**2).sum())
         if with_activations:
             rows = (seen.rows if option.offsets is None else seen.rows - option.offsets) / factors
-            total += activation_noise(rows, best_per_token(rows), row_energy * factors**2)
+            energy = np.square(columns).sum(0) if option.mixed else row_energy * factors**2
+            rows = mixed(rows) if option.mixed else rows
+            total += activation_noise(rows, best_per_token(rows), energy)
         return total
 
     def allowed(factors: Array) -> Array:
@@ -85,13 +88,10 @@ def find_smoothing(
             best, least = option, its
 
     for offsets in centres if may_mix and len(weights) % BLOCK == 0 else ():
-        shift = 0 if offsets is None else offsets
-        factors = allowed(_factors_before_rotation(seen.variance + np.square(seen.mean - shift), row_energy))
-        rows, columns = mixed((seen.rows - shift) / factors), mixed(some.T * factors)
-        its = weight_share / 12 * np.square(np.abs(columns).max(1)).sum() * (seen.variance / factors**2).sum()
-        its += activation_noise(rows, best_per_token(rows), np.square(columns).sum(0))
-        if its < least * (_WORTH_A_PASS if best.mixed else _WORTH_ROTATING):
-            best, least = Smoothing(offsets, factors, mixed=True), its
+        power = seen.variance + np.square(seen.mean if offsets is None else seen.mean - offsets)
+        option = Smoothing(offsets, allowed(_factors_before_rotation(power, row_energy)), mixed=True)
+        if (its := error(option)) < least * (_WORTH_A_PASS if best.mixed else _WORTH_ROTATING):
+            best, least = option, its
     return best
 
 
