@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -172,11 +171,3 @@ def _round(
             result.static_scales[name] = StaticScale(static, loss_db, sum(weights.shape), its_input.follows_a_norm)
     result.layer_db[name] = float(10 * np.log10(signal / noise))
     result.plan[name] = Choice(result.plan[name].scheme, "", per_token, rounded, bias_shift=seen.mean @ lost)
-
-
-def with_static_scales(calibrated: Calibrated, names: Sequence[str]) -> Plan:
-    static = {name: calibrated.static_scales[name].activations for name in names}
-    return {
-        name: dataclasses.replace(choice, activations=static.get(name, choice.activations))
-        for name, choice in calibrated.plan.items()
-    }

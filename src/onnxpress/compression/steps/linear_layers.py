@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from onnxpress.compression import calibration
+from onnxpress.compression.calibration import calibrate
 from onnxpress.compression.hadamard import MIXER
 from onnxpress.compression.steps import convolutions
 from onnxpress.compression.tuner import Candidate, Tuner, refuse_unknown
@@ -22,7 +22,7 @@ _FEWEST_UNSEEN, _MANY_TOKENS = 16, 160  # half as many samples will do if each h
 
 def apply_calibration(tuner: Tuner, candidate: Candidate, choice: bool = True) -> Candidate:
     """Smooth each linear layer's input, round its weights by GPTQ, and correct its bias."""
-    model = calibration.calibrate(tuner.graph, tuner.observed(), tuner.goal.settings, tuner.progress)
+    model = calibrate(tuner.graph, tuner.observed(), tuner.goal.settings, tuner.progress)
     return candidate.after(CALIBRATED, True, model)
 
 
@@ -41,9 +41,12 @@ def calibrated_if_better(tuner: Tuner, candidate: Candidate) -> Candidate:
 
 
 def apply_static_scales(tuner: Tuner, candidate: Candidate, names: Sequence[str]) -> Candidate:
-    refuse_unknown(names, candidate.model.static_scales)
-    plan = calibration.with_static_scales(candidate.model, names)
-    return candidate.after(STATIC_SCALES, names, dataclasses.replace(candidate.model, plan=plan))
+    model = candidate.model
+    refuse_unknown(names, model.static_scales)
+    static = {
+        name: dataclasses.replace(model.plan[name], activations=model.static_scales[name].activations) for name in names
+    }
+    return candidate.after(STATIC_SCALES, names, dataclasses.replace(model, plan=model.plan | static))
 
 
 def with_static_scales(tuner: Tuner, candidate: Candidate) -> Candidate | None:
@@ -76,7 +79,7 @@ def _static_options(tuner: Tuner, candidate: Candidate) -> list[tuple[str, ...]]
 
 def apply_rotation(tuner: Tuner, candidate: Candidate, choice: bool = True) -> Candidate:
     """Calibrate again, with a Hadamard rotation of the inputs whose outliers move from token to token."""
-    model = calibration.calibrate(tuner.graph, tuner.observed(), tuner.goal.settings, tuner.progress, True)
+    model = calibrate(tuner.graph, tuner.observed(), tuner.goal.settings, tuner.progress, may_mix=True)
     return candidate.after(ROTATED, True, model)
 
 
