@@ -41,15 +41,16 @@ class Rewritten:
     reports: tuple[RewriteReport, ...]
     checks: tuple[Check, ...]
     canonical: ir.Model  # before the rewrites that pack and fuse
-    packing: tuple[Callable[[ir.Model], object], ...]  # the packing rewrites that were not backed off
+    packing: tuple[Rewrite, ...]  # the packing rewrites that were not backed off
+    context: Context
 
     def packed(self, graph: ir.Model) -> ir.Model:
         """Apply the packing rewrites to `graph`, which is the canonical graph or a pruned copy of it."""
         if graph is self.canonical:
             return self.model
         result = graph.clone()
-        for apply in self.packing:
-            apply(result)
+        for rewrite in self.packing:
+            rewrite.apply(result, self.context)
         return result
 
 
@@ -127,13 +128,13 @@ def _rewrite(model: ir.Model, context: Context, check: Checker | None, progress:
         if rewrite in CANONICALISING:
             canonical = model
         elif not report.backed_off:
-            packing.append(functools.partial(lambda own, graph: own.apply(graph, context), rewrite))
+            packing.append(rewrite)
         if context.generates and rewrite is cache.REWRITE and report.backed_off:
             raise OnnxpressError(
                 f"This model cannot be given a key/value cache, since {report.reason}. Without one, generating "
                 "would be too slow to use. If another tool can export it, `onnxpress quantize` takes that file."
             )
-    return Rewritten(model, tuple(reports), (), canonical, tuple(packing))
+    return Rewritten(model, tuple(reports), (), canonical, tuple(packing), context)
 
 
 def _attempt(
