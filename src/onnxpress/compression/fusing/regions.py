@@ -22,7 +22,6 @@ PROGRAM = "onnxpress.Program"
 @dataclass(frozen=True)
 class Carved:
     programs: dict[ir.Node, p.Program]
-    layers: int  # the number of attention nodes inside the programs
     refusals: list[str]  # why each remaining attention node could not be fused
     shape_of: ShapeOf
 
@@ -33,7 +32,7 @@ def carve(model: ir.Model, layers: Layers) -> Carved:
     def shape_of(value: ir.Value) -> dims.Shape | None:
         return shapes.of(origins.get(value, value))
 
-    build, programs, refusals, count = Builder(model), dict[ir.Node, p.Program](), list[str](), 0
+    build, programs, refusals = Builder(model), dict[ir.Node, p.Program](), list[str]()
     for value in model.graph.inputs:  # an Identity makes the first ONNX graph check and type each input
         readers, copy = tuple(value.uses()), build.op("Identity", value)
         copy.type, origins[copy] = value.type, value
@@ -51,9 +50,8 @@ def carve(model: ir.Model, layers: Layers) -> Carved:
             refusals.append(str(error))
             continue
         programs[node] = program
-        count += sum(isinstance(operation, p.Attention) for operation in program.operations)
         sort_and_prune(model)
-    return Carved(programs, count, refusals, shape_of)
+    return Carved(programs, refusals, shape_of)
 
 
 def reads(node: ir.Node) -> Iterator[ir.Value]:
@@ -91,8 +89,9 @@ def _leading_to(attention: ir.Node, left_out: Collection[ir.Node]) -> set[ir.Nod
     found, pending = {attention}, [attention]
     while pending:
         for node in (value.producer() for value in matrix_inputs(pending.pop())):
-            is_new = node is not None and node not in found and node not in left_out and kind(node) != ATTENTION
-            if node is not None and is_new and matrix_inputs(node):
+            if node is None or node in found or node in left_out or kind(node) == ATTENTION:
+                continue
+            if matrix_inputs(node):
                 found.add(node)
                 pending.append(node)
     # ONNX Runtime adds up the embeddings as fast as we could copy each of them in.

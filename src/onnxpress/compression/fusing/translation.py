@@ -25,7 +25,7 @@ from onnxpress.runtime.fused.sizes import Size, require, size_of
 from onnxpress.runtime.tensors import Array
 
 ShapeOf = Callable[[ir.Value], Shape | None]
-_ELEMENTWISE = {**{name: name for name in OPERATORS}, edit.GELU: "Gelu"}
+_ELEMENTWISE = {edit.GELU if name == "Gelu" else name: name for name in OPERATORS}  # the kernels' name for each
 _USUAL_EPSILON = 1e-5
 
 
@@ -253,8 +253,7 @@ def _numbers(value: ir.Value) -> Array:
 
 
 _RULES: dict[str, Callable[[Translation, ir.Node], list[Matrix]]] = {
-    **{name: Translation._elementwise for name in _ELEMENTWISE if name != "Gelu"},
-    edit.GELU: Translation._elementwise,
+    **dict.fromkeys(_ELEMENTWISE, Translation._elementwise),
     **dict.fromkeys((*edit.RESHAPES, "Identity"), Translation._reshape),
     **dict.fromkeys(("LayerNormalization", edit.RMS_NORM), Translation._norm),
     "MatMul": Translation._matmul,

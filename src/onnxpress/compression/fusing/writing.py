@@ -46,7 +46,7 @@ def write_fused(graph: ir.Model, settings: Settings, plan: Plan | None, written_
     weights = find_weights(model)
     plan = _with_formats_of_tables(plan or plain_plan(weights, settings), weights, settings)
     carved = carve(model, Layers(model, plan, settings, written))
-    operations = (item for program in carved.programs.values() for item in program.operations)
+    operations = [item for program in carved.programs.values() for item in program.operations]
     if not any(isinstance(item, p.Linear) and item.is_integer for item in operations):
         why_not = (
             f"its attention does not fit the kernels: {carved.refusals[0]}"
@@ -67,7 +67,8 @@ def write_fused(graph: ir.Model, settings: Settings, plan: Plan | None, written_
     files = {program_path(path): p.to_json(p.FusedModel(tuple(parts), output_names(model))).encode(), **graphs}
     for file, content in files.items():
         file.write_bytes(content)
-    return Fusing(tuple(files), carved.layers, all_layers, "; ".join(dict.fromkeys(carved.refusals)))
+    layers = sum(isinstance(item, p.Attention) for item in operations)
+    return Fusing(tuple(files), layers, all_layers, "; ".join(dict.fromkeys(carved.refusals)))
 
 
 def why_not_fusable(graph: ir.Model, settings: Settings) -> str:
@@ -126,8 +127,7 @@ def _part(model: ir.Model, inputs: Collection[ir.Value], outputs: Collection[ir.
         lengths = None if shape is None else ir.Shape([dim if isinstance(dim, int) else None for dim in shape])
         graph.inputs.append(given := ir.Value(name=name, type=old.type, shape=lengths))
         old.name = f"{name}.given"
-        for node, index in tuple(old.uses()):
-            node.replace_input_with(index, given)
+        old.replace_all_uses_with(given)
     for value in (value for value in graph.outputs if value.producer() is not None):
         value.shape = None
     sort_and_prune(part)
