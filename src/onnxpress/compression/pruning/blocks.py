@@ -54,21 +54,18 @@ class Block:
     @property
     def result(self) -> ir.Value:
         """The block's output after the skip connection, if there is one."""
-        return (
-            self.output_projection.output
-            if self.skip is None
-            else self.output_projection.output.consumers()[0].outputs[0]
-        )
+        output = self.output_projection.output
+        return output if self.skip is None else output.consumers()[0].outputs[0]
 
 
 def find_blocks(model: ir.Model) -> list[Block]:
     """Return the graph's prunable blocks, in the order in which their results are computed."""
     shapes, places = Shapes(model), {node: place for place, node in enumerate(model.graph)}
-    found = [block for node in model.graph if (last := _own_linear(node)) and (block := _block(last, shapes))]
+    found = [block for node in model.graph if (linear := _own_linear(node)) and (block := _block(linear, shapes))]
     # One block's output projection may be the next one's input projection, as in an MLP. Only one can prune it.
     blocks: list[Block] = []
     for block in found:
-        if not any(first.node is other.output_projection.node for first in block.input_projections for other in blocks):
+        if not any(own.node is other.output_projection.node for own in block.input_projections for other in blocks):
             blocks.append(block)
     return sorted(blocks, key=lambda block: places[block.result.producer() or block.output_projection.node])
 
@@ -80,19 +77,19 @@ def _own_linear(node: ir.Node | None) -> Linear | None:
     return linear if is_own else None
 
 
-def _block(last: Linear, shapes: Shapes) -> Block | None:
-    node = made_by(last.input, ATTENTION)
+def _block(projection: Linear, shapes: Shapes) -> Block | None:
+    """Return the block whose output projection is `projection`, if there is one."""
+    node, output = made_by(projection.input, ATTENTION), projection.output
     attention = attention_at(node) if node else None
-    inputs = (attention.query, attention.key, attention.value) if attention else (last.input,)
-    firsts = [_linears_behind(value, -1, shapes, by_head=attention is not None) for value in inputs]
-    if not sole_reader(last.input) or not all(firsts):
+    inputs = (attention.query, attention.key, attention.value) if attention else (projection.input,)
+    found = [_linears_behind(value, -1, shapes, by_head=attention is not None) for value in inputs]
+    if not sole_reader(projection.input) or not all(found):
         return None
-    add = sole_reader(last.output, "Add")
-    skip = other_operand(add, last.output) if add else None
-    is_skip = skip is not None and skip is not last.output and shapes.of(skip) == shapes.of(last.output) is not None
-    return Block(
-        tuple(linear for own in firsts for linear in (own or {}).values()), last, attention, skip if is_skip else None
-    )
+    add = sole_reader(output, "Add")
+    skip = other_operand(add, output) if add else None
+    is_skip = skip is not None and skip is not output and shapes.of(skip) == shapes.of(output) is not None
+    input_projections = tuple(linear for own in found for linear in (own or {}).values())
+    return Block(input_projections, projection, attention, skip if is_skip else None)
 
 
 def _linears_behind(

@@ -23,6 +23,7 @@ from onnxpress.graph.edit import (
 )
 from onnxpress.graph.layers import add_linear, linear_behind
 from onnxpress.graph.shapes import Shapes
+from onnxpress.rewrites.attention_node import Attention
 from onnxpress.runtime.tensors import Array
 
 FLOAT = ir.DataType.FLOAT
@@ -59,29 +60,23 @@ class _Cutter:
         self.names: dict[ir.Value, str] = {}  # the names that the new weights get once the old ones are removed
 
     def cut(self, block: Block, ranking: Ranking, size: Size) -> ir.Value:
-        units, weights = (
-            np.array(sorted(ranking.order[: size.units]), np.int64),
-            weight_of(block.output_projection.weight).read(),
-        )
-        bias = block.output_projection.bias_values
+        projection, units = block.output_projection, np.array(sorted(ranking.order[: size.units]), np.int64)
+        weights, bias = weight_of(projection.weight).read(), projection.bias_values
         output = self._weight(f"{block.name}.bias", np.zeros(weights.shape[1], np.float32) if bias is None else bias)
         if size.units:
             rows = weights[_channels(units, block.width // block.units)]
             if block.attention and ranking.values and size.value_size < block.attention.value_size:
                 rows = _by_head(rows.T, ranking.values.up[units, :, : size.value_size].numpy()).T
-            hidden = (
-                self._attention(block, ranking, size, units)
-                if block.attention
-                else self._some(block.output_projection.input, units)
-            )
+            if block.attention:
+                hidden = self._attention(block.attention, ranking, size, units)
+            else:
+                hidden = self._some(projection.input, units)
             output = add_linear(self._build, hidden, self._weight(block.name, rows), output)
         output.dtype = FLOAT
-        replace(block.output_projection.output, output)
+        replace(projection.output, output)
         return output
 
-    def _attention(self, block: Block, ranking: Ranking, size: Size, units: Array) -> ir.Value:
-        attention = block.attention
-        assert attention is not None
+    def _attention(self, attention: Attention, ranking: Ranking, size: Size, units: Array) -> ir.Value:
         heads = _channels(units, attention.group)
         query = self._some(attention.query, _channels(heads, attention.size), attention.size)
         key = self._some(attention.key, _channels(units, attention.size), attention.size)
@@ -120,9 +115,9 @@ class _Cutter:
             for index, item in enumerate(node.inputs)
         ]
         attributes = {name: attribute(node, name) for name in node.attributes}
-        return self._build.op(
-            kind(node), *inputs, **attributes | ({"heads": len(indices) // head_size} if kind(node) == ROTARY else {})
-        )
+        if kind(node) == ROTARY:
+            attributes["heads"] = len(indices) // head_size
+        return self._build.op(kind(node), *inputs, **attributes)
 
     def _weight(self, name: str, values: Array) -> ir.Value:
         weight = self._build.weight(name, np.ascontiguousarray(values))

@@ -107,7 +107,7 @@ def _needing_varied_rows() -> Iterator[None]:
 
 
 def _inside(graph: ir.Model, blocks: Sequence[Block]) -> list[ir.Node]:
-    return after(graph, (first.node for block in blocks for first in block.input_projections))
+    return after(graph, (linear.node for block in blocks for linear in block.input_projections))
 
 
 def _answers(graph: ir.Model, processor: Processor) -> tuple[list[ir.Value], bool]:
@@ -130,30 +130,25 @@ def _batches(
 ) -> tuple[list[Given], int]:
     """Return the blocks' inputs in batches of samples of equal length, and the number of samples used."""
     names = [value.name or "" for value in needed_from_outside(_inside(graph, blocks))]
-    most = min(
-        _MOST_TOKENS, _MOST_BYTES // sum(2 * weight_of(block.output_projection.weight).width for block in blocks)
-    )
+    token_bytes = sum(2 * weight_of(block.output_projection.weight).width for block in blocks)
+    most = min(_MOST_TOKENS, _MOST_BYTES // token_bytes)
     order = np.random.default_rng(0).permutation(len(samples))  # the data may be sorted by its labels
     feeds, again = itertools.tee(next(processor.batches([samples[index]])).feed for index in order)
-    first, width = blocks[0].input_projections[0], weight_of(blocks[0].input_projections[0].weight).height
+    first = blocks[0].input_projections[0]
     alike: dict[object, list[tuple[Tensors, int]]] = {}
     # The first block's input is cheap to compute, and tells how many tokens any kind of input makes.
-    tokens = 0
+    width, tokens, rows = weight_of(first.weight).height, 0, 0
     for feed, (entering,) in zip(feeds, bench.watch(graph, [first.input.name or ""], again), strict=True):
-        progress("Reading the rows to prune by", max(tokens / most, sum(map(len, alike.values())) / len(samples)))
+        progress("Reading the rows to prune by", max(tokens / most, rows / len(samples)))
         alike.setdefault(tuple(array.shape for array in feed.values()), []).append((feed, entering.size // width))
-        if (tokens := tokens + entering.size // width) >= most:
+        tokens, rows = tokens + entering.size // width, rows + 1
+        if tokens >= most:
             break
-    joins = (
-        processor.task.kind is not Kind.FEED
-        and len({value.shape and str(value.shape[0]) for value in graph.graph.inputs}) == 1
-    )
-    joined = [feed for rows in alike.values() for feed in _joined(rows, _BATCH_TOKENS if joins else 0)]
-    watched = bench.watch(graph, names, joined)
-    batches = [
-        {name: torch.from_numpy(np.array(x)) for name, x in zip(names, values, strict=True)} for values in watched
-    ]
-    return list(batches), sum(map(len, alike.values()))
+    batch_axes = {value.shape and str(value.shape[0]) for value in graph.graph.inputs}
+    joins = processor.task.kind is not Kind.FEED and len(batch_axes) == 1
+    joined = [feed for own in alike.values() for feed in _joined(own, _BATCH_TOKENS if joins else 0)]
+    watched = (zip(names, values, strict=True) for values in bench.watch(graph, names, joined))
+    return [{name: torch.from_numpy(np.array(x)) for name, x in batch} for batch in watched], rows
 
 
 def _joined(rows: Sequence[tuple[Tensors, int]], tokens: int) -> Iterator[Tensors]:

@@ -56,12 +56,11 @@ class Ranking:
 def rank(block: Block, seen: Seen, samples: int, narrows: bool) -> Ranking:
     covariance = seen.hidden.result().damped(_DAMPING)
     # Weighting by the gradients' covariance makes a plain sum of squares estimate the error in the model's output.
-    weights = torch.from_numpy(np.array(weight_of(block.output_projection.weight).read())) @ _root(
-        seen.gradients / samples
-    )
+    stored = weight_of(block.output_projection.weight)
+    weights = torch.from_numpy(np.array(stored.read())) @ _root(seen.gradients / samples)
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(covariance.double())).float()
     tokens, outputs = seen.tokens / samples + _TOKENS_FOR_LOADING, weights.shape[1]
-    depths = [weight_of(first.weight).height for first in block.input_projections]
+    depths = [weight_of(linear.weight).height for linear in block.input_projections]
     if (attention := block.attention) is None:
         order, errors = _removal_order(inverse, weights, 1, _NEURON_STEP)
         work, width = tokens * (sum(depths) + outputs), max(errors)

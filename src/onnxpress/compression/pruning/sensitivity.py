@@ -47,7 +47,7 @@ def observe(
     outputs = [block.output_projection.output for block in blocks]
     kept = [*outputs, *(value for block in blocks for value in (block.output_projection.input, block.result))]
     kept += [block.attention.key for block in blocks if block.attention]
-    roots = {first.input.name for block in blocks for first in block.input_projections}
+    roots = {linear.input.name for block in blocks for linear in block.input_projections}
     for number, given in enumerate(batches):
         progress("Measuring what each head and neuron is worth", number / len(batches))
         run = Run(weights, {name: x.detach().requires_grad_(name in roots) for name, x in given.items()}, kept)
