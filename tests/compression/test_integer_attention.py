@@ -11,7 +11,7 @@ from rewrite_kit import KEYS, PADDING_BIAS, floats, graph, rewritten, run
 from tiny_models import WORDS
 
 import onnxpress
-from onnxpress.compression.attention import calibrate_attention, with_integer_attention
+from onnxpress.compression.attention import calibrate_attention, marked_as_integer
 from onnxpress.compression.finishing import finished
 from onnxpress.compression.workbench import Workbench
 from onnxpress.graph.layout import to_bytes
@@ -57,7 +57,7 @@ def calibrated(tmp_path):
 
 
 def lowered(model, scales, precision=FP32, **settings):
-    marked = with_integer_attention(model, scales, list(scales))
+    marked = marked_as_integer(model, scales, list(scales))
     return onnx.load_from_string(to_bytes(finished(marked, Settings(precision, CPU, **settings))[0]))
 
 

@@ -49,7 +49,8 @@ def calibrate_attention(graph: ir.Model, bench: Workbench, feeds: Iterable[Tenso
     return found
 
 
-def with_integer_attention(graph: ir.Model, scales: Scales, numbers: Sequence[int]) -> ir.Model:
+def marked_as_integer(graph: ir.Model, scales: Scales, numbers: Sequence[int]) -> ir.Model:
+    """Return a copy of `graph` whose attention layers `numbers` carry their scales, so that they lower to int8."""
     result = graph.clone()
     build, nodes = Builder(result), attentions(result)
     for number in numbers:

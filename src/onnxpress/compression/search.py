@@ -35,7 +35,7 @@ class Found:
     good_enough: bool
 
 
-class Search:
+class FallbackSearch:
     """Ranks the layers once, and can then search for several accuracy targets, all within one time limit."""
 
     def __init__(

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxpress.compression.candidates import Proposal, candidates, replay
 from onnxpress.compression.pruning.pruner import Pruner, why_not_prunable
 from onnxpress.compression.pruning.ranking import Option, Size
-from onnxpress.compression.pruning.search import Search
+from onnxpress.compression.pruning.search import SizeSearch
 from onnxpress.compression.rewriting import Rewritten, fp32_checker
 from onnxpress.compression.tuner import Candidate, Recipe, Tuner
 from onnxpress.errors import OnnxpressError
@@ -38,7 +38,7 @@ class PruningLoop:
     def proposals(self, tuner: Tuner) -> Iterator[Proposal]:
         tried = list[PrunedSize]()
         if not (why_whole := why_not_prunable(self.rewritten.canonical)):
-            search = Search(self._studied(tuner), self.rewritten, tuner, self.selections, self.seconds)
+            search = SizeSearch(self._studied(tuner), self.rewritten, tuner, self.selections, self.seconds)
             why_whole = "no size that is worth the trade meets the budget; see --min-agreement"
             for trial in search.candidates():
                 assert trial.graph is not None

@@ -31,14 +31,14 @@ _PRICES = (2 / 3, 2.0)  # bounds on attention's relative cost; a measurement out
 
 
 @dataclass(frozen=True)
-class Trial:
+class SizeTrial:
     chosen: tuple[Option, ...]
     graph: ir.Model | None  # kept only if it meets the budget
     spare_db: float
     measured: PrunedSize
 
 
-class Search:
+class SizeSearch:
     def __init__(
         self, pruner: Pruner, rewritten: Rewritten, tuner: Tuner, selections: Sequence[Reference], seconds: float
     ) -> None:
@@ -47,14 +47,14 @@ class Search:
         self._deadline = time.monotonic() + seconds
         self._whole = self._timer(pruner.graph)
         self._frontier = pruner.frontier(self._attention_price())
-        self.trials: list[Trial] = []
+        self.trials: list[SizeTrial] = []
         self.ran_out_of_time = False
 
     @property
     def sizes(self) -> list[PrunedSize]:
         return [trial.measured for trial in self.trials]
 
-    def candidates(self) -> Iterator[Trial]:
+    def candidates(self) -> Iterator[SizeTrial]:
         """Yield the smallest size that meets the budget and then, if the caller goes on, one with a wider margin."""
         wanted = QUANTIZING_DB
         for most_trials in (_MOST_TRIALS, 2):
@@ -92,7 +92,7 @@ class Search:
         aim = float(np.mean([_error_db(trial.chosen) + trial.spare_db - wanted_db for trial in nearest]))
         return min(between, key=lambda chosen: abs(_error_db(chosen) - aim), default=None)
 
-    def _try(self, chosen: tuple[Option, ...]) -> Trial:
+    def _try(self, chosen: tuple[Option, ...]) -> SizeTrial:
         tuner, budget, share = self._tuner, self._tuner.goal.budget, self._pruner.share(chosen)
         graph = self._pruner.pruned([option.size for option in chosen], f"Refitting with {share:.0%} of the work")
         tuner.progress(f"Measuring {share:.0%} of the work", None)
@@ -108,7 +108,7 @@ class Search:
             other.fidelity(other.answers(run), budget).agreement if other else None,
             spare >= QUANTIZING_DB,
         )
-        return Trial(chosen, graph if measured.meets_budget else None, spare, measured)
+        return SizeTrial(chosen, graph if measured.meets_budget else None, spare, measured)
 
     def _attention_price(self) -> float:
         """Measure what a multiply-add costs in attention relative to feed-forward, by halving each kind in turn."""

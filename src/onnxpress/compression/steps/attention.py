@@ -5,8 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from onnxpress.compression import attention
-from onnxpress.compression.attention import FEWEST_TOKENS, Scales, calibrate_attention
+from onnxpress.compression.attention import FEWEST_TOKENS, Scales, calibrate_attention, marked_as_integer
 from onnxpress.compression.tuner import Candidate, Tuner
 from onnxpress.errors import OnnxpressError
 from onnxpress.quantization.plan import Choice
@@ -45,7 +44,7 @@ def _scales(tuner: Tuner, candidate: Candidate) -> Scales:
 
 
 def _with_layers(candidate: Candidate, scales: Scales, layers: Sequence[int]) -> Candidate:
-    graph = attention.with_integer_attention(candidate.model.graph, scales, layers)
+    graph = marked_as_integer(candidate.model.graph, scales, layers)
     return candidate.after(INTEGER, sorted(layers), dataclasses.replace(candidate.model, graph=graph))
 
 

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Iterator
 
 from onnxpress.compression.calibration import Calibrated
-from onnxpress.compression.search import Raised, Search, with_raised
+from onnxpress.compression.search import FallbackSearch, Raised, with_raised
 from onnxpress.compression.tuner import Candidate, Tuner, refuse_unknown
 from onnxpress.quantization.plan import Plan
 from onnxpress.quantization.sites import find_weights
@@ -38,7 +38,7 @@ def with_layers_raised(tuner: Tuner, candidate: Candidate) -> Iterator[Candidate
         return tuner.fits(model, plan) and in_float <= _MOST_IN_FLOAT * sum(sizes.values())
 
     quick_db = functools.partial(tuner.sqnr, few, model)
-    search = Search(model, sizes, quick_db, tuner.goal.search_seconds, tuner.progress)
+    search = FallbackSearch(model, sizes, quick_db, tuner.goal.search_seconds, tuner.progress)
     for _ in range(_MAX_SEARCHES):
         found = search.fewest(is_good, is_allowed)
         why = "to meet the budget" if found.good_enough else "as many as the precision and --max-size allow"
