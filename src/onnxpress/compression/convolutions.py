@@ -172,7 +172,7 @@ def share_of_work(graph: ir.Model, nodes: Collection[ir.Node], bench: Workbench,
 
 
 def _positions(site: Site) -> tuple[ir.Value, int]:
-    """Return a value that has one position for each application of the whole weight, and the value's channel axis."""
+    """Return a value and its channel axis. The value's other axes count how often the node applies the whole weight."""
     if site.node.op_type in ("Conv", "FusedConv"):
         return site.node.outputs[0], 1
     if site.node.op_type == "ConvTranspose":

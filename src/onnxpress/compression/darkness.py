@@ -26,7 +26,7 @@ _MOST_LAYERS = 0.25  # of the convolutions; with more in float, little of int8's
 
 
 def layers_for_the_dark(tuner: Tuner, base: Calibrated) -> tuple[Sequence[str], float]:
-    """Return the fewest leading convolutions to keep in float for dark samples to match the rest, and the dB gained."""
+    """Return the fewest leading convolutions that, in float, bring dark samples near the rest, and the dB gained."""
     validation = tuner.validation
     is_dark = [is_darkened(sample) for sample in validation.samples]
     if not any(is_dark):

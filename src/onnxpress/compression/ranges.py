@@ -18,9 +18,9 @@ from onnxpress.runtime.tensors import Array, Tensors
 _ENDS = np.geomspace(0.25, 1, 25)  # candidate ends of a range, as shares of the most extreme value
 # Clipping error gets this weight, since it does not average out over an image as rounding error does.
 _CAUTION = 5.0
-_PEAKS, _ROOM = 8, 1.5
+_PEAKS, _ROOM = 8, 1.5  # a range's headroom is 1.5 times the relative spread of the 8 largest sample peaks
 _NARROWEST = 1e-12
-_FLOORS = {"HardSwish": -3.0, GELU: -5.0, "Sigmoid": -12.0}
+_FLOORS = {"HardSwish": -3.0, GELU: -5.0, "Sigmoid": -12.0}  # below this input, each gives about 0
 
 Seen = dict[str, Array]  # one sample's values, by name
 

@@ -148,5 +148,5 @@ def _attempt(
     failed = next((item for item in check(changed) if item.passed is False), None) if check else None
     if failed is not None:
         return model, report(0, None, f"it broke the check at {failed.name}: {failed.note}", True)
-    reason = "; ".join(filter(None, [outcome.reason, _DROP_PADDING * outcome.keeps_padding]))
+    reason = "; ".join(filter(None, [outcome.reason, _DROP_PADDING if outcome.keeps_padding else ""]))
     return changed, report(outcome.count, outcome.candidates, reason)

@@ -67,7 +67,7 @@ class FallbackSearch:
             )
 
     def fewest(self, is_good: Callable[[Plan], bool], is_allowed: Callable[[Plan], bool]) -> Found:
-        """Find the fewest layers to keep in higher precision for `is_good`, or else the most that `is_allowed`."""
+        """Find the fewest layers to keep in higher precision for `is_good` to hold, or else the most allowed."""
         to_float: list[_Raise] = [(name, None) for name in self._order]
 
         def to_eight_bits(scheme: str) -> list[_Raise]:
@@ -124,7 +124,7 @@ def find_sensitivity(
     split first, so the layers that matter are the first to be measured alone. Within a group, the error is shared out
     by `layer_db`. `suspects` are the quantized weights in the graph's order.
     """
-    least = max(layer_db.values(), default=0)  # for embedding tables, whose error is small and not measured
+    least = max(layer_db.values(), default=0)  # embedding tables are not measured, and count as least harmful
     own = {name: 10 ** (-layer_db.get(name, least) / 10) for name in suspects}
     errors, alone = {tuple(suspects): 1.0}, 0
     while has_time() and (longer := [group for group in errors if len(group) > 1]):

@@ -56,8 +56,9 @@ def find_smoothing(
 ) -> Smoothing:
     """Find the offsets, factors and rotation that give the least estimated error, where they are worth their cost.
 
-    `weights` is [channels, outputs], and `weight_steps` the number of levels on each side of zero. `tie` averages the
-    factors or offsets of channels that must share one to be folded away, as in grouped-query attention.
+    `weights` is [channels, outputs], and `weight_steps` the number of levels on each side of zero. `folds` says that
+    the factors can be folded into the node before, and so cost no time. `tie` averages the factors or offsets of
+    channels that must share one to be folded away, as in grouped-query attention.
     """
     some = weights[:, :: -(-weights.shape[1] // _MAX_COLUMNS)]
     row_energy = np.square(weights).mean(1) * some.shape[1]

@@ -23,7 +23,7 @@ from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tensors import Runner, Tensors
 
 _MARGIN = 1.2  # the budget must still hold when the error is multiplied by this
-Recipe = Mapping[str, Any]  # what each step chose, by its key. With the same samples it leads to the same file.
+Recipe = Mapping[str, Any]  # each step's choice, by its key; replayed on the same samples, it gives the same file
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Score:
 
 @dataclass(frozen=True)
 class Candidate:
-    """A graph and a plan for quantizing it, after some of the steps."""
+    """A graph and a plan for quantizing it, with the choices of the tuning steps that led to them."""
 
     model: Calibrated
     recipe: Recipe = field(default_factory=dict)
@@ -96,7 +96,7 @@ class Tuner:
     validation: Reference
     out_of_domain: Reference | None
     progress: Progress
-    least_db: float | None = None  # if set, this SQNR on the validation samples stands for the goal's budget
+    least_db: float | None = None  # if set, a candidate meets the budget when its validation SQNR reaches this
     # Copies of a tuner share this, so that the last graph's statistics serve every precision.
     _statistics: dict[ir.Model, Observed] = field(default_factory=dict)
     # Each copy has its own scores, since they depend on the goal. They do not keep a candidate's weights in memory.

@@ -55,7 +55,7 @@ def plan_half(model: ir.Model, filter: Filter, overflowing: Iterable[str] = ()) 
     """Choose the nodes to run in fp16. `overflowing` names the values that were measured as too large for fp16."""
     plan, too_large = HalfPlan(masks=set(_mask_constants(model))), set(overflowing)
     half: set[ir.Value] = set()
-    harmless = _reach(plan.masks, _MOVING | _ARITHMETIC)  # values derived from masks, for which either type will do
+    harmless = _reach(plan.masks, _MOVING | _ARITHMETIC)  # values derived from masks, which may be fp16 or fp32
     aliases = {weight.value: weight.names for weight in find_weights(model)}
     fragile = find_fragile(model)
 

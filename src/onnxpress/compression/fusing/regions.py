@@ -94,7 +94,7 @@ def _leading_to(attention: ir.Node, left_out: Collection[ir.Node]) -> set[ir.Nod
             if matrix_inputs(node):
                 found.add(node)
                 pending.append(node)
-    # ONNX Runtime adds up the embeddings as fast as we could copy each of them in.
+    # Leave the sum of the embeddings to ONNX Runtime, since copying each into the program would take as long.
     for node in attention.graph or ():
         is_first = not any(value.producer() in found for value in matrix_inputs(node))
         if node in found and is_first and kind(node) == "Add":

@@ -31,7 +31,7 @@ FLOAT = ir.DataType.FLOAT
 
 @dataclasses.dataclass(frozen=True)
 class Cut:
-    """One block of the pruned graph."""
+    """The values that refitting needs from one block of the pruned graph."""
 
     output: ir.Value  # of the output projection, not refitted yet; a constant bias if the whole block was removed
     result: ir.Value  # the output with the skip connection added
@@ -108,7 +108,7 @@ class _Cutter:
             return self._some(operand(node, 0), indices + offset, head_size)
         if kind(node) == "Reshape":
             inner = _channels(indices, head_size) if axis == -2 else indices[::head_size] // head_size
-            shape = [0, 0, len(indices), *[head_size] * (axis == -2)]
+            shape = [0, 0, len(indices), head_size] if axis == -2 else [0, 0, len(indices)]
             return self._build.op("Reshape", self._some(operand(node, 0), inner, head_size, sources[0]), shape)
         inputs = [
             self._some(item, indices, head_size, axis) if item is not None and index in sources else item

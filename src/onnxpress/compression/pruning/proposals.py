@@ -20,7 +20,7 @@ from onnxpress.evaluation.fidelity import Reference
 from onnxpress.results import Check, KeptBlock, PrunedSize, Pruning
 from onnxpress.runtime.sample import Sample
 
-_KEY = "pruned"  # under which a plan saves each block's units and value size
+_KEY = "pruned"  # the key under which a plan saves each block's units and value size
 _PACKING = "the pruned graph, packed in fp32"
 
 

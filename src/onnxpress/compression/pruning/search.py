@@ -22,7 +22,7 @@ from onnxpress.quantization.plan import plain_plan
 from onnxpress.quantization.sites import find_weights
 from onnxpress.results import PrunedSize
 
-QUANTIZING_DB = 0.25  # of the error that the budget allows, at least this is left for quantizing
+QUANTIZING_DB = 0.25  # pruning must leave at least this much of the budget's margin for quantization
 _FIRST_SHARE, _LARGEST_SHARE, _SMALLEST_SHARE = 0.5, 0.85, 0.04  # of the work; a larger model gains too little
 _CLOSE_ENOUGH = 1.05  # as a ratio of work
 _MOST_TRIALS, _SAFER_DB = 6, 1.5

@@ -27,7 +27,8 @@ def with_layers_raised(tuner: Tuner, candidate: Candidate) -> Iterator[Candidate
     model = candidate.model
     few, sizes = tuner.few(_RANKING_SAMPLES), _sizes(model)
     start = tuner.score(candidate)
-    least_db = start.sqnr + _CLOSER_DB * start.meets_budget  # if it met the budget, the test samples failed it
+    # A candidate that meets the budget gets here only if the test samples failed it, so ask for more.
+    least_db = start.sqnr + (_CLOSER_DB if start.meets_budget else 0)
 
     def is_good(plan: Plan) -> bool:
         score = tuner.measure(model, plan, out_of_domain=False)

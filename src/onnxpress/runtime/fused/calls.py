@@ -41,7 +41,7 @@ class Rows:
 @dataclass(frozen=True)
 class Bias:
     name: str
-    rows_each: int  # of the queries
+    rows_each: int  # the number of queries in each sequence, or TOKENS
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ class _Open:
     kernel: Callable[..., None] | None = None  # None if the term reads only matrices and constants
     arguments: tuple[Any, ...] = ()  # the kernel's arguments after the formula, the output and the operands
     operators: int = 0
-    spills: bool = False  # it writes up to a panel beyond its padded width
+    spills: bool = False  # the kernel writes up to a panel beyond the value's padded width
 
 
 def fuse(program: p.Program, weights: Weights, panel: int) -> Fused:

@@ -20,7 +20,7 @@ from onnxpress.runtime.fused.team import team
 from onnxpress.runtime.fused.weights import Weights
 from onnxpress.runtime.tensors import Array, Tensors
 
-_GROUP_TOKENS = 128  # for each thread
+_GROUP_TOKENS = 128  # a group of sequences has about this many tokens for each thread
 _BAND_ROWS = 144
 _FEW_WEIGHTS = 1 << 20  # bytes; with fewer, a short input finishes before another thread can wake
 _KEPT_BYTES = 1 << 25  # a larger workspace is freed after its call

@@ -25,7 +25,7 @@ class Group:
 
     sequences: range
     tokens: range
-    length: int  # of the batch, with its padding
+    length: int  # the batch's padded sequence length
     spans: Array
     key_rows: Array
     positions: Array

@@ -18,16 +18,16 @@ from onnxpress.runtime.tensors import Array
 
 _DTYPES = {"int8": "i1", "uint8": "u1", "float16": "<f2", "float32": "<f4"}
 _MOST_GROWTH, _FREE_BYTES = 8, 1 << 26  # packed weights may take this multiple of their files' size, plus this slack
-_LARGE_LAYER = 1 << 16  # weights
+_LARGE_LAYER = 1 << 16  # a float layer with this many weights is packed in int16
 _FINE_LENGTH = 0.98 * 2**31 / FINE_LENGTH  # the largest L2 norm of an int16 column whose dot products fit an int32
-_BAND_BYTES = 1 << 20  # read at a time
+_BAND_BYTES = 1 << 20  # the bytes of a layer that are read at a time
 
 
 @dataclass(frozen=True)
 class Packed:
     panels: Array  # [panel, step along the depth, column, the numbers of one step]
     scales: Array | None = None
-    totals: Array | None = None
+    totals: Array | None = None  # the sum of each column of int8 weights
 
 
 class Weights:
