@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from onnxpress.data.columns import given_columns
-from onnxpress.data.formats.feeds import given_feeds, npz_feeds
-from onnxpress.data.formats.recognition import Format, format_of
-from onnxpress.data.reading import Data, data_path, explaining_disk_errors, file_rows, refuse_non_iterable
+from onnxpress.data.formats.feeds import every_feed
+from onnxpress.data.reading import Data, data_source, open_rows
 from onnxpress.data.records import RecordReader, located
-from onnxpress.data.rows import Row, object_rows
+from onnxpress.data.rows import Row
 from onnxpress.errors import OnnxpressError
 from onnxpress.runtime.media.audio import Recording
 from onnxpress.runtime.sample import Columns, Kind
@@ -35,31 +33,19 @@ def input_rows(
     given = given_columns(columns, wanted)
     if idle := [role for role, name in given.items() if name and (role not in wanted.roles or kind is Kind.FEED)]:
         raise OnnxpressError(f"This model reads no column as {idle[0]}. Leave out --column {idle[0]}=...")
-    if not isinstance(data, str | os.PathLike):
-        refuse_non_iterable(data)
+    with data_source(data) as source:
         if kind is Kind.FEED:
-            yield from _feeds(given_feeds(data), "The data")
+            origin = source.name if isinstance(source, Path) else "The data"
+            for number, feed in enumerate(every_feed(source), 1):
+                yield InputRow(number, f"{origin}, row {number}", feed)
         else:
-            yield from _records(RecordReader(wanted, given, "the data", Path(), notes), object_rows(data), False)
-        return
-    with explaining_disk_errors(path := data_path(data)):
-        if (found := format_of(path, kind)) is Format.NPZ:
-            yield from _feeds(npz_feeds(path), path.name)
-            return
-        reader = RecordReader(wanted, given, path.name or str(path), path if path.is_dir() else path.parent, notes)
-        yield from _records(
-            reader, file_rows(path, found, wanted, given, notes), found in (Format.FOLDER, Format.IMAGE, Format.AUDIO)
-        )
+            yield from _records(*open_rows(source, wanted, given, notes))
 
 
-def _feeds(feeds: Iterator[Mapping[str, object]], origin: str) -> Iterator[InputRow]:
-    return (InputRow(number, f"{origin}, row {number}", feed) for number, feed in enumerate(feeds, 1))
-
-
-def _records(reader: RecordReader, rows: Iterator[Row], are_files: bool) -> Iterator[InputRow]:
+def _records(reader: RecordReader, rows: Iterator[Row]) -> Iterator[InputRow]:
     for number, (row, positions, has_ids) in enumerate(reader.with_roles(rows), 1):
         cells = {role: row.values[place] for role, place in positions.items() if place < len(row.values)}
-        name = Path(str(row.values[0])).as_posix() if are_files else cells.get("id") if has_ids else number
+        name = row.file.as_posix() if row.file else cells.get("id") if has_ids else number
         try:
             fields = reader.fields(row, {role: place for role, place in positions.items() if role != "id"})
             if missing := reader.missing(fields):

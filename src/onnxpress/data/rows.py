@@ -6,6 +6,7 @@ import re
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from onnxpress.data.columns import name_key
 from onnxpress.errors import OnnxpressError
 
+DataSource = Path | Iterable[object]  # the user's data, once it is validated
 _LIST = (list, tuple, np.ndarray)
 
 
@@ -25,6 +27,7 @@ class Row:
     values: Sequence[object]
     separator: str = ""  # set for CSV and TSV, where numbers, booleans and lists are spelled as text
     fault: str = ""  # why the row cannot be read, starting with `where`; later rows are not affected
+    file: Path | None = None  # if the row is an image or a recording on disk, its path inside its folder
 
     def place(self, number: int) -> str:
         """Return the row's position, such as "line 7". A folder's rows have none, so they are "file `number`"."""

@@ -7,7 +7,7 @@ import math
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,11 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from onnxpress.data.formats.recognition import format_of
 from onnxpress.data.records import choose
+from onnxpress.data.rows import DataSource
 from onnxpress.errors import OnnxpressError, first_line
-from onnxpress.runtime.sample import Sample
+from onnxpress.runtime.sample import Kind, Sample
 from onnxpress.runtime.tensors import Tensors
 
 MAX_LOADED_BYTES = 2_000_000_000
@@ -44,35 +46,35 @@ class _Stored:
         return self.row_bytes * (self.shape[0] if self.by_column and self.shape else chosen)
 
 
-def given_feeds(data: Iterable[object]) -> Iterator[Tensors]:
-    return (_given_feed(item, number) for number, item in enumerate([data] if isinstance(data, Mapping) else data, 1))
-
-
-def choose_given_feeds(data: Iterable[object], limit: int) -> tuple[list[Sample], int]:
-    numbered = (Sample(feed=feed, row=f"item {number}") for number, feed in enumerate(given_feeds(data), 1))
+def choose_feeds(source: DataSource, limit: int) -> tuple[list[Sample], int]:
+    """Return at most `limit` feeds as samples, and how many there are. Only the chosen rows of a file are read."""
+    if isinstance(source, Path):
+        with _opened(source) as (archive, arrays):
+            chosen, available = choose(range(_row_count(arrays, source)), limit)
+            _refuse_too_large(arrays, len(chosen), source)
+            feeds = zip(chosen, _feeds(archive, arrays, chosen), strict=True)
+            return [Sample(feed=feed, row=f"row {index + 1}") for index, feed in feeds], available
+    numbered = (Sample(feed=feed, row=f"item {number}") for number, feed in enumerate(every_feed(source), 1))
     samples, available = choose(numbered, limit)
     if not samples:
         raise OnnxpressError("The data is empty. Give at least one mapping of input names to arrays.")
     return samples, available
 
 
-def choose_npz_feeds(path: Path, limit: int) -> tuple[list[Sample], int]:
-    with _opened(path) as (archive, arrays):
-        chosen, available = choose(range(_row_count(arrays, path)), limit)
-        _refuse_too_large(arrays, len(chosen), path)
-        feeds = zip(chosen, _feeds(archive, arrays, chosen), strict=True)
-        return [Sample(feed=feed, row=f"row {index + 1}") for index, feed in feeds], available
-
-
-def npz_feeds(path: Path) -> Iterator[Tensors]:
-    """Yield each row of an .npz file as a batch of one."""
-    with _opened(path) as (archive, arrays):
-        _refuse_too_large(arrays, 1, path)
-        yield from _feeds(archive, arrays, range(_row_count(arrays, path)))
+def every_feed(source: DataSource) -> Iterator[Tensors]:
+    """Yield each mapping that was given in Python, or each row of an .npz file as a batch of one."""
+    if isinstance(source, Path):
+        with _opened(source) as (archive, arrays):
+            _refuse_too_large(arrays, 1, source)
+            yield from _feeds(archive, arrays, range(_row_count(arrays, source)))
+    else:
+        for number, item in enumerate([source] if isinstance(source, Mapping) else source, 1):
+            yield _given_feed(item, number)
 
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[tuple[zipfile.ZipFile, dict[str, _Stored]]]:
+    format_of(path, Kind.FEED)  # it refuses anything but an .npz file
     try:
         with zipfile.ZipFile(path) as archive:
             members = [member for member in archive.namelist() if member.endswith(".npy")]

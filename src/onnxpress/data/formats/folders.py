@@ -19,7 +19,7 @@ def image_rows(folder: Path, notes: list[str]) -> Iterator[Row]:
         inside = path.relative_to(folder)
         if has_image_suffix(path):
             images += 1
-            yield Row(str(folder), ("image", "label"), (inside, inside.parent.name))
+            yield Row(str(folder), ("image", "label"), (inside, inside.parent.name), file=inside)
         else:
             others, first_other = others + 1, first_other or inside.as_posix()
     if not images:
@@ -39,7 +39,7 @@ def recording_rows(folder: Path, notes: list[str]) -> Iterator[Row]:
         used.add(beside := texts.get(path.with_suffix("")))
         transcript = " ".join(map(str.strip, read_lines(beside, notes))) if beside else None
         inside = path.relative_to(folder)
-        yield Row(str(folder), ("audio", "transcript", "label"), (inside, transcript, inside.parent.name))
+        yield Row(str(folder), ("audio", "transcript", "label"), (inside, transcript, inside.parent.name), file=inside)
     if others := [path.relative_to(folder).as_posix() for path in files if path not in used]:
         notes.append(f"Skipped files that are not named like recordings: {len(others):,} (first: {others[0]}).")
 
