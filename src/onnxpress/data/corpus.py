@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from onnxpress.data.records import RecordReader, Usable, choose_runs
-from onnxpress.data.rows import Row, shown
+from onnxpress.data.rows import shown
 from onnxpress.data.values import as_score
 from onnxpress.errors import OnnxpressError
 from onnxpress.runtime.sample import Corpus, Sample
@@ -13,18 +11,9 @@ from onnxpress.runtime.sample import Corpus, Sample
 DOCUMENTS_A_SAMPLE = 8  # a search needs more documents than the other measures need samples
 
 
-def corpus_of_pairs(reader: RecordReader, rows: Iterator[Row], limit: int) -> Corpus:
+def corpus_of_pairs(reader: RecordReader, limit: int) -> Corpus:
     """Every query is searched among the documents of all the rows. A row's label or score is its relevance."""
-    all_rows = 0
-
-    def counted() -> Iterator[Row]:
-        nonlocal all_rows
-        for all_rows, row in enumerate(rows, 1):  # noqa: B007 (the last value is the count)
-            yield row
-
-    chosen, available = choose_runs(
-        reader.usable(counted()), DOCUMENTS_A_SAMPLE * limit, lambda row: row.fields["text"]
-    )
+    chosen, available = choose_runs(reader.usable(), DOCUMENTS_A_SAMPLE * limit, lambda row: row.fields["text"])
     if available > len(chosen):
         reader.notes.append(f"The search uses {len(chosen):,} of {available:,} rows; see --samples.")
     places: dict[str, tuple[int, int]] = {}  # by text: the document's index, and its first row
@@ -35,7 +24,7 @@ def corpus_of_pairs(reader: RecordReader, rows: Iterator[Row], limit: int) -> Co
         if (grade := _grade(row)) > 0:
             grades[index] = max(grade, grades.get(index, 0))
     first_rows = tuple(row for _, row in places.values())
-    return Corpus(tuple(relevance), tuple(places), tuple(relevance.values()), first_rows, all_rows)
+    return Corpus(tuple(relevance), tuple(places), tuple(relevance.values()), first_rows, reader.row_count)
 
 
 def document_sample(document: str, row: int) -> Sample:

@@ -10,7 +10,6 @@ from onnxpress.data.columns import given_columns
 from onnxpress.data.formats.feeds import every_feed
 from onnxpress.data.reading import Data, data_source, open_rows
 from onnxpress.data.records import RecordReader, located
-from onnxpress.data.rows import Row
 from onnxpress.errors import OnnxpressError
 from onnxpress.runtime.media.audio import Recording
 from onnxpress.runtime.sample import Columns, Kind
@@ -39,11 +38,11 @@ def input_rows(
             for number, feed in enumerate(every_feed(source), 1):
                 yield InputRow(number, f"{origin}, row {number}", feed)
         else:
-            yield from _records(*open_rows(source, wanted, given, notes))
+            yield from _records(open_rows(source, wanted, given, notes))
 
 
-def _records(reader: RecordReader, rows: Iterator[Row]) -> Iterator[InputRow]:
-    for number, (row, positions, has_ids) in enumerate(reader.with_roles(rows), 1):
+def _records(reader: RecordReader) -> Iterator[InputRow]:
+    for number, (row, positions, has_ids) in enumerate(reader.with_roles(), 1):
         cells = {role: row.values[place] for role, place in positions.items() if place < len(row.values)}
         name = row.file.as_posix() if row.file else cells.get("id") if has_ids else number
         try:

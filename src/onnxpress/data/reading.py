@@ -42,11 +42,11 @@ def read_samples(data: Data, wanted: Columns, columns: Mapping[str, str], limit:
         elif isinstance(source, Path) and wanted.searches and is_beir(source):
             corpus = read_beir(source, limit, notes)
         else:
-            reader, rows = open_rows(source, wanted, given, notes)
+            reader = open_rows(source, wanted, given, notes)
             if reader.wanted is wanted:
-                samples, available = reader.read(rows, limit)
-            else:
-                corpus = corpus_of_pairs(reader, rows, limit)
+                samples, available = reader.read(limit)
+            else:  # the rows pair queries with documents
+                corpus = corpus_of_pairs(reader, limit)
     if corpus is not None:
         samples, available = choose(map(document_sample, corpus.documents, corpus.rows), limit)
     # abspath names "." and "..", and keeps a link's own name.
@@ -82,10 +82,8 @@ def _as_path(data: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(spelled))  # noqa: PTH111 (Path.expanduser raises for a name like "~$draft.csv")
 
 
-def open_rows(
-    source: DataSource, wanted: Columns, given: Mapping[str, str], notes: list[str]
-) -> tuple[RecordReader, Iterator[Row]]:
-    """Return the data's rows and a reader for them. An embedder's queries and documents are read as pairs."""
+def open_rows(source: DataSource, wanted: Columns, given: Mapping[str, str], notes: list[str]) -> RecordReader:
+    """Return a reader of the data's rows. An embedder's queries and documents are read as pairs."""
     if isinstance(source, Path):
         rows, origin = _file_rows(source, wanted.kind, given, notes), source.name or str(source)
         media_folder = source if source.is_dir() else source.parent
@@ -94,7 +92,7 @@ def open_rows(
     first = list(itertools.islice(rows, 1))
     if wanted.searches and first and names_a_search(first[0].names, given):
         wanted, given = PAIRS, with_relevance(first[0].names or (), given)
-    return RecordReader(wanted, given, origin, media_folder, notes), itertools.chain(first, rows)
+    return RecordReader(itertools.chain(first, rows), wanted, given, origin, media_folder, notes)
 
 
 def _file_rows(path: Path, kind: Kind, given: Mapping[str, str], notes: list[str]) -> Iterator[Row]:

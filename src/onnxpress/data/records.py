@@ -36,24 +36,27 @@ class Usable(NamedTuple):
 
 @dataclasses.dataclass
 class RecordReader:
+    """Reads `rows` once, and converts each row's values by the roles of their columns."""
+
+    rows: Iterator[Row]
     wanted: Columns
     given: Mapping[str, str]
     origin: str  # for messages
     media_folder: Path  # where relative paths start
     notes: list[str]
+    row_count: int = 0  # with the skipped rows; it is known once `usable` has ended
 
-    def read(self, rows: Iterable[Row], limit: int) -> tuple[list[Sample], int]:
+    def read(self, limit: int) -> tuple[list[Sample], int]:
         """Return at most `limit` samples, chosen repeatably at random, and the number of usable rows."""
-        usable_rows = self.usable(iter(rows))
         if self.wanted.kind is Kind.PAIR:  # a ranking means little without the query's other documents
-            chosen, available = choose_runs(usable_rows, limit, key=lambda usable: usable.fields["text"])
+            chosen, available = choose_runs(self.usable(), limit, key=lambda usable: usable.fields["text"])
         else:
-            chosen, available = choose(usable_rows, limit)
+            chosen, available = choose(self.usable(), limit)
         return [_sample(usable) for usable in chosen], available
 
-    def with_roles(self, rows: Iterator[Row]) -> Iterator[tuple[Row, Mapping[str, int], bool]]:
+    def with_roles(self) -> Iterator[tuple[Row, Mapping[str, int], bool]]:
         """Yield each row, the index of each role's value in the row, and whether the data has an id column."""
-        first_rows = list(itertools.islice(rows, ROWS_THAT_NAME_COLUMNS))
+        first_rows = list(itertools.islice(self.rows, ROWS_THAT_NAME_COLUMNS))
         if not first_rows:
             raise OnnxpressError(f"There are no rows in {self.origin}. Give data with at least one sample.")
         try:
@@ -74,15 +77,15 @@ class RecordReader:
             places = {role: position_of(name, names, self.origin) for role, name in found.items()}
             return {role: place for role, place in places.items() if place is not None}
 
-        return ((row, positions(row.names), "id" in columns) for row in itertools.chain(first_rows, rows))
+        return ((row, positions(row.names), "id" in columns) for row in itertools.chain(first_rows, self.rows))
 
     def missing(self, fields: Mapping[str, Any]) -> list[str]:
         return [role for role in REQUIRED_ROLES[self.wanted.kind] if fields.get(role) is None]
 
-    def usable(self, rows: Iterator[Row]) -> Iterator[Usable]:
+    def usable(self) -> Iterator[Usable]:
         total, skipped, first_skipped, required = 0, 0, "", REQUIRED_ROLES[self.wanted.kind]
         unsupported: list[str] = []
-        for row, positions, _ in self.with_roles(rows):
+        for row, positions, _ in self.with_roles():
             if row.values and isinstance(row.values[0], Path) and needs_converting(row.values[0]):
                 unsupported.append(row.values[0].as_posix())
                 continue
@@ -91,6 +94,7 @@ class RecordReader:
                 yield Usable(row, total, fields)
             else:
                 skipped, first_skipped = skipped + 1, first_skipped or row.where
+        self.row_count = total + len(unsupported)
         if unsupported:
             way_out = f"{len(unsupported):,} (first: {unsupported[0]}). Save them as JPEG or PNG."
             if not total:
@@ -137,7 +141,7 @@ class RecordReader:
     def _value(self, row: Row, role: str, place: int) -> Any:
         value = row.values[place]
         try:
-            return self._converter(role, row.separator)(value)
+            return self._converted(value, role, row.separator)
         except ValueError as error:
             way_out = "Correct it"
             if row.names is not None:
@@ -145,19 +149,19 @@ class RecordReader:
                 way_out += "" if role in REQUIRED_ROLES[self.wanted.kind] else f" (--column {role}= for none)"
             raise OnnxpressError(f"{row.where}: the {role} value {shown(value)} {error}. {way_out}.") from None
 
-    def _converter(self, role: str, separator: str) -> Callable[[object], object]:
+    def _converted(self, value: object, role: str, separator: str) -> object:
         match role:
             case "label":
-                return lambda value: values.as_label(value, separator)
+                return values.as_label(value, separator)
             case "score":
-                return lambda value: values.as_score(value, separator)
+                return values.as_score(value, separator)
             case "image":
-                return lambda value: as_image(value, self.media_folder)
+                return as_image(value, self.media_folder)
             case "audio":
-                return lambda value: as_audio(value, self.media_folder)
+                return as_audio(value, self.media_folder)
             case "tokens" | "tags":
-                return values.as_words
-        return values.as_text
+                return values.as_words(value)
+        return values.as_text(value)
 
 
 def _sample(usable: Usable) -> Sample:

@@ -17,6 +17,5 @@ def every_text(data: Data, columns: Mapping[str, str], processor: Processor) -> 
         if isinstance(source, Path) and wanted.searches and is_beir(source):
             yield from beir_texts(source)
             return
-        reader, rows = open_rows(source, wanted, given_columns(columns, wanted), [])
-        for usable in reader.usable(rows):
+        for usable in open_rows(source, wanted, given_columns(columns, wanted), []).usable():
             yield from filter(None, map(usable.fields.get, ("text", "text_pair")))
