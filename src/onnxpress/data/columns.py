@@ -59,8 +59,8 @@ def given_columns(columns: Mapping[str, str], wanted: Columns) -> dict[str, str]
 def names_a_search(names: Sequence[str] | None, given: Mapping[str, str]) -> bool:
     """Whether an embedder's data pairs queries with documents, by the user's roles or else by its columns' names."""
     if given.keys() & {"text", "text_pair", "tokens"}:
-        is_scored = given.get("score") or _called(_USUAL_NAMES["score"], names or ())  # then they rate similarity
-        return bool(given.get("text") and given.get("text_pair") and (given.get("label") or not is_scored))
+        rates_similarity = _has_score(names or (), given) and not given.get("label")
+        return bool(given.get("text") and given.get("text_pair")) and not rates_similarity
     return bool(_query_and_text(names or ()))
 
 
@@ -116,13 +116,17 @@ def _is_looked_for(
         has_only_tokens = all(name_key(name) in ("tokens", "id") for name in names)
         return (has_tags and "tags" in wanted.roles) or ("text" not in found and (has_tags or has_only_tokens))
     if role == "text_pair" and wanted.kind is Kind.TEXT:
-        return "text" not in given and (wanted.takes_pairs or _scores_pairs(wanted, given, names))
+        return "text" not in given and _reads_pairs(wanted, given, names)
     return role != "tags" or "tokens" in found
 
 
-def _scores_pairs(wanted: Columns, given: Mapping[str, str], names: Sequence[str]) -> bool:
-    """Whether the data rates the similarity of two texts, by which an embedder is scored."""
-    return "score" in wanted.roles and bool(given.get("score") or _called(_USUAL_NAMES["score"], names))
+def _reads_pairs(wanted: Columns, given: Mapping[str, str], names: Sequence[str]) -> bool:
+    """Whether a second text is of use: the model takes pairs, or is an embedder whose data rates their similarity."""
+    return wanted.takes_pairs or ("score" in wanted.roles and _has_score(names, given))
+
+
+def _has_score(names: Sequence[str], given: Mapping[str, str]) -> bool:
+    return bool(given.get("score") or _called(_USUAL_NAMES["score"], names))
 
 
 def _refuse_a_doubtful_pair(found: Mapping[str, str], origin: str) -> None:
@@ -178,8 +182,7 @@ def _fitting(role: str, wanted: Columns, names: Sequence[str], given: Mapping[st
         return exact
     usual = _called(_USUAL_NAMES[role], names)
     if role == "text" and wanted.kind is Kind.TEXT:
-        reads_two = wanted.takes_pairs or _scores_pairs(wanted, given, names)
-        if reads_two or not usual:
+        if _reads_pairs(wanted, given, names) or not usual:
             return usual or _called(_PASSAGES, names)
         return _called(f"{_USUAL_NAMES['text']} {_USUAL_NAMES['text_pair']}", names)
     return usual or (_called(_TEXTS, names) if role == "text_pair" and wanted.kind is Kind.PAIR else [])

@@ -94,7 +94,7 @@ def _refuse_values_as_header(path: Path, header: _Header, quoted: bool) -> None:
     with contextlib.closing(_records(path, header, quoted, [])) as records:
         first = [cells for _, cells in itertools.islice(records, _ROWS_THAT_TELL_A_HEADER)]
     rows = [cells for cells in first if tuple(map(str.strip, cells[: len(header.names)])) != header.names]
-    if label := label_in_header(header.names, rows, known_keys({})):
+    if label := _label_in_header(header.names, rows):
         raise OnnxpressError(
             f"{path.name}, line {header.index + 1}: {label!r} looks like a label in a row of values, and not like the "
             "name of a column. Add a header row, such as text,label. If that line is the header, confirm it with "
@@ -192,11 +192,9 @@ def _records(path: Path, header: _Header, quoted: bool, notes: list[str]) -> Gen
         yield number, cells
 
 
-def label_in_header(names: Sequence[str], rows: Sequence[Sequence[str]], known: frozenset[str]) -> str | None:
-    """Return a header cell that is more likely a label, as "question" can be in a file without a header.
-
-    `rows` are the rows below the header, and `known` has the `name_key` of each usual column name.
-    """
+def _label_in_header(names: Sequence[str], rows: Sequence[Sequence[str]]) -> str | None:
+    """Return a header cell that the `rows` below show to be a label, as "question" can be in a file with no header."""
+    known = known_keys({})
     usual = [place for place, name in enumerate(names) if name_key(name) in known]
     others = [place for place, name in enumerate(names) if name and place not in usual]
     if not others:
