@@ -5,10 +5,11 @@ Every other check uses onnxpress's pre- and post-processing on both sides, so on
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ import numpy as np
 from onnxpress.answer_kinds import AnswerKind
 from onnxpress.call import Call
 from onnxpress.errors import OnnxpressError, first_line
+from onnxpress.evaluation.fidelity import Reference
 from onnxpress.evaluation.library_cases import Case, library_cases
 from onnxpress.export.source import Library
 from onnxpress.results import Check, Prediction
@@ -38,88 +40,72 @@ def check_against(
     """
     with tempfile.TemporaryDirectory(prefix="onnxpress-") as scratch:
         cases = list(library_cases(library, processor, longest, Path(scratch)))
-        checks = _check_cases(library, processor, original, files, cases)
+        comparer = _Comparer(library, processor, original)
+        checks = [comparer.check_case(case) for case in cases]
+        if comparer.answered:
+            checks += [comparer.check_file(precision, open_file) for precision, open_file in files.items()]
     if library.network is not None:  # a few generated tokens could hide a small change in the weights
-        theirs, ours = (
-            processor.answers(run, [processor.sample(_raw(item), Call()) for item in cases[0].samples])
-            for run in (library.network, original)
-        )
-        db = sqnr((answer.values for answer in theirs), (answer.values for answer in ours))
-        passed = db >= library.least_db
-        checks.append(
-            Check("next-token logits", passed, db, "" if passed else "the merged weights are not the adapter's")
-        )
-    return checks + list(_check_length_limit(library, processor))
-
-
-def _check_length_limit(library: Library, processor: Processor) -> Iterator[Check]:
-    """Compare the bundle's and the library's token limits as numbers, since a text that long may be too slow to run."""
+        samples = [processor.sample(_raw(sample), Call()) for sample in cases[0].samples]
+        db = Reference.of(library.network, processor, samples).db(processor.answers(original, samples))
+        note = "" if db >= library.least_db else "the merged weights are not the adapter's"
+        checks.append(Check("next-token logits", db >= library.least_db, db, note))
+    # The token limits are compared as numbers, since a text that long may be too slow to run.
     if library.max_length is not None and processor.text_settings and processor.task.kind.is_text:
         ours, theirs = processor.text_settings.max_length, library.max_length
         note = "" if ours == theirs else f"the bundle cuts texts at {ours:,} tokens, and the library at {theirs:,}"
-        yield Check("the length limit", ours == theirs, note=note)
+        checks.append(Check("the length limit", ours == theirs, note=note))
+    return checks
 
 
-def _check_cases(
-    library: Library,
-    processor: Processor,
-    original: Runner,
-    files: Mapping[str, Callable[[], Ask]],
-    cases: Sequence[Case],
-) -> list[Check]:
-    checks, answered = [], list[tuple[Case, list[Prediction], list[Prediction]]]()
-    kind = processor.task.answer
-    for case in cases:
+class _Comparer:
+    """Compares the processor with the library case by case, and then each file on the cases that both answered."""
+
+    def __init__(self, library: Library, processor: Processor, original: Runner) -> None:
+        self._library, self._processor, self._original = library, processor, original
+        self.answered: list[tuple[Case, list[Prediction], list[Prediction]]] = []  # the library's, then the processor's
+
+    def check_case(self, case: Case) -> Check:
+        library = self._library
         if case.why_not:
-            checks.append(Check(case.name, None, note=case.why_not))
-            continue
+            return Check(case.name, None, note=case.why_not)
         try:
-            theirs = library.answer(case.samples, dataclasses.replace(case.call, batch_size=1), original)
+            theirs = library.answer(case.samples, dataclasses.replace(case.call, batch_size=1), self._original)
         except Exception as error:  # another library may raise anything
-            checks.append(Check(case.name, None, note=f"the library fails on it: {first_line(error)}"))
-            continue
+            return Check(case.name, None, note=f"the library fails on it: {first_line(error)}")
         try:
-            ours = processor(original, list(map(_raw, case.samples)), case.call)
+            ours = self._processor(self._original, list(map(_raw, case.samples)), case.call)
         except OnnxpressError as error:
-            checks.append(Check(case.name, False, note=str(error)))
-            continue
-        db = _closeness(library, kind, case, theirs, ours)
+            return Check(case.name, False, note=str(error))
+        db = self._db(case, theirs, ours)
         if db < library.least_db and case.call.batch_size > 1:  # the library's own answers may depend on padding
-            theirs = _batched(library, case, original) or theirs
-            db = _closeness(library, kind, case, theirs, ours)
+            with contextlib.suppress(Exception):  # for example without a padding token; its unbatched answers stand
+                theirs = library.answer(case.samples, case.call, self._original) or theirs
+            db = self._db(case, theirs, ours)
+        self.answered.append((case, theirs, ours))
         passed = db >= library.least_db
-        checks.append(Check(case.name, passed, db, "" if passed else "the bundle prepares or reads them differently"))
-        answered.append((case, theirs, ours))
-    return checks + [_check_file(library, kind, name, opener, answered) for name, opener in files.items() if answered]
+        return Check(case.name, passed, db, "" if passed else "the bundle prepares or reads them differently")
 
+    def check_file(self, precision: str, open_file: Callable[[], Ask]) -> Check:
+        name, figures = f"{precision} through load", []
+        try:
+            ask = open_file()
+            for case, theirs, ours in self.answered:
+                found = ask(list(map(_raw, case.samples)), case.call)
+                figures.append((self._db(case, theirs, found), self._db(case, ours, found)))
+        except OnnxpressError as error:
+            return Check(name, False, note=str(error))
+        # Two errors that are each just within the tolerance may add up to twice that, which is 6 dB.
+        passed = all(db >= min(own, self._library.least_db) - 6 - _ROUNDING_DB for db, own in figures)
+        return Check(name, passed, min(db for db, _ in figures), "" if passed else "its answers are not the library's")
 
-def _check_file(
-    library: Library,
-    kind: AnswerKind,
-    precision: str,
-    open_file: Callable[[], Ask],
-    answered: Sequence[tuple[Case, list[Prediction], list[Prediction]]],
-) -> Check:
-    name, figures = f"{precision} through load", []
-    try:
-        ask = open_file()
-        for case, theirs, ours in answered:
-            found = ask(list(map(_raw, case.samples)), case.call)
-            figures.append(
-                (_closeness(library, kind, case, theirs, found), _closeness(library, kind, case, ours, found))
-            )
-    except OnnxpressError as error:
-        return Check(name, False, note=str(error))
-    # Two errors that are each just within the tolerance may add up to twice that, which is 6 dB.
-    passed = all(db >= min(own, library.least_db) - 6 - _ROUNDING_DB for db, own in figures)
-    return Check(name, passed, min(db for db, _ in figures), "" if passed else "its answers are not the library's")
-
-
-def _batched(library: Library, case: Case, original: Runner) -> list[Prediction] | None:
-    try:
-        return library.answer(case.samples, case.call, original)
-    except Exception:  # for example without a padding token; its unbatched answers then stand
-        return None
+    def _db(self, case: Case, expected: Sequence[Prediction], actual: Sequence[Prediction]) -> float:
+        """Return the SQNR over the case's inputs. A label, span or text that one side lacks counts as zero there."""
+        kind, left, right = self._processor.task.answer, [], []
+        for sample, theirs, ours in zip(case.samples, expected, actual, strict=True):
+            a, b = (_numbers(kind, self._library.comparable(sample, prediction)) for prediction in (theirs, ours))
+            left.append(np.array([a.get(key, 0.0) for key in {**a, **b}]))
+            right.append(np.array([b.get(key, 0.0) for key in {**a, **b}]))
+        return sqnr(left, right)
 
 
 def _raw(sample: Sample) -> object:
@@ -129,18 +115,6 @@ def _raw(sample: Sample) -> object:
     if sample.text is None:
         return sample.audio or sample.image
     return sample.text if sample.text_pair is None else (sample.text, sample.text_pair)
-
-
-def _closeness(
-    library: Library, kind: AnswerKind, case: Case, expected: Sequence[Prediction], actual: Sequence[Prediction]
-) -> float:
-    """Return the SQNR over the case's inputs. A label, a span or a text that one side lacks counts as zero there."""
-    left, right = [], []
-    for sample, theirs, ours in zip(case.samples, expected, actual, strict=True):
-        a, b = (_numbers(kind, library.comparable(sample, prediction)) for prediction in (theirs, ours))
-        left.append(np.array([a.get(key, 0.0) for key in {**a, **b}]))
-        right.append(np.array([b.get(key, 0.0) for key in {**a, **b}]))
-    return sqnr(left, right)
 
 
 def _numbers(kind: AnswerKind, prediction: Prediction) -> dict[object, float]:
