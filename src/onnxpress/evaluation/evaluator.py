@@ -154,16 +154,13 @@ class Evaluator:
         return sqnr((answer.values for answer in batched[: len(alone)]), (answer.values for answer in alone))
 
     def _moved(self, answers: Sequence[Answer]) -> tuple[MovedSample, ...]:
-        errors, processor = self.test.errors(answers), self.processor
-        pairs = list(zip(self.test.expected, answers, strict=True))
+        """Return the samples whose answers moved most, without any whose answers cannot be compared."""
+        predict, pairs = self.processor.task.predict, zip(self.test.expected, answers, strict=True)
+        worst = sorted(((sqnr([a.values], [b.values]), a, b) for a, b in pairs), key=lambda entry: entry[0])
         return tuple(
-            MovedSample(
-                answers[index].sample,
-                errors[index],
-                *(processor.task.predict(answer, processor) for answer in pairs[index]),
-            )
-            for index in sorted(range(len(answers)), key=errors.__getitem__)[:_MOVED_SAMPLES]
-            if errors[index] > -EXACT_DB
+            MovedSample(after.sample, db, predict(before, self.processor), predict(after, self.processor))
+            for db, before, after in worst[:_MOVED_SAMPLES]
+            if db > -EXACT_DB
         )
 
 

@@ -56,10 +56,6 @@ class Reference:
         db = sqnr((a.values for a in theirs), (b.values for b in ours)) if ours else -EXACT_DB
         return Fidelity(db, metric.name, agreement, budget, count, None, divergence, words)
 
-    def errors(self, actual: Sequence[Answer]) -> list[float]:
-        """Return each sample's SQNR in dB."""
-        return [sqnr([a.values], [b.values]) for a, b in zip(self.expected, actual, strict=True)]
-
 
 def _split_differently(a: Answer, b: Answer) -> bool:
     return a.values.shape != b.values.shape and bool(a.tokens and b.tokens and a.tokens.tokens != b.tokens.tokens)

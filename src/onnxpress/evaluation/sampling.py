@@ -103,58 +103,13 @@ def choose_samples(
 
 
 def split_samples(processor: Processor, inputs: Sequence[InputSpec], chosen: SampleSet) -> Split:
-    ours = choose_samples(processor, inputs, None, None, None)
-    if processor.task.kind is not Kind.IMAGE:
-        return _split(processor, inputs, chosen, ours, ours)
-    # The user's photographs show what light to expect, so built-in ones are darkened only if the user gave too few.
-    plain = built_in_samples(Kind.IMAGE)
-    return _split(processor, inputs, chosen, ours if chosen.built_in or _is_too_few(chosen) else plain, plain)
-
-
-def split_for_pruning(processor: Processor, inputs: Sequence[InputSpec], chosen: SampleSet) -> Split:
-    """Split the samples: half to refit, a quarter to choose the size (and to calibrate), and a quarter to test."""
-    amounts, distinct = AMOUNTS[processor.task.kind], distinct_samples(chosen.samples)
-    count, drawn = len(distinct), len(chosen.samples)
-    notes = (
-        [f"{drawn - count:,} of {drawn:,} samples repeat another, or nearly, and were left out."]
-        if count < drawn
-        else []
-    )
-    if count < amounts.fewest_to_prune:
-        way_out = "Raise --samples." if chosen.available > drawn else "Give more; they need no labels."
-        wanted = (
-            f"--prune wants {amounts.to_prune:,} rows, and needs at least {amounts.fewest_to_prune:,} distinct ones"
-        )
-        raise OnnxpressError(" ".join([f"{wanted}, but has {count:,}.", *notes, way_out]))
-    fitting, rest = _halves(distinct)
-    selection, test = _halves(rest)
-    if min(len(fitting) / 2, len(selection), len(test)) < amounts.fewest_to_prune / 8:
-        raise OnnxpressError(
-            "--prune needs more varied rows: those that share a text or a query cannot be split between fitting and "
-            "testing. Give more different ones."
-        )
-    few = tuple(selection[:: -(-len(selection) // (amounts.drawn // 2))])
-    split = split_samples(processor, inputs, SampleSet(few, chosen.origin, len(few), chosen.notes))
-    if chosen.available > drawn:
-        notes.append(f"{drawn:,} of {chosen.available:,} samples were drawn; see --samples.")
-    if processor.task.kind is Kind.FEED:
-        notes.append("Arrays cannot be perturbed, so rows that the model was trained on would flatter the pruned one.")
-    harder, harder_test = (list(map(processor.suited, perturbed(part))) for part in (selection, test))
-    return dataclasses.replace(
-        split,
-        test=test,
-        tuned_on=count - len(test),
-        truncated=count_truncated(processor, distinct),
-        notes=(*split.notes, *notes),
-        pruning=PruningSplit(fitting, list(filter(None, (selection, harder))), harder_test),
-    )
-
-
-def _split(
-    processor: Processor, inputs: Sequence[InputSpec], chosen: SampleSet, ours: SampleSet, stored: SampleSet
-) -> Split:
-    """Split `chosen`, with onnxpress's samples `ours` as a supplement or stand-in. References come from `stored`."""
+    """Split `chosen`, with onnxpress's own samples as a supplement or stand-in, and as the stored references."""
     kind = processor.task.kind
+    ours = stored = choose_samples(processor, inputs, None, None, None)
+    if kind is Kind.IMAGE:
+        # The user's photographs show what light to expect, so built-in ones are darkened only if the user gave too few.
+        stored = built_in_samples(Kind.IMAGE)
+        ours = ours if chosen.built_in or _is_too_few(chosen) else stored
     ours_tuning, ours_rest = _halves(ours.samples)
     tuning, test = _halves(chosen.samples)
     notes = list(chosen.notes)
@@ -195,6 +150,43 @@ def _split(
         len(tuning),
         count_truncated(processor, chosen.samples),
         tuple(notes),
+    )
+
+
+def split_for_pruning(processor: Processor, inputs: Sequence[InputSpec], chosen: SampleSet) -> Split:
+    """Split the samples: half to refit, a quarter to choose the size (and to calibrate), and a quarter to test."""
+    amounts, distinct = AMOUNTS[processor.task.kind], distinct_samples(chosen.samples)
+    count, drawn = len(distinct), len(chosen.samples)
+    notes = []
+    if count < drawn:
+        notes.append(f"{drawn - count:,} of {drawn:,} samples repeat another, or nearly, and were left out.")
+    if count < amounts.fewest_to_prune:
+        way_out = "Raise --samples." if chosen.available > drawn else "Give more; they need no labels."
+        wanted = (
+            f"--prune wants {amounts.to_prune:,} rows, and needs at least {amounts.fewest_to_prune:,} distinct ones"
+        )
+        raise OnnxpressError(" ".join([f"{wanted}, but has {count:,}.", *notes, way_out]))
+    fitting, rest = _halves(distinct)
+    selection, test = _halves(rest)
+    if min(len(fitting) / 2, len(selection), len(test)) < amounts.fewest_to_prune / 8:
+        raise OnnxpressError(
+            "--prune needs more varied rows: those that share a text or a query cannot be split between fitting and "
+            "testing. Give more different ones."
+        )
+    few = tuple(selection[:: -(-len(selection) // (amounts.drawn // 2))])
+    split = split_samples(processor, inputs, SampleSet(few, chosen.origin, len(few), chosen.notes))
+    if chosen.available > drawn:
+        notes.append(f"{drawn:,} of {chosen.available:,} samples were drawn; see --samples.")
+    if processor.task.kind is Kind.FEED:
+        notes.append("Arrays cannot be perturbed, so rows that the model was trained on would flatter the pruned one.")
+    harder, harder_test = (list(map(processor.suited, perturbed(part))) for part in (selection, test))
+    return dataclasses.replace(
+        split,
+        test=test,
+        tuned_on=count - len(test),
+        truncated=count_truncated(processor, distinct),
+        notes=(*split.notes, *notes),
+        pruning=PruningSplit(fitting, list(filter(None, (selection, harder))), harder_test),
     )
 
 
