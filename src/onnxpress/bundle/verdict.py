@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from onnxpress.precisions import INT8
-from onnxpress.results import BuildResult, FileReport
+from onnxpress.results import BuildResult, FileReport, WeightReport
 from onnxpress.runtime.sample import Kind
 from onnxpress.runtime.tasks import find_task
 from onnxpress.runtime.verification import none_failed
@@ -34,12 +34,12 @@ def summary(result: BuildResult, file: FileReport) -> str:
 def remarks(result: BuildResult) -> Iterator[str]:
     """Yield the caveats that follow the summary, such as which engine runs each file and what was not checked."""
     for file in result.files:
-        counts = [(math.prod(weight.shape), bool(weight.reason)) for weight in file.weights]
-        raised = sum(count for count, is_raised in counts if is_raised) / max(sum(count for count, _ in counts), 1)
-        if max(raised, sum(is_raised for _, is_raised in counts) / max(len(counts), 1)) > 0.5:
+        raised = [weight for weight in file.weights if weight.reason]
+        share = _parameters(raised) / max(_parameters(file.weights), 1)
+        if share > 0.5 or len(raised) > len(file.weights) / 2:
             yield (
-                f"The {file.precision} file is mostly in a higher precision: {sum(r for _, r in counts)} of its "
-                f"{len(counts)} layers are, with {raised:.0%} of the weights."
+                f"The {file.precision} file is mostly in a higher precision: {len(raised)} of its "
+                f"{len(file.weights)} layers are, with {share:.0%} of the weights."
             )
     for file in result.files:
         if file.fused:
@@ -63,16 +63,17 @@ def remarks(result: BuildResult) -> Iterator[str]:
     yield from _against_library(result)
 
 
+def _parameters(weights: Iterable[WeightReport]) -> int:
+    return sum(math.prod(weight.shape) for weight in weights)
+
+
 def _against_library(result: BuildResult) -> Iterator[str]:
     answered = [check for check in result.library_checks if check.db is not None]
     if result.departures:
         yield f"Its answers are NOT the checkpoint's own: {'; '.join(result.departures)}."
     if not answered and result.library:
-        why = (
-            f"{result.library} gave no answer"
-            if none_failed(result.library_checks) and result.library_checks
-            else result.library
-        )
+        was_asked = result.library_checks and none_failed(result.library_checks)
+        why = f"{result.library} gave no answer" if was_asked else result.library
         yield f"It was NOT compared with a library on raw inputs, since {why}. onnxpress prepared the inputs itself."
     elif not none_failed(result.library_checks):
         yield f"On raw inputs, the bundle DIFFERS from {result.library}."
@@ -100,7 +101,7 @@ def way_out(result: BuildResult) -> str | None:
         return "Check it with `onnxpress verify`, given the original model, this bundle and --data."
     if result.passed:
         return None
-    is_inexact = any(check.passed is False for check in (*result.checks, *result.library_checks))
+    is_inexact = not none_failed((*result.checks, *result.library_checks))
     return "See the failed checks in report.html." if is_inexact else "Build it again with --precision auto."
 
 

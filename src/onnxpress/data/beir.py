@@ -88,7 +88,8 @@ def _grades(folder: Path, notes: list[str]) -> _Grades:
                 own, grade = grades.setdefault(as_label(query) or "", {}), as_score(score, row.separator) or 0
             except ValueError as error:
                 raise OnnxpressError(f"{row.where}: the score {shown(score)} {error}. Correct it.") from None
-            own |= {as_label(document) or "": grade} if grade > 0 else {}
+            if grade > 0:
+                own[as_label(document) or ""] = grade
     return grades
 
 

@@ -18,8 +18,10 @@ _TELLING_NUMBERS = 64  # fewer output values may all be near zero by chance, so 
 
 def against_the_file(trials: Sequence[Trial], fused: Runner, file: Runner) -> list[Check]:
     groups: dict[str, list[tuple[Array, ...]]] = {}
-    for trial in (trial for trial in trials if trial.expected is not None):
-        outputs = (trial.expected or {}, file(trial.feed), fused(trial.feed))
+    for trial in trials:
+        if trial.expected is None:
+            continue
+        outputs = (trial.expected, file(trial.feed), fused(trial.feed))
         numbers = tuple(_numbers(own, [name for name in outputs[1] if name in outputs[0]], trial) for own in outputs)
         groups.setdefault(trial.name if numbers[0].size >= _TELLING_NUMBERS else "odd shapes", []).append(numbers)
     checks = []

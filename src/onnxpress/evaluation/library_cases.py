@@ -40,11 +40,10 @@ def library_cases(library: Library, processor: Processor, longest: int, scratch:
     def suited(samples: Sequence[Sample]) -> list[Sample]:
         return [processor.suited(library.suited(sample)) for sample in samples]
 
-    short = suited(pool[:_SHORT_INPUTS])
+    short = pool[:_SHORT_INPUTS]
     if text is not None and kind.is_text:
-        short = suited([_fitted(sample, processor, text.max_length // 2) for sample in pool[:_SHORT_INPUTS]])
-    elif kind is Kind.AUDIO:
-        short = [_one_chunk(sample, processor) for sample in short]
+        short = [_fitted(sample, processor, text.max_length // 2) for sample in short]
+    short = [_one_chunk(sample, processor) if kind is Kind.AUDIO else sample for sample in suited(short)]
     yield Case("short inputs, one at a time", short, alone)
     yield Case("short inputs in a batch", short, dataclasses.replace(alone, batch_size=len(short)))
     yield from (Case(name, short, call) for name, call in library.further_calls.items())

@@ -37,8 +37,6 @@ def spare_memory(allowed: int) -> int:
 
 
 def why_not_runnable(file_size: float, half: bool, memory: int) -> str | None:
-    needed, spare = (
-        int(file_size * (_LOADED_HALF_SHARE if half else _LOADED_SHARE)) + _PROCESS_BYTES,
-        spare_memory(memory),
-    )
+    needed = int(file_size * (_LOADED_HALF_SHARE if half else _LOADED_SHARE)) + _PROCESS_BYTES
+    spare = spare_memory(memory)
     return f"running it takes about {size(needed)} of memory, and {size(spare)} is free" if needed > spare else None

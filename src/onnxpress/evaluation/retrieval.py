@@ -112,7 +112,9 @@ def _top(scores: Array) -> Array:
 def label_scores(top: Array, relevance: Sequence[Mapping[int, float]]) -> Array:
     """Return nDCG and recall for each query that has a relevant document. A grade is the gain, as in trec_eval."""
     rows = []
-    for found, grades in ((found, grades) for found, grades in zip(top, relevance, strict=True) if grades):
+    for found, grades in zip(top, relevance, strict=True):
+        if not grades:
+            continue
         gains, best = np.array([grades.get(index, 0) for index in found]), sorted(grades.values(), reverse=True)[:TOP]
         rows.append((gains @ _DISCOUNTS / (best @ _DISCOUNTS[: len(best)]), np.count_nonzero(gains) / len(grades)))
     return np.array(rows)

@@ -25,9 +25,8 @@ def embedded(processor: Processor, run: Runner, texts: Sequence[str], prompt_nam
     known = sorted((name for name in prompt_names if name in prompts), key=lambda name: not prompts[name])
     call, found = Call(prompt_name=known[0] if known else None), list[Embedding]()
     for start in range(0, len(texts), _AT_ONCE):
-        for answer in processor.answers(
-            run, [processor.sample(text, call) for text in texts[start : start + _AT_ONCE]]
-        ):
+        samples = [processor.sample(text, call) for text in texts[start : start + _AT_ONCE]]
+        for answer in processor.answers(run, samples):
             weights = processor.task.predict(answer, processor).sparse if processor.task.answer is SPARSE else None
             found.append(answer.values if weights is None else _sparse(weights, len(answer.values)))
     return found

@@ -27,9 +27,9 @@ def variations(reference: Processor, candidate: Processor, samples: Sequence[Sam
     theirs, ours = reference.text_settings, candidate.text_settings
     if theirs is None or ours is None or not reference.task.kind.is_text:
         return
-    for name in (name for name in theirs.prompts if theirs.prompts[name] != ours.prompts.get(name, ours.prefix)):
-        prompts = (theirs.prompts[name], ours.prompts.get(name))
-        if theirs.prompts[name] or name in ours.prompts:
+    for name, their_prompt in theirs.prompts.items():
+        if their_prompt != ours.prompts.get(name, ours.prefix) and (their_prompt or name in ours.prompts):
+            prompts = (their_prompt, ours.prompts.get(name))
             left, right = ([dataclasses.replace(sample, prompt=prompt) for sample in samples] for prompt in prompts)
             yield Variation(f"with the prompt {name}", left, right)
     if reference.generates and theirs.chat_template and ours.chat_template not in (None, theirs.chat_template):

@@ -86,9 +86,9 @@ def source_trials(source: Source, export: Export, original: Runner, longest: int
     trials = shape_trials(source.inputs, original, tried, pad_id, paddings, suspects)
     if text is not None and tried < text.max_length:
         trials.append(Trial(f"beyond {tried:,} tokens", {}, None, "the original would take too long"))
-    return trials + [
-        make_trial("the example inputs", feed, original, paddings) for feed in filter(None, [source.example])
-    ]
+    if source.example:
+        trials.append(make_trial("the example inputs", source.example, original, paddings))
+    return trials
 
 
 def untried_limits(original: Original, longest: int = sys.maxsize) -> tuple[ShapeLimit, ...]:
@@ -136,7 +136,8 @@ def shape_trials(
     if "position_ids" in (feed := usual[min(1, len(usual) - 1)].feed):
         shifted = {**feed, "position_ids": feed["position_ids"] + _FAR_POSITION}
         far = make_trial(f"positions from {_FAR_POSITION:,}", shifted, original, paddings)
-        trials += [dataclasses.replace(far, is_long=True)] * (far.expected is not None)
+        if far.expected is not None:
+            trials.append(dataclasses.replace(far, is_long=True))
     sound = next((trial for trial in usual[1:] + usual[:1] if trial.expected), None)
     if sound is not None and sound.expected is not None:
         again = original(sound.feed)
