@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.progress import Progress, silent
+from onnxpress.runtime.manifest import SCRIPTS
 from onnxpress.web.chromium import launched_chromium
-from onnxpress.web.runtime import cached_runtime
+from onnxpress.web.runtime import PAGES, cached_runtime
 from onnxpress.web.site import serve_site
 
 if TYPE_CHECKING:
     from playwright.sync_api import Browser, Page
 
-_PAGES = Path(__file__).parent / "pages" / "harness"
 _CALL = "async ([script, name, values]) => (await import(script))[name](...values)"
 # Before the cause come Playwright's prefix, and often the C++ file and function in which ONNX Runtime found it.
 _PREAMBLE = re.compile(r"^Page\.evaluate: (Error: )?|/\S+\.(cc|h):\d+ [^(]*\([^()]*\)( const)? ")
@@ -92,7 +92,7 @@ def open_harness(progress: Progress = silent) -> Iterator[Harness]:
     progress("Starting Chromium", None)
     with launched_chromium() as browser:
         runtime = cached_runtime(progress)
-        scripts = (*_PAGES.iterdir(), _PAGES.parent / "demo" / "subgroups.js")
+        scripts = (*(PAGES / "harness").iterdir(), PAGES / SCRIPTS / "subgroups.js")
         files: dict[str, Path | bytes] = {path.name: path for path in (*scripts, *runtime.values())}
         addresses = {role: f"/{path.name}" for role, path in runtime.items()}
         files["runtime.js"] = f"export default {json.dumps(addresses)};".encode()

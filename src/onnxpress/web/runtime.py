@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import hashlib
 import http.client
 import json
 import shutil
@@ -19,7 +18,7 @@ from onnxpress.disk.files import way_out
 from onnxpress.disk.locks import scratch_folder
 from onnxpress.errors import OnnxpressError, first_line
 from onnxpress.progress import Progress, silent
-from onnxpress.runtime.manifest import SCRIPTS
+from onnxpress.runtime.manifest import SCRIPTS, file_hash
 
 PAGES = Path(__file__).parent / "pages"
 ADDRESSES = f"{SCRIPTS}/runtime.json"  # in a bundle: where its page finds the runtime
@@ -85,7 +84,7 @@ def cached_runtime(progress: Progress = silent) -> dict[str, Path]:
 
 
 def _is_whole(path: Path, file: RuntimeFile) -> bool:
-    return path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == file.sha256
+    return path.is_file() and file_hash(path) == file.sha256
 
 
 def _fetch(files: Sequence[RuntimeFile], folder: Path) -> None:

@@ -53,14 +53,15 @@ def check_in_browser(bundle: Bundle, threads: int | None, progress: Progress) ->
 
 def _why_not(bundle: Bundle, precision: str, device: str, adapter: Adapter | None) -> str | None:
     if device == WASM:
-        # A file that is written for wasm and does not fit is tried all the same, and fails.
-        return _too_large_for_wasm(bundle, precision) if is_for_webgpu(precision) else None
+        return _why_not_on_wasm(bundle, precision)
     if adapter is None:
         return "Chromium found no WebGPU adapter"
     return "the adapter lacks shader-f16" if find_precision(precision).half and not adapter.has_fp16 else None
 
 
-def _too_large_for_wasm(bundle: Bundle, precision: str) -> str | None:
+def _why_not_on_wasm(bundle: Bundle, precision: str) -> str | None:
+    if not is_for_webgpu(precision):  # a file that is written for wasm and does not fit is tried anyway, and fails
+        return None
     size = next(file["size"] for file in bundle.manifest.result["files"] if file["precision"] == precision)
     return wasm_objection(find_precision(precision), size)
 
@@ -104,7 +105,7 @@ def _check_transformers_js(harness: Harness, bundle: Bundle, stored: StoredAnswe
         reason = "its pipelines know none of timm's models; load it with PreTrainedModel, as the demo page does"
     elif precision is None:
         reason = f"it has no dtype for {', '.join(manifest.models)}"
-    elif is_for_webgpu(precision) and _too_large_for_wasm(bundle, precision):
+    elif _why_not_on_wasm(bundle, precision):
         reason = f"with no options it uses wasm, where {precision} does not fit"
     else:
         return check_pipeline(harness, _files(bundle), stored.processor, stored.samples)
