@@ -65,7 +65,7 @@ def names_a_search(names: Sequence[str] | None, given: Mapping[str, str]) -> boo
 
 
 def with_relevance(names: Sequence[str], given: Mapping[str, str]) -> Mapping[str, str]:
-    """Keep a search from taking a column such as `category` for relevance, or any beside the score that was named."""
+    """Turn the label role off for a search, unless a column clearly holds relevance. `category` would not count."""
     if "label" in given or (not given.get("score") and _called("label labels relevance", names)):
         return given
     return {**given, "label": ""}

@@ -12,7 +12,7 @@ DOCUMENTS_A_SAMPLE = 8  # a search needs more documents than the other measures 
 
 
 def corpus_of_pairs(reader: RecordReader, limit: int) -> Corpus:
-    """Every query is searched among the documents of all the rows. A row's label or score is its relevance."""
+    """Pool the documents of all rows into one corpus. A row's label or score is its document's relevance."""
     chosen, available = choose_runs(reader.usable(), DOCUMENTS_A_SAMPLE * limit, lambda row: row.fields["text"])
     if available > len(chosen):
         reader.notes.append(f"The search uses {len(chosen):,} of {available:,} rows; see --samples.")

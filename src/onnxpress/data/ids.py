@@ -37,7 +37,7 @@ def kinds_of_id(ids: Iterable[object]) -> list[object]:
 
 
 def id_column_type(arrow: Any, kinds: Collection[Any]) -> Any:
-    """The Arrow type that holds all of `kinds` unchanged, or None if only text does."""
+    """Return the Arrow type that holds every id in `kinds` unchanged, or None if they must be written as text."""
     if all(type(value) is int for value in kinds):
         ranges = {arrow.int64(): range(-(2**63), 2**63), arrow.uint64(): range(2**64)}
         ranges[arrow.decimal128(_DECIMAL_DIGITS)] = range(1 - 10**_DECIMAL_DIGITS, 10**_DECIMAL_DIGITS)

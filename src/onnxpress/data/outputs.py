@@ -42,7 +42,7 @@ Writer = Callable[[Path, Iterator[OutputRow], Notes], None]
 
 
 def writer_for(output: Path, kind: AnswerKind, id_kinds: Sequence[object] = ()) -> Writer:
-    """The writer for the format that `output` is named for. `id_kinds` are from `kinds_of_id`, if they are known."""
+    """Choose a writer by the suffix of `output`. `id_kinds` come from `kinds_of_id`, if the ids were read ahead."""
     suffix = output.suffix.lower()
     if suffix == ".npy" and not kind.is_array:
         raise OnnxpressError("A .npy file holds only an embedder's vectors or a ranker's scores. Write .jsonl instead.")

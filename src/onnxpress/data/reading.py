@@ -28,7 +28,7 @@ Data = str | os.PathLike[str] | Iterable[object]
 
 
 def read_samples(data: Data, wanted: Columns, columns: Mapping[str, str], limit: int) -> SampleSet:
-    """At most `limit` samples from a file, a folder or an iterable: the same ones each time, in the data's order."""
+    """Draw at most `limit` samples from a file, a folder or an iterable, repeatably and in the data's order."""
     if isinstance(limit, bool) or not isinstance(limit, Integral) or limit < 1:
         raise OnnxpressError(f"The number of samples (--samples) must be a whole number from 1 up, not {limit!r}.")
     given = given_columns(columns, wanted)

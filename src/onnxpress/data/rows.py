@@ -36,7 +36,7 @@ class Row:
 
 
 def row_of(item: Any, where: str) -> Row:
-    """A row from a JSON value or a Python object."""
+    """Convert a JSON value or a Python object to a row."""
     if isinstance(item, tuple) and hasattr(item, "_asdict"):
         item = item._asdict()
     if isinstance(item, Mapping):

@@ -12,7 +12,7 @@ from onnxpress.runtime.tensors import Array
 
 
 def read_stored_vectors(path: Path, corpus: Corpus) -> Array:
-    """The file has a row for each row of the data's documents. It is mapped, and only the searched rows are read."""
+    """Read the corpus's vectors from a memory-mapped .npy file, which has a row for each document row of the data."""
     try:
         stored = np.lib.format.open_memmap(path, "r")
     except (OSError, ValueError, EOFError) as error:

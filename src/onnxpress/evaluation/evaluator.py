@@ -76,7 +76,7 @@ class Evaluator:
         searcher: Searcher | None = None,
         untrimmed: Answering | None = None,
     ) -> None:
-        """With a trimmed vocabulary, `untrimmed` is the original with its own tokenizer, and answers the test."""
+        """With a trimmed vocabulary, `untrimmed` is the whole original model, and gives the expected test answers."""
         self.processor, self.trials, self._searcher = processor, trials, searcher
         self._on_our_tokens = Reference.of(original, processor, test)
         self.test = Reference(processor, test, untrimmed(test)) if untrimmed else self._on_our_tokens
@@ -88,7 +88,7 @@ class Evaluator:
         )
 
     def verdict(self, run: Runner, budget: float, exact: bool, graph_checked: bool = True) -> Verdict:
-        """Evaluate one file. Without `graph_checked` (in fp32), the shape trials also enforce a minimum SQNR."""
+        """Evaluate one file. If its graph was not checked in fp32, its shape trials must also reach a minimum SQNR."""
         answers = self.test.answers(run)
         score = self.scorer.score(functools.partial(self.processor.answers, run), answers)
         retrieval = self._searcher.compare(run, self.processor) if self._searcher else None

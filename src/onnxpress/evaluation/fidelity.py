@@ -40,12 +40,12 @@ class Reference:
         return sqnr((right.values for right, _ in pairs), (answer.values for _, answer in pairs))
 
     def paired(self, actual: Sequence[Answer]) -> tuple[list[Answer], list[Answer]]:
-        """Return both models' answers, without those that have a row for each token and were split differently."""
+        """Return both models' answers, leaving out per-token answers whose texts were tokenized differently."""
         pairs = [(a, b) for a, b in zip(self.expected, actual, strict=True) if not _split_differently(a, b)]
         return [a for a, _ in pairs], [b for _, b in pairs]
 
     def fidelity(self, actual: Sequence[Answer], budget: float) -> Fidelity:
-        """An answer that cannot be paired with the original's counts as wholly wrong."""
+        """Measure agreement by the task's metric. An answer that `paired` leaves out counts as wholly wrong."""
         metric, (theirs, ours), count = self.processor.metric, self.paired(actual), len(actual)
         comparable = bool(ours) and all(
             a.values.shape == b.values.shape and np.isfinite(b.values).all() for a, b in zip(theirs, ours, strict=True)

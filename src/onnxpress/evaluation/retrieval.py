@@ -24,7 +24,7 @@ _DISCOUNTS = 1 / np.log2(np.arange(TOP) + 2)
 
 
 def why_no_search(corpus: Corpus | None, is_asked_for: bool) -> str:
-    """Return a note if the corpus is too small to tell anything. If a search was asked for, its absence is refused."""
+    """Return a note if the corpus is too small to measure retrieval. Raise instead if the user asked for that."""
     needs = f"at least {_FEWEST_QUERIES} queries and {_FEWEST_DOCUMENTS} documents"
     if corpus is not None and len(corpus.queries) >= _FEWEST_QUERIES and len(corpus.documents) >= _FEWEST_DOCUMENTS:
         return ""
@@ -71,10 +71,10 @@ class Searcher:
         stored: Array | None = None,
         departs: bool = False,
     ) -> None:
-        """`stored` holds the user's own vectors of the documents, which take the original's place in a mixed search.
+        """A mixed search runs new query vectors against old document vectors: `stored`, or else the original's.
 
-        `departs` says that the original runs with build options that change its vectors. Nobody has stored those, so
-        there is no mixed search without `stored`.
+        `departs` says that the original runs with build options that change its vectors. No existing index holds
+        those, so there is then no mixed search without `stored`.
         """
         self._corpus, self._processor, self._budget = corpus, processor, LEAST_OVERLAP if least is None else least
         queries, documents = self._embedded(processor, original)

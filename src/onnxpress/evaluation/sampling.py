@@ -53,7 +53,7 @@ AMOUNTS = {
 @dataclass(frozen=True)
 class PruningSplit:
     fitting: Sequence[Sample]  # the pruned model is fitted to these
-    selections: Sequence[Sequence[Sample]]  # these choose its size: as they were given, and then perturbed
+    selections: Sequence[Sequence[Sample]]  # the samples that choose the pruned size, and their perturbed copies
     perturbed_test: Sequence[Sample]
 
 

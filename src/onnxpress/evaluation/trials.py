@@ -94,7 +94,7 @@ def source_trials(source: Source, export: Export, original: Runner, longest: int
 def untried_limits(original: Original, longest: int = sys.maxsize) -> tuple[ShapeLimit, ...]:
     """Return the trace's shape conditions that no trial breaks but an input could. `load` refuses such inputs."""
     source, limits = original.source, []
-    if source.processor.trial_feeds():  # its processor makes every shape itself, and the trials come from there
+    if source.processor.trial_feeds():  # the processor decides every input shape, and supplies the trials
         return ()
     text = source.processor.text_settings
     for item in original.export.assumptions():

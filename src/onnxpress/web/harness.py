@@ -71,7 +71,7 @@ class Harness:
         return folder
 
     def open(self, script: str) -> Tab:
-        """A tab for the functions that `script`, a file in pages/harness, exports."""
+        """Open a tab that can call the functions exported by `script`, a file in pages/harness."""
         from playwright.sync_api import Error
 
         try:

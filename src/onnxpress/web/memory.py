@@ -26,6 +26,6 @@ def refuse_too_large(fp32_size: int, precisions: Sequence[Precision], any_will_d
 
 
 def wasm_objection(precision: Precision, file_size: int) -> str | None:
-    """Why a finished file cannot load on wasm, if it cannot."""
+    """Return why a finished file cannot load on wasm, or None if it fits."""
     loaded = file_size * (2 if precision.half and precision.scheme is None else 1)  # wasm widens fp16 weights
     return f"its weights take {figures.size(loaded)} once loaded, and {_LIMIT}" if loaded > WASM_WEIGHT_BYTES else None

@@ -140,7 +140,7 @@ def _download(files: Sequence[RuntimeFile], scratch: Path) -> None:
 
 
 def local_runtime(runtime: Mapping[str, Path]) -> dict[str, Path | bytes]:
-    """The files, by their paths in a bundle, that make its page use `runtime`."""
+    """Return the files that make a bundle's demo page load `runtime` instead of the CDN, by their bundle paths."""
     addresses = {role: f"./runtime/{runtime[role].name}" for role in DEMO_NEEDS}
     return {
         ADDRESSES: json.dumps(addresses, indent=1).encode(),

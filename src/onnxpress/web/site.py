@@ -45,7 +45,7 @@ _OTHER_HOST = (
 
 
 def file_inside(folder: Path, name: str) -> Path | None:
-    """The ordinary file at `name`, unless it is hidden or a link leads it out of `folder`."""
+    """Return the regular file `name` in `folder`, or None if it is missing, hidden, or a link that leads outside."""
     if any(not part or part.startswith(".") for part in name.split("/")) or set(name) & set("\\:\0"):
         return None
     try:

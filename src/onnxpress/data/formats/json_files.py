@@ -60,7 +60,7 @@ def _whole_rows(path: Path, notes: list[str]) -> Iterator[Row]:
 
 
 def _values(text: str, path: Path, number: int) -> Iterator[tuple[int, object]]:
-    """The JSON values in `text`, which starts on line `number`, each with the line that it starts on."""
+    """Yield each JSON value in `text` with the number of its first line. `text` starts on line `number`."""
     first_number, start, end = number, 0, 0
     while (space := _SPACE.match(text, end)) and space.end() < len(text):
         number += text.count("\n", start, space.end())

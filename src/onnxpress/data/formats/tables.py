@@ -161,7 +161,7 @@ class _QuotingError(OnnxpressError):
 
 
 def _records(path: Path, header: _Header, quoted: bool, notes: list[str]) -> Generator[_Record]:
-    """The records below the header."""
+    """Yield the line number and the cells of each record below the header."""
     reader = csv.reader(
         itertools.islice(read_lines(path, notes), header.index + 1, None),
         delimiter=header.separator,
