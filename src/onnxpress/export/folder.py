@@ -34,9 +34,8 @@ class ProcessorFiles:
 
     save: Callable[[Path], object]
     text: TextSettings | None = None
-    inputs: tuple[InputSpec, ...] = ()  # the graph inputs that it makes; empty if the model decides them
+    inputs: tuple[InputSpec, ...] = ()  # the graph inputs that it makes; empty if they are found some other way
     notes: tuple[str, ...] = ()
-    token_types: bool = False  # the tokenizer gives the model token_type_ids
     answers: AnswerSettings | None = None  # if they do not follow from config.json
 
     def with_text(self, text: TextSettings) -> ProcessorFiles:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+import inspect
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,12 @@ import torch
 import transformers
 
 from onnxpress.errors import OnnxpressError, first_line, quiet
-from onnxpress.export.checkpoints.quirks import id_limit, token_table
+from onnxpress.export.checkpoints.quirks import id_limit, reads_end_token, token_table
 from onnxpress.export.folder import ProcessorFiles
 from onnxpress.export.hub import Checkpoint
 from onnxpress.export.image_settings import matching_settings, needs_torchvision, unchecked_settings
-from onnxpress.graph.ports import BATCH, InputSpec
+from onnxpress.export.sentence_folder import SentenceFolder
+from onnxpress.graph.ports import BATCH, LENGTH, InputSpec
 from onnxpress.json_files import read_json, read_settings
 from onnxpress.runtime.processors.processor import Task
 from onnxpress.runtime.processors.tokenization import NO_LIMIT, USUAL_MAX_LENGTH, TextSettings
@@ -41,27 +41,39 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
 
 
 def text_preprocessor(
-    checkpoint: Checkpoint, model: Any, task: Task, overrides: Mapping[str, Any] = MappingProxyType({})
+    checkpoint: Checkpoint, model: Any, task: Task, sentence: SentenceFolder | None = None
 ) -> ProcessorFiles:
-    if checkpoint.tokenizer is not None and (words := len(load_tokenizer(checkpoint))) > id_limit(model):
+    """Return the tokenizer's files and the inputs that it makes for `model`. `sentence` may override its settings."""
+    tokenizer = load_tokenizer(checkpoint)
+    if checkpoint.tokenizer is not None:
+        refuse_larger_tokenizer(tokenizer, id_limit(model), "model")
+    for name, value in sentence.tokenizer.items() if sentence else ():
+        setattr(tokenizer, name, value)
+    files = tokenizer_preprocessor(tokenizer, task, position_limit(model), getattr(model.config, "pad_token_id", None))
+    return dataclasses.replace(files, inputs=_text_inputs(model, tokenizer))
+
+
+def _text_inputs(model: Any, tokenizer: Any) -> tuple[InputSpec, ...]:
+    types = getattr(model.config, "type_vocab_size", 0)
+    limits = {"input_ids": id_limit(model), "attention_mask": None}
+    gives_types = "token_type_ids" in tokenizer.model_input_names
+    if gives_types and types > 1 and "token_type_ids" in inspect.signature(model.forward).parameters:
+        limits["token_type_ids"] = types
+    ids, *others = (InputSpec(name, np.dtype(np.int64), (BATCH, LENGTH), limit) for name, limit in limits.items())
+    return (dataclasses.replace(ids, last=model.config.eos_token_id) if reads_end_token(model) else ids, *others)
+
+
+def refuse_larger_tokenizer(tokenizer: Any, rows: int | None, owner: str) -> None:
+    if rows is not None and len(tokenizer) > rows:
         raise OnnxpressError(
-            f"The tokenizer has {words:,} tokens, and the model's table only {id_limit(model):,}. "
+            f"The tokenizer has {len(tokenizer):,} tokens, and the {owner}'s table only {rows:,}. "
             "Give the --tokenizer that it was trained with."
         )
-    pad_id = getattr(model.config, "pad_token_id", None)
-    return tokenizer_preprocessor(checkpoint, task, position_limit(model), pad_id, overrides)
 
 
 def tokenizer_preprocessor(
-    checkpoint: Checkpoint,
-    task: Task,
-    positions: int | None,
-    model_pad_id: int | None,
-    overrides: Mapping[str, Any] = MappingProxyType({}),
+    tokenizer: Any, task: Task, positions: int | None, model_pad_id: int | None
 ) -> ProcessorFiles:
-    tokenizer = load_tokenizer(checkpoint)
-    for name, value in overrides.items():
-        setattr(tokenizer, name, value)
     limits = [limit for limit in (tokenizer.model_max_length, positions) if limit and limit < NO_LIMIT]
     tokenizer.model_max_length = int(min(limits, default=USUAL_MAX_LENGTH))
     if task.reads_offsets:
@@ -75,9 +87,7 @@ def tokenizer_preprocessor(
         truncate_left=tokenizer.truncation_side == "left",
         spaces_start_words=not getattr(tokenizer.backend_tokenizer.model, "continuing_subword_prefix", None),
     )
-    return ProcessorFiles(
-        tokenizer.save_pretrained, settings, token_types="token_type_ids" in tokenizer.model_input_names
-    )
+    return ProcessorFiles(tokenizer.save_pretrained, settings)
 
 
 def with_chat_template(text: TextSettings, tokenizer: Any) -> TextSettings:

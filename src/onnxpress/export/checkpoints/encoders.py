@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
-import inspect
-from typing import Any
+from collections.abc import Sequence
 
-import numpy as np
 import torch
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.export.checkpoints.assembly import Parts
-from onnxpress.export.checkpoints.heads import ImageEmbedder, NoPoolerError, reads_end_token, task_head
+from onnxpress.export.checkpoints.heads import ImageEmbedder, NoPoolerError, task_head
 from onnxpress.export.checkpoints.loading import Loaded, load_model, traced_example
-from onnxpress.export.checkpoints.quirks import id_limit
-from onnxpress.export.folder import ProcessorFiles
 from onnxpress.export.hub import Checkpoint
 from onnxpress.export.preprocessors import image_preprocessor, text_preprocessor
 from onnxpress.export.tracing.runner import TorchRunner
-from onnxpress.graph.ports import BATCH, LENGTH, InputSpec
+from onnxpress.graph.ports import InputSpec
 from onnxpress.runtime.processors.processor import Task
 from onnxpress.runtime.sample import Kind
 
@@ -27,20 +22,11 @@ def parts(checkpoint: Checkpoint, task: Task) -> Parts:
     loaded = load_model(checkpoint, task)
     model = loaded.model
     files = image_preprocessor(checkpoint) if task.kind is Kind.IMAGE else text_preprocessor(checkpoint, model, task)
-    runner, notes = _runner(loaded, list(files.inputs) or text_inputs(model, files))
+    runner, notes = _runner(loaded, files.inputs)
     return Parts(loaded, loaded.network(runner), files.noting(*notes))
 
 
-def text_inputs(model: Any, files: ProcessorFiles) -> list[InputSpec]:
-    types = getattr(model.config, "type_vocab_size", 0)
-    limits = {"input_ids": id_limit(model), "attention_mask": None}
-    if files.token_types and types > 1 and "token_type_ids" in inspect.signature(model.forward).parameters:
-        limits["token_type_ids"] = types
-    ids, *others = (InputSpec(name, np.dtype(np.int64), (BATCH, LENGTH), limit) for name, limit in limits.items())
-    return [dataclasses.replace(ids, last=model.config.eos_token_id) if reads_end_token(model) else ids, *others]
-
-
-def _runner(loaded: Loaded, inputs: list[InputSpec]) -> tuple[TorchRunner, tuple[str, ...]]:
+def _runner(loaded: Loaded, inputs: Sequence[InputSpec]) -> tuple[TorchRunner, tuple[str, ...]]:
     model, task, options = loaded.model, loaded.task, loaded.checkpoint.options
 
     def runner(module: torch.nn.Module) -> TorchRunner:

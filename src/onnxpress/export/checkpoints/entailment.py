@@ -9,7 +9,6 @@ from typing import Any
 from onnxpress.call import Call
 from onnxpress.errors import OnnxpressError
 from onnxpress.export.checkpoints.assembly import Parts
-from onnxpress.export.checkpoints.encoders import text_inputs
 from onnxpress.export.checkpoints.heads import task_head
 from onnxpress.export.checkpoints.loading import Loaded, load_model
 from onnxpress.export.hub import Checkpoint
@@ -41,7 +40,7 @@ def parts(checkpoint: Checkpoint, task: Task) -> Parts:
     loaded = load_model(checkpoint, task)
     files = text_preprocessor(checkpoint, loaded.model, task)
     files = dataclasses.replace(files, answers=AnswerSettings(candidates=candidates))
-    runner = TorchRunner(task_head(loaded.model, task.outputs), text_inputs(loaded.model, files), task.outputs)
+    runner = TorchRunner(task_head(loaded.model, task.outputs), files.inputs, task.outputs)
     names = loaded.model.config.id2label
     return Parts(loaded, loaded.network(runner), files, _library, [names[at] for at in sorted(names)])
 

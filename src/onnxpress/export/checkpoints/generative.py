@@ -11,7 +11,6 @@ from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.export.checkpoints.assembly import Parts
-from onnxpress.export.checkpoints.encoders import text_inputs
 from onnxpress.export.checkpoints.loading import Loaded, Network, load_model, traced_example
 from onnxpress.export.checkpoints.speech import audio_preprocessor
 from onnxpress.export.checkpoints.torch_generator import TorchGenerator, TracedDecoder, TracedEncoder
@@ -60,7 +59,7 @@ def parts(checkpoint: Checkpoint, task: Task) -> Parts:
     assert files.text is not None
     media = image_preprocessor(checkpoint) if sees else None
     media = audio_preprocessor(checkpoint, allow_mask=False) if task.kind is Kind.AUDIO else media
-    inputs = list(media.inputs) if media else text_inputs(model, files)[:2]
+    inputs = media.inputs if media else files.inputs[:2]
     rules = _decoding_rules(loaded)
     text, notes = _with_working_template(loaded, _text_settings(model.config, files.text))
     if length := _long_rope_length(model.config):

@@ -10,6 +10,7 @@ import torch
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.export.checkpoints.pooling import SENTENCE, TOKENS, last_real
+from onnxpress.export.checkpoints.quirks import reads_end_token
 from onnxpress.export.sentence_folder import SentenceFolder
 from onnxpress.runtime.processors.tokenization import POOLING_MASK
 
@@ -39,10 +40,6 @@ class EndTokenClassifier(torch.nn.Module):  # type: ignore[misc]
         hidden = model.base_model(**inputs, **shifted, return_dict=True).last_hidden_state
         is_end = (ids == model.config.eos_token_id) * inputs["attention_mask"]
         return (model.classification_head(last_real(hidden, is_end)),)
-
-
-def reads_end_token(model: Any) -> bool:
-    return bool(model.config.is_encoder_decoder) and hasattr(model, "classification_head")
 
 
 def task_head(model: torch.nn.Module, outputs: Sequence[str]) -> torch.nn.Module:

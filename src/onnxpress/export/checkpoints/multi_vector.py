@@ -11,7 +11,6 @@ import torch
 from onnxpress.call import Call
 from onnxpress.errors import OnnxpressError
 from onnxpress.export.checkpoints.assembly import Parts
-from onnxpress.export.checkpoints.encoders import text_inputs
 from onnxpress.export.checkpoints.loading import Loaded, load_model
 from onnxpress.export.checkpoints.pooling import TOKENS, library_module
 from onnxpress.export.hub import Checkpoint
@@ -47,7 +46,7 @@ def parts(checkpoint: Checkpoint, task: Task) -> Parts:
     if (sentence := read_sentence_folder(checkpoint.folder)) is None or sentence.kind != MULTI_VECTOR:
         raise OnnxpressError(f"{task.name} needs a folder that {MULTI_VECTOR} of sentence-transformers saved.")
     loaded = load_model(checkpoint, task)
-    files = text_preprocessor(checkpoint, loaded.model, task, sentence.tokenizer)
+    files = text_preprocessor(checkpoint, loaded.model, task, sentence)
     assert files.text is not None
     text = with_sentence_settings(files.text, sentence, options)
     if text.pad_left or text.message_format:
@@ -60,7 +59,7 @@ def parts(checkpoint: Checkpoint, task: Task) -> Parts:
     files = files.with_text(text).and_then(lambda bundle: write_json(bundle / ROLES, roles))
     modules = (library_module(sentence, step, options.allow_pickle) for step in sentence.steps if step.kind != _MASK)
     module = TokenEmbedder(loaded.model, torch.nn.Sequential(*modules), sentence.truncate_dim)
-    runner = TorchRunner(module, text_inputs(loaded.model, files), task.outputs)
+    runner = TorchRunner(module, files.inputs, task.outputs)
     return Parts(loaded, loaded.network(runner), files, _library)
 
 

@@ -53,6 +53,11 @@ def id_limit(model: Any) -> int:
     return int(rows or getattr(model.config, "vocab_size", _CODE_POINTS))
 
 
+def reads_end_token(model: Any) -> bool:
+    """Whether the model classifies a text from its end token, as BART does, and so fails on a text without one."""
+    return bool(model.config.is_encoder_decoder) and hasattr(model, "classification_head")
+
+
 @contextlib.contextmanager
 def needing_timm(name: str) -> Iterator[None]:
     """Turn a failure to import timm or torchvision into an error that says how to install them."""

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 import torch
 
 from onnxpress.export.checkpoints.assembly import Parts
-from onnxpress.export.checkpoints.encoders import text_inputs
 from onnxpress.export.checkpoints.heads import TokenScorer
 from onnxpress.export.checkpoints.loading import Loaded, load_model
 from onnxpress.export.checkpoints.prompts import find_scoring
@@ -26,7 +25,7 @@ def parts(checkpoint: Checkpoint, task: Task) -> Parts:
     text = dataclasses.replace(
         files.text, prompt=scoring.prompt, score_tokens=scoring.tokens, score_temperature=scoring.temperature
     )
-    runner = TorchRunner(token_scorer(loaded, scoring.token_ids), text_inputs(loaded.model, files), task.outputs)
+    runner = TorchRunner(token_scorer(loaded, scoring.token_ids), files.inputs, task.outputs)
     files = files.with_text(text).noting(*scoring.notes)
     return Parts(loaded, loaded.network(runner), files, "no library scores by this prompt")
 

@@ -9,7 +9,6 @@ import torch
 
 from onnxpress.errors import OnnxpressError
 from onnxpress.export.checkpoints.assembly import Parts
-from onnxpress.export.checkpoints.encoders import text_inputs
 from onnxpress.export.checkpoints.heads import SentenceModel, is_causal, task_head
 from onnxpress.export.checkpoints.loading import Loaded, load_model
 from onnxpress.export.checkpoints.pooling import sentence_head, steps_with_pooling, write_sentence_files
@@ -43,12 +42,12 @@ def parts(checkpoint: Checkpoint, task: Task) -> Parts:
     if sentence and sentence.kind != (DENSE if embeds else CROSS_ENCODER):  # --task overrides how it was saved
         sentence = None
     loaded = load_model(checkpoint, task, _auto_class(checkpoint, sentence, embeds))
-    files = text_preprocessor(checkpoint, loaded.model, task, sentence.tokenizer if sentence else {})
+    files = text_preprocessor(checkpoint, loaded.model, task, sentence)
     assert files.text is not None
     text = with_sentence_settings(files.text, sentence, options)
     text = with_chat_template(text, load_tokenizer(checkpoint)) if text.message_format else text
     files = files.with_text(text)
-    inputs = text_inputs(loaded.model, files) + [POOLING_INPUT] * (not text.pools_prompt)
+    inputs = files.inputs if text.pools_prompt else (*files.inputs, POOLING_INPUT)
     module, files = (_embedder if embeds else _cross_encoder)(loaded, sentence, files)
     network = loaded.network(TorchRunner(module, inputs, task.outputs))
     return Parts(loaded, network, files, lambda saved, processor: sentence_library(saved, sentence, processor))

@@ -11,7 +11,6 @@ import torch
 from onnxpress.call import Call
 from onnxpress.errors import OnnxpressError
 from onnxpress.export.checkpoints.assembly import Parts
-from onnxpress.export.checkpoints.encoders import text_inputs
 from onnxpress.export.checkpoints.loading import Loaded, load_model
 from onnxpress.export.hub import Checkpoint
 from onnxpress.export.libraries.raw_inputs import stated_length
@@ -46,7 +45,7 @@ def parts(checkpoint: Checkpoint, task: Task) -> Parts:
     if sentence and (sentence.kind != SPARSE or [step.kind for step in sentence.steps] != ["SpladePooling"]):
         raise OnnxpressError(f"{task.name} needs a masked language model, alone or followed by SpladePooling.")
     loaded = load_model(checkpoint, task)
-    files = text_preprocessor(checkpoint, loaded.model, task, sentence.tokenizer if sentence else {})
+    files = text_preprocessor(checkpoint, loaded.model, task, sentence)
     assert files.text is not None
     files = dataclasses.replace(
         files,
@@ -54,7 +53,7 @@ def parts(checkpoint: Checkpoint, task: Task) -> Parts:
         answers=AnswerSettings(most_active=sentence.max_active_dims if sentence else None),
     )
     module = Splade(loaded.model, sentence.steps[0].config if sentence else {})
-    runner = TorchRunner(module, text_inputs(loaded.model, files), task.outputs)
+    runner = TorchRunner(module, files.inputs, task.outputs)
     return Parts(loaded, loaded.network(runner), files, _library)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -14,7 +15,13 @@ from onnxpress.export.modules.call import ForwardCall, bind_example
 from onnxpress.export.modules.examples import PIXELS, image_example, text_example
 from onnxpress.export.modules.request import ModuleOptions
 from onnxpress.export.modules.working_copy import transformers_within
-from onnxpress.export.preprocessors import image_preprocessor, load_tokenizer, position_limit, tokenizer_preprocessor
+from onnxpress.export.preprocessors import (
+    image_preprocessor,
+    load_tokenizer,
+    position_limit,
+    refuse_larger_tokenizer,
+    tokenizer_preprocessor,
+)
 from onnxpress.graph.ports import TEXT_INPUTS, InputSpec
 from onnxpress.runtime.processors.processor import Task
 from onnxpress.runtime.processors.tokenization import USUAL_MAX_LENGTH
@@ -68,12 +75,7 @@ class Encoding:
             self._check_input(spec, why_fixed)
         if self._first.text is None:
             return self._first
-        words, rows = len(load_tokenizer(files_of(self._options.tokenizer, self._trusted))), specs[0].limit
-        if rows is not None and words > rows:
-            raise OnnxpressError(
-                f"The tokenizer has {words:,} tokens, and the module's table only {rows:,}. "
-                "Give the --tokenizer that it was trained with."
-            )
+        refuse_larger_tokenizer(self._tokenizer(), specs[0].limit, "module")
         taken = (specs[0].lengths or {})[str(specs[0].shape[1])][-1]
         stated = [position_limit(model) or taken for model in transformers_within(module)[:1]]
         return self._load(taken if taken < self.longest else max([taken, *stated])) or self._first
@@ -96,5 +98,8 @@ class Encoding:
         if self._options.preprocessor is not None:
             return image_preprocessor(files_of(self._options.preprocessor, self._trusted))
         if self._options.tokenizer is not None:
-            return tokenizer_preprocessor(files_of(self._options.tokenizer, self._trusted), self._task, longest, None)
+            return tokenizer_preprocessor(self._tokenizer(), self._task, longest, None)
         return None
+
+    def _tokenizer(self) -> Any:
+        return load_tokenizer(files_of(self._options.tokenizer, self._trusted))
