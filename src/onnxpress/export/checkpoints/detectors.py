@@ -23,7 +23,6 @@ from onnxpress.export.image_settings import ImageSettings, is_close, processed
 from onnxpress.export.libraries.raw_inputs import library_image
 from onnxpress.export.preprocessors import load_processor
 from onnxpress.export.source import Library
-from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.graph.ports import BATCH, InputSpec
 from onnxpress.results import Box, Prediction
 from onnxpress.runtime.processors.image import dummy_image
@@ -47,10 +46,10 @@ def parts(checkpoint: Checkpoint, task: Task) -> Parts:
     traced, other, _ = (WholeImageTransform(settings.config).encode(dummy_image(size)) for size in _PROBES)
     sides = traced.shape[1:] if traced.shape == other.shape else ("height", "width")
     inputs = [InputSpec("pixel_values", np.dtype(np.float32), (BATCH, 3, *sides))]
-    runner, example = TorchRunner(Named(loaded.model, task.outputs), inputs, task.outputs), np.stack([traced] * 2)
-    answers = _scoring(images, loaded.running(runner)({"pixel_values": example[:1]}), len(labels))
-    files, network = ProcessorFiles(settings.save, answers=answers), loaded.network(runner, {"pixel_values": example})
-    return Parts(loaded, network, files, functools.partial(_library, images))
+    example = np.stack([traced] * 2)
+    network = loaded.network(Named(loaded.model, task.outputs), inputs, {"pixel_values": example})
+    answers = _scoring(images, network.run({"pixel_values": example[:1]}), len(labels))
+    return Parts(loaded, network, ProcessorFiles(settings.save, answers=answers), functools.partial(_library, images))
 
 
 def _settings(images: Any, name: str) -> ImageSettings:

@@ -38,21 +38,21 @@ def parts(checkpoint: Checkpoint, task: Task) -> Parts:
     settings, vocabulary = _text_settings(tokenizer, model), model.config.get_text_config().vocab_size
     files = images.with_text(settings).and_then(tokenizer.save_pretrained)
 
-    def runner(length: int | str) -> TorchRunner:
+    def inputs_at(length: int | str) -> list[InputSpec]:
         inputs = [InputSpec("input_ids", np.dtype(np.int64), (BATCH, length), vocabulary)]
         if "attention_mask" in tokenizer.model_input_names:
             inputs.append(InputSpec("attention_mask", np.dtype(np.int64), (BATCH, length)))
-        inputs += [dataclasses.replace(spec, shape=(_IMAGES, *spec.shape[1:])) for spec in images.inputs]
-        return TorchRunner(Named(model, task.outputs), inputs, task.outputs)
+        return inputs + [dataclasses.replace(spec, shape=(_IMAGES, *spec.shape[1:])) for spec in images.inputs]
 
     def example(length: int | str, images: int) -> Tensors:
-        processor: ZeroShotProcessor = trial_processor(loaded, files, runner(length).inputs)
+        processor: ZeroShotProcessor = trial_processor(loaded, files, inputs_at(length))
         return processor.dummy_feed(images, _PROBES)
 
-    short, full = (loaded.running(runner(LENGTH))(example(length, 1)) for length in (LENGTH, settings.max_length))
+    run = loaded.running(TorchRunner(Named(model, task.outputs), inputs_at(LENGTH), task.outputs))
+    short, full = (run(example(length, 1)) for length in (LENGTH, settings.max_length))
     reads_padding = np.abs(short["text_embeds"] - full["text_embeds"]).max() > _SAME_EMBEDDING
     length = settings.max_length if reads_padding else LENGTH
-    network = loaded.network(runner(length), example(length, _TRACED_IMAGES))
+    network = loaded.network(Named(model, task.outputs), inputs_at(length), example(length, _TRACED_IMAGES))
     config = {"problem_type": "multi_label_classification"} if _has_offset(full) else {}
     return Parts(loaded, network, files, functools.partial(zero_shot_library, tokenizer=tokenizer), labels, config)
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
-
 from onnxpress.errors import OnnxpressError
 from onnxpress.export.checkpoints.assembly import Parts
 from onnxpress.export.checkpoints.heads import ImageEmbedder, NoPoolerError, task_head
@@ -22,27 +20,19 @@ def parts(checkpoint: Checkpoint, task: Task) -> Parts:
     loaded = load_model(checkpoint, task)
     model = loaded.model
     files = image_preprocessor(checkpoint) if task.kind is Kind.IMAGE else text_preprocessor(checkpoint, model, task)
-    runner, notes = _runner(loaded, files.inputs)
-    return Parts(loaded, loaded.network(runner), files.noting(*notes))
+    module, notes = _image_embedder(loaded, files.inputs) if task.pools else (task_head(model, task.outputs), ())
+    return Parts(loaded, loaded.network(module, files.inputs), files.noting(*notes))
 
 
-def _runner(loaded: Loaded, inputs: Sequence[InputSpec]) -> tuple[TorchRunner, tuple[str, ...]]:
-    model, task, options = loaded.model, loaded.task, loaded.checkpoint.options
-
-    def runner(module: torch.nn.Module) -> TorchRunner:
-        return TorchRunner(module, inputs, task.outputs)
-
-    if task.pools:
-        if options.pooling == "last":
-            raise OnnxpressError("An image has no last token. Use --pooling cls, mean or pooler.")
-        first_choice = runner(ImageEmbedder(model, options.pooling or "pooler"))
-        if options.pooling or _has_pooler(loaded, first_choice):
-            return first_choice, ()
-        assumed = (
-            "The model has no trained pooler, so image_embeds is its first token or its map's mean; see --pooling."
-        )
-        return runner(ImageEmbedder(model, "cls or mean")), (assumed,)
-    return runner(task_head(model, task.outputs)), ()
+def _image_embedder(loaded: Loaded, inputs: Sequence[InputSpec]) -> tuple[ImageEmbedder, tuple[str, ...]]:
+    pooling = loaded.checkpoint.options.pooling
+    if pooling == "last":
+        raise OnnxpressError("An image has no last token. Use --pooling cls, mean or pooler.")
+    first_choice = ImageEmbedder(loaded.model, pooling or "pooler")
+    if pooling or _has_pooler(loaded, TorchRunner(first_choice, inputs, loaded.task.outputs)):
+        return first_choice, ()
+    assumed = "The model has no trained pooler, so image_embeds is its first token or its map's mean; see --pooling."
+    return ImageEmbedder(loaded.model, "cls or mean"), (assumed,)
 
 
 def _has_pooler(loaded: Loaded, runner: TorchRunner) -> bool:

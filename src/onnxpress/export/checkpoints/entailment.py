@@ -16,7 +16,6 @@ from onnxpress.export.libraries.pipelines import around_pipeline
 from onnxpress.export.libraries.raw_inputs import library_tokenizer
 from onnxpress.export.preprocessors import text_preprocessor
 from onnxpress.export.source import Library
-from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.results import Label, Prediction
 from onnxpress.runtime.processors.candidates import default_candidates
 from onnxpress.runtime.processors.model_files import AnswerSettings
@@ -40,9 +39,9 @@ def parts(checkpoint: Checkpoint, task: Task) -> Parts:
     loaded = load_model(checkpoint, task)
     files = text_preprocessor(checkpoint, loaded.model, task)
     files = dataclasses.replace(files, answers=AnswerSettings(candidates=candidates))
-    runner = TorchRunner(task_head(loaded.model, task.outputs), files.inputs, task.outputs)
+    network = loaded.network(task_head(loaded.model, task.outputs), files.inputs)
     names = loaded.model.config.id2label
-    return Parts(loaded, loaded.network(runner), files, _library, [names[at] for at in sorted(names)])
+    return Parts(loaded, network, files, _library, [names[at] for at in sorted(names)])
 
 
 def _library(loaded: Loaded, processor: Processor) -> Library:

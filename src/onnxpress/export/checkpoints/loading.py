@@ -42,7 +42,7 @@ class Network:
 
 @dataclass(frozen=True)
 class Loaded:
-    """A checkpoint's model in fp32. The `TorchRunner` that a method takes must wrap this model."""
+    """A checkpoint's model in fp32. The module or `TorchRunner` that a method takes must wrap this model."""
 
     checkpoint: Checkpoint
     task: Task
@@ -99,12 +99,13 @@ class Loaded:
                 hook.remove()
         return sum(used.values())
 
-    def network(self, runner: TorchRunner, example: Tensors | None = None) -> Network:
-        """Check `runner` for missing weights, and wrap it for export. It is traced with `example`, or with ones."""
+    def network(self, module: torch.nn.Module, inputs: Sequence[InputSpec], example: Tensors | None = None) -> Network:
+        """Check `module` for missing weights, and wrap it for export. It is traced with `example`, or with ones."""
+        runner = TorchRunner(module, inputs, self.task.outputs)
         example = example or traced_example(runner)
         self.refuse_untrained(runner, example)
         export = functools.partial(self.export, runner, example)
-        return Network(runner.inputs, self.size(runner, example), self.running(runner), export)
+        return Network(inputs, self.size(runner, example), self.running(runner), export)
 
     def refuse_switches(self) -> None:
         """Refuse a model that reconfigured itself for a short input, as BigBird does: checks would miss the change."""

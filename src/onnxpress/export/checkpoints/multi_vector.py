@@ -19,7 +19,6 @@ from onnxpress.export.libraries.sentence_transformers import load_in_library
 from onnxpress.export.preprocessors import load_tokenizer, text_preprocessor
 from onnxpress.export.sentence_folder import MULTI_VECTOR, SentenceFolder, read_sentence_folder, with_sentence_settings
 from onnxpress.export.source import Library
-from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.json_files import write_json
 from onnxpress.results import Prediction
 from onnxpress.runtime.processors.processor import Processor, Task
@@ -59,8 +58,7 @@ def parts(checkpoint: Checkpoint, task: Task) -> Parts:
     files = files.with_text(text).and_then(lambda bundle: write_json(bundle / ROLES, roles))
     modules = (library_module(sentence, step, options.allow_pickle) for step in sentence.steps if step.kind != _MASK)
     module = TokenEmbedder(loaded.model, torch.nn.Sequential(*modules), sentence.truncate_dim)
-    runner = TorchRunner(module, files.inputs, task.outputs)
-    return Parts(loaded, loaded.network(runner), files, _library)
+    return Parts(loaded, loaded.network(module, files.inputs), files, _library)
 
 
 def _role(name: str, sentence: SentenceFolder, text: TextSettings, tokenizer: Any) -> TextRole:

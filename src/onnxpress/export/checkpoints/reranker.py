@@ -13,7 +13,6 @@ from onnxpress.export.checkpoints.loading import Loaded, load_model
 from onnxpress.export.checkpoints.prompts import find_scoring
 from onnxpress.export.hub import Checkpoint
 from onnxpress.export.preprocessors import load_tokenizer, text_preprocessor
-from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.runtime.processors.processor import Task
 
 
@@ -25,9 +24,9 @@ def parts(checkpoint: Checkpoint, task: Task) -> Parts:
     text = dataclasses.replace(
         files.text, prompt=scoring.prompt, score_tokens=scoring.tokens, score_temperature=scoring.temperature
     )
-    runner = TorchRunner(token_scorer(loaded, scoring.token_ids), files.inputs, task.outputs)
+    network = loaded.network(token_scorer(loaded, scoring.token_ids), files.inputs)
     files = files.with_text(text).noting(*scoring.notes)
-    return Parts(loaded, loaded.network(runner), files, "no library scores by this prompt")
+    return Parts(loaded, network, files, "no library scores by this prompt")
 
 
 def token_scorer(loaded: Loaded, token_ids: Sequence[int]) -> TokenScorer:

@@ -26,7 +26,6 @@ from onnxpress.export.sentence_folder import (
     read_sentence_folder,
     with_sentence_settings,
 )
-from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.graph.ports import BATCH, LENGTH, InputSpec
 from onnxpress.runtime.processors.model_files import AnswerSettings
 from onnxpress.runtime.processors.processor import Task
@@ -49,7 +48,7 @@ def parts(checkpoint: Checkpoint, task: Task) -> Parts:
     files = files.with_text(text)
     inputs = files.inputs if text.pools_prompt else (*files.inputs, POOLING_INPUT)
     module, files = (_embedder if embeds else _cross_encoder)(loaded, sentence, files)
-    network = loaded.network(TorchRunner(module, inputs, task.outputs))
+    network = loaded.network(module, inputs)
     return Parts(loaded, network, files, lambda saved, processor: sentence_library(saved, sentence, processor))
 
 

@@ -18,7 +18,6 @@ from onnxpress.export.libraries.sentence_transformers import load_in_library
 from onnxpress.export.preprocessors import text_preprocessor
 from onnxpress.export.sentence_folder import SPARSE, read_sentence_folder, with_sentence_settings
 from onnxpress.export.source import Library
-from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.results import Prediction
 from onnxpress.runtime.processors.model_files import AnswerSettings
 from onnxpress.runtime.processors.processor import Processor, Task
@@ -53,8 +52,7 @@ def parts(checkpoint: Checkpoint, task: Task) -> Parts:
         answers=AnswerSettings(most_active=sentence.max_active_dims if sentence else None),
     )
     module = Splade(loaded.model, sentence.steps[0].config if sentence else {})
-    runner = TorchRunner(module, files.inputs, task.outputs)
-    return Parts(loaded, loaded.network(runner), files, _library)
+    return Parts(loaded, loaded.network(module, files.inputs), files, _library)
 
 
 def _library(loaded: Loaded, processor: Processor) -> Library:

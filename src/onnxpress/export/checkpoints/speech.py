@@ -17,7 +17,6 @@ from onnxpress.export.checkpoints.loading import load_model
 from onnxpress.export.folder import ProcessorFiles
 from onnxpress.export.hub import Checkpoint
 from onnxpress.export.preprocessors import load_processor
-from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.graph.ports import BATCH, LENGTH, InputSpec
 from onnxpress.runtime.processors.audio import FeatureExtractor, noise
 from onnxpress.runtime.processors.processor import Processor, Task
@@ -37,7 +36,7 @@ def parts(checkpoint: Checkpoint, task: Task, save_more: Callable[[Path], object
         processor = trial_processor(loaded, files, files.inputs)
         example = next(processor.batches([Sample(audio=noise(_TRACED_SECONDS, 16_000))])).feed
         example = {name: array.repeat(_TRACED_ROWS, 0) for name, array in example.items()}
-        network = loaded.network(TorchRunner(Named(loaded.model, task.outputs), files.inputs, task.outputs), example)
+        network = loaded.network(Named(loaded.model, task.outputs), files.inputs, example)
         if len(files.inputs) == 1 or _ignores_padding(processor, network.run):
             break
     return Parts(loaded, network, files if allow_mask else files.noting(_NO_MASK))

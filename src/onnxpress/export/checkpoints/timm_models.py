@@ -22,7 +22,6 @@ from onnxpress.export.hub import Checkpoint
 from onnxpress.export.image_settings import ImageSettings
 from onnxpress.export.libraries.raw_inputs import library_image
 from onnxpress.export.source import Library
-from onnxpress.export.tracing.runner import TorchRunner
 from onnxpress.graph.ports import BATCH, InputSpec
 from onnxpress.results import Label, Prediction
 from onnxpress.runtime.processors.image import ROUND_CROP
@@ -48,9 +47,10 @@ def parts(checkpoint: Checkpoint, task: Task) -> Parts:
     config = {"model_type": loaded.model.config.model_type}
     labels = class_names(options, task, {"id2label": loaded.model.config.id2label})
     inputs = [InputSpec("pixel_values", np.dtype(np.float32), (BATCH, *settings.shape))]
-    runner = TorchRunner(Named(loaded.model, ["logits" if classifies else "pooler_output"]), inputs, task.outputs)
-    library = functools.partial(_library, checkpoint)
-    return Parts(loaded, loaded.network(runner), ProcessorFiles(settings.save), library, labels, config)
+    network = loaded.network(Named(loaded.model, ["logits" if classifies else "pooler_output"]), inputs)
+    return Parts(
+        loaded, network, ProcessorFiles(settings.save), functools.partial(_library, checkpoint), labels, config
+    )
 
 
 def _settings(data: Mapping[str, Any]) -> ImageSettings:
