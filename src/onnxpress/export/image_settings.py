@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,8 @@ from PIL import Image
 from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
 
 from onnxpress.errors import OnnxpressError, first_line, quiet
+from onnxpress.export.folder import ProcessorFiles
+from onnxpress.graph.ports import BATCH, InputSpec
 from onnxpress.json_files import read_json, write_json
 from onnxpress.runtime.processors.image import PLAIN_SETTINGS, ImageTransform, dummy_image
 from onnxpress.runtime.tensors import Array
@@ -38,6 +40,10 @@ class ImageSettings:
     def save(self, folder: Path) -> None:
         write_json(folder / "preprocessor_config.json", self.config)
 
+    def files(self) -> ProcessorFiles:
+        pixels = InputSpec("pixel_values", np.dtype(np.float32), (BATCH, *self.shape))
+        return ProcessorFiles(self.save, inputs=(pixels,), notes=self.notes)
+
 
 def matching_settings(processor: Any, name: str, model_size: object) -> ImageSettings:
     """Find settings that reproduce `processor`. `model_size` is the `image_size` in the model's config, if any."""
@@ -50,9 +56,7 @@ def matching_settings(processor: Any, name: str, model_size: object) -> ImageSet
         )
     if theirs[0].shape == theirs[1].shape:
         for candidate in _readings(config):
-            if all(
-                is_close(ImageTransform(candidate), image, pixels) for image, pixels in zip(images, theirs, strict=True)
-            ):
+            if reproduces(ImageTransform(candidate), images, theirs):
                 return ImageSettings(candidate)
     else:  # the processor keeps aspect ratios, but a batch needs one size, so compare on a square image
         side = model_size if isinstance(model_size, int) and not config.get("size") else _USUAL_SIDE
@@ -60,7 +64,7 @@ def matching_settings(processor: Any, name: str, model_size: object) -> ImageSet
         square = _squared(config, side)
         # Some processors pad on the right and below even where there is no need.
         image = dummy_image((side, side))
-        if is_close(ImageTransform(square), image, processed(processor, image, name)[:, :side, :side]):
+        if _is_close(ImageTransform(square), image, processed(processor, image, name)[:, :side, :side]):
             note = f"{kind} keeps each image's shape. The bundle takes the middle square, at {side} x {side}."
             return ImageSettings(square, (note,))
     raise OnnxpressError(
@@ -118,7 +122,11 @@ def processed(processor: Any, image: Image.Image, name: str) -> Array:
         ) from error
 
 
-def is_close(transform: ImageTransform, image: Image.Image, theirs: Array) -> bool:
+def reproduces(transform: ImageTransform, images: Sequence[Image.Image], theirs: Sequence[Array]) -> bool:
+    return all(_is_close(transform, image, pixels) for image, pixels in zip(images, theirs, strict=True))
+
+
+def _is_close(transform: ImageTransform, image: Image.Image, theirs: Array) -> bool:
     try:
         ours = transform.encode(image)
     except OnnxpressError:

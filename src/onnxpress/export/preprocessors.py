@@ -129,13 +129,10 @@ def position_limit(model: Any) -> int | None:
 def image_preprocessor(checkpoint: Checkpoint) -> ProcessorFiles:
     name, folder = checkpoint.options.model, checkpoint.folder
     if needs_torchvision(folder):
-        settings = unchecked_settings(read_json(folder / "preprocessor_config.json"), name)
-    else:
-        processor = load_processor(checkpoint, transformers.AutoImageProcessor, "image processor")
-        config = read_settings(folder / "config.json")  # a module has none
-        settings = matching_settings(processor, name, config.get("image_size"))
-    pixels = InputSpec("pixel_values", np.dtype(np.float32), (BATCH, *settings.shape))
-    return ProcessorFiles(settings.save, inputs=(pixels,), notes=settings.notes)
+        return unchecked_settings(read_json(folder / "preprocessor_config.json"), name).files()
+    processor = load_processor(checkpoint, transformers.AutoImageProcessor, "image processor")
+    config = read_settings(folder / "config.json")  # a module has none
+    return matching_settings(processor, name, config.get("image_size")).files()
 
 
 def load_processor(checkpoint: Checkpoint, loader: Any, what: str, **settings: object) -> Any:

@@ -19,7 +19,7 @@ from onnxpress.export.checkpoints.heads import Named
 from onnxpress.export.checkpoints.loading import Loaded, load_model
 from onnxpress.export.folder import ProcessorFiles, class_names
 from onnxpress.export.hub import Checkpoint
-from onnxpress.export.image_settings import ImageSettings, is_close, processed
+from onnxpress.export.image_settings import ImageSettings, processed, reproduces
 from onnxpress.export.libraries.raw_inputs import library_image
 from onnxpress.export.preprocessors import load_processor
 from onnxpress.export.source import Library
@@ -56,8 +56,8 @@ def _settings(images: Any, name: str) -> ImageSettings:
     stated, probes = json.loads(images.to_json_string()), [dummy_image(size) for size in _PROBES]
     theirs = [processed(images, probe, name) for probe in probes]
     for multiple in _SIDE_MULTIPLES:
-        ours = WholeImageTransform(config := {**stated, SIDE_MULTIPLE: multiple})
-        if all(is_close(ours, probe, pixels) for probe, pixels in zip(probes, theirs, strict=True)):
+        config = {**stated, SIDE_MULTIPLE: multiple}
+        if reproduces(WholeImageTransform(config), probes, theirs):
             return ImageSettings(config)
     raise OnnxpressError(
         f"{name} prepares images with {type(images).__name__}, which does more than resize and normalise. If "

@@ -7,7 +7,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 
@@ -17,12 +16,11 @@ from onnxpress.export.checkpoints.assembly import Parts
 from onnxpress.export.checkpoints.heads import Named
 from onnxpress.export.checkpoints.loading import Loaded, load_model
 from onnxpress.export.checkpoints.quirks import needing_timm
-from onnxpress.export.folder import ProcessorFiles, class_names
+from onnxpress.export.folder import class_names
 from onnxpress.export.hub import Checkpoint
 from onnxpress.export.image_settings import ImageSettings
 from onnxpress.export.libraries.raw_inputs import library_image
 from onnxpress.export.source import Library
-from onnxpress.graph.ports import BATCH, InputSpec
 from onnxpress.results import Label, Prediction
 from onnxpress.runtime.processors.image import ROUND_CROP
 from onnxpress.runtime.processors.processor import Processor, Task
@@ -38,7 +36,7 @@ def parts(checkpoint: Checkpoint, task: Task) -> Parts:
         raise OnnxpressError("A timm model does its own pooling. Leave out --pooling.")
     with needing_timm(options.model):
         import timm
-    settings = _settings(timm.data.resolve_data_config(pretrained_cfg=checkpoint.config["pretrained_cfg"]))
+    files = _settings(timm.data.resolve_data_config(pretrained_cfg=checkpoint.config["pretrained_cfg"])).files()
     # timm saves the number of classes among its arguments, and Transformers would pass it a second time.
     arguments = {
         key: value for key, value in (checkpoint.config.get("model_args") or {}).items() if key != "num_classes"
@@ -46,11 +44,8 @@ def parts(checkpoint: Checkpoint, task: Task) -> Parts:
     loaded = load_model(checkpoint, task, model_args=arguments)
     config = {"model_type": loaded.model.config.model_type}
     labels = class_names(options, task, {"id2label": loaded.model.config.id2label})
-    inputs = [InputSpec("pixel_values", np.dtype(np.float32), (BATCH, *settings.shape))]
-    network = loaded.network(Named(loaded.model, ["logits" if classifies else "pooler_output"]), inputs)
-    return Parts(
-        loaded, network, ProcessorFiles(settings.save), functools.partial(_library, checkpoint), labels, config
-    )
+    network = loaded.network(Named(loaded.model, ["logits" if classifies else "pooler_output"]), files.inputs)
+    return Parts(loaded, network, files, functools.partial(_library, checkpoint), labels, config)
 
 
 def _settings(data: Mapping[str, Any]) -> ImageSettings:
