@@ -52,7 +52,7 @@ class Loaded:
     modes: Mapping[tuple[str, str], str]  # the result of `modes_of`, from before the model first ran
 
     def reading(self) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext() if self.streamed is None else self.streamed.reading()
+        return contextlib.nullcontext() if self.streamed is None else self.streamed
 
     def as_saved(self) -> Loaded:
         """Return the model as its library loads it: an adapter stays unmerged, with its own preprocessor."""

@@ -90,7 +90,7 @@ def _library(loaded: Loaded, processor: Processor) -> Library:
     def answer(samples: Sequence[Sample], call: Call, original: Runner) -> list[Prediction]:
         encode = model.encode_query if call.prompt_name == QUERY else model.encode_document
         keywords = {"batch_size": call.batch_size, "prompt_name": call.prompt_name, "show_progress_bar": False}
-        with reading():
+        with reading:
             found = encode([sample.text for sample in samples], **keywords)
         return [Prediction(vectors=tuple(map(tuple, rows.tolist()))) for rows in found]
 

@@ -60,7 +60,7 @@ def _library(loaded: Loaded, processor: Processor) -> Library:
 
     def answer(samples: Sequence[Sample], call: Call, original: Runner) -> list[Prediction]:
         keywords = {"batch_size": call.batch_size, "prompt_name": call.prompt_name, "show_progress_bar": False}
-        with reading():
+        with reading:
             rows = model.encode([sample.text for sample in samples], **keywords).to_dense().tolist()
         return [Prediction(sparse={id: weight for id, weight in enumerate(row) if weight}) for row in rows]
 

@@ -21,6 +21,7 @@ from onnxpress.graph.tensors import ALL, Chunked, Converted, InMemory, spans
 _COMPARED_BYTES = 256
 _BAND_VALUES = 1 << 24
 _READ_NO_VALUES = ("__get__", "size", "dim", "numel", "is_floating_point")
+_VIEWS = (torch.Tensor.T, torch.Tensor.mT, torch.Tensor.data)  # properties that read values, unlike shape or dtype
 _TORCH_TYPES = {
     ir.DataType.FLOAT: torch.float32,
     ir.DataType.FLOAT16: torch.float16,
@@ -35,9 +36,12 @@ def commonest_type(stored: Sequence[FileTensor]) -> torch.dtype:
     return _TORCH_TYPES[sizes.most_common(1)[0][0]] if sizes else torch.float32
 
 
-class StreamedWeights:
+class StreamedWeights(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """A context manager within which the model computes with its real weights."""
+
     def __init__(self, model: torch.nn.Module, stored: Sequence[FileTensor]) -> None:
         """Replace the matrices of `model`, memory-mapped from `stored`, by placeholders, and make the rest fp32."""
+        super().__init__()
         self._real: dict[int, Chunked] = {}  # by the address of the placeholder
         for parameter in model.parameters():
             found = _place_of(parameter, stored) or _before_narrowing(parameter, stored)
@@ -49,7 +53,7 @@ class StreamedWeights:
                 self._real[parameter.data_ptr()] = found if is_wide else Converted(found, ir.DataType.FLOAT)
         model.float()
 
-    def behind(self, tensor: object) -> Chunked | None:
+    def _behind(self, tensor: object) -> Chunked | None:
         return self._real.get(tensor.data_ptr()) if isinstance(tensor, torch.nn.Parameter) else None
 
     def bind(self, graph: ir.Model) -> None:
@@ -58,16 +62,6 @@ class StreamedWeights:
             if isinstance(value.const_value, InMemory):
                 address = value.const_value.read(slice(1), slice(1)).ctypes.data
                 value.const_value = self._real.get(address, value.const_value)
-
-    def reading(self) -> Any:
-        """A context in which the model computes with its real weights."""
-        return _Reading(self)
-
-
-class _Reading(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    def __init__(self, weights: StreamedWeights) -> None:
-        super().__init__()
-        self._behind = weights.behind
 
     def __torch_function__(
         self, function: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Any = None
@@ -91,9 +85,6 @@ class _Reading(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def _whole(self, argument: Any) -> Any:
         weight = self._behind(argument)
         return argument if weight is None else _values(weight, ALL).reshape(weight.dims)
-
-
-_VIEWS = (torch.Tensor.T, torch.Tensor.mT, torch.Tensor.data)  # properties that read values, unlike shape or dtype
 
 
 def _values(weight: Chunked, rows: slice) -> torch.Tensor:

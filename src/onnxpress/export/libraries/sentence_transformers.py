@@ -41,7 +41,7 @@ def sentence_library(loaded: Loaded, sentence: SentenceFolder | None, processor:
 
     def answer(samples: Sequence[Sample], call: Call, original: Runner) -> list[Prediction]:
         keywords = {"batch_size": call.batch_size, "prompt_name": call.prompt_name, "show_progress_bar": False}
-        with reading():
+        with reading:
             if embeds:
                 return [Prediction(vector=tuple(row)) for row in model.encode([s.text for s in samples], **keywords)]
             is_softmax = processor.settings.activation is None
@@ -58,7 +58,7 @@ def sentence_library(loaded: Loaded, sentence: SentenceFolder | None, processor:
 
 
 def load_in_library(loaded: Loaded, kind: str) -> tuple[Any, Any]:
-    """Load the model in sentence-transformers. Return it, and a function that gives the context to run it in."""
+    """Load the model in sentence-transformers. Return it, and the context to run it in."""
     import sentence_transformers  # it takes seconds to import
 
     options, folder, adapter = loaded.checkpoint.options, loaded.checkpoint.folder, loaded.checkpoint.adapter
@@ -90,5 +90,5 @@ def load_in_library(loaded: Loaded, kind: str) -> tuple[Any, Any]:
         if hasattr(module, "pooling_mode"):
             module.pooling_mode = "lasttoken" if options.pooling == "last" else options.pooling
     if not stored:
-        return model.to(torch.float32), contextlib.nullcontext
-    return model, StreamedWeights(model, stored).reading
+        return model.to(torch.float32), contextlib.nullcontext()
+    return model, StreamedWeights(model, stored)
