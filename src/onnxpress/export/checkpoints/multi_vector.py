@@ -14,8 +14,7 @@ from onnxpress.export.checkpoints.assembly import Parts
 from onnxpress.export.checkpoints.loading import Loaded, load_model
 from onnxpress.export.checkpoints.pooling import TOKENS, library_module
 from onnxpress.export.hub import Checkpoint
-from onnxpress.export.libraries.raw_inputs import stated_length
-from onnxpress.export.libraries.sentence_transformers import load_in_library
+from onnxpress.export.libraries.sentence_transformers import Keywords, around_model
 from onnxpress.export.preprocessors import load_tokenizer, text_preprocessor
 from onnxpress.export.sentence_folder import MULTI_VECTOR, SentenceFolder, read_sentence_folder, with_sentence_settings
 from onnxpress.export.source import Library
@@ -25,7 +24,6 @@ from onnxpress.runtime.processors.processor import Processor, Task
 from onnxpress.runtime.processors.tokenization import TextSettings
 from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tasks.multi_vector_embedding import DOCUMENT, QUERY, ROLES, TextRole
-from onnxpress.runtime.tensors import Runner
 
 _MASK = "MultiVectorMask"
 
@@ -85,16 +83,10 @@ def _role(name: str, sentence: SentenceFolder, text: TextSettings, tokenizer: An
 
 
 def _library(loaded: Loaded, processor: Processor) -> Library:
-    model, reading = load_in_library(loaded, MULTI_VECTOR)
-
-    def answer(samples: Sequence[Sample], call: Call, original: Runner) -> list[Prediction]:
-        encode = model.encode_query if call.prompt_name == QUERY else model.encode_document
-        keywords = {"batch_size": call.batch_size, "prompt_name": call.prompt_name, "show_progress_bar": False}
-        with reading:
-            found = encode([sample.text for sample in samples], **keywords)
+    def ask(model: Any, samples: Sequence[Sample], keywords: Keywords) -> list[Prediction]:
+        encode = model.encode_query if keywords["prompt_name"] == QUERY else model.encode_document
+        found = encode([sample.text for sample in samples], **keywords)
         return [Prediction(vectors=tuple(map(tuple, rows.tolist()))) for rows in found]
 
-    name = "sentence-transformers' encode_query and encode_document"
-    return Library(
-        name, answer, further_calls={"queries": Call(prompt_name=QUERY)}, max_length=stated_length(model.max_seq_length)
-    )
+    library = around_model(loaded, MULTI_VECTOR, "encode_query and encode_document", ask)
+    return dataclasses.replace(library, further_calls={"queries": Call(prompt_name=QUERY)})

@@ -8,13 +8,11 @@ from typing import Any
 
 import torch
 
-from onnxpress.call import Call
 from onnxpress.errors import OnnxpressError
 from onnxpress.export.checkpoints.assembly import Parts
 from onnxpress.export.checkpoints.loading import Loaded, load_model
 from onnxpress.export.hub import Checkpoint
-from onnxpress.export.libraries.raw_inputs import stated_length
-from onnxpress.export.libraries.sentence_transformers import load_in_library
+from onnxpress.export.libraries.sentence_transformers import Keywords, around_model
 from onnxpress.export.preprocessors import text_preprocessor
 from onnxpress.export.sentence_folder import SPARSE, read_sentence_folder, with_sentence_settings
 from onnxpress.export.source import Library
@@ -22,7 +20,6 @@ from onnxpress.results import Prediction
 from onnxpress.runtime.processors.model_files import AnswerSettings
 from onnxpress.runtime.processors.processor import Processor, Task
 from onnxpress.runtime.sample import Sample
-from onnxpress.runtime.tensors import Runner
 
 
 class Splade(torch.nn.Module):  # type: ignore[misc]
@@ -56,12 +53,8 @@ def parts(checkpoint: Checkpoint, task: Task) -> Parts:
 
 
 def _library(loaded: Loaded, processor: Processor) -> Library:
-    model, reading = load_in_library(loaded, SPARSE)
-
-    def answer(samples: Sequence[Sample], call: Call, original: Runner) -> list[Prediction]:
-        keywords = {"batch_size": call.batch_size, "prompt_name": call.prompt_name, "show_progress_bar": False}
-        with reading:
-            rows = model.encode([sample.text for sample in samples], **keywords).to_dense().tolist()
+    def ask(model: Any, samples: Sequence[Sample], keywords: Keywords) -> list[Prediction]:
+        rows = model.encode([sample.text for sample in samples], **keywords).to_dense().tolist()
         return [Prediction(sparse={id: weight for id, weight in enumerate(row) if weight}) for row in rows]
 
-    return Library("sentence-transformers' encode", answer, max_length=stated_length(model.max_seq_length))
+    return around_model(loaded, SPARSE, "encode", ask)

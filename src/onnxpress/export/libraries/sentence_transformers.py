@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +26,8 @@ from onnxpress.runtime.sample import Sample
 from onnxpress.runtime.tasks import feature_extraction, text_ranking
 from onnxpress.runtime.tensors import Runner
 
+Keywords = dict[str, Any]
+
 
 def sentence_library(loaded: Loaded, sentence: SentenceFolder | None, processor: Processor) -> Library | str:
     options, embeds = loaded.checkpoint.options, processor.task is feature_extraction.TASK
@@ -37,27 +40,41 @@ def sentence_library(loaded: Loaded, sentence: SentenceFolder | None, processor:
     has_idle_template = sentence is None and library_tokenizer(loaded).chat_template
     if processor.task is text_ranking.TASK and (has_several or has_idle_template or loaded.checkpoint.tokenizer):
         return pipeline_library(loaded, processor)
-    model, reading = load_in_library(loaded, DENSE if embeds else CROSS_ENCODER)
 
-    def answer(samples: Sequence[Sample], call: Call, original: Runner) -> list[Prediction]:
-        keywords = {"batch_size": call.batch_size, "prompt_name": call.prompt_name, "show_progress_bar": False}
-        with reading:
-            if embeds:
-                return [Prediction(vector=tuple(row)) for row in model.encode([s.text for s in samples], **keywords)]
-            is_softmax = processor.settings.activation is None
-            rows = model.predict([(s.text, s.text_pair) for s in samples], apply_softmax=is_softmax, **keywords)
+    def embed(model: Any, samples: Sequence[Sample], keywords: Keywords) -> list[Prediction]:
+        return [Prediction(vector=tuple(row)) for row in model.encode([s.text for s in samples], **keywords)]
+
+    def score(model: Any, samples: Sequence[Sample], keywords: Keywords) -> list[Prediction]:
+        is_softmax = processor.settings.activation is None
+        rows = model.predict([(s.text, s.text_pair) for s in samples], apply_softmax=is_softmax, **keywords)
         if processor.task is text_ranking.TASK:
             return [Prediction(score=float(row)) for row in rows]
         return [Prediction(labels=tuple(map(Label, processor.labels, row.tolist()))) for row in rows]
 
-    def as_pair(sample: Sample) -> Sample:
-        return sample if embeds or sample.text_pair else Sample("What is this about?", sample.text)
-
-    name = f"sentence-transformers' {'encode' if embeds else 'predict'}"
-    return Library(name, answer, suited=as_pair, max_length=stated_length(model.max_seq_length))
+    if embeds:
+        return around_model(loaded, DENSE, "encode", embed)
+    return dataclasses.replace(around_model(loaded, CROSS_ENCODER, "predict", score), suited=_as_pair)
 
 
-def load_in_library(loaded: Loaded, kind: str) -> tuple[Any, Any]:
+def _as_pair(sample: Sample) -> Sample:
+    return sample if sample.text_pair else Sample("What is this about?", sample.text)
+
+
+def around_model(
+    loaded: Loaded, kind: str, method: str, ask: Callable[[Any, Sequence[Sample], Keywords], list[Prediction]]
+) -> Library:
+    """Load the model as the library's class `kind`. `ask` calls its `method` with the keywords that it is given."""
+    model, reading = _load(loaded, kind)
+
+    def answer(samples: Sequence[Sample], call: Call, original: Runner) -> list[Prediction]:
+        keywords = {"batch_size": call.batch_size, "prompt_name": call.prompt_name, "show_progress_bar": False}
+        with reading:
+            return ask(model, samples, keywords)
+
+    return Library(f"sentence-transformers' {method}", answer, max_length=stated_length(model.max_seq_length))
+
+
+def _load(loaded: Loaded, kind: str) -> tuple[Any, Any]:
     """Load the model in sentence-transformers. Return it, and the context to run it in."""
     import sentence_transformers  # it takes seconds to import
 
