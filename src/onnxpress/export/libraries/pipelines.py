@@ -14,7 +14,7 @@ import transformers
 
 from onnxpress.call import Call
 from onnxpress.export.checkpoints.loading import Loaded
-from onnxpress.export.libraries.preprocessing import image_library, image_tolerance, library_image_processor
+from onnxpress.export.libraries.preprocessing import image_library, with_image_processor
 from onnxpress.export.libraries.raw_inputs import library_image, library_tokenizer, stated_length
 from onnxpress.export.preprocessors import load_processor
 from onnxpress.export.source import Library
@@ -28,18 +28,14 @@ from onnxpress.runtime.tensors import Runner
 
 NAME = "Transformers' pipeline"
 Rows = Sequence[Mapping[str, Any]]
+Ask = Callable[[Any, Sequence[Sample], Call], Iterable[Prediction]]  # its first argument is the pipeline
 
 
 def pipeline_library(loaded: Loaded, processor: Processor) -> Library | str:
     return _LIBRARIES[processor.task.name](loaded, processor)
 
 
-def around_pipeline(
-    loaded: Loaded,
-    task: str,
-    ask: Callable[[Any, Sequence[Sample], Call], Iterable[Prediction]],
-    **parts: object,
-) -> Library:
+def around_pipeline(loaded: Loaded, task: str, ask: Ask, **parts: object) -> Library:
     pipeline = transformers.pipeline(task, model=loaded.model, device="cpu", **parts)
 
     def answer(samples: Sequence[Sample], call: Call, original: Runner) -> list[Prediction]:
@@ -47,6 +43,13 @@ def around_pipeline(
             return list(ask(pipeline, samples, call))
 
     return Library(NAME, answer, max_length=stated_length(getattr(parts.get("tokenizer"), "model_max_length", None)))
+
+
+def _around_image_pipeline(loaded: Loaded, processor: Processor, ask: Ask, **parts: object) -> Library | str:
+    def library(images: Any) -> Library:
+        return around_pipeline(loaded, loaded.task.name, ask, image_processor=images, **parts)
+
+    return with_image_processor(loaded.checkpoint, processor, library)
 
 
 def _names(loaded: Loaded, processor: Processor) -> dict[str, str]:
@@ -173,24 +176,17 @@ def pooled_library(loaded: Loaded, mode: str) -> Library:
 
 
 def _image_classification(loaded: Loaded, processor: Processor) -> Library | str:
-    if isinstance(images := library_image_processor(loaded.checkpoint, processor), str):
-        return images
-
     def ask(pipeline: Any, samples: Sequence[Sample], call: Call) -> Iterable[Prediction]:
         found = pipeline([library_image(sample) for sample in samples], top_k=len(processor.labels))
         return (_classified(rows, _names(loaded, processor), processor) for rows in found)
 
-    library = around_pipeline(loaded, "image-classification", ask, image_processor=images)
-    return dataclasses.replace(library, least_db=image_tolerance(images, processor))
+    return _around_image_pipeline(loaded, processor, ask)
 
 
 def zero_shot_library(loaded: Loaded, processor: Processor, tokenizer: Any) -> Library | str:
-    if isinstance(images := library_image_processor(loaded.checkpoint, processor), str):
-        return images
     positions = loaded.model.config.get_text_config().max_position_embeddings
-    lengths = {
-        "max_length": min(tokenizer.model_max_length, positions)
-    }  # the pipeline would pad SigLIP's texts to 64 tokens, whatever the model
+    # The pipeline would pad SigLIP's texts to 64 tokens, whatever the model.
+    lengths = {"max_length": min(tokenizer.model_max_length, positions)}
 
     def ask(pipeline: Any, samples: Sequence[Sample], call: Call) -> Iterable[Prediction]:
         names = {label: label for label in processor.labels}
@@ -198,10 +194,7 @@ def zero_shot_library(loaded: Loaded, processor: Processor, tokenizer: Any) -> L
             rows = pipeline(library_image(sample), candidate_labels=list(names), tokenizer_kwargs=lengths)
             yield _classified(rows, names, processor)
 
-    library = around_pipeline(
-        loaded, "zero-shot-image-classification", ask, image_processor=images, tokenizer=tokenizer
-    )
-    return dataclasses.replace(library, least_db=image_tolerance(images, processor))
+    return _around_image_pipeline(loaded, processor, ask, tokenizer=tokenizer)
 
 
 def waveform(sample: Sample, extractor: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -46,38 +47,31 @@ def text_library(tokenizer: Any, processor: Processor) -> Library:
 
 
 def image_library(checkpoint: Checkpoint, processor: Processor) -> Library | str:
-    if isinstance(images := library_image_processor(checkpoint, processor), str):
-        return images
+    def library(images: Any) -> Library:
+        def prepare(sample: Sample, call: Call) -> Batch:
+            return Batch([0], {"pixel_values": _pixels(images, sample)}, [None])
 
-    def prepare(sample: Sample, call: Call) -> Batch:
-        return Batch([0], {"pixel_values": _pixels(images, sample)}, [None])
+        return Library("the original behind Transformers' image processor", _around_original(processor, prepare))
 
-    name = "the original behind Transformers' image processor"
-    return Library(name, _around_original(processor, prepare), image_tolerance(images, processor))
+    return with_image_processor(checkpoint, processor, library)
 
 
-def library_image_processor(checkpoint: Checkpoint, processor: Processor) -> Any:
-    """Return Transformers' image processor, or a string that says why it cannot be the reference."""
+def with_image_processor(checkpoint: Checkpoint, processor: Processor, make: Callable[[Any], Library]) -> Library | str:
+    """Call `make` with Transformers' image processor, or say why that processor cannot be the reference."""
     if needs_torchvision(checkpoint.folder):
         return "Transformers needs torchvision to prepare its images"
+    assert isinstance(processor, ImageProcessor)
     images = load_processor(checkpoint, transformers.AutoImageProcessor, "image processor")
-    if _pixels(images, Sample(image=dummy_image(_PROBE))).shape != _our_pixels(processor).shape:
+    theirs = _pixels(images, Sample(image=dummy_image(_PROBE)))
+    ours = processor.transform.encode(dummy_image(_PROBE))[None]
+    if theirs.shape != ours.shape:
         return "Transformers keeps each image's shape, and the bundle takes its middle square"
-    return images
-
-
-def image_tolerance(images: Any, processor: Processor) -> float:
-    db = sqnr([_pixels(images, Sample(image=dummy_image(_PROBE)))], [_our_pixels(processor)])
-    return Library.least_db if db >= _SAME_PIXELS_DB else _ANOTHER_RESIZING_DB
+    is_same = sqnr([theirs], [ours]) >= _SAME_PIXELS_DB
+    return make(images) if is_same else dataclasses.replace(make(images), least_db=_ANOTHER_RESIZING_DB)
 
 
 def _pixels(images: Any, sample: Sample) -> Array:
     return np.asarray(images(library_image(sample), return_tensors="np")["pixel_values"])
-
-
-def _our_pixels(processor: Processor) -> Array:
-    assert isinstance(processor, ImageProcessor)
-    return processor.transform.encode(dummy_image(_PROBE))[None]
 
 
 def _around_original(
