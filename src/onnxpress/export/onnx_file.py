@@ -110,7 +110,9 @@ def open_onnx(options: SourceOptions, bundle: Path) -> Source:
     if task.name == "feature-extraction" and "sentence_embedding" not in outputs:
         notes = ("The file does no pooling, so `run` and the checks take the mean of its tokens, not normalised.",)
     source = Source(path.name, None, processor, inputs, outputs, file.size, path, export, notes, library=library)
-    source = dataclasses.replace(source, paddings=processor.paddings, departures=departures(options, task, folder))
+    source = dataclasses.replace(
+        source, paddings=processor.paddings, departures=tuple(departures(options, task, folder))
+    )
     return dataclasses.replace(source, completed=head.after) if head else source
 
 

@@ -187,6 +187,11 @@ def ranker_activation(folder: Path, config: Mapping[str, Any], outputs: int) -> 
     return _ACTIVATIONS[named.rpartition(".")[2]]
 
 
+def library_mode(pooling: str) -> str:
+    """Return sentence-transformers' name for a value of --pooling."""
+    return "lasttoken" if pooling == "last" else pooling
+
+
 def pooling_modes(config: Mapping[str, Any]) -> list[str]:
     stated = config.get("pooling_mode") or [mode for key, mode in POOLING_FLAGS.items() if config.get(key)]
     return [stated] if isinstance(stated, str) else list(stated)

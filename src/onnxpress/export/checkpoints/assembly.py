@@ -35,7 +35,7 @@ def assemble(parts: Parts, folder: Path) -> Source:
     config = {**with_common_sizes(checkpoint.config, loaded.model.config), **parts.config}
     labels = class_names(checkpoint.options, task, config) if parts.labels is None else parts.labels
     processor = write_folder(folder, checkpoint.options, task, config, labels, parts.files, network.inputs)
-    departing = departures(checkpoint.options, task, checkpoint.folder)
+    departing = tuple(departures(checkpoint.options, task, checkpoint.folder))
     if checkpoint.tokenizer is not None and (checkpoint.folder / "tokenizer_config.json").is_file():
         departing += ("--tokenizer replaces its tokenizer",)
     return Source(

@@ -17,6 +17,7 @@ from onnxpress.export.sentence_folder import (
     POOLING_FLAGS,
     SentenceFolder,
     SentenceModule,
+    library_mode,
     pooling_modes,
 )
 from onnxpress.export.source import SourceOptions
@@ -45,7 +46,7 @@ class Pool(torch.nn.Module):  # type: ignore[misc]
         if mode == "cls":
             is_first = not self.pad_left and POOLING_MASK not in features
             return hidden[:, 0] if is_first else hidden[torch.arange(mask.shape[0]), mask.argmax(1)]
-        if mode in ("last", "lasttoken"):
+        if mode == "lasttoken":
             return last_real(hidden, mask)
         if mode == "max":
             return torch.where(mask.unsqueeze(-1).bool(), hidden, -1e9).amax(1)
@@ -78,7 +79,7 @@ def sentence_head(
             assert sentence is not None
             head.append(library_module(sentence, step, options.allow_pickle))
             continue
-        modes = [options.pooling] if options.pooling else pooling_modes(step.config) or [usual]
+        modes = [library_mode(options.pooling)] if options.pooling else pooling_modes(step.config) or [usual]
         if not options.pooling and step.config and set(modes) - set(POOLING_FLAGS.values()):
             raise OnnxpressError(f"The pooling {modes} in {step.path} is not supported. Choose one with --pooling.")
         head.append(Pool(modes, pad_left))
@@ -133,8 +134,7 @@ def write_sentence_files(
     write_json(bundle / MODULES, listed)
 
 
-def _pooling_config(own: Mapping[str, Any], modes: Sequence[str], width: int) -> Mapping[str, Any]:
-    modes = ["lasttoken" if mode == "last" else mode for mode in modes]
+def _pooling_config(own: Mapping[str, Any], modes: list[str], width: int) -> Mapping[str, Any]:
     if modes != [mode for mode in POOLING_FLAGS.values() if mode in modes]:  # the old format cannot state an order
         return own
     flags = {key: mode in modes for key, mode in POOLING_FLAGS.items()}

@@ -66,7 +66,7 @@ def _embedder(
 ) -> tuple[torch.nn.Module, ProcessorFiles]:
     model, options = loaded.model, loaded.checkpoint.options
     assert files.text is not None
-    usual, words = ("last", "its last token") if is_causal(model) else ("mean", "the mean of its tokens")
+    usual, words = ("lasttoken", "its last token") if is_causal(model) else ("mean", "the mean of its tokens")
     head = sentence_head(sentence, options, usual, files.text.pad_left)
     if not options.pooling and any(s.kind == "Pooling" and not s.config for s in steps_with_pooling(sentence)):
         note = f"The model names no pooling, so sentence_embedding is {words}; see --pooling."

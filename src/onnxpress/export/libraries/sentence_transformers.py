@@ -18,7 +18,7 @@ from onnxpress.export.libraries.pipelines import pipeline_library, pooled_librar
 from onnxpress.export.libraries.preprocessing import text_library
 from onnxpress.export.libraries.raw_inputs import library_tokenizer, stated_length, usable_length
 from onnxpress.export.preprocessors import has_tokenizer, load_tokenizer
-from onnxpress.export.sentence_folder import CROSS_ENCODER, DENSE, MODULES, SentenceFolder
+from onnxpress.export.sentence_folder import CROSS_ENCODER, DENSE, MODULES, SentenceFolder, library_mode
 from onnxpress.export.source import Library
 from onnxpress.results import Label, Prediction
 from onnxpress.runtime.processors.processor import Processor
@@ -103,9 +103,9 @@ def _load(loaded: Loaded, kind: str) -> tuple[Any, Any]:
         if has_tokenizer(adapter.own.folder):
             model[0].processor = load_tokenizer(adapter.own)
     model.max_seq_length = usable_length(loaded, length)
-    for module in model if options.pooling else ():
-        if hasattr(module, "pooling_mode"):
-            module.pooling_mode = "lasttoken" if options.pooling == "last" else options.pooling
+    for module in model:
+        if options.pooling and hasattr(module, "pooling_mode"):
+            module.pooling_mode = library_mode(options.pooling)
     if not stored:
         return model.to(torch.float32), contextlib.nullcontext()
     return model, StreamedWeights(model, stored)
