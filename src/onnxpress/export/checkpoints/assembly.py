@@ -22,8 +22,8 @@ class Parts:
     loaded: Loaded
     network: Network
     files: ProcessorFiles
-    # Takes the model as its library loads it, and the bundle's processor. A string says why there is no library.
-    library: Callable[[Loaded, Processor], Library | str] | str = pipeline_library
+    # Takes the model as its library loads it, and the bundle's processor. It may return why there is no library.
+    library: Callable[[Loaded, Processor], Library | str] = pipeline_library
     labels: Sequence[str] | None = None  # None takes the classes from config.json and --labels
     config: Mapping[str, Any] = field(default_factory=dict)  # what is to be added to config.json
 
@@ -51,9 +51,7 @@ def assemble(parts: Parts, folder: Path) -> Source:
         streamed=loaded.streamed is not None,
         licence=checkpoint.licence,
         paddings=processor.paddings,
-        library=lambda: (
-            parts.library if isinstance(parts.library, str) else parts.library(loaded.as_saved(), processor)
-        ),
+        library=lambda: parts.library(loaded.as_saved(), processor),
         departures=departing,
         is_merged=checkpoint.adapter is not None,
     )

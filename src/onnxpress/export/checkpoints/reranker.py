@@ -26,7 +26,7 @@ def parts(checkpoint: Checkpoint, task: Task) -> Parts:
     )
     network = loaded.network(token_scorer(loaded, scoring.token_ids), files.inputs)
     files = files.with_text(text).noting(*scoring.notes)
-    return Parts(loaded, network, files, "no library scores by this prompt")
+    return Parts(loaded, network, files, lambda saved, processor: "no library scores by this prompt")
 
 
 def token_scorer(loaded: Loaded, token_ids: Sequence[int]) -> TokenScorer:
