@@ -118,12 +118,10 @@ def find_files(options: SourceOptions) -> Checkpoint:
     if path.is_dir():
         if options.revision:
             raise OnnxpressError(f"--revision is for models on the Hub, and {path} is a folder. Leave it out.")
-        checkpoint = Checkpoint(options, path, on_hub=False)
-    elif path.exists():
+        return Checkpoint(options, path, on_hub=False)
+    if path.exists():
         raise OnnxpressError(f"{path} is a file, but not an .onnx file. Give the model's folder, or its id on the Hub.")
-    else:
-        checkpoint = Checkpoint(options, _download(options.model, options.revision, _SETTINGS), on_hub=True)
-    return checkpoint
+    return Checkpoint(options, _download(options.model, options.revision, _SETTINGS), on_hub=True)
 
 
 def files_of(given: Any, trust_remote_code: bool) -> Checkpoint:

@@ -138,10 +138,9 @@ def _processor_files(beside: Checkpoint, task: Task, sentence: SentenceFolder | 
         text = with_chat_template(text, load_tokenizer(beside))
     if task.name != "text-ranking":
         return ProcessorFiles(save, text)
-    outputs = len(config.get("id2label") or "0")
-    return ProcessorFiles(
-        save, text, answers=AnswerSettings(ranker_activation(folder, config, 1) if outputs == 1 else None)
-    )
+    has_one_score = len(config.get("id2label") or ()) <= 1
+    activation = ranker_activation(folder, config, 1) if has_one_score else None
+    return ProcessorFiles(save, text, answers=AnswerSettings(activation))
 
 
 def _task(options: SourceOptions, folder: Path, config: dict[str, Any], model: ir.Model) -> Task:

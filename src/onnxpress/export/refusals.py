@@ -5,7 +5,6 @@ from __future__ import annotations
 from onnxpress.errors import OnnxpressError
 from onnxpress.export.hub import ADAPTER_CONFIG, Checkpoint
 from onnxpress.export.sentence_folder import read_sentence_folder
-from onnxpress.json_files import read_settings
 
 # Each of these libraries keeps a head, or its own inference code, outside the Transformers checkpoint.
 _OTHER_LIBRARIES = {
@@ -21,7 +20,7 @@ _CHECKPOINTS_SHOWN = 5
 
 def refuse_unsupported(checkpoint: Checkpoint) -> None:
     name, folder = checkpoint.options.model, checkpoint.folder
-    config = read_settings(folder / "config.json") if not checkpoint.has_file("config.json") else checkpoint.config
+    config = checkpoint.config if checkpoint.has_file("config.json") else {}
     library = next((kind for file, kind in _OTHER_LIBRARIES.items() if checkpoint.has_file(file)), None)
     if library := library or _OTHER_TYPES.get(str(config.get("model_type"))):
         raise OnnxpressError(

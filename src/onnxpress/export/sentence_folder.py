@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -92,9 +92,9 @@ class SentenceFolder:
     steps: tuple[SentenceModule, ...]
     truncate_dim: int | None
     tokenizer: Mapping[str, Any]  # attributes that override the tokenizer's own
-    text: Mapping[str, Any] = field(default_factory=dict)  # fields of `TextSettings`
-    max_active_dims: int | None = None
-    roles: Mapping[str, Any] = field(default_factory=dict)  # how queries and documents differ
+    text: Mapping[str, Any]  # fields of `TextSettings`
+    max_active_dims: int | None
+    roles: Mapping[str, Any]  # how queries and documents differ
 
     @property
     def is_cross_encoder(self) -> bool:

@@ -91,12 +91,10 @@ class Loaded:
             inner = isinstance(module, torch.nn.MultiheadAttention)  # it reads its child's weights without calling it
             used.update({id(item): item.nbytes for item in module.parameters(recurse=inner)})
 
-        hooks = [module.register_forward_pre_hook(note) for module in runner.module.modules()]
-        try:
+        with contextlib.ExitStack() as hooks:
+            for module in runner.module.modules():
+                hooks.enter_context(module.register_forward_pre_hook(note))
             runner(_first_row(example))
-        finally:
-            for hook in hooks:
-                hook.remove()
         return sum(used.values())
 
     def network(self, module: torch.nn.Module, inputs: Sequence[InputSpec], example: Tensors | None = None) -> Network:

@@ -92,8 +92,6 @@ def _cross_encoder(
     else:
         raise OnnxpressError("A cross-encoder's modules must be LogitScore alone, or end in a Dense with one score.")
     activation = ranker_activation(checkpoint.folder, checkpoint.config, outputs)
-    if loaded.task is not text_ranking.TASK:  # a classifier's scores are a softmax, unless it asks for another
-        return module, dataclasses.replace(
-            files, answers=AnswerSettings(None if activation == "identity" else activation)
-        )
-    return module, dataclasses.replace(files, answers=AnswerSettings(activation if outputs == 1 else None))
+    # A classifier's scores are a softmax, unless it asks for another activation.
+    applies = outputs == 1 if loaded.task is text_ranking.TASK else activation != "identity"
+    return module, dataclasses.replace(files, answers=AnswerSettings(activation if applies else None))

@@ -17,7 +17,7 @@ from onnxscript import opset18
 from onnxpress.errors import OnnxpressError, first_line, quiet
 from onnxpress.export.source import Export
 from onnxpress.export.tracing.guards import assumptions_of, refuse_frozen_axes
-from onnxpress.export.tracing.user_lines import at_line, failing_line
+from onnxpress.export.tracing.user_lines import at_line, causes, failing_line
 from onnxpress.graph.edit import opset as opset_of
 from onnxpress.graph.edit import replace
 from onnxpress.graph.normalize import normalize, strip_traces
@@ -106,9 +106,7 @@ def _all_true(condition: Any) -> Any:
 
 
 def _export_error(error: BaseException) -> OnnxpressError:
-    line, cause = failing_line(error), error
-    while cause.__cause__ is not None:
-        cause = cause.__cause__
+    line, cause = failing_line(error), causes(error)[-1]
     reason = first_line(cause).rstrip(". ")
     if "DataDependent" in type(cause).__name__:
         reason = "Python code there depends on a tensor's values, which a graph cannot follow (torch.where can)"
@@ -124,18 +122,15 @@ def _export_error(error: BaseException) -> OnnxpressError:
 @contextlib.contextmanager
 def plain_layers(module: torch.nn.Module) -> Iterator[None]:
     """Stop torch.nn's attention from calling fused kernels that ONNX lacks, and recurrent layers from unrolling."""
-    before = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with contextlib.ExitStack() as stack:
-            if any(isinstance(part, torch.nn.RNNBase) for part in module.modules()):
-                from torch.export import _patches  # what torch.onnx.export uses when it does the tracing itself
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        if any(isinstance(part, torch.nn.RNNBase) for part in module.modules()):
+            from torch.export import _patches  # what torch.onnx.export uses when it does the tracing itself
 
-                stack.enter_context(_patches.register_lstm_while_loop_decomposition())
-                stack.enter_context(_patches.register_gru_while_loop_decomposition())
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(before)
+            stack.enter_context(_patches.register_lstm_while_loop_decomposition())
+            stack.enter_context(_patches.register_gru_while_loop_decomposition())
+        yield
 
 
 def _adopt_weights(model: ir.Model) -> None:

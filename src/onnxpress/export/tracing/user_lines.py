@@ -6,7 +6,7 @@ import re
 import site
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from traceback import FrameSummary
 
@@ -21,7 +21,7 @@ def is_torchs(file: str) -> bool:
 
 
 def failing_line(error: BaseException) -> FrameSummary | None:
-    stacks = [cause.__traceback__ for cause in _chain(error)]
+    stacks = [cause.__traceback__ for cause in causes(error)]
     running = _innermost(frame for stack in stacks for frame in traceback.extract_tb(stack))
     if running is not None:
         return running
@@ -52,7 +52,6 @@ def _innermost(frames: Iterable[FrameSummary]) -> FrameSummary | None:
     return next(reversed(own or [frame for frame in written if frame.name == "forward"]), None)
 
 
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
+def causes(error: BaseException) -> list[BaseException]:
+    """Return `error` and the errors that it was raised from, ending with the root cause."""
+    return [error] if error.__cause__ is None else [error, *causes(error.__cause__)]

@@ -47,15 +47,13 @@ def find_alphabets(texts: Iterable[str], always: str) -> Alphabets:
         counts.update(text)
         in_texts.update(() if text.isascii() else {_name(letter) for letter in set(text) if is_letter(letter)})
         all_texts += 1
-    letters = {character: count for character, count in counts.items() if is_letter(character)}
     by_name: Counter[str] = Counter()
-    for letter, count in letters.items():
-        by_name[_name(letter)] += count
-    total = sum(letters.values())
+    for letter in filter(is_letter, counts):
+        by_name[_name(letter)] += counts[letter]
     kept = {_LATIN, *(_name(character) for character in always if is_letter(character))}
     for name, count in by_name.items():
         least = _LEAST_FOR_A_LATIN_LETTER if len(name) == 1 else _LEAST_FOR_A_SCRIPT
-        if count >= least * total or in_texts[name] >= _LEAST_OF_THE_TEXTS * all_texts:
+        if count >= least * by_name.total() or in_texts[name] >= _LEAST_OF_THE_TEXTS * all_texts:
             kept.add(name)
     whole = frozenset(letter for letter, name in _every_letter().items() if name in kept)
     order = sorted(kept, key=lambda name: (len(name) == 1, name))
