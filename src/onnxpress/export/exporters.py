@@ -70,6 +70,7 @@ EXPORTERS = (
     Exporter(tasks.fill_mask.TASK, "encoders", "ForMaskedLM", _ends("ForMaskedLM")),
     Exporter(_IMAGE_CLASSES, "encoders", _IMAGE, _ends(_IMAGE, f"{_IMAGE}WithTeacher")),
     Exporter(_IMAGE_VECTORS, "encoders", "", lambda c: c.has_no_head and not c.takes_waveforms),
+    # Never detected: without --task, a model such as CLIP is built as an image embedder.
     Exporter(tasks.zero_shot_image_classification.TASK, "dual_encoders", "ForZeroShotImageClassification", _ends()),
     Exporter(tasks.object_detection.TASK, "detectors", "ForObjectDetection", _ends("ForObjectDetection")),
     Exporter(tasks.classification.AUDIO, "speech", _AUDIO, _ends(_SEQUENCE, _AUDIO)),

@@ -23,7 +23,7 @@ from onnxpress.runtime.tasks import find_task
 
 
 def open_source(options: SourceOptions, folder: Path | None = None) -> Source:
-    """The model's config and processor files go into `folder`, or else into one that is removed again."""
+    """Open a model, and write its config and processor files into `folder`, or else into a temporary one."""
     if folder is None:
         with tempfile.TemporaryDirectory(prefix="onnxpress-") as temporary:
             return open_source(options, Path(temporary))

@@ -22,7 +22,7 @@ class Parts:
     loaded: Loaded
     network: Network
     files: ProcessorFiles
-    # Takes the model as its library loads it, and the bundle's processor. It may return why there is no library.
+    # Makes the reference from the unmerged model and the bundle's processor, or says why there is none.
     library: Callable[[Loaded, Processor], Library | str] = pipeline_library
     labels: Sequence[str] | None = None  # None takes the classes from config.json and --labels
     config: Mapping[str, Any] = field(default_factory=dict)  # what is to be added to config.json

@@ -15,7 +15,7 @@ _CODE_POINTS = 0x110000
 
 
 def modes_of(model: torch.nn.Module) -> dict[tuple[str, str], str]:
-    """Each textual setting of the config that a module keeps a copy of, such as BigBird's attention_type."""
+    """Return the config's strings that modules keep a copy of, such as BigBird's attention_type, by module and name."""
     return {
         (path, setting): value
         for path, module in model.named_modules()

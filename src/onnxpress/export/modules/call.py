@@ -61,7 +61,7 @@ def parameters_of(module: torch.nn.Module) -> tuple[dict[str, bool], bool]:
 
 
 def bind_example(module: torch.nn.Module, example: Any) -> tuple[ForwardCall, dict[str, Array]]:
-    """How to call `module`, and the example's arrays in the order of forward's parameters."""
+    """Return how to call `module`, and the example's arrays in the order of forward's parameters."""
     parameters, takes_others = parameters_of(module)
     given, signature = _by_name(example, list(parameters)), f"{type(module).__name__}.forward({', '.join(parameters)})"
     unknown = [name for name in given if name not in parameters and not takes_others]

@@ -75,7 +75,7 @@ def _expression(term: Any, places: Mapping[Any, Expression]) -> Expression:
 
 
 def _breaking_sizes(condition: Any, names: Mapping[Any, str], sizes: Mapping[str, int]) -> dict[str, int] | None:
-    """`sizes` with one of them changed, by as little as makes `condition` false."""
+    """Return `sizes` with one axis set to the smallest size tried that makes `condition` false, or None."""
     numbers = {abs(int(atom)) for atom in condition.atoms() if atom.is_Integer} | set(sizes.values())
     numbers |= {number // size for number in numbers for size in sizes.values()}  # for a limit on a product
     numbers |= {2 * max(numbers), _LARGEST_SIZE - 1}  # for any other limit

@@ -30,7 +30,7 @@ class Alphabets:
     too_rare: tuple[str, ...]  # the same, for those that the texts have and that were left out
 
     def spells(self, text: str) -> bool:
-        """Digits, punctuation, symbols and spaces belong to every alphabet."""
+        """Whether the alphabets have every letter of `text`. Digits, punctuation, symbols and spaces always pass."""
         return text.isascii() or all(item in self.letters or not is_letter(item) for item in text)
 
     def ranges(self) -> str:
@@ -41,7 +41,7 @@ class Alphabets:
 
 
 def find_alphabets(texts: Iterable[str], always: str) -> Alphabets:
-    """The alphabets of `always`, such as a prompt's, are kept however rare they are."""
+    """Find the alphabets that are common in `texts`. Those of `always`, such as a prompt, are kept even if rare."""
     counts, in_texts, all_texts = Counter[str](), Counter[str](), 0
     for text in texts:
         counts.update(text)

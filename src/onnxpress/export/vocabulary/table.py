@@ -27,7 +27,7 @@ class _SomeRows(View):
 
 
 def trim_table(model: ir.Model, old_ids: Array) -> None:
-    """`old_ids` holds, for each new id, the one that the graph was made for."""
+    """Trim `model`'s token table in place. `old_ids` maps each id of the trimmed vocabulary to its original id."""
     lookups, others = _readers(next(value for value in model.graph.inputs if value.name == "input_ids"))
     tables = {operand(node, 0) for node in lookups}
     if not tables or not all(_is_lookup(node) and index == 0 for table in tables for node, index in table.uses()):

@@ -1,4 +1,4 @@
-"""Turn a source into one with a trimmed vocabulary: its files, its graph, and the original behind the new ids."""
+"""Turn a source into one with a trimmed vocabulary: its files, its graph, and the ids fed to the original."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _OTHER_VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt", "added_tokens.js
 
 
 def can_trim(task: Task) -> bool:
-    """A task whose answers are token ids, or are read from a row for each id, needs the whole vocabulary."""
+    """Whether the task allows trimming. One that outputs token ids, or a score for each, needs every token."""
     return task.kind.is_text and not task.processor.generates and task not in (fill_mask.TASK, sparse_embedding.TASK)
 
 
