@@ -40,4 +40,4 @@ def test_a_division_is_a_floor_only_where_no_input_makes_it_negative(kernel, is_
     model = loaded(graph("float[B,1,S] x", "float[B,1,T] c, int64[1] y", body))
     shapes, (convolved, counted) = Shapes(model), model.graph.outputs
     assert (shapes.content(counted)[0] == shapes.of(convolved)[2]) == is_known
-    assert (shapes.content(counted)[0].divided is not None) == is_known
+    assert (dims.strided(shapes.content(counted)[0])[2] > 1) == is_known

@@ -13,8 +13,8 @@ class Symbolic:
 
     names: tuple[str, ...]
     factor: int = 1
-    shifted: tuple[Symbolic, int] | None = field(default=None, compare=False)  # set for length + constant
-    divided: tuple[Symbolic, int, int] | None = field(default=None, compare=False)  # for (length + constant) // stride
+    # Set if the dimension is known to be (base + offset) // stride. See `strided`.
+    formula: tuple[Symbolic, int, int] | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         return "*".join([str(self.factor)] * (self.factor != 1) + list(self.names))
@@ -60,17 +60,19 @@ def total(left: Dim, right: Dim) -> Dim:
     (a, a_names), (b, b_names) = _parts(left), _parts(right)
     if a_names == b_names:
         return _dim(a + b, a_names)
+    name = f"({'+'.join(sorted([str(left), str(right)]))})"  # equal sums get equal names
     length, number = (right, left) if isinstance(left, int) else (left, right)
-    shifted = (length, number) if isinstance(length, Symbolic) and isinstance(number, int) else None
-    if shifted and (shifted[0].shifted or shifted[0].divided):
-        base, offset, stride = strided(shifted[0])
-        return floor_quotient(total(base, offset + shifted[1] * stride), stride)
-    return Symbolic((f"({'+'.join(sorted([str(left), str(right)]))})",), 1, shifted)  # equal sums get equal names
+    if not (isinstance(length, Symbolic) and isinstance(number, int)):
+        return named(name)
+    if length.formula is None:
+        return Symbolic((name,), formula=(length, number, 1))
+    base, offset, stride = length.formula
+    return floor_quotient(total(base, offset + number * stride), stride)
 
 
 def strided(dim: Symbolic) -> tuple[Symbolic, int, int]:
     """Return `dim` as (base + offset) // stride, the form that a length has after any chain of convolutions."""
-    return dim.divided or (*(dim.shifted or (dim, 0)), 1)
+    return dim.formula or (dim, 0, 1)
 
 
 def floor_quotient(whole: Dim, divisor: int) -> Dim:
@@ -80,7 +82,7 @@ def floor_quotient(whole: Dim, divisor: int) -> Dim:
     if divisor == 1:
         return whole
     base, offset, stride = strided(whole)
-    return Symbolic((f"(({base}+{offset})//{stride * divisor})",), divided=(base, offset, stride * divisor))
+    return Symbolic((f"(({base}+{offset})//{stride * divisor})",), formula=(base, offset, stride * divisor))
 
 
 def is_length(dim: Dim) -> bool:
