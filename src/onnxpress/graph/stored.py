@@ -36,13 +36,11 @@ def read_range(path: Path, offset: int, length: int) -> Array:
 class FileTensor(Chunked):
     """A tensor stored at an offset in a file, as little-endian values in row-major order."""
 
+    in_file = True
+
     def __init__(self, path: Path, offset: int, dtype: ir.DataType, shape: Sequence[int]) -> None:
         super().__init__(dtype, shape)
         self.path, self.offset = path, offset
-
-    @property
-    def in_file(self) -> bool:
-        return True
 
     def read_bytes(self, span: slice) -> Array:
         return read_range(self.path, self.offset + span.start, span.stop - span.start)
@@ -69,6 +67,8 @@ class FileTensor(Chunked):
 class VarintTensor(Chunked):
     """A tensor stored in a file as protobuf varints, which is how `int32_data` holds fp16, bf16 and small ints."""
 
+    in_file = True
+
     def __init__(self, path: Path, span: slice, dtype: ir.DataType, shape: Sequence[int]) -> None:
         super().__init__(dtype, shape)
         self._path = path
@@ -80,10 +80,6 @@ class VarintTensor(Chunked):
                 self._offsets.append(block.start + int(ends[-1]) + 1)
                 self._counts.append(self._counts[-1] + len(ends))
         self.stored_values = self._counts[-1]
-
-    @property
-    def in_file(self) -> bool:
-        return True
 
     def _tile(self, rows: slice, columns: slice) -> Array:
         tile = np.empty((rows.stop - rows.start, columns.stop - columns.start), self.dtype.numpy())

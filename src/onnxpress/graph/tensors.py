@@ -26,7 +26,8 @@ CROSS_BAND_VALUES = 1 << 21
 class Chunked(ir.LazyTensor):
     """A tensor that can be read in part. `read` is safe across threads, and its result must not be written to."""
 
-    reads_across_file = False
+    in_file = False  # the values come from a file, directly or through views
+    reads_across_file = False  # a row of this tensor is a column of the matrix in that file
 
     def __init__(self, dtype: ir.DataType, shape: Sequence[int]) -> None:
         self.dims = tuple(shape)
@@ -43,10 +44,6 @@ class Chunked(ir.LazyTensor):
 
     def _whole(self) -> ir.TensorProtocol:
         return ir.Tensor(self.read().reshape(self.dims), self.dtype)
-
-    @property
-    def in_file(self) -> bool:
-        return False
 
     @property
     def band_height(self) -> int:
@@ -81,11 +78,8 @@ class View(Chunked):
     def __init__(self, base: Chunked, dtype: ir.DataType, shape: Sequence[int]) -> None:
         super().__init__(dtype, shape)
         self.base = base
+        self.in_file = base.in_file
         self.reads_across_file = base.reads_across_file
-
-    @property
-    def in_file(self) -> bool:
-        return self.base.in_file
 
 
 class Transposed(View):
