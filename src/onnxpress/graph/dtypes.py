@@ -126,11 +126,8 @@ def _tensor_type(value: ir.Value | None) -> ir.DataType | None:
 
 
 def _only_type(allowed: frozenset[str]) -> ir.DataType | None:
-    return element_type(next(iter(allowed))) if len(allowed) == 1 else None
-
-
-def element_type(spelled: str) -> ir.DataType | None:
-    """Parse a schema's type string, such as "tensor(float)". Return None for a sequence or a map."""
+    """Return the element type if a schema allows exactly one type, and that is a tensor, such as "tensor(float)"."""
+    spelled = next(iter(allowed)) if len(allowed) == 1 else ""
     is_tensor = spelled.startswith("tensor(")
     return ir.DataType[spelled.removeprefix("tensor(").removesuffix(")").upper()] if is_tensor else None
 

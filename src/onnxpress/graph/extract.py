@@ -25,26 +25,22 @@ def upstream(values: Iterable[ir.Value], stop: Callable[[ir.Value], bool] = lamb
     return seen
 
 
-def content_behind(value: ir.Value) -> set[ir.Value]:
-    """Return `value` and its ancestors, except those that it depends on only through their shape."""
-    return upstream([value], stop=lambda source: made_by(source, "Shape") is not None)
-
-
 def inputs_behind(value: ir.Value) -> list[ir.Value]:
-    """The model's inputs on whose contents `value` depends."""
-    return [source for source in content_behind(value) if source.is_graph_input()]
+    """Return the model's inputs on whose contents `value` depends, leaving out those that only give it a shape."""
+    sources = upstream([value], stop=lambda source: made_by(source, "Shape") is not None)
+    return [source for source in sources if source.is_graph_input()]
 
 
-def extract(model: ir.Model, outputs: Sequence[ir.Value], given: Sequence[ir.Value] = ()) -> ir.Model:
-    """Return a model that computes `outputs`. Its inputs are `given`, plus any inputs of `model` that it needs."""
-    needed = upstream(outputs, stop=lambda value: value in given)
-    inputs = [*given, *(value for value in model.graph.inputs if value in needed and value not in given)]
+def extract(model: ir.Model, outputs: Sequence[ir.Value]) -> ir.Model:
+    """Return a model that computes `outputs`, from those inputs of `model` that they need."""
+    needed = upstream(outputs)
+    inputs = [value for value in model.graph.inputs if value in needed]
     constants = [value for value in model.graph.initializers.values() if value in needed and value not in inputs]
     copies = {value: ir.Value(name=value.name, type=value.type) for value in inputs}
     copies |= {value: ir.Value(name=value.name, type=value.type, const_value=value.const_value) for value in constants}
     nodes = []
     for node in model.graph:
-        if any(value in needed and value not in given for value in node.outputs):
+        if any(value in needed for value in node.outputs):
             copies |= {value: ir.Value(name=value.name, type=value.type) for value in node.outputs}
             sources = [None if value is None else copies[value] for value in node.inputs]
             results = [copies[value] for value in node.outputs]

@@ -58,7 +58,7 @@ def _raise_around(build: Builder, node: ir.Node) -> bool:
         if reader is None:
             return False
         end = reader.outputs[0]
-        for x in _arithmetic_behind(node, _STEPS_BEFORE):
+        for x in _arithmetic_behind(node):
             values = _at_points(end, x, _STEPS_BEFORE)
             if values is not None and np.allclose(values, _BY_TANH if by_tanh else _EXACT, rtol=0, atol=2e-6):
                 replace(end, build.op(GELU, x, tanh=int(by_tanh)))
@@ -66,11 +66,11 @@ def _raise_around(build: Builder, node: ir.Node) -> bool:
     return False
 
 
-def _arithmetic_behind(node: ir.Node, steps: int) -> list[ir.Value]:
+def _arithmetic_behind(node: ir.Node) -> list[ir.Value]:
     """List the values that could be GELU's input, nearest to `node` first."""
     found: list[ir.Value] = []
     nodes = [node]
-    for _ in range(steps):
+    for _ in range(_STEPS_BEFORE):
         values = dict.fromkeys(value for reader in nodes for value in operands(reader) if value.const_value is None)
         found += [value for value in values if value not in found]
         nodes = [source for value in values if (source := made_by(value, *_ARITHMETIC))]

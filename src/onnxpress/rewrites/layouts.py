@@ -7,7 +7,7 @@ mean, and clean-up then cancels each adjacent pair.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import onnx_ir as ir
@@ -37,7 +37,7 @@ def heads_apart(model: ir.Model) -> int:
     """Unfold [batch * heads, queries, keys] to [batch, heads, queries, keys] in and around matmuls of activations."""
     shapes, build = Shapes(model), Builder(model)
     nodes = {node: heads for node in model.graph if (heads := _folded_heads(node, shapes)) > 1}
-    chosen = _connected([node for node in nodes if kind(node) == "MatMul"], nodes.__contains__)
+    chosen = _connected([node for node in nodes if kind(node) == "MatMul"], nodes)
 
     def into(value: ir.Value) -> ir.Value:
         shape = shapes.of(value) or ()
@@ -171,11 +171,12 @@ def _leaves_first_axis(node: ir.Node, shapes: Shapes) -> bool:
     return kind(node) in ELEMENTWISE
 
 
-def _connected(seeds: list[ir.Node], belongs: Callable[[ir.Node], bool]) -> set[ir.Node]:
+def _connected(seeds: list[ir.Node], allowed: Container[ir.Node]) -> set[ir.Node]:
+    """Return `seeds`, and every node that is connected to one of them through `allowed` nodes alone."""
     found, pending = set(seeds), list(seeds)
     while pending:
         node = pending.pop()
-        near = {other for other in (*node.predecessors(), *node.successors()) if belongs(other)} - found
+        near = {other for other in (*node.predecessors(), *node.successors()) if other in allowed} - found
         found |= near
         pending += near
     return found
