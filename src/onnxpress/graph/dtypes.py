@@ -11,36 +11,26 @@ import onnx_ir as ir
 from onnxpress.graph.edit import FLOATS, MICROSOFT, attribute, kind, operands, opset, subgraphs
 
 _FLOAT_NAMES = {"FLOAT": "fp32", "FLOAT16": "fp16", "BFLOAT16": "bf16", "DOUBLE": "fp64"}
-# Operators without a signature in `onnx` whose float inputs and first output all share one type.
-ONE_FLOAT_TYPE = frozenset(
-    {"SimplifiedLayerNormalization", "LayerNormalization"}
-    | {
-        f"{MICROSOFT}.{name}"
-        for name in (
-            *("Attention", "MultiHeadAttention", "GroupQueryAttention", "RotaryEmbedding"),
-            *("BiasGelu", "FastGelu", "Gelu", "QuickGelu", "FusedMatMul", "MatMulNBits"),
-            *("EmbedLayerNormalization", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization"),
-        )
-    }
-)
-
-# The further outputs of those operators that share the float type: caches and residual sums, but not statistics.
-_MORE_FLOAT_OUTPUTS = {
+# ONNX Runtime's operators whose float inputs all share one type, and the outputs that have that type too. Caches and
+# residual sums do, and statistics do not.
+_FLOAT_OUTPUTS = {
     f"{MICROSOFT}.{name}": indices
-    for name, indices in (
-        ("Attention", (1,)),
-        ("MultiHeadAttention", (1, 2, 3)),
-        ("GroupQueryAttention", (1, 2, 3)),
-        ("EmbedLayerNormalization", (2,)),
-        ("SkipLayerNormalization", (3,)),
-        ("SkipSimplifiedLayerNormalization", (3,)),
-    )
+    for indices, names in {
+        (0,): ("RotaryEmbedding", "BiasGelu", "FastGelu", "Gelu", "QuickGelu", "FusedMatMul", "MatMulNBits"),
+        (0, 1): ("Attention",),
+        (0, 1, 2, 3): ("MultiHeadAttention", "GroupQueryAttention"),
+        (0, 2): ("EmbedLayerNormalization",),
+        (0, 3): ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"),
+    }.items()
+    for name in names
 }
+# Operators without a signature in `onnx` whose float inputs and first output all share one type.
+ONE_FLOAT_TYPE = frozenset({"SimplifiedLayerNormalization", "LayerNormalization", *_FLOAT_OUTPUTS})
 
 
 def float_outputs(node: ir.Node) -> list[int]:
     """Return the indices of a `ONE_FLOAT_TYPE` node's outputs that have the type of its float inputs."""
-    return [index for index in (0, *_MORE_FLOAT_OUTPUTS.get(kind(node), ())) if index < len(node.outputs)]
+    return [index for index in _FLOAT_OUTPUTS.get(kind(node), (0,)) if index < len(node.outputs)]
 
 
 @dataclass(frozen=True)
