@@ -10,6 +10,8 @@ import secrets
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
+import onnx
+
 MAX_GRAPH_BYTES = 256 << 20  # of everything but large tensors
 MAX_FIELDS = 4_000_000
 MAX_SUBGRAPH_DEPTH = 24
@@ -18,7 +20,7 @@ LARGE_BYTES = 4096
 VARINT, FIXED64, DELIMITED, FIXED32 = 0, 1, 2, 5
 MODEL_GRAPH, GRAPH_INITIALIZER = 7, 5
 TENSOR_FLOATS, TENSOR_INT32S, TENSOR_RAW, TENSOR_DOUBLES = 4, 5, 9, 10
-_TENSOR_EXTERNAL_DATA, _TENSOR_DATA_LOCATION = 13, 14
+_TENSOR_EXTERNAL_DATA = 13
 _PAYLOADS = (TENSOR_FLOATS, TENSOR_INT32S, TENSOR_RAW, TENSOR_DOUBLES)
 
 # For each kind of message, the fields that lead to a tensor (numbers as in onnx.proto).
@@ -110,10 +112,13 @@ class _Scanner:
         if found is None:
             return self._copy(start, stop)
         position, payload = found
-        reference = _entry("location", self.outline.marker) + _entry("offset", str(len(self.outline.payloads)))
+        # Protobuf merges messages that are concatenated, so these fields can simply follow the tensor's own.
+        reference = onnx.TensorProto(data_location=onnx.TensorProto.EXTERNAL)
+        reference.external_data.add(key="location", value=self.outline.marker)
+        reference.external_data.add(key="offset", value=str(len(self.outline.payloads)))
         self.outline.payloads.append(payload)
-        is_external = varint(_TENSOR_DATA_LOCATION << 3 | VARINT) + varint(1)
-        return self._copy(start, position) + self._copy(payload.span.stop, stop) + reference + is_external
+        kept = self._copy(start, position) + self._copy(payload.span.stop, stop)
+        return b"".join([kept, reference.SerializeToString()])
 
     def _field(self, start: int, stop: int) -> tuple[int, int, slice]:
         """The number, the wire type and the body of the field that begins at `start`."""
@@ -153,8 +158,3 @@ def _take_varint(data: bytes, start: int) -> tuple[int, int]:
         if byte < 0x80:
             return number, start + group + 1
     raise MalformedError("a number has no end")
-
-
-def _entry(key: str, value: str) -> bytes:
-    body = header(1, len(key)) + key.encode() + header(2, len(value)) + value.encode()
-    return header(_TENSOR_EXTERNAL_DATA, len(body)) + body
