@@ -44,7 +44,7 @@ class Placed:
 @dataclass(frozen=True)
 class _Job:
     values: int
-    pieces: Callable[[], Pieces]
+    pieces: Pieces  # a generator, so nothing is read or computed until a thread takes the job
 
 
 def write_tensors(path: Path, placed: Sequence[Placed], threads: int, on_share: Callable[[float], None]) -> None:
@@ -55,7 +55,7 @@ def write_tensors(path: Path, placed: Sequence[Placed], threads: int, on_share: 
 
     def run(job: _Job) -> int:
         with path.open("r+b") as file:
-            for offset, array in job.pieces():
+            for offset, array in job.pieces:
                 if stopping.is_set():
                     break
                 file.seek(offset)
@@ -81,21 +81,19 @@ def _jobs(placed: Sequence[Placed]) -> Iterator[_Job]:
             results.setdefault(tensor.computation, []).append((tensor, item.offset))
         elif isinstance(tensor, FileTensor):
             for span in spans(0, tensor.nbytes, JOB_VALUES):
-                yield _Job(span.stop - span.start, functools.partial(_copied, tensor, item.offset, span))
+                yield _Job(span.stop - span.start, _copied(tensor, item.offset, span))
         elif isinstance(tensor, Chunked):
             # Flatten a very wide tensor, because one row of a [1, huge] tensor would load all of it.
             source = Reshaped(tensor, [tensor.size]) if tensor.width > 8 * BAND_VALUES else tensor
             alone = Computation(source, functools.partial(_read, source))
             results[alone] = [(Computed(alone, 0, source.dtype, source.dims), item.offset)]
         else:
-            yield _Job(tensor.size, functools.partial(_whole, tensor, item.offset))
+            yield _Job(tensor.size, _whole(tensor, item.offset))
     for computation, outputs in results.items():
         source = computation.source
         step = source.band_height * max(1, JOB_VALUES // max(source.band_height * source.width, 1))
         for rows in spans(0, source.height, step):
-            yield _Job(
-                (rows.stop - rows.start) * source.width, functools.partial(_computed, computation, outputs, rows)
-            )
+            yield _Job((rows.stop - rows.start) * source.width, _computed(computation, outputs, rows))
 
 
 def _read(tensor: Chunked, rows: slice) -> list[Array]:
