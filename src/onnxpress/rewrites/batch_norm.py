@@ -19,7 +19,6 @@ from onnxpress.graph.edit import (
     replace,
     scalar,
     sole_reader,
-    sort_and_prune,
 )
 from onnxpress.graph.layers import Convolution, convolution_at
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
@@ -32,7 +31,6 @@ def fold_into_convolutions(model: ir.Model, context: Context) -> Outcome:
         count += kind(node) == "Conv" and _fold_padding(node)
         while (convolution := convolution_at(node)) and _fold_reader(build, convolution):
             count += 1
-    sort_and_prune(model)
     return Outcome(count)
 
 

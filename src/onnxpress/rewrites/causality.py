@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpress.errors import OnnxpressError
-from onnxpress.graph.edit import ATTENTION, Builder, kind, replace, sort_and_prune
+from onnxpress.graph.edit import ATTENTION, Builder, kind, replace
 from onnxpress.graph.extract import extract, inputs_behind
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import attention_at
@@ -30,7 +30,6 @@ def mark_causal(model: ir.Model, context: Context) -> Outcome:
     build = Builder(model)
     for node in causal:
         replace(node.outputs[0], dataclasses.replace(attention_at(node), causal=True).add_to(build))
-    sort_and_prune(model)
     return Outcome(len(causal))
 
 

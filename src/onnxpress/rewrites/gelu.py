@@ -18,7 +18,6 @@ from onnxpress.graph.edit import (
     operands,
     replace,
     sole_reader,
-    sort_and_prune,
 )
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
 from onnxpress.runtime.tensors import Array
@@ -47,7 +46,6 @@ def raise_gelu(model: ir.Model, context: Context) -> Outcome:
             count += 1
         elif kind(node) in ("Erf", "Tanh"):
             count += _raise_around(build, node)
-    sort_and_prune(model)
     return Outcome(count)
 
 

@@ -14,7 +14,6 @@ from onnxpress.graph.edit import (
     kind,
     replace,
     sole_reader,
-    sort_and_prune,
     weight_of,
 )
 from onnxpress.graph.layers import Linear, add_linear, linear_at
@@ -37,7 +36,6 @@ def merge_linears(model: ir.Model, context: Context) -> Outcome:
         if len(group) > 1:
             _merge(build, [linear for _, linear in sorted(group, key=lambda item: item[0])])
             count += 1
-    sort_and_prune(model)
     return Outcome(count)
 
 

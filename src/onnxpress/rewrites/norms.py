@@ -17,7 +17,6 @@ from onnxpress.graph.edit import (
     replace,
     scalar,
     sole_reader,
-    sort_and_prune,
 )
 from onnxpress.graph.layers import following_vector
 from onnxpress.graph.shapes import Shapes
@@ -29,9 +28,7 @@ LAYER_NORM_OPSET = 17
 def raise_norms(model: ir.Model, context: Context) -> Outcome:
     shapes, build = Shapes(model), Builder(model)
     # Go in reverse, so that each norm still has the input that `shapes` knows.
-    count = sum(_raise(build, shapes, node) for node in reversed(list(model.graph)))
-    sort_and_prune(model)
-    return Outcome(count)
+    return Outcome(sum(_raise(build, shapes, node) for node in reversed(list(model.graph))))
 
 
 def _raise(build: Builder, shapes: Shapes, mean: ir.Node) -> bool:

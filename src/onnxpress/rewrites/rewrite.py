@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnxpress.graph.edit import sort_and_prune
 from onnxpress.runtime.tensors import Array
 
 # Runs a small model on some inputs. Raises OnnxpressError if it cannot.
@@ -32,8 +33,14 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Rewrite:
-    """A graph transformation that preserves outputs. `apply` edits in place, and leaves the graph sorted and pruned."""
+    """A graph transformation that preserves outputs."""
 
     id: str  # stable, for code to tell rewrites apart
     name: str  # shown to users, and free to change
-    apply: Callable[[ir.Model, Context], Outcome]
+    edit: Callable[[ir.Model, Context], Outcome]  # edits in place, and may leave nodes out of order or unused
+
+    def apply(self, model: ir.Model, context: Context) -> Outcome:
+        """Edit `model` in place, and leave its graph sorted and pruned."""
+        outcome = self.edit(model, context)
+        sort_and_prune(model)
+        return outcome

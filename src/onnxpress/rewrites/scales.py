@@ -19,7 +19,6 @@ from onnxpress.graph.edit import (
     optional,
     other_operand,
     replace,
-    sort_and_prune,
     weight_of,
 )
 from onnxpress.graph.layers import linear_behind
@@ -43,7 +42,6 @@ def fold_scales(model: ir.Model, context: Context) -> Outcome:
                 node.resize_inputs(0)
                 count += 1
                 break
-    sort_and_prune(model)
     return Outcome(count)
 
 

@@ -11,7 +11,7 @@ import dataclasses
 import numpy as np
 import onnx_ir as ir
 
-from onnxpress.graph.edit import ATTENTION, Builder, attribute, kind, operand, replace, sort_and_prune
+from onnxpress.graph.edit import ATTENTION, Builder, attribute, kind, operand, replace
 from onnxpress.graph.extract import upstream
 from onnxpress.rewrites.attention_node import Packing, Sharing, attention_at
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
@@ -31,7 +31,6 @@ def share_prefixes(model: ir.Model, context: Context) -> Outcome:
         if mixing and all(item.causal for item in mixing) and all(_is_comparable(n, packing) for n in entries):
             _share(Builder(model), packing, entries, nodes)
             count += len(mixing)
-    sort_and_prune(model)
     return Outcome(count)
 
 
