@@ -160,14 +160,6 @@ def replace(old: ir.Value, new: ir.Value) -> None:
     new.name, new.type, new.shape, new.doc_string = name, old.type, old.shape, old.doc_string
 
 
-def replace_all(model: ir.Model, pairs: Sequence[tuple[ir.Value, ir.Value]]) -> int:
-    """Replace each old value with its new one, remove what is left unused, and return the number replaced."""
-    for old, new in pairs:
-        replace(old, new)
-    sort_and_prune(model)
-    return len(pairs)
-
-
 def sort_and_prune(model: ir.Model) -> None:
     """Sort the nodes topologically, and drop the nodes and initializers that no output needs."""
     model.graph.sort()

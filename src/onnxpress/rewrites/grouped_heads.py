@@ -17,31 +17,31 @@ from onnxpress.graph.edit import (
     kind,
     made_by,
     operand,
-    replace_all,
 )
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import attention_at
 from onnxpress.rewrites.cleanup import clean
-from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
+from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite, replace_nodes
 
 
 def group_heads(model: ir.Model, context: Context) -> Outcome:
-    shapes, build, results = Shapes(model), Builder(model), []
-    for node in [node for node in model.graph if kind(node) == ATTENTION]:
-        attention = attention_at(node)
-        key, value = (_before_copying(item, attention.heads, shapes) for item in (attention.key, attention.value))
-        if key is None or value is None or key[1] != value[1]:
-            continue
-        grouped = dataclasses.replace(
-            attention,
-            key=_joined(build, key[0], key[1] * attention.size),
-            value=_joined(build, value[0], key[1] * attention.value_size),
-            group=attention.heads // key[1],
-        )
-        results.append((node.outputs[0], grouped.add_to(build)))
-    if replace_all(model, results):
+    count = replace_nodes(model, [node for node in model.graph if kind(node) == ATTENTION], _grouped)
+    if count:
         clean(model, context)
-    return Outcome(len(results))
+    return Outcome(count)
+
+
+def _grouped(build: Builder, shapes: Shapes, node: ir.Node) -> ir.Value | None:
+    attention = attention_at(node)
+    key, value = (_before_copying(item, attention.heads, shapes) for item in (attention.key, attention.value))
+    if key is None or value is None or key[1] != value[1]:
+        return None
+    return dataclasses.replace(
+        attention,
+        key=_joined(build, key[0], key[1] * attention.size),
+        value=_joined(build, value[0], key[1] * attention.value_size),
+        group=attention.heads // key[1],
+    ).add_to(build)
 
 
 def _joined(build: Builder, by_head: ir.Value, width: int) -> ir.Value:

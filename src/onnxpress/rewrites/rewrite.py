@@ -1,13 +1,14 @@
-"""What a rewrite is given, and what it reports."""
+"""What a rewrite is given and what it reports, and the loop that replaces nodes one by one."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxpress.graph.edit import sort_and_prune
+from onnxpress.graph.edit import Builder, replace, sort_and_prune
+from onnxpress.graph.shapes import Shapes
 from onnxpress.runtime.tensors import Array
 
 # Runs a small model on some inputs. Raises OnnxpressError if it cannot.
@@ -44,3 +45,20 @@ class Rewrite:
         outcome = self.edit(model, context)
         sort_and_prune(model)
         return outcome
+
+
+def replace_nodes(
+    model: ir.Model, nodes: Sequence[ir.Node], substitute: Callable[[Builder, Shapes, ir.Node], ir.Value | None]
+) -> int:
+    """Replace each node's first output with the value that `substitute` builds, if any. Return the number replaced.
+
+    Nothing is replaced until every value is built, so `substitute` always sees the graph that `Shapes` describes.
+    """
+    if not nodes:
+        return 0
+    shapes, build = Shapes(model), Builder(model)
+    results = [(node.outputs[0], result) for node in nodes if (result := substitute(build, shapes, node))]
+    for old, new in results:
+        replace(old, new)
+    sort_and_prune(model)
+    return len(results)

@@ -14,23 +14,19 @@ from onnxpress.graph.edit import (
     kind,
     operand,
     optional,
-    replace_all,
 )
 from onnxpress.graph.shapes import Shapes
+from onnxpress.rewrites.rewrite import replace_nodes
 
 _MASK = 3
 _UNDERSTOOD = {"is_causal", "scale", "q_num_heads", "kv_num_heads", "qk_matmul_output_mode"}
 _NEUTRAL = {"softcap": 0, "softmax_precision": ir.DataType.FLOAT, "left_window_size": -1, "right_window_size": -1}
 
 
-def spell_out_attention(model: ir.Model) -> bool:
-    """Decompose Attention nodes that have no cache, softcap or extra outputs. Return whether any node changed."""
+def spell_out_attention(model: ir.Model) -> int:
+    """Decompose Attention nodes that have no cache, softcap or extra outputs. Return how many were decomposed."""
     nodes = [node for node in model.graph if kind(node) == "Attention" and _is_plain(node)]
-    if not nodes:
-        return False
-    shapes, build = Shapes(model), Builder(model)
-    results = [(node.outputs[0], result) for node in nodes if (result := _spelled_out(build, shapes, node))]
-    return bool(replace_all(model, results))
+    return replace_nodes(model, nodes, _spelled_out)
 
 
 def _is_plain(node: ir.Node) -> bool:

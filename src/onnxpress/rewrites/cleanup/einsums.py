@@ -8,18 +8,15 @@ import onnx_ir as ir
 
 from onnxpress.graph import dims
 from onnxpress.graph.dims import Dim
-from onnxpress.graph.edit import Builder, attribute, kind, operands, replace_all, stored_tensor
+from onnxpress.graph.edit import Builder, attribute, kind, operands, stored_tensor
 from onnxpress.graph.shapes import Shapes
+from onnxpress.rewrites.rewrite import replace_nodes
 from onnxpress.rewrites.selections import permuted
 
 
 def plain_einsums(model: ir.Model) -> int:
     nodes = [node for node in model.graph if kind(node) == "Einsum" and len(node.inputs) == 2]
-    if not nodes:
-        return 0
-    shapes, build = Shapes(model), Builder(model)
-    results = [(node.outputs[0], result) for node in nodes if (result := _as_matmul(build, shapes, node))]
-    return replace_all(model, results)
+    return replace_nodes(model, nodes, _as_matmul)
 
 
 def _as_matmul(build: Builder, shapes: Shapes, node: ir.Node) -> ir.Value | None:

@@ -16,7 +16,6 @@ from onnxpress.graph.edit import (
     optional,
     plain_slice,
     replace,
-    replace_all,
     scalar,
     sole_reader,
     sort_and_prune,
@@ -24,17 +23,14 @@ from onnxpress.graph.edit import (
 )
 from onnxpress.graph.layers import linear_behind
 from onnxpress.graph.shapes import Shapes
+from onnxpress.rewrites.rewrite import replace_nodes
 
 
 def slice_parts(model: ir.Model) -> int:
     """Where a linear layer's output is reshaped to [3, ...] and indexed, make each part a slice of its columns."""
     views = [node for node in model.graph if kind(node) == "Reshape" and linear_behind(operand(node, 0))]
-    picks = [(node, view) for view in views for node in _picks(view.outputs[0])]
-    if not picks:
-        return 0
-    shapes, build = Shapes(model), Builder(model)
-    results = [(node.outputs[0], result) for node, view in picks if (result := _part(build, shapes, node, view))]
-    return replace_all(model, results)
+    view_of = {node: view for view in views for node in _picks(view.outputs[0])}
+    return replace_nodes(model, list(view_of), lambda build, shapes, node: _part(build, shapes, node, view_of[node]))
 
 
 def split_parts(model: ir.Model) -> int:

@@ -15,11 +15,11 @@ from onnxpress.graph.edit import (
     operand,
     operands,
     replace,
-    replace_all,
     scalar,
     sort_and_prune,
 )
 from onnxpress.graph.shapes import Shapes
+from onnxpress.rewrites.rewrite import replace_nodes
 
 _VIEWS = (*RESHAPES, "Transpose")
 _LONGEST_CHAIN = 10
@@ -123,15 +123,12 @@ def _permutation(source: Shape, axes: Axes) -> list[int] | None:
 def undo_flattening(model: ir.Model) -> int:
     """Undo the Flatten that old exporters put before a softmax or before indexing by row."""
     readers = [node for node in model.graph if kind(node) in _READERS and made_by(node.inputs[0], "Flatten")]
-    if not readers:
-        return 0
-    shapes, build = Shapes(model), Builder(model)
-    results = []
-    for node in readers:
-        flatten = made_by(node.inputs[0], "Flatten")
-        if flatten and (result := _READERS[kind(node)](build, shapes, node, flatten)):
-            results.append((node.outputs[0], result))
-    return replace_all(model, results)
+    return replace_nodes(model, readers, _unflattened)
+
+
+def _unflattened(build: Builder, shapes: Shapes, node: ir.Node) -> ir.Value | None:
+    flatten = made_by(node.inputs[0], "Flatten")
+    return _READERS[kind(node)](build, shapes, node, flatten) if flatten else None
 
 
 def _softmax(build: Builder, shapes: Shapes, node: ir.Node, flatten: ir.Node) -> ir.Value | None:
