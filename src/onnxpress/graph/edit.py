@@ -100,6 +100,11 @@ def is_used(value: ir.Value) -> bool:
     return bool(value.uses()) or value.is_graph_output()
 
 
+def has_one_use(value: ir.Value) -> bool:
+    """Whether `value` is used once. This is stricter than `sole_reader`, since one node may read a value twice."""
+    return len(value.uses()) == 1 and not value.is_graph_output()
+
+
 def stored_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
     """Return a constant's tensor without reading it, or None. An overridable initializer is not a constant."""
     return None if value is None or value.is_graph_input() else value.const_value
@@ -136,6 +141,11 @@ def plain_slice(node: ir.Node | None) -> tuple[int, slice] | None:
         return None
     starts, stops, axes = (integers(node, index, name) for index, name in enumerate(("starts", "ends", "axes"), 1))
     return (axes[0], slice(starts[0], stops[0])) if starts and stops and axes and len(axes) == 1 else None
+
+
+def transpose_order(node: ir.Node, rank: int) -> list[int]:
+    """Return a Transpose node's `perm`, which by default reverses the axes."""
+    return list(attribute(node, "perm", reversed(range(rank))))
 
 
 def opset(model: ir.Model) -> int:

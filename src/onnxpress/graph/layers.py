@@ -11,6 +11,7 @@ from onnxpress.graph.edit import (
     Builder,
     attribute,
     constant,
+    has_one_use,
     kind,
     made_by,
     operand,
@@ -154,8 +155,7 @@ def convolution_at(node: ir.Node | None) -> Convolution | None:
     kernel = stored_tensor(weight)
     if kernel is None or kernel.dtype != ir.DataType.FLOAT or not kernel.size or len(kernel.shape) < 3:
         return None
-    is_own = len(weight.uses()) == 1 and not weight.is_graph_output()
-    return Convolution(node) if is_own and (bias is None or constant(bias) is not None) else None
+    return Convolution(node) if has_one_use(weight) and (bias is None or constant(bias) is not None) else None
 
 
 class _ScaledByGroup(View):

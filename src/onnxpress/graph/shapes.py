@@ -33,6 +33,7 @@ from onnxpress.graph.edit import (
     opset,
     optional,
     subgraphs,
+    transpose_order,
 )
 
 _MAX_CONTENT = 16
@@ -238,7 +239,7 @@ class Shapes:
         source = self.of(node.inputs[0])
         if source is None:
             return None
-        return tuple(source[axis] for axis in attribute(node, "perm", reversed(range(len(source)))))
+        return tuple(source[axis] for axis in transpose_order(node, len(source)))
 
     def _conv(self, node: ir.Node) -> Shape | None:
         """Infer a Conv's shape. Unlike `onnx`, give each symbolic length in terms of the input's."""

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnxpress.graph.edit import (
     RESHAPES,
     Builder,
+    has_one_use,
     kind,
     operand,
     other_operand,
@@ -96,7 +97,7 @@ def _attend(build: Builder, match: Match, bias: Bias) -> ir.Value:
 def _take_scale(value: ir.Value) -> tuple[ir.Value, float]:
     """Remove the scalar factor that some exporters apply to the query or key. Return the result and the factor."""
     reader, current = None, value
-    while (node := current.producer()) is not None and sole_reader(current) and len(current.uses()) == 1:
+    while (node := current.producer()) is not None and has_one_use(current):
         for source in node.inputs[:2]:
             if source is not None and (factor := factor_of(node, source)) is not None:
                 if reader is None:

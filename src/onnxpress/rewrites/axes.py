@@ -24,6 +24,7 @@ from onnxpress.graph.edit import (
     integers,
     kind,
     optional,
+    transpose_order,
 )
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import BIAS, KEY, QUERY, REAL, VALUE
@@ -122,7 +123,7 @@ def _matmul(node: ir.Node, axis: int, inputs: dict[int, Shape], result: Shape) -
 
 
 def _transpose(node: ir.Node, axis: int, inputs: dict[int, Shape], result: Shape) -> Sources:
-    return {0: attribute(node, "perm", range(len(result))[::-1])[axis]}
+    return {0: transpose_order(node, len(result))[axis]}
 
 
 def _reshape(node: ir.Node, axis: int, inputs: dict[int, Shape], result: Shape) -> Sources | None:

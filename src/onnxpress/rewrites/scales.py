@@ -12,6 +12,7 @@ from onnxpress.graph.edit import (
     Builder,
     attribute,
     constant,
+    has_one_use,
     integers,
     kind,
     operand,
@@ -51,10 +52,10 @@ def absorb(build: Builder, value: ir.Value, factors: Array) -> bool:
     Returns False, with nothing changed, if that is not possible.
     """
     node = value.producer()
-    if node is None or not _has_one_use(value) or value.dtype != ir.DataType.FLOAT:
+    if node is None or not has_one_use(value) or value.dtype != ir.DataType.FLOAT:
         return False
     if linear := linear_behind(value):  # (x @ W + b) * s == x @ (W * s) + b * s
-        if not _has_one_use(linear.weight):
+        if not has_one_use(linear.weight):
             return False
         linear.weight.const_value = Scaled(weight_of(linear.weight), factors, axis=1)
         if linear.bias is not None:
@@ -82,7 +83,7 @@ def absorb(build: Builder, value: ir.Value, factors: Array) -> bool:
 def absorb_offsets(build: Builder, value: ir.Value, offsets: Array) -> bool:
     """Add `offsets` to `value` by folding them into the bias that produces it. Return False if that is impossible."""
     node = value.producer()
-    if node is None or not _has_one_use(value):
+    if node is None or not has_one_use(value):
         return False
     if (linear := linear_behind(value)) and linear.bias is not None:
         _set_input(build, node, node.inputs.index(linear.bias), weight_of(linear.bias).numpy() + offsets)
@@ -112,11 +113,6 @@ def _by_group(node: ir.Node | None, numbers: Array) -> Array | None:
     if node is None or kind(node) not in (ATTENTION, CACHED_ATTENTION):
         return None
     return numbers.reshape(-1, attribute(node, "group"), attribute(node, "value_size"))
-
-
-def _has_one_use(value: ir.Value) -> bool:
-    """Whether `value` is used once. One reader may use it twice, as attention does if its keys are its values."""
-    return len(value.uses()) == 1 and not value.is_graph_output()
 
 
 def _across_split(node: ir.Node, part: ir.Value, numbers: Array, neutral: int) -> Array | None:

@@ -19,6 +19,7 @@ from onnxpress.graph.edit import (
     scalar,
     sole_reader,
     sort_and_prune,
+    transpose_order,
     weight_of,
 )
 from onnxpress.graph.layers import linear_behind
@@ -79,7 +80,7 @@ def _part(build: Builder, shapes: Shapes, node: ir.Node, view: ir.Node) -> ir.Va
     if not source or not split or place is None:
         return None
     transpose, outer = made_by(node.inputs[0], "Transpose"), len(source) - 1
-    perm = list(attribute(transpose, "perm", range(len(split))[::-1]) if transpose else range(len(split)))
+    perm = transpose_order(transpose, len(split)) if transpose else list(range(len(split)))
     if split[:outer] != source[:outer] or perm[place[0]] != outer:
         return None
     count, rest = split[outer], [dim for dim in split[outer + 1 :] if isinstance(dim, int)]

@@ -17,6 +17,7 @@ from onnxpress.graph.edit import (
     replace,
     scalar,
     sort_and_prune,
+    transpose_order,
 )
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.rewrite import replace_nodes
@@ -78,7 +79,7 @@ def _follow(shape: Shape, chain: list[ir.Node], shapes: Shapes) -> Axes | None:
         if axes is None or result is None:
             return None
         if kind(node) == "Transpose":
-            axes = [axes[axis] for axis in attribute(node, "perm", reversed(range(len(axes))))]
+            axes = [axes[axis] for axis in transpose_order(node, len(axes))]
         else:
             axes = _regroup([factor for axis in axes for factor in axis], result)
     return axes

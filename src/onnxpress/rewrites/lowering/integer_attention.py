@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpress.graph.control_flow import in_slices, joined
-from onnxpress.graph.edit import MICROSOFT, Builder, attribute, made_by, operand, optional
+from onnxpress.graph.edit import MICROSOFT, Builder, attribute, has_one_use, made_by, operand, optional
 from onnxpress.graph.layers import preceding_bias
 from onnxpress.rewrites.attention_node import QUERY_ZERO, VALUE_STEPS, Attention, IntegerScales
 from onnxpress.rewrites.lowering.dense_attention import Columns
@@ -97,7 +97,7 @@ def _rescaled(build: Builder, value: ir.Value, factors: Array, offsets: Array) -
     unbiased, bias = preceding_bias(value)
     kernel = made_by(unbiased, _INTEGER_MATMUL)
     own = optional(kernel, _BIAS) if kernel else None
-    is_private = all(len(item.uses()) == 1 and not item.is_graph_output() for item in (value, unbiased))
+    is_private = has_one_use(value) and has_one_use(unbiased)
     if kernel is None or not is_private or (own and bias):
         return build.op("Add", build.op("Mul", value, times), plus)
     # Runtimes fold this arithmetic on constants as they load the file.

@@ -25,6 +25,7 @@ from onnxpress.graph.edit import (
     operands,
     optional,
     scalar,
+    transpose_order,
 )
 from onnxpress.graph.shapes import Shapes
 from onnxpress.runtime.tensors import Array
@@ -160,7 +161,7 @@ class Reader:
         if operator == "Tile" and all(source[axis] in (1, shape[axis]) for _, axis in axes):
             return read(0, axes)
         if operator == "Transpose":
-            order = attribute(node, "perm", range(len(shape))[::-1])
+            order = transpose_order(node, len(shape))
             return read(0, tuple((role, order[axis]) for role, axis in axes))
         if operator in RESHAPES:
             places = [(role, self._before_reshape(role, axis, shape, source)) for role, axis in axes]
