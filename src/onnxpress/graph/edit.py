@@ -263,3 +263,7 @@ class Builder:
     def size(self, value: ir.Value, axis: int) -> ir.Value:
         """The length of one axis, as a scalar."""
         return self.op("Gather", self.op("Shape", value), axis)
+
+    def sizes(self, value: ir.Value, *axes: int) -> ir.Value:
+        """The lengths of `axes`, as a vector."""
+        return self.op("Gather", self.op("Shape", value), axes)

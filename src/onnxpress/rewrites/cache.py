@@ -105,7 +105,7 @@ class _Decoder:
         if (states := find_input(self._model, names.ENCODER_STATES)) is None:
             return
         build, readers = Builder(self._model), [use for use in states.uses() if kind(use[0]) != "Shape"]
-        stop = build.op("Where", self.ports.is_filled(), [1], build.op("Gather", build.op("Shape", states), [1]))
+        stop = build.op("Where", self.ports.is_filled(), [1], build.sizes(states, 1))
         needed = build.op("Slice", states, [0], stop, [1])
         for node, index in readers:
             node.replace_input_with(index, needed)

@@ -76,13 +76,13 @@ def batch_first(model: ir.Model) -> int:
 
 
 def unfold_heads(build: Builder, value: ir.Value, heads: int) -> ir.Value:
-    target = build.op("Concat", [-1, heads], build.op("Gather", build.op("Shape", value), [1, 2]), axis=0)
-    return build.op("Reshape", value, target)
+    """Reshape [batch * heads, rows, columns] to [batch, heads, rows, columns]."""
+    return build.op("Reshape", value, build.op("Concat", [-1, heads], build.sizes(value, 1, 2), axis=0))
 
 
 def fold_heads(build: Builder, value: ir.Value) -> ir.Value:
-    target = build.op("Concat", [-1], build.op("Gather", build.op("Shape", value), [2, 3]), axis=0)
-    return build.op("Reshape", value, target)
+    """Reshape [batch, heads, rows, columns] to [batch * heads, rows, columns]."""
+    return build.op("Reshape", value, build.op("Concat", [-1], build.sizes(value, 2, 3), axis=0))
 
 
 def _relay(

@@ -38,9 +38,7 @@ class Selection:
         if not self.per_row:
             return build.op("Gather", value, self.indices, axis=axis)
         if batch_axis is None:
-            rows = build.op(
-                "Concat", build.op("Gather", build.op("Shape", self.indices), [0]), [1] * (rank - 1), axis=0
-            )
+            rows = build.op("Concat", build.sizes(self.indices, 0), [1] * (rank - 1), axis=0)
             value, batch_axis = build.op("Expand", value, rows), 0
         order = front_order(rank, batch_axis, axis)
         picked = build.op("GatherND", permuted(build, value, order), self.indices, batch_dims=1)
@@ -108,13 +106,13 @@ def _respell(build: Builder, shapes: Shapes, axis: int, group: list[_Spelling]) 
     parts = [item.indices for item in group]
     if per_row:
         like = next(item.indices for item in group if item.per_row)
-        rows = build.op("Concat", build.op("Gather", build.op("Shape", like), [0]), [1], axis=0)
+        rows = build.op("Concat", build.sizes(like, 0), [1], axis=0)
         parts = [item.indices if item.per_row else build.op("Expand", item.indices, rows) for item in group]
     indices = parts[0] if len(parts) == 1 else build.op("Concat", *parts, axis=-1)
     selection = Selection(build.op("Unsqueeze", indices, [2]) if per_row else indices, per_row)
     results = [selection.apply(build, source, shapes.rank(source) or 0, axis, 0)]
     if len(group) > 1:
-        counts = build.op("Concat", *(build.op("Gather", build.op("Shape", part), [-1]) for part in parts), axis=0)
+        counts = build.op("Concat", *(build.sizes(part, -1) for part in parts), axis=0)
         results = list(build.node("Split", results[0], counts, outputs=len(group), axis=axis))
     for item, result in zip(group, results, strict=True):
         replace(item.node.outputs[0], build.op("Squeeze", result, [axis]) if item.drops_axis else result)

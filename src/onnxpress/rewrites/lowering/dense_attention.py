@@ -85,7 +85,7 @@ def ungrouped(build: Builder, attention: Attention) -> Attention:
 
 def for_every_pair(build: Builder, bias: ir.Value, query: ir.Value, key: ir.Value) -> ir.Value:
     """Expand `bias` over the queries and the keys, because MultiHeadAttention does not broadcast it."""
-    lengths = [build.op("Gather", build.op("Shape", value), [1]) for value in (query, key)]
+    lengths = [build.sizes(value, 1) for value in (query, key)]
     return build.op("Expand", bias, build.op("Concat", *lengths, axis=0))
 
 
@@ -109,7 +109,7 @@ def _in_full(build: Builder, bias: ir.Value, attention: Attention, shapes: Shape
         # Take lengths from a graph input, so that all layers build the same nodes and share one expanded bias.
         inputs = ((item, shapes.of(item) or ()) for item in build.model.graph.inputs)
         value, axis = next(((item, shape.index(dim)) for item, shape in inputs if dim in shape), (value, axis))
-        return build.op("Gather", build.op("Shape", value), [axis])
+        return build.sizes(value, axis)
 
     batch, queries, keys = length(attention.query, 0), length(attention.query, 1), length(attention.key, 1)
     return build.op("Expand", bias, build.op("Concat", batch, [attention.heads], queries, keys, axis=0))

@@ -107,6 +107,6 @@ def lower_rotary(build: Builder, node: ir.Node, target: Target, shapes: Shapes) 
     if (shapes.of(cos) or (0,))[0] == 1:
         rows = build.constant([0])  # a single position id is the offset at which every sequence starts
     else:
-        lengths = build.op("Gather", build.op("Shape", cos), [0, 1])
+        lengths = build.sizes(cos, 0, 1)
         rows = build.op("Reshape", build.op("Range", 0, build.size(tables[0], 0), 1), lengths)
     return build.op(f"{MICROSOFT}.RotaryEmbedding", x, rows, *tables)

@@ -59,6 +59,6 @@ def _fused_spread(build: Builder, attention: Attention, projected: Projections, 
     unpacked = [dataclasses.replace(part, source=spread(part.source)) for part in (query, key, value)]
     inputs = cut_apart(build, unpacked if attention.packed_queries else [query, *unpacked[1:]])
     # Mask through the bias, since WebGPU fails on a mask input. MultiHeadAttention does not broadcast over queries.
-    queries = build.op("Gather", build.op("Shape", slots if attention.packed_queries else inputs[0]), [1])
+    queries = build.sizes(slots if attention.packed_queries else inputs[0], 1)
     bias = build.op("Expand", masking_bias(build, attention), build.op("Concat", queries, [1], axis=0))
     return projected.attend(build, inputs, bias)
