@@ -26,7 +26,15 @@ from onnxpress.rewrites.attention_bias import Bias, BiasMaker
 from onnxpress.rewrites.attention_match import Match, factor_of, match_at, weighs_values
 from onnxpress.rewrites.attention_node import Attention
 from onnxpress.rewrites.cleanup import clean
-from onnxpress.rewrites.layouts import batch_first, fold_heads, heads_apart, keys_last, unfold_heads
+from onnxpress.rewrites.layouts import (
+    batch_first,
+    fold_heads,
+    heads_apart,
+    join_heads,
+    keys_last,
+    split_heads,
+    unfold_heads,
+)
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
 from onnxpress.rewrites.standard_attention import spell_out_attention
 
@@ -71,7 +79,7 @@ def _attend(build: Builder, match: Match, bias: Bias) -> ir.Value:
 
     def joined(value: ir.Value, perm: list[int], width: int) -> ir.Value:
         split = unfold_heads(build, value, match.heads) if match.folded else value
-        return build.op("Reshape", build.op("Transpose", split, perm=perm), [0, 0, match.heads * width])
+        return join_heads(build, split, match.heads * width, perm)
 
     result = Attention(
         joined(query, [0, 2, 1, 3], match.size),
@@ -86,9 +94,7 @@ def _attend(build: Builder, match: Match, bias: Bias) -> ir.Value:
         causal_bias=bias.is_causal,
         reach=bias.reach,
     ).add_to(build)
-    result = build.op(
-        "Transpose", build.op("Reshape", result, [0, 0, match.heads, match.value_size]), perm=[0, 2, 1, 3]
-    )
+    result = split_heads(build, result, match.heads, match.value_size)
     if bias.blind is not None:
         result = build.op("Where", bias.blind, 0.0, result)
     return fold_heads(build, result) if match.folded else result

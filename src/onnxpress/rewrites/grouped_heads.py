@@ -21,7 +21,10 @@ from onnxpress.graph.edit import (
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import attention_at
 from onnxpress.rewrites.cleanup import clean
+from onnxpress.rewrites.layouts import join_heads
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite, replace_nodes
+
+_LENGTH_SECOND = (0, 3, 1, 2, 4)  # transposes [batch, key heads, copies, length, size]
 
 
 def group_heads(model: ir.Model, context: Context) -> Outcome:
@@ -38,14 +41,10 @@ def _grouped(build: Builder, shapes: Shapes, node: ir.Node) -> ir.Value | None:
         return None
     return dataclasses.replace(
         attention,
-        key=_joined(build, key[0], key[1] * attention.size),
-        value=_joined(build, value[0], key[1] * attention.value_size),
+        key=join_heads(build, key[0], key[1] * attention.size, _LENGTH_SECOND),
+        value=join_heads(build, value[0], key[1] * attention.value_size, _LENGTH_SECOND),
         group=attention.heads // key[1],
     ).add_to(build)
-
-
-def _joined(build: Builder, by_head: ir.Value, width: int) -> ir.Value:
-    return build.op("Reshape", build.op("Transpose", by_head, perm=[0, 3, 1, 2, 4]), [0, 0, width])
 
 
 def _before_copying(value: ir.Value, heads: int, shapes: Shapes) -> tuple[ir.Value, int] | None:
@@ -63,7 +62,7 @@ def _before_copying(value: ir.Value, heads: int, shapes: Shapes) -> tuple[ir.Val
     # Check the reshapes and transposes by running them on numbered elements, with a small size for each dynamic axis.
     lengths: dict[str, int] = {}
     numbers = np.arange(math.prod(_sized(copied, lengths))).reshape(_sized(copied, lengths))
-    wanted = numbers.transpose(0, 3, 1, 2, 4).reshape(len(numbers), numbers.shape[3], -1)
+    wanted = numbers.transpose(_LENGTH_SECOND).reshape(len(numbers), numbers.shape[3], -1)
     for view in reversed(views):
         shape = _sized(shapes.of(view.outputs[0]) or (), lengths)
         if math.prod(shape) != numbers.size:

@@ -7,7 +7,7 @@ mean, and clean-up then cancels each adjacent pair.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -73,6 +73,16 @@ def batch_first(model: ir.Model) -> int:
         if len(shape := shapes.of(node.outputs[0]) or ()) == 3 and shape[:2] in fronts and _is_by_token(node, shapes)
     ]
     return _transposed(Builder(model), shapes, nodes, [1, 0, 2])
+
+
+def split_heads(build: Builder, value: ir.Value, heads: int, size: int) -> ir.Value:
+    """Turn [batch, length, heads * size] into [batch, heads, length, size]."""
+    return build.op("Transpose", build.op("Reshape", value, [0, 0, heads, size]), perm=[0, 2, 1, 3])
+
+
+def join_heads(build: Builder, value: ir.Value, width: int, perm: Sequence[int] = (0, 2, 1, 3)) -> ir.Value:
+    """Undo `split_heads`, giving [batch, length, width]. For another layout, `perm` brings the length to axis 1."""
+    return build.op("Reshape", build.op("Transpose", value, perm=perm), [0, 0, width])
 
 
 def unfold_heads(build: Builder, value: ir.Value, heads: int) -> ir.Value:

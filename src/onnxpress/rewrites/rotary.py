@@ -21,6 +21,7 @@ from onnxpress.graph.edit import (
 )
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.cleanup import clean
+from onnxpress.rewrites.layouts import join_heads, split_heads
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
 
 
@@ -32,9 +33,8 @@ def raise_rotary(model: ir.Model, context: Context) -> Outcome:
         _, heads, _, size = shapes.of(x) or ()
         assert isinstance(heads, int) and isinstance(size, int)
         halves = [op("Slice", op("Squeeze", table, (1,)), (0,), (size // 2,), (2,)) for table in (cos, sin)]
-        joined = build.op("Reshape", build.op("Transpose", x, perm=[0, 2, 1, 3]), [0, 0, heads * size])
-        turned = build.op("Reshape", build.op(ROTARY, joined, *halves, heads=heads, size=size), [0, 0, heads, size])
-        replace(old, build.op("Transpose", turned, perm=[0, 2, 1, 3]))
+        turned = build.op(ROTARY, join_heads(build, x, heads * size), *halves, heads=heads, size=size)
+        replace(old, split_heads(build, turned, heads, size))
     sort_and_prune(model)
     if found:
         clean(model, context)  # the views above cancel against those that split and join the heads

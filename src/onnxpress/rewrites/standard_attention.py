@@ -16,6 +16,7 @@ from onnxpress.graph.edit import (
     optional,
 )
 from onnxpress.graph.shapes import Shapes
+from onnxpress.rewrites.layouts import join_heads, split_heads
 from onnxpress.rewrites.rewrite import replace_nodes
 
 _MASK = 3
@@ -61,7 +62,7 @@ def _spelled_out(build: Builder, shapes: Shapes, node: ir.Node) -> ir.Value | No
 
     def by_head(item: ir.Value, count: int, width: int) -> ir.Value:
         if shapes.rank(item) == 3:
-            item = build.op("Transpose", build.op("Reshape", item, [0, 0, count, width]), perm=[0, 2, 1, 3])
+            item = split_heads(build, item, count, width)
         if count == heads:
             return item
         repeated = build.op("Expand", build.op("Unsqueeze", item, [2]), [1, 1, heads // count, 1, 1])
@@ -80,6 +81,4 @@ def _spelled_out(build: Builder, shapes: Shapes, node: ir.Node) -> ir.Value | No
     weights = build.op("Softmax", scores, axis=-1)
     weights = build.op("Where", build.op("IsNaN", weights), 0.0, weights)
     result = build.op("MatMul", weights, by_head(value, shared_heads, value_size))
-    if len(query_shape) == 4:
-        return result
-    return build.op("Reshape", build.op("Transpose", result, perm=[0, 2, 1, 3]), [0, 0, heads * value_size])
+    return result if len(query_shape) == 4 else join_heads(build, result, heads * value_size)

@@ -13,6 +13,7 @@ from onnxpress.graph.edit import MICROSOFT, Builder, attribute, integers, made_b
 from onnxpress.graph.layers import preceding_bias
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import Attention
+from onnxpress.rewrites.layouts import join_heads, split_heads
 from onnxpress.targets import GPU, Target
 
 # Low enough to hide a key, and high enough that adding another mask to it stays finite.
@@ -44,12 +45,11 @@ def plain_attention(build: Builder, attention: Attention) -> ir.Value:
 
 def by_head(build: Builder, attention: Attention) -> tuple[ir.Value, ir.Value, ir.Value]:
     """Return the query, key and value as [batch, key heads, length, size]."""
-
-    def split(value: ir.Value, size: int) -> ir.Value:
-        return build.op("Transpose", build.op("Reshape", value, [0, 0, attention.key_heads, size]), perm=[0, 2, 1, 3])
-
-    size = attention.size
-    return split(attention.query, size), split(attention.key, size), split(attention.value, attention.value_size)
+    return (
+        split_heads(build, attention.query, attention.key_heads, attention.size),
+        split_heads(build, attention.key, attention.key_heads, attention.size),
+        split_heads(build, attention.value, attention.key_heads, attention.value_size),
+    )
 
 
 def mixed(
@@ -58,8 +58,7 @@ def mixed(
     """Build attention from standard operators. The inputs are split by head, and the result has its heads joined."""
     scores = build.op("Mul", build.op("MatMul", query, build.op("Transpose", key, perm=[0, 1, 3, 2])), attention.scale)
     weights = build.op("Softmax", scores if bias is None else build.op("Add", scores, bias), axis=-1)
-    joined = build.op("Transpose", build.op("MatMul", weights, value), perm=[0, 2, 1, 3])
-    return build.op("Reshape", joined, [0, 0, attention.key_heads * attention.value_size])
+    return join_heads(build, build.op("MatMul", weights, value), attention.key_heads * attention.value_size)
 
 
 def masking_bias(build: Builder, attention: Attention) -> ir.Value | None:
