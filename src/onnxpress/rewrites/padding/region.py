@@ -68,15 +68,15 @@ class _Search:
         self._shapes, self._shape = shapes, shapes.of(real) or ()
         self._masks, self._is_exact = _mask_views(real, shapes, context), context.exact_at_padding
         self._unneeded: dict[Use, Axes] = {}  # uses that ignore their value at padded positions
-        found = {node: item for node in model.graph if (item := self._token_selection(node))}
-        self._selections = {node: selection for node, (selection, _) in found.items()}
-        self._selected_axes = {node: (0, axis) for node, (_, axis) in found.items()}
+        # For each node that selects tokens: its selection, and the axis of its input that holds the positions.
+        self._selections = {node: found for node in model.graph if (found := self._token_selection(node))}
         # The packing is made from these, so they cannot be packed themselves.
-        self._before_packing = upstream(selection.indices for selection in self._selections.values())
+        self._before_packing = upstream(selection.indices for selection, _ in self._selections.values())
 
     def visit(self, node: ir.Node) -> None:
         votes = {axes for value in node.outputs if is_used(value) for axes in self._unneeded_axes(value)}
-        tolerated = [self.region.for_biases[use] for use in _uses(node) if use in self.region.for_biases]
+        uses = [use for value in node.outputs for use in value.uses()]
+        tolerated = [self.region.for_biases[use] for use in uses if use in self.region.for_biases]
         agreed = len(votes) == 1 and all(votes <= axes for axes in tolerated)
         axes = next(iter(votes)) if agreed and self._before_packing.isdisjoint(node.outputs) else None
         if self._is_masked(node):
@@ -95,8 +95,8 @@ class _Search:
             self.region.nodes[node] = axes
             self._enter(node, inputs)
         elif node in self._selections:
-            self.region.selections[node] = self._selections[node]
-            self._unneeded[node, 0] = self._selected_axes[node]
+            self.region.selections[node], axis = self._selections[node]
+            self._unneeded[node, 0] = (0, axis)
         else:
             self._unneeded |= _masked_uses(node, self._masks, self._shapes)
 
@@ -114,8 +114,7 @@ class _Search:
                 self.region.for_biases.setdefault((node, index), set()).add((rows[index], positions[index]))
 
     def _unneeded_axes(self, value: ir.Value) -> set[Axes | None]:
-        uses = [(reader, index) for reader, index in value.uses()]
-        axes = {self._unneeded.get(use) for use in uses if use not in self.region.for_biases}
+        axes = {self._unneeded.get(use) for use in value.uses() if use not in self.region.for_biases}
         if value.is_graph_output():
             may_be_zeroed = not self._is_exact and value.dtype in FLOATS and self._holds_tokens(value)
             axes.add(_FRONT if may_be_zeroed else None)
@@ -128,8 +127,8 @@ class _Search:
         # Positions that the model itself picks are not known before it has run.
         return None if any(made_by(v, ATTENTION, "MatMul") for v in upstream([found[0].indices])) else found
 
-    def _is_masked(self, node: ir.Node | None) -> bool:
-        return node is not None and kind(node) == ATTENTION and optional(node, REAL) is self.region.real
+    def _is_masked(self, node: ir.Node) -> bool:
+        return kind(node) == ATTENTION and optional(node, REAL) is self.region.real
 
     def _holds_tokens(self, value: ir.Value, place: int = 1) -> bool:
         """Whether axes 0 and `place` of `value` are the mask's, judged by data flow and not just by equal lengths."""
@@ -138,10 +137,6 @@ class _Search:
             return False
         sources = (source.producer() for source, axis in traced(value, place, self._shapes) if axis == 1)
         return any(node and self._is_masked(node) and _attends_to_itself(node, self._shapes) for node in sources)
-
-
-def _uses(node: ir.Node) -> list[Use]:
-    return [(reader, index) for value in node.outputs for reader, index in value.uses()]
 
 
 def _attends_to_itself(attention: ir.Node, shapes: Shapes) -> bool:

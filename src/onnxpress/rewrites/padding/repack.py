@@ -39,13 +39,14 @@ def repack(model: ir.Model, shapes: Shapes, region: Region) -> None:
     slots_or_zeros = build.op("Where", region.real, packing.slots, -1)
     picked = []
     for value, axes, uses in exits:
-        spread = _spread(build, value, shapes.rank(value) or 0, axes, slots_or_zeros)
+        unpack = functools.partial(_unpack, build, value, shapes.rank(value) or 0, axes)
+        spread = unpack(slots_or_zeros, zeros=True)
         for reader, index in uses:
             if reader in region.selections:
                 slots = region.selections[reader].apply(build, packing.slots, 2, 1, 0)
-                picked.append((reader.outputs[0], _unpacked(build, value, shapes.rank(value) or 0, axes, slots)))
+                picked.append((reader.outputs[0], unpack(slots)))
             elif (reader, index) in region.for_biases:  # a bias needs the kept padded positions, and ignores the rest
-                reader.replace_input_with(index, _unpacked(build, value, shapes.rank(value) or 0, axes, packing.slots))
+                reader.replace_input_with(index, unpack(packing.slots))
             else:
                 reader.replace_input_with(index, spread)
         if value.is_graph_output():
@@ -102,16 +103,10 @@ def _pack(
     return permuted(build, build.op("GatherND", permuted(build, value, order), places), inverse(order))
 
 
-def _spread(build: Builder, value: ir.Value, rank: int, axes: Axes, slots: ir.Value) -> ir.Value:
+def _unpack(build: Builder, value: ir.Value, rank: int, axes: Axes, slots: ir.Value, zeros: bool = False) -> ir.Value:
+    """Gather the packed tokens at `slots`, which is [batch, positions]. With `zeros`, slot -1 gives zeros."""
     order = front_order(rank, *axes)
-    with_zeros = build.op("Pad", permuted(build, value, order), [0] * rank + [0, 1] + [0] * (rank - 2))
-    return permuted(build, _at_slots(build, with_zeros, slots), inverse(order))
-
-
-def _unpacked(build: Builder, value: ir.Value, rank: int, axes: Axes, slots: ir.Value) -> ir.Value:
-    order = front_order(rank, *axes)
-    return permuted(build, _at_slots(build, permuted(build, value, order), slots), inverse(order))
-
-
-def _at_slots(build: Builder, value: ir.Value, slots: ir.Value) -> ir.Value:
-    return build.op("Squeeze", build.op("Gather", value, slots, axis=1), [0])
+    tokens = permuted(build, value, order)
+    if zeros:
+        tokens = build.op("Pad", tokens, [0] * rank + [0, 1] + [0] * (rank - 2))
+    return permuted(build, build.op("Squeeze", build.op("Gather", tokens, slots, axis=1), [0]), inverse(order))
