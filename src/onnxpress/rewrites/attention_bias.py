@@ -20,7 +20,7 @@ from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_match import Addend, Fill, Match, ScoreChange
 from onnxpress.rewrites.layouts import unfold_heads
 from onnxpress.rewrites.masks.bounds import Assumed, Keys, bounds
-from onnxpress.rewrites.masks.expressions import Expression, MaskRole, Operation, Reader
+from onnxpress.rewrites.masks.expressions import Expression, Operation, Reader
 from onnxpress.rewrites.masks.padding import (
     build_expression,
     find_padding,
@@ -54,7 +54,7 @@ class BiasMaker:
         self._steps = {match.mix: self._with_four_axes(match, shapes) for match in matches}
         build.model.graph.sort()
         self._shapes = Shapes(build.model)
-        self._reader = functools.cache(self._new_reader)
+        self._reader = functools.cache(functools.partial(Reader, self._shapes, context.binary_inputs))
         self._reach = functools.cache(lambda bias, padding: reach_of(bias, padding.between_real_tokens()))
         self._real = functools.cache(self._real_tokens)
 
@@ -85,9 +85,6 @@ class BiasMaker:
         if can_skip and found is not None and is_visible(whole, Keys.ALL, found.at_real_keys()):
             return Bias(value, self._real(found.is_real), blind, False, False)
         return Bias(value, None, blind, False, can_skip)
-
-    def _new_reader(self, *sizes: int) -> Reader:
-        return Reader(self._shapes, dict(zip(MaskRole, sizes, strict=True)), self._context.binary_inputs)
 
     def _real_tokens(self, is_real: Expression) -> ir.Value:
         build = self._build
@@ -153,9 +150,9 @@ def _absorbing(reader: Reader, steps: Sequence[ScoreChange]) -> list[ScoreChange
     first = next(index for index, step in enumerate(steps) if isinstance(step, Fill))
     fills = [dataclasses.replace(step, number=_ABSORBING) for step in steps[first:] if isinstance(step, Fill)]
     is_even = len(numbers) == 1 and first + len(fills) == len(steps)
-    return (
-        [*steps[:first], *fills] if is_even and is_visible(_expression(reader, steps[:first]), Keys.ALL, [{}]) else None
-    )
+    if is_even and is_visible(_expression(reader, steps[:first]), Keys.ALL, _ANYWHERE):
+        return [*steps[:first], *fills]
+    return None
 
 
 def _only_number(value: ir.Value) -> float | None:

@@ -100,8 +100,9 @@ def moved(expression: Expression, role: MaskRole) -> Expression:
 class Reader:
     """Turns a mask's subgraph into an `Expression`, by tracing the row, query and key axes back through its nodes."""
 
-    def __init__(self, shapes: Shapes, sizes: Mapping[MaskRole, Dim], binary_inputs: Collection[str]) -> None:
-        self._shapes, self._sizes, self._binary_inputs = shapes, sizes, binary_inputs
+    def __init__(self, shapes: Shapes, binary_inputs: Collection[str], batch: Dim, queries: Dim, keys: Dim) -> None:
+        self._shapes, self._binary_inputs = shapes, binary_inputs
+        self._sizes = {MaskRole.ROW: batch, MaskRole.QUERY: queries, MaskRole.KEY: keys}
         self._read = functools.cache(self._read_anew)
         self._is_score = functools.cache(self._is_score_anew)
 
@@ -210,19 +211,15 @@ class Reader:
         if isinstance(index, MaskRole | float):
             return self._read(operand(node, 0), of_data + ((index, first),) * isinstance(index, MaskRole), depth, False)
         # PyTorch's older exporter spells mask[rows, keys] as mask.flatten()[rows * length + keys].
-        flattened, length = made_by(node.inputs[0], *RESHAPES), self._sizes[MaskRole.KEY]
-        offset = Operation(
-            "Mul", (MaskRole.ROW, float(length) if isinstance(length, int) else length), ir.DataType.INT64
-        )
-        is_flat_index = isinstance(index, Operation) and index.operator == "Add"
-        if flattened and not of_data and first == 0 and is_flat_index and isinstance(index, Operation):
-            mask = operand(flattened, 0)
-            if set(index.arguments) == {offset, MaskRole.KEY} and self._shapes.of(mask) == (
-                self._sizes[MaskRole.ROW],
-                length,
-            ):
-                return self._at(mask, [MaskRole.ROW, MaskRole.KEY], depth)
-        return None
+        flattened = made_by(node.inputs[0], *RESHAPES)
+        if flattened is None or of_data or first != 0 or not isinstance(index, Operation) or index.operator != "Add":
+            return None
+        mask, batch, length = operand(flattened, 0), self._sizes[MaskRole.ROW], self._sizes[MaskRole.KEY]
+        stride = float(length) if isinstance(length, int) else length
+        terms = {Operation("Mul", (MaskRole.ROW, stride), ir.DataType.INT64), MaskRole.KEY}
+        if set(index.arguments) != terms or self._shapes.of(mask) != (batch, length):
+            return None
+        return self._at(mask, [MaskRole.ROW, MaskRole.KEY], depth)
 
     def _at(self, value: ir.Value, positions: list[Expression], depth: int) -> Expression | None:
         """Return the formula of `value[positions]`. A constant position is treated as any position on its axis."""

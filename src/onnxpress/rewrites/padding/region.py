@@ -23,7 +23,7 @@ from onnxpress.graph.extract import inputs_behind, upstream
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import BIAS, KEY, QUERY, REAL, VALUE
 from onnxpress.rewrites.axes import can_resize, sources_of, traced
-from onnxpress.rewrites.masks.expressions import MaskRole, Reader
+from onnxpress.rewrites.masks.expressions import Reader
 from onnxpress.rewrites.masks.padding import zero_at_padding
 from onnxpress.rewrites.rewrite import Context
 from onnxpress.rewrites.selections import Selection, selection_at
@@ -166,7 +166,7 @@ def _row_wise_inputs(node: ir.Node, axes: Axes, shapes: Shapes) -> dict[int, Ent
 def _mask_views(real: ir.Value, shapes: Shapes, context: Context) -> dict[ir.Value, Axes]:
     """Find the casts and reshapes of the mask, which are zero at padded positions, and the axes of each."""
     batch, length = shapes.of(real) or ()
-    is_real = Reader(shapes, dict(zip(MaskRole, (batch, length, length), strict=True)), ()).keys(real)
+    is_real = Reader(shapes, (), batch, length, length).keys(real)
     # Where `a or b` is false, so is `a`.
     narrower = operands(either)[:1] if (either := made_by(real, "Or")) else []
     views = dict.fromkeys([real, *narrower, *zero_at_padding(is_real, context.binary_inputs)], _FRONT)
