@@ -38,7 +38,7 @@ class MalformedError(Exception):
 
 
 class LimitError(Exception):
-    """The file is past a stated limit."""
+    """The file exceeds a limit on its size, its nesting or a tensor's rank."""
 
 
 @dataclass(frozen=True)

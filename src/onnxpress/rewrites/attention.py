@@ -39,7 +39,7 @@ from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
 from onnxpress.rewrites.standard_attention import spell_out_attention
 
 
-def raise_attention(model: ir.Model, context: Context) -> Outcome:
+def fuse_attention(model: ir.Model, context: Context) -> Outcome:
     if spell_out_attention(model):
         clean(model, context)
     shapes, found = _find(model)
@@ -134,4 +134,4 @@ def scale_queries(model: ir.Model) -> int:
     return count
 
 
-REWRITE = Rewrite("attention", "attention", raise_attention)
+REWRITE = Rewrite("attention", "attention", fuse_attention)

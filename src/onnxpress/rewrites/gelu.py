@@ -37,7 +37,7 @@ _BY_TANH = _POINTS / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (_POINTS + 0.0447
 _STEPS_AFTER, _STEPS_BEFORE = 3, 10
 
 
-def raise_gelu(model: ir.Model, context: Context) -> Outcome:
+def fuse_gelu(model: ir.Model, context: Context) -> Outcome:
     build, count = Builder(model), 0
     for node in list(model.graph):
         if kind(node) == "Gelu":
@@ -45,11 +45,11 @@ def raise_gelu(model: ir.Model, context: Context) -> Outcome:
             replace(node.outputs[0], build.op(GELU, node.inputs[0], tanh=int(by_tanh)))
             count += 1
         elif kind(node) in ("Erf", "Tanh"):
-            count += _raise_around(build, node)
+            count += _fuse_around(build, node)
     return Outcome(count)
 
 
-def _raise_around(build: Builder, node: ir.Node) -> bool:
+def _fuse_around(build: Builder, node: ir.Node) -> bool:
     by_tanh, end = kind(node) == "Tanh", node.outputs[0]
     for _ in range(_STEPS_AFTER):
         reader = sole_reader(end, *_ARITHMETIC)
@@ -93,4 +93,4 @@ def _at_points(value: ir.Value, x: ir.Value, steps: int) -> Array | None:
         return _ARITHMETIC[kind(node)](*inputs)
 
 
-REWRITE = Rewrite("gelu", "GELU", raise_gelu)
+REWRITE = Rewrite("gelu", "GELU", fuse_gelu)

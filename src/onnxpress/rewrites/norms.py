@@ -25,13 +25,13 @@ from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
 LAYER_NORM_OPSET = 17
 
 
-def raise_norms(model: ir.Model, context: Context) -> Outcome:
+def fuse_norms(model: ir.Model, context: Context) -> Outcome:
     shapes, build = Shapes(model), Builder(model)
     # Go in reverse, so that each norm still has the input that `shapes` knows.
-    return Outcome(sum(_raise(build, shapes, node) for node in reversed(list(model.graph))))
+    return Outcome(sum(_fuse(build, shapes, node) for node in reversed(list(model.graph))))
 
 
-def _raise(build: Builder, shapes: Shapes, mean: ir.Node) -> bool:
+def _fuse(build: Builder, shapes: Shapes, mean: ir.Node) -> bool:
     # rms(x) = x / sqrt(mean(x * x) + epsilon) * gain;  layer_norm(x) = rms(x - mean(x)) + bias
     x = _squared(operand(mean, 0)) if _is_last_axis_mean(mean, shapes) else None
     add = sole_reader(mean.outputs[0], "Add") if x else None
@@ -80,4 +80,4 @@ def _divided_by_root(x: ir.Value, variance: ir.Value) -> ir.Value | None:
     return multiply.outputs[0] if multiply and other_operand(multiply, step.outputs[0]) is x else None
 
 
-REWRITE = Rewrite("norms", "decomposed norms", raise_norms)
+REWRITE = Rewrite("norms", "decomposed norms", fuse_norms)

@@ -25,7 +25,7 @@ from onnxpress.rewrites.layouts import join_heads, split_heads
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite
 
 
-def raise_rotary(model: ir.Model, context: Context) -> Outcome:
+def fuse_rotary(model: ir.Model, context: Context) -> Outcome:
     shapes, build = Shapes(model), Builder(model)
     op = functools.cache(build.op)  # all layers share the same cos and sin tables
     found = [(node.outputs[0], match) for node in model.graph if (match := _match(node, shapes))]
@@ -87,4 +87,4 @@ def _repeats(table: ir.Value) -> bool:
     return keeps_last and _repeats(operand(node, 0))
 
 
-REWRITE = Rewrite("rotary", "rotary embeddings", raise_rotary)
+REWRITE = Rewrite("rotary", "rotary embeddings", fuse_rotary)

@@ -116,7 +116,7 @@ def _in_full(build: Builder, bias: ir.Value, attention: Attention, shapes: Shape
 
 @dataclass(frozen=True)
 class Columns:
-    """Columns `start` to `stop` of `source`."""
+    """A query, key or value, given as the range `start:stop` of the last axis of `source`, not yet sliced out."""
 
     source: ir.Value
     start: int

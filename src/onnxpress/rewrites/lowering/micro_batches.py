@@ -11,7 +11,7 @@ from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import KEY, REAL, attention_at
 
 # Tokens per micro-batch: enough for matmuls to run at full speed, and few enough for activations to take a few MB.
-PIECE_TOKENS = 256
+_TOKENS = 256
 # The loop adds 0.1 ms to a call. In a model with fewer matmul weights, that would noticeably slow one short text.
 _MANY_WEIGHTS = 25_000_000
 # Inside a loop, ONNX Runtime does not give float convolutions their fast layout. A patch embedding is below this share.
@@ -33,7 +33,7 @@ def tokens_in_a_row(model: ir.Model, shapes: Shapes, matmul_weights: int) -> int
         shares_prefixes = any(layer.sharing for layer in layers)  # each micro-batch would recompute them
         return find_input(model, "attention_mask") if pays and not shares_prefixes else None
     lengths = [(shapes.of(node.inputs[KEY]) or (0, 0))[1] for node in attentions]
-    return max((length for length in lengths if isinstance(length, int)), default=PIECE_TOKENS) or PIECE_TOKENS
+    return max((length for length in lengths if isinstance(length, int)), default=_TOKENS) or _TOKENS
 
 
 def run_in_micro_batches(model: ir.Model, tokens: int | ir.Value) -> None:
@@ -43,26 +43,26 @@ def run_in_micro_batches(model: ir.Model, tokens: int | ir.Value) -> None:
     readers = {value: tuple(value.uses()) for value in graph.inputs if is_used(value)}
     graph.outputs.clear()
     graph.remove(nodes)
-    rows = max(PIECE_TOKENS // tokens, 1) if isinstance(tokens, int) else _rows_in_a_piece(build, tokens)
+    rows = max(_TOKENS // tokens, 1) if isinstance(tokens, int) else _micro_batch_rows(build, tokens)
 
-    def one_piece(body: Builder, pieces: list[ir.Value]) -> list[ir.Value]:
-        for uses, piece in zip(readers.values(), pieces, strict=True):
+    def one_micro_batch(body: Builder, inputs: list[ir.Value]) -> list[ir.Value]:
+        for uses, value in zip(readers.values(), inputs, strict=True):
             for node, index in uses:
-                node.replace_input_with(index, piece)
+                node.replace_input_with(index, value)
         body.graph.extend(nodes)
         return outputs
 
-    for inner, whole in zip(outputs, in_slices(build, list(readers), 0, rows, one_piece), strict=True):
+    for inner, whole in zip(outputs, in_slices(build, list(readers), 0, rows, one_micro_batch), strict=True):
         name, inner.name = inner.name, build.name(f"{inner.name}.piece")
         whole.name, whole.type, whole.shape, whole.doc_string = name, inner.type, inner.shape, inner.doc_string
         inner.shape = None
         graph.outputs.append(whole)
 
 
-def _rows_in_a_piece(build: Builder, mask: ir.Value) -> ir.Value:
-    """Compute the rows per micro-batch, so that each holds about `PIECE_TOKENS` non-padding tokens or fewer."""
+def _micro_batch_rows(build: Builder, mask: ir.Value) -> ir.Value:
+    """Compute the rows per micro-batch, so that each holds about `_TOKENS` non-padding tokens or fewer."""
     tokens = build.op("ReduceSum", build.cast(mask, ir.DataType.INT64), keepdims=0)
-    more_pieces = build.op("Div", tokens, PIECE_TOKENS)
+    extra_batches = build.op("Div", tokens, _TOKENS)
     last_row = build.op("Max", build.op("Sub", build.size(mask, 0), 1), 0)
     # The result is never 0, even for an empty batch, because older runtimes crash on division by zero.
-    return build.op("Add", build.op("Div", last_row, build.op("Add", more_pieces, 1)), 1)
+    return build.op("Add", build.op("Div", last_row, build.op("Add", extra_batches, 1)), 1)

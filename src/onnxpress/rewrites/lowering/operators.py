@@ -101,8 +101,8 @@ def lower_rotary(build: Builder, node: ir.Node, target: Target, shapes: Shapes) 
             build.op("Add", build.op("Mul", second, cos), build.op("Mul", first, sin)),
         )
         return build.op("Reshape", build.op("Concat", *turned, axis=3), [0, 0, -1])
-    # The kernel looks each position up in a table. Ours has a row for each token, so no table is stored, no length
-    # is too long, and any scaling of the angles is in it already.
+    # The kernel looks each position up in tables of cos and sin. These are computed per call with a row for each
+    # token, so the file stores no table, there is no length limit, and any scaling of the angles is already applied.
     tables = [build.op("Reshape", table, [-1, attribute(node, "size") // 2]) for table in (cos, sin)]
     if (shapes.of(cos) or (0,))[0] == 1:
         rows = build.constant([0])  # a single position id is the offset at which every sequence starts

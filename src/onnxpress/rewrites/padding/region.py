@@ -43,7 +43,7 @@ class Region:
     selections: dict[ir.Node, Selection] = field(default_factory=dict)  # positions to keep even if they are padding
     # Uses that lead only to an attention's bias, with the axes along which padded positions are not read.
     for_biases: dict[Use, set[Axes]] = field(default_factory=dict)
-    pays: bool = True
+    pays: bool = True  # packing saves more time than it costs
 
 
 def find_region(model: ir.Model, shapes: Shapes, real: ir.Value, context: Context) -> Region:
@@ -70,7 +70,7 @@ class _Search:
         self._unneeded: dict[Use, Axes] = {}  # uses that ignore their value at padded positions
         # For each node that selects tokens: its selection, and the axis of its input that holds the positions.
         self._selections = {node: found for node in model.graph if (found := self._token_selection(node))}
-        # The packing is made from these, so they cannot be packed themselves.
+        # The selections' indices decide which tokens are packed, so nothing that computes them can be packed.
         self._before_packing = upstream(selection.indices for selection, _ in self._selections.values())
 
     def visit(self, node: ir.Node) -> None:
