@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 
-import numpy as np
 import onnx_ir as ir
 
-from onnxpress.graph.dims import Dim, Shape
 from onnxpress.graph.edit import (
     ATTENTION,
     RESHAPES,
     Builder,
-    attribute,
     kind,
     made_by,
     operand,
@@ -21,6 +17,7 @@ from onnxpress.graph.edit import (
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import attention_at
 from onnxpress.rewrites.cleanup import clean
+from onnxpress.rewrites.cleanup.views import follow_axes
 from onnxpress.rewrites.layouts import join_heads
 from onnxpress.rewrites.rewrite import Context, Outcome, Rewrite, replace_nodes
 
@@ -59,25 +56,12 @@ def _before_copying(value: ir.Value, heads: int, shapes: Shapes) -> tuple[ir.Val
         return None
     if source[2] != 1 or heads % shared or copied != (*source[:2], heads // shared, *source[3:]):
         return None
-    # Check the reshapes and transposes by running them on numbered elements, with a small size for each dynamic axis.
-    lengths: dict[str, int] = {}
-    numbers = np.arange(math.prod(_sized(copied, lengths))).reshape(_sized(copied, lengths))
-    wanted = numbers.transpose(_LENGTH_SECOND).reshape(len(numbers), numbers.shape[3], -1)
-    for view in reversed(views):
-        shape = _sized(shapes.of(view.outputs[0]) or (), lengths)
-        if math.prod(shape) != numbers.size:
-            return None
-        numbers = numbers.transpose(attribute(view, "perm")) if kind(view) == "Transpose" else numbers.reshape(shape)
-    return (operand(expand, 0), shared) if np.array_equal(numbers, wanted) else None
-
-
-def _sized(shape: Shape, lengths: dict[str, int]) -> list[int]:
-    def size(dim: Dim) -> int:
-        if isinstance(dim, int):
-            return dim
-        return dim.factor * math.prod(lengths.setdefault(name, len(lengths) + 2) for name in dim.names)
-
-    return [size(dim) for dim in shape]
+    # The views must bring the length to axis 1 and join the heads, with no other change of order.
+    axes = follow_axes(copied, views[::-1], shapes)
+    if axes is None or joined[:2] != (copied[0], copied[3]):
+        return None
+    order = [(_LENGTH_SECOND.index(place[0]), place) for axis in axes for place, _ in axis]
+    return (operand(expand, 0), shared) if order == sorted(order) else None
 
 
 REWRITE = Rewrite("grouped_heads", "grouped heads", group_heads)

@@ -60,7 +60,7 @@ def _shortcut(build: Builder, shapes: Shapes, chain: list[ir.Node]) -> ir.Value 
     if before is None or after is None:
         return None
     in_order = all(kind(node) != "Transpose" for node in chain)
-    axes = None if in_order else _follow(before, chain, shapes)
+    axes = None if in_order else follow_axes(before, chain, shapes)
     if axes is not None:
         order = [place for axis in axes for place, _ in axis]
         in_order = order == sorted(order)
@@ -71,7 +71,7 @@ def _shortcut(build: Builder, shapes: Shapes, chain: list[ir.Node]) -> ir.Value 
     return None if perm is None else build.op("Transpose", source, perm=perm)
 
 
-def _follow(shape: Shape, chain: list[ir.Node], shapes: Shapes) -> Axes | None:
+def follow_axes(shape: Shape, chain: list[ir.Node], shapes: Shapes) -> Axes | None:
     """Return the factors of the source's axes that make up each axis of the chain's output."""
     axes: Axes | None = [[] if dim == 1 else [((axis,), dim)] for axis, dim in enumerate(shape)]
     for node in chain:
