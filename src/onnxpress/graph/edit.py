@@ -154,7 +154,7 @@ def opset(model: ir.Model) -> int:
 
 def replace(old: ir.Value, new: ir.Value) -> None:
     """Make everything that reads `old` read `new`. A graph's output keeps its name, type and shape."""
-    for node, index in tuple(old.uses()):
+    for node, index in old.uses():
         node.replace_input_with(index, new)
     graph = old.graph
     if graph is None or not old.is_graph_output():
@@ -194,9 +194,9 @@ def _drop_unused(graph: ir.Graph) -> None:
 class Builder:
     """Appends nodes to one graph of a model. Call `sort_and_prune` afterwards to restore topological order."""
 
-    def __init__(self, model: ir.Model, graph: ir.Graph | None = None) -> None:
+    def __init__(self, model: ir.Model) -> None:
         self.model = model
-        self.graph = model.graph if graph is None else graph
+        self.graph = model.graph
         self.opset = opset(model)
         self._constants: dict[tuple[str, tuple[int, ...], bytes], ir.Value] = {}
         self._taken = {name for inner in model.graphs() for name in inner.initializers}

@@ -40,7 +40,7 @@ def run_in_micro_batches(model: ir.Model, tokens: int | ir.Value) -> None:
     """Wrap the graph in a Loop over micro-batches. The caller guarantees that no row of a batch affects another."""
     build, graph = Builder(model), model.graph
     nodes, outputs = list(graph), list(graph.outputs)
-    readers = {value: tuple(value.uses()) for value in graph.inputs if is_used(value)}
+    readers = {value: value.uses() for value in graph.inputs if is_used(value)}
     graph.outputs.clear()
     graph.remove(nodes)
     rows = max(_TOKENS // tokens, 1) if isinstance(tokens, int) else _micro_batch_rows(build, tokens)

@@ -50,7 +50,7 @@ def repack(model: ir.Model, shapes: Shapes, region: Region) -> None:
             else:
                 reader.replace_input_with(index, spread)
         if value.is_graph_output():
-            inner_uses = tuple(value.uses())
+            inner_uses = value.uses()
             replace(value, spread)
             value.shape = None
             for reader, index in inner_uses:
