@@ -43,7 +43,6 @@ def _environment() -> jinja2.Environment:
         cell=_cell,
         yaml=_yaml,
     )
-    environment.tests.update(within_budget=lambda fidelity: fidelity.met)
     return environment
 
 

@@ -15,8 +15,8 @@ from onnxpress.compression.noise import activation_noise, best_fixed, best_per_t
 from onnxpress.compression.smoothing import Smoothing, find_smoothing, rebalance
 from onnxpress.compression.statistics import Accumulator, Statistics
 from onnxpress.compression.workbench import Workbench
-from onnxpress.graph.edit import ATTENTION, GELU, RMS_NORM, Builder, made_by, sole_reader, sort_and_prune, weight_of
-from onnxpress.graph.layers import Linear, linear_at
+from onnxpress.graph.edit import ATTENTION, GELU, RMS_NORM, Builder, made_by, sort_and_prune, weight_of
+from onnxpress.graph.layers import Linear, linear_at, own_linear_at
 from onnxpress.progress import Progress
 from onnxpress.quantization.activations import usual_activations
 from onnxpress.quantization.blocks import BlockFormat
@@ -139,10 +139,8 @@ def _notes(left: Sequence[str], too_wide: Sequence[str]) -> tuple[str, ...]:
 def _groups(graph: ir.Model) -> list[list[Linear]]:
     """Return the fp32 linear layers whose weights are not shared, grouped by their input."""
     groups: dict[ir.Value, list[Linear]] = {}
-    for node in graph.graph:
-        linear = linear_at(node)
-        if linear and sole_reader(linear.weight) and weight_of(linear.weight).dtype == ir.DataType.FLOAT:
-            groups.setdefault(linear.input, []).append(linear)
+    for linear in filter(None, map(own_linear_at, graph.graph)):
+        groups.setdefault(linear.input, []).append(linear)
     return list(groups.values())
 
 

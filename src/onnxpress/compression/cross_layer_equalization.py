@@ -15,7 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxpress.compression.ranges import Extremes
-from onnxpress.graph.edit import Builder, kind, operand, operands, replace, sort_and_prune
+from onnxpress.graph.edit import Builder, insert_after, kind, operand, operands, sort_and_prune
 from onnxpress.graph.layers import Convolution
 from onnxpress.graph.shapes import Shapes
 from onnxpress.quantization.qdq_region import ceiling_of, is_global_pool
@@ -126,5 +126,4 @@ def _follow_with(build: Builder, node: ir.Node, operator: str, numbers: ir.Value
     new.dtype = ir.DataType.FLOAT
     if not old.is_graph_output():
         old.name, new.name = new.name, old.name
-    replace(old, new)
-    (new.producer() or node).replace_input_with(0, old)
+    insert_after(old, new)

@@ -25,7 +25,7 @@ from onnxpress.runtime.processors.processor import Task
 from onnxpress.runtime.sample import Kind
 from onnxpress.runtime.session import Session
 from onnxpress.runtime.tensors import Array, Tensors
-from onnxpress.runtime.verification import none_failed
+from onnxpress.runtime.verification import first_failed, none_failed
 from onnxpress.targets import Target
 
 REWRITING_OPSET = LAYER_NORM_OPSET  # older files are converted first
@@ -145,8 +145,7 @@ def _attempt(
         outcome = rewrite.apply(changed, context)
     except Exception as error:  # a graph that we did not foresee should cost one rewrite, not the whole job
         return model, report(0, None, f"it failed on this graph: {first_line(error)}", True)
-    failed = next((item for item in check(changed) if item.passed is False), None) if check else None
-    if failed is not None:
+    if check and (failed := first_failed(check(changed))):
         return model, report(0, None, f"it broke the check at {failed.name}: {failed.note}", True)
     reason = "; ".join(filter(None, [outcome.reason, _DROP_PADDING if outcome.keeps_padding else ""]))
     return changed, report(outcome.count, outcome.candidates, reason)

@@ -15,7 +15,18 @@ import onnx_ir as ir
 from onnxpress.compression.hadamard import BLOCK, mixed, mixed_statistics
 from onnxpress.compression.noise import activation_noise, best_per_token
 from onnxpress.compression.statistics import Statistics
-from onnxpress.graph.edit import Builder, constant, kind, made_by, optional, other_operand, replace, weight_of
+from onnxpress.graph.edit import (
+    Builder,
+    constant,
+    has_one_use,
+    insert_after,
+    kind,
+    made_by,
+    optional,
+    other_operand,
+    replace,
+    weight_of,
+)
 from onnxpress.graph.layers import Linear, linear_behind
 from onnxpress.graph.tensors import Scaled
 from onnxpress.rewrites.scales import absorb, absorb_offsets
@@ -182,7 +193,7 @@ def _skip_connection(x: ir.Value, linears: Sequence[Linear]) -> tuple[ir.Node, L
     if norm is None or constant(optional(norm, 2)) is None or x.is_graph_output() or list(map(kind, others)) != ["Add"]:
         return None
     branch = linear_behind(other_operand(others[0], x))
-    if branch is None or len(branch.output.uses()) > 1 or branch.output.is_graph_output() or branch.input is x:
+    if branch is None or not has_one_use(branch.output) or branch.input is x:
         return None
     return others[0], branch
 
@@ -197,5 +208,4 @@ def _add_to_bias(build: Builder, linear: Linear, amounts: Array) -> None:
         return
     biased = build.op("Add", None, bias)
     biased.dtype = ir.DataType.FLOAT
-    replace(linear.output, biased)
-    (biased.producer() or linear.node).replace_input_with(0, linear.output)
+    insert_after(linear.output, biased)

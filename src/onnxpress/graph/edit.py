@@ -170,6 +170,14 @@ def replace(old: ir.Value, new: ir.Value) -> None:
     new.name, new.type, new.shape, new.doc_string = name, old.type, old.shape, old.doc_string
 
 
+def insert_after(old: ir.Value, new: ir.Value) -> None:
+    """Put the node that computes `new` between `old` and its readers. `old` becomes that node's first input."""
+    node = new.producer()
+    assert node is not None
+    replace(old, new)
+    node.replace_input_with(0, old)
+
+
 def sort_and_prune(model: ir.Model) -> None:
     """Sort the nodes topologically, and drop the nodes and initializers that no output needs."""
     model.graph.sort()

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
 from onnxpress.graph.edit import made_by, operands, subgraphs
+
+
+def reads(node: ir.Node) -> Iterator[ir.Value]:
+    """Yield the inputs of `node` and of the nodes in its subgraphs."""
+    for reader in (node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())):
+        yield from operands(reader)
 
 
 def upstream(values: Iterable[ir.Value], stop: Callable[[ir.Value], bool] = lambda value: False) -> set[ir.Value]:
@@ -18,8 +24,7 @@ def upstream(values: Iterable[ir.Value], stop: Callable[[ir.Value], bool] = lamb
         node = value.producer()
         if node is None or stop(value):
             continue
-        readers = [node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())]
-        sources = {source for reader in readers for source in operands(reader)} - seen
+        sources = set(reads(node)) - seen
         seen |= sources
         pending += sources
     return seen

@@ -66,6 +66,13 @@ def following_vector(value: ir.Value, width: int, operator: str = "Add") -> tupl
     return None, value
 
 
+def own_linear_at(node: ir.Node | None) -> Linear | None:
+    """Return the fp32 linear layer at `node` if its weight can be edited: no other layer shares it, as ALBERT's do."""
+    linear = linear_at(node)
+    is_own = linear and sole_reader(linear.weight) and weight_of(linear.weight).dtype == ir.DataType.FLOAT
+    return linear if is_own else None
+
+
 def linear_behind(value: ir.Value) -> Linear | None:
     """The linear layer whose output is `value`."""
     add = made_by(value, "Add")

@@ -33,7 +33,7 @@ from onnxpress.runtime.padding import PADDINGS_KEY
 from onnxpress.runtime.sample import ARRAYS
 from onnxpress.runtime.sandbox import Sandbox
 from onnxpress.runtime.tasks import find_task
-from onnxpress.runtime.verification import none_failed
+from onnxpress.runtime.verification import first_failed, none_failed
 from onnxpress.targets import find_target
 
 _GIVEN_FEEDS = 16
@@ -79,8 +79,7 @@ def optimize(
         ]
         check = fp32_checker(Workbench(scratch, sandbox, settings.target), trials)
         rewritten = rewrite_checked(graph, context, check, progress)
-    if not none_failed(rewritten.checks):
-        failed = next(check for check in rewritten.checks if check.passed is False)
+    if failed := first_failed(rewritten.checks):
         raise OnnxpressError(
             f"Even without rewrites the converted graph fails the check at {failed.name} ({failed.note}), so nothing "
             f"was written. Export the model again with opset {REWRITING_OPSET} or later."

@@ -13,6 +13,7 @@ from onnxpress.graph.edit import (
     MICROSOFT,
     Builder,
     attribute,
+    insert_after,
     kind,
     made_by,
     operand,
@@ -85,11 +86,7 @@ def _shield_norm(build: Builder, value: ir.Value) -> None:
 
 
 def _widen_for_readers(build: Builder, value: ir.Value) -> None:
-    wide = build.cast(value, FLOAT)
-    cast = wide.producer()
-    assert cast is not None
-    replace(value, wide)
-    cast.replace_input_with(0, value)
+    insert_after(value, build.cast(value, FLOAT))
     value.type = ir.TensorType(HALF)
 
 

@@ -80,7 +80,7 @@ def _leave_region(build: Builder, value: ir.Value, quantized: _Quantized) -> Non
     quantizer = quantized.integers.producer()
     assert quantizer is not None
     source = quantizer.inputs[0]
-    for node, index in tuple(value.uses()):
+    for node, index in value.uses():
         if kind(node) in ("Shape", "Size"):
             node.replace_input_with(index, quantized.integers)
         elif kind(node) in _COMPUTING:

@@ -86,8 +86,12 @@ def check_answers(
     return checks
 
 
+def first_failed(checks: Iterable[Check]) -> Check | None:
+    return next((check for check in checks if check.passed is False), None)
+
+
 def none_failed(checks: Iterable[Check]) -> bool:
-    return all(check.passed is not False for check in checks)
+    return first_failed(checks) is None
 
 
 def overall(verdicts: Collection[bool | None]) -> bool | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -10,8 +10,8 @@ import onnx_ir as ir
 from onnxpress.compression.fusing.linears import Layers
 from onnxpress.compression.fusing.translation import Sequences, ShapeOf, Translation, matrix_inputs
 from onnxpress.graph import dims
-from onnxpress.graph.edit import ATTENTION, Builder, kind, operands, replace, sort_and_prune, subgraphs
-from onnxpress.graph.extract import upstream
+from onnxpress.graph.edit import ATTENTION, Builder, kind, operands, replace, sort_and_prune
+from onnxpress.graph.extract import reads, upstream
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import attention_at
 from onnxpress.runtime.fused import program as p
@@ -34,7 +34,7 @@ def carve(model: ir.Model, layers: Layers) -> Carved:
 
     build, programs, refusals = Builder(model), dict[ir.Node, p.Program](), list[str]()
     for value in model.graph.inputs:  # an Identity makes the first ONNX graph check and type each input
-        readers, copy = tuple(value.uses()), build.op("Identity", value)
+        readers, copy = value.uses(), build.op("Identity", value)
         copy.type, origins[copy] = value.type, value
         for node, index in readers:
             if value in matrix_inputs(node) or kind(node) == ATTENTION:
@@ -52,11 +52,6 @@ def carve(model: ir.Model, layers: Layers) -> Carved:
         programs[node] = program
         sort_and_prune(model)
     return Carved(programs, refusals, shape_of)
-
-
-def reads(node: ir.Node) -> Iterator[ir.Value]:
-    for reader in (node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())):
-        yield from operands(reader)
 
 
 def _grow(model: ir.Model, attention: ir.Node, shape_of: ShapeOf, layers: Layers) -> Translation:
@@ -139,7 +134,7 @@ def _tokens(
             for axis, own in enumerate(shape_of(value) or ()):
                 # In Swin, attention's batch is a multiple of the input's: one entry for each window of each image.
                 if dim is not None and isinstance(times := dims.quotient(dim, own), int):
-                    found = build.op("Gather", build.op("Shape", value), [axis])
+                    found = build.sizes(value, axis)
                     return found if times == 1 else build.op("Mul", found, times)
         raise ValueError("no tensor before it shows its batch's size")
 

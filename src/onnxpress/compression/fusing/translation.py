@@ -199,7 +199,7 @@ class Translation:
     def _transpose(self, node: ir.Node) -> list[Matrix]:
         source = operand(node, 0)
         x, shape = self._whole_rows(source), self._shape(source)
-        *order, last = attribute(node, "perm") or range(len(shape))[::-1]
+        *order, last = edit.transpose_order(node, len(shape))
         require(last == len(shape) - 1, "it moves the last axis")
         if (order := [axis for axis in order if shape[axis] != 1]) == sorted(order):
             return [x]

@@ -11,10 +11,10 @@ import onnx_ir as ir
 
 from onnxpress.compression.finishing import finished
 from onnxpress.compression.fusing.linears import Layers
-from onnxpress.compression.fusing.regions import Carved, carve, reads
+from onnxpress.compression.fusing.regions import Carved, carve
 from onnxpress.compression.fusing.tensors import WrittenTensors
 from onnxpress.graph.edit import ATTENTION, is_used, kind, operands, sort_and_prune
-from onnxpress.graph.extract import upstream
+from onnxpress.graph.extract import reads, upstream
 from onnxpress.graph.layout import to_bytes
 from onnxpress.graph.normalize import finish
 from onnxpress.graph.parts import apart, has_two_parts

@@ -23,7 +23,7 @@ from onnxpress.graph.edit import (
     weight_of,
 )
 from onnxpress.graph.extract import upstream
-from onnxpress.graph.layers import Linear, linear_at, linear_behind
+from onnxpress.graph.layers import Linear, linear_behind, own_linear_at
 from onnxpress.graph.shapes import Shapes
 from onnxpress.rewrites.attention_node import Attention, attention_at
 from onnxpress.rewrites.axes import sources_of
@@ -61,20 +61,13 @@ class Block:
 def find_blocks(model: ir.Model) -> list[Block]:
     """Return the graph's prunable blocks, in the order in which their results are computed."""
     shapes, places = Shapes(model), {node: place for place, node in enumerate(model.graph)}
-    found = [block for node in model.graph if (linear := _own_linear(node)) and (block := _block(linear, shapes))]
+    found = [block for node in model.graph if (linear := own_linear_at(node)) and (block := _block(linear, shapes))]
     # One block's output projection may be the next one's input projection, as in an MLP. Only one can prune it.
     blocks: list[Block] = []
     for block in found:
         if not any(own.node is other.output_projection.node for own in block.input_projections for other in blocks):
             blocks.append(block)
     return sorted(blocks, key=lambda block: places[block.result.producer() or block.output_projection.node])
-
-
-def _own_linear(node: ir.Node | None) -> Linear | None:
-    """Return the fp32 linear layer at `node`, unless it shares its weight, as in ALBERT: pruning would need copies."""
-    linear = linear_at(node)
-    is_own = linear and sole_reader(linear.weight) and weight_of(linear.weight).dtype == ir.DataType.FLOAT
-    return linear if is_own else None
 
 
 def _block(projection: Linear, shapes: Shapes) -> Block | None:
@@ -99,7 +92,7 @@ def _linears_behind(
     if stored_tensor(value) is not None:
         return {}
     if (node := value.producer()) is None or (sources := channel_sources(value, axis, shapes, by_head)) is None:
-        linear = _own_linear(node) if axis == -1 else None
+        linear = own_linear_at(node) if axis == -1 else None
         return {(linear.node, 0): linear} if linear else None
     found = [_linears_behind(operand(node, index), place, shapes, by_head) for index, place in sources.items()]
     if None in found:

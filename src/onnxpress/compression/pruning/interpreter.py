@@ -23,6 +23,7 @@ from onnxpress.graph.edit import (
     kind,
     operands,
     stored_tensor,
+    transpose_order,
 )
 
 Tensor = Any
@@ -212,7 +213,7 @@ _OPERATORS: dict[str, _Operator] = {
     "LayerNormalization": _layer_norm,
     RMS_NORM: lambda node, x, gain: functional.rms_norm(x, x.shape[-1:], eps=attribute(node, "epsilon")) * gain,
     "Cast": lambda node, x: x.to(torch.from_numpy(np.zeros(0, ir.DataType(attribute(node, "to")).numpy())).dtype),
-    "Transpose": lambda node, x: x.permute(*attribute(node, "perm", range(x.ndim)[::-1])),
+    "Transpose": lambda node, x: x.permute(*transpose_order(node, x.ndim)),
     "Concat": lambda node, *inputs: torch.cat(inputs, attribute(node, "axis")),
     "Expand": _plain(lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, tuple(shape.tolist())))),
     "Squeeze": _plain(lambda x, axes=None: x.squeeze() if axes is None else x.squeeze(axes.reshape(-1).tolist())),

@@ -19,6 +19,7 @@ from onnxpress.evaluation.checks import Trial
 from onnxpress.evaluation.fidelity import Reference
 from onnxpress.results import Check, KeptBlock, PrunedSize, Pruning
 from onnxpress.runtime.sample import Sample
+from onnxpress.runtime.verification import first_failed
 
 _KEY = "pruned"  # the key under which a plan saves each block's units and value size
 _PACKING = "the pruned graph, packed in fp32"
@@ -103,6 +104,6 @@ class PruningLoop:
         run = tuner.bench.open(unpacked)
         trials = [dataclasses.replace(trial, expected=run(trial.feed)) for trial in self.trials if trial.expected]
         checks = fp32_checker(tuner.bench, trials)(tuner.graph)
-        if failed := next((check for check in checks if check.passed is False), None):
+        if failed := first_failed(checks):
             return Check(_PACKING, False, failed.db, f"at {failed.name}, {failed.note}")
         return Check(_PACKING, True if checks else None, min((c.db for c in checks if c.db is not None), default=None))

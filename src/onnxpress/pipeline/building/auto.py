@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from onnxpress.compression.tuner import Goal
 from onnxpress.pipeline.building.artifacts import Artifact
-from onnxpress.runtime.verification import none_failed
+from onnxpress.runtime.verification import first_failed, none_failed
 
 _WHY_NOT = {True: "is slower", False: "misses the budget", None: "cannot be checked without --data"}
 
@@ -48,5 +48,5 @@ def _time(artifact: Artifact) -> float:
 
 
 def _why_not(artifact: Artifact) -> str:
-    failed = next((f"fails '{check.name}'" for check in artifact.report.checks if check.passed is False), None)
-    return failed or _WHY_NOT[artifact.report.passed]
+    failed = first_failed(artifact.report.checks)
+    return f"fails '{failed.name}'" if failed else _WHY_NOT[artifact.report.passed]
