@@ -3,15 +3,21 @@
 import dataclasses
 import io
 import json
+import shutil
 import sys
 
 import pytest
 from made_up_bundles import save_bundle
 from PIL import Image
+from released_bundles import KEPT
 from tiny_models import command
 
 import onnxpress
+from onnxpress.call import Call
 from onnxpress.runtime.manifest import read_manifest, write_manifest
+from onnxpress.runtime.model import open_model
+from onnxpress.runtime.tasks import find_task
+from onnxpress.runtime.tensors import WrappedEngine
 
 
 def judged(folder, verdicts):
@@ -84,3 +90,32 @@ def test_other_arguments_are_taken_as_before(home, capsys):
     assert command(capsys, "run", save_bundle(home / "b", "text"), "notes", "gone.txt", "a " * 3000).status == 0
     Image.new("RGB", (9, 9)).save(home / "a.png")
     assert command(capsys, "run", save_bundle(home / "c", "image"), "a.png").status == 0
+
+
+TAKING_TEXTS = [
+    path.parent
+    for path in sorted(KEPT.glob("format-3/*/onnxpress.json"))
+    if find_task(read_manifest(path.parent).task).kind.is_text
+]
+
+
+@pytest.mark.parametrize("depends", [False, True])
+@pytest.mark.parametrize("kept", TAKING_TEXTS, ids=lambda path: path.name)
+def test_every_text_task_runs_one_text_at_a_time_if_its_rounding_depends_on_the_batch(kept, depends, tmp_path):
+    manifest = read_manifest(shutil.copytree(kept, folder := tmp_path / "bundle"))
+    models = {name: dataclasses.replace(model, depends_on_batch=depends) for name, model in manifest.models.items()}
+    write_manifest(folder, dataclasses.replace(manifest, models=models))
+    rows = []
+
+    def counting(engine):
+        def run(feed):
+            rows.extend(len(feed[name]) for name in ("input_ids", "decoder_input_ids") if name in feed)
+            return engine(feed)
+
+        return WrappedEngine(engine.inputs, run)
+
+    model = open_model(folder, None, (), 1, "onnxruntime", counting)
+    options = json.loads(kept.with_suffix(".json").read_bytes())["call"]
+    del options["inputs"]
+    model.processor(model.run, ["good", "the good film"], Call(**options))
+    assert (max(rows) == 1) is depends

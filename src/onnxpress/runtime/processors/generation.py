@@ -103,7 +103,7 @@ class GeneratingProcessor(Processor):
 
     def _generated(self, model: Generator, samples: Sequence[Sample], size: int, request: _Ask) -> list[Generated]:
         found: dict[int, Generated] = {}
-        for batch in self.batches(samples, size):
+        for batch in self.batches(samples, size if self.pads_rows or not self.task.kind.is_text else 1):
             prompts = self.prompts(batch.feed)
             requests = [request(samples[index], prompt) for index, prompt in zip(batch.indices, prompts, strict=True)]
             steps = itertools.islice(

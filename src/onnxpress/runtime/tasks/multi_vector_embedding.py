@@ -63,7 +63,7 @@ class MultiVectorProcessor(TextProcessor):
     def batches(self, samples: Sequence[Sample], size: int = BATCH_SIZE) -> Iterator[Batch]:
         tokens, roles = [self.tokenize(sample) for sample in samples], [self._roles[s.is_query] for s in samples]
         lengths = [max(len(row), role.expand_to) for row, role in zip(tokens, roles, strict=True)]
-        for indices in by_length(lengths, size, MAX_TOKENS):
+        for indices in by_length(lengths, size if self.pads_rows else 1, MAX_TOKENS):
             rows = [tokens[index] for index in indices]
             feed = self.tokenizer.pad(rows, lengths[indices[0]])
             for row, index in enumerate(indices):
