@@ -69,3 +69,16 @@ def test_the_wrong_data_for_the_task(folder):
     ]:
         with pytest.raises(OnnxpressError, match=message):
             read_samples(data, kind, {}, 1)
+
+
+@pytest.mark.parametrize("wanted", [roles.IMAGES, roles.TEXTS])
+def test_a_photo_in_another_format_matters_only_in_the_column_that_is_read(folder, wanted):
+    rows = [{"original": folder / "top.heic", "image": folder / "top.png", "text": "A lake."}]
+    found = read_samples(rows, wanted, {}, 9)
+    assert found.available == 1 and "heic" not in " ".join(found.notes)
+
+
+def test_a_folders_photo_in_another_format_is_skipped_with_a_note(folder):
+    (folder / "phone.heic").write_bytes(bytes(40))
+    found = read_samples(folder, roles.IMAGES, {}, 9)
+    assert found.available == 3 and "phone.heic" in " ".join(found.notes)

@@ -86,8 +86,9 @@ class RecordReader:
         total, skipped, first_skipped, required = 0, 0, "", REQUIRED_ROLES[self.wanted.kind]
         unsupported: list[str] = []
         for row, positions, _ in self.with_roles():
-            if row.values and isinstance(row.values[0], Path) and needs_converting(row.values[0]):
-                unsupported.append(row.values[0].as_posix())
+            image = row.values[0] if row.values and positions.get("image") == 0 else None  # as in a folder's rows
+            if isinstance(image, Path) and needs_converting(image):
+                unsupported.append(image.as_posix())
                 continue
             total += 1
             if not self.missing(fields := self.fields(row, positions)):
