@@ -17,8 +17,11 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 
 import onnxpress
 from onnxpress import OnnxpressError
+from onnxpress.export.opening import open_source
+from onnxpress.export.source import SourceOptions
 from onnxpress.export.vocabulary.alphabets import find_alphabets
 from onnxpress.export.vocabulary.tokenizer_json import kept_ids, renumbered
+from onnxpress.export.vocabulary.trimming import with_trimmed_vocabulary
 
 LATIN, GREEK, CYRILLIC, HAN = "abcdefghijklmnopqrstuvwxyzé", "αβγδεζηθ", "абвгдежз", "的一是不了人"
 SPECIAL = ["<s>", "<pad>", "</s>", "<unk>"]
@@ -206,6 +209,18 @@ def test_other_tasks_answer_as_without_trimming(tmp_path, kind, family, head, co
     trimmed = onnxpress.build(folder, tmp_path / "a", trim_vocabulary=True, **options)
     assert trimmed.passed and any(check.db for check in trimmed.library_checks)
     assert onnxpress.verify(folder, trimmed.bundle, data=unseen).comparisons[0].fidelity.db > 80
+
+
+@pytest.mark.parametrize("end", ["<s>", "<end>"])
+def test_the_checks_texts_keep_the_end_token_that_a_classifier_reads(tmp_path, end):
+    """The first of these has the id 0, and the second is renumbered."""
+    folder = save_model(tmp_path / "m", "BPE", "Bart", "ForSequenceClassification", d_model=32, **_BART)
+    config = json.loads((folder / "config.json").read_bytes())
+    config["eos_token_id"] = Tokenizer.from_file(str(folder / "tokenizer.json")).token_to_id(end)
+    (folder / "config.json").write_text(json.dumps(config))
+    (bundle := tmp_path / "bundle").mkdir()
+    trimmed = with_trimmed_vocabulary(open_source(SourceOptions(str(folder)), bundle), bundle, iter(texts(LATIN)))
+    assert trimmed.inputs[0].last == Tokenizer.from_file(str(bundle / "tokenizer.json")).token_to_id(end)
 
 
 def test_a_multi_vector_embedders_own_ids_are_renumbered(tmp_path):

@@ -17,6 +17,7 @@ from onnxpress.export.source import Export, Library, Source
 from onnxpress.export.vocabulary.alphabets import Alphabets, find_alphabets
 from onnxpress.export.vocabulary.table import trim_table
 from onnxpress.export.vocabulary.tokenizer_json import NewIds, kept_ids, renumbered
+from onnxpress.graph.ports import InputSpec
 from onnxpress.json_files import read_json, read_settings, write_json
 from onnxpress.results import Prediction
 from onnxpress.runtime.bundle import open_processor
@@ -82,12 +83,7 @@ def with_trimmed_vocabulary(source: Source, folder: Path, texts: Iterator[str]) 
 
         return dataclasses.replace(found, answer=answer)
 
-    inputs = [
-        dataclasses.replace(spec, limit=_count_below(new_ids, spec.limit), last=new_ids.get(spec.last or -1))
-        if spec.name == "input_ids"
-        else spec
-        for spec in source.inputs
-    ]
+    inputs = [_with_new_ids(spec, new_ids) if spec.name == "input_ids" else spec for spec in source.inputs]
     return dataclasses.replace(
         source,
         processor=trimmed,
@@ -103,6 +99,11 @@ def with_trimmed_vocabulary(source: Source, folder: Path, texts: Iterator[str]) 
 
 def _translated(run: Runner, ids: Array) -> Runner:
     return lambda feed: run({**feed, "input_ids": ids[feed["input_ids"]].astype(feed["input_ids"].dtype)})
+
+
+def _with_new_ids(spec: InputSpec, new_ids: NewIds) -> InputSpec:
+    last = None if spec.last is None else new_ids.get(spec.last)
+    return dataclasses.replace(spec, limit=_count_below(new_ids, spec.limit), last=last)
 
 
 def _count_below(new_ids: NewIds, rows: int | None) -> int:
