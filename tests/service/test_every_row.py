@@ -88,3 +88,12 @@ def test_every_photo_gets_a_row_and_further_pages_are_marked(tmp_path):
     _, rows = ran(tmp_path, folder, "images")
     found = [(row["id"], bool(row.get("error")), bool(row.get("truncated"))) for row in rows]
     assert found == [("a.png", False, False), ("b.heic", True, False), ("c.tiff", False, True)]
+
+
+def test_a_closed_pipe_for_the_progress_is_not_blamed_on_the_output(tmp_path):
+    def progress(stage, done):
+        raise BrokenPipeError
+
+    with pytest.raises(BrokenPipeError):
+        onnxpress.run(BUNDLES / "embedder", data=["good"], output=tmp_path / "out.jsonl", progress=progress)
+    assert list(tmp_path.iterdir()) == []

@@ -1,4 +1,4 @@
-"""Replace one file atomically."""
+"""Replace one file atomically, and explain a failure to write one."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from onnxpress.errors import OnnxpressError
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path to write to. That file replaces `path` if the block raises no exception."""
-    try:
+    with explaining_writes(path):
         target = behind_link(path)
         if target.exists() and not target.is_file():
             raise OnnxpressError(f"{path} is a folder or a device. Give the name of a file to write.")
@@ -25,7 +25,17 @@ def replacing(path: Path) -> Iterator[Path]:
                 inherit_permissions(target, unfinished)
             unfinished.replace(target)
             sync_names(target.parent)
+
+
+@contextlib.contextmanager
+def explaining_writes(path: Path) -> Iterator[None]:
+    try:
+        yield
     except BusyError:
         raise OnnxpressError(f"Another run is writing {path}. Wait for it, or choose another name.") from None
+    except BrokenPipeError:  # it comes from printing progress, not from writing the file
+        raise
     except OSError as error:
-        raise OnnxpressError(f"Cannot write {path}: {error.strerror or error}. {way_out(error)}.") from error
+        raise OnnxpressError(
+            f"Cannot write {path}: {error.strerror or error}. {way_out(error)}, or write somewhere else."
+        ) from error

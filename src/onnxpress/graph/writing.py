@@ -8,14 +8,15 @@ import itertools
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxpress.disk.files import behind_link, inherit_permissions, sync_file, sync_names, way_out
-from onnxpress.disk.locks import BusyError, locked
+from onnxpress.disk.files import behind_link, inherit_permissions, sync_file, sync_names
+from onnxpress.disk.locks import locked
+from onnxpress.disk.replacing import explaining_writes
 from onnxpress.errors import OnnxpressError
 from onnxpress.graph import layout
 from onnxpress.graph.locations import data_files, data_path
@@ -122,20 +123,6 @@ def write(
             finally:
                 with contextlib.suppress(OSError):  # the next run tries again
                     _clear_litter(model.path)
-
-
-@contextlib.contextmanager
-def explaining_writes(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except BusyError:
-        raise OnnxpressError(f"Another run is writing {path}. Wait for it, or choose another name.") from None
-    except BrokenPipeError:  # it comes from printing progress, not from writing the file
-        raise
-    except OSError as error:
-        raise OnnxpressError(
-            f"Cannot write {path}: {error.strerror}. {way_out(error)}, or write somewhere else."
-        ) from error
 
 
 def _check_room(model: Draft, old_data: Sequence[Path]) -> None:

@@ -15,6 +15,7 @@ from onnxpress.compression.rewriting import (
 from onnxpress.compression.workbench import Workbench
 from onnxpress.data.reading import Data, read_samples
 from onnxpress.disk.locks import scratch_folder
+from onnxpress.disk.replacing import explaining_writes
 from onnxpress.errors import OnnxpressError
 from onnxpress.evaluation.checks import check_file, make_trial
 from onnxpress.evaluation.odd_masks import odd_mask_trials
@@ -24,7 +25,7 @@ from onnxpress.graph.normalize import normalize
 from onnxpress.graph.opsets import with_opset
 from onnxpress.graph.ports import input_specs
 from onnxpress.graph.reading import read_model
-from onnxpress.graph.writing import check_destination, draft, explaining_writes, write
+from onnxpress.graph.writing import check_destination, draft, write
 from onnxpress.precisions import FP32
 from onnxpress.progress import Progress, silent
 from onnxpress.quantization.settings import Settings
