@@ -91,3 +91,19 @@ def test_an_engine_that_exits_is_a_crash_and_its_file_runs_again(tmp_path):
         with pytest.raises(CrashError, match=r"crashed \(exit status 3\) as it ran m.onnx"):
             run({"x": OnArrival(os._exit, 3)})
         assert run(DATA[0])
+
+
+@pytest.mark.parametrize("step", ["open", "run"])
+def test_a_crash_of_a_streamed_original_leaves_the_bundle_unchecked(tmp_path, crash_at, step, monkeypatch):
+    monkeypatch.setattr("onnxpress.pipeline.building.options.held_bytes", lambda memory: 0)
+    crash_at(step, "m.onnx")
+    result = onnxpress.build(random_chain(tmp_path / "m.onnx"), tmp_path / "out", data=DATA)
+    assert result.passed is None and (tmp_path / "out" / result.files[0].path).is_file()
+    assert "crashed (SIGSEGV)" in result.files[0].checks[0].note
+
+
+def test_bench_names_a_crash(tmp_path, monkeypatch):
+    ask = Worker.ask
+    monkeypatch.setattr(Worker, "ask", lambda self, method, *arguments: ask(self, method, OnArrival(os._exit, 3)))
+    with pytest.raises(onnxpress.OnnxpressError, match=r"crashed \(exit status 3\)"):
+        onnxpress.bench(random_chain(tmp_path / "m.onnx"))

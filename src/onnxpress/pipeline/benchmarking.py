@@ -56,7 +56,6 @@ def _ask(name: str, process: Worker, method: str, *arguments: object) -> Any:
     """Call a method of the `BenchWorker` that holds the model `name`."""
     try:
         return process.ask(method, *arguments)
-    except WorkerDiedError:
-        raise OnnxpressError(
-            f"The process that ran {name} died, perhaps for want of memory. Try smaller shapes."
-        ) from None
+    except WorkerDiedError as death:
+        ended = f"crashed ({death.crash})" if death.crash else "died, perhaps for want of memory"
+        raise OnnxpressError(f"The process that ran {name} {ended}. Try smaller shapes.") from None

@@ -23,7 +23,7 @@ from onnxpress.pipeline.building.fused import with_fused
 from onnxpress.pipeline.building.job import Job
 from onnxpress.progress import Progress, Steps
 from onnxpress.results import Check
-from onnxpress.runtime.sandbox import Sandbox
+from onnxpress.runtime.sandbox import CrashError, Sandbox
 
 _CHECK = "against the original"
 _UNMEASURED_HALF = (
@@ -74,10 +74,15 @@ def _ask_original(job: Job, original: Original, memory: int, progress: Progress)
     if isinstance(source.run, Path) and (reason := why_not_runnable(source.size, False, memory)):
         return None, reason.replace("running it", "running the original")
     progress("Running the original", None)
-    with contextlib.suppress(MemoryError), Sandbox(threads) as sandbox:
-        run = original.open(open_once := functools.cache(sandbox.open))
-        return job.evaluator(original, open_once, source_trials(source, original.export, run, LONGEST_STREAMED)), ""
-    return None, "the original's process died, probably for want of memory"
+    try:
+        with Sandbox(threads) as sandbox:
+            run = original.open(open_once := functools.cache(sandbox.open))
+            trials = source_trials(source, original.export, run, LONGEST_STREAMED)
+            return job.evaluator(original, open_once, trials), ""
+    except MemoryError:
+        return None, "the original's process died, probably for want of memory"
+    except CrashError as error:  # the files are written by now, and may have taken hours
+        return None, str(error).rstrip(".")
 
 
 def _evaluated(
