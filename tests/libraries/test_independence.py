@@ -69,6 +69,7 @@ def test_an_option_that_departs_from_the_checkpoint_claims_no_agreement(tmp_path
 
 
 def test_a_library_that_cannot_load_the_model_claims_no_agreement(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(transformers, "pipeline", None)
+    # Transformers replaces its own module as it loads, so the exporter's reference to it is the one to patch.
+    monkeypatch.setattr("onnxpress.export.libraries.pipelines.transformers.pipeline", None)
     done = command(capsys, "build", save_bert(tmp_path / "m", CLASSIFIER), "-o", tmp_path / "b", "--precision", "fp32")
     assert "NOT compared with a library" in done.out and "agrees with" not in done.out
