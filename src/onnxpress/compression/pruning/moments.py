@@ -27,7 +27,7 @@ class Covariances:
         share = _LEAST_DAMPING + strength * len(variances) / self.rows
         # Rows can be constant, as the pooled token's are once every attention block before it has been removed.
         floor = _ROUNDING * self.mean.square().mean() + 1e-20
-        return self.covariance + torch.diag(share * (variances + 0.1 * variances.mean()) + floor)
+        return self.covariance + torch.diag((share * (variances + 0.1 * variances.mean())).clamp(min=floor))
 
 
 class Moments:
