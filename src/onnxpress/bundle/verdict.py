@@ -44,7 +44,7 @@ def remarks(result: BuildResult) -> Iterator[str]:
     for file in result.files:
         if file.fused:
             layers = "{} of its {} attention layers".format(*file.fused_layers)
-            yield f"`load`, `run` and `serve` run {file.precision} in the fused engine, which takes {layers}."
+            yield f"In onnxpress, {file.precision} runs in the fused engine, which takes {layers}."
         elif result.target == "cpu":
             yield f"{file.precision} runs in ONNX Runtime, and not in the fused engine, because {file.why_not_fused}."
     if any(file.is_pruned for file in result.files):
