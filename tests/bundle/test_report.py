@@ -180,3 +180,18 @@ def test_hostile_text_stays_text(report):
     assert [name for name, _ in hostile.attributes] == [name for name, _ in plain.attributes]
     del hostile.sections["samples"]  # it has only our own words
     assert all(rf"{HOSTILE} \ud800\x00\u202e" in text for text in hostile.sections.values())
+
+
+@pytest.mark.parametrize(
+    "changes", [{"target": "web"}, {"target": "gpu"}, {"passed": None}, {"input_limits": ("x is at most 9",)}]
+)
+def test_the_verdict_shows_commands_without_backticks(report, changes):
+    page = report(replace(RESULT, **changes))
+    assert "`" not in page.sections["verdict"]
+    assert re.search("<kbd>(load|onnxpress (verify|bench)[^<]*)</kbd>", page.html)
+
+
+def test_a_remark_keeps_the_users_backticks_and_markup_as_text(report):
+    name = f"`a` {HOSTILE}"
+    page = report(replace(RESULT, input_limits=(name,)))
+    assert name in page.sections["verdict"] and "script" not in page.tags

@@ -7,7 +7,7 @@ import json
 import re
 
 import jinja2
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from onnxpress import figures
 from onnxpress.text import printable_lines, shortened
@@ -39,6 +39,7 @@ def _environment() -> jinja2.Environment:
         retrieval_sentences=figures.retrieval_sentences,
         retrieval_rows=figures.retrieval_rows,
         shortened=functools.partial(shortened, mark="…"),
+        commands=_commands,
         code=_code,
         cell=_cell,
         yaml=_yaml,
@@ -50,6 +51,11 @@ def _finalize(value: object) -> object:
     if isinstance(value, Markup):  # what a filter or a macro has escaped must not be escaped again
         return Markup(printable_lines(str(value)))
     return printable_lines(value) if isinstance(value, str) else value
+
+
+def _commands(text: str) -> Markup:
+    """Escape `text` for HTML, and show as commands the ones of ours that it quotes in backticks."""
+    return Markup(re.sub("`(load|run|onnxpress [a-z -]+)`", r"<kbd>\1</kbd>", escape(text)))
 
 
 def _code(text: str) -> str:
