@@ -55,7 +55,7 @@ def _finalize(value: object) -> object:
 
 def _commands(text: str) -> Markup:
     """Escape `text` for HTML, and show as commands the ones of ours that it quotes in backticks."""
-    return Markup(re.sub("`(load|run|onnxpress [a-z -]+)`", r"<kbd>\1</kbd>", escape(text)))
+    return Markup(re.sub("`(load|run|onnxpress [a-z -]+)`", r"<kbd>\1</kbd>", str(escape(text))))
 
 
 def _code(text: str) -> str:
