@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import threadpoolctl
 from tiny_models import chain_data
 
 import onnxpress
@@ -45,6 +46,7 @@ def _keep_windows_rules(event, arguments):
 
 
 def use_every_output_twice(model, folder):
+    threadpoolctl.threadpool_info()  # on Linux, its older versions call os.uname once, to find the C library
     for name in ABSENT_FUNCTIONS:
         if name not in ("statvfs", "sendfile"):  # shutil chose these as it was imported
             vars(os).pop(name, None)

@@ -123,6 +123,7 @@ def test_a_file_is_chunked_in_flat_memory_up_to_the_limit(tmp_path, monkeypatch)
         assert seconds == pytest.approx(60 * minutes)
         return most
 
+    peak(1)  # the first call imports the decoder, which would count as memory
     assert peak(20) < 1.3 * peak(3)
     with pytest.raises(onnxpress.OnnxpressError, match="longer than 2 minutes"):
         next(audio.audio_blocks(tmp_path / "long.wav", 2))
