@@ -49,6 +49,7 @@ def test_clip_is_judged_on_the_datas_labels_and_runs_without_padding(tmp_path, c
     counts = {report.name: report.count for report in result.rewrites}
     assert counts["matmuls run without padding"] > 0 < counts["matmuls cut to the rows that are read"]
     assert onnxpress.verify(result.bundle).passed
+    assert onnxpress.verify(result.bundle, data=data, samples=8).comparisons[0].fidelity.score.samples == 8
 
     model = onnxpress.load(result.bundle, precision="fp32")
     (usual,) = model(PHOTOS[0])

@@ -65,3 +65,14 @@ def test_a_classifier_without_entailment_is_refused(tmp_path):
     folder = save_bert(tmp_path / "model", "BertForSequenceClassification")
     with pytest.raises(onnxpress.OnnxpressError, match="no class called entailment"):
         onnxpress.build(folder, tmp_path / "out", task="zero-shot-classification")
+
+
+def test_labelled_texts_get_the_accuracy_of_the_pipeline(built):
+    folder, result = built
+    texts, truth = [f"the {'good ' * n}film {n}" for n in range(20)], ["good", "bad", "film", "good"] * 5
+    found = transformers.pipeline("zero-shot-classification", folder)(texts, ["bad", "film", "good"])
+    expected = sum(item["labels"][0] == label for item, label in zip(found, truth, strict=True)) / 20
+    data = [{"text": text, "label": label} for text, label in zip(texts, truth, strict=True)]
+    for models in ((folder, result.bundle / "onnx/model.onnx"), (result.bundle,)):
+        score = onnxpress.verify(*models, data=data).comparisons[0].fidelity.score
+        assert (score.samples, score.before) == (20, pytest.approx(expected))

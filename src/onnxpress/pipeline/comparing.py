@@ -31,6 +31,7 @@ from onnxpress.precisions import find_precision
 from onnxpress.progress import Progress
 from onnxpress.results import Check, Comparison, VerifyResult
 from onnxpress.runtime.bundle import Bundle
+from onnxpress.runtime.processors.candidates import CandidatesProcessor, candidates_in
 from onnxpress.runtime.processors.processor import Processor
 from onnxpress.runtime.sample import Kind
 from onnxpress.runtime.sandbox import CrashError, Sandbox
@@ -72,6 +73,9 @@ def compare(
     models = [load_any(for_task_of(dataclasses.replace(for_others, model=name), bundle)) for name in candidates]
     judge, lent_outputs = _judge(reference, models), _outputs_in_common(reference, models)
     chosen = choose_samples(judge, reference.inputs, terms.data, terms.columns, terms.samples)
+    # A zero-shot model is tested on the data's labels unless it was built with labels of its own, as in `build`.
+    if isinstance(judge, CandidatesProcessor) and judge.has_built_in_labels:
+        judge = judge.with_labels(candidates_in(chosen.samples) or judge.labels)
     cut = count_truncated(judge, chosen.samples)
     notes = [f"Samples: {len(chosen.samples)}, {chosen.origin}{f'; {cut} truncated' if cut else ''}.", *chosen.notes]
     notes.append(why_not := why_no_search(chosen.corpus, terms.min_overlap is not None or terms.vectors is not None))

@@ -21,7 +21,7 @@ from onnxpress.export.source import Source
 from onnxpress.pipeline.building.options import BuildOptions
 from onnxpress.progress import Progress
 from onnxpress.runtime.generation.decoder import COMPARED_POSITIONS
-from onnxpress.runtime.processors.candidates import MAX_CANDIDATES, CandidatesProcessor
+from onnxpress.runtime.processors.candidates import MAX_CANDIDATES, CandidatesProcessor, candidates_in
 from onnxpress.runtime.processors.processor import Processor
 from onnxpress.runtime.sample import Sample, SampleSet
 
@@ -59,12 +59,9 @@ def prepare_samples(
 
 def _with_candidates_from_data(source: Source, chosen: SampleSet) -> Source:
     """Use the data's labels as a zero-shot model's candidates in tests. They are private, so the bundle omits them."""
-    # Labels are matched in any letter case, so two spellings of one would be a tie that only one of them wins.
-    single = [sample for sample in chosen.samples if sample.text_pair is None]  # a pair's label is a class of NLI
-    names = {sample.label.casefold(): sample.label for sample in reversed(single) if sample.label}
-    labels = tuple(sorted(names.values()))
-    if not 2 <= len(labels) <= MAX_CANDIDATES or any(map(str.isdecimal, labels)):
-        why = f", since the data's labels are not 2 to {MAX_CANDIDATES:,} names" if labels else ""
+    if not (labels := candidates_in(chosen.samples)):
+        is_labelled = any(sample.label and sample.text_pair is None for sample in chosen.samples)
+        why = f", since the data's labels are not 2 to {MAX_CANDIDATES:,} names" if is_labelled else ""
         note = f"The candidate labels are built-in ones{why}. Choose others with --labels, here or in `run`."
         return dataclasses.replace(source, notes=(*source.notes, note))
     note = (

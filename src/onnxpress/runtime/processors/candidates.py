@@ -32,9 +32,12 @@ class CandidatesProcessor(Processor):
         chosen = (labels[(number * count + step) % len(labels)] for step in range(count))
         return dataclasses.replace(sample, candidates=tuple(chosen))
 
+    @property
+    def has_built_in_labels(self) -> bool:
+        return self.labels == built_in_candidates(self.task.kind, "default")
+
     def refuse_numbered_labels(self, samples: Sequence[Sample]) -> None:
-        is_numbered = any((sample.label or "").isdecimal() for sample in samples)
-        if is_numbered and self.labels == built_in_candidates(self.task.kind, "default"):
+        if self.has_built_in_labels and any((sample.label or "").isdecimal() for sample in samples):
             raise OnnxpressError("they are numbers, and no --labels gave their names")
 
 
@@ -45,6 +48,15 @@ def built_in_candidates(kind: Kind, use: Literal["default", "calibration"]) -> t
 
 def default_candidates(kind: Kind, given: Sequence[str] | None) -> tuple[str, ...]:
     return built_in_candidates(kind, "default") if given is None else checked_candidates(given, fewest=2)
+
+
+def candidates_in(samples: Sequence[Sample]) -> tuple[str, ...]:
+    """Return the samples' distinct labels, or () if they are numbers, or too few or too many to be candidates."""
+    # Labels are matched in any letter case, so two spellings of one would be a tie that only one of them wins.
+    single = [sample for sample in samples if sample.text_pair is None]  # a pair's label is a class of NLI
+    names = {sample.label.casefold(): sample.label for sample in reversed(single) if sample.label}
+    is_usable = 2 <= len(names) <= MAX_CANDIDATES and not any(map(str.isdecimal, names))
+    return tuple(sorted(names.values())) if is_usable else ()
 
 
 def checked_candidates(labels: Sequence[str], fewest: int = 1) -> tuple[str, ...]:
