@@ -1,6 +1,7 @@
 """Long work says how far it is, in a log as well as in a terminal."""
 
 import re
+import sys
 
 from released_bundles import KEPT
 from tiny_models import command, random_chain
@@ -25,3 +26,12 @@ def test_a_bulk_run_logs_its_speed_and_the_time_left_but_not_at_every_batch(tmp_
     assert "left" not in quiet and re.search(r"Ran 1,500 rows \([\d,.]+ rows a second\)", quiet)
     monkeypatch.setattr(display, "_LOG_SECONDS", 0)
     assert re.search(r"1,024 done, [\d,.]+ rows a second, 0:00:\d\d left", command(capsys, *words).err)
+
+
+def test_a_terminal_gets_a_bar_with_the_stage_as_plain_text(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    with display.showing_progress("Starting", animated=False) as progress:
+        progress("Reading [red]a\x1b]0;title\x07", 0.5)
+    shown = capsys.readouterr().err
+    assert "Reading [red]a" in shown and "\x1b]0;" not in shown

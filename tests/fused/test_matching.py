@@ -134,3 +134,24 @@ def test_a_table_that_is_tied_to_a_fused_layer_is_stored_once(tmp_path, scheme):
     table.CopyFrom(onnx.numpy_helper.from_array(floats(20_000, 8), "table"))
     fused(rewritten(original), tmp_path, ("int8",), db=15, table=scheme)
     assert sum(file.stat().st_size for file in tmp_path.glob("*.fused*")) < 20_000
+
+
+@pytest.mark.filterwarnings("ignore:enable_nested_tensor")
+def test_a_program_takes_and_gives_tokens_with_the_batch_second(tmp_path):
+    class Unmasked(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed = torch.nn.Embedding(own.VOCABULARY, own.WIDTH)
+            self.first, self.second = (own.Encoder(False, norm_first=True).encoder for _ in range(2))
+
+        def forward(self, inputs):
+            x = self.first(self.embed(inputs["input_ids"]).transpose(0, 1))
+            return (self.second(x.cumsum(0)).transpose(0, 1),)  # no kernel has CumSum
+
+    torch.manual_seed(0)
+    runner = TorchRunner(Unmasked(), [InputSpec("input_ids", np.dtype(np.int64), (BATCH, 7))], ["y"])
+    exported = runner.export({"input_ids": np.ones((3, 7), np.int64)}, 21).graph
+    feeds = [{"input_ids": np.random.default_rng(0).integers(own.VOCABULARY, size=(rows, 7))} for rows in (1, 3, 7)]
+    first, second = fused(rewritten(onnx.load_from_string(to_bytes(exported))), tmp_path, feeds=feeds)
+    assert any(port.is_batch_second for port in first.outputs)
+    assert any(isinstance(item, p.Input) and item.is_batch_second for item in second.operations)

@@ -153,3 +153,12 @@ def test_whispers_first_tokens(tmp_path, settings, call):
     (found,) = unbuilt(folder)({"array": sound.waveform, "sampling_rate": 16_000}, max_new_tokens=12, **call)
     assert found.text == transformers.AutoTokenizer.from_pretrained(folder).decode(ids, skip_special_tokens=True)
     assert dataclasses.astuple(found.segments[0]) == (found.text, 0, 1.5)
+
+
+def test_a_ranker_with_two_outputs_scores_their_difference(tmp_path, built):
+    folder = save_bert(tmp_path / "model", "BertForSequenceClassification", num_labels=2)
+    pair = {"text": "good", "text_pair": "the film"}
+    rows = transformers.pipeline("text-classification", folder)(pair, top_k=None, function_to_apply="none")
+    logits = {row["label"]: row["score"] for row in rows}
+    (found,) = built(folder, task="text-ranking")([("good", "the film")])
+    assert found.score == pytest.approx(logits["LABEL_1"] - logits["LABEL_0"], abs=1e-5)

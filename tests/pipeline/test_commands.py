@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from released_bundles import KEPT
 from tiny_models import command, save_bert
 
 import onnxpress
@@ -146,6 +147,14 @@ def test_bench_times_every_file_at_every_shape_that_it_takes(built, capsys):
     ]
     assert result["timings"][0]["speedup"] == 1
     assert "Skipped 2 x 500" in result["notes"][0]
+
+
+@pytest.mark.parametrize(("name", "generates"), [("classifier", False), ("generator", True)])
+def test_bench_prints_a_row_for_each_shape_and_token_rates_for_a_generator(capsys, name, generates):
+    shapes = ["--batch-sizes", "1,2", "--lengths", 4, "--new-tokens", 2, "--seconds", 0]
+    heading, *rows = command(capsys, "bench", KEPT / "format-2" / name, *shapes).out.splitlines()
+    assert "speed-up" in heading and ("tokens/s" in heading) == generates
+    assert {shape for row in rows for shape in ("1 x 4", "2 x 4") if shape in row} == {"1 x 4", "2 x 4"}
 
 
 def test_inspect_accounts_for_every_byte(built, capsys):

@@ -7,14 +7,19 @@ import math
 import numpy as np
 import pytest
 from sentence_transformers import MultiVectorEncoder, SentenceTransformer, SparseEncoder
-from sentence_transformers.sentence_transformer.evaluation import InformationRetrievalEvaluator
+from sentence_transformers.sentence_transformer.evaluation import (
+    EmbeddingSimilarityEvaluator,
+    InformationRetrievalEvaluator,
+)
 from tiny_kinds import save_multi_vector, save_sparse
 from tiny_models import command
 
 import onnxpress
 from onnxpress import OnnxpressError
 from onnxpress.data.reading import read_samples
+from onnxpress.data.texts import every_text
 from onnxpress.evaluation.retrieval import Expected, label_scores
+from onnxpress.runtime.bundle import open_processor
 from onnxpress.runtime.sample import SIMILAR_TEXTS
 
 
@@ -215,3 +220,26 @@ def test_which_column_is_the_relevance(more, columns, grade):
 def test_a_relevance_that_is_no_finite_number_is_refused(label):
     with pytest.raises(OnnxpressError, match="not a relevance"):
         read_samples([{"query": "a", "document": "b", "label": label}], SIMILAR_TEXTS, {}, 8)
+
+
+@pytest.mark.parametrize("similarity", ["dot", "euclidean", "manhattan"])
+def test_a_search_ranks_by_the_models_own_similarity(embedder, rows, pairs, tmp_path, similarity):
+    library = SentenceTransformer(str(embedder), similarity_fn_name=similarity)
+    library.save(str(tmp_path / "model"))
+    expected = InformationRetrievalEvaluator(*labelled(rows), write_csv=False)(library)
+    (file,) = onnxpress.build(tmp_path / "model", tmp_path / "out", precision="fp32", data=pairs, samples=16).files
+    assert file.fidelity.retrieval.own.scores[0].after == pytest.approx(expected[f"{similarity}_ndcg@10"])
+
+
+def test_beirs_files_give_trimming_their_queries_and_documents(built, rows, tmp_path):
+    found = set(every_text(save_beir(tmp_path / "set", rows), {}, open_processor(built.bundle)))
+    assert found == {row[side] for row in rows for side in ("query", "document")} | {"a b"}
+
+
+def test_scored_pairs_get_the_spearman_of_the_librarys_evaluator(built, embedder, rows):
+    columns = [row["query"] for row in rows], [row["document"] for row in rows], [n % 7 for n in range(len(rows))]
+    data = [dict(zip(("sentence1", "sentence2", "score"), row, strict=True)) for row in zip(*columns, strict=True)]
+    expected = EmbeddingSimilarityEvaluator(*columns, write_csv=False)(SentenceTransformer(str(embedder)))
+    score = onnxpress.verify(embedder, built.bundle / "onnx/model.onnx", data=data).comparisons[0].fidelity.score
+    assert (score.measure, score.samples) == ("Spearman", 60)
+    assert score.after == pytest.approx(expected["spearman_cosine"], abs=1e-3)

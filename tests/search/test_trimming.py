@@ -243,3 +243,20 @@ def test_a_large_table_gets_a_hint_and_a_small_one_none(tmp_path):
     for folder, hinted in ((save_model(tmp_path / "a", "BPE", **narrow), True), (save_bert(tmp_path / "b"), False)):
         notes = onnxpress.build(folder, tmp_path / "out", verify=False).notes
         assert any("--trim-vocabulary" in note for note in notes) == hinted
+
+
+def test_a_tokenizer_as_older_libraries_saved_it_is_renumbered_in_every_file(tmp_path):
+    folder = save_model(tmp_path / "m", "byte-level BPE")
+    content, config = (json.loads((folder / f"tokenizer{name}.json").read_bytes()) for name in ("", "_config"))
+    offsets = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    content["post_processor"] = {"type": "Sequence", "processors": [offsets, content["post_processor"]]}
+    config["added_tokens_decoder"] = {
+        token["id"]: dict(token.items() - {("id", token["id"])}) for token in content["added_tokens"]
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(content))
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    result = onnxpress.build(folder, tmp_path / "a", precision="fp32", data=texts(LATIN, 16), trim_vocabulary=True)
+    whole, trimmed = (transformers.AutoTokenizer.from_pretrained(path) for path in (folder, result.bundle))
+    assert result.passed and len(trimmed) < len(whole)
+    for text in texts(LATIN, 5):
+        assert trimmed.convert_ids_to_tokens(trimmed(text).input_ids) == whole(text).tokens()

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-from released_bundles import KEPT
+from released_bundles import KEPT, assert_same
 from tiny_models import command
 
 import onnxpress
@@ -166,3 +166,16 @@ def test_a_pickled_model_needs_no_folder(tmp_path, name):
     shutil.copytree(BUNDLES / "ranker", tmp_path / "b")
     with pytest.raises(onnxpress.OnnxpressError, match="has changed"):
         pickle.dumps(model)
+
+
+@pytest.mark.parametrize(
+    "name", ["sparse", "multi-vector", "classifier", "tagger", "generator", "translator", "trimmed", "pruned"]
+)
+def test_each_kind_of_answer_is_the_same_in_parquet_as_in_json(tmp_path, name):
+    for suffix in ("jsonl", "parquet"):
+        assert not onnxpress.run(KEPT / "format-3" / name, data=TEXTS[:3], output=tmp_path / f"o.{suffix}").failed
+    rows = pyarrow.parquet.read_table(tmp_path / "o.parquet").to_pylist()
+    for row in rows:
+        if "sparse" in row:  # Arrow gives a map as pairs, and JSON's keys are texts
+            row["sparse"] = {str(token): weight for token, weight in row["sparse"]}
+    assert_same(rows, lines(tmp_path / "o.jsonl"), 1e-5)
