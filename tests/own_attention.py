@@ -44,28 +44,28 @@ class Written(nn.Module):
         return x + self.out(self.attend(self.qkv(x), mask))
 
 
-def _by_head(qkv):
+def by_head(qkv):
     return (part.unflatten(-1, (HEADS, SIZE)).transpose(1, 2) for part in qkv.chunk(3, -1))
 
 
-def _joined(y):
+def joined(y):
     return y.transpose(1, 2).flatten(2)
 
 
 def sdpa_with_flags(qkv, mask):
     q, k, v = qkv.reshape(*mask.shape, 3, HEADS, SIZE).permute(2, 0, 3, 1, 4).unbind(0)
-    return _joined(F.scaled_dot_product_attention(q, k, v, attn_mask=mask.bool()[:, None, None, :]))
+    return joined(F.scaled_dot_product_attention(q, k, v, attn_mask=mask.bool()[:, None, None, :]))
 
 
 def sdpa_with_a_bias(qkv, mask):
     bias = (1.0 - mask[:, None, None, :].float()) * torch.finfo(torch.float32).min
-    return _joined(F.scaled_dot_product_attention(*_by_head(qkv), attn_mask=bias, scale=0.3))
+    return joined(F.scaled_dot_product_attention(*by_head(qkv), attn_mask=bias, scale=0.3))
 
 
 def masked_fill(qkv, mask):
     q, k, v = (part.view(*mask.shape, HEADS, SIZE).transpose(1, 2) for part in qkv.split(WIDTH, dim=2))
     scores = (q @ k.transpose(-2, -1) / math.sqrt(SIZE)).masked_fill(mask[:, None, None, :] == 0, float("-inf"))
-    return _joined(scores.softmax(-1) @ v)
+    return joined(scores.softmax(-1) @ v)
 
 
 def fill_then_scale(qkv, mask):
@@ -75,11 +75,11 @@ def fill_then_scale(qkv, mask):
 
 
 def einsum_on_pairs(qkv, mask):
-    q, k, v = _by_head(qkv)
+    q, k, v = by_head(qkv)
     scores = torch.einsum("b h i d, b h j d -> b h i j", q, k) * SIZE**-0.5
     pairs = mask.bool()[:, None, :, None] & mask.bool()[:, None, None, :]
     weights = scores.masked_fill(~pairs, -torch.finfo(scores.dtype).max).softmax(-1)
-    return _joined(torch.einsum("b h i j, b h j d -> b h i d", weights, v))
+    return joined(torch.einsum("b h i j, b h j d -> b h i d", weights, v))
 
 
 def keys_before_heads(qkv, mask):
@@ -92,14 +92,14 @@ def keys_before_heads(qkv, mask):
 def additive(qkv, mask):
     parts = qkv.reshape(*mask.shape, 3, HEADS, SIZE).permute(2, 0, 3, 1, 4)
     scores = (parts[0] * SIZE**-0.5) @ parts[1].transpose(-2, -1) - 10000.0 * (1 - mask[:, None, None, :].float())
-    return _joined(F.dropout(scores.softmax(-1), 0.1, training=False) @ parts[2])
+    return joined(F.dropout(scores.softmax(-1), 0.1, training=False) @ parts[2])
 
 
 def heads_in_the_batch(qkv, mask):
-    q, k, v = (part.flatten(0, 1) for part in _by_head(qkv))
+    q, k, v = (part.flatten(0, 1) for part in by_head(qkv))
     scores = torch.bmm(q, k.transpose(1, 2)).unflatten(0, (-1, HEADS)) / SIZE**0.5
     weights = scores.masked_fill(mask[:, None, None, :] == 0, -1e9).flatten(0, 1).softmax(-1)
-    return _joined(torch.bmm(weights, v).unflatten(0, (-1, HEADS)))
+    return joined(torch.bmm(weights, v).unflatten(0, (-1, HEADS)))
 
 
 def one_head(qkv, mask):
@@ -109,10 +109,10 @@ def one_head(qkv, mask):
 
 
 def zeroed_after(qkv, mask):
-    q, k, v = _by_head(qkv)
+    q, k, v = by_head(qkv)
     hidden = mask[:, None, None, :] == 0
     weights = (q @ k.transpose(-2, -1)).masked_fill(hidden, -1e9).softmax(-1).masked_fill(hidden, 0.0)
-    return _joined(weights @ v)
+    return joined(weights @ v)
 
 
 class Stack(nn.Module):

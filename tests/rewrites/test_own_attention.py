@@ -50,3 +50,36 @@ def test_attention_is_recognised_and_padding_removed(name):
         lowered = result.lowered(find_target(target))
         for feed in (RAGGED, text_feed("1"), text_feed("1" * 30, "1" * 9 + "0" * 21)):
             assert output_db(runner(feed)["y"], run(lowered, feed, optimized=True)["y"], feed) > CLOSE_DB
+
+
+def _seeing(pattern):
+    """Attention over the keys that `pattern` leaves in a square of ones."""
+
+    def attend(qkv, mask):
+        length = mask.shape[1]
+        seen = pattern(torch.ones(length, length)).bool() & mask.bool()[:, None, None, :]
+        bias = torch.where(seen, 0.0, torch.finfo(torch.float32).min)
+        return own.joined(torch.nn.functional.scaled_dot_product_attention(*own.by_head(qkv), attn_mask=bias))
+
+    return own.Written(attend)
+
+
+def test_masks_that_are_cut_from_triangles_keep_their_edges():
+    torch.manual_seed(0)
+    patterns = [
+        torch.tril,
+        torch.triu,
+        lambda ones: ones.tril(2),
+        lambda ones: ones.tril().triu(-3),
+        lambda ones: 1 - ones.triu(1),
+        lambda ones: ones.tril(1).T,
+        lambda ones: (ones.tril() * 1.5).long(),
+    ]
+    runner = TorchRunner(own.Stack(map(_seeing, patterns)), INPUTS, ["y"])
+    exported = runner.export({spec.name: np.ones((3, 7), np.int64) for spec in INPUTS}, 21).graph
+    result = rewritten(onnx.load_from_string(to_bytes(exported)))
+    assert result.count(attention) == len(patterns)
+    for target in ("cpu", "portable"):
+        lowered = result.lowered(find_target(target))
+        for feed in (RAGGED, text_feed("1"), text_feed("1" * 700, "1" * 9 + "0" * 691, "0" * 600 + "1" * 100)):
+            assert output_db(runner(feed)["y"], run(lowered, feed, optimized=True)["y"], feed) > CLOSE_DB
