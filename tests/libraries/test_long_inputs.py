@@ -1,5 +1,6 @@
 """Texts by windows, and recordings by chunks."""
 
+import collections
 import itertools
 import tracemalloc
 
@@ -17,8 +18,10 @@ import onnxpress
 from onnxpress.call import Call
 from onnxpress.export.opening import open_source
 from onnxpress.export.source import SourceOptions
+from onnxpress.results import Prediction
 from onnxpress.runtime.media import audio
-from onnxpress.runtime.processors.chunks import split_at_pauses
+from onnxpress.runtime.processors.chunks import split_at_pauses, transcribe_in_chunks
+from onnxpress.runtime.sample import Sample
 
 GOOD, BAD = WORDS.index("good"), WORDS.index("bad")
 RATE = 8000
@@ -147,3 +150,22 @@ def test_a_bundle_of_format_1_still_hears_only_the_start():
         [{"array": speech(9)[: n * RATE], "sampling_rate": RATE} for n in (9, 2)], max_new_tokens=5
     )
     assert (whole.text, whole.truncated) == (start.text, True)
+
+
+@pytest.mark.parametrize("texts", [["ab", "cd", "ef"], [" ab", " cd", "ef"], ["", "ab", "", "cd"], ["ab", "", ""]])
+def test_a_streamed_transcript_is_the_one_that_is_returned(texts):
+    remaining, streamed = itertools.cycle(texts), collections.defaultdict(str)
+
+    def transcribe(samples, call):
+        text = next(remaining)
+        for piece in ("", *text, ""):
+            call.on_text(0, piece)
+        return [Prediction(text=text)]
+
+    def on_text(number, piece):
+        streamed[number] += piece
+
+    silence = Sample(audio=audio.Recording(np.zeros(RATE * (30 * len(texts) - 10), np.float32), RATE))
+    found = transcribe_in_chunks([silence, silence], 30, transcribe, Call(on_text=on_text))
+    assert [prediction.text for prediction in found] == list(streamed.values())
+    assert found[0].text.split() == " ".join(texts).split()

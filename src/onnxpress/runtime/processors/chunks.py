@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from onnxpress.call import Call
+from onnxpress.call import Call, OnText
 from onnxpress.results import Prediction, Segment
 from onnxpress.runtime.media.audio import Recording, Waveform, audio_blocks
 from onnxpress.runtime.sample import Sample
@@ -30,7 +30,8 @@ def transcribe_in_chunks(
         for start, sound in split_at_pauses(audio_blocks(sample.audio or ""), seconds)
     )
     while batch := _next_batch(chunks, 1 if call.on_text else min(call.batch_size, _AT_ONCE)):
-        relayed = dataclasses.replace(call, on_text=call.on_text and _relay(call.on_text, batch[0][0]))
+        first = batch[0][0]
+        relayed = dataclasses.replace(call, on_text=call.on_text and _relay(call.on_text, first, segments[first]))
         predictions = transcribe([Sample(audio=sound) for _, _, sound in batch], relayed)
         for (number, start, sound), prediction in zip(batch, predictions, strict=True):
             segments[number].append(Segment(prediction.text or "", start, start + sound.seconds))
@@ -80,11 +81,24 @@ def _quietest(waveform: Waveform, rate: int) -> int:
     return half + (first + min(_PAUSE_FRAMES, len(frames)) // 2) * frame
 
 
-def _relay(on_text: Callable[[int, str], None], number: int) -> Callable[[int, str], None]:
-    return lambda _, piece: on_text(number, piece)
+def _relay(on_text: OnText, number: int, earlier: Sequence[Segment]) -> OnText:
+    """Stream a chunk's text under its recording's `number`, spaced from the `earlier` chunks as in the transcript."""
+    needs_space = any(segment.text for segment in earlier)
+
+    def relay(_: int, piece: str) -> None:
+        nonlocal needs_space
+        if piece and needs_space:
+            piece, needs_space = _spaced(piece), False
+        on_text(number, piece)
+
+    return relay
 
 
 def _joined(segments: Sequence[Segment]) -> str:
-    """Join the segments' texts, adding a space where one is missing. Whisper generates its own, and CTC does not."""
     first, *rest = [segment.text for segment in segments if segment.text] or [""]
-    return first + "".join(text if text[0].isspace() else f" {text}" for text in rest)
+    return first + "".join(map(_spaced, rest))
+
+
+def _spaced(text: str) -> str:
+    """Put a space before a chunk's text if it lacks one. Whisper generates its own, and CTC does not."""
+    return text if text[0].isspace() else f" {text}"
